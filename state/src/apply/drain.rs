@@ -1,0 +1,112 @@
+//! Starting, advancing and ending drains.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use super::{Applied, lost};
+use crate::{
+    AllocId, Checker, Deadline, Drain, DrainSpec, DrainStatus, EvalId, Happening, Hold, JobKind, Labels,
+    LastDrain, Node, NodeId, NodeStatus, Refusal, Stage, Standing, StopReason, Timestamp, Trigger, Txn,
+    plan::{DrainDecision, decide_drain},
+};
+
+/// How many leftovers the event of a failed drain names.
+const NAMED_LEFTOVERS: usize = 20;
+
+fn record_status(node: &mut Node, status: DrainStatus, meta: &Labels, now: Timestamp) {
+    if let Some(last) = &mut node.last_drain {
+        (last.status, last.updated_at) = (status, now);
+        if !meta.is_empty() {
+            last.meta = meta.clone();
+        }
+    }
+}
+
+pub(super) fn set(txn: &mut Txn<'_>, id: NodeId, spec: DrainSpec, meta: &Labels) -> Applied {
+    let (mut node, now) = (txn.node_to_edit(id)?, txn.now);
+    Refusal::unless_empty(Checker::run(|check| check.labels("meta", meta)))?;
+    let ongoing = node.drain;
+    if ongoing.is_none() {
+        let (status, meta) = (DrainStatus::Draining, Labels::new());
+        node.last_drain = Some(LastDrain { status, started_at: now, updated_at: now, meta });
+    }
+    record_status(&mut node, DrainStatus::Draining, meta, now);
+    let force_at = match spec.deadline {
+        Deadline::Never => None,
+        Deadline::After(span) => Some(now + span),
+        Deadline::Now => Some(now),
+    };
+    // An update starts from the first stage again: a longer deadline brings back the full order.
+    let started_at = ongoing.map_or(now, |drain| drain.started_at);
+    node.drain = Some(Drain { spec, started_at, force_at, stage: Stage::Work, stage_since: now });
+    node.eligible = false;
+    txn.note(&mut node, if ongoing.is_some() { Happening::DrainUpdated } else { Happening::DrainSet });
+    txn.put_node(node);
+    Ok(Vec::new())
+}
+
+pub(super) fn cancel(txn: &mut Txn<'_>, id: NodeId, mark_eligible: bool, meta: &Labels) -> Applied {
+    let mut node = txn.node_to_edit(id)?;
+    Refusal::unless_empty(Checker::run(|check| check.labels("meta", meta)))?;
+    if node.drain.take().is_some() {
+        record_status(&mut node, DrainStatus::Canceled, meta, txn.now);
+        txn.note(&mut node, Happening::DrainDisabled);
+    }
+    if mark_eligible && !node.eligible {
+        node.eligible = true;
+        return Ok(txn.put_node_and_evaluate(node));
+    }
+    txn.put_node(node);
+    Ok(Vec::new())
+}
+
+/// Asks the planner again rather than trusting the watcher's snapshot, and follows it until it waits.
+pub(super) fn advance(txn: &mut Txn<'_>, id: NodeId, stage_grace: Duration) -> Applied {
+    let mut evals = Vec::new();
+    while let Ok(mut node) = txn.node_to_edit(id) {
+        let Some(drain) = node.drain else { break };
+        match decide_drain(txn, &node, &drain, stage_grace, txn.now) {
+            DrainDecision::Wait { .. } => break,
+            DrainDecision::Stop(allocs) => {
+                evals.extend(evict(txn, &node, &allocs));
+                node.drain = Some(Drain { stage_since: txn.now, ..drain });
+            }
+            DrainDecision::Enter(stage) => node.drain = Some(Drain { stage, stage_since: txn.now, ..drain }),
+            DrainDecision::Finish { mut left } => {
+                let count = left.len();
+                left.truncate(NAMED_LEFTOVERS);
+                let (status, event) = match count {
+                    0 => (
+                        DrainStatus::Complete,
+                        Happening::DrainComplete { deadline_reached: drain.is_overdue(txn.now) },
+                    ),
+                    _ => (DrainStatus::Canceled, Happening::DrainGaveUp { left, count }),
+                };
+                node.drain = None;
+                record_status(&mut node, status, &Labels::new(), txn.now);
+                txn.note(&mut node, event);
+            }
+        }
+        txn.put_node(node);
+    }
+    Ok(evals)
+}
+
+fn evict(txn: &mut Txn<'_>, node: &Node, allocs: &[AllocId]) -> Vec<EvalId> {
+    let mut jobs = BTreeSet::new();
+    for &id in allocs {
+        if node.status == NodeStatus::Down {
+            // Only a copy that must never run twice outlives its node, so its replacement waits.
+            lost::lose(txn, id);
+            txn.edit_alloc(id, |alloc| alloc.hold = alloc.hold.or(Some(Hold::UntilConfirmed)));
+        }
+        txn.edit_alloc(id, |alloc| {
+            if alloc.kind == JobKind::Batch && alloc.standing == Standing::Holds {
+                // Batch work that a deadline cut short keeps its slot, and does not run again.
+                alloc.stop = Some(StopReason::Drained);
+            }
+            alloc.vacate(StopReason::Drained);
+            jobs.insert(alloc.job.clone());
+        });
+    }
+    jobs.iter().filter_map(|job| txn.ask_eval(job, Trigger::NodeDrain, Some(node.id))).collect()
+}

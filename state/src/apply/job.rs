@@ -1,0 +1,77 @@
+//! An operator's requests about jobs and allocations.
+
+use super::Applied;
+use crate::{
+    Alloc, AllocId, ClientStatus, Job, JobKey, Refusal, Standing, StopReason, Submission, Trigger, Txn,
+};
+
+pub(super) fn register(txn: &mut Txn<'_>, submission: &Submission) -> Applied {
+    let Submission { job: key, spec, source, stopped, expect_revision } = submission;
+    Refusal::unless_empty(spec.problems(key))?;
+    txn.namespace(&key.namespace).ok_or_else(|| Refusal::NoSuchNamespace(key.namespace.clone()))?;
+    let old = txn.job(key).cloned();
+    let actual = old.as_ref().map_or(0, |old| old.revision);
+    if let Some(expected) = expect_revision.filter(|expected| *expected != actual) {
+        return Err(Refusal::WrongRevision { expected, actual });
+    }
+    if old.as_ref().is_some_and(|old| old.spec.kind != spec.kind) {
+        return Err(Refusal::Conflict(format!(
+            "job {key} cannot change its type; remove it with `nomad job stop -purge` first"
+        )));
+    }
+    if !old.as_ref().is_some_and(|old| old.spec == *spec && old.stopped == *stopped) {
+        let job = Job {
+            key: key.clone(),
+            revision: txn.index,
+            version: old.as_ref().map_or(0, |old| old.version + 1),
+            stopped: *stopped,
+            spec: spec.clone(),
+            source: source.clone(),
+            submitted_at: txn.now,
+            create_index: old.map_or(txn.index, |old| old.create_index),
+        };
+        txn.set_job(key, Some(job));
+    }
+    Ok(txn.ask_eval(key, Trigger::JobRegister, None).into_iter().collect())
+}
+
+fn edit_allocs(txn: &mut Txn<'_>, job: &JobKey, pick: impl Fn(&Alloc) -> bool, change: impl Fn(&mut Alloc)) {
+    let picked: Vec<AllocId> = txn.allocs_of(job).filter(|alloc| pick(alloc)).map(|alloc| alloc.id).collect();
+    picked.into_iter().for_each(|id| txn.edit_alloc(id, &change));
+}
+
+pub(super) fn stop(txn: &mut Txn<'_>, key: &JobKey, purge: bool, skip_shutdown_delay: bool) -> Applied {
+    let old = txn.job(key).cloned().ok_or_else(|| Refusal::NoSuchJob(key.clone()))?;
+    if purge {
+        txn.set_job(key, None);
+    } else if !old.stopped {
+        let (revision, version, submitted_at) = (txn.index, old.version + 1, txn.now);
+        txn.set_job(key, Some(Job { revision, version, submitted_at, stopped: true, ..Job::clone(&old) }));
+    }
+    if skip_shutdown_delay {
+        edit_allocs(txn, key, |alloc| !alloc.has_ended(), |alloc| alloc.skip_shutdown_delay = true);
+    }
+    Ok(txn.ask_eval(key, Trigger::JobDeregister, None).into_iter().collect())
+}
+
+pub(super) fn evaluate(txn: &mut Txn<'_>, key: &JobKey, force_reschedule: bool) -> Applied {
+    txn.job(key).ok_or_else(|| Refusal::NoSuchJob(key.clone()))?;
+    if force_reschedule {
+        let has_failed =
+            |alloc: &Alloc| alloc.status == ClientStatus::Failed && alloc.standing == Standing::Holds;
+        edit_allocs(txn, key, has_failed, |alloc| alloc.force_reschedule = true);
+    }
+    Ok(txn.ask_eval(key, Trigger::JobRegister, None).into_iter().collect())
+}
+
+pub(super) fn stop_alloc(txn: &mut Txn<'_>, id: AllocId, skip_shutdown_delay: bool) -> Applied {
+    let alloc = txn.alloc(id).cloned().ok_or(Refusal::NoSuchAlloc(id))?;
+    txn.edit_alloc(id, |alloc| {
+        alloc.skip_shutdown_delay |= skip_shutdown_delay;
+        // Finished batch work has nothing to stop, and must not run twice.
+        if !(alloc.kind.runs_to_completion() && alloc.status == ClientStatus::Complete) {
+            alloc.vacate(StopReason::Operator);
+        }
+    });
+    Ok(txn.ask_eval(&alloc.job, Trigger::AllocStop, Some(alloc.node)).into_iter().collect())
+}

@@ -1,0 +1,193 @@
+//! Nodes that fall silent, are declared gone, or come back.
+
+use std::sync::Arc;
+
+use super::Applied;
+use crate::{
+    Alloc, AllocId, Checker, ClientStatus, Happening, Hold, Node, NodeId, NodeStatus, Refusal, State,
+    StopReason, Timestamp, Trigger, Txn, Unknown, limits,
+};
+
+fn set_status(node: &mut Node, status: NodeStatus, now: Timestamp) {
+    if node.status != status {
+        (node.status, node.status_since) = (status, now);
+    }
+}
+
+fn assigned(state: &State, node: NodeId) -> Vec<Arc<Alloc>> {
+    state.assigned_to(node).cloned().collect()
+}
+
+/// When a copy that is cut off from now on has surely been stopped by its own node.
+fn countdown(txn: &Txn<'_>, alloc: &Alloc) -> Option<Hold> {
+    txn.group_of(alloc)?.self_fence_time().map(|span| Hold::Until(txn.now + span))
+}
+
+/// Gives up on an allocation. Of one that is already lost, a voided countdown starts again.
+pub(super) fn lose(txn: &mut Txn<'_>, id: AllocId) {
+    let (countdown, now) = (txn.alloc(id).and_then(|alloc| countdown(txn, alloc)), txn.now);
+    txn.edit_alloc(id, |alloc| {
+        if !alloc.has_ended() {
+            (alloc.status, alloc.ended_at, alloc.hold) = (ClientStatus::Lost, Some(now), countdown);
+            (alloc.healthy, alloc.unknown) = (None, None);
+            alloc.vacate(StopReason::Lost);
+        } else if alloc.hold == Some(Hold::UntilConfirmed) {
+            alloc.hold = countdown.or(alloc.hold);
+        }
+    });
+}
+
+/// A node that is heard again no longer fences itself, so only its own report will do.
+pub(super) fn void_countdowns(txn: &mut Txn<'_>, node: NodeId) {
+    for alloc in assigned(txn, node) {
+        if let Some(Hold::Until(at)) = alloc.hold {
+            let hold = (txn.now < at).then_some(Hold::UntilConfirmed);
+            txn.edit_alloc(alloc.id, |alloc| alloc.hold = hold);
+        }
+    }
+}
+
+/// What a silent node's copy is given instead of being lost, if anything.
+fn reprieve(state: &State, alloc: &Alloc, now: Timestamp) -> Option<(Unknown, bool)> {
+    let policy = state.group_of(alloc)?.disconnect;
+    let since = alloc.unknown.map_or(now, |unknown| unknown.since);
+    let expires = policy.lost_after.map(|span| since + span);
+    let has_time = expires.map_or(!policy.replace, |at| now < at);
+    (alloc.is_active() && alloc.started_at.is_some() && has_time)
+        .then_some((Unknown { since, expires }, policy.replace))
+}
+
+fn has_open_window(state: &State, node: NodeId, now: Timestamp) -> bool {
+    state
+        .assigned_to(node)
+        .filter_map(|alloc| reprieve(state, alloc, now))
+        .any(|(unknown, _)| unknown.expires.is_some())
+}
+
+fn mark_unknown(txn: &mut Txn<'_>, id: AllocId, unknown: Unknown) {
+    txn.edit_alloc(id, |alloc| {
+        (alloc.status, alloc.unknown, alloc.healthy) = (ClientStatus::Unknown, Some(unknown), None)
+    });
+}
+
+/// Decides between `disconnected` and `down`, and what that means for each allocation.
+fn give_up(txn: &mut Txn<'_>, mut node: Node) -> Applied {
+    let (id, now, index_before) = (node.id, txn.now, txn.index());
+    let jobs = txn.jobs_touching(&Node { status: NodeStatus::Down, ..node.clone() });
+    let disconnected = node.status != NodeStatus::Initializing && has_open_window(txn, id, now);
+    set_status(&mut node, if disconnected { NodeStatus::Disconnected } else { NodeStatus::Down }, now);
+    node.braked_at = None;
+    txn.put_node(node);
+    for alloc in assigned(txn, id) {
+        match reprieve(txn, &alloc, now) {
+            Some((unknown, replace)) if disconnected || !replace => {
+                mark_unknown(txn, alloc.id, unknown);
+                if let Some(at) = unknown.expires {
+                    txn.ask_eval_at(&alloc.job, Trigger::DisconnectTimeout, at, at);
+                }
+            }
+            _ => lose(txn, alloc.id),
+        }
+    }
+    Ok(if txn.index() == index_before { Vec::new() } else { txn.ask_node_evals(id, &jobs) })
+}
+
+pub(super) fn silent(txn: &mut Txn<'_>, id: NodeId, brake: bool) -> Applied {
+    let mut node = txn.node_to_edit(id)?;
+    if node.status == NodeStatus::Down || node.braked_at.is_some() {
+        return Ok(Vec::new());
+    }
+    if node.status == NodeStatus::Disconnected {
+        return give_up(txn, node);
+    }
+    txn.note(&mut node, Happening::HeartbeatMissed { braked: brake });
+    if !brake {
+        return give_up(txn, node);
+    }
+    set_status(&mut node, NodeStatus::Disconnected, txn.now);
+    node.braked_at = Some(txn.now);
+    for alloc in assigned(txn, id).iter().filter(|alloc| !alloc.has_ended()) {
+        let since = alloc.unknown.map_or(txn.now, |unknown| unknown.since);
+        mark_unknown(txn, alloc.id, Unknown { since, expires: None });
+    }
+    txn.put_node(node);
+    Ok(Vec::new())
+}
+
+pub(super) fn lift_brake(txn: &mut Txn<'_>, id: NodeId) -> Applied {
+    let mut node = txn.node_to_edit(id)?;
+    if node.braked_at.is_none() {
+        return Ok(Vec::new());
+    }
+    txn.note(&mut node, Happening::BrakeLifted);
+    give_up(txn, node)
+}
+
+/// Marks a disconnected node down as soon as its last window has closed.
+pub(super) fn close_if_spent(txn: &mut Txn<'_>, id: NodeId) -> Applied {
+    match txn.node_to_edit(id) {
+        Ok(node) if node.status == NodeStatus::Disconnected && !has_open_window(txn, id, txn.now) => {
+            silent(txn, id, false)
+        }
+        _ => Ok(Vec::new()),
+    }
+}
+
+pub(super) fn fence(txn: &mut Txn<'_>, id: NodeId, reason: &str) -> Applied {
+    let mut node = txn.node_to_edit(id)?;
+    Refusal::unless_empty(Checker::run(|check| check.text("the reason", reason, limits::TEXT_BYTES)))?;
+    if node.fenced {
+        return Ok(Vec::new());
+    }
+    set_status(&mut node, NodeStatus::Down, txn.now);
+    (node.braked_at, node.fenced) = (None, true);
+    txn.note(&mut node, Happening::Fenced { reason: reason.into() });
+    let evals = txn.put_node_and_evaluate(node);
+    for alloc in assigned(txn, id) {
+        lose(txn, alloc.id);
+        txn.edit_alloc(alloc.id, |alloc| alloc.hold = None);
+    }
+    Ok(evals)
+}
+
+/// Forgets a node. That says nothing of the machine, so a self-fencing countdown still runs.
+pub(super) fn purge(txn: &mut Txn<'_>, id: NodeId) -> Applied {
+    let jobs = txn.jobs_touching(&Node { status: NodeStatus::Down, ..txn.node_to_edit(id)? });
+    for alloc in assigned(txn, id) {
+        lose(txn, alloc.id);
+        txn.edit_alloc(alloc.id, |alloc| {
+            alloc.hold = alloc.hold.filter(|hold| *hold != Hold::UntilConfirmed)
+        });
+    }
+    txn.delete_node(id);
+    Ok(txn.ask_node_evals(id, &jobs))
+}
+
+/// Changes the record of a silent node that has been heard. The caller stores it.
+pub(super) fn revive(txn: &mut Txn<'_>, node: &mut Node, event: Happening) {
+    let must_report = txn.assigned_to(node.id).any(|alloc| alloc.status == ClientStatus::Unknown);
+    set_status(node, if must_report { NodeStatus::Initializing } else { NodeStatus::Ready }, txn.now);
+    (node.braked_at, node.fenced) = (None, false);
+    txn.note(node, event);
+    void_countdowns(txn, node.id);
+}
+
+pub(super) fn heartbeat(txn: &mut Txn<'_>, id: NodeId) -> Applied {
+    let mut node = txn.node_to_edit(id)?;
+    if node.status.is_heard() {
+        return Ok(Vec::new());
+    }
+    revive(txn, &mut node, Happening::HeardAgain);
+    Ok(txn.put_node_and_evaluate(node))
+}
+
+/// A report is what a node that was cut off owes before it is ready again.
+pub(super) fn reported(txn: &mut Txn<'_>, mut node: Node) -> Applied {
+    match node.status {
+        NodeStatus::Ready | NodeStatus::Down => return Ok(Vec::new()),
+        NodeStatus::Disconnected => revive(txn, &mut node, Happening::HeardAgain),
+        NodeStatus::Initializing => {}
+    }
+    set_status(&mut node, NodeStatus::Ready, txn.now);
+    Ok(txn.put_node_and_evaluate(node))
+}

@@ -1,0 +1,225 @@
+//! The guard on every change that a planner asks for: budget, capacity and one holder a slot.
+
+use std::{sync::Arc, time::Duration};
+
+use super::lost;
+use crate::{
+    Alloc, AllocId, Attempt, Cause, ClientStatus, EvalId, Group, Job, JobKey, Placement, Refusal, Standing,
+    State, Step, StopReason, Timestamp, Trigger, Txn,
+    plan::{self, Ask, Fate},
+};
+
+/// Replacements that fall due this close together share one delayed evaluation.
+const SHARED_WAIT: Duration = Duration::from_secs(5);
+/// Attempts kept besides those that the policy counts; the delay grows from the last two.
+const SHOWN_ATTEMPTS: usize = 5;
+
+impl Alloc {
+    /// Tells it to stop, and leaves its slot to be filled again.
+    pub(super) fn vacate(&mut self, reason: StopReason) {
+        if self.stop.is_none() {
+            let is_replaced = self.standing == Standing::Holds && !self.kind.is_per_node();
+            self.stop = Some(reason);
+            self.standing = if is_replaced { Standing::Vacated } else { Standing::Released };
+        }
+    }
+
+    /// Tells it to stop, unless it has ended, and takes it out of its group.
+    fn release(&mut self, reason: StopReason) {
+        if self.stop.is_none() && (!self.has_ended() || reason == StopReason::Rescheduled) {
+            self.stop = Some(reason);
+        }
+        self.standing = Standing::Released;
+    }
+}
+
+fn require(holds: bool, otherwise: &str) -> Result<(), Refusal> {
+    if holds { Ok(()) } else { Err(Refusal::Stale(otherwise.into())) }
+}
+
+fn open_alloc(state: &State, job: &JobKey, id: AllocId) -> Result<Arc<Alloc>, Refusal> {
+    let alloc = state.alloc(id).filter(|alloc| alloc.job == *job && alloc.standing != Standing::Released);
+    alloc.cloned().ok_or_else(|| Refusal::Stale(format!("allocation {id} has left its group")))
+}
+
+fn wanted<'j>(job: Option<&'j Job>, group: &str) -> Result<(&'j Job, &'j Group), Refusal> {
+    job.and_then(|job| Some((job, job.wanted_group(group)?)))
+        .ok_or_else(|| Refusal::Stale(format!("group {group} should not run")))
+}
+
+fn check_drain(state: &State, group: &Group, alloc: &Alloc) -> Result<(), Refusal> {
+    let is_draining =
+        state.node(alloc.node).is_some_and(|node| node.drain.is_some_and(|d| alloc.stage() <= d.stage));
+    require(is_draining, "the node is not draining")?;
+    require(
+        alloc.standing == Standing::Holds && alloc.is_active() && alloc.unknown.is_none(),
+        "the copy cannot move",
+    )?;
+    plan::drain_budget(state, group, alloc).map_err(|wait| Refusal::Stale(wait.to_string()))
+}
+
+/// Takes one step, or changes nothing and says why it does not hold.
+pub(crate) fn take_step(txn: &mut Txn<'_>, key: &JobKey, eval: EvalId, step: &Step) -> Result<(), Refusal> {
+    let job = txn.job(key).cloned();
+    let job = job.as_deref();
+    match *step {
+        Step::Place(ref placement) => {
+            let (job, group) = wanted(job, &placement.group)?;
+            place(txn, job, group, eval, placement)?;
+        }
+        Step::Stop { alloc, reason } => {
+            open_alloc(txn, key, alloc)?;
+            txn.edit_alloc(alloc, |alloc| alloc.release(reason));
+        }
+        Step::Vacate { alloc } => {
+            let alloc = open_alloc(txn, key, alloc)?;
+            check_drain(txn, wanted(job, &alloc.group)?.1, &alloc)?;
+            txn.edit_alloc(alloc.id, |alloc| alloc.vacate(StopReason::Drained));
+        }
+        Step::Update { alloc } => {
+            let alloc = open_alloc(txn, key, alloc)?;
+            let (job, _) = wanted(job, &alloc.group)?;
+            require(alloc.is_active(), "the copy has ended")?;
+            txn.edit_alloc(alloc.id, |alloc| alloc.revision = job.revision);
+        }
+        Step::Defer { alloc, until } => {
+            open_alloc(txn, key, alloc)?;
+            // One that is due by now may be among those that this very plan settles.
+            let from = (until - SHARED_WAIT).max(txn.now + plan::DUE_WITHIN).min(until);
+            let followup = txn.ask_eval_at(key, Trigger::AllocFailure, from, until);
+            txn.edit_alloc(alloc, |alloc| alloc.followup = followup);
+        }
+        Step::Lose { alloc } => {
+            let alloc = txn.alloc(alloc).cloned().ok_or(Refusal::NoSuchAlloc(alloc))?;
+            require(plan::has_expired(&alloc, txn.now), "the copy's window is open")?;
+            lost::lose(txn, alloc.id);
+            lost::close_if_spent(txn, alloc.node)?;
+        }
+        Step::Restore { alloc } => {
+            let alloc = open_alloc(txn, key, alloc)?;
+            require(
+                alloc.standing == Standing::Covered && alloc.unknown.is_none(),
+                "the copy has not returned",
+            )?;
+            if let Some(rival) = plan::holder_of(txn, key, &alloc.group, alloc.slot).map(|rival| rival.id) {
+                txn.edit_alloc(rival, |rival| rival.release(StopReason::Reconnected));
+            }
+            txn.edit_alloc(alloc.id, |alloc| (alloc.standing, alloc.next) = (Standing::Holds, None));
+        }
+    }
+    Ok(())
+}
+
+fn check_fresh(state: &State, job: &Job, group: &Group, placement: &Placement) -> Result<(), Refusal> {
+    if job.spec.kind.is_per_node() {
+        let is_absent = plan::copy_on(state, &job.key, &group.name, placement.node).is_none();
+        return require(group.count > 0 && is_absent, "the node has its copy");
+    }
+    require(state.tally(&job.key, &group.name).filled() < group.count, "the group is full")?;
+    require(plan::holder_of(state, &job.key, &group.name, placement.slot).is_none(), "the slot is taken")
+}
+
+fn check_cause(
+    state: &State,
+    job: &Job,
+    group: &Group,
+    old: &Alloc,
+    cause: Cause,
+    now: Timestamp,
+) -> Result<(), Refusal> {
+    if cause == Cause::Drain {
+        return check_drain(state, group, old);
+    }
+    match plan::fate(state, job, group, old, now) {
+        Fate::Replace(due) if due == cause => Ok(()),
+        Fate::Wait(wait) => Err(Refusal::Stale(wait.to_string())),
+        _ => require(false, "the copy needs no such replacement"),
+    }
+}
+
+fn attempts_after(old: &Alloc, cause: Cause, group: &Group, now: Timestamp) -> Vec<Attempt> {
+    let mut attempts = match cause {
+        Cause::Drain | Cause::Update => return Vec::new(),
+        Cause::Vacancy | Cause::Reschedule(_) | Cause::Cover(_) => old.attempts.clone(),
+    };
+    if let Cause::Reschedule(delay) | Cause::Cover(delay) = cause {
+        attempts.push(Attempt { at: now, delay, alloc: old.id, node: old.node });
+    }
+    let kept = SHOWN_ATTEMPTS.max(group.reschedule.attempts as usize);
+    attempts.split_off(attempts.len().saturating_sub(kept))
+}
+
+fn place(
+    txn: &mut Txn<'_>,
+    job: &Job,
+    group: &Group,
+    eval: EvalId,
+    placement: &Placement,
+) -> Result<(), Refusal> {
+    let &Placement { id, slot, node, score, replaces, .. } = placement;
+    let replaces =
+        replaces.map(|(old, cause)| open_alloc(txn, &job.key, old).map(|old| (old, cause))).transpose()?;
+    match &replaces {
+        None => check_fresh(txn, job, group, placement)?,
+        Some((old, cause)) => check_cause(txn, job, group, old, *cause, txn.now)?,
+    }
+    require(txn.alloc(id).is_none(), "the allocation exists")?;
+    let node = txn.node(node).cloned().ok_or(Refusal::NoSuchNode(node))?;
+    let ask = Ask { job, group, slot, replacing: replaces.as_ref().map(|(old, _)| &**old) };
+    ask.check(txn, &node)
+        .map_err(|misfit| Refusal::Stale(format!("node {}: {misfit}", node.profile.name)))?;
+
+    let alloc = Alloc {
+        id,
+        job: job.key.clone(),
+        revision: job.revision,
+        kind: job.spec.kind,
+        group: group.name.clone(),
+        slot,
+        node: node.id,
+        node_name: node.profile.name.clone(),
+        eval,
+        resources: group.resources(),
+        score,
+        rollout: matches!(replaces, None | Some((_, Cause::Update))),
+        standing: Standing::Holds,
+        stop: None,
+        skip_shutdown_delay: false,
+        status: ClientStatus::Pending,
+        healthy: None,
+        end_confirmed: false,
+        unknown: None,
+        hold: None,
+        previous: replaces.as_ref().map(|(old, _)| old.id),
+        next: None,
+        followup: None,
+        force_reschedule: false,
+        attempts: replaces
+            .as_ref()
+            .map_or_else(Vec::new, |(old, cause)| attempts_after(old, *cause, group, txn.now)),
+        tasks: None,
+        started_at: None,
+        ended_at: None,
+        created_at: txn.now,
+        modified_at: txn.now,
+        create_index: txn.index,
+        modify_index: txn.index,
+    };
+    if let Some((old, cause)) = replaces {
+        txn.edit_alloc(old.id, |old| {
+            old.next = Some(id);
+            if old.node == node.id {
+                old.resources = old.resources.minus(alloc.resources);
+            }
+            match cause {
+                Cause::Cover(_) => old.standing = Standing::Covered,
+                Cause::Drain => old.release(StopReason::Drained),
+                Cause::Update => old.release(StopReason::Updated),
+                Cause::Reschedule(_) => old.release(StopReason::Rescheduled),
+                Cause::Vacancy => old.release(StopReason::NotNeeded),
+            }
+        });
+    }
+    txn.put_alloc(alloc);
+    Ok(())
+}

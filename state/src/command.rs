@@ -1,0 +1,219 @@
+//! Everything that can be asked of the state.
+
+use std::{sync::Arc, time::Duration};
+
+use crate::{
+    AllocId, ClientStatus, DrainSpec, EvalId, IdSource, Index, JobKey, JobSpec, Labels, Name, NodeId,
+    Profile, SecretHash, Source, StopReason, TaskStates, Timestamp, Unplaced,
+};
+
+/// The time and the fresh IDs that one command is applied with.
+#[derive(Clone, Debug)]
+pub struct Stamp {
+    pub now: Timestamp,
+    pub ids: IdSource,
+}
+
+#[derive(Clone, Debug)]
+pub enum Command {
+    PutNamespace {
+        name: Name,
+        description: String,
+        meta: Labels,
+    },
+    DeleteNamespace {
+        name: Name,
+    },
+
+    RegisterJob(Submission),
+    StopJob {
+        job: JobKey,
+        purge: bool,
+        skip_shutdown_delay: bool,
+    },
+    EvaluateJob {
+        job: JobKey,
+        force_reschedule: bool,
+    },
+    /// Stops one allocation, and has it replaced.
+    StopAlloc {
+        alloc: AllocId,
+        skip_shutdown_delay: bool,
+    },
+
+    RegisterNode {
+        node: NodeId,
+        secret: SecretHash,
+        profile: Arc<Profile>,
+    },
+    /// A heartbeat that may change the node's status. Others never reach the store.
+    Heartbeat {
+        node: NodeId,
+    },
+    Report {
+        node: NodeId,
+        updates: Vec<AllocUpdate>,
+    },
+    SetEligibility {
+        node: NodeId,
+        eligible: bool,
+    },
+    EvaluateNode {
+        node: NodeId,
+    },
+    PurgeNode {
+        node: NodeId,
+    },
+
+    /// Starts or updates a drain. Empty `meta` keeps what an ongoing drain has.
+    Drain {
+        node: NodeId,
+        spec: DrainSpec,
+        meta: Labels,
+    },
+    CancelDrain {
+        node: NodeId,
+        mark_eligible: bool,
+        meta: Labels,
+    },
+    /// Takes a drain as far as it can go now.
+    AdvanceDrain {
+        node: NodeId,
+        stage_grace: Duration,
+    },
+
+    /// The node's heartbeat expired. With `brake`, its work is left as it is.
+    NodeSilent {
+        node: NodeId,
+        brake: bool,
+    },
+    /// The brake lets go of a node that is still silent.
+    LiftBrake {
+        node: NodeId,
+    },
+    /// The machine is declared powered off.
+    Fence {
+        node: NodeId,
+        reason: String,
+    },
+
+    /// The job watcher's moves.
+    Migrate(Plan),
+    /// The scheduler's work on a job. `verdict` is missing when the plan was cut short by its size.
+    Schedule {
+        plan: Plan,
+        verdict: Option<Verdict>,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub struct Submission {
+    pub job: JobKey,
+    pub spec: Arc<JobSpec>,
+    pub source: Option<Arc<Source>>,
+    pub stopped: bool,
+    /// Refuse unless the job is at this revision; 0 means that it must not exist.
+    pub expect_revision: Option<Index>,
+}
+
+impl Submission {
+    pub fn new(job: JobKey, spec: JobSpec) -> Self {
+        Self { job, spec: Arc::new(spec), source: None, stopped: false, expect_revision: None }
+    }
+}
+
+/// What a node says about one allocation.
+#[derive(Clone, Debug)]
+pub struct AllocUpdate {
+    pub id: AllocId,
+    pub status: ClientStatus,
+    pub healthy: Option<bool>,
+    pub tasks: Option<Arc<TaskStates>>,
+}
+
+/// Changes to one job's allocations. `apply` checks each step anew and skips those that no longer hold.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub job: JobKey,
+    /// The job's revision when this was planned; `None` if it was purged.
+    pub revision: Option<Index>,
+    /// The evaluation that new allocations belong to.
+    pub eval: EvalId,
+    pub steps: Vec<Step>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Step {
+    Place(Placement),
+    /// Ends an allocation's part in its group, with no replacement.
+    Stop {
+        alloc: AllocId,
+        reason: StopReason,
+    },
+    /// Stops a copy for a drain although there is no room for its replacement yet.
+    Vacate {
+        alloc: AllocId,
+    },
+    /// Moves a running copy to the job's current version, with no restart.
+    Update {
+        alloc: AllocId,
+    },
+    /// Has the job evaluated again when the allocation may be replaced.
+    Defer {
+        alloc: AllocId,
+        until: Timestamp,
+    },
+    /// Gives up on an unknown copy whose window has closed.
+    Lose {
+        alloc: AllocId,
+    },
+    /// Gives a returned copy its slot back, and stops whichever copy held it meanwhile.
+    Restore {
+        alloc: AllocId,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Placement {
+    pub id: AllocId,
+    pub group: Name,
+    pub slot: u32,
+    pub node: NodeId,
+    pub score: i32,
+    /// The allocation that this one takes over from, and why.
+    pub replaces: Option<(AllocId, Cause)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// It is on a draining node. Spends the `migrate` budget.
+    Drain,
+    /// It runs an older version. Spends the `update` budget.
+    Update,
+    /// It was stopped or lost, or it ended when it should have gone on.
+    Vacancy,
+    /// It failed, and this long was waited.
+    Reschedule(Duration),
+    /// Its node is silent, and this long was waited. It is not stopped.
+    Cover(Duration),
+}
+
+/// How the evaluations behind a plan end.
+#[derive(Clone, Debug)]
+pub struct Verdict {
+    pub evals: Vec<EvalId>,
+    pub unplaced: Unplaced,
+    /// The whole job was looked at, so an older blocked evaluation is out of date.
+    pub whole_job: bool,
+}
+
+/// What a command did.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Outcome {
+    /// The state's index after it.
+    pub index: Index,
+    /// The evaluations that it asked for.
+    pub evals: Vec<EvalId>,
+    /// How many steps of a plan no longer held.
+    pub stale_steps: usize,
+}

@@ -1,0 +1,71 @@
+//! Why something waits, in the planners' own terms.
+
+use std::sync::Arc;
+
+use super::{Fate, Placer, Wait, drain_budget, fate, fate::silence, migrate::ask_for};
+use crate::{Alloc, Drain, JobKind, Node, Readiness, Stage, Standing, State, Timestamp};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Waiting {
+    pub alloc: Arc<Alloc>,
+    pub wait: Wait,
+}
+
+/// What each allocation on a node waits for. For a draining node, that is all that keeps the drain open.
+pub fn explain_node(state: &State, placer: &dyn Placer, node: &Node, now: Timestamp) -> Vec<Waiting> {
+    let waiting = |alloc: &Arc<Alloc>| {
+        Some(Waiting { alloc: alloc.clone(), wait: explain_alloc(state, placer, alloc, now)? })
+    };
+    let mut waits: Vec<Waiting> = state.assigned_to(node.id).filter_map(waiting).collect();
+    waits.sort_by_cached_key(|Waiting { alloc, .. }| {
+        (alloc.stage(), alloc.job.clone(), alloc.group.clone(), alloc.slot)
+    });
+    waits
+}
+
+/// What an allocation waits for, or `None` if it is as it should be.
+pub fn explain_alloc(state: &State, placer: &dyn Placer, alloc: &Alloc, now: Timestamp) -> Option<Wait> {
+    let node = state.node(alloc.node).map(Arc::as_ref);
+    let is_heard = node.is_some_and(|node| node.status.is_heard());
+    let current = state.job(&alloc.job).and_then(|job| Some((job, job.wanted_group(&alloc.group)?)));
+    let needs_room = || {
+        let (job, group) = current?;
+        placer
+            .place(state, &ask_for(job, group, alloc))
+            .err()
+            .filter(|_| !alloc.kind.is_per_node())
+            .map(Wait::NoRoom)
+    };
+    if alloc.stop.is_some() && !alloc.end_confirmed && is_heard {
+        return Some(Wait::Stopping);
+    }
+    let drain = node.and_then(|node| node.drain).filter(|drain| drain.stages().contains(&alloc.stage()));
+    if let Some(drain) = drain.filter(|_| alloc.is_active() && alloc.unknown.is_none()) {
+        let budget = || current.and_then(|(_, group)| drain_budget(state, group, alloc).err());
+        return held_by_order(&drain, alloc, now).or_else(budget).or_else(needs_room).or(Some(Wait::InHand));
+    }
+    match current.map(|(job, group)| fate(state, job, group, alloc, now)) {
+        Some(Fate::Wait(wait)) => Some(wait),
+        Some(Fate::Replace(_)) if !alloc.kind.is_per_node() => needs_room().or(Some(Wait::InHand)),
+        _ if alloc.unknown.is_some() => Some(silence(state, alloc)),
+        _ if !alloc.is_active() || alloc.standing != Standing::Holds || alloc.kind.runs_to_completion() => {
+            None
+        }
+        _ => match Readiness::of(alloc, node) {
+            Readiness::Healthy => None,
+            Readiness::Unproven => Some(Wait::NotYetHealthy),
+            Readiness::Unhealthy => Some(Wait::Unhealthy),
+        },
+    }
+}
+
+/// What the drain's stages and deadline say of a running copy, or `None` if its budget decides.
+fn held_by_order(drain: &Drain, alloc: &Alloc, now: Timestamp) -> Option<Wait> {
+    if alloc.stage() > drain.stage {
+        Some(Wait::EarlierStage(drain.stage))
+    } else if drain.is_overdue(now) || drain.stage != Stage::Work {
+        Some(Wait::InHand)
+    } else {
+        (alloc.kind == JobKind::Batch).then_some(Wait::BatchRunning)
+    }
+}

@@ -1,0 +1,162 @@
+//! Whether a copy fits on a node, and the port that picks among the nodes where it does.
+
+use std::fmt;
+
+use crate::{
+    Alloc, Constraint, Group, GroupTally, Job, JobKey, Node, NodeId, Operator, Resources, Shortfall, State,
+};
+
+/// Picks a node for one copy. `apply` refuses any choice that fails [`Ask::check`].
+pub trait Placer: Send + Sync {
+    fn place(&self, state: &State, ask: &Ask<'_>) -> Result<Choice, Shortfall>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Choice {
+    pub node: NodeId,
+    /// Higher is better. It settles `reconcile = "best_score"`.
+    pub score: i32,
+}
+
+/// One copy that needs a node.
+#[derive(Clone, Copy)]
+pub struct Ask<'a> {
+    pub job: &'a Job,
+    pub group: &'a Group,
+    pub slot: u32,
+    /// The copy that it takes over from, whose room and place it may have. A node starts the new
+    /// one only once the old one has ended.
+    pub replacing: Option<&'a Alloc>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Misfit {
+    Unavailable,
+    Datacenter,
+    Rule(String),
+    Exhausted(&'static str),
+}
+
+impl fmt::Display for Misfit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unavailable => f.write_str("it is not ready and eligible"),
+            Self::Datacenter => f.write_str("it is in another datacenter"),
+            Self::Rule(rule) => write!(f, "it fails `{rule}`"),
+            Self::Exhausted(resource) => write!(f, "it has too little {resource}"),
+        }
+    }
+}
+
+impl Shortfall {
+    pub(super) fn note(&mut self, misfit: Misfit, nodes: u32) {
+        match misfit {
+            _ if nodes == 0 => {}
+            Misfit::Unavailable | Misfit::Datacenter => {}
+            Misfit::Rule(rule) => *self.filtered.entry(rule).or_default() += nodes,
+            Misfit::Exhausted(resource) => *self.exhausted.entry(resource.into()).or_default() += nodes,
+        }
+    }
+}
+
+impl<'a> Ask<'a> {
+    pub fn constraints(&self) -> impl Iterator<Item = &'a Constraint> {
+        self.job.spec.constraints_on(self.group)
+    }
+
+    /// Everything that must hold for the copy to be placed on this node.
+    pub fn check(&self, state: &State, node: &Node) -> Result<(), Misfit> {
+        if !node.takes_work() {
+            return Err(Misfit::Unavailable);
+        }
+        self.check_rules(node, |_| true)?;
+        self.check_room(state, node)?;
+        self.check_distinct(state, node)
+    }
+
+    /// The datacenter, and those of the constraints on the node alone that `pick` selects.
+    pub(super) fn check_rules(&self, node: &Node, pick: impl Fn(&Constraint) -> bool) -> Result<(), Misfit> {
+        if !self.job.spec.runs_in(&node.profile.datacenter) {
+            return Err(Misfit::Datacenter);
+        }
+        let broken = self.constraints().find(|rule| pick(rule) && !rule.allows(node.id, &node.profile));
+        broken.map_or(Ok(()), |rule| Err(Misfit::Rule(rule.to_string())))
+    }
+
+    /// The node's free room, counting that of the copy being replaced.
+    pub(super) fn room_on(&self, state: &State, node: &Node) -> Resources {
+        let handed_over = self.replacing.filter(|old| old.node == node.id && !old.end_confirmed);
+        let used = state.used_on(node.id).minus(handed_over.map(|old| old.resources).unwrap_or_default());
+        node.profile.capacity.minus(used)
+    }
+
+    pub(super) fn check_room(&self, state: &State, node: &Node) -> Result<(), Misfit> {
+        let (free, need) = (self.room_on(state, node), self.group.resources());
+        if free.memory_mb < need.memory_mb {
+            return Err(Misfit::Exhausted("memory"));
+        }
+        if free.cpu < need.cpu {
+            return Err(Misfit::Exhausted("cpu"));
+        }
+        Ok(())
+    }
+
+    /// The node of the copy being replaced, while that copy still counts there.
+    pub(super) fn leaving_from(&self) -> Option<NodeId> {
+        self.replacing.filter(|old| !old.has_ended()).map(|old| old.node)
+    }
+
+    pub(super) fn check_distinct(&self, state: &State, node: &Node) -> Result<(), Misfit> {
+        let of_job = self.job.spec.constraints.iter().map(|rule| (rule, true));
+        let of_group = self.group.constraints.iter().map(|rule| (rule, false));
+        for (rule, whole_job) in of_job.chain(of_group).filter(|(rule, _)| rule.is_distinct()) {
+            let groups =
+                state.groups_of(&self.job.key).filter(|(name, _)| whole_job || **name == self.group.name);
+            if !self.is_distinct(state, node, rule, groups.map(|(_, tally)| tally)) {
+                return Err(Misfit::Rule(rule.to_string()));
+            }
+        }
+        Ok(())
+    }
+
+    fn is_distinct<'t>(
+        &self,
+        state: &State,
+        node: &Node,
+        rule: &Constraint,
+        groups: impl Iterator<Item = &'t GroupTally>,
+    ) -> bool {
+        if rule.operator == Operator::DistinctHosts {
+            let copies: u32 = groups.map(|tally| tally.copies_on(node.id)).sum();
+            return copies <= u32::from(self.leaving_from() == Some(node.id));
+        }
+        let Some(value) = rule.property(node.id, &node.profile) else { return false };
+        let shares = |id: NodeId| {
+            state.node(id).is_some_and(|n| rule.property(id, &n.profile).is_some_and(|v| v == value))
+        };
+        let copies: u32 =
+            groups.flat_map(GroupTally::nodes).filter(|(id, _)| shares(*id)).map(|(_, n)| n).sum();
+        copies < rule.share_limit().saturating_add(u32::from(self.leaving_from().is_some_and(shares)))
+    }
+
+    /// Whether another copy of the group might find a node where this one found none.
+    pub(super) fn depends_on_the_copy(&self) -> bool {
+        self.constraints().any(|rule| rule.operator == Operator::DistinctProperty)
+    }
+}
+
+/// Whether a change on this node could let a waiting job place something. It may say yes in vain.
+pub fn room_may_help(state: &State, key: &JobKey, node: NodeId) -> bool {
+    let Some(job) = state.job(key) else { return false };
+    job.spec.groups.iter().any(|group| {
+        let ask = Ask { job, group, slot: 0, replacing: None };
+        // With a copy on the node, an update could have that copy's room as well.
+        let has_copy = state.tally(key, &group.name).copies_on(node) > 0;
+        let fits = |node: &Node| {
+            node.takes_work()
+                && ask.check_rules(node, |_| true).is_ok()
+                && (has_copy || ask.check_room(state, node).is_ok())
+        };
+        ask.depends_on_the_copy() || state.node(node).is_some_and(|node| fits(node))
+    })
+}

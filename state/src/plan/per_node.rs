@@ -1,0 +1,110 @@
+//! Keeps one copy of a system or sysbatch group on every node that suits it.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use super::{
+    Ask, Choice, Draft, Fate, Misfit,
+    draft::Halt,
+    fate, has_expired,
+    schedule::{Missing, open_allocs},
+};
+use crate::{
+    Alloc, Group, Job, JobKey, Node, NodeId, Readiness, Shortfall, Standing, State, Step, StopReason,
+};
+
+/// The group's copy on a node, running or not, unless it is history.
+pub(crate) fn copy_on<'s>(
+    state: &'s State,
+    job: &JobKey,
+    group: &str,
+    node: NodeId,
+) -> Option<&'s Arc<Alloc>> {
+    state
+        .allocs_on(node)
+        .find(|alloc| alloc.standing != Standing::Released && alloc.job == *job && &*alloc.group == group)
+}
+
+/// Looks at `nodes`, or with `None` at every node.
+pub(super) fn reconcile(
+    draft: &mut Draft<'_>,
+    job: &Job,
+    group: &Group,
+    nodes: Option<&BTreeSet<NodeId>>,
+    missing: &mut Missing,
+) -> Result<(), Halt> {
+    let before = draft.state.clone();
+    let (mut copies, nodes): (Vec<Arc<Alloc>>, Vec<&Arc<Node>>) = match nodes {
+        None => (open_allocs(&before, &job.key, &group.name), before.nodes(..).collect()),
+        Some(ids) => (
+            ids.iter().filter_map(|id| copy_on(&before, &job.key, &group.name, *id)).cloned().collect(),
+            ids.iter().filter_map(|id| before.node(*id)).collect(),
+        ),
+    };
+    let mut fitting = Fitting { draft, job, group, shortfall: Shortfall::default() };
+    // A rollout starts with the copies that serve least.
+    copies.sort_by_cached_key(|alloc| Readiness::of(alloc, before.node(alloc.node).map(Arc::as_ref)));
+    for alloc in &copies {
+        fitting.review(alloc)?;
+    }
+    let is_whole_fleet = nodes.len() == before.node_count();
+    for node in nodes.into_iter().filter(|_| group.count > 0) {
+        if copy_on(&fitting.draft.state, &job.key, &group.name, node.id).is_none() {
+            fitting.place(node, None)?;
+        }
+    }
+    // Nodes that don't suit the job are no failure, unless none does.
+    let Fitting { draft, mut shortfall, .. } = fitting;
+    let suits_none = is_whole_fleet
+        && !shortfall.filtered.is_empty()
+        && draft.state.tally(&job.key, &group.name).filled() == 0;
+    shortfall.copies = shortfall.exhausted.values().sum::<u32>().max(u32::from(suits_none));
+    if shortfall.copies > 0 {
+        missing.add(shortfall);
+    }
+    Ok(())
+}
+
+struct Fitting<'f, 'd> {
+    draft: &'f mut Draft<'d>,
+    job: &'f Job,
+    group: &'f Group,
+    shortfall: Shortfall,
+}
+
+impl Fitting<'_, '_> {
+    fn review(&mut self, alloc: &Alloc) -> Result<(), Halt> {
+        let (job, group, state) = (self.job, self.group, self.draft.state.clone());
+        if has_expired(alloc, self.draft.now) {
+            let is_lost = state.alloc(alloc.id).is_none_or(|alloc| alloc.has_ended());
+            return if is_lost { Ok(()) } else { self.draft.take(&job.key, Step::Lose { alloc: alloc.id }) };
+        }
+        let ask = Ask { job, group, slot: 0, replacing: Some(alloc) };
+        let Some(node) =
+            state.node(alloc.node).filter(|node| group.count > 0 && ask.check_rules(node, |_| true).is_ok())
+        else {
+            return self.draft.take(&job.key, Step::Stop { alloc: alloc.id, reason: StopReason::NotNeeded });
+        };
+        match fate(&state, job, group, alloc, self.draft.now) {
+            Fate::Keep | Fate::Wait(_) => Ok(()),
+            Fate::UpdateInPlace => self.draft.take(&job.key, Step::Update { alloc: alloc.id }),
+            Fate::Replace(cause) => self.place(node, Some((alloc, cause))),
+        }
+    }
+
+    fn place(&mut self, node: &Node, replacing: Option<(&Alloc, crate::Cause)>) -> Result<(), Halt> {
+        let ask = Ask { job: self.job, group: self.group, slot: 0, replacing: replacing.map(|(old, _)| old) };
+        let verdict = ask.check(&self.draft.state, node);
+        if !matches!(verdict, Err(Misfit::Unavailable | Misfit::Datacenter)) {
+            *self.shortfall.available.entry(node.profile.datacenter.clone()).or_default() += 1;
+        }
+        match verdict {
+            Ok(()) => self.draft.place_on(
+                &ask,
+                replacing.map(|(_, cause)| cause),
+                Choice { node: node.id, score: 0 },
+            )?,
+            Err(misfit) => self.shortfall.note(misfit, 1),
+        }
+        Ok(())
+    }
+}

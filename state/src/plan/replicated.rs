@@ -1,0 +1,144 @@
+//! Brings one group of a service or batch job to its count.
+
+use std::{cmp::Reverse, sync::Arc};
+
+use super::{
+    Ask, Draft, Fate, Wait,
+    draft::Halt,
+    fate, has_expired, holder_of,
+    migrate::ask_for,
+    reconnect::original_stays,
+    schedule::{Missing, open_allocs},
+};
+use crate::{Alloc, Cause, EvalStatus, Group, Job, Readiness, Shortfall, Standing, Step, StopReason};
+
+pub(super) fn reconcile(
+    draft: &mut Draft<'_>,
+    job: &Job,
+    group: &Group,
+    missing: &mut Missing,
+) -> Result<(), Halt> {
+    settle_disconnects(draft, job, group)?;
+    trim(draft, job, group)?;
+    let mut filling = Filling { draft, job, group, missing, is_out_of_room: false };
+    let is_held_back = filling.replace()?;
+    // A new copy could be the second one beside a lost copy that still runs.
+    if !is_held_back {
+        filling.grow()?;
+    }
+    Ok(())
+}
+
+fn settle_disconnects(draft: &mut Draft<'_>, job: &Job, group: &Group) -> Result<(), Halt> {
+    for id in open_allocs(&draft.state, &job.key, &group.name).iter().map(|alloc| alloc.id) {
+        // Losing one copy can take its node down, and the node's other copies with it.
+        let Some(alloc) = draft.state.alloc(id).cloned() else { continue };
+        if has_expired(&alloc, draft.now) {
+            draft.take(&job.key, Step::Lose { alloc: id })?;
+        } else if alloc.standing == Standing::Covered && alloc.unknown.is_none() {
+            let step = match original_stays(&draft.state, job, group, &alloc) {
+                true => Step::Restore { alloc: id },
+                false => Step::Stop { alloc: id, reason: StopReason::Reconnected },
+            };
+            draft.take(&job.key, step)?;
+        }
+    }
+    Ok(())
+}
+
+fn holders(draft: &Draft<'_>, job: &Job, group: &Group) -> Vec<Arc<Alloc>> {
+    let mut allocs = open_allocs(&draft.state, &job.key, &group.name);
+    allocs.retain(|alloc| alloc.standing.fills_slot());
+    allocs
+}
+
+/// Above the count, copies that are gone leave first, then those on draining nodes, then the highest slots.
+fn trim(draft: &mut Draft<'_>, job: &Job, group: &Group) -> Result<(), Halt> {
+    let mut allocs = holders(draft, job, group);
+    let excess = allocs.len().saturating_sub(group.count as usize);
+    allocs.sort_by_cached_key(|alloc| {
+        let is_leaving = draft.state.node(alloc.node).is_none_or(|node| node.drain.is_some());
+        Reverse((alloc.standing == Standing::Vacated, is_leaving, alloc.slot))
+    });
+    for alloc in &allocs[..excess] {
+        draft.take(&job.key, Step::Stop { alloc: alloc.id, reason: StopReason::NotNeeded })?;
+    }
+    Ok(())
+}
+
+struct Filling<'f, 'd> {
+    draft: &'f mut Draft<'d>,
+    job: &'f Job,
+    group: &'f Group,
+    missing: &'f mut Missing,
+    /// A copy with nothing special about it found no node, so the next such one won't either.
+    is_out_of_room: bool,
+}
+
+impl Filling<'_, '_> {
+    /// Gives each holder its fate. Returns whether a lost one may still be running.
+    fn replace(&mut self) -> Result<bool, Halt> {
+        let (job, group, mut is_held_back) = (self.job, self.group, false);
+        let mut allocs = holders(self.draft, job, group);
+        // Empty slots get the room first, and a rollout starts with the copies that serve least.
+        allocs.sort_by_cached_key(|alloc| {
+            (alloc.is_active(), Readiness::of(alloc, self.draft.state.node(alloc.node).map(Arc::as_ref)))
+        });
+        for alloc in allocs {
+            match fate(&self.draft.state, job, group, &alloc, self.draft.now) {
+                Fate::Keep => {}
+                Fate::UpdateInPlace => self.draft.take(&job.key, Step::Update { alloc: alloc.id })?,
+                Fate::Replace(cause) => self.place(&ask_for(job, group, &alloc), Some(cause))?,
+                Fate::Wait(wait) => {
+                    is_held_back |= matches!(wait, Wait::SelfFencing { .. } | Wait::EndUnconfirmed { .. });
+                    self.defer(&alloc, &wait)?;
+                }
+            }
+        }
+        Ok(is_held_back)
+    }
+
+    fn defer(&mut self, alloc: &Alloc, wait: &Wait) -> Result<(), Halt> {
+        let (Wait::RescheduleDelay { until } | Wait::SelfFencing { until, .. }) = *wait else {
+            return Ok(());
+        };
+        let followup = alloc.followup.and_then(|id| self.draft.state.eval(id));
+        let comes_in_time = followup
+            .filter(|eval| eval.status == EvalStatus::Pending)
+            .and_then(|eval| eval.wait_until)
+            .is_some_and(|at| self.draft.now < at && at <= until);
+        if comes_in_time {
+            Ok(())
+        } else {
+            self.draft.take(&self.job.key, Step::Defer { alloc: alloc.id, until })
+        }
+    }
+
+    fn grow(&mut self) -> Result<(), Halt> {
+        let (job, group) = (self.job, self.group);
+        let mut wanted = group.count.saturating_sub(self.draft.state.tally(&job.key, &group.name).filled());
+        for slot in 0..group.count {
+            if wanted > 0 && holder_of(&self.draft.state, &job.key, &group.name, slot).is_none() {
+                wanted -= 1;
+                self.place(&Ask { job, group, slot, replacing: None }, None)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn place(&mut self, ask: &Ask<'_>, cause: Option<Cause>) -> Result<(), Halt> {
+        let may_take_over = |old: &Alloc| {
+            !old.end_confirmed && self.draft.state.node(old.node).is_some_and(|n| n.takes_work())
+        };
+        let is_plain = !ask.depends_on_the_copy() && !ask.replacing.is_some_and(may_take_over);
+        let shortfall = match is_plain && self.is_out_of_room {
+            true => Some(Shortfall { copies: 1, ..Shortfall::default() }),
+            false => self.draft.place(ask, cause)?,
+        };
+        if let Some(shortfall) = shortfall {
+            self.is_out_of_room |= is_plain;
+            self.missing.add(shortfall);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,100 @@
+//! Settles a job's evaluations.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use super::{Draft, draft::Halt, per_node, replicated};
+use crate::{
+    Alloc, Command, Eval, Job, JobKey, Name, NodeId, Plan, Refusal, Shortfall, State, Step, StopReason,
+    Timestamp, Trigger, Unplaced, Verdict,
+};
+
+#[derive(Debug, Default)]
+pub struct Scheduled {
+    pub command: Option<Command>,
+    /// When the job's next delayed evaluation is due.
+    pub revisit_at: Option<Timestamp>,
+    /// The draft filled up before the job was settled.
+    pub cut_short: bool,
+}
+
+/// Plans for the job's evaluations that are due or, with none, tries its blocked one again.
+pub fn plan_job(draft: &mut Draft<'_>, key: &JobKey) -> Result<Scheduled, Refusal> {
+    let (state, now) = (draft.state.clone(), draft.now);
+    let is_due = |eval: &&Arc<Eval>| eval.wait_until.is_none_or(|at| at <= now);
+    let mut evals: Vec<&Arc<Eval>> = state.pending_evals(key).take_while(is_due).collect();
+    let revisit_at = state.pending_evals(key).nth(evals.len()).and_then(|eval| eval.wait_until);
+    let blocked = state.blocked_eval(key);
+    let is_retry = evals.is_empty();
+    evals.extend(blocked.filter(|_| is_retry));
+    // The CLI follows the evaluation of the request that it made, and looks there for allocations.
+    let by_operator = |eval: &Eval| matches!(eval.trigger, Trigger::JobRegister | Trigger::AllocStop);
+    let Some(main) = evals.iter().max_by_key(|eval| (by_operator(eval), eval.create_index)) else {
+        return Ok(Scheduled { revisit_at, ..Scheduled::default() });
+    };
+
+    let job = state.job(key).filter(|job| !job.stopped);
+    // With a blocked evaluation, this may be the call to try it again, so the whole job is looked at.
+    let is_local = job.is_some_and(|job| job.spec.kind.is_per_node()) && blocked.is_none();
+    let nodes: Option<BTreeSet<NodeId>> = evals.iter().map(|eval| eval.node.filter(|_| is_local)).collect();
+    let mut unplaced = Unplaced::new();
+    let (plan, is_whole) = draft.plan(key, |draft| {
+        if nodes.is_none() {
+            stop_unwanted(draft, key, job.map(Arc::as_ref))?;
+        }
+        let Some(job) = job else { return Ok(()) };
+        for group in &job.spec.groups {
+            let mut missing = Missing::default();
+            if job.spec.kind.is_per_node() {
+                per_node::reconcile(draft, job, group, nodes.as_ref(), &mut missing)?;
+            } else {
+                replicated::reconcile(draft, job, group, &mut missing)?;
+            }
+            unplaced.extend(missing.0.map(|shortfall| (group.name.clone(), shortfall)));
+        }
+        Ok(())
+    })?;
+
+    let is_still_blocked = is_retry && is_whole && plan.steps.is_empty() && !unplaced.is_empty();
+    let verdict =
+        Verdict { evals: evals.iter().map(|eval| eval.id).collect(), unplaced, whole_job: nodes.is_none() };
+    let command =
+        Command::Schedule { plan: Plan { eval: main.id, ..plan }, verdict: is_whole.then_some(verdict) };
+    Ok(Scheduled { command: (!is_still_blocked).then_some(command), revisit_at, cut_short: !is_whole })
+}
+
+/// The copies of one group that found no node, with the reason of the first.
+#[derive(Default)]
+pub(super) struct Missing(pub Option<Shortfall>);
+
+impl Missing {
+    pub fn add(&mut self, shortfall: Shortfall) {
+        match &mut self.0 {
+            Some(first) => first.copies += shortfall.copies,
+            None => self.0 = Some(shortfall),
+        }
+    }
+}
+
+/// The allocations of a group that are not yet history, in slot order.
+pub(super) fn open_allocs(state: &State, job: &JobKey, group: &str) -> Vec<Arc<Alloc>> {
+    state.tally(job, group).open().filter_map(|id| state.alloc(id)).cloned().collect()
+}
+
+fn stop_unwanted(draft: &mut Draft<'_>, key: &JobKey, job: Option<&Job>) -> Result<(), Halt> {
+    let reason = if job.is_some() { StopReason::NotNeeded } else { StopReason::JobStopped };
+    // A job that was purged and run again may have changed its type.
+    let is_wanted = |alloc: &Alloc| {
+        job.is_some_and(|job| job.spec.kind == alloc.kind && job.spec.group(&alloc.group).is_some())
+    };
+    let groups: Vec<Name> = draft.state.groups_of(key).map(|(name, _)| name.clone()).collect();
+    for group in groups {
+        for alloc in open_allocs(&draft.state, key, &group) {
+            // A lost copy that may still run keeps its slot, in case the job is started again.
+            let may_still_run = job.is_none() && alloc.hold.is_some();
+            if !is_wanted(&alloc) && !may_still_run {
+                draft.take(key, Step::Stop { alloc: alloc.id, reason })?;
+            }
+        }
+    }
+    Ok(())
+}

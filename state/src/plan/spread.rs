@@ -1,0 +1,163 @@
+//! The built-in placer.
+
+use std::{cmp::Reverse, collections::BTreeSet};
+
+use super::{Ask, Choice, Misfit, Placer};
+use crate::{ClientStatus, Node, NodeId, Pool, Shortfall, State};
+
+/// How many nodes that fit are compared in a pool before the best of them is taken.
+const CANDIDATES: usize = 32;
+
+/// Prefers the node with the fewest copies of the group, then the one with the most free memory.
+///
+/// It asks each pool of like nodes once, and walks a pool from its emptiest node only until one
+/// with no copy fits, so the cost follows the number of pools and not of nodes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Spread;
+
+impl Placer for Spread {
+    fn place(&self, state: &State, ask: &Ask<'_>) -> Result<Choice, Shortfall> {
+        Search::run(state, ask).finish()
+    }
+}
+
+struct Search<'a> {
+    state: &'a State,
+    ask: &'a Ask<'a>,
+    best: Option<((u32, Reverse<u64>), Choice)>,
+    shortfall: Shortfall,
+    seen: BTreeSet<NodeId>,
+}
+
+impl<'a> Search<'a> {
+    fn run(state: &'a State, ask: &'a Ask<'a>) -> Self {
+        let mut search =
+            Self { state, ask, best: None, shortfall: Shortfall::default(), seen: BTreeSet::new() };
+        let pinned = ask.constraints().find_map(|rule| {
+            match (rule.pins("node.unique.id"), rule.pins("node.unique.name")) {
+                (Some(id), _) => Some((
+                    rule,
+                    id.parse().ok().and_then(|id| state.node(id)).into_iter().collect::<Vec<_>>(),
+                )),
+                (_, Some(name)) => Some((rule, state.nodes_named(name).collect())),
+                _ => None,
+            }
+        });
+        // The pools don't know of the room that the old copy hands over.
+        let old_node = ask.replacing.and_then(|old| state.node(old.node));
+        let old_node = old_node.filter(|node| ask.check(state, node).is_ok());
+        for node in old_node.into_iter().chain(pinned.iter().flat_map(|(_, nodes)| nodes.iter().copied())) {
+            search.consider(node);
+        }
+        for pool in state.pools() {
+            let Some(sample) = pool.by_free_memory().next().and_then(|(_, id)| state.node(id)) else {
+                continue;
+            };
+            let verdict = ask.check_rules(sample, |rule| !rule.reads_unique_value());
+            if verdict != Err(Misfit::Datacenter) {
+                *search.shortfall.available.entry(sample.profile.datacenter.clone()).or_default() +=
+                    pool.size();
+            }
+            match (verdict, &pinned) {
+                (Ok(()), None) => search.walk(pool),
+                (Err(misfit), None) => search.shortfall.note(misfit, pool.size()),
+                (_, Some(_)) => {}
+            }
+        }
+        if let Some((rule, nodes)) = pinned {
+            let named = nodes.iter().filter(|node| node.takes_work()).count() as u32;
+            let others = search.shortfall.available.values().sum::<u32>().saturating_sub(named);
+            search.shortfall.note(Misfit::Rule(rule.to_string()), others);
+        }
+        search
+    }
+
+    /// Walks both orders in step: once either runs out of room, every node that fits has been seen.
+    fn walk(&mut self, pool: &Pool) {
+        let need = self.ask.group.resources();
+        let (mut visited, mut fitting) = (0, 0);
+        for ((memory, first), (cpu, second)) in pool.by_free_memory().zip(pool.by_free_cpu()) {
+            if memory < need.memory_mb || cpu < need.cpu {
+                let resource = if memory < need.memory_mb { "memory" } else { "cpu" };
+                return self.shortfall.note(Misfit::Exhausted(resource), pool.size() - visited);
+            }
+            let is_unbeatable =
+                self.best.is_some_and(|((copies, Reverse(free)), _)| copies == 0 && free >= memory);
+            if is_unbeatable || fitting >= CANDIDATES {
+                return;
+            }
+            for node in [first, second].into_iter().filter_map(|id| self.state.node(id)) {
+                if let Some(fits) = self.consider(node) {
+                    visited += 1;
+                    fitting += usize::from(fits);
+                }
+            }
+        }
+    }
+
+    /// Whether the node fits, or `None` if it has been looked at before.
+    fn consider(&mut self, node: &Node) -> Option<bool> {
+        let (state, ask) = (self.state, self.ask);
+        if !self.seen.insert(node.id) {
+            return None;
+        }
+        if let Err(misfit) = ask.check(state, node) {
+            self.shortfall.note(misfit, 1);
+            return Some(false);
+        }
+        let failed_here =
+            ask.replacing.is_some_and(|old| old.node == node.id && old.status == ClientStatus::Failed);
+        let copies = state.tally(&ask.job.key, &ask.group.name).copies_on(node.id) + u32::from(failed_here)
+            - u32::from(ask.leaving_from() == Some(node.id));
+        let free = ask.room_on(state, node).memory_mb;
+        let rank = (copies, Reverse(free));
+        if self.best.is_none_or(|(best, _)| rank < best) {
+            // Thousandths of the node's memory that are free, less a whole node for each copy there.
+            let score = (free * 1000 / node.profile.capacity.memory_mb.max(1)) as i32
+                - copies.min(1000) as i32 * 1000;
+            self.best = Some((rank, Choice { node: node.id, score }));
+        }
+        Some(true)
+    }
+
+    fn finish(self) -> Result<Choice, Shortfall> {
+        self.best.map(|(_, choice)| choice).ok_or(Shortfall { copies: 1, ..self.shortfall })
+    }
+}
+
+#[cfg(all(test, feature = "testing"))]
+mod tests {
+    use super::*;
+    use crate::{
+        Constraint, JobKind, Operator,
+        testing::{Cluster, key, spec},
+    };
+
+    #[test]
+    fn the_nodes_looked_at_do_not_grow_with_the_fleet() {
+        let looked_at = |nodes: usize, change: fn(&mut crate::JobSpec)| {
+            let mut cluster = Cluster::default();
+            cluster.add_nodes(nodes, 4);
+            let mut job = spec(JobKind::Service, 0);
+            change(&mut job);
+            cluster.register("web", job);
+            let job = cluster.state.job(&key("web")).unwrap();
+            let ask = Ask { job, group: &job.spec.groups[0], slot: 0, replacing: None };
+            let search = Search::run(&cluster.state, &ask);
+            (search.seen.len(), search.finish().is_ok())
+        };
+        let cases: [(fn(&mut crate::JobSpec), _); 5] = [
+            (|_| {}, (1, true)),
+            (|job| job.groups[0].tasks[0].resources.cpu = 9000, (0, false)),
+            (|job| job.groups[0].tasks[0].resources.memory_mb = 9000, (0, false)),
+            (|job| job.constraints.push(Constraint::new("${meta.gpu}", Operator::IsSet, "")), (0, false)),
+            (
+                |job| job.constraints.push(Constraint::new("${node.unique.name}", Operator::Equal, "node-7")),
+                (1, true),
+            ),
+        ];
+        for (change, expected) in cases {
+            assert_eq!([looked_at(20, change), looked_at(200, change)], [expected; 2]);
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! Every reason for which something is not happening yet.
+
+use std::fmt;
+
+use crate::{NodeId, Shortfall, Stage, Timestamp};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Wait {
+    /// Moving it would take its group below `count - max_parallel`.
+    TooFewHealthy {
+        healthy: u32,
+        floor: u32,
+    },
+    /// Its group's `migrate.max_parallel` is 0.
+    MayNotMigrate,
+    NoRoom(Shortfall),
+    BatchRunning,
+    EarlierStage(Stage),
+    /// It was told to stop, and its node has not reported the end.
+    Stopping,
+    /// Nothing stands in its way; an actor is about to act.
+    InHand,
+    /// It runs an older version, and enough new copies are still unproven.
+    RolloutInFlight {
+        unready: u32,
+    },
+    /// It has started, or is about to, and its node has given no verdict.
+    NotYetHealthy,
+    Unhealthy,
+    RescheduleDelay {
+        until: Timestamp,
+    },
+    NoAttemptsLeft,
+    Brake {
+        node: NodeId,
+    },
+    NodeSilent {
+        node: NodeId,
+        lost_at: Option<Timestamp>,
+    },
+    /// Its node is heard again but has not reported it.
+    Unreported,
+    SelfFencing {
+        node: NodeId,
+        until: Timestamp,
+    },
+    EndUnconfirmed {
+        node: NodeId,
+    },
+}
+
+impl Wait {
+    /// A stable name for scripts.
+    pub fn code(&self) -> &'static str {
+        match self {
+            Self::TooFewHealthy { .. } => "too-few-healthy",
+            Self::MayNotMigrate => "may-not-migrate",
+            Self::NoRoom(_) => "no-room",
+            Self::BatchRunning => "batch-running",
+            Self::EarlierStage(_) => "earlier-stage",
+            Self::Stopping => "stopping",
+            Self::InHand => "in-hand",
+            Self::RolloutInFlight { .. } => "rollout-in-flight",
+            Self::NotYetHealthy => "not-yet-healthy",
+            Self::Unhealthy => "unhealthy",
+            Self::RescheduleDelay { .. } => "reschedule-delay",
+            Self::NoAttemptsLeft => "no-attempts-left",
+            Self::Brake { .. } => "brake",
+            Self::NodeSilent { .. } => "node-silent",
+            Self::Unreported => "unreported",
+            Self::SelfFencing { .. } => "self-fencing",
+            Self::EndUnconfirmed { .. } => "end-unconfirmed",
+        }
+    }
+
+    /// When the wait ends by itself, if time alone ends it.
+    pub fn until(&self) -> Option<Timestamp> {
+        match self {
+            Self::RescheduleDelay { until } | Self::SelfFencing { until, .. } => Some(*until),
+            Self::NodeSilent { lost_at, .. } => *lost_at,
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for Wait {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let if_off = |node: &NodeId| format!("if the machine is off, run `unmoor fence {}`", node.short());
+        match self {
+            Self::TooFewHealthy { healthy, floor } => {
+                write!(
+                    f,
+                    "its group has {healthy} healthy and must keep {floor}; it goes when another copy turns healthy"
+                )
+            }
+            Self::MayNotMigrate => {
+                write!(f, "its group has migrate.max_parallel = 0; raise that, or give the drain a deadline")
+            }
+            Self::NoRoom(shortfall) => {
+                write!(f, "no node can take its replacement ({shortfall}); add or free one")
+            }
+            Self::BatchRunning => write!(f, "batch work is left to finish, until the drain's deadline"),
+            Self::EarlierStage(stage) => write!(f, "it is stopped once the node's {stage} has gone"),
+            Self::Stopping => write!(f, "it was told to stop, and its node has not yet reported the end"),
+            Self::InHand => write!(f, "nothing holds it up; it is about to be handled"),
+            Self::RolloutInFlight { unready } => {
+                write!(f, "it is updated once the {unready} new copies before it are healthy")
+            }
+            Self::NotYetHealthy => write!(f, "its node has not yet reported it healthy"),
+            Self::Unhealthy => {
+                write!(f, "its node reports it unhealthy; `nomad alloc status` shows its tasks")
+            }
+            Self::RescheduleDelay { until } => write!(f, "its reschedule policy replaces it at {until}"),
+            Self::NoAttemptsLeft => {
+                write!(
+                    f,
+                    "it failed with no reschedule attempt left; `nomad job eval -force-reschedule` tries again"
+                )
+            }
+            Self::Brake { node } => write!(
+                f,
+                "its node fell silent with most of its datacenter, so the brake holds; see `unmoor brake`, or {}",
+                if_off(node)
+            ),
+            Self::NodeSilent { node, lost_at: Some(at) } => {
+                write!(f, "its node is silent, and it counts as lost at {at}; {}", if_off(node))
+            }
+            Self::NodeSilent { node, lost_at: None } => {
+                write!(
+                    f,
+                    "its node is silent, and its group has disconnect.replace = false; {}",
+                    if_off(node)
+                )
+            }
+            Self::Unreported => write!(f, "its node is back, but has not yet reported on it"),
+            Self::SelfFencing { node, until } => {
+                write!(f, "it is replaced at {until}, when its node has surely stopped it; {}", if_off(node))
+            }
+            Self::EndUnconfirmed { node } => {
+                write!(
+                    f,
+                    "it may still run, so it is replaced when its node reports the end; {}",
+                    if_off(node)
+                )
+            }
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! An allocation: one copy of a job's group on one node.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{AllocId, EvalId, Index, JobKey, JobKind, Name, NodeId, Resources, Stage, Timestamp};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Alloc {
+    pub id: AllocId,
+    pub job: JobKey,
+    /// The [`Job::revision`](crate::Job::revision) that it runs.
+    pub revision: Index,
+    pub kind: JobKind,
+    pub group: Name,
+    /// The number in its name, which its replacements inherit.
+    pub slot: u32,
+    pub node: NodeId,
+    pub node_name: Name,
+    pub eval: EvalId,
+    /// The room that it holds on its node, less any that it has handed to a replacement there.
+    pub resources: Resources,
+    /// The placer's opinion of the node; higher is better.
+    pub score: i32,
+    /// It was placed for a new job version, so the `update` block says when it is healthy.
+    pub rollout: bool,
+    pub standing: Standing,
+    /// Why it was told to stop. `None` means that it should run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stop: Option<StopReason>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub skip_shutdown_delay: bool,
+    pub status: ClientStatus,
+    /// The verdict in the node's latest report.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub healthy: Option<bool>,
+    /// The node itself said that it ended. Being `lost` is only the server's guess.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub end_confirmed: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unknown: Option<Unknown>,
+    /// What must happen before a lost copy may be replaced.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hold: Option<Hold>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub previous: Option<AllocId>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub next: Option<AllocId>,
+    /// The delayed evaluation that will replace it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub followup: Option<EvalId>,
+    /// An operator asked for it to be replaced whatever its reschedule policy says.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub force_reschedule: bool,
+    /// The reschedules that led to it, oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub attempts: Vec<Attempt>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tasks: Option<Arc<TaskStates>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub started_at: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ended_at: Option<Timestamp>,
+    pub created_at: Timestamp,
+    pub modified_at: Timestamp,
+    pub create_index: Index,
+    pub modify_index: Index,
+}
+
+impl Alloc {
+    /// Such as `web.frontend[2]`.
+    pub fn name(&self) -> String {
+        format!("{}.{}[{}]", self.job.id, self.group, self.slot)
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.status.is_final()
+    }
+
+    /// It should run, and as far as anyone knows it does or will.
+    pub fn is_active(&self) -> bool {
+        self.stop.is_none() && !self.has_ended()
+    }
+
+    /// The drain stage in which it leaves its node.
+    pub fn stage(&self) -> Stage {
+        self.kind.stage()
+    }
+}
+
+/// How an allocation counts towards its group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Standing {
+    /// It is one of the group's `count`. Failed and finished copies keep their slot until replaced.
+    Holds,
+    /// It was stopped or lost, and its slot awaits a replacement.
+    Vacated,
+    /// Its node is silent and a replacement holds its slot. It may come back and contest that.
+    Covered,
+    /// History.
+    Released,
+}
+
+impl Standing {
+    pub fn fills_slot(self) -> bool {
+        matches!(self, Self::Holds | Self::Vacated)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum StopReason {
+    Drained,
+    Operator,
+    Lost,
+    Updated,
+    Rescheduled,
+    NotNeeded,
+    JobStopped,
+    /// A copy came back from a disconnect, and this one lost the contest.
+    Reconnected,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum ClientStatus {
+    Pending,
+    Running,
+    Unknown,
+    Complete,
+    Failed,
+    Lost,
+}
+
+impl ClientStatus {
+    pub fn is_final(self) -> bool {
+        matches!(self, Self::Complete | Self::Failed | Self::Lost)
+    }
+}
+
+/// Set while the status is [`ClientStatus::Unknown`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Unknown {
+    pub since: Timestamp,
+    /// When it becomes lost. `None` under the brake, or when it must never be replaced unasked.
+    pub expires: Option<Timestamp>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Hold {
+    /// By then the node has surely stopped the copy on its own.
+    Until(Timestamp),
+    /// Only the node's report, a fence or a purge ends the wait.
+    UntilConfirmed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attempt {
+    pub at: Timestamp,
+    pub delay: Duration,
+    pub alloc: AllocId,
+    pub node: NodeId,
+}
+
+pub type TaskStates = BTreeMap<String, TaskState>;
+
+/// A node's account of one task.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TaskState {
+    pub phase: TaskPhase,
+    pub failed: bool,
+    pub restarts: u32,
+    pub started_at: Option<Timestamp>,
+    pub finished_at: Option<Timestamp>,
+    pub events: Vec<TaskEvent>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum TaskPhase {
+    Pending,
+    Running,
+    Dead,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TaskEvent {
+    pub at: Timestamp,
+    pub kind: String,
+    pub message: String,
+}

@@ -1,0 +1,250 @@
+//! A job: what should run.
+
+use std::{sync::Arc, time::Duration};
+
+use serde::{Deserialize, Serialize};
+use wildmatch::WildMatch;
+
+use crate::{
+    Constraint, Disconnect, Index, JobKey, Labels, Name, Pace, Reschedule, Resources, Restart, Stage,
+    Timestamp,
+};
+
+/// One version of a job.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Job {
+    pub key: JobKey,
+    /// The index that made this version. Unlike `version`, it never repeats after a purge.
+    pub revision: Index,
+    pub version: u64,
+    pub stopped: bool,
+    pub spec: Arc<JobSpec>,
+    pub source: Option<Arc<Source>>,
+    pub submitted_at: Timestamp,
+    pub create_index: Index,
+}
+
+impl Job {
+    /// The group of that name, if it should be running.
+    pub fn wanted_group(&self, name: &str) -> Option<&Group> {
+        self.spec.group(name).filter(|_| !self.stopped)
+    }
+}
+
+/// The file that a job was made from.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Source {
+    pub text: String,
+    pub format: String,
+    pub variables: String,
+    pub variable_flags: Labels,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct JobSpec {
+    pub name: Name,
+    pub kind: JobKind,
+    pub priority: u32,
+    /// Names, or patterns with `*`.
+    pub datacenters: Vec<String>,
+    pub constraints: Vec<Constraint>,
+    pub meta: Labels,
+    pub groups: Vec<Group>,
+}
+
+impl JobSpec {
+    pub const DEFAULT_PRIORITY: u32 = 50;
+
+    /// A job that may run anywhere.
+    pub fn new(name: &str, kind: JobKind, groups: Vec<Group>) -> Self {
+        Self {
+            name: name.into(),
+            kind,
+            priority: Self::DEFAULT_PRIORITY,
+            datacenters: vec!["*".into()],
+            constraints: Vec::new(),
+            meta: Labels::new(),
+            groups,
+        }
+    }
+
+    pub fn group(&self, name: &str) -> Option<&Group> {
+        self.groups.iter().find(|group| &*group.name == name)
+    }
+
+    pub fn runs_in(&self, datacenter: &str) -> bool {
+        let matches = |pattern: &String| {
+            pattern == "*" || pattern == datacenter || WildMatch::new(pattern).matches(datacenter)
+        };
+        self.datacenters.iter().any(matches)
+    }
+
+    /// The job's constraints, then the group's, then its tasks'.
+    pub fn constraints_on<'a>(&'a self, group: &'a Group) -> impl Iterator<Item = &'a Constraint> {
+        let of_tasks = group.tasks.iter().flat_map(|task| &task.constraints);
+        self.constraints.iter().chain(&group.constraints).chain(of_tasks)
+    }
+
+    /// Whether a running copy of `group` can become a copy of the same group in `newer` as it stands.
+    pub fn updates_in_place(&self, newer: &Self, group: &str) -> bool {
+        let (Some(old), Some(new)) = (self.group(group), newer.group(group)) else { return false };
+        let self_fence =
+            |group: &Group| group.disconnect.stop_on_client_after.map(|_| group.self_fence_time());
+        let same_tasks = old.tasks.len() == new.tasks.len()
+            && old.tasks.iter().all(|task| new.tasks.iter().any(|other| task.starts_like(other)));
+        let old_rules = self.constraints_on(old).filter(|rule| rule.is_distinct());
+        same_tasks
+            && (&self.meta, &old.meta) == (&newer.meta, &new.meta)
+            // A node that is cut off would go on fencing itself by the old figures.
+            && self_fence(old) == self_fence(new)
+            && old_rules.eq(newer.constraints_on(new).filter(|rule| rule.is_distinct()))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum JobKind {
+    Service,
+    Batch,
+    System,
+    Sysbatch,
+}
+
+impl JobKind {
+    /// Its allocations belong to a node, and never move.
+    pub fn is_per_node(self) -> bool {
+        matches!(self, Self::System | Self::Sysbatch)
+    }
+
+    /// Its tasks are meant to end.
+    pub fn runs_to_completion(self) -> bool {
+        matches!(self, Self::Batch | Self::Sysbatch)
+    }
+
+    pub fn stage(self) -> Stage {
+        if self.is_per_node() { Stage::System } else { Stage::Work }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Group {
+    pub name: Name,
+    pub count: u32,
+    pub constraints: Vec<Constraint>,
+    pub meta: Labels,
+    pub migrate: Pace,
+    /// A `max_parallel` of 0 replaces every copy at once.
+    pub update: Pace,
+    pub reschedule: Reschedule,
+    pub disconnect: Disconnect,
+    pub shutdown_delay: Duration,
+    pub tasks: Vec<Task>,
+}
+
+impl Group {
+    /// One copy, with the defaults for that kind of job.
+    pub fn new(name: &str, kind: JobKind, tasks: Vec<Task>) -> Self {
+        Self {
+            name: name.into(),
+            count: 1,
+            constraints: Vec::new(),
+            meta: Labels::new(),
+            migrate: Pace::default(),
+            update: Pace { max_parallel: u32::from(!kind.runs_to_completion()), ..Pace::default() },
+            reschedule: Reschedule::default_for(kind),
+            disconnect: Disconnect::default(),
+            shutdown_delay: Duration::ZERO,
+            tasks,
+        }
+    }
+
+    pub fn resources(&self) -> Resources {
+        self.tasks.iter().fold(Resources::default(), |sum, task| sum.plus(task.resources))
+    }
+
+    /// The longest that a node may take over stopping one copy.
+    pub fn stop_time(&self) -> Duration {
+        let slowest =
+            self.tasks.iter().map(|task| task.shutdown_delay.saturating_add(task.kill_timeout)).max();
+        self.shutdown_delay.saturating_add(slowest.unwrap_or_default())
+    }
+
+    /// How long after its node's last contact a copy with `stop_on_client_after` has surely stopped.
+    pub fn self_fence_time(&self) -> Option<Duration> {
+        let kill = self.tasks.iter().map(|task| task.kill_timeout).fold(Task::KILL_TIMEOUT, Duration::max);
+        self.disconnect.stop_on_client_after.map(|after| after.saturating_add(kill))
+    }
+}
+
+/// One `raw_exec` process.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Task {
+    pub name: Name,
+    pub command: String,
+    pub args: Vec<String>,
+    pub work_dir: Option<String>,
+    pub env: Labels,
+    pub meta: Labels,
+    pub constraints: Vec<Constraint>,
+    pub resources: Resources,
+    pub restart: Restart,
+    /// When this task ends, the others in its group are stopped.
+    pub leader: bool,
+    pub kill_signal: String,
+    pub kill_timeout: Duration,
+    pub shutdown_delay: Duration,
+    pub logs: Logs,
+}
+
+impl Task {
+    pub const KILL_TIMEOUT: Duration = Duration::from_secs(5);
+
+    /// The names that `kill_signal` takes.
+    pub const KILL_SIGNALS: [&str; 9] =
+        ["SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGKILL", "SIGUSR1", "SIGUSR2", "SIGABRT", "SIGWINCH"];
+
+    /// A task with the defaults for that kind of job.
+    pub fn new(name: &str, kind: JobKind, command: &str) -> Self {
+        Self {
+            name: name.into(),
+            command: command.into(),
+            args: Vec::new(),
+            work_dir: None,
+            env: Labels::new(),
+            meta: Labels::new(),
+            constraints: Vec::new(),
+            resources: Resources { cpu: 100, memory_mb: 300 },
+            restart: Restart::default_for(kind),
+            leader: false,
+            kill_signal: "SIGINT".into(),
+            kill_timeout: Self::KILL_TIMEOUT,
+            shutdown_delay: Duration::ZERO,
+            logs: Logs::default(),
+        }
+    }
+
+    /// Compares all that is fixed once the process has started.
+    fn starts_like(&self, other: &Self) -> bool {
+        let adjusted = Self {
+            constraints: other.constraints.clone(),
+            restart: other.restart,
+            kill_signal: other.kill_signal.clone(),
+            kill_timeout: other.kill_timeout,
+            shutdown_delay: other.shutdown_delay,
+            ..self.clone()
+        };
+        adjusted == *other
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Logs {
+    pub max_files: u32,
+    pub max_file_size_mb: u32,
+    pub disabled: bool,
+}
+
+impl Default for Logs {
+    fn default() -> Self {
+        Self { max_files: 10, max_file_size_mb: 10, disabled: false }
+    }
+}

@@ -1,0 +1,34 @@
+//! Why a command was not applied.
+
+use crate::{AllocId, Index, JobKey, Name, NodeId};
+
+/// A refused command changes nothing.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error("node not found: {0}; `nomad node status` lists the nodes")]
+    NoSuchNode(NodeId),
+    #[error("job not found: {0}; `nomad job status -namespace='*'` lists the jobs")]
+    NoSuchJob(JobKey),
+    #[error("alloc not found: {0}; `nomad job allocs JOB` lists a job's allocations")]
+    NoSuchAlloc(AllocId),
+    #[error("namespace not found: {0:?}; `nomad namespace apply` creates one")]
+    NoSuchNamespace(Name),
+    #[error("{}", .0.join("; "))]
+    Invalid(Vec<String>),
+    #[error("node {0} is registered with another secret; use its own data directory, or purge the node")]
+    WrongSecret(NodeId),
+    #[error("the job is at index {actual}, not {expected}; read it again before you change it")]
+    WrongRevision { expected: Index, actual: Index },
+    /// The request is sound, but something stands in its way. The text says what, and what to do.
+    #[error("{0}")]
+    Conflict(String),
+    /// A planner worked from a snapshot that has been overtaken, and should plan again.
+    #[error("the plan no longer holds: {0}")]
+    Stale(String),
+}
+
+impl Refusal {
+    pub(crate) fn unless_empty(problems: Vec<String>) -> Result<(), Self> {
+        if problems.is_empty() { Ok(()) } else { Err(Self::Invalid(problems)) }
+    }
+}

@@ -1,0 +1,195 @@
+//! Running totals for each node, job and group, so that no decision needs a pass over them.
+
+use std::sync::LazyLock;
+
+use imbl::{OrdMap, OrdSet};
+
+use super::multi::{edit, recount, swap};
+use crate::{
+    Alloc, AllocId, ClientStatus, Eval, EvalId, EvalStatus, Index, JobKind, Name, Node, NodeId, NodeStatus,
+    Resources, Stage, Standing, Timestamp,
+};
+
+/// An allocation together with what its totals need to know of its node.
+#[derive(Clone, Copy)]
+pub(super) struct Placed<'a> {
+    pub alloc: &'a Alloc,
+    pub site: Site,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Site {
+    ready: bool,
+    /// The stage that a drain has reached, and its deadline.
+    draining: Option<(Stage, Timestamp)>,
+}
+
+impl Site {
+    pub fn of(node: Option<&Node>) -> Self {
+        node.map_or_else(Self::default, |node| Self {
+            ready: node.status == NodeStatus::Ready,
+            draining: node.drain.map(|drain| (drain.stage, drain.force_at.unwrap_or(Timestamp::MAX))),
+        })
+    }
+}
+
+/// What a copy is worth to its group's availability, least first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Readiness {
+    Unhealthy,
+    /// It has no verdict. One may be on its way.
+    Unproven,
+    Healthy,
+}
+
+impl Readiness {
+    pub fn of(alloc: &Alloc, node: Option<&Node>) -> Self {
+        Placed { alloc, site: Site::of(node) }.readiness()
+    }
+}
+
+/// Sorts the copies that cost least first, then those whose deadline is nearest, node by node.
+type Leaving = (Readiness, Timestamp, NodeId, AllocId);
+
+impl Placed<'_> {
+    fn readiness(self) -> Readiness {
+        let serves = self.alloc.is_active() && self.alloc.status == ClientStatus::Running && self.site.ready;
+        match self.alloc.healthy {
+            Some(true) if serves => Readiness::Healthy,
+            Some(false) => Readiness::Unhealthy,
+            _ => Readiness::Unproven,
+        }
+    }
+
+    fn holding(self) -> Option<(Index, bool)> {
+        let is_healthy = self.readiness() == Readiness::Healthy;
+        (self.alloc.standing == Standing::Holds).then_some((self.alloc.revision, is_healthy))
+    }
+
+    fn leaving(self) -> Option<Leaving> {
+        let (alloc, (stage, force_at)) = (self.alloc, self.site.draining?);
+        let moves = alloc.kind == JobKind::Service
+            && alloc.standing == Standing::Holds
+            && alloc.is_active()
+            && alloc.status != ClientStatus::Unknown;
+        (moves && alloc.stage() <= stage).then(|| (self.readiness(), force_at, alloc.node, alloc.id))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct GroupTally {
+    /// Allocations that are not yet history, by slot.
+    open: OrdSet<(u32, AllocId)>,
+    filled: u32,
+    /// Holders of a slot, by revision and whether they are healthy.
+    holding: OrdMap<(Index, bool), u32>,
+    leaving: OrdSet<Leaving>,
+    /// Allocations that have not ended, by node.
+    nodes: OrdMap<NodeId, u32>,
+    statuses: OrdMap<ClientStatus, u32>,
+}
+
+impl GroupTally {
+    pub(super) fn empty() -> &'static Self {
+        static EMPTY: LazyLock<GroupTally> = LazyLock::new(GroupTally::default);
+        &EMPTY
+    }
+
+    fn update(&mut self, old: Option<Placed<'_>>, new: Option<Placed<'_>>) {
+        let (was, is) = (old.map(|placed| placed.alloc), new.map(|placed| placed.alloc));
+        let open = |alloc: &Alloc| (alloc.standing != Standing::Released).then_some((alloc.slot, alloc.id));
+        swap(&mut self.open, was.and_then(open), is.and_then(open));
+        let fills = |alloc: Option<&Alloc>| u32::from(alloc.is_some_and(|alloc| alloc.standing.fills_slot()));
+        self.filled = self.filled + fills(is) - fills(was);
+        recount(&mut self.holding, old.and_then(Placed::holding), new.and_then(Placed::holding));
+        swap(&mut self.leaving, old.and_then(Placed::leaving), new.and_then(Placed::leaving));
+        let node = |alloc: &Alloc| (!alloc.has_ended()).then_some(alloc.node);
+        recount(&mut self.nodes, was.and_then(node), is.and_then(node));
+        recount(&mut self.statuses, was.map(|alloc| alloc.status), is.map(|alloc| alloc.status));
+    }
+
+    /// Allocations that are not yet history, in slot order.
+    pub fn open(&self) -> impl Iterator<Item = AllocId> {
+        self.open.iter().map(|(_, id)| *id)
+    }
+
+    pub fn open_in(&self, slot: u32) -> impl Iterator<Item = AllocId> {
+        self.open.range((slot, AllocId::MIN)..=(slot, AllocId::MAX)).map(|(_, id)| *id)
+    }
+
+    /// Slots that have a copy or await its replacement.
+    pub fn filled(&self) -> u32 {
+        self.filled
+    }
+
+    /// Copies that hold a slot and pass `test`, which is given their revision and whether they are healthy.
+    pub fn holders(&self, test: impl Fn(Index, bool) -> bool) -> u32 {
+        self.holding.iter().filter(|((revision, healthy), _)| test(*revision, *healthy)).map(|(_, n)| n).sum()
+    }
+
+    /// Copies that count towards the budget.
+    pub fn healthy(&self) -> u32 {
+        self.holders(|_, healthy| healthy)
+    }
+
+    /// Copies that a drain is waiting to move, in the order in which they should.
+    pub fn leaving(&self) -> impl Iterator<Item = AllocId> {
+        self.leaving.iter().map(|(_, _, _, id)| *id)
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = (NodeId, u32)> {
+        self.nodes.iter().map(|(node, copies)| (*node, *copies))
+    }
+
+    pub fn copies_on(&self, node: NodeId) -> u32 {
+        self.nodes.get(&node).copied().unwrap_or(0)
+    }
+
+    pub fn with_status(&self, status: ClientStatus) -> u32 {
+        self.statuses.get(&status).copied().unwrap_or(0)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct JobTally {
+    pub allocs: OrdSet<AllocId>,
+    pub groups: OrdMap<Name, GroupTally>,
+    pub evals: OrdSet<EvalId>,
+    pub pending: OrdSet<(Option<Timestamp>, EvalId)>,
+}
+
+impl JobTally {
+    pub fn is_empty(&self) -> bool {
+        self.allocs.is_empty() && self.evals.is_empty()
+    }
+
+    pub fn update_alloc(&mut self, group: &Name, old: Option<Placed<'_>>, new: Option<Placed<'_>>) {
+        swap(&mut self.allocs, old.map(|placed| placed.alloc.id), new.map(|placed| placed.alloc.id));
+        edit(&mut self.groups, group, |tally| tally.statuses.is_empty(), |tally| tally.update(old, new));
+    }
+
+    pub fn update_eval(&mut self, old: Option<&Eval>, new: Option<&Eval>) {
+        swap(&mut self.evals, old.map(|eval| eval.id), new.map(|eval| eval.id));
+        let pending =
+            |eval: &Eval| (eval.status == EvalStatus::Pending).then_some((eval.wait_until, eval.id));
+        swap(&mut self.pending, old.and_then(pending), new.and_then(pending));
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct NodeTally {
+    pub allocs: OrdSet<AllocId>,
+    pub assigned: OrdSet<(Stage, AllocId)>,
+    pub used: Resources,
+}
+
+impl NodeTally {
+    pub fn update(&mut self, old: Option<&Alloc>, new: Option<&Alloc>) {
+        swap(&mut self.allocs, old.map(|alloc| alloc.id), new.map(|alloc| alloc.id));
+        let (old, new) = (old.filter(|alloc| !alloc.end_confirmed), new.filter(|alloc| !alloc.end_confirmed));
+        let entry = |alloc: &Alloc| (alloc.stage(), alloc.id);
+        swap(&mut self.assigned, old.map(entry), new.map(entry));
+        let held = |alloc: Option<&Alloc>| alloc.map(|alloc| alloc.resources).unwrap_or_default();
+        self.used = self.used.minus(held(old)).plus(held(new));
+    }
+}

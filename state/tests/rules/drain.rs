@@ -1,0 +1,263 @@
+//! Whole drains.
+
+use crate::prelude::*;
+
+const ON_TIME: Happening = Happening::DrainComplete { deadline_reached: false };
+const AT_DEADLINE: Happening = Happening::DrainComplete { deadline_reached: true };
+
+/// A node with two service copies, two batch copies and a system copy, and a spare node.
+fn mixed() -> (Cluster, NodeId, NodeId) {
+    let mut cluster = Cluster::default();
+    let old = cluster.add_node(10);
+    cluster.start("web", spec(Service, 2));
+    cluster.start("report", spec(Batch, 2));
+    cluster.start("logs", spec(System, 1));
+    let new = cluster.add_node(10);
+    cluster.start_pending();
+    (cluster, old, new)
+}
+
+#[test]
+fn a_service_moves_and_the_node_stays_ineligible() {
+    let mut cluster = Cluster::default();
+    let old = cluster.add_node(2);
+    cluster.start("web", spec(Service, 2));
+    let new = cluster.add_node(2);
+    cluster.run(drain(old, Deadline::After(secs(600))));
+    cluster.obey();
+    assert_eq!((cluster.active_on(old), cluster.active_on(new)), (0, 2));
+    assert_eq!(cluster.events(old), [Happening::Registered, Happening::DrainSet, ON_TIME]);
+    assert!(cluster.node(old).drain.is_none() && !cluster.node(old).eligible);
+    for pair in cluster.allocs("web").chunks(2) {
+        assert_eq!((pair[0].next, pair[1].previous), (Some(pair[1].id), Some(pair[0].id)));
+        assert_eq!(pair[0].name(), pair[1].name());
+        assert_eq!(cluster.state.eval(pair[1].eval).unwrap().trigger, Trigger::NodeDrain);
+    }
+}
+
+#[test]
+fn a_move_stops_and_places_at_one_index() {
+    let (mut cluster, old, _) = mixed();
+    cluster.run(drain(old, Deadline::Never));
+    let moved = cluster.allocs("web").into_iter().find(|alloc| alloc.stop.is_some()).unwrap();
+    assert_eq!(cluster.state.alloc(moved.next.unwrap()).unwrap().create_index, moved.modify_index);
+}
+
+#[test]
+fn an_empty_node_finishes_at_once() {
+    let mut cluster = Cluster::default();
+    let node = cluster.add_node(1);
+    cluster.run(drain(node, Deadline::After(secs(600))));
+    assert_eq!(cluster.events(node), [Happening::Registered, Happening::DrainSet, ON_TIME]);
+    assert_eq!(last_drain(&cluster, node), DrainStatus::Complete);
+}
+
+#[test]
+fn with_no_room_a_copy_runs_until_there_is_some() {
+    let mut cluster = Cluster::default();
+    let old = cluster.add_node(1);
+    cluster.start("web", spec(Service, 1));
+    cluster.add_node(0);
+    cluster.run(drain(old, Deadline::After(HOUR)));
+    let wait = cluster.wait_of(&cluster.active("web")[0]).unwrap();
+    assert!(wait.to_string().contains("too little memory on 1 node"), "{wait}");
+    assert_eq!(cluster.moves(&key("web")).waits["main"], wait);
+    assert_eq!(cluster.active_on(old), 1);
+    let new = cluster.add_node(1);
+    cluster.obey();
+    assert_eq!((cluster.active_on(new), last_drain(&cluster, old)), (1, DrainStatus::Complete));
+}
+
+#[test]
+fn with_no_room_the_deadline_stops_it_and_its_replacement_waits() {
+    let mut cluster = Cluster::default();
+    let old = cluster.add_node(2);
+    cluster.start("web", spec(Service, 2));
+    cluster.run(drain(old, Deadline::After(secs(1))));
+    cluster.pass(secs(1) - NANO);
+    assert_eq!(cluster.stopped("web"), 0);
+    cluster.pass(NANO);
+    assert_eq!(cluster.finish_stopping(), 2);
+    assert_eq!(cluster.events(old).last(), Some(&AT_DEADLINE));
+    assert_eq!(cluster.state.blocked_eval(&key("web")).unwrap().unplaced["main"].copies, 2);
+    cluster.add_node(2);
+    assert!(cluster.active("web").iter().map(|alloc| alloc.previous.is_some()).eq([true, true]));
+}
+
+#[test]
+fn told_to_stop_without_room_a_drain_still_keeps_the_budget() {
+    let mut cluster = Cluster::default();
+    cluster.policy.when_no_room = WhenNoRoom::Stop;
+    let old = cluster.add_node(3);
+    cluster.start("web", spec(Service, 3));
+    cluster.run(drain(old, Deadline::Never));
+    cluster.obey();
+    assert_eq!((cluster.stopped("web"), cluster.active("web").len()), (1, 2));
+    let new = cluster.add_node(3);
+    cluster.obey();
+    assert_eq!(cluster.active_on(new), 3);
+}
+
+#[test]
+fn the_deadline_stops_batch_work_for_good_and_system_work_last() {
+    let (mut cluster, old, new) = mixed();
+    // Ended allocations of a node that is gone are no obstacle.
+    let gone = cluster.add_node(1);
+    cluster.run(Command::PurgeNode { node: gone });
+    cluster.run(drain(old, Deadline::After(secs(2))));
+    cluster.obey();
+    assert_eq!(cluster.active_on(old), 3);
+    cluster.pass(secs(2));
+    assert_eq!(cluster.active_on(old), 1, "the system copy went with the batch work");
+    cluster.obey();
+    assert_eq!((cluster.active_on(old), cluster.active_on(new)), (0, 3));
+    assert_eq!(cluster.allocs("report").len(), 2);
+    assert_eq!(cluster.events(old).last(), Some(&AT_DEADLINE));
+}
+
+#[test]
+fn batch_work_is_left_to_finish() {
+    for deadline in [Deadline::Never, Deadline::After(HOUR)] {
+        let (mut cluster, old, new) = mixed();
+        cluster.run(drain(old, deadline));
+        cluster.obey();
+        cluster.pass(secs(300));
+        let waits: Vec<Wait> = explain_node(&cluster.state, &Spread, &cluster.node(old), cluster.now)
+            .into_iter()
+            .map(|w| w.wait)
+            .collect();
+        assert_eq!(waits, [Wait::BatchRunning, Wait::BatchRunning, Wait::EarlierStage(Stage::Work)]);
+        cluster.active("report").iter().for_each(|alloc| cluster.report(alloc, Complete, None));
+        cluster.obey();
+        assert_eq!((cluster.active_on(new), cluster.events(old).pop()), (3, Some(ON_TIME)));
+    }
+}
+
+#[test]
+fn a_drain_is_open_until_the_node_reports_every_end() {
+    let (mut cluster, old, _) = mixed();
+    cluster.run(drain(old, Deadline::Now));
+    assert_eq!((cluster.stopped("web"), cluster.stopped("report"), cluster.stopped("logs")), (2, 2, 0));
+    assert_eq!(cluster.wait_of(&cluster.allocs("report")[0]), Some(Wait::Stopping));
+    assert_eq!(cluster.finish_stopping(), 4);
+    assert_eq!((cluster.stopped("logs"), last_drain(&cluster, old)), (1, DrainStatus::Draining));
+    assert_eq!(cluster.finish_stopping(), 1);
+    assert_eq!(last_drain(&cluster, old), DrainStatus::Complete);
+}
+
+#[test]
+fn ignoring_system_jobs_leaves_them_running() {
+    let mut cluster = Cluster::default();
+    let node = cluster.add_node(2);
+    cluster.start("logs", spec(System, 1));
+    cluster.start("probe", spec(Sysbatch, 1));
+    let spec = DrainSpec { deadline: Deadline::Now, ignore_system_jobs: true };
+    cluster.run(Command::Drain { node, spec, meta: Labels::new() });
+    assert_eq!((cluster.active_on(node), last_drain(&cluster, node)), (2, DrainStatus::Complete));
+}
+
+#[test]
+fn a_task_keeps_its_kill_timeout_and_then_the_drain_gives_up_by_name() {
+    let mut cluster = Cluster::default();
+    let old = cluster.add_node(2);
+    cluster.start("web", service(1, |group| group.tasks[0].kill_timeout = secs(480)));
+    cluster.start("logs", spec(System, 1));
+    cluster.run(drain(old, Deadline::After(secs(10))));
+    cluster.pass(secs(10));
+    cluster.pass(secs(480 + 30) - NANO);
+    assert_eq!((cluster.stopped("web"), cluster.stopped("logs")), (1, 0));
+    cluster.pass(NANO);
+    cluster.report(&cluster.allocs("logs")[0], Complete, None);
+    assert_eq!(last_drain(&cluster, old), DrainStatus::Canceled);
+    let left = vec![format!("web.main[0] ({})", cluster.allocs("web")[0].id)];
+    assert_eq!(cluster.events(old).pop(), Some(Happening::DrainGaveUp { left, count: 1 }));
+}
+
+#[test]
+fn a_deadline_that_passed_while_no_server_ran_still_gives_work_its_time_to_stop() {
+    let (mut cluster, old, _) = mixed();
+    cluster.run(drain(old, Deadline::After(secs(10))));
+    cluster.pass(HOUR);
+    assert_eq!((cluster.stopped("logs"), last_drain(&cluster, old)), (0, DrainStatus::Draining));
+}
+
+#[test]
+fn a_deadline_can_be_extended_and_shortened() {
+    let (mut cluster, old, _) = mixed();
+    let began = cluster.now;
+    cluster.run(drain(old, Deadline::After(secs(600))));
+    cluster.pass(secs(300));
+    cluster.run(drain(old, Deadline::After(HOUR)));
+    let extended = cluster.node(old).drain.unwrap();
+    assert_eq!((extended.started_at, extended.force_at), (began, Some(began + secs(3900))));
+    cluster.pass(secs(600));
+    assert_eq!(cluster.stopped("report"), 0);
+    cluster.run(drain(old, Deadline::After(secs(1))));
+    cluster.pass(secs(1));
+    assert_eq!(cluster.stopped("report"), 2);
+    assert_eq!(
+        cluster.events(old)[1..],
+        [Happening::DrainSet, Happening::DrainUpdated, Happening::DrainUpdated]
+    );
+}
+
+#[test]
+fn a_cancel_keeps_what_has_not_moved_and_the_meta() {
+    let (mut cluster, node, _) = mixed();
+    let spec = DrainSpec { deadline: Deadline::After(secs(10)), ignore_system_jobs: false };
+    cluster.run(Command::Drain { node, spec, meta: labels(&[("message", "kernel")]) });
+    assert!(matches!(
+        cluster.try_apply(&Command::SetEligibility { node, eligible: true }),
+        Err(Refusal::Conflict(_))
+    ));
+    cluster.run(cancel(node, false));
+    cluster.obey();
+    cluster.pass(HOUR);
+    let last = cluster.node(node).last_drain.clone().unwrap();
+    assert_eq!((last.status, last.meta), (DrainStatus::Canceled, labels(&[("message", "kernel")])));
+    assert_eq!((cluster.active_on(node), cluster.node(node).eligible), (4, false));
+    cluster.run(drain(node, Deadline::Never));
+    assert_eq!(cluster.node(node).last_drain.as_ref().unwrap().meta, Labels::new());
+}
+
+#[test]
+fn cancelling_no_drain_adds_no_event_and_brings_system_jobs_back() {
+    let mut cluster = Cluster::default();
+    let node = cluster.add_node(1);
+    cluster.start("logs", spec(System, 1));
+    cluster.run(drain(node, Deadline::Never));
+    cluster.obey();
+    let before = cluster.node(node);
+    cluster.pass(secs(30));
+    cluster.run(cancel(node, true));
+    assert_eq!(
+        (&cluster.node(node).events, &cluster.node(node).last_drain),
+        (&before.events, &before.last_drain)
+    );
+    assert_eq!(cluster.active_on(node), 1);
+}
+
+#[test]
+fn purging_the_last_job_lets_a_drain_finish() {
+    let mut cluster = Cluster::default();
+    let node = cluster.add_node(1);
+    cluster.start("web", spec(Service, 1));
+    cluster.run(drain(node, Deadline::Never));
+    cluster.run(stop_job("web", true));
+    cluster.obey();
+    assert_eq!(last_drain(&cluster, node), DrainStatus::Complete);
+}
+
+#[test]
+fn plans_are_split_at_the_batch_limit() {
+    let mut cluster = Cluster { max_steps: 2, ..Cluster::default() };
+    let old = cluster.add_node(5);
+    cluster.start("web", service(5, |group| group.migrate.max_parallel = 5));
+    cluster.add_node(5);
+    cluster.try_apply(&drain(old, Deadline::Never)).unwrap();
+    for (stopped, cut_short) in [(2, true), (4, true), (5, false)] {
+        let moves = cluster.moves(&key("web"));
+        cluster.try_apply(&moves.command.unwrap()).unwrap();
+        assert_eq!((cluster.stopped("web"), moves.cut_short), (stopped, cut_short));
+    }
+}

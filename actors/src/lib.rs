@@ -1,1 +1,25 @@
+//! The moving parts of unmoor: the store's writer, the watchers, their limiter and their supervisor.
+//!
+//! This crate is internal. Its items change without notice; use the `unmoor` crate.
 
+mod crew;
+mod deadlines;
+mod heartbeats;
+mod hub;
+mod inbox;
+mod limiter;
+mod ports;
+mod settings;
+mod status;
+mod store;
+mod supervisor;
+mod watchers;
+
+pub use crew::{Crew, Fault};
+pub use hub::{Contact, Hub};
+pub use inbox::{Role, Subject};
+pub use ports::*;
+pub use settings::*;
+pub use status::{ActorStatus, Health, SetAside};
+pub use store::{Memory, Store, SubmitError, Writer};
+pub use supervisor::Watchdog;

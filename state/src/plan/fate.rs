@@ -49,7 +49,7 @@ pub(crate) fn fate(state: &State, job: &Job, group: &Group, alloc: &Alloc, now: 
     let retry = |since: Timestamp, cause: fn(Duration) -> Cause| {
         let delay = reschedule::delay(&group.reschedule, &alloc.attempts, since)?;
         let until = since + delay;
-        Some(if until <= now + DUE_WITHIN {
+        Some(if until <= now + DUE_WITHIN.min(delay / 2) {
             Fate::Replace(cause(delay))
         } else {
             Fate::Wait(Wait::RescheduleDelay { until })

@@ -1,0 +1,122 @@
+//! One generation of actors: their inboxes, and which change wakes whom.
+
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use actix::{Actor, ActorContext, AsyncContext, Context, Message, Recipient, fut};
+use parking_lot::Mutex;
+use unmoor_state::{Changes, EvalStatus, Key, State, Topic};
+
+use crate::{Hub, Role, Subject, deadlines::Alarms, inbox::Inbox, store::Listener, supervisor};
+
+pub struct Crew {
+    pub(crate) hub: Arc<Hub>,
+    pub(crate) alarms: Alarms,
+    pub(crate) probes: Mutex<BTreeMap<Role, Recipient<Probe>>>,
+    inboxes: [Inbox; Role::ALL.len()],
+    is_dismissed: AtomicBool,
+}
+
+/// A failure to put an actor through, for tests and the simulator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    Panic,
+    Exit,
+    /// It stops answering, but leaves its thread free.
+    Hang,
+}
+
+/// The supervisor's ping, or an injected fault.
+pub(crate) struct Probe(pub Option<Fault>);
+
+impl Message for Probe {
+    type Result = ();
+}
+
+impl Probe {
+    pub fn answer<A: Actor<Context = Context<A>>>(self, ctx: &mut Context<A>) {
+        match self.0 {
+            None => {}
+            // Unlike `panic!`, this prints nothing.
+            Some(Fault::Panic) => std::panic::resume_unwind(Box::new("an injected fault")),
+            Some(Fault::Exit) => ctx.terminate(),
+            Some(Fault::Hang) => ctx.wait(fut::wrap_future(std::future::pending())),
+        }
+    }
+}
+
+impl Crew {
+    /// Makes this the crew that the store wakes. Nothing happens until [`Self::run`].
+    pub fn new(hub: Arc<Hub>) -> Arc<Self> {
+        let crew = Arc::new(Self {
+            alarms: Alarms::new(hub.settings.drain.deadline_coalescing),
+            hub,
+            probes: Mutex::default(),
+            inboxes: Default::default(),
+            is_dismissed: AtomicBool::new(false),
+        });
+        crew.hub.store.listen(Arc::<Self>::downgrade(&crew));
+        crew
+    }
+
+    /// Runs the actors under their supervisor until the future is dropped. It needs a `LocalSet`.
+    pub async fn run(self: Arc<Self>) {
+        supervisor::supervise(self).await;
+    }
+
+    pub fn inject(&self, role: Role, fault: Fault) {
+        self.probes.lock().get(&role).inspect(|actor| actor.do_send(Probe(Some(fault))));
+    }
+
+    pub(crate) fn inbox(&self, role: Role) -> &Inbox {
+        &self.inboxes[role as usize]
+    }
+
+    /// Another crew has taken over, so this one must keep its hands off what they share.
+    pub(crate) fn dismiss(&self) {
+        self.is_dismissed.store(true, Ordering::SeqCst);
+    }
+
+    pub(crate) fn is_dismissed(&self) -> bool {
+        self.is_dismissed.load(Ordering::SeqCst)
+    }
+}
+
+impl Listener for Crew {
+    fn changed(&self, state: &State, changes: &Changes) {
+        for topic in &changes.topics {
+            match topic {
+                Topic::Node(node) => {
+                    self.inbox(Role::DrainWatcher).mark([Subject::Node(*node)]);
+                    self.inbox(Role::Liveness).mark([Subject::Node(*node)]);
+                }
+                Topic::NodeAllocs(node) if state.node(*node).is_some_and(|node| node.drain.is_some()) => {
+                    self.inbox(Role::DrainWatcher).mark([Subject::Node(*node)]);
+                }
+                Topic::Job(job) if state.has_copies_to_move(job) => {
+                    self.inbox(Role::JobWatcher).mark([Subject::Job(job.clone())]);
+                }
+                _ => {}
+            }
+        }
+        let evals = changes
+            .records
+            .iter()
+            .filter_map(|key| if let Key::Eval(id) = key { state.eval(*id) } else { None });
+        let asked = evals.filter(|eval| eval.status == EvalStatus::Pending);
+        self.inbox(Role::Scheduler).mark(asked.map(|eval| Subject::Job(eval.job.clone())));
+        // Even if nothing waits for room yet: a pass that is under way may be about to.
+        for role in [Role::JobWatcher, Role::Scheduler] {
+            self.inbox(role).mark(changes.room.iter().copied().map(Subject::Room));
+        }
+    }
+
+    fn reloaded(&self) {
+        self.inboxes.iter().for_each(Inbox::ask_rescan);
+    }
+}

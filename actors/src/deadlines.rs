@@ -1,0 +1,159 @@
+//! The deadline notifier: one timer over every time at which an actor wants to look at a key again.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use actix::{Actor, AsyncContext, Context, Handler, SpawnHandle};
+use parking_lot::Mutex;
+use unmoor_state::Timestamp;
+
+use crate::{Crew, Role, Subject, crew::Probe, inbox::Wake};
+
+/// The timer is monotonic and deadlines are not, so it is checked this often against the time of day.
+const LONGEST_SLEEP: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+struct Queue {
+    by_time: BTreeSet<(Timestamp, Subject)>,
+    by_subject: BTreeMap<Subject, Timestamp>,
+}
+
+impl Queue {
+    /// Times less than `window` after the first ring together, at the last of them.
+    fn rings_at(&self, window: Duration) -> Option<Timestamp> {
+        let (first, _) = self.by_time.first()?;
+        self.by_time.iter().map(|(at, _)| *at).take_while(|at| *at < *first + window).last().or(Some(*first))
+    }
+}
+
+/// At most one alarm for each owner and key. It outlives a restart of the notifier.
+pub(crate) struct Alarms {
+    queues: Mutex<BTreeMap<Role, Queue>>,
+    drain_window: Duration,
+}
+
+impl Alarms {
+    pub fn new(drain_window: Duration) -> Self {
+        Self { queues: Mutex::default(), drain_window }
+    }
+
+    /// Sets, moves or clears an alarm. Returns whether that changed anything.
+    fn set(&self, owner: Role, subject: &Subject, at: Option<Timestamp>) -> bool {
+        let mut queues = self.queues.lock();
+        let queue = queues.entry(owner).or_default();
+        let old = match at {
+            Some(at) => queue.by_subject.insert(subject.clone(), at),
+            None => queue.by_subject.remove(subject),
+        };
+        if let Some(old) = old {
+            queue.by_time.remove(&(old, subject.clone()));
+        }
+        queue.by_time.extend(at.map(|at| (at, subject.clone())));
+        old != at
+    }
+
+    /// Removes the alarms that are due, and says when the next one is.
+    fn take_due(&self, now: Timestamp) -> (Vec<(Role, Subject)>, Option<Timestamp>) {
+        let (mut due, mut next) = (Vec::new(), Vec::new());
+        for (owner, queue) in self.queues.lock().iter_mut() {
+            let window = if *owner == Role::DrainWatcher { self.drain_window } else { Duration::ZERO };
+            if queue.rings_at(window).is_some_and(|at| at <= now) {
+                while let Some((_, subject)) = queue.by_time.first().filter(|(at, _)| *at <= now).cloned() {
+                    queue.by_time.pop_first();
+                    queue.by_subject.remove(&subject);
+                    due.push((*owner, subject));
+                }
+            }
+            next.extend(queue.rings_at(window));
+        }
+        (due, next.into_iter().min())
+    }
+}
+
+impl Crew {
+    /// Has `owner` look at `subject` again at that time, or with `None` at no set time.
+    pub(crate) fn set_alarm(&self, owner: Role, subject: &Subject, at: Option<Timestamp>) {
+        if self.alarms.set(owner, subject, at) {
+            self.inbox(Role::DeadlineNotifier).ask_rescan();
+        }
+    }
+}
+
+pub(crate) struct DeadlineNotifier {
+    crew: Arc<Crew>,
+    timer: Option<SpawnHandle>,
+}
+
+impl DeadlineNotifier {
+    pub fn new(crew: Arc<Crew>) -> Self {
+        Self { crew, timer: None }
+    }
+
+    fn ring(&mut self, ctx: &mut Context<Self>) {
+        let now = self.crew.hub.clock.now();
+        let (due, next) = self.crew.alarms.take_due(now);
+        for (owner, subject) in due {
+            self.crew.inbox(owner).mark([subject]);
+        }
+        self.crew.hub.board.with(Role::DeadlineNotifier, |status| status.passes += 1);
+        self.timer = next.map(|at| ctx.run_later(at.since(now).min(LONGEST_SLEEP), Self::ring));
+    }
+}
+
+impl Actor for DeadlineNotifier {
+    type Context = Context<Self>;
+}
+
+impl Handler<Wake> for DeadlineNotifier {
+    type Result = ();
+
+    fn handle(&mut self, _: Wake, ctx: &mut Context<Self>) {
+        self.crew.inbox(Role::DeadlineNotifier).take_rescan();
+        if let Some(timer) = self.timer.take() {
+            ctx.cancel_future(timer);
+        }
+        self.ring(ctx);
+        self.crew.inbox(Role::DeadlineNotifier).finish_pass();
+    }
+}
+
+impl Handler<Probe> for DeadlineNotifier {
+    type Result = ();
+
+    fn handle(&mut self, probe: Probe, ctx: &mut Context<Self>) {
+        probe.answer(ctx);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use unmoor_state::IdSource;
+
+    use super::*;
+
+    /// When the alarms ring, in milliseconds, and how many ring then.
+    fn batches(window_ms: u64, deadlines_ms: &[u64]) -> Vec<(u128, usize)> {
+        let (alarms, mut ids) = (Alarms::new(Duration::from_millis(window_ms)), IdSource::new(0));
+        for deadline in deadlines_ms {
+            let node = Subject::Node(ids.fresh());
+            alarms.set(Role::DrainWatcher, &node, Some(Timestamp(1)));
+            alarms.set(Role::DrainWatcher, &node, Some(Timestamp::EPOCH + Duration::from_millis(*deadline)));
+        }
+        let (mut rung, mut next) = (Vec::new(), alarms.take_due(Timestamp(1)).1);
+        while let Some(now) = next {
+            let (due, later) = alarms.take_due(now);
+            rung.push((now.since(Timestamp::EPOCH).as_millis(), due.len()));
+            next = later;
+        }
+        rung
+    }
+
+    #[test]
+    fn deadlines_ring_on_time_unless_asked_to_coalesce() {
+        assert_eq!(batches(0, &[10, 5, 10]), [(5, 1), (10, 2)]);
+        assert_eq!(batches(100, &[5, 10, 20, 100, 350, 360]), [(100, 4), (360, 2)]);
+    }
+}

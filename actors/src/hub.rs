@@ -1,0 +1,109 @@
+//! What the actors share with whoever serves nodes and operators.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering},
+    },
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use unmoor_state::{
+    AllocUpdate, Command, IdSource, NodeId, NodeStatus, Outcome, Profile, Refusal, SecretHash, plan::Placer,
+};
+
+use crate::{Clock, Health, Role, Settings, Store, SubmitError, heartbeats::Heartbeats, status::Board};
+
+pub struct Hub {
+    pub store: Store,
+    pub clock: Arc<dyn Clock>,
+    pub placer: Arc<dyn Placer>,
+    pub settings: Settings,
+    pub(crate) heartbeats: Heartbeats,
+    pub(crate) board: Board,
+    pub(crate) ids: Mutex<IdSource>,
+    pub(crate) abandoned_threads: AtomicU32,
+}
+
+/// The answer to a node that got in touch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Contact {
+    pub ttl: Duration,
+    pub status: NodeStatus,
+}
+
+impl Hub {
+    pub fn new(
+        store: Store,
+        clock: Arc<dyn Clock>,
+        placer: Arc<dyn Placer>,
+        settings: Settings,
+        ids: IdSource,
+    ) -> Arc<Self> {
+        let heartbeats = Heartbeats::new(settings.heartbeat.min_ttl);
+        let (board, ids, abandoned_threads) = (Board::default(), Mutex::new(ids), AtomicU32::new(0));
+        Arc::new(Self { store, clock, placer, settings, heartbeats, board, ids, abandoned_threads })
+    }
+
+    pub(crate) fn ttl(&self) -> Duration {
+        self.settings.heartbeat.ttl(self.store.snapshot().node_count())
+    }
+
+    fn status_of(&self, node: NodeId) -> Result<NodeStatus, Refusal> {
+        self.store.snapshot().node(node).map(|node| node.status).ok_or(Refusal::NoSuchNode(node))
+    }
+
+    pub async fn register(
+        &self,
+        node: NodeId,
+        secret: SecretHash,
+        profile: Profile,
+    ) -> Result<Contact, SubmitError> {
+        self.store.submit(Command::RegisterNode { node, secret, profile: Arc::new(profile) }).await?;
+        self.heartbeat(node).await
+    }
+
+    /// Touches the store only if the node is, or may be about to be, marked silent.
+    ///
+    /// A node that gets `Ok` renews its self-fencing lease, so no verdict made before this call
+    /// may go unnoticed: hence the beat is recorded first, and the status read after it.
+    pub async fn heartbeat(&self, node: NodeId) -> Result<Contact, SubmitError> {
+        self.status_of(node)?;
+        let ttl = self.ttl();
+        let is_on_trial = self.heartbeats.beat(node, ttl, self.settings.heartbeat.grace);
+        if is_on_trial || !self.status_of(node)?.is_heard() {
+            self.store.submit(Command::Heartbeat { node }).await?;
+        }
+        Ok(Contact { ttl, status: self.status_of(node)? })
+    }
+
+    pub async fn report(&self, node: NodeId, updates: Vec<AllocUpdate>) -> Result<Outcome, SubmitError> {
+        // The report may bring the node back, and it then needs time to send a heartbeat.
+        if self.status_of(node)? == NodeStatus::Disconnected {
+            self.heartbeats.beat(node, self.ttl(), self.settings.heartbeat.grace);
+        }
+        self.store.submit(Command::Report { node, updates }).await
+    }
+
+    /// Lets go of the nodes that the brake holds, in one datacenter or in all. Returns how many.
+    pub async fn release_brake(&self, datacenter: Option<&str>) -> Result<usize, SubmitError> {
+        let state = self.store.snapshot();
+        let held = state
+            .braked_nodes()
+            .filter(|node| datacenter.is_none_or(|name| &*node.profile.datacenter == name));
+        let commands: Vec<Command> = held.map(|node| Command::LiftBrake { node: node.id }).collect();
+        for batch in commands.chunks(self.settings.limiter.keys_per_pass.get() as usize) {
+            self.store.submit_all(batch.to_vec()).await?;
+        }
+        Ok(commands.len())
+    }
+
+    pub fn health(&self) -> Health {
+        Health {
+            store_fault: self.store.fault(),
+            abandoned_threads: self.abandoned_threads.load(Ordering::Relaxed),
+            actors: Role::ALL.map(|role| (role, self.board.with(role, |status| status.clone()))).into(),
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! How an actor learns that there is work: a set of dirty keys and at most one message in flight.
+
+use std::{
+    collections::{BTreeSet, VecDeque},
+    fmt,
+};
+
+use actix::{Message, Recipient};
+use parking_lot::Mutex;
+use unmoor_state::{JobKey, NodeId};
+
+/// The supervised actors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Role {
+    DrainWatcher,
+    JobWatcher,
+    Scheduler,
+    DeadlineNotifier,
+    /// The supervisor's own watch on heartbeats.
+    Liveness,
+}
+
+impl Role {
+    pub const ALL: [Self; 5] =
+        [Self::DrainWatcher, Self::JobWatcher, Self::Scheduler, Self::DeadlineNotifier, Self::Liveness];
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::DrainWatcher => "node-drain-watcher",
+            Self::JobWatcher => "job-watcher",
+            Self::Scheduler => "scheduler",
+            Self::DeadlineNotifier => "deadline-notifier",
+            Self::Liveness => "node-liveness",
+        })
+    }
+}
+
+/// A key: what an actor should look at. It carries no facts, so a duplicate is harmless.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Subject {
+    Node(NodeId),
+    Job(JobKey),
+    /// Work might now fit on this node.
+    Room(NodeId),
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Node(node) => write!(f, "node {node}"),
+            Self::Job(job) => write!(f, "job {job}"),
+            Self::Room(node) => write!(f, "room on node {node}"),
+        }
+    }
+}
+
+pub(crate) struct Wake;
+
+impl Message for Wake {
+    type Result = ();
+}
+
+#[derive(Default)]
+pub(crate) struct Inbox(Mutex<Contents>);
+
+#[derive(Default)]
+struct Contents {
+    /// Oldest first, so that a busy key cannot starve the others.
+    order: VecDeque<Subject>,
+    dirty: BTreeSet<Subject>,
+    wants_rescan: bool,
+    actor: Option<Recipient<Wake>>,
+    /// A wake is on its way or being handled.
+    is_awake: bool,
+}
+
+impl Contents {
+    fn wake(&mut self) {
+        if let Some(actor) = self.actor.as_ref().filter(|_| !self.is_awake) {
+            actor.do_send(Wake);
+            self.is_awake = true;
+        }
+    }
+}
+
+impl Inbox {
+    /// Hands the inbox to a new actor, which knows nothing and so must look at its whole share.
+    pub fn attach(&self, actor: Recipient<Wake>) {
+        let mut contents = self.0.lock();
+        (contents.actor, contents.is_awake, contents.wants_rescan) = (Some(actor), false, true);
+        contents.wake();
+    }
+
+    pub fn mark(&self, subjects: impl IntoIterator<Item = Subject>) {
+        let mut contents = self.0.lock();
+        for subject in subjects {
+            if contents.dirty.insert(subject.clone()) {
+                contents.order.push_back(subject);
+                contents.wake();
+            }
+        }
+    }
+
+    pub fn ask_rescan(&self) {
+        let mut contents = self.0.lock();
+        contents.wants_rescan = true;
+        contents.wake();
+    }
+
+    pub fn take_rescan(&self) -> bool {
+        std::mem::take(&mut self.0.lock().wants_rescan)
+    }
+
+    /// Takes the oldest keys. Read the snapshot after this, so that it shows what made them dirty.
+    pub fn take(&self, most: usize) -> Vec<Subject> {
+        let contents = &mut *self.0.lock();
+        let taken: Vec<Subject> = contents.order.drain(..most.min(contents.order.len())).collect();
+        for subject in &taken {
+            contents.dirty.remove(subject);
+        }
+        taken
+    }
+
+    /// Ends a pass, and wakes the actor again if there is more to do.
+    pub fn finish_pass(&self) {
+        let mut contents = self.0.lock();
+        contents.is_awake = false;
+        if contents.wants_rescan || !contents.order.is_empty() {
+            contents.wake();
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.lock().order.len()
+    }
+}

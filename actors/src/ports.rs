@@ -1,0 +1,54 @@
+//! What the engine needs from outside. The placer's port is in `unmoor_state::plan`.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use tokio::time::Instant;
+use unmoor_state::{Index, Key, Record, Timestamp};
+
+/// The time of day, for deadlines and records. Heartbeats use the runtime's monotonic clock.
+pub trait Clock: Send + Sync {
+    fn now(&self) -> Timestamp;
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct SystemClock;
+
+impl Clock for SystemClock {
+    fn now(&self) -> Timestamp {
+        Timestamp::EPOCH + SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
+    }
+}
+
+/// Follows tokio's clock, so it stands still and jumps ahead when that is paused.
+#[derive(Clone, Copy, Debug)]
+pub struct VirtualClock {
+    origin: Timestamp,
+    started: Instant,
+}
+
+impl VirtualClock {
+    pub fn starting_at(origin: Timestamp) -> Self {
+        Self { origin, started: Instant::now() }
+    }
+}
+
+impl Clock for VirtualClock {
+    fn now(&self) -> Timestamp {
+        self.origin + self.started.elapsed()
+    }
+}
+
+/// Where records are kept. Only the writer calls it, and calls may block.
+pub trait Backend: Send {
+    /// Reads everything, with the index of the last commit, or 0. It is called again after a
+    /// failed commit, and must then start afresh from what is really stored.
+    fn load(&mut self) -> Result<(Index, Vec<Record>), BackendError>;
+
+    /// Stores all of it or none of it, durably. A key comes once; `None` deletes it.
+    fn commit(&mut self, index: Index, writes: &[(Key, Option<Record>)]) -> Result<(), BackendError>;
+}
+
+/// Says what went wrong, and what to do about it.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct BackendError(pub String);

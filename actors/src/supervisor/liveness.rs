@@ -1,0 +1,190 @@
+//! Decides which nodes are lost, and works the brake.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    num::NonZeroU32,
+    sync::Arc,
+    time::Duration,
+};
+
+use actix::{Actor, AsyncContext, Context, Handler, SpawnHandle};
+use unmoor_state::{Command, Node, NodeId, NodeStatus, State};
+
+use crate::{Crew, Hub, Role, Subject, crew::Probe, heartbeats::Attended, inbox::Wake, limiter::Limiter};
+
+pub(super) struct Liveness {
+    crew: Arc<Crew>,
+    /// When to look at each node next. A heartbeat does not move this; the look does.
+    timers: BTreeSet<(Attended, NodeId)>,
+    armed: BTreeMap<NodeId, Attended>,
+    timer: Option<SpawnHandle>,
+    /// The last time at which no node at all was being heard.
+    deaf_at: Attended,
+    brake_release: Limiter,
+}
+
+impl Liveness {
+    pub fn new(crew: Arc<Crew>) -> Self {
+        let brake_release = Limiter::new(crew.hub.settings.brake.release_interval, NonZeroU32::MIN);
+        let deaf_at = crew.hub.heartbeats.attend();
+        Self { crew, timers: BTreeSet::new(), armed: BTreeMap::new(), timer: None, deaf_at, brake_release }
+    }
+
+    fn arm(&mut self, node: NodeId, at: Option<Attended>) {
+        if let Some(old) = self.armed.remove(&node) {
+            self.timers.remove(&(old, node));
+        }
+        if let Some(at) = at {
+            self.armed.insert(node, at);
+            self.timers.insert((at, node));
+        }
+    }
+
+    fn pass(&mut self, ctx: &mut Context<Self>) {
+        let crew = self.crew.clone();
+        let (hub, inbox) = (&crew.hub, crew.inbox(Role::Liveness));
+        if crew.is_dismissed() {
+            return;
+        }
+        let (is_rescan, changed) = (inbox.take_rescan(), inbox.take(usize::MAX));
+        let (now, state, ttl) = (hub.heartbeats.attend(), hub.store.snapshot(), hub.ttl());
+        let patience = ttl + hub.settings.heartbeat.grace;
+        if is_rescan {
+            // Nodes may need a while to find a server that has just taken over.
+            let patience = hub.settings.heartbeat.failover_ttl.max(ttl);
+            state.nodes(..).for_each(|node| self.track(&state, node.id, now, ttl, patience));
+        }
+        for subject in changed {
+            if let Subject::Node(node) = subject {
+                self.track(&state, node, now, ttl, patience);
+            }
+        }
+
+        let expired = self.take_expired(&state, now, ttl, patience);
+        let mut commands: Vec<Command> = expired.iter().map(|node| verdict(hub, &state, node)).collect();
+        let mut sleep = self
+            .timers
+            .first()
+            .map_or(Duration::MAX, |(at, _)| at.saturating_sub(now))
+            .min(hub.heartbeats.tick);
+        if let Some(node) = self.due_for_release(&state, now, ttl, patience) {
+            match self.brake_release.admit() {
+                Ok(()) => commands.push(Command::LiftBrake { node }),
+                Err(wait) => sleep = sleep.min(wait),
+            }
+        }
+        if !commands.is_empty() {
+            actix::spawn(submit(crew.clone(), commands, expired.iter().map(|node| node.id).collect()));
+        }
+        hub.board.with(Role::Liveness, |status| status.passes += 1);
+        self.timer = Some(ctx.run_later(sleep, Self::pass));
+    }
+
+    /// Starts or stops watching a node, as its record demands.
+    fn track(&mut self, state: &State, id: NodeId, now: Attended, ttl: Duration, patience: Duration) {
+        let heartbeats = &self.crew.hub.heartbeats;
+        if state.node(id).is_none_or(|node| node.status == NodeStatus::Down) {
+            heartbeats.forget(id);
+            return self.arm(id, None);
+        }
+        heartbeats.expect(id, now + ttl, now + patience);
+        self.arm(id, Some(now));
+    }
+
+    /// Looks at every node whose timer is due, and puts those that have expired on trial.
+    fn take_expired(
+        &mut self,
+        state: &State,
+        now: Attended,
+        ttl: Duration,
+        patience: Duration,
+    ) -> Vec<Arc<Node>> {
+        let (hub, mut expired) = (self.crew.hub.clone(), Vec::new());
+        while let Some(&(_, id)) = self.timers.first().filter(|(at, _)| *at <= now) {
+            let found = state
+                .node(id)
+                .and_then(|node| Some((node, hub.heartbeats.review(id, &node.profile.datacenter, now)?)));
+            let next = found.map(|(node, beat)| {
+                if now < beat.overdue_at {
+                    return beat.overdue_at;
+                }
+                if node.braked_at.is_none() && hub.heartbeats.open_trial(id, now) {
+                    expired.push(node.clone());
+                    // A disconnected node is tried again, until nothing on it is owed more time.
+                    return now + patience;
+                }
+                // A heartbeat in between may bring a nearer expiry than a failover's.
+                Some(beat.expires_at).filter(|at| now < *at).map_or(now + ttl, |at| at.min(now + ttl))
+            });
+            self.arm(id, next);
+        }
+        expired
+    }
+
+    /// The node that the brake has held longest, if it has been held long enough.
+    fn due_for_release(
+        &mut self,
+        state: &State,
+        now: Attended,
+        ttl: Duration,
+        patience: Duration,
+    ) -> Option<NodeId> {
+        let hub = &self.crew.hub;
+        if hub.heartbeats.last_heard().is_none_or(|at| at + ttl < now) {
+            self.deaf_at = now;
+        }
+        // When contact returns, every node gets a full period in which to be heard.
+        let node = state.braked_nodes().next().filter(|_| self.deaf_at + patience <= now)?;
+        node.braked_at.filter(|at| *at + hub.settings.brake.hold <= hub.clock.now()).map(|_| node.id)
+    }
+}
+
+fn verdict(hub: &Hub, state: &State, node: &Node) -> Command {
+    let datacenter = &*node.profile.datacenter;
+    let (overdue, members) = (hub.heartbeats.overdue_in(datacenter), state.members_of(datacenter));
+    let brake = hub.settings.brake.rule().is_some_and(|rule| rule.trips(overdue, members));
+    if node.status.is_heard() {
+        tracing::warn!(
+            node = &*node.profile.name,
+            datacenter,
+            overdue,
+            members,
+            brake,
+            "a node missed its heartbeat"
+        );
+    }
+    Command::NodeSilent { node: node.id, brake }
+}
+
+/// A task of its own, so that the trials are closed even if the actor is restarted meanwhile.
+/// After a failure they stay open, since the verdicts may have been stored; the store's recovery
+/// brings a rescan, which tries those nodes again.
+async fn submit(crew: Arc<Crew>, commands: Vec<Command>, on_trial: Vec<NodeId>) {
+    if crew.hub.store.submit_all(commands).await.is_ok() {
+        on_trial.into_iter().for_each(|node| crew.hub.heartbeats.close_trial(node));
+    }
+}
+
+impl Actor for Liveness {
+    type Context = Context<Self>;
+}
+
+impl Handler<Wake> for Liveness {
+    type Result = ();
+
+    fn handle(&mut self, _: Wake, ctx: &mut Context<Self>) {
+        if let Some(timer) = self.timer.take() {
+            ctx.cancel_future(timer);
+        }
+        self.pass(ctx);
+        self.crew.inbox(Role::Liveness).finish_pass();
+    }
+}
+
+impl Handler<Probe> for Liveness {
+    type Result = ();
+
+    fn handle(&mut self, probe: Probe, ctx: &mut Context<Self>) {
+        probe.answer(ctx);
+    }
+}

@@ -1,0 +1,41 @@
+//! The scheduler: settles evaluations, and tries blocked ones again when room appears.
+
+use unmoor_state::{
+    Refusal, State,
+    plan::{Draft, plan_job, room_may_help},
+};
+
+use super::{Planned, Watcher};
+use crate::{Role, Settings, Subject};
+
+#[derive(Default)]
+pub(crate) struct Scheduler;
+
+impl Watcher for Scheduler {
+    const ROLE: Role = Role::Scheduler;
+
+    fn share(state: &State) -> Vec<Subject> {
+        let has_work =
+            |job: &&_| state.pending_evals(job).next().is_some() || state.blocked_eval(job).is_some();
+        state.known_jobs().filter(has_work).cloned().map(Subject::Job).collect()
+    }
+
+    fn plan(&mut self, draft: &mut Draft<'_>, subject: &Subject, _: &Settings) -> Result<Planned, Refusal> {
+        match subject {
+            Subject::Room(node) => {
+                let helped =
+                    draft.state.blocked_evals().filter(|eval| room_may_help(&draft.state, &eval.job, *node));
+                Ok(Planned {
+                    follow_ups: helped.map(|eval| Subject::Job(eval.job.clone())).collect(),
+                    ..Planned::default()
+                })
+            }
+            Subject::Job(job) => {
+                let scheduled = plan_job(draft, job)?;
+                let follow_ups = scheduled.cut_short.then(|| subject.clone()).into_iter().collect();
+                Ok(Planned { command: scheduled.command, revisit_at: scheduled.revisit_at, follow_ups })
+            }
+            _ => Ok(Planned::default()),
+        }
+    }
+}

@@ -1,0 +1,8 @@
+//! The real actors, writer and supervisor on a paused clock.
+#![allow(clippy::unwrap_used)]
+
+mod heartbeats;
+mod rig;
+mod store;
+mod supervision;
+mod watchers;

@@ -1,0 +1,105 @@
+//! The writer: group commit, and what happens when the back end fails.
+
+use tokio::task::JoinSet;
+
+use crate::rig::*;
+
+fn namespace(name: &str) -> Command {
+    Command::PutNamespace { name: name.into(), description: String::new(), meta: Labels::new() }
+}
+
+#[test]
+fn waiting_commands_share_a_commit_and_a_full_queue_refuses() {
+    paused(async {
+        let (disk, clock) = (Disk::default(), Arc::new(SystemClock));
+        let (writer, store) = Writer::open(Box::new(disk.clone()), clock, IdSource::new(0), 3).unwrap();
+        let mut callers = JoinSet::new();
+        for name in ["a", "not valid", "c"] {
+            let store = store.clone();
+            callers.spawn_local(async move { store.try_submit(namespace(name)).await.is_ok() });
+        }
+        pass(MS).await;
+        assert_eq!(store.try_submit(namespace("d")).await, Err(SubmitError::Busy));
+        tokio::task::spawn_local(writer.run_as_task(MS));
+        assert_eq!(callers.join_all().await, [true, false, true]);
+        assert_eq!((disk.commits.load(SeqCst), store.snapshot().namespaces().count()), (1, 3));
+    });
+}
+
+#[test]
+fn a_failed_commit_shows_nothing_and_the_engine_recovers_with_the_store() {
+    paused(async {
+        let mut rig = Rig::new();
+        let node = rig.add_node(1).await;
+        rig.start("report", spec(Batch, 1)).await;
+        rig.run(drain(node, Deadline::After(secs(5)))).await;
+        *rig.disk.trouble.lock().unwrap() = Trouble::Refuses;
+        let before = rig.state();
+        assert_eq!(
+            rig.hub.store.submit(namespace("a")).await,
+            Err(SubmitError::Unavailable("no space left".into()))
+        );
+        pass(secs(60)).await;
+        assert_eq!(rig.state(), before);
+        assert_eq!(rig.hub.health().outages(), ["the store cannot take writes: no space left"]);
+        assert!(rig.hub.heartbeat(node).await.is_ok(), "running work is left alone");
+
+        *rig.disk.trouble.lock().unwrap() = Trouble::None;
+        pass(300 * MS).await;
+        assert_eq!((rig.hub.health().outages().len(), rig.active("report").len()), (0, 0));
+        assert!(rig.state().namespace("a").is_none());
+    });
+}
+
+#[test]
+fn a_doubtful_commit_that_landed_is_found_and_acted_on() {
+    paused(async {
+        let mut rig = Rig::new();
+        rig.add_node(1).await;
+        *rig.disk.trouble.lock().unwrap() = Trouble::Doubts;
+        let register = Command::RegisterJob(Submission::new(key("web"), spec(Service, 1)));
+        assert!(rig.hub.store.submit(register).await.is_err());
+        assert!(rig.state().job(&key("web")).is_none());
+        *rig.disk.trouble.lock().unwrap() = Trouble::None;
+        rig.hub.store.changed(&Topic::Allocs, rig.state().index() + 1).await;
+        assert_eq!(rig.active("web").len(), 1);
+    });
+}
+
+#[test]
+fn a_command_that_panics_fails_alone() {
+    /// Panics the second time that it is read, which is in the middle of the group.
+    struct Cracked(AtomicUsize);
+    impl Clock for Cracked {
+        fn now(&self) -> Timestamp {
+            assert_ne!(self.0.fetch_add(1, SeqCst), 1, "cracked");
+            Timestamp::EPOCH
+        }
+    }
+    paused(async {
+        let clock = Arc::new(Cracked(AtomicUsize::new(0)));
+        let (writer, store) = Writer::open(Box::new(Memory::default()), clock, IdSource::new(0), 3).unwrap();
+        tokio::task::spawn_local(writer.run_as_task(MS));
+        let outcomes = store.submit_all(["a", "b", "c"].map(namespace).into()).await.unwrap();
+        assert!(matches!(outcomes[..], [Ok(_), Err(SubmitError::Panicked(_)), Ok(_)]), "{outcomes:?}");
+        assert_eq!(
+            ["a", "b", "c"].map(|name| store.snapshot().namespace(name).is_some()),
+            [true, false, true]
+        );
+    });
+}
+
+#[test]
+fn a_nodes_own_health_report_does_not_wake_its_watch() {
+    paused(async {
+        let mut rig = Rig::new();
+        let node = rig.add_node(1).await;
+        rig.register("web", spec(Service, 1)).await;
+        let topic = Topic::Assignments(node);
+        let index = rig.state().index_of(&topic);
+        rig.obey().await;
+        assert!(tokio::time::timeout(HOUR, rig.hub.store.changed(&topic, index)).await.is_err());
+        rig.run(drain(node, Deadline::Now)).await;
+        assert!(rig.hub.store.changed(&topic, index).await.index_of(&topic) > index);
+    });
+}

@@ -1,0 +1,137 @@
+//! Actors that fail, and keys that make them.
+
+use crate::rig::*;
+
+/// Places like the built-in placer, except for the job `bad` while `is_broken`.
+struct Faulty {
+    is_broken: AtomicBool,
+    misbehave: fn(&Self) -> Result<Choice, Shortfall>,
+}
+
+impl Faulty {
+    fn new(misbehave: fn(&Self) -> Result<Choice, Shortfall>) -> Arc<Self> {
+        Arc::new(Self { is_broken: AtomicBool::new(true), misbehave })
+    }
+}
+
+impl Placer for Faulty {
+    fn place(&self, state: &State, ask: &Ask<'_>) -> Result<Choice, Shortfall> {
+        if &*ask.job.key.id == "bad" && self.is_broken.load(SeqCst) {
+            (self.misbehave)(self)
+        } else {
+            Spread.place(state, ask)
+        }
+    }
+}
+
+#[test]
+fn every_actor_is_restarted_after_every_kind_of_failure_and_misses_nothing() {
+    for role in Role::ALL {
+        for (fault, cause) in
+            [(Fault::Panic, "panicked"), (Fault::Exit, "exited"), (Fault::Hang, "answered no ping")]
+        {
+            paused(async {
+                let mut rig = Rig::new();
+                let old = rig.add_node(3).await;
+                rig.start("web", spec(Service, 2)).await;
+                rig.start("report", spec(Batch, 1)).await;
+                rig.run(drain(old, Deadline::After(secs(60)))).await;
+                rig.crew.inject(role, fault);
+                rig.add_node(3).await;
+                rig.register("late", spec(Service, 1)).await;
+                pass(secs(40)).await;
+                rig.obey().await;
+                assert_eq!(
+                    (rig.state().assigned_to(old).count(), rig.active("late").len()),
+                    (1, 1),
+                    "{role} {fault:?}"
+                );
+                pass(secs(20)).await;
+                rig.obey().await;
+                assert_eq!(rig.state().draining_nodes().count(), 0, "{role} {fault:?}");
+                let status = rig.actor(role);
+                assert!(status.is_running && status.restarts == 1, "{status:?}");
+                assert!(status.last_failure.unwrap().starts_with(cause));
+            });
+        }
+    }
+}
+
+#[test]
+fn restarts_back_off_and_health_shows_the_gap() {
+    paused(async {
+        let rig = Rig::new();
+        pass(MS).await;
+        for pause in [10, 20, 40, 80] {
+            rig.crew.inject(Role::Scheduler, Fault::Panic);
+            pass((pause - 1) * MS).await;
+            assert_eq!(rig.hub.health().outages(), ["scheduler is not running: panicked: an injected fault"]);
+            pass(2 * MS).await;
+            assert!(rig.hub.health().outages().is_empty());
+        }
+    });
+}
+
+#[test]
+fn a_key_that_always_fails_is_set_aside_while_the_others_go_on() {
+    let cases: [(fn(&Faulty) -> _, _); 2] = [
+        (|_| std::panic::resume_unwind(Box::new("bad luck")), "panicked: bad luck"),
+        (|_| Ok(Choice { node: NodeId::MAX, score: 0 }), "node not found"),
+    ];
+    for (misbehave, error) in cases {
+        paused(async {
+            let placer = Faulty::new(misbehave);
+            let mut rig = Rig::with(Rig::patient(), placer.clone());
+            rig.add_node(2).await;
+            rig.register("bad", spec(Service, 1)).await;
+            rig.register("good", spec(Service, 1)).await;
+            pass(100 * MS).await;
+            assert_eq!((rig.active("bad").len(), rig.active("good").len()), (0, 1));
+            let status = rig.actor(Role::Scheduler);
+            assert!(status.set_aside[&Subject::Job(key("bad"))].error.starts_with(error), "{status:?}");
+            pass(secs(50)).await;
+            assert_eq!(rig.actor(Role::Scheduler).restarts, status.restarts);
+
+            placer.is_broken.store(false, SeqCst);
+            pass(secs(11)).await;
+            assert_eq!((rig.active("bad").len(), rig.actor(Role::Scheduler).set_aside.len()), (1, 0));
+        });
+    }
+}
+
+#[tokio::test]
+async fn an_actor_stuck_in_a_loop_loses_its_thread_and_its_key() {
+    let placer = Faulty::new(|placer| {
+        while placer.is_broken.load(SeqCst) {
+            std::thread::sleep(MS);
+        }
+        Err(Shortfall::default())
+    });
+    let mut settings = Rig::patient();
+    settings.supervisor.ping_timeout = secs(1);
+    let (writer, store) =
+        Writer::open(Box::new(Memory::default()), Arc::new(SystemClock), IdSource::new(0), 9).unwrap();
+    let hub = Hub::new(store.clone(), Arc::new(SystemClock), placer.clone(), settings, IdSource::new(1));
+    let (writer, watchdog) = (std::thread::spawn(|| writer.run()), Watchdog::start(hub.clone()).unwrap());
+
+    store.submit(registration(NodeId::MAX, profile("node", 2))).await.unwrap();
+    let jobs = [("bad", 90), ("good", 10)].map(|(job, priority)| {
+        Command::RegisterJob(Submission::new(key(job), JobSpec { priority, ..spec(Service, 1) }))
+    });
+    store.submit_all(jobs.into()).await.unwrap();
+    let state = tokio::time::timeout(secs(60), store.changed(&Topic::Allocs, store.snapshot().index()))
+        .await
+        .unwrap();
+
+    assert_eq!(state.allocs(..).map(|alloc| &*alloc.job.id).collect::<Vec<_>>(), ["good"]);
+    let health = hub.health();
+    let expected = SetAside { error: "held the actors' thread for 1s".into(), retry_at: None };
+    assert_eq!(
+        (health.abandoned_threads, &health.actors[&Role::Scheduler].set_aside[&Subject::Job(key("bad"))]),
+        (1, &expected)
+    );
+    placer.is_broken.store(false, SeqCst);
+    drop(watchdog);
+    store.close();
+    writer.join().unwrap();
+}

@@ -1,0 +1,104 @@
+//! Each change wakes the actor that must act on it, with no polling.
+
+use crate::rig::*;
+
+#[test]
+fn a_drain_runs_to_its_end_and_then_everything_sleeps() {
+    paused(async {
+        let mut rig = Rig::new();
+        let old = rig.add_node(9).await;
+        rig.start("web", spec(Service, 4)).await;
+        rig.start("logs", spec(System, 1)).await;
+        rig.run(drain(old, Deadline::Never)).await;
+        assert_eq!(
+            rig.state().allocs(..).filter(|alloc| alloc.stop.is_some()).count(),
+            0,
+            "there is no room yet"
+        );
+        let new = rig.add_node(9).await;
+        rig.obey().await;
+        assert_eq!(rig.state().node(old).unwrap().last_drain.as_ref().unwrap().status, DrainStatus::Complete);
+        assert_eq!(rig.state().assigned_to(new).count(), 5);
+        let passes =
+            || [Role::DrainWatcher, Role::JobWatcher, Role::Scheduler].map(|role| rig.actor(role).passes);
+        let before = passes();
+        pass(HOUR).await;
+        assert_eq!(passes(), before);
+    });
+}
+
+#[test]
+fn a_deadline_acts_on_time_even_across_a_restart() {
+    paused(async {
+        let mut rig = Rig::new();
+        let node = rig.add_node(1).await;
+        rig.start("report", spec(Batch, 1)).await;
+        rig.run(drain(node, Deadline::After(secs(60)))).await;
+        pass(secs(30)).await;
+        let rig = rig.restart();
+        pass(secs(30) - 2 * MS).await;
+        assert_eq!(rig.active("report").len(), 1);
+        pass(2 * MS).await;
+        assert_eq!(rig.active("report").len(), 0);
+    });
+}
+
+#[test]
+fn a_reschedule_delay_ends_by_itself() {
+    paused(async {
+        let mut rig = Rig::new();
+        rig.add_node(1).await;
+        rig.start("web", spec(Service, 1)).await;
+        rig.run(report(&rig.active("web")[0], ClientStatus::Failed, None)).await;
+        pass(secs(30) - 2 * MS).await;
+        assert_eq!(rig.active("web").len(), 0);
+        pass(2 * MS).await;
+        assert_eq!(rig.active("web").len(), 1);
+    });
+}
+
+#[test]
+fn new_room_goes_to_the_blocked_job_of_highest_priority() {
+    paused(async {
+        let mut rig = Rig::new();
+        for (job, priority) in [("a", 10), ("b", 90), ("c", 50)] {
+            rig.register(job, JobSpec { priority, ..spec(Service, 1) }).await;
+        }
+        rig.add_node(1).await;
+        assert_eq!(["a", "b", "c"].map(|job| rig.active(job).len()), [0, 1, 0]);
+    });
+}
+
+#[test]
+fn the_limiter_turns_a_storm_into_batches() {
+    paused(async {
+        let mut settings = Rig::patient();
+        (settings.limiter.passes_per_second, settings.limiter.burst) =
+            (2.try_into().unwrap(), 1.try_into().unwrap());
+        let mut rig = Rig::with(settings, Arc::new(Spread));
+        rig.add_node(200).await;
+        pass(secs(1)).await;
+        let before = rig.actor(Role::Scheduler).passes;
+        for job in 0..200 {
+            rig.register(&format!("job-{job}"), spec(Service, 1)).await;
+        }
+        assert_eq!(rig.state().allocs(..).count(), 1, "an idle engine acts at once");
+        pass(secs(1)).await;
+        assert_eq!((rig.state().allocs(..).count(), rig.actor(Role::Scheduler).passes - before), (200, 2));
+    });
+}
+
+#[test]
+fn a_job_larger_than_a_pass_is_placed_over_several() {
+    paused(async {
+        let mut settings = Rig::patient();
+        settings.limiter.changes_per_pass = 7.try_into().unwrap();
+        let mut rig = Rig::with(settings, Arc::new(Spread));
+        rig.add_node(50).await;
+        rig.register("web", spec(Service, 50)).await;
+        let commits: std::collections::BTreeSet<Index> =
+            rig.active("web").iter().map(|alloc| alloc.create_index).collect();
+        assert_eq!((rig.active("web").len(), commits.len()), (50, 8));
+        assert_eq!(rig.state().pending_evals(&key("web")).count(), 0);
+    });
+}

@@ -1,1 +1,39 @@
+//! Gets work and disks off machines that are leaving a cluster, on purpose or by dying.
+//!
+//! An [`Engine`] drains nodes within each job's availability budget, enforces deadlines and
+//! replaces the work of lost nodes. With the `server` feature it serves Nomad's HTTP API and the
+//! node protocol:
+//!
+//! ```no_run
+//! # async fn host() -> Result<(), Box<dyn std::error::Error>> {
+//! let config = unmoor::Config::load("unmoor.toml")?;
+//! let engine = unmoor::Engine::start(config, "data")?;
+//! let listener = tokio::net::TcpListener::bind("127.0.0.1:4646").await?;
+//! engine.serve(listener, std::future::pending()).await?;
+//! # Ok(())
+//! # }
+//! ```
+#![warn(missing_docs)]
 
+#[cfg(feature = "cli")]
+mod agent;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
+#[cfg(feature = "cli")]
+mod client;
+mod config;
+mod engine;
+mod error;
+mod files;
+#[cfg(feature = "server")]
+mod http;
+mod lookup;
+#[cfg(feature = "server")]
+mod protocol;
+mod store;
+mod text;
+
+pub use config::Config;
+pub use engine::Engine;
+pub use error::{Error, ErrorKind};

@@ -1,1 +1,5 @@
-fn main() {}
+//! The `unmoor` binary.
+
+fn main() -> std::process::ExitCode {
+    unmoor::cli::main()
+}

@@ -1,0 +1,210 @@
+//! Runs one allocation: tells its tasks when to start and stop, and reports what comes of it.
+
+use std::{sync::Arc, time::Duration};
+
+use serde::{Deserialize, Serialize};
+use tokio::{sync::watch, task::JoinSet};
+use tokio_util::sync::CancellationToken;
+use unmoor_actors::{Clock, SystemClock};
+use unmoor_state::{AllocId, Timestamp};
+
+use super::{
+    Context, disk, lease,
+    rules::{self, Progress},
+    task::{Directive, TaskRunner},
+};
+use crate::protocol::{AllocReport, AllocSpec, Nanos, ReportedStatus, TaskStatus};
+
+/// Timers stand still during a suspend and know nothing of the time of day, so both are rechecked.
+const LONGEST_SLEEP: Duration = Duration::from_secs(5);
+
+/// What the server last asked of an allocation.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Orders {
+    pub job_id: String,
+    pub spec: AllocSpec,
+    pub stop: bool,
+    pub no_shutdown_delay: bool,
+    /// They were heard since the agent started, rather than read from disk.
+    #[serde(skip)]
+    pub is_confirmed: bool,
+}
+
+impl Orders {
+    /// Whether all that it names stays inside the allocation's directory.
+    pub fn is_safe(&self) -> bool {
+        self.spec.tasks.iter().all(|task| disk::is_plain_name(&task.name))
+    }
+}
+
+pub struct Runner {
+    context: Arc<Context>,
+    id: AllocId,
+    orders: watch::Receiver<Orders>,
+    /// The allocation whose room this one takes, until it has ended.
+    previous: Option<CancellationToken>,
+    progress: watch::Receiver<Vec<Progress>>,
+    /// For each task, whether it is the leader, and how to direct it.
+    directives: Vec<(bool, watch::Sender<Directive>)>,
+    names: Vec<String>,
+    _tasks: JoinSet<()>,
+    /// It has run on the lease, so a lapse from now on ends it.
+    is_leased: bool,
+    is_fenced: bool,
+    /// A task has been seen running since the agent started.
+    has_run: bool,
+    stopping_since: Option<Timestamp>,
+    trying_since: Timestamp,
+    was_healthy: bool,
+}
+
+impl Runner {
+    pub fn new(
+        context: Arc<Context>,
+        id: AllocId,
+        orders: watch::Receiver<Orders>,
+        previous: Option<CancellationToken>,
+    ) -> Self {
+        let spec = orders.borrow().spec.clone();
+        let saved: Vec<Progress> =
+            spec.tasks.iter().map(|task| TaskRunner::saved(&context, id, &task.name)).collect();
+        let is_leased = saved.iter().any(|task| task.report.start_time.is_some());
+        let (progress, mut tasks, mut directives) = (watch::Sender::new(saved), JoinSet::new(), Vec::new());
+        for (at, task) in spec.tasks.iter().enumerate() {
+            let (sender, directive) = watch::channel(Directive::Hold);
+            let (context, orders, progress) = (context.clone(), orders.clone(), progress.clone());
+            tasks.spawn(
+                TaskRunner { context, alloc: id, at, first_spec: task.clone(), orders, directive, progress }
+                    .run(),
+            );
+            directives.push((task.leader, sender));
+        }
+        let mut runner = Self {
+            context,
+            id,
+            orders,
+            previous,
+            progress: progress.subscribe(),
+            directives,
+            names: spec.tasks.iter().map(|task| task.name.clone()).collect(),
+            _tasks: tasks,
+            is_leased,
+            is_fenced: false,
+            has_run: false,
+            stopping_since: None,
+            trying_since: SystemClock.now(),
+            was_healthy: false,
+        };
+        runner.check_lease(&spec);
+        runner
+    }
+
+    pub async fn run(mut self) {
+        let (context, id) = (self.context.clone(), self.id);
+        let span = self.orders.borrow().spec.stop_on_client_after.map(Nanos::get);
+        let mut renewals = context.lease.renewed_at.subscribe();
+        context
+            .lease
+            .spans
+            .send_if_modified(|spans| span.is_some_and(|span| spans.insert(id, span).is_none()));
+        while let Some(pause) = self.step() {
+            let previous = self.previous.clone().unwrap_or_default();
+            tokio::select! {
+                Ok(()) = self.orders.changed() => {}
+                Ok(()) = self.progress.changed() => {}
+                Ok(()) = renewals.changed(), if span.is_some() => {}
+                () = previous.cancelled(), if self.previous.is_some() => self.previous = None,
+                () = tokio::time::sleep(pause.min(LONGEST_SLEEP)) => {}
+            }
+        }
+        context.lease.spans.send_if_modified(|spans| spans.remove(&id).is_some());
+    }
+
+    /// Notes a lapse, and returns what is left of the lease.
+    fn check_lease(&mut self, spec: &AllocSpec) -> Duration {
+        let Some(span) = spec.stop_on_client_after else { return Duration::MAX };
+        let left = lease::left(*self.context.lease.renewed_at.borrow(), span.get());
+        self.is_fenced |= self.is_leased && left.is_zero();
+        self.is_leased |= !left.is_zero();
+        left
+    }
+
+    /// Acts on the present state. Returns how long that holds if nothing happens, or `None` at the end.
+    fn step(&mut self) -> Option<Duration> {
+        let (orders, tasks) =
+            (self.orders.borrow_and_update().clone(), self.progress.borrow_and_update().clone());
+        let (now, lease_left) = (SystemClock.now(), self.check_lease(&orders.spec));
+        self.is_fenced |= tasks.iter().any(|task| task.is_fenced);
+        let stop_at = self.direct(&orders, &tasks, !lease_left.is_zero(), now);
+
+        let (healthy, verdict_at) = self.judge(&orders.spec, &tasks, now);
+        // Its end frees the room that it was given, which the one before it may still be using.
+        let client_status = if self.previous.is_some() && !self.has_run {
+            ReportedStatus::Pending
+        } else {
+            rules::status(&tasks)
+        };
+        let task_states =
+            Some(self.names.iter().cloned().zip(tasks.into_iter().map(|task| task.report)).collect());
+        self.context.outbox.put(AllocReport { id: self.id, client_status, healthy, task_states });
+
+        let pauses = [stop_at, verdict_at].into_iter().flatten().map(|at| at.since(now)).chain([lease_left]);
+        let pause = pauses.filter(|pause| !pause.is_zero()).min().unwrap_or(Duration::MAX);
+        matches!(client_status, ReportedStatus::Pending | ReportedStatus::Running).then_some(pause)
+    }
+
+    fn judge(
+        &mut self,
+        spec: &AllocSpec,
+        tasks: &[Progress],
+        now: Timestamp,
+    ) -> (Option<bool>, Option<Timestamp>) {
+        if self.was_healthy || self.previous.is_some() {
+            self.trying_since = now;
+        }
+        let (verdict, next) =
+            spec.health.map_or((None, None), |rule| rules::health(&rule, tasks, self.trying_since, now));
+        self.was_healthy = verdict == Some(true);
+        // A copy that is on its way out must not count towards a budget.
+        (verdict.filter(|healthy| !healthy || self.stopping_since.is_none()), next)
+    }
+
+    /// Tells each task what to do. Returns when a stop that is being delayed is due.
+    fn direct(
+        &mut self,
+        orders: &Orders,
+        tasks: &[Progress],
+        has_lease: bool,
+        now: Timestamp,
+    ) -> Option<Timestamp> {
+        let is_running = tasks.iter().any(|task| task.is(TaskStatus::Running));
+        self.has_run |= is_running;
+        let leader =
+            self.directives.iter().zip(tasks).find(|((is_leader, _), _)| *is_leader).map(|(_, task)| task);
+        let has_broken_up = tasks.iter().any(|task| task.report.failed)
+            || leader.is_some_and(|task| task.is(TaskStatus::Dead));
+        if orders.stop || self.is_fenced || has_broken_up {
+            self.stopping_since.get_or_insert(now);
+        }
+        let is_prompt = orders.no_shutdown_delay || self.is_fenced;
+        let delay = if is_prompt || has_broken_up || !is_running {
+            Duration::ZERO
+        } else {
+            orders.spec.shutdown_delay.get()
+        };
+        let stop_at = self.stopping_since.map(|since| since + delay);
+        // After its own restart, the agent starts nothing on old orders.
+        let may_start = (orders.is_confirmed || self.has_run) && has_lease && self.previous.is_none();
+        for (is_leader, sender) in &self.directives {
+            let has_turn =
+                *is_leader || self.is_fenced || leader.is_none_or(|task| task.is(TaskStatus::Dead));
+            let directive = match stop_at {
+                Some(at) if at <= now && has_turn => Directive::Stop { is_prompt, is_fenced: self.is_fenced },
+                None if may_start => Directive::Run,
+                _ => Directive::Hold,
+            };
+            sender.send_if_modified(|current| std::mem::replace(current, directive) != directive);
+        }
+        stop_at
+    }
+}

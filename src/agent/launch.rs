@@ -1,0 +1,105 @@
+//! Makes a task's directories, environment and command line.
+
+use std::{io, path::Path};
+
+use unmoor_state::{AllocId, Labels};
+
+use super::{
+    Context,
+    alloc::Orders,
+    keeper::{Kill, Launch, SelfFence},
+};
+use crate::{files::create_private_dir, protocol::TaskSpec};
+
+pub fn kill_for(task: &TaskSpec) -> Kill {
+    Kill { signal: task.kill_signal.clone(), timeout: task.kill_timeout.get() }
+}
+
+/// Replaces each `${name}` that has a value. Others stay, since they may be meant for a shell.
+fn interpolate(text: &str, value_of: impl Fn(&str) -> Option<String>) -> String {
+    let mut parts = text.split("${");
+    let mut done = parts.next().unwrap_or_default().to_owned();
+    for part in parts {
+        match part.split_once('}').and_then(|(name, rest)| Some((value_of(name)?, rest))) {
+            Some((value, rest)) => done.extend([&value, rest]),
+            None => done.extend(["${", part]),
+        }
+    }
+    done
+}
+
+fn standard_env(context: &Context, alloc: AllocId, orders: &Orders, task: &TaskSpec, dir: &Path) -> Labels {
+    let (spec, path) = (&orders.spec, |path: &Path| path.to_string_lossy().into_owned());
+    let fixed = [
+        ("ALLOC_ID", alloc.to_string()),
+        ("SHORT_ALLOC_ID", alloc.short()),
+        ("ALLOC_NAME", spec.name.clone()),
+        ("ALLOC_INDEX", spec.index.to_string()),
+        ("ALLOC_DIR", path(&dir.join("alloc"))),
+        ("TASK_DIR", path(&dir.join(&task.name).join("local"))),
+        ("SECRETS_DIR", path(&dir.join(&task.name).join("secrets"))),
+        ("TASK_NAME", task.name.clone()),
+        ("GROUP_NAME", spec.task_group.clone()),
+        ("JOB_ID", orders.job_id.clone()),
+        ("JOB_NAME", spec.job_name.clone()),
+        ("NAMESPACE", spec.namespace.clone()),
+        ("DC", context.profile.datacenter.to_string()),
+        ("REGION", "global".into()),
+        ("CPU_LIMIT", task.cpu.to_string()),
+        ("MEMORY_LIMIT", task.memory_mb.to_string()),
+    ];
+    let meta = task.meta.iter().flat_map(|(key, value)| {
+        let key = key.replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "_");
+        let value = interpolate(value, |name| context.profile.variable(context.id, name).map(String::from));
+        [key.to_uppercase(), key].map(|key| (format!("NOMAD_META_{key}"), value.clone()))
+    });
+    fixed.into_iter().map(|(key, value)| (format!("NOMAD_{key}"), value)).chain(meta).collect()
+}
+
+pub fn prepare(context: &Context, alloc: AllocId, orders: &Orders, task: &TaskSpec) -> io::Result<Launch> {
+    let dir = context.layout.alloc(alloc);
+    let (shared, own) = (dir.join("alloc"), dir.join(&task.name));
+    let dirs = ["data", "logs", "tmp"]
+        .map(|name| shared.join(name))
+        .into_iter()
+        .chain(["local", "secrets", "tmp"].map(|name| own.join(name)));
+    for dir in dirs {
+        create_private_dir(&dir)
+            .map_err(|error| io::Error::other(format!("cannot create {}: {error}", dir.display())))?;
+    }
+    let fill = |text: &str, env: &Labels| {
+        interpolate(text, |name| {
+            env.get(name).cloned().or_else(|| context.profile.variable(context.id, name).map(String::from))
+        })
+    };
+    let standard = standard_env(context, alloc, orders, task, &dir);
+    let mut env: Labels = task.env.iter().map(|(key, value)| (key.clone(), fill(value, &standard))).collect();
+    env.extend(standard);
+    // A command in the task's own directories comes before one on the PATH.
+    let command = fill(&task.command, &env);
+    let local =
+        [own.join("local").join(&command), own.join(&command)].into_iter().find(|path| path.is_file());
+    Ok(Launch {
+        command: local.unwrap_or(command.into()),
+        args: task.args.iter().map(|arg| fill(arg, &env)).collect(),
+        work_dir: task.work_dir.as_ref().map_or(own, |dir| fill(dir, &env).into()),
+        env,
+        logs: task.logs.map(|rule| (shared.join("logs").join(&task.name), rule)),
+        kill: kill_for(task),
+        self_fence: orders
+            .spec
+            .stop_on_client_after
+            .map(|after| SelfFence { lease: context.layout.lease(), after: after.get() }),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_known_variables_are_filled_in_and_only_once() {
+        let value_of = |name: &str| (name == "a").then(|| "${a}!".to_owned());
+        assert_eq!(interpolate("${a} $a ${b} ${b:-${a}} ${a", value_of), "${a}! $a ${b} ${b:-${a}!} ${a");
+    }
+}

@@ -1,0 +1,152 @@
+//! The agent's side of the node protocol. Each loop rides out any outage by trying again.
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use reqwest::{Method, RequestBuilder, StatusCode};
+use serde::de::IgnoredAny;
+use tokio::{sync::watch, time::sleep};
+
+use super::{Context, lease::uptime};
+use crate::{
+    client::{Client, ClientError},
+    protocol::{Assignment, ContactReply, Registration},
+};
+
+const RETRY: Duration = Duration::from_millis(250);
+const SHORTEST_BEAT: Duration = Duration::from_millis(20);
+const SHORTEST_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long one blocking query lasts, and so the longest that a dead connection goes unnoticed.
+const POLL: Duration = Duration::from_secs(60);
+
+pub struct Link {
+    client: Client,
+    context: Arc<Context>,
+    secret: String,
+    /// Counts the times that contact was made or regained. Open connections may be dead by then.
+    contacts: watch::Sender<u64>,
+}
+
+impl Link {
+    pub fn new(server: &str, context: Arc<Context>, secret: String) -> Result<Self, ClientError> {
+        Ok(Self {
+            client: Client::new(server, Some(secret.clone()))?,
+            context,
+            secret,
+            contacts: watch::Sender::new(0),
+        })
+    }
+
+    fn request(&self, method: Method, action: &[&str]) -> RequestBuilder {
+        self.client.request(method, &[&["unmoor", "node", &self.context.id.to_string()], action].concat())
+    }
+
+    fn registration(&self) -> RequestBuilder {
+        let profile = &self.context.profile;
+        self.request(Method::PUT, &[]).json(&Registration {
+            name: profile.name.to_string(),
+            datacenter: profile.datacenter.to_string(),
+            secret: self.secret.clone(),
+            node_class: profile.class.clone(),
+            attributes: profile.attributes.clone(),
+            meta: profile.meta.clone(),
+            cpu: profile.capacity.cpu,
+            memory_mb: profile.capacity.memory_mb,
+        })
+    }
+
+    /// Registers and sends heartbeats. Returns only with a refusal that trying again cannot cure.
+    pub async fn keep_in_touch(&self) -> ClientError {
+        let (mut is_registered, mut is_in_touch, mut has_warned) = (false, false, false);
+        let (mut spans, mut ttl) = (self.context.lease.spans.subscribe(), Duration::from_secs(10));
+        loop {
+            let shortest_lease =
+                spans.borrow_and_update().values().min().map_or(Duration::MAX, |span| *span / 3);
+            let period = |ttl: Duration| (ttl / 2).min(shortest_lease).max(SHORTEST_BEAT);
+            let request =
+                if is_registered { self.request(Method::PUT, &["heartbeat"]) } else { self.registration() };
+            let sent_at = uptime();
+            let pause = match self
+                .client
+                .send::<ContactReply>(request.timeout(period(ttl).max(SHORTEST_TIMEOUT)))
+                .await
+            {
+                Ok((reply, _)) => {
+                    self.context.lease.renew(sent_at);
+                    if !is_in_touch {
+                        tracing::info!(node = %self.context.id, name = &*self.context.profile.name, "in touch with the server");
+                        self.contacts.send_modify(|count| *count += 1);
+                    }
+                    if !is_in_touch || reply.status == "initializing" {
+                        self.context.outbox.resend_all();
+                    }
+                    (is_registered, is_in_touch, has_warned, ttl) =
+                        (true, true, false, reply.heartbeat_ttl.get());
+                    period(ttl).saturating_sub(uptime() - sent_at)
+                }
+                Err(error) if is_registered && error.status() == Some(StatusCode::NOT_FOUND) => {
+                    (is_registered, is_in_touch) = (false, false);
+                    Duration::ZERO
+                }
+                Err(error)
+                    if matches!(error.status(), Some(StatusCode::BAD_REQUEST | StatusCode::FORBIDDEN)) =>
+                {
+                    return error;
+                }
+                Err(error) => {
+                    if !std::mem::replace(&mut has_warned, true) {
+                        tracing::warn!("{error}; tasks keep running while the agent tries again");
+                    }
+                    is_in_touch = false;
+                    // Jitter keeps a fleet from returning in step.
+                    RETRY.min(period(ttl) / 2).mul_f64(0.5 + fastrand::f64())
+                }
+            };
+            tokio::select! { () = sleep(pause) => {}, _ = spans.changed() => {} }
+        }
+    }
+
+    /// Publishes each new list of what this node should run.
+    pub async fn follow(&self, lists: watch::Sender<Option<Vec<Assignment>>>) -> Infallible {
+        let (mut contacts, mut index) = (self.contacts.subscribe(), 0);
+        loop {
+            let query = [("index", index.to_string()), ("wait", format!("{}s", POLL.as_secs()))];
+            let poll = self
+                .client
+                .send(self.request(Method::GET, &["allocations"]).query(&query).timeout(POLL + POLL / 4));
+            // After any break the server may be another one, whose indexes mean something else.
+            index = tokio::select! {
+                _ = contacts.changed() => 0,
+                reply = poll => match reply {
+                    Ok((list, index)) => {
+                        lists.send_replace(Some(list));
+                        index
+                    }
+                    Err(error) => {
+                        tracing::debug!(%error, "cannot read the node's allocations");
+                        tokio::select! { () = sleep(RETRY) => 0, _ = contacts.changed() => 0 }
+                    }
+                },
+            };
+        }
+    }
+
+    /// Sends what is in the outbox, one request at a time so that reports arrive in order.
+    pub async fn report(&self) -> Infallible {
+        let mut contacts = self.contacts.subscribe();
+        loop {
+            let batch = self.context.outbox.next_batch().await;
+            contacts.mark_unchanged();
+            tokio::select! {
+                // New contact puts everything into the outbox again.
+                _ = contacts.changed() => {}
+                reply = self.client.send::<IgnoredAny>(self.request(Method::PUT, &["allocations"]).json(&batch)) => {
+                    if let Err(error) = reply {
+                        tracing::debug!(%error, "cannot report");
+                        sleep(RETRY).await;
+                        self.context.outbox.resend_all();
+                    }
+                }
+            }
+        }
+    }
+}

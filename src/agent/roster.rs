@@ -1,0 +1,175 @@
+//! Matches the allocations that run here to the server's list, and clears away those that are over.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    convert::Infallible,
+    fs,
+    sync::Arc,
+};
+
+use tokio::{sync::watch, task::JoinSet};
+use tokio_util::sync::CancellationToken;
+use unmoor_state::AllocId;
+
+use super::{
+    Context,
+    alloc::{Orders, Runner},
+    disk,
+};
+use crate::{
+    files::create_private_dir,
+    protocol::{AllocReport, Assignment, ReportedStatus},
+};
+
+struct Entry {
+    orders: watch::Sender<Orders>,
+    ended: CancellationToken,
+}
+
+struct Roster {
+    context: Arc<Context>,
+    entries: BTreeMap<AllocId, Entry>,
+    runners: JoinSet<()>,
+    /// `None` until the server has been heard.
+    listed: Option<BTreeSet<AllocId>>,
+}
+
+pub async fn run(context: Arc<Context>, mut lists: watch::Receiver<Option<Vec<Assignment>>>) -> Infallible {
+    let mut roster =
+        Roster { context: context.clone(), entries: BTreeMap::new(), runners: JoinSet::new(), listed: None };
+    let saved = context.layout.saved_allocs().into_iter();
+    roster.start_all(saved.filter_map(|id| Some((id, disk::read(&context.layout.orders(id))?))).collect());
+    loop {
+        tokio::select! {
+            Ok(()) = lists.changed() => {
+                let list = lists.borrow_and_update().clone();
+                roster.obey(list.unwrap_or_default());
+            }
+            Some(_) = roster.runners.join_next() => {}
+            else => std::future::pending().await,
+        }
+        roster.retire();
+    }
+}
+
+impl Roster {
+    /// All are entered before any starts, since one may have to wait for another.
+    fn start_all(&mut self, new: Vec<(AllocId, Orders)>) {
+        for (id, orders) in &new {
+            self.entries.insert(
+                *id,
+                Entry { orders: watch::Sender::new(orders.clone()), ended: CancellationToken::new() },
+            );
+        }
+        for (id, orders) in new {
+            let (entry, previous) =
+                (&self.entries[&id], orders.spec.after.and_then(|id| self.entries.get(&id)));
+            let runner = Runner::new(
+                self.context.clone(),
+                id,
+                entry.orders.subscribe(),
+                previous.map(|entry| entry.ended.clone()),
+            );
+            let ended = entry.ended.clone().drop_guard();
+            self.runners.spawn(async move {
+                runner.run().await;
+                drop(ended);
+            });
+        }
+    }
+
+    fn save(&self, id: AllocId, orders: &Orders) -> bool {
+        let layout = &self.context.layout;
+        let saved = create_private_dir(&layout.alloc_state(id))
+            .and_then(|()| disk::write(&layout.orders(id), orders));
+        saved
+            .inspect_err(|error| tracing::error!(alloc = %id, %error, "cannot write to the data directory"))
+            .is_ok()
+    }
+
+    fn change(&self, id: AllocId, change: impl FnOnce(&mut Orders)) {
+        self.entries[&id].orders.send_if_modified(|orders| {
+            let before = orders.clone();
+            change(orders);
+            let has_changed = *orders != before;
+            if has_changed {
+                self.save(id, orders);
+            }
+            has_changed
+        });
+    }
+
+    fn obey(&mut self, list: Vec<Assignment>) {
+        let (listed, mut new): (BTreeSet<AllocId>, _) =
+            (list.iter().map(|assignment| assignment.id).collect(), Vec::new());
+        for Assignment { id, job_id, desired_status, no_shutdown_delay, spec, .. } in list {
+            let spec = spec.filter(|_| desired_status == "run");
+            if self.entries.contains_key(&id) {
+                self.change(id, |orders| {
+                    (orders.is_confirmed, orders.no_shutdown_delay) = (true, no_shutdown_delay);
+                    match spec {
+                        Some(spec) => orders.spec = spec,
+                        None => orders.stop = true,
+                    }
+                });
+                continue;
+            }
+            // What never started has nothing to stop, and what cannot be recorded must not start.
+            let client_status = match spec.map(|spec| Orders {
+                job_id,
+                spec,
+                stop: false,
+                no_shutdown_delay,
+                is_confirmed: true,
+            }) {
+                None => ReportedStatus::Complete,
+                Some(orders) if orders.is_safe() && self.save(id, &orders) => {
+                    new.push((id, orders));
+                    continue;
+                }
+                Some(_) => ReportedStatus::Failed,
+            };
+            self.context.outbox.put(AllocReport { id, client_status, healthy: None, task_states: None });
+        }
+        self.start_all(new);
+        for id in self.entries.keys().filter(|id| !listed.contains(id)) {
+            self.change(*id, |orders| orders.stop = true);
+        }
+        let dropped =
+            self.listed.iter().flatten().filter(|id| !listed.contains(id) && !self.entries.contains_key(id));
+        dropped.for_each(|id| self.context.outbox.forget(*id));
+        self.listed = Some(listed);
+    }
+
+    /// An ended allocation is remembered while the server lists it, or it would be started again.
+    fn retire(&mut self) {
+        let Some(listed) = &self.listed else { return };
+        let over =
+            self.entries.extract_if(.., |id, entry| entry.ended.is_cancelled() && !listed.contains(id));
+        let over: Vec<AllocId> = over.map(|(id, _)| id).collect();
+        if over.is_empty() {
+            return;
+        }
+        let layout = &self.context.layout;
+        let mut doomed = Vec::new();
+        for id in over {
+            self.context.outbox.forget(id);
+            doomed.push(layout.alloc_state(id));
+            // Marks when it ended. Without that, it is merely removed out of turn.
+            let _ = fs::File::open(layout.alloc(id))
+                .and_then(|dir| dir.set_modified(std::time::SystemTime::now()));
+        }
+        let mut ended = disk::entries(&layout.allocs());
+        ended.retain(|dir| disk::alloc_named_by(dir).is_some_and(|id| !self.entries.contains_key(&id)));
+        ended.sort_by_cached_key(|dir| {
+            std::cmp::Reverse(dir.metadata().and_then(|metadata| metadata.modified()).ok())
+        });
+        doomed.extend(ended.into_iter().skip(self.context.config.keep_ended_allocs));
+        tokio::task::spawn_blocking(move || {
+            for dir in doomed.iter().filter(|dir| dir.exists()) {
+                let _ = fs::remove_dir_all(dir)
+                    .inspect_err(|error| tracing::warn!(%error, "cannot remove {}", dir.display()));
+            }
+        });
+    }
+}

@@ -1,0 +1,148 @@
+//! The agent's decisions, as pure functions.
+
+use serde::{Deserialize, Serialize};
+use unmoor_state::Timestamp;
+
+use crate::protocol::{HealthRule, ReportedStatus, RestartRule, TaskReport, TaskStatus};
+
+/// How far one task has come. It is saved at each change.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Progress {
+    pub report: TaskReport,
+    /// It was stopped because the node was out of contact.
+    pub is_fenced: bool,
+    pub restarts: Restarts,
+    pub restart_at: Option<Timestamp>,
+}
+
+impl Progress {
+    pub fn is(&self, status: TaskStatus) -> bool {
+        self.report.state == status
+    }
+}
+
+/// The restarts made in the current interval.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Restarts {
+    since: Timestamp,
+    count: u32,
+}
+
+impl Restarts {
+    /// Counts an exit. Returns when to start the task again, or `None` if it has failed for good.
+    pub fn after_exit(&mut self, rule: &RestartRule, now: Timestamp) -> Option<Timestamp> {
+        if self.since + rule.interval.get() <= now {
+            *self = Self { since: now, count: 0 };
+        }
+        self.count = self.count.saturating_add(1);
+        let after_delay = now + rule.delay.get();
+        match (self.count <= rule.attempts, rule.fail_when_spent) {
+            (true, _) => Some(after_delay),
+            (false, true) => None,
+            (false, false) => Some(after_delay.max(self.since + rule.interval.get())),
+        }
+    }
+}
+
+/// An allocation ends only when all its processes have.
+pub fn status(tasks: &[Progress]) -> ReportedStatus {
+    let any = |test: fn(&Progress) -> bool| tasks.iter().any(test);
+    match () {
+        () if any(|task| task.is(TaskStatus::Running)) => ReportedStatus::Running,
+        () if any(|task| task.is(TaskStatus::Pending)) => ReportedStatus::Pending,
+        () if any(|task| task.report.failed) => ReportedStatus::Failed,
+        () if any(|task| task.is_fenced) => ReportedStatus::Lost,
+        () => ReportedStatus::Complete,
+    }
+}
+
+/// The verdict on an allocation that has been trying to get healthy since `trying_since`, and
+/// when time alone would change it.
+pub fn health(
+    rule: &HealthRule,
+    tasks: &[Progress],
+    trying_since: Timestamp,
+    now: Timestamp,
+) -> (Option<bool>, Option<Timestamp>) {
+    if tasks.iter().any(|task| task.report.failed) {
+        return (Some(false), None);
+    }
+    let starts = tasks.iter().map(|task| task.report.start_time.filter(|_| task.is(TaskStatus::Running)));
+    let last_start = starts.collect::<Option<Vec<i64>>>().and_then(|starts| starts.into_iter().max());
+    let healthy_at = last_start.map(|start| Timestamp(start) + rule.min_healthy_time.get());
+    let deadline = trying_since + rule.healthy_deadline.get();
+    match healthy_at {
+        Some(at) if at <= now => (Some(true), None),
+        _ if deadline <= now => (Some(false), healthy_at),
+        _ => (None, Some(healthy_at.map_or(deadline, |at| at.min(deadline)))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use unmoor_state::testing::secs;
+
+    use super::{TaskStatus::*, *};
+    use crate::protocol::Nanos;
+
+    fn at(seconds: u64) -> Timestamp {
+        Timestamp::EPOCH + secs(1000 + seconds)
+    }
+
+    fn task(state: TaskStatus, started: u64, failed: bool) -> Progress {
+        Progress {
+            report: TaskReport { state, failed, start_time: Some(at(started).0), ..Default::default() },
+            ..Default::default()
+        }
+    }
+
+    #[test]
+    fn restarts_are_counted_within_an_interval() {
+        let cases = [
+            (true, [0, 10, 20], [Some(5), Some(15), None]),
+            (true, [0, 10, 60], [Some(5), Some(15), Some(65)]),
+            (false, [0, 10, 20], [Some(5), Some(15), Some(60)]),
+        ];
+        for (fail_when_spent, exits, expected) in cases {
+            let rule = RestartRule {
+                attempts: 2,
+                interval: Nanos::of(secs(60)),
+                delay: Nanos::of(secs(5)),
+                fail_when_spent,
+            };
+            let mut restarts = Restarts::default();
+            assert_eq!(
+                exits.map(|exit| restarts.after_exit(&rule, at(exit))),
+                expected.map(|start| start.map(at))
+            );
+        }
+    }
+
+    #[test]
+    fn health_needs_every_task_to_have_run_for_the_minimum_time() {
+        let rule =
+            HealthRule { min_healthy_time: Nanos::of(secs(90)), healthy_deadline: Nanos::of(secs(300)) };
+        let cases = [
+            ("just too early", task(Running, 10, false), 99, (None, Some(100))),
+            ("on time", task(Running, 10, false), 100, (Some(true), None)),
+            ("between restarts", task(Pending, 10, false), 200, (None, Some(300))),
+            ("past the deadline", task(Running, 250, false), 300, (Some(false), Some(340))),
+            ("late, but well", task(Running, 250, false), 340, (Some(true), None)),
+            ("failed", task(Dead, 10, true), 20, (Some(false), None)),
+        ];
+        for (name, second, now, (verdict, next)) in cases {
+            assert_eq!(
+                health(&rule, &[task(Running, 0, false), second], at(0), at(now)),
+                (verdict, next.map(at)),
+                "{name}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_failure_shows_only_once_every_task_has_ended() {
+        assert_eq!(status(&[task(Dead, 0, true), task(Running, 0, false)]), ReportedStatus::Running);
+        assert_eq!(status(&[task(Dead, 0, true), task(Dead, 0, false)]), ReportedStatus::Failed);
+    }
+}

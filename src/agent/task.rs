@@ -1,0 +1,222 @@
+//! Runs one task: starts it or takes it back, restarts it by its policy, and stops it.
+
+use std::{path::PathBuf, sync::Arc};
+
+use tokio::{sync::watch, time::sleep};
+use unmoor_actors::{Clock, SystemClock};
+use unmoor_state::{AllocId, limits};
+
+use super::{
+    Context,
+    alloc::Orders,
+    disk,
+    keeper::{Ending, Exit},
+    launch::{self, kill_for},
+    process::Process,
+    rules::Progress,
+};
+use crate::{
+    files::create_private_dir,
+    protocol::{EventReport, TaskSpec, TaskStatus},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Directive {
+    /// Start nothing, but leave a running process be.
+    Hold,
+    Run,
+    /// A prompt stop skips the shutdown delay.
+    Stop {
+        is_prompt: bool,
+        is_fenced: bool,
+    },
+}
+
+impl Directive {
+    fn is_stop(self) -> bool {
+        matches!(self, Self::Stop { .. })
+    }
+}
+
+pub struct TaskRunner {
+    pub context: Arc<Context>,
+    pub alloc: AllocId,
+    /// Its place in `progress`.
+    pub at: usize,
+    pub first_spec: TaskSpec,
+    pub orders: watch::Receiver<Orders>,
+    pub directive: watch::Receiver<Directive>,
+    pub progress: watch::Sender<Vec<Progress>>,
+}
+
+const PROGRESS_FILE: &str = "progress.json";
+
+impl TaskRunner {
+    /// What was known of a task when the agent last ran, less what is no longer sure.
+    pub fn saved(context: &Context, alloc: AllocId, task: &str) -> Progress {
+        let dir = context.layout.task_state(alloc, task);
+        let mut progress: Progress = disk::read(&dir.join(PROGRESS_FILE)).unwrap_or_default();
+        if progress.is(TaskStatus::Running) && !Process::adopt(&dir).is_some_and(|process| process.is_alive())
+        {
+            progress.report.state = TaskStatus::Pending;
+        }
+        progress
+    }
+
+    fn dir(&self) -> PathBuf {
+        self.context.layout.task_state(self.alloc, &self.first_spec.name)
+    }
+
+    /// The restart policy and the way to stop can change while the task runs.
+    fn spec(&self) -> TaskSpec {
+        let orders = self.orders.borrow();
+        orders
+            .spec
+            .tasks
+            .iter()
+            .find(|task| task.name == self.first_spec.name)
+            .unwrap_or(&self.first_spec)
+            .clone()
+    }
+
+    fn current(&self) -> Progress {
+        self.progress.borrow()[self.at].clone()
+    }
+
+    /// Adds an event with the change that it stands for, and saves both before anyone hears of them.
+    fn record(&self, kind: &str, message: String, change: impl FnOnce(&mut Progress)) {
+        tracing::info!(
+            alloc = self.alloc.short(),
+            job = self.orders.borrow().job_id,
+            task = self.first_spec.name,
+            "{kind}: {message}"
+        );
+        let (mut progress, path) = (self.current(), self.dir().join(PROGRESS_FILE));
+        let events = &mut progress.report.events;
+        events.drain(..events.len().saturating_sub(limits::EVENTS - 1));
+        events.push(EventReport { r#type: kind.into(), time: SystemClock.now().0, display_message: message });
+        change(&mut progress);
+        // Finished work must not run again, even after a power cut.
+        let write = if progress.is(TaskStatus::Dead) { disk::write_durably } else { disk::write };
+        if let Err(error) = create_private_dir(&self.dir()).and_then(|()| write(&path, &progress)) {
+            tracing::error!(%error, "cannot write {}", path.display());
+        }
+        self.progress.send_modify(|tasks| tasks[self.at] = progress);
+    }
+
+    fn finish(&self, kind: &str, message: String, failed: bool, is_fenced: bool) {
+        self.record(kind, message, |progress| {
+            (progress.report.state, progress.report.finish_time) =
+                (TaskStatus::Dead, Some(SystemClock.now().0));
+            (progress.report.failed, progress.is_fenced) = (failed, is_fenced);
+        });
+    }
+
+    pub async fn run(mut self) {
+        while !self.current().is(TaskStatus::Dead) {
+            let process = match Process::adopt(&self.dir()) {
+                Some(process) => process,
+                None => match self.start().await {
+                    Some(process) => process,
+                    None => return,
+                },
+            };
+            let exit = self.watch(&process).await;
+            self.settle(exit);
+            if let Err(error) = process.clear() {
+                self.finish(
+                    "Driver Failure",
+                    format!("cannot clear away the last run: {error}"),
+                    true,
+                    false,
+                );
+            }
+        }
+    }
+
+    /// Waits until the task may start, and starts it. `None` means that the task has ended instead.
+    async fn start(&mut self) -> Option<Process> {
+        let pause = self.current().restart_at.map(|at| at.since(SystemClock.now())).unwrap_or_default();
+        let _ = tokio::time::timeout(pause, self.directive.wait_for(|directive| directive.is_stop())).await;
+        let directive = *self.directive.wait_for(|directive| *directive != Directive::Hold).await.ok()?;
+        if let Directive::Stop { is_fenced, .. } = directive {
+            self.finish("Killed", "Stopped while it was not running".into(), false, is_fenced);
+            return None;
+        }
+        let orders = self.orders.borrow().clone();
+        let launched = launch::prepare(&self.context, self.alloc, &orders, &self.spec())
+            .and_then(|launch| Process::launch(&self.dir(), &launch, &self.context.config.env_denylist));
+        launched.inspect_err(|error| self.finish("Setup Failure", error.to_string(), true, false)).ok()
+    }
+
+    async fn watch(&self, process: &Process) -> Exit {
+        if let Some(started) =
+            process.started().await.filter(|started| self.current().report.start_time != Some(started.at.0))
+        {
+            self.record("Started", format!("Running as process {}", started.pid), |progress| {
+                (progress.report.state, progress.report.start_time) =
+                    (TaskStatus::Running, Some(started.at.0));
+            });
+        }
+        let mut directive = self.directive.clone();
+        let stop = async {
+            directive.wait_for(|directive| directive.is_stop()).await.ok()?;
+            tokio::select! {
+                () = sleep(self.spec().shutdown_delay.get()) => {}
+                _ = directive.wait_for(|directive| matches!(directive, Directive::Stop { is_prompt: true, .. })) => {}
+            }
+            let kill = kill_for(&self.spec());
+            self.record(
+                "Killing",
+                format!("Sent {}; SIGKILL follows after {:?}", kill.signal, kill.timeout),
+                |_| {},
+            );
+            process.stop(&kill).await;
+            std::future::pending::<Option<()>>().await
+        };
+        tokio::select! { biased; exit = process.ended() => exit, Some(()) = stop => unreachable!("it never ends") }
+    }
+
+    /// Decides what an exit means: the end of the task, or a restart.
+    fn settle(&self, Exit { ending, was_stopped, is_fenced }: Exit) {
+        let is_done = ending == Ending::Code(0) && self.orders.borrow().spec.runs_to_completion;
+        match (*self.directive.borrow(), &ending) {
+            _ if is_done && !was_stopped => {
+                return self.finish("Terminated", ending.to_string(), false, false);
+            }
+            _ if is_fenced => {
+                return self.finish(
+                    "Killed",
+                    format!("Out of contact with the server: {ending}"),
+                    false,
+                    true,
+                );
+            }
+            (Directive::Stop { is_fenced, .. }, _) => {
+                return self.finish("Killed", ending.to_string(), false, is_fenced);
+            }
+            // The stop was asked for before the agent restarted.
+            _ if was_stopped && self.orders.borrow().stop => {
+                return self.finish("Killed", ending.to_string(), false, false);
+            }
+            (_, Ending::NotStarted(_)) => {
+                return self.finish("Driver Failure", ending.to_string(), true, false);
+            }
+            _ => {}
+        }
+        let (mut restarts, now) = (self.current().restarts, SystemClock.now());
+        let Some(at) = restarts.after_exit(&self.spec().restart, now) else {
+            return self.finish(
+                "Not Restarting",
+                format!("{ending}, with no restart attempt left"),
+                true,
+                false,
+            );
+        };
+        self.record("Restarting", format!("{ending}; it starts again in {:?}", at.since(now)), |progress| {
+            (progress.report.state, progress.report.restarts) =
+                (TaskStatus::Pending, progress.report.restarts + 1);
+            (progress.restarts, progress.restart_at) = (restarts, Some(at));
+        });
+    }
+}

@@ -1,0 +1,208 @@
+//! `unmoor demo`: a server and agents in this process, running real processes, driven over HTTP.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+    process::ExitCode,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, bail, ensure};
+use serde_json::{Value, json};
+use tokio::{net::TcpListener, task::JoinHandle};
+
+use super::{say, stop_signal};
+use crate::{
+    Config, Engine,
+    agent::{self, Agent, Options},
+    client::Client,
+    config::AgentConfig,
+};
+
+const NODES: [&str; 3] = ["node-1", "node-2", "node-3"];
+const COPIES: usize = 6;
+const MAX_PARALLEL: usize = 1;
+const STEP_LIMIT: Duration = Duration::from_secs(20);
+const CONFIG: &str = "[heartbeat]\nmin_ttl = \"1s\"\ngrace = \"1s\"";
+
+pub async fn run() -> anyhow::Result<ExitCode> {
+    let (stop, dir) = (stop_signal()?, tempfile::Builder::new().prefix("unmoor-demo-").tempdir()?);
+    let engine = Engine::start(CONFIG.parse::<Config>()?, dir.path().join("server"))?;
+    let listener = TcpListener::bind("127.0.0.1:0").await?;
+    let address = format!("http://{}", listener.local_addr()?);
+    let mut demo = Demo {
+        client: Client::new(&address, None)?,
+        dir: dir.path().into(),
+        agents: BTreeMap::new(),
+        began: Instant::now(),
+        shown: BTreeMap::new(),
+        lowest: 0,
+    };
+    let outcome = tokio::select! {
+        played = demo.play(&address) => played.map(|()| ExitCode::SUCCESS),
+        served = engine.serve(listener, std::future::pending()) => served.map(|()| ExitCode::FAILURE).map_err(Into::into),
+        () = stop => Ok(ExitCode::from(130)),
+    };
+    for node in NODES {
+        demo.power_off(node).await;
+    }
+    drop(engine);
+    dir.close().context("cannot remove the demo's directory")?;
+    say("\nStopped every process and removed every file.");
+    outcome
+}
+
+struct Demo {
+    client: Client,
+    dir: PathBuf,
+    agents: BTreeMap<&'static str, JoinHandle<()>>,
+    began: Instant,
+    /// The last thing said of each allocation.
+    shown: BTreeMap<String, String>,
+    /// The fewest healthy copies seen since this was last reset.
+    lowest: usize,
+}
+
+fn job() -> Value {
+    let pace = json!({ "MaxParallel": MAX_PARALLEL, "MinHealthyTime": 700_000_000 });
+    // The sleep is bounded, so that even `kill -9` of the demo leaves nothing running for long.
+    let config = json!({ "command": "/bin/sh", "args": ["-c", "echo $$ > pid; exec sleep 120"] });
+    let task = json!({ "Name": "app", "Driver": "raw_exec", "Config": config, "Resources": { "CPU": 100, "MemoryMB": 32 } });
+    json!({ "Job": { "ID": "web", "TaskGroups": [{ "Name": "app", "Count": COPIES, "Migrate": pace, "Update": pace, "Tasks": [task] }] } })
+}
+
+impl Demo {
+    async fn play(&mut self, address: &str) -> anyhow::Result<()> {
+        say(format!(
+            "A server on {address} and {} agents run a service of {COPIES} real processes.",
+            NODES.len()
+        ));
+        let mut ids = Vec::new();
+        for name in NODES {
+            let config = AgentConfig { cpu: 1000, memory_mb: 1000, ..AgentConfig::default() };
+            let agent = Agent::open(Options {
+                server: address.into(),
+                data_dir: self.dir.join(name),
+                name: Some(name.into()),
+                config,
+            })?;
+            ids.push(agent.id().to_string());
+            self.agents.insert(name, tokio::spawn(async { drop(agent.run().await) }));
+        }
+        self.until("the agents to register", &["nodes"], |nodes, _| {
+            nodes.as_array().is_some_and(|all| all.len() == NODES.len())
+        })
+        .await?;
+        self.client.put::<Value>(&["jobs"], &job()).await?;
+        self.until("the service to start", &["nodes"], |_, healthy| healthy == COPIES).await?;
+
+        let floor = COPIES - MAX_PARALLEL;
+        self.begin(&format!(
+            "Draining {}. The job allows {MAX_PARALLEL} copy to be away at a time.",
+            NODES[0]
+        ));
+        self.client.put::<Value>(&["node", &ids[0], "drain"], &json!({ "DrainSpec": {} })).await?;
+        let is_drained =
+            |node: &Value, healthy| node["LastDrain"]["Status"] == "complete" && healthy == COPIES;
+        self.until("the drain to finish", &["node", &ids[0]], is_drained).await?;
+        say(format!(
+            "Drained in {:.1?}. Lowest healthy count: {} of {COPIES} (the budget allows {floor}).",
+            self.began.elapsed(),
+            self.lowest
+        ));
+        ensure!(self.lowest >= floor, "the drain broke the job's budget");
+
+        self.begin(&format!(
+            "Killing {} and its processes, with no warning. Here a node is lost after 2 s of silence.",
+            NODES[1]
+        ));
+        self.power_off(NODES[1]).await;
+        self.until("the work to return", &["node", &ids[1]], |node, healthy| {
+            node["Status"] == "down" && healthy == COPIES
+        })
+        .await?;
+        say(format!("All {COPIES} copies are healthy again after {:.1?}.", self.began.elapsed()));
+        Ok(())
+    }
+
+    fn begin(&mut self, title: &str) {
+        say(format!("\n{title}"));
+        (self.began, self.lowest) = (Instant::now(), COPIES);
+    }
+
+    async fn power_off(&mut self, node: &str) {
+        if let Some(agent) = self.agents.remove(node) {
+            agent.abort();
+            let _ = agent.await;
+            agent::kill_tasks(&self.dir.join(node)).await;
+        }
+    }
+
+    /// Shows progress until `is_done`, which is given the reply from `path` and the healthy count.
+    async fn until(
+        &mut self,
+        what: &str,
+        path: &[&str],
+        is_done: impl Fn(&Value, usize) -> bool,
+    ) -> anyhow::Result<()> {
+        let limit = Instant::now() + STEP_LIMIT;
+        loop {
+            let reply = self.client.get(path).await?;
+            if is_done(&reply, self.observe().await?) {
+                return Ok(());
+            }
+            if Instant::now() > limit {
+                bail!("gave up after {STEP_LIMIT:?} of waiting for {what}");
+            }
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    }
+
+    /// The copy's process, if the machine's own process table has it.
+    fn process_of(&self, alloc: &Value) -> Option<u32> {
+        let file = self
+            .dir
+            .join(alloc["NodeName"].as_str()?)
+            .join("alloc")
+            .join(alloc["ID"].as_str()?)
+            .join("app/pid");
+        fs::read_to_string(file)
+            .ok()?
+            .trim()
+            .parse()
+            .ok()
+            .filter(|pid: &u32| Path::new("/proc").join(pid.to_string()).exists())
+    }
+
+    /// Prints what has changed. Returns how many copies are reported healthy and really have a process.
+    async fn observe(&mut self) -> anyhow::Result<usize> {
+        let allocs: Vec<Value> = self.client.get(&["allocations"]).await?;
+        let (mut healthy, mut news) = (0, Vec::new());
+        for alloc in &allocs {
+            let text = |key: &str| alloc[key].as_str().unwrap_or_default();
+            let state = match (text("ClientStatus"), text("DesiredStatus"), self.process_of(alloc)) {
+                ("lost", ..) => "lost".into(),
+                (_, "stop", _) => "stopped".into(),
+                (.., Some(pid)) if alloc["DeploymentStatus"]["Healthy"] == true => {
+                    healthy += 1;
+                    format!("healthy, process {pid}")
+                }
+                _ if alloc["DeploymentStatus"]["Healthy"] == true => "its process is gone".into(),
+                _ => "starting".to_owned(),
+            };
+            if self.shown.insert(text("ID").into(), state.clone()).as_ref() != Some(&state) {
+                news.push((text("Name"), alloc["CreateIndex"].as_u64(), text("NodeName"), state));
+            }
+        }
+        news.sort();
+        for (name, _, node, state) in news {
+            say(format!(
+                "  {:4.1}s  {healthy}/{COPIES} healthy  {name} on {node}: {state}",
+                self.began.elapsed().as_secs_f64()
+            ));
+        }
+        self.lowest = self.lowest.min(healthy);
+        Ok(healthy)
+    }
+}

@@ -1,0 +1,105 @@
+//! An HTTP client for the agent and the operator's commands.
+
+use std::{error::Error as _, time::Duration};
+
+use reqwest::{Method, RequestBuilder, StatusCode, Url, redirect::Policy};
+use serde::{Serialize, de::DeserializeOwned};
+use unmoor_state::Index;
+
+use crate::{
+    protocol::{INDEX_HEADER, TOKEN_HEADER},
+    text::clipped,
+};
+
+const TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_REPLY_BYTES: usize = 256 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ClientError {
+    #[error("{0:?} is not a server's address; give one like http://127.0.0.1:4646")]
+    Address(String),
+    #[error("cannot reach the server at {server}: {cause}; check that it runs and that the address is right")]
+    Unreachable { server: String, cause: String },
+    #[error("{text} ({status})")]
+    Refused { status: StatusCode, text: String },
+    #[error("the server's reply is not what unmoor sends: {0}")]
+    Garbled(String),
+}
+
+impl ClientError {
+    pub fn status(&self) -> Option<StatusCode> {
+        if let Self::Refused { status, .. } = self { Some(*status) } else { None }
+    }
+}
+
+#[derive(Clone)]
+pub struct Client {
+    http: reqwest::Client,
+    server: Url,
+    token: Option<String>,
+}
+
+impl Client {
+    pub fn new(server: &str, token: Option<String>) -> Result<Self, ClientError> {
+        let with_scheme = if server.contains("://") { server.to_owned() } else { format!("http://{server}") };
+        let url = Url::parse(&with_scheme).ok().filter(|url| url.scheme() == "http");
+        let server = url.ok_or_else(|| ClientError::Address(server.into()))?;
+        // A proxy or a redirect would be handed the token.
+        let http = reqwest::Client::builder().no_proxy().redirect(Policy::none()).build();
+        Ok(Self { http: http.map_err(|error| ClientError::Garbled(error.to_string()))?, server, token })
+    }
+
+    /// A request for `/v1/` and then `path`, whose parts are escaped.
+    pub fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
+        let mut url = self.server.clone();
+        if let Ok(mut parts) = url.path_segments_mut() {
+            parts.pop_if_empty().push("v1").extend(path);
+        }
+        let request = self.http.request(method, url).timeout(TIMEOUT);
+        self.token.iter().fold(request, |request, token| request.header(TOKEN_HEADER, token))
+    }
+
+    /// Returns the reply's body and index.
+    pub async fn send<T: DeserializeOwned>(
+        &self,
+        request: RequestBuilder,
+    ) -> Result<(T, Index), ClientError> {
+        let unreachable = |error: reqwest::Error| {
+            let root = std::iter::successors(error.source(), |cause| (*cause).source())
+                .last()
+                .map(ToString::to_string);
+            let cause = root.unwrap_or_else(|| error.without_url().to_string());
+            ClientError::Unreachable { server: self.server.origin().ascii_serialization(), cause }
+        };
+        let mut reply = request.send().await.map_err(unreachable)?;
+        let index = reply
+            .headers()
+            .get(INDEX_HEADER)
+            .and_then(|index| index.to_str().ok()?.parse().ok())
+            .unwrap_or(0);
+        let mut body = Vec::new();
+        while let Some(chunk) = reply.chunk().await.map_err(unreachable)? {
+            body.extend_from_slice(&chunk);
+            if body.len() > MAX_REPLY_BYTES {
+                return Err(ClientError::Garbled("it is over 256 MiB".into()));
+            }
+        }
+        if !reply.status().is_success() {
+            let text = clipped(String::from_utf8_lossy(&body).trim(), 4096).to_owned();
+            return Err(ClientError::Refused { status: reply.status(), text });
+        }
+        Ok((serde_json::from_slice(&body).map_err(|error| ClientError::Garbled(error.to_string()))?, index))
+    }
+
+    pub async fn get<T: DeserializeOwned>(&self, path: &[&str]) -> Result<T, ClientError> {
+        Ok(self.send(self.request(Method::GET, path)).await?.0)
+    }
+
+    pub async fn put<T: DeserializeOwned>(
+        &self,
+        path: &[&str],
+        body: &impl Serialize,
+    ) -> Result<T, ClientError> {
+        Ok(self.send(self.request(Method::PUT, path).json(body)).await?.0)
+    }
+}

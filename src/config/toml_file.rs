@@ -1,0 +1,91 @@
+//! Reads a TOML file into a type, with errors that give the file, the line and the fix.
+
+use std::{fs::File, io::Read, path::Path};
+
+use serde::de::DeserializeOwned;
+use toml::de::{DeTable, DeValue};
+
+use crate::{
+    Error,
+    text::{clipped, decode, nearest},
+};
+
+const MAX_BYTES: u64 = 1 << 20;
+
+pub struct TomlFile {
+    name: String,
+    text: String,
+}
+
+impl TomlFile {
+    pub fn new(name: &str, text: &str) -> Self {
+        Self {
+            name: name.into(),
+            text: text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"),
+        }
+    }
+
+    pub fn read(path: &Path) -> Result<Self, Error> {
+        let name = path.display().to_string();
+        let unreadable = |cause: String| Error::invalid(format!("cannot read {name}: {cause}"));
+        let mut bytes = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
+            .map_err(|error| unreadable(error.to_string()))?;
+        if bytes.len() as u64 > MAX_BYTES {
+            return Err(unreadable("it is over the limit of 1 MiB; check that it is the right file".into()));
+        }
+        Ok(Self::new(&name, &decode(&bytes).map_err(unreadable)?))
+    }
+
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Error> {
+        toml::from_str(&self.text).map_err(|error| {
+            self.error_at(error.span().map_or(0, |span| span.start), &reword(error.message()))
+        })
+    }
+
+    /// An error about the value at a dotted key, in which a number picks from an array.
+    /// If the file leaves the key out, it points at the nearest table that is there.
+    pub fn error_for(&self, key: &str, problem: &str) -> Error {
+        let root = DeTable::parse(&self.text).ok().map(|table| DeValue::Table(table.into_inner()));
+        let (mut value, mut offset) = (root.as_ref(), 0);
+        for part in key.split('.') {
+            let found = value
+                .and_then(|value| part.parse::<usize>().map_or_else(|_| value.get(part), |at| value.get(at)));
+            offset = found.map_or(offset, |found| found.span().start);
+            value = found.map(|found| found.get_ref());
+        }
+        let shown: Vec<&str> = key.split('.').filter(|part| part.parse::<usize>().is_err()).collect();
+        self.error_at(offset, &format!("`{}` {problem}", shown.join(".")))
+    }
+
+    fn error_at(&self, offset: usize, problem: &str) -> Error {
+        let number = clipped(&self.text, offset).matches('\n').count();
+        let line = self.text.lines().nth(number).unwrap_or_default().trim();
+        let hint = match line.contains(['“', '”', '‘', '’', '\u{a0}']) {
+            true => "; the line has curly quotes or a no-break space, so retype it",
+            false => "",
+        };
+        Error::invalid(format!("{}:{}: {problem}{hint}\n  {}", self.name, number + 1, clipped(line, 200)))
+    }
+}
+
+/// Turns serde's list of expected names into a suggestion.
+fn reword(message: &str) -> String {
+    let mut quoted = message.split('`').skip(1).step_by(2);
+    let what = match message {
+        _ if message.starts_with("unknown field") => "key",
+        _ if message.starts_with("unknown variant") => "value",
+        _ if message.ends_with("expected a duration") => {
+            return format!("{message}, in quotes, such as \"30s\" or \"1h 30m\"");
+        }
+        _ => return message.replace("a nonzero u32", "a whole number of 1 or more"),
+    };
+    let (typed, valid) = (quoted.next().unwrap_or_default(), quoted.collect::<Vec<&str>>());
+    match nearest(typed, valid.iter().copied()) {
+        Some(nearest) => {
+            format!("unknown {what} `{typed}`; did you mean `{nearest}`? Valid here: {}", valid.join(", "))
+        }
+        None => format!("unknown {what} `{typed}`"),
+    }
+}

@@ -1,0 +1,91 @@
+//! The engine as a host sees it.
+
+use std::{
+    path::Path,
+    sync::Arc,
+    thread::{self, JoinHandle},
+};
+
+use unmoor_actors::{Hub, SystemClock, Watchdog, Writer};
+use unmoor_state::{Command, IdSource, Node, plan::Spread};
+use uuid::Uuid;
+
+use crate::{Config, Error, lookup, store};
+
+/// The store, its writer and the supervised actors, on threads of their own.
+///
+/// Dropping it stops the actors, finishes the writes that are queued, and closes the store.
+pub struct Engine {
+    pub(crate) hub: Arc<Hub>,
+    pub(crate) config: Config,
+    actors: Option<Watchdog>,
+    writer: Option<JoinHandle<()>>,
+}
+
+impl Engine {
+    /// Opens the store in `data_dir`, creating it if need be, and carries on with whatever was under way.
+    ///
+    /// This blocks while the stored records are read. The `memory` store leaves `data_dir` alone.
+    pub fn start(config: Config, data_dir: impl AsRef<Path>) -> Result<Self, Error> {
+        let no_thread = |error: std::io::Error| Error::unavailable(format!("cannot start a thread: {error}"));
+        let (clock, mut ids) = (Arc::new(SystemClock), IdSource::new(Uuid::new_v4().as_u128()));
+        let backend = store::open(&config.store, data_dir.as_ref())?;
+        let (writer, store) =
+            Writer::open(backend, clock.clone(), ids.fork(), config.store.queue_size.get() as usize)
+                .map_err(|error| Error::unavailable(error.0))?;
+        let writer =
+            thread::Builder::new().name("unmoor-writer".into()).spawn(|| writer.run()).map_err(no_thread)?;
+        let hub = Hub::new(store, clock, Arc::new(Spread), config.settings.clone(), ids);
+        let mut engine = Self { hub, config, actors: None, writer: Some(writer) };
+        engine.actors = Some(Watchdog::start(engine.hub.clone()).map_err(no_thread)?);
+        Ok(engine)
+    }
+
+    /// Declares that a machine is powered off, as a cloud's termination hook would.
+    ///
+    /// The node is down at once and its work is replaced, past any disconnect window, self-fencing
+    /// countdown or brake. If the machine is in fact running, its work then runs twice. `node` is
+    /// a name, an ID or the first eight digits of one; `reason` goes into the node's events.
+    pub async fn fence(&self, node: &str, reason: &str) -> Result<(), Error> {
+        fence(&self.hub, node, reason).await.map(drop)
+    }
+
+    /// Serves the HTTP API on `listener` until `shutdown` resolves and the open requests are answered.
+    ///
+    /// An address other than loopback is refused unless [`Config::insecure`] allows it.
+    #[cfg(feature = "server")]
+    pub async fn serve(
+        &self,
+        listener: tokio::net::TcpListener,
+        shutdown: impl Future<Output = ()>,
+    ) -> Result<(), Error> {
+        crate::http::serve(self.hub.clone(), &self.config, listener, shutdown).await
+    }
+}
+
+/// Returns the node that was meant.
+pub(crate) async fn fence(hub: &Hub, node: &str, reason: &str) -> Result<Arc<Node>, Error> {
+    let node = lookup::node(&hub.store.snapshot(), node, lookup::CAREFUL_PREFIX)?;
+    hub.store
+        .submit(Command::Fence { node: node.id, reason: reason.into() })
+        .await
+        .map_err(Error::unsubmitted)?;
+    tracing::warn!(node = &*node.profile.name, reason, "a node was declared powered off");
+    Ok(node)
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.actors = None;
+        self.hub.store.close();
+        if self.writer.take().is_some_and(|writer| writer.join().is_err()) {
+            tracing::error!("the store's writer had panicked");
+        }
+    }
+}
+
+impl std::fmt::Debug for Engine {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Engine").field("index", &self.hub.store.snapshot().index()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,40 @@
+//! A data directory that belongs to one process.
+
+use std::{
+    fs::{DirBuilder, File, TryLockError},
+    io,
+    path::Path,
+};
+
+use crate::{Error, ErrorKind};
+
+/// Creates a directory, and any missing parents, that only this user can enter.
+pub fn create_private_dir(path: &Path) -> io::Result<()> {
+    let mut builder = DirBuilder::new();
+    #[cfg(unix)]
+    std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
+    builder.recursive(true).create(path)
+}
+
+/// Creates the directory if need be, and holds it for as long as the returned file is open.
+pub fn claim_dir(dir: &Path) -> Result<File, Error> {
+    let unusable = |error: io::Error| {
+        let dir = dir.display();
+        Error::unavailable(format!(
+            "cannot write to the data directory {dir}: {error}; fix that, or name another directory"
+        ))
+    };
+    create_private_dir(dir).map_err(unusable)?;
+    let lock = File::options().create(true).append(true).open(dir.join("lock")).map_err(unusable)?;
+    match lock.try_lock() {
+        Ok(()) => Ok(lock),
+        Err(TryLockError::Error(error)) => Err(unusable(error)),
+        Err(TryLockError::WouldBlock) => Err(Error::new(
+            ErrorKind::Conflict,
+            format!(
+                "{} is locked by another process; stop that one, or give this one its own data directory",
+                dir.display()
+            ),
+        )),
+    }
+}

@@ -1,0 +1,123 @@
+//! Between records and the node protocol's bodies.
+
+use std::sync::Arc;
+
+use unmoor_state::{
+    Alloc, AllocUpdate, ClientStatus, Group, JobSpec, State, Task, TaskEvent, TaskPhase, TaskState,
+    Timestamp, limits,
+};
+
+use crate::{
+    Error,
+    protocol::*,
+    text::{clipped, printable},
+};
+
+pub(super) fn assignment(state: &State, alloc: &Alloc) -> Assignment {
+    let job = state.job_at(&alloc.job, alloc.revision).filter(|_| alloc.stop.is_none());
+    Assignment {
+        id: alloc.id,
+        job_id: alloc.job.id.to_string(),
+        desired_status: if alloc.stop.is_none() { "run" } else { "stop" }.into(),
+        volumes: Vec::new(),
+        no_shutdown_delay: alloc.skip_shutdown_delay,
+        spec: job.and_then(|job| Some(alloc_spec(state, alloc, &job.spec, job.spec.group(&alloc.group)?))),
+    }
+}
+
+fn alloc_spec(state: &State, alloc: &Alloc, job: &JobSpec, group: &Group) -> AllocSpec {
+    let pace = if alloc.rollout && group.update.max_parallel > 0 { group.update } else { group.migrate };
+    let health = HealthRule {
+        min_healthy_time: Nanos::of(pace.min_healthy_time),
+        healthy_deadline: Nanos::of(pace.healthy_deadline),
+    };
+    AllocSpec {
+        name: alloc.name(),
+        namespace: alloc.job.namespace.to_string(),
+        job_name: job.name.to_string(),
+        task_group: group.name.to_string(),
+        index: alloc.slot,
+        after: alloc
+            .previous
+            .filter(|id| state.alloc(*id).is_some_and(|old| old.node == alloc.node && !old.end_confirmed)),
+        runs_to_completion: job.kind.runs_to_completion(),
+        health: (!job.kind.runs_to_completion()).then_some(health),
+        shutdown_delay: Nanos::of(group.shutdown_delay),
+        stop_on_client_after: group.disconnect.stop_on_client_after.map(Nanos::of),
+        tasks: group.tasks.iter().map(|task| task_spec(job, group, task)).collect(),
+    }
+}
+
+fn task_spec(job: &JobSpec, group: &Group, task: &Task) -> TaskSpec {
+    let (restart, logs) = (task.restart, task.logs);
+    TaskSpec {
+        name: task.name.to_string(),
+        command: task.command.clone(),
+        args: task.args.clone(),
+        work_dir: task.work_dir.clone(),
+        env: task.env.clone(),
+        meta: [&job.meta, &group.meta, &task.meta].into_iter().flat_map(Clone::clone).collect(),
+        cpu: task.resources.cpu,
+        memory_mb: task.resources.memory_mb,
+        leader: task.leader,
+        restart: RestartRule {
+            attempts: restart.attempts,
+            interval: Nanos::of(restart.interval),
+            delay: Nanos::of(restart.delay),
+            fail_when_spent: restart.fail_when_spent,
+        },
+        kill_signal: task.kill_signal.clone(),
+        kill_timeout: Nanos::of(task.kill_timeout),
+        shutdown_delay: Nanos::of(task.shutdown_delay),
+        logs: (!logs.disabled).then_some(LogRule {
+            max_files: logs.max_files,
+            max_file_bytes: u64::from(logs.max_file_size_mb) << 20,
+        }),
+    }
+}
+
+pub(super) fn alloc_update(report: AllocReport) -> Result<AllocUpdate, Error> {
+    if report.task_states.as_ref().is_some_and(|tasks| tasks.len() > limits::TASKS) {
+        return Err(Error::invalid(format!(
+            "TaskStates of {} is over the limit of {} tasks",
+            report.id,
+            limits::TASKS
+        )));
+    }
+    let status = match report.client_status {
+        ReportedStatus::Pending => ClientStatus::Pending,
+        ReportedStatus::Running => ClientStatus::Running,
+        ReportedStatus::Complete => ClientStatus::Complete,
+        ReportedStatus::Failed => ClientStatus::Failed,
+        ReportedStatus::Lost => ClientStatus::Lost,
+    };
+    let named = |(name, task): (String, TaskReport)| (shown(&name, limits::NAME_BYTES), task_state(&task));
+    let tasks = report.task_states.map(|tasks| Arc::new(tasks.into_iter().map(named).collect()));
+    Ok(AllocUpdate { id: report.id, status, healthy: report.healthy, tasks })
+}
+
+/// A node's words end up in an operator's terminal. Too many of them is no reason to lose the report.
+fn shown(text: &str, bytes: usize) -> String {
+    printable(clipped(text, bytes))
+}
+
+fn task_state(task: &TaskReport) -> TaskState {
+    let latest = &task.events[task.events.len().saturating_sub(limits::EVENTS)..];
+    let event = |event: &EventReport| TaskEvent {
+        at: Timestamp(event.time),
+        kind: shown(&event.r#type, limits::NAME_BYTES),
+        message: shown(&event.display_message, limits::TEXT_BYTES),
+    };
+    TaskState {
+        phase: match task.state {
+            TaskStatus::Pending => TaskPhase::Pending,
+            TaskStatus::Running => TaskPhase::Running,
+            TaskStatus::Dead => TaskPhase::Dead,
+        },
+        failed: task.failed,
+        restarts: task.restarts,
+        started_at: task.start_time.map(Timestamp),
+        finished_at: task.finish_time.map(Timestamp),
+        events: latest.iter().map(event).collect(),
+    }
+}

@@ -1,0 +1,122 @@
+//! An allocation as Nomad shows it.
+
+use serde_json::{Map, Value, json};
+use unmoor_state::{
+    Alloc, Attempt, ClientStatus, JobKind, Resources, State, StopReason, TaskPhase, TaskState, nanos,
+};
+
+use super::{KINDS, merged, spelled, time};
+
+pub fn client_status(status: ClientStatus) -> &'static str {
+    match status {
+        ClientStatus::Pending => "pending",
+        ClientStatus::Running => "running",
+        ClientStatus::Unknown => "unknown",
+        ClientStatus::Complete => "complete",
+        ClientStatus::Failed => "failed",
+        ClientStatus::Lost => "lost",
+    }
+}
+
+pub fn stop_description(reason: StopReason) -> &'static str {
+    match reason {
+        StopReason::Drained => "alloc is being migrated",
+        StopReason::Operator => "alloc was stopped by an operator",
+        StopReason::Lost => "alloc is lost since its node is down",
+        StopReason::Updated => "alloc is being replaced by a new job version",
+        StopReason::Rescheduled => "alloc failed and was rescheduled",
+        StopReason::NotNeeded => "alloc is no longer needed by its job",
+        StopReason::JobStopped => "alloc's job was stopped",
+        StopReason::Reconnected => "alloc gave way to another copy after a reconnect",
+    }
+}
+
+/// Nomad leaves out an ID that is not set by making it empty.
+pub(super) fn id_or_empty(id: Option<impl ToString>) -> String {
+    id.as_ref().map(ToString::to_string).unwrap_or_default()
+}
+
+pub fn alloc_stub(state: &State, alloc: &Alloc) -> Value {
+    let is_drained = alloc.stop == Some(StopReason::Drained);
+    let tasks = alloc.tasks.as_ref().map(|tasks| {
+        tasks.iter().map(|(name, task)| (name.clone(), task_state(task))).collect::<Map<_, _>>()
+    });
+    json!({
+        "ID": alloc.id,
+        "Name": alloc.name(),
+        "Namespace": alloc.job.namespace,
+        "JobID": alloc.job.id,
+        "JobType": spelled(&KINDS, alloc.kind),
+        "JobVersion": state.job_at(&alloc.job, alloc.revision).map_or(0, |job| job.version),
+        "TaskGroup": alloc.group,
+        "NodeID": alloc.node,
+        "NodeName": alloc.node_name,
+        "EvalID": alloc.eval,
+        "DesiredStatus": if alloc.stop.is_none() { "run" } else { "stop" },
+        "DesiredDescription": alloc.stop.map_or("", stop_description),
+        "DesiredTransition": {
+            "Migrate": is_drained.then_some(true),
+            "MigrateDisablePlacement": (is_drained && alloc.kind == JobKind::Batch).then_some(true),
+            "NoShutdownDelay": alloc.skip_shutdown_delay.then_some(true),
+            "ForceReschedule": alloc.force_reschedule.then_some(true),
+        },
+        "ClientStatus": client_status(alloc.status),
+        "ClientDescription": "",
+        "DeploymentStatus": alloc.healthy.map(|healthy| json!({ "Healthy": healthy, "Canary": false })),
+        "TaskStates": tasks,
+        "PreviousAllocation": id_or_empty(alloc.previous),
+        "NextAllocation": id_or_empty(alloc.next),
+        "FollowupEvalID": id_or_empty(alloc.followup),
+        "RescheduleTracker": (!alloc.attempts.is_empty()).then(|| json!({ "Events": alloc.attempts.iter().map(attempt).collect::<Value>() })),
+        "CreateTime": alloc.created_at,
+        "ModifyTime": alloc.modified_at,
+        "CreateIndex": alloc.create_index,
+        "ModifyIndex": alloc.modify_index,
+    })
+}
+
+pub fn alloc(state: &State, alloc: &Alloc) -> Value {
+    let flat =
+        |resources: Resources| json!({ "CPU": resources.cpu, "MemoryMB": resources.memory_mb, "DiskMB": 0 });
+    let nested = |resources: Resources| json!({ "Cpu": { "CpuShares": resources.cpu }, "Memory": { "MemoryMB": resources.memory_mb } });
+    let group = state.group_of(alloc);
+    let by_task = |show: &dyn Fn(Resources) -> Value| {
+        group
+            .iter()
+            .flat_map(|group| &group.tasks)
+            .map(|task| (task.name.to_string(), show(task.resources)))
+            .collect::<Map<_, _>>()
+    };
+    let more = json!({
+        "Job": state.job_at(&alloc.job, alloc.revision).map(|job| super::job(state, job)),
+        "Resources": flat(group.map_or(alloc.resources, |group| group.resources())),
+        "TaskResources": by_task(&flat),
+        "AllocatedResources": { "Tasks": by_task(&nested), "Shared": { "DiskMB": 0 } },
+        "Metrics": { "NodesEvaluated": 1, "ScoreMetaData": [{ "NodeID": alloc.node, "NormScore": f64::from(alloc.score) / 1000.0 }] },
+        "AllocModifyIndex": alloc.modify_index,
+    });
+    merged(alloc_stub(state, alloc), more)
+}
+
+fn attempt(attempt: &Attempt) -> Value {
+    json!({ "RescheduleTime": attempt.at, "Delay": nanos(attempt.delay), "PrevAllocID": attempt.alloc, "PrevNodeID": attempt.node })
+}
+
+fn task_state(task: &TaskState) -> Value {
+    let events = task
+        .events
+        .iter()
+        .map(|event| json!({ "Type": event.kind, "Time": event.at, "DisplayMessage": event.message }));
+    json!({
+        "State": match task.phase {
+            TaskPhase::Pending => "pending",
+            TaskPhase::Running => "running",
+            TaskPhase::Dead => "dead",
+        },
+        "Failed": task.failed,
+        "Restarts": task.restarts,
+        "StartedAt": task.started_at.map(time),
+        "FinishedAt": task.finished_at.map(time),
+        "Events": events.collect::<Value>(),
+    })
+}

@@ -1,0 +1,72 @@
+//! An evaluation as Nomad shows it.
+
+use serde_json::{Map, Value, json};
+use unmoor_state::{Eval, EvalStatus, Shortfall, Trigger};
+
+use super::{KINDS, alloc::id_or_empty, spelled, time};
+
+pub fn eval_status(status: EvalStatus) -> &'static str {
+    match status {
+        EvalStatus::Pending => "pending",
+        EvalStatus::Blocked => "blocked",
+        EvalStatus::Complete => "complete",
+        EvalStatus::Canceled => "canceled",
+    }
+}
+
+fn trigger(trigger: Trigger) -> &'static str {
+    match trigger {
+        Trigger::JobRegister => "job-register",
+        Trigger::JobDeregister => "job-deregister",
+        Trigger::NodeUpdate => "node-update",
+        Trigger::NodeDrain => "node-drain",
+        Trigger::AllocStop => "alloc-stop",
+        Trigger::AllocFailure => "alloc-failure",
+        Trigger::Rollout => "deployment-watcher",
+        Trigger::QueuedAllocs => "queued-allocs",
+        Trigger::DisconnectTimeout => "max-disconnect-timeout",
+        Trigger::Reconnect => "reconnect",
+    }
+}
+
+fn failure(shortfall: &Shortfall) -> Value {
+    let nodes: u32 = shortfall.available.values().sum();
+    json!({
+        "NodesEvaluated": nodes,
+        "NodesInPool": nodes,
+        "NodesAvailable": shortfall.available,
+        "NodesFiltered": shortfall.filtered.values().sum::<u32>(),
+        "ConstraintFiltered": shortfall.filtered,
+        "NodesExhausted": shortfall.exhausted.values().sum::<u32>(),
+        "DimensionExhausted": shortfall.exhausted,
+        "CoalescedFailures": shortfall.copies.saturating_sub(1),
+    })
+}
+
+pub fn eval(eval: &Eval) -> Value {
+    let by_group = |show: fn(&Shortfall) -> Value| {
+        let groups = eval.unplaced.iter().map(|(group, shortfall)| (group.to_string(), show(shortfall)));
+        (!eval.unplaced.is_empty()).then(|| groups.collect::<Map<_, _>>())
+    };
+    json!({
+        "ID": eval.id,
+        "Namespace": eval.job.namespace,
+        "JobID": eval.job.id,
+        "JobModifyIndex": eval.revision,
+        "Type": spelled(&KINDS, eval.kind),
+        "Priority": eval.priority,
+        "TriggeredBy": trigger(eval.trigger),
+        "NodeID": id_or_empty(eval.node),
+        "Status": eval_status(eval.status),
+        "StatusDescription": if eval.status == EvalStatus::Blocked { "waiting for room" } else { "" },
+        "WaitUntil": eval.wait_until.map(time),
+        "PreviousEval": id_or_empty(eval.previous),
+        "BlockedEval": id_or_empty(eval.blocked),
+        "FailedTGAllocs": by_group(failure),
+        "QueuedAllocations": by_group(|shortfall| shortfall.copies.into()),
+        "CreateTime": eval.created_at,
+        "ModifyTime": eval.modified_at,
+        "CreateIndex": eval.create_index,
+        "ModifyIndex": eval.modify_index,
+    })
+}

@@ -1,0 +1,111 @@
+//! A job's policy blocks. Each field that a block sets overrides what it inherits.
+
+use std::time::Duration;
+
+use unmoor_state::{Disconnect, Group, JobKind, Pace, Reschedule, Restart};
+
+use super::{Fields, GROWTHS, RECONCILES, RESTART_MODES};
+
+/// What Nomad fills in, and so what a job read back from it carries without having asked.
+const DEFAULT_STAGGER: Duration = Duration::from_secs(30);
+const DEFAULT_PROGRESS_DEADLINE: Duration = Duration::from_secs(600);
+
+/// The blocks that a job and a group can both have. They name the last one differently.
+pub(super) fn blocks(
+    fields: &mut Fields,
+    reschedule_key: &'static str,
+    kind: JobKind,
+    group: &mut Group,
+    warnings: &mut Vec<String>,
+) {
+    let mut block = |key, applies: bool, only: &str| match fields.object(key) {
+        Some(block) if !applies && block.has_more() => {
+            block.refuse(&format!("is for {only} jobs only; remove it"));
+            None
+        }
+        block => block.filter(|_| applies),
+    };
+    if let Some(mut migrate) = block("Migrate", kind == JobKind::Service, "service") {
+        group.migrate = pace(&mut migrate, group.migrate);
+    }
+    if let Some(mut update) = block("Update", !kind.runs_to_completion(), "service and system") {
+        group.update = pace(&mut update, group.update);
+        if update.positive_duration("Stagger").is_some_and(|stagger| stagger != DEFAULT_STAGGER) {
+            warnings.push(
+                "update.stagger has no effect; unmoor paces a rollout by health, so set min_healthy_time."
+                    .into(),
+            );
+        }
+        if update
+            .positive_duration("ProgressDeadline")
+            .is_some_and(|deadline| deadline != DEFAULT_PROGRESS_DEADLINE)
+        {
+            update.problem("ProgressDeadline", "is not supported by unmoor; remove it");
+        }
+    }
+    if let Some(mut policy) = block(reschedule_key, !kind.is_per_node(), "service and batch") {
+        let inherited = group.reschedule;
+        group.reschedule = Reschedule {
+            unlimited: policy.flag("Unlimited").unwrap_or(inherited.unlimited),
+            attempts: policy.count("Attempts").unwrap_or(inherited.attempts),
+            interval: policy.duration("Interval").unwrap_or(inherited.interval),
+            delay: policy.positive_duration("Delay").unwrap_or(inherited.delay),
+            growth: policy.choice("DelayFunction", &GROWTHS).unwrap_or(inherited.growth),
+            max_delay: policy.duration("MaxDelay").unwrap_or(inherited.max_delay),
+        };
+    }
+}
+
+fn pace(fields: &mut Fields, inherited: Pace) -> Pace {
+    // With no services there are no checks, so both mean the tasks' states.
+    fields.choice("HealthCheck", &[("checks", ()), ("task_states", ())]);
+    Pace {
+        max_parallel: fields.count("MaxParallel").unwrap_or(inherited.max_parallel),
+        min_healthy_time: fields.duration("MinHealthyTime").unwrap_or(inherited.min_healthy_time),
+        healthy_deadline: fields.positive_duration("HealthyDeadline").unwrap_or(inherited.healthy_deadline),
+    }
+}
+
+pub(super) fn restart(fields: &mut Fields, inherited: Restart) -> Restart {
+    let Some(mut policy) = fields.object("RestartPolicy") else { return inherited };
+    Restart {
+        attempts: policy.count("Attempts").unwrap_or(inherited.attempts),
+        interval: policy.positive_duration("Interval").unwrap_or(inherited.interval),
+        delay: policy.duration("Delay").unwrap_or(inherited.delay),
+        fail_when_spent: policy.choice("Mode", &RESTART_MODES).unwrap_or(inherited.fail_when_spent),
+    }
+}
+
+/// The `disconnect` block, and the group's three older fields that mean the same.
+pub(super) fn disconnect(group: &mut Fields) -> Disconnect {
+    fn either<T: PartialEq>(group: &Fields, old_key: &str, old: Option<T>, new: Option<T>) -> Option<T> {
+        if old.is_some() && new.is_some() && old != new {
+            group.problem(old_key, "contradicts the disconnect block; remove it");
+        }
+        new.or(old)
+    }
+    let (defaults, mut block) = (Disconnect::default(), group.object("Disconnect"));
+    let mut span = |old_key, new_key| {
+        let (old, new) = (
+            group.positive_duration(old_key),
+            block.as_mut().and_then(|block| block.positive_duration(new_key)),
+        );
+        either(group, old_key, old, new)
+    };
+    let lost_after = span("MaxClientDisconnect", "LostAfter");
+    let stop_on_client_after = span("StopAfterClientDisconnect", "StopOnClientAfter");
+    let old_replace = group.flag("PreventRescheduleOnLost").filter(|prevent| *prevent).map(|_| false);
+    let replace = either(
+        group,
+        "PreventRescheduleOnLost",
+        old_replace,
+        block.as_mut().and_then(|block| block.flag("Replace")),
+    );
+    let reconcile = block.as_mut().and_then(|block| block.choice("Reconcile", &RECONCILES));
+    Disconnect {
+        lost_after,
+        stop_on_client_after,
+        replace: replace.unwrap_or(defaults.replace),
+        reconcile: reconcile.unwrap_or(defaults.reconcile),
+    }
+}

@@ -1,0 +1,58 @@
+//! Replies: JSON with Nomad's headers, or a status with a line of text.
+
+use axum::{
+    http::{HeaderValue, StatusCode, header},
+    response::{IntoResponse, Response},
+};
+use serde::Serialize;
+use unmoor_state::Index;
+
+use crate::{Error, ErrorKind, protocol::INDEX_HEADER, text::printable};
+
+pub(super) type Answer = Result<Reply, Error>;
+
+pub(super) struct Reply {
+    pub status: StatusCode,
+    pub next_token: Option<String>,
+    pub body: Vec<u8>,
+    pub index: Index,
+}
+
+pub(super) fn json(body: impl Serialize, index: Index) -> Answer {
+    let body =
+        serde_json::to_vec(&body).map_err(|error| Error::new(ErrorKind::Internal, error.to_string()))?;
+    Ok(Reply { status: StatusCode::OK, next_token: None, body, index })
+}
+
+impl IntoResponse for Reply {
+    fn into_response(self) -> Response {
+        let fixed = [
+            ("content-type", "application/json"),
+            ("x-nomad-lastcontact", "0"),
+            ("x-nomad-knownleader", "true"),
+        ];
+        let mut response = (self.status, fixed, self.body).into_response();
+        response.headers_mut().insert(INDEX_HEADER, self.index.into());
+        if let Some(token) = self.next_token.and_then(|token| HeaderValue::from_bytes(token.as_bytes()).ok())
+        {
+            response.headers_mut().insert("x-nomad-nexttoken", token);
+        }
+        response
+    }
+}
+
+impl IntoResponse for Error {
+    fn into_response(self) -> Response {
+        let status = match self.kind() {
+            ErrorKind::Invalid => StatusCode::BAD_REQUEST,
+            ErrorKind::Denied => StatusCode::FORBIDDEN,
+            ErrorKind::NotFound => StatusCode::NOT_FOUND,
+            ErrorKind::Conflict => StatusCode::CONFLICT,
+            ErrorKind::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            ErrorKind::Busy => StatusCode::TOO_MANY_REQUESTS,
+            ErrorKind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+            ErrorKind::Internal => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        (status, [(header::X_CONTENT_TYPE_OPTIONS, "nosniff")], printable(&self.to_string())).into_response()
+    }
+}

@@ -1,0 +1,55 @@
+//! `/v1/evaluations` and `/v1/evaluation/{id}`.
+
+use std::sync::Arc;
+
+use axum::extract::Path;
+use serde_json::Value;
+use unmoor_state::{Eval, EvalId, State, Topic, ids_starting_with};
+
+use crate::{
+    Error,
+    http::{
+        call::Call,
+        nomad,
+        reply::{Answer, json},
+    },
+    lookup,
+};
+
+fn find<'s>(state: &'s State, typed: &str) -> Result<&'s Arc<Eval>, Error> {
+    lookup::only(
+        "eval",
+        typed,
+        ids_starting_with::<EvalId>(typed).into_iter().flat_map(|ids| state.evals(ids)),
+        |eval| eval.id.to_string(),
+    )
+}
+
+pub async fn list(call: Call) -> Answer {
+    let (state, index) = call.read(Topic::Evals).await?;
+    let matches = |eval: &&Arc<Eval>| {
+        call.lists(&eval.job.namespace)
+            && call.text("job").is_none_or(|job| *job == *eval.job.id)
+            && call.text("status").is_none_or(|status| status == nomad::eval_status(eval.status))
+    };
+    let evals = call.id_range::<EvalId>()?.into_iter().flat_map(|ids| state.evals(ids)).filter(matches);
+    call.page(index, evals, |eval| eval.id.to_string(), |eval| nomad::eval(eval))
+}
+
+pub async fn show(Path(id): Path<String>, call: Call) -> Answer {
+    let (state, index) = call.read(Topic::Eval(find(&call.state(), &id)?.id)).await?;
+    let eval = find(&state, &id)?;
+    let mut body = nomad::eval(eval);
+    if call.flag("related")? {
+        let related = eval.previous.into_iter().chain(eval.blocked).filter_map(|id| state.eval(id));
+        body["RelatedEvals"] = related.map(|eval| nomad::eval(eval)).collect();
+    }
+    json(body, index)
+}
+
+pub async fn allocations(Path(id): Path<String>, call: Call) -> Answer {
+    let eval = find(&call.state(), &id)?.clone();
+    let (state, index) = call.read(Topic::Job(eval.job.clone())).await?;
+    let allocs = state.allocs_of(&eval.job).filter(|alloc| alloc.eval == eval.id);
+    json(allocs.map(|alloc| nomad::alloc_stub(&state, alloc)).collect::<Vec<Value>>(), index)
+}

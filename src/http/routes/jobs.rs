@@ -1,0 +1,179 @@
+//! `/v1/jobs` and `/v1/job/{id}`.
+
+use std::sync::Arc;
+
+use axum::extract::Path;
+use serde_json::{Value, json};
+use unmoor_actors::SubmitError;
+use unmoor_state::{Command, Index, Job, JobKey, Outcome, Refusal, State, Topic};
+
+use crate::{
+    Error, ErrorKind,
+    http::{
+        call::Call,
+        nomad::{self, Fields, JobRequest},
+        reply::{Answer, json},
+    },
+};
+
+fn find<'s>(state: &'s State, key: &JobKey) -> Result<&'s Arc<Job>, Error> {
+    state.job(key).ok_or_else(|| Error::refused(Refusal::NoSuchJob(key.clone())))
+}
+
+/// The versions since the job was last purged, newest first.
+fn history<'s>(state: &'s State, job: &'s Job) -> impl Iterator<Item = &'s Arc<Job>> {
+    state.job_history(&job.key).take_while(|older| older.create_index == job.create_index)
+}
+
+async fn read(call: &Call, id: &str) -> Result<(Arc<State>, Index, JobKey), Error> {
+    let key = call.job_key(id);
+    call.read(Topic::Job(key.clone())).await.map(|(state, index)| (state, index, key))
+}
+
+fn written(call: &Call, key: &JobKey, outcome: &Outcome, warnings: &[String]) -> Answer {
+    let revision = call.state().job(key).map_or(outcome.index, |job| job.revision);
+    let body = json!({
+        "EvalID": outcome.evals.first(),
+        "EvalCreateIndex": outcome.index,
+        "JobModifyIndex": revision,
+        "Index": outcome.index,
+        "Warnings": warnings.join("\n"),
+    });
+    json(body, outcome.index)
+}
+
+pub async fn list(call: Call) -> Answer {
+    let (state, index) = call.read(Topic::Jobs).await?;
+    let first = JobKey::new(if call.namespace() == "*" { "" } else { call.namespace() }, call.prefix());
+    let resume = call.text("next_token").map(|token| token.split_once('.').unwrap_or((token, "")));
+    let from = resume.map(|(namespace, id)| JobKey::new(namespace, id)).into_iter().fold(first, JobKey::max);
+    let matches = |job: &&Arc<Job>| call.lists(&job.key.namespace) && job.key.id.starts_with(call.prefix());
+    let jobs = state.jobs(from..).take_while(|job| call.namespace() == "*" || matches(job)).filter(matches);
+    call.page(
+        index,
+        jobs,
+        |job| format!("{}.{}", job.key.namespace, job.key.id),
+        |job| nomad::job_stub(&state, job),
+    )
+}
+
+pub async fn register(call: Call) -> Answer {
+    submit(&call, None).await
+}
+
+pub async fn update(Path(id): Path<String>, call: Call) -> Answer {
+    submit(&call, Some(&id)).await
+}
+
+async fn submit(call: &Call, path_id: Option<&str>) -> Answer {
+    let JobRequest { submission, warnings } =
+        nomad::read_job(call.body()?, call.text("namespace"), &call.state())
+            .map_err(|problems| Error::invalid(problems.join("; ")))?;
+    let key = submission.job.clone();
+    if path_id.is_some_and(|id| *id != *key.id) {
+        return Err(Error::invalid(format!("the job's ID is {:?}, but the path names another", key.id)));
+    }
+    let outcome =
+        call.hub().store.try_submit(Command::RegisterJob(submission)).await.map_err(|error| match error {
+            // The CLI knows a `-check-index` conflict by these words.
+            SubmitError::Refused(Refusal::WrongRevision { expected, .. }) => {
+                Error::new(ErrorKind::Conflict, format!("Enforcing job modify index {expected}: {error}"))
+            }
+            other => Error::unsubmitted(other),
+        })?;
+    written(call, &key, &outcome, &warnings)
+}
+
+/// Mistakes go into a 200: after any other status the CLI validates by Nomad's rules instead.
+pub async fn validate(call: Call) -> Answer {
+    let state = call.state();
+    let (problems, warnings) = match nomad::read_job(call.body()?, call.text("namespace"), &state) {
+        Ok(request) => (Vec::new(), request.warnings),
+        Err(problems) => (problems, Vec::new()),
+    };
+    let body = json!({
+        "DriverConfigValidated": true,
+        "Error": crate::text::printable(&problems.join("\n")),
+        "ValidationErrors": problems,
+        "Warnings": warnings.join("\n"),
+    });
+    json(body, state.index())
+}
+
+pub async fn show(Path(id): Path<String>, call: Call) -> Answer {
+    let (state, index, key) = read(&call, &id).await?;
+    json(nomad::job(&state, find(&state, &key)?), index)
+}
+
+pub async fn stop(Path(id): Path<String>, call: Call) -> Answer {
+    let (key, purge, skip_shutdown_delay) =
+        (call.job_key(&id), call.flag("purge")?, call.flag("no_shutdown_delay")?);
+    let outcome = call.write(Command::StopJob { job: key.clone(), purge, skip_shutdown_delay }).await?;
+    written(&call, &key, &outcome, &[])
+}
+
+pub async fn evaluate(Path(id): Path<String>, call: Call) -> Answer {
+    let force_reschedule = Fields::read(call.body()?, |body| {
+        body.ignore(&["JobID", "Region", "Namespace", "SecretID"]);
+        body.object("EvalOptions").and_then(|mut options| options.flag("ForceReschedule")).unwrap_or(false)
+    })?;
+    let key = call.job_key(&id);
+    let outcome = call.write(Command::EvaluateJob { job: key.clone(), force_reschedule }).await?;
+    written(&call, &key, &outcome, &[])
+}
+
+/// Like its evaluations, a job's allocations can still be listed after it is purged.
+pub async fn allocations(Path(id): Path<String>, call: Call) -> Answer {
+    let (state, index, key) = read(&call, &id).await?;
+    state.job_history(&key).next().map_or_else(|| find(&state, &key), Ok)?;
+    let since = if call.flag("all")? { 0 } else { state.job(&key).map_or(0, |job| job.create_index) };
+    let mut allocs: Vec<_> = state.allocs_of(&key).filter(|alloc| alloc.revision >= since).collect();
+    allocs.sort_by_key(|alloc| std::cmp::Reverse(alloc.create_index));
+    json(allocs.into_iter().map(|alloc| nomad::alloc_stub(&state, alloc)).collect::<Vec<Value>>(), index)
+}
+
+pub async fn evaluations(Path(id): Path<String>, call: Call) -> Answer {
+    let (state, index, key) = read(&call, &id).await?;
+    state.job_history(&key).next().map_or_else(|| find(&state, &key), Ok)?;
+    json(state.evals_of(&key).map(|eval| nomad::eval(eval)).collect::<Vec<Value>>(), index)
+}
+
+pub async fn summary(Path(id): Path<String>, call: Call) -> Answer {
+    let (state, index, key) = read(&call, &id).await?;
+    json(nomad::job_summary(&state, find(&state, &key)?), index)
+}
+
+pub async fn versions(Path(id): Path<String>, call: Call) -> Answer {
+    let (state, index, key) = read(&call, &id).await?;
+    if call.flag("diffs")? {
+        return Err(Error::invalid("`diffs` is not supported; compare the versions' JSON instead"));
+    }
+    let versions: Vec<Value> =
+        history(&state, find(&state, &key)?).map(|job| nomad::job(&state, job)).collect();
+    json(json!({ "Versions": versions, "Diffs": null }), index)
+}
+
+pub async fn submission(Path(id): Path<String>, call: Call) -> Answer {
+    let (state, index, key) = read(&call, &id).await?;
+    let current = find(&state, &key)?;
+    let version = call.parsed("version", "a whole number")?.unwrap_or(current.version);
+    let source =
+        history(&state, current).find(|job| job.version == version).and_then(|job| job.source.as_ref());
+    let source = source.ok_or_else(|| {
+        Error::not_found(format!("job source not found: version {version} of {key} has none"))
+    })?;
+    let body = json!({
+        "Source": source.text,
+        "Format": source.format,
+        "Variables": source.variables,
+        "VariableFlags": source.variable_flags,
+    });
+    json(body, index)
+}
+
+/// A rollout has no record of its own, so a job never has a deployment.
+pub async fn deployment(Path(id): Path<String>, call: Call) -> Answer {
+    let (state, index, key) = read(&call, &id).await?;
+    find(&state, &key)?;
+    json(Value::Null, index)
+}

@@ -1,0 +1,100 @@
+//! The server's own condition, the brake, and fencing.
+
+use std::collections::BTreeMap;
+
+use axum::{extract::Path, http::StatusCode};
+use serde_json::{Value, json};
+use unmoor_actors::ActorStatus;
+use unmoor_state::{Node, Topic};
+
+use crate::{
+    Error, engine,
+    http::{
+        call::Call,
+        nomad::{Fields, time},
+        reply::{Answer, Reply, json},
+    },
+};
+
+pub async fn leader(call: Call) -> Answer {
+    json(call.api.address.to_string(), call.state().index())
+}
+
+fn actor(status: &ActorStatus) -> Value {
+    let set_aside = status.set_aside.iter().map(|(subject, entry)| {
+        json!({ "Key": subject.to_string(), "Error": entry.error, "RetryAt": entry.retry_at.map(time) })
+    });
+    json!({
+        "Running": status.is_running,
+        "Restarts": status.restarts,
+        "LastFailure": status.last_failure,
+        "Passes": status.passes,
+        "SetAside": set_aside.collect::<Vec<Value>>(),
+    })
+}
+
+/// 503 while the engine as a whole cannot work. Lesser troubles are named in a 200.
+pub async fn health(call: Call) -> Answer {
+    let (health, state) = (call.hub().health(), call.state());
+    let mut troubles = health.outages();
+    let is_ok = troubles.is_empty();
+    let braked = state.braked_nodes().count();
+    let counts = [
+        (health.actors.values().map(|status| status.set_aside.len()).sum(), "keys set aside"),
+        (health.abandoned_threads as usize, "threads stuck in a loop"),
+        (braked, "nodes held by the brake"),
+    ];
+    troubles.extend(
+        counts.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!("{what}: {count}")),
+    );
+    let actors: BTreeMap<String, Value> =
+        health.actors.iter().map(|(role, status)| (role.to_string(), actor(status))).collect();
+    let body = json!({
+        "server": { "ok": is_ok, "message": if troubles.is_empty() { "ok".into() } else { troubles.join("; ") } },
+        "Actors": actors,
+        "StoreFault": health.store_fault,
+        "AbandonedThreads": health.abandoned_threads,
+        "BrakedNodes": braked,
+    });
+    Ok(Reply {
+        status: if is_ok { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE },
+        ..json(body, state.index())?
+    })
+}
+
+pub async fn brake(call: Call) -> Answer {
+    let (state, index) = call.read(Topic::Nodes).await?;
+    let mut held: BTreeMap<&str, Vec<&Node>> = BTreeMap::new();
+    state.braked_nodes().for_each(|node| held.entry(&node.profile.datacenter).or_default().push(node));
+    let settings = &call.hub().settings.brake;
+    let datacenters = held.iter().map(|(name, nodes)| {
+        let since = nodes.first().and_then(|node| node.braked_at);
+        json!({
+            "Name": name,
+            "Since": since.map(time),
+            "HoldUntil": since.map(|at| time(at + settings.hold)),
+            "Members": state.members_of(name),
+            "Nodes": nodes.iter().map(|node| json!({ "ID": node.id, "Name": node.profile.name })).collect::<Vec<Value>>(),
+        })
+    });
+    json(
+        json!({ "Enabled": settings.enabled, "Holding": !held.is_empty(), "Datacenters": datacenters.collect::<Vec<Value>>() }),
+        index,
+    )
+}
+
+pub async fn release_brake(call: Call) -> Answer {
+    let datacenter = Fields::read(call.body()?, |body| body.text("Datacenter"))?;
+    if let Some(name) = datacenter.as_deref().filter(|name| call.state().members_of(name) == 0) {
+        return Err(Error::not_found(format!("datacenter not found: {name:?} has no node that is not down")));
+    }
+    let released = call.hub().release_brake(datacenter.as_deref()).await.map_err(Error::unsubmitted)?;
+    tracing::warn!(released, ?datacenter, "an operator released the brake");
+    json(json!({ "Released": released }), call.state().index())
+}
+
+pub async fn fence(Path(node): Path<String>, call: Call) -> Answer {
+    let reason = Fields::read(call.body()?, |body| body.text("Reason"))?;
+    let node = engine::fence(call.hub(), &node, reason.as_deref().unwrap_or_default()).await?;
+    json(json!({ "ID": node.id, "Name": node.profile.name }), call.state().index())
+}

@@ -1,0 +1,54 @@
+//! Finding a record by what a person typed.
+
+use std::sync::Arc;
+
+use unmoor_state::{Node, NodeId, State, ids_starting_with};
+
+use crate::{Error, text::clipped};
+
+/// The fewest digits that stand for an ID.
+#[cfg(feature = "server")]
+pub const SHORT_PREFIX: usize = 2;
+/// As many digits as the `nomad` CLI shows. A request that is hard to undo needs that many.
+pub const CAREFUL_PREFIX: usize = 8;
+
+/// The one match, or an error that says whether there were none or several.
+pub fn only<T>(
+    kind: &str,
+    typed: &str,
+    matches: impl Iterator<Item = T>,
+    label: impl Fn(&T) -> String,
+) -> Result<T, Error> {
+    let (typed, mut found) = (clipped(typed, 128), matches.take(6).collect::<Vec<T>>());
+    if found.len() > 1 {
+        let more = if found.len() > 5 { ", and more" } else { "" };
+        let labels = found.iter().take(5).map(label).collect::<Vec<_>>().join(", ");
+        return Err(Error::invalid(format!(
+            "{typed:?} is ambiguous: it matches {labels}{more}; give the {kind}'s full ID"
+        )));
+    }
+    found.pop().ok_or_else(|| Error::not_found(format!("{kind} not found: {typed:?}")))
+}
+
+/// A node by its name, its ID, or at least `shortest` digits from the start of its ID.
+pub fn node(state: &State, typed: &str, shortest: usize) -> Result<Arc<Node>, Error> {
+    let label = |node: &&Arc<Node>| format!("{} ({})", node.id, node.profile.name);
+    if let Some(node) = typed.parse().ok().and_then(|id| state.node(id)) {
+        return Ok(node.clone());
+    }
+    if state.nodes_named(typed).next().is_some() {
+        return only("node", typed, state.nodes_named(typed), label).cloned();
+    }
+    let node = only(
+        "node",
+        typed,
+        ids_starting_with::<NodeId>(typed).into_iter().flat_map(|ids| state.nodes(ids)),
+        label,
+    )?;
+    if typed.chars().filter(|c| *c != '-').count() < shortest {
+        return Err(Error::invalid(format!(
+            "no node is named {typed:?}; give a name, or at least {shortest} digits of an ID"
+        )));
+    }
+    Ok(node.clone())
+}

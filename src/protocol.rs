@@ -1,0 +1,193 @@
+//! The bodies of the node protocol, which the server and the agent share. `docs/node-protocol.md`
+//! describes them. Unknown fields are ignored, so either side may be the newer one.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use serde::{Deserialize, Serialize};
+use unmoor_state::{AllocId, Labels};
+
+pub const TOKEN_HEADER: &str = "x-nomad-token";
+pub const INDEX_HEADER: &str = "x-nomad-index";
+
+/// A duration that travels as a number of nanoseconds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Nanos(i64);
+
+impl Nanos {
+    pub fn of(span: Duration) -> Self {
+        Self(unmoor_state::nanos(span))
+    }
+
+    #[cfg(feature = "cli")]
+    pub fn get(self) -> Duration {
+        Duration::from_nanos(self.0.try_into().unwrap_or(0))
+    }
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Registration {
+    pub name: String,
+    pub datacenter: String,
+    #[serde(rename = "SecretID")]
+    pub secret: String,
+    pub node_class: String,
+    pub attributes: Labels,
+    pub meta: Labels,
+    #[serde(rename = "CPU")]
+    pub cpu: u64,
+    #[serde(rename = "MemoryMB")]
+    pub memory_mb: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct ContactReply {
+    #[serde(rename = "HeartbeatTTL")]
+    pub heartbeat_ttl: Nanos,
+    /// `initializing` asks the node to report all its allocations.
+    #[serde(default)]
+    pub status: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Assignment {
+    #[serde(rename = "ID")]
+    pub id: AllocId,
+    #[serde(rename = "JobID")]
+    pub job_id: String,
+    /// Anything but `run` means stop.
+    pub desired_status: String,
+    #[serde(default)]
+    pub volumes: Vec<VolumeAssignment>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub no_shutdown_delay: bool,
+    /// Left out once the allocation should stop.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub spec: Option<AllocSpec>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct VolumeAssignment {
+    #[serde(rename = "ID")]
+    pub id: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct AllocSpec {
+    pub name: String,
+    pub namespace: String,
+    pub job_name: String,
+    pub task_group: String,
+    pub index: u32,
+    /// An allocation on this same node that must end before this one starts.
+    pub after: Option<AllocId>,
+    /// A task that exits with 0 is done. Otherwise any exit is a failure.
+    pub runs_to_completion: bool,
+    /// Missing for work whose health is not judged.
+    pub health: Option<HealthRule>,
+    pub shutdown_delay: Nanos,
+    pub stop_on_client_after: Option<Nanos>,
+    pub tasks: Vec<TaskSpec>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct HealthRule {
+    pub min_healthy_time: Nanos,
+    pub healthy_deadline: Nanos,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct TaskSpec {
+    pub name: String,
+    pub command: String,
+    pub args: Vec<String>,
+    pub work_dir: Option<String>,
+    pub env: Labels,
+    /// The job's, the group's and the task's, merged.
+    pub meta: Labels,
+    #[serde(rename = "CPU")]
+    pub cpu: u64,
+    #[serde(rename = "MemoryMB")]
+    pub memory_mb: u64,
+    pub leader: bool,
+    pub restart: RestartRule,
+    pub kill_signal: String,
+    pub kill_timeout: Nanos,
+    pub shutdown_delay: Nanos,
+    /// Missing if output is discarded.
+    pub logs: Option<LogRule>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct RestartRule {
+    pub attempts: u32,
+    pub interval: Nanos,
+    pub delay: Nanos,
+    pub fail_when_spent: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct LogRule {
+    pub max_files: u32,
+    pub max_file_bytes: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct AllocReport {
+    #[serde(rename = "ID")]
+    pub id: AllocId,
+    pub client_status: ReportedStatus,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub healthy: Option<bool>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub task_states: Option<BTreeMap<String, TaskReport>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ReportedStatus {
+    Pending,
+    Running,
+    Complete,
+    Failed,
+    /// The node stopped it for being out of contact.
+    Lost,
+}
+
+/// Times are nanoseconds since the Unix epoch.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct TaskReport {
+    pub state: TaskStatus,
+    pub failed: bool,
+    pub restarts: u32,
+    pub start_time: Option<i64>,
+    pub finish_time: Option<i64>,
+    pub events: Vec<EventReport>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum TaskStatus {
+    #[default]
+    Pending,
+    Running,
+    Dead,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct EventReport {
+    pub r#type: String,
+    pub time: i64,
+    pub display_message: String,
+}

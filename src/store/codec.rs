@@ -1,0 +1,37 @@
+//! Records as bytes: MessagePack with field names, so that a reader skips fields that it doesn't know.
+
+use unmoor_state::{JobKey, Key, Record};
+
+/// Raised when a release stores something that the one before it would misread or lose.
+pub const FORMAT: u64 = 1;
+
+pub fn check_format(found: u64) -> Result<(), String> {
+    if found <= FORMAT {
+        return Ok(());
+    }
+    Err(format!(
+        "it has format {found}, and this version of unmoor reads up to {FORMAT}; run the newer version"
+    ))
+}
+
+/// A letter for the table, then the identity. Names hold no NUL, so one can part them.
+pub fn encode_key(key: &Key) -> Vec<u8> {
+    let job = |job: &JobKey| [job.namespace.as_bytes(), b"\0", job.id.as_bytes()].concat();
+    match key {
+        Key::Namespace(name) => [b"s", name.as_bytes()].concat(),
+        Key::Node(id) => [&b"n"[..], id.0.as_bytes()].concat(),
+        Key::Job(key) => [&b"j"[..], &job(key)].concat(),
+        Key::JobVersion(key, revision) => [&b"v"[..], &job(key), b"\0", &revision.to_be_bytes()].concat(),
+        Key::Alloc(id) => [&b"a"[..], id.0.as_bytes()].concat(),
+        Key::Eval(id) => [&b"e"[..], id.0.as_bytes()].concat(),
+    }
+}
+
+pub fn encode(record: &Record) -> Result<Vec<u8>, rmp_serde::encode::Error> {
+    rmp_serde::to_vec_named(record)
+}
+
+pub fn decode(bytes: &[u8]) -> Result<Record, String> {
+    rmp_serde::from_slice(bytes)
+        .map_err(|error| format!("a record is damaged ({error}); restore the file from a backup"))
+}

@@ -8,8 +8,11 @@ use std::{
 
 use anyhow::Context;
 use clap::Args;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::net::{TcpListener, TcpSocket};
+use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
+use tokio::{
+    net::{TcpListener, TcpSocket},
+    signal::unix::{SignalKind, signal},
+};
 use tracing::Level;
 use tracing_subscriber::{filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
 
@@ -87,7 +90,8 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 pub async fn server(args: ServerArgs) -> anyhow::Result<()> {
-    let config = configure(args.config)?.insecure(args.insecure);
+    let mut config = configure(args.config)?.insecure(args.insecure);
+    config.http.allowed_hosts.extend(args.listen.rsplit_once(':').map(|(host, _)| host.to_owned()));
     let address = args.listen.to_socket_addrs().ok().and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
     let address = address.with_context(|| {
         format!("--listen {:?} is not an address; give one like 127.0.0.1:4646", args.listen)
@@ -97,6 +101,8 @@ pub async fn server(args: ServerArgs) -> anyhow::Result<()> {
     let most = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
 
+    // Caught, a limit on file size is a failed commit like a full disk, and not the end of the process.
+    drop(signal(SignalKind::from_raw(Signal::XFSZ.as_raw()))?);
     let stop = stop_signal()?;
     let listener = listen(address).map_err(|error| {
         anyhow::anyhow!("cannot listen on {address}: {error}; stop what uses it, or pass another --listen")

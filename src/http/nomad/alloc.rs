@@ -79,7 +79,7 @@ pub fn alloc(state: &State, alloc: &Alloc) -> Value {
     let flat =
         |resources: Resources| json!({ "CPU": resources.cpu, "MemoryMB": resources.memory_mb, "DiskMB": 0 });
     let nested = |resources: Resources| json!({ "Cpu": { "CpuShares": resources.cpu }, "Memory": { "MemoryMB": resources.memory_mb } });
-    let group = state.group_of(alloc);
+    let (group, score) = (state.group_of(alloc), f64::from(alloc.score) / 1000.0);
     let by_task = |show: &dyn Fn(Resources) -> Value| {
         group
             .iter()
@@ -92,7 +92,7 @@ pub fn alloc(state: &State, alloc: &Alloc) -> Value {
         "Resources": flat(group.map_or(alloc.resources, |group| group.resources())),
         "TaskResources": by_task(&flat),
         "AllocatedResources": { "Tasks": by_task(&nested), "Shared": { "DiskMB": 0 } },
-        "Metrics": { "NodesEvaluated": 1, "ScoreMetaData": [{ "NodeID": alloc.node, "NormScore": f64::from(alloc.score) / 1000.0 }] },
+        "Metrics": { "ScoreMetaData": [{ "NodeID": alloc.node, "NormScore": score, "Scores": { "placer": score } }] },
         "AllocModifyIndex": alloc.modify_index,
     });
     merged(alloc_stub(state, alloc), more)

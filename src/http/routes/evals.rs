@@ -1,10 +1,10 @@
 //! `/v1/evaluations` and `/v1/evaluation/{id}`.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use axum::extract::Path;
 use serde_json::Value;
-use unmoor_state::{Eval, EvalId, State, Topic, ids_starting_with};
+use unmoor_state::{Eval, EvalId, EvalStatus, State, Topic, ids_starting_with};
 
 use crate::{
     Error,
@@ -15,6 +15,9 @@ use crate::{
     },
     lookup,
 };
+
+/// The CLI sleeps for a second if it finds an evaluation pending, and most end within milliseconds.
+const SETTLING: Duration = Duration::from_millis(100);
 
 fn find<'s>(state: &'s State, typed: &str) -> Result<&'s Arc<Eval>, Error> {
     lookup::only(
@@ -37,7 +40,15 @@ pub async fn list(call: Call) -> Answer {
 }
 
 pub async fn show(Path(id): Path<String>, call: Call) -> Answer {
-    let (state, index) = call.read(Topic::Eval(find(&call.state(), &id)?.id)).await?;
+    let asked = find(&call.state(), &id)?.clone();
+    if asked.status == EvalStatus::Pending && asked.wait_until.is_none() {
+        let _ = tokio::time::timeout(
+            SETTLING,
+            call.hub().store.changed(&Topic::Eval(asked.id), asked.modify_index),
+        )
+        .await;
+    }
+    let (state, index) = call.read(Topic::Eval(asked.id)).await?;
     let eval = find(&state, &id)?;
     let mut body = nomad::eval(eval);
     if call.flag("related")? {

@@ -31,6 +31,8 @@ mod http;
 mod lookup;
 #[cfg(feature = "server")]
 mod protocol;
+#[cfg(feature = "cli")]
+mod sim;
 mod store;
 mod text;
 

@@ -9,7 +9,8 @@ const fn count(number: u32) -> NonZeroU32 {
     NonZeroU32::new(number).expect("a default is above zero")
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Settings {
     pub heartbeat: HeartbeatSettings,
     pub brake: BrakeSettings,

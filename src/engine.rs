@@ -7,19 +7,68 @@ use std::{
 };
 
 use unmoor_actors::{Hub, SystemClock, Watchdog, Writer};
-use unmoor_state::{Command, IdSource, Node, plan::Spread};
+use unmoor_state::{Command, IdSource, Name, NodeId, plan::Spread};
 use uuid::Uuid;
 
-use crate::{Config, Error, lookup, store};
+use crate::{Config, Controller, Error, Nodes, lookup, nodes::Hosted, store};
 
 /// The store, its writer and the supervised actors, on threads of their own.
 ///
 /// Dropping it stops the actors, finishes the writes that are queued, and closes the store.
 pub struct Engine {
     pub(crate) hub: Arc<Hub>,
-    pub(crate) config: Config,
+    #[cfg(feature = "server")]
+    config: Config,
     actors: Option<Watchdog>,
     writer: Option<JoinHandle<()>>,
+}
+
+/// Sets up an [`Engine`].
+#[must_use]
+pub struct Builder {
+    config: Config,
+    nodes: Vec<Arc<dyn Nodes>>,
+}
+
+impl Builder {
+    /// Has `nodes` carry calls to storage plugins. Of several, the first that takes a call has it.
+    pub fn nodes(mut self, nodes: impl Nodes) -> Self {
+        self.nodes.push(Arc::new(nodes));
+        self
+    }
+
+    /// As [`Engine::start`].
+    pub fn start(self, data_dir: impl AsRef<Path>) -> Result<Engine, Error> {
+        let Self { config, nodes } = self;
+        let no_thread = |error: std::io::Error| Error::unavailable(format!("cannot start a thread: {error}"));
+        let (clock, mut ids) = (Arc::new(SystemClock), IdSource::new(Uuid::new_v4().as_u128()));
+        let backend = store::open(&config.store, data_dir.as_ref())?;
+        let (mut writer, store) =
+            Writer::open(backend, clock.clone(), ids.fork(), config.store.queue_size.get() as usize)
+                .map_err(|error| Error::unavailable(error.0))?;
+        let controllers =
+            nodes.iter().flat_map(|nodes| nodes.controllers()).map(Controller::instance).collect();
+        writer.apply_now(&Command::HostControllers(controllers)).map_err(Error::unsubmitted)?;
+        let writer =
+            thread::Builder::new().name("unmoor-writer".into()).spawn(|| writer.run()).map_err(no_thread)?;
+        let hub = Hub::new(store, clock, Arc::new(Spread), config.settings.clone(), ids);
+        hub.set_nodes(Arc::new(Hosted(nodes)));
+        let mut engine = Engine {
+            hub,
+            #[cfg(feature = "server")]
+            config,
+            actors: None,
+            writer: Some(writer),
+        };
+        engine.actors = Some(Watchdog::start(engine.hub.clone()).map_err(no_thread)?);
+        Ok(engine)
+    }
+}
+
+impl std::fmt::Debug for Builder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Builder").finish_non_exhaustive()
+    }
 }
 
 impl Engine {
@@ -27,18 +76,12 @@ impl Engine {
     ///
     /// This blocks while the stored records are read. The `memory` store leaves `data_dir` alone.
     pub fn start(config: Config, data_dir: impl AsRef<Path>) -> Result<Self, Error> {
-        let no_thread = |error: std::io::Error| Error::unavailable(format!("cannot start a thread: {error}"));
-        let (clock, mut ids) = (Arc::new(SystemClock), IdSource::new(Uuid::new_v4().as_u128()));
-        let backend = store::open(&config.store, data_dir.as_ref())?;
-        let (writer, store) =
-            Writer::open(backend, clock.clone(), ids.fork(), config.store.queue_size.get() as usize)
-                .map_err(|error| Error::unavailable(error.0))?;
-        let writer =
-            thread::Builder::new().name("unmoor-writer".into()).spawn(|| writer.run()).map_err(no_thread)?;
-        let hub = Hub::new(store, clock, Arc::new(Spread), config.settings.clone(), ids);
-        let mut engine = Self { hub, config, actors: None, writer: Some(writer) };
-        engine.actors = Some(Watchdog::start(engine.hub.clone()).map_err(no_thread)?);
-        Ok(engine)
+        Self::builder(config).start(data_dir)
+    }
+
+    /// For an engine with parts of the host's own.
+    pub fn builder(config: Config) -> Builder {
+        Builder { config, nodes: Vec::new() }
     }
 
     /// Declares that a machine is powered off, as a cloud's termination hook would.
@@ -64,14 +107,11 @@ impl Engine {
 }
 
 /// Returns the node that was meant.
-pub(crate) async fn fence(hub: &Hub, node: &str, reason: &str) -> Result<Arc<Node>, Error> {
-    let node = lookup::node(&hub.store.snapshot(), node, lookup::CAREFUL_PREFIX)?;
-    hub.store
-        .submit(Command::Fence { node: node.id, reason: reason.into() })
-        .await
-        .map_err(Error::unsubmitted)?;
-    tracing::warn!(node = &*node.profile.name, reason, "a node was declared powered off");
-    Ok(node)
+pub(crate) async fn fence(hub: &Hub, node: &str, reason: &str) -> Result<(NodeId, Name), Error> {
+    let (node, name) = lookup::machine(&hub.store.snapshot(), node, lookup::CAREFUL_PREFIX)?;
+    hub.store.submit(Command::Fence { node, reason: reason.into() }).await.map_err(Error::unsubmitted)?;
+    tracing::warn!(node = &*name, reason, "a node was declared powered off");
+    Ok((node, name))
 }
 
 impl Drop for Engine {

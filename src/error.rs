@@ -56,6 +56,8 @@ impl Error {
             Refusal::NoSuchNode(_)
             | Refusal::NoSuchJob(_)
             | Refusal::NoSuchAlloc(_)
+            | Refusal::NoSuchVolume(_)
+            | Refusal::NoSuchPlugin(_)
             | Refusal::NoSuchNamespace(_) => ErrorKind::NotFound,
             Refusal::Invalid(_) => ErrorKind::Invalid,
             Refusal::WrongSecret(_) => ErrorKind::Denied,

@@ -1,7 +1,7 @@
 //! Gets work and disks off machines that are leaving a cluster, on purpose or by dying.
 //!
-//! An [`Engine`] drains nodes within each job's availability budget, enforces deadlines and
-//! replaces the work of lost nodes. With the `server` feature it serves Nomad's HTTP API and the
+//! An [`Engine`] drains nodes within each job's availability budget, enforces deadlines,
+//! replaces the work of lost nodes and releases their volume claims. With the `server` feature it serves Nomad's HTTP API and the
 //! node protocol:
 //!
 //! ```no_run
@@ -23,12 +23,15 @@ pub mod cli;
 #[cfg(feature = "cli")]
 mod client;
 mod config;
+#[cfg(feature = "csi")]
+mod csi;
 mod engine;
 mod error;
 mod files;
 #[cfg(feature = "server")]
 mod http;
 mod lookup;
+mod nodes;
 #[cfg(feature = "server")]
 mod protocol;
 #[cfg(feature = "cli")]
@@ -37,5 +40,10 @@ mod store;
 mod text;
 
 pub use config::Config;
-pub use engine::Engine;
+#[cfg(feature = "csi")]
+pub use csi::DirectController;
+pub use engine::{Builder, Engine};
 pub use error::{Error, ErrorKind};
+pub use nodes::{
+    CallKind, Controller, NewVolume, Nodes, PendingAnswer, StorageAnswer, StorageCall, VolumeMode,
+};

@@ -1,10 +1,10 @@
 //! Finding a record by what a person typed.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
-use unmoor_state::{Node, NodeId, State, ids_starting_with};
+use unmoor_state::{Name, Node, NodeId, Site, State, ids_starting_with};
 
-use crate::{Error, text::clipped};
+use crate::{Error, ErrorKind, text::clipped};
 
 /// The fewest digits that stand for an ID.
 #[cfg(feature = "server")]
@@ -51,4 +51,31 @@ pub fn node(state: &State, typed: &str, shortest: usize) -> Result<Arc<Node>, Er
         )));
     }
     Ok(node.clone())
+}
+
+/// The one of these nodes that has that name, or whose ID starts with at least `shortest` digits of that.
+pub fn site<'s>(
+    sites: impl Iterator<Item = &'s Site>,
+    typed: &str,
+    shortest: usize,
+) -> Result<(NodeId, Name), Error> {
+    let ids = ids_starting_with::<NodeId>(typed)
+        .filter(|_| typed.chars().filter(|c| *c != '-').count() >= shortest);
+    let is_meant =
+        |site: &&Site| *site.name == *typed || ids.as_ref().is_some_and(|ids| ids.contains(&site.node));
+    let found: BTreeMap<NodeId, Name> =
+        sites.filter(is_meant).map(|site| (site.node, site.name.clone())).collect();
+    only("node", typed, found.into_iter(), |(id, name)| format!("{id} ({name})"))
+}
+
+/// A node, or a purged one that a volume still remembers.
+pub fn machine(state: &State, typed: &str, shortest: usize) -> Result<(NodeId, Name), Error> {
+    match node(state, typed, shortest) {
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            let of_alloc = typed.parse().ok().and_then(|id| state.assigned_to(id).next());
+            let purged = || site(state.attachments().map(|attachment| &attachment.site), typed, shortest);
+            of_alloc.map_or_else(purged, |alloc| Ok((alloc.node, alloc.node_name.clone())))
+        }
+        found => found.map(|node| (node.id, node.profile.name.clone())),
+    }
 }

@@ -4,7 +4,9 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
-use unmoor_state::{AllocId, Labels};
+use unmoor_state::{AllocId, CallId, Capability, Index, Labels, PluginInstance, PluginKind};
+
+use crate::{StorageCall, VolumeMode};
 
 pub const TOKEN_HEADER: &str = "x-nomad-token";
 pub const INDEX_HEADER: &str = "x-nomad-index";
@@ -39,6 +41,116 @@ pub struct Registration {
     pub cpu: u64,
     #[serde(rename = "MemoryMB")]
     pub memory_mb: u64,
+    #[serde(rename = "CSIPlugins")]
+    pub plugins: Vec<PluginReport>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct PluginReport {
+    #[serde(rename = "ID")]
+    pub id: String,
+    pub r#type: String,
+    pub healthy: bool,
+    pub health_description: String,
+    pub provider: String,
+    pub version: String,
+    pub controller_required: bool,
+    pub capabilities: Vec<String>,
+    #[serde(rename = "ExternalNodeID")]
+    pub external_node_id: String,
+    pub max_volumes: u64,
+    pub topology: Labels,
+    #[serde(rename = "AllocID")]
+    pub alloc_id: Option<AllocId>,
+}
+
+pub fn plugin_kind(spelling: &str) -> Option<PluginKind> {
+    PluginKind::SPELLINGS.into_iter().find(|(known, _)| *known == spelling).map(|(_, kind)| kind)
+}
+
+impl PluginReport {
+    #[cfg(feature = "cli")]
+    pub fn of(instance: &PluginInstance) -> Self {
+        Self {
+            id: instance.id.to_string(),
+            r#type: instance.kind.spelling().into(),
+            healthy: instance.healthy,
+            health_description: instance.description.clone(),
+            provider: instance.provider.clone(),
+            version: instance.version.clone(),
+            controller_required: instance.controller_required,
+            capabilities: instance
+                .capabilities
+                .iter()
+                .map(|capability| capability.spelling().into())
+                .collect(),
+            external_node_id: instance.external_node.clone(),
+            max_volumes: instance.max_volumes,
+            topology: instance.topology.clone(),
+            alloc_id: instance.alloc,
+        }
+    }
+
+    /// `None` if its type is unknown.
+    pub fn instance(self) -> Option<PluginInstance> {
+        Some(PluginInstance {
+            id: self.id.into(),
+            kind: plugin_kind(&self.r#type)?,
+            healthy: self.healthy,
+            description: self.health_description,
+            provider: self.provider,
+            version: self.version,
+            controller_required: self.controller_required,
+            capabilities: Capability::named(&self.capabilities),
+            external_node: self.external_node_id,
+            max_volumes: self.max_volumes,
+            topology: self.topology,
+            alloc: self.alloc_id,
+        })
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ClaimRequest {
+    #[serde(rename = "AllocID")]
+    pub alloc_id: AllocId,
+    #[serde(rename = "VolumeID")]
+    pub volume_id: String,
+}
+
+/// What a node needs to mount a volume that it has been granted. It holds secrets, so it has no `Debug`.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Grant {
+    #[serde(rename = "PluginID")]
+    pub plugin_id: String,
+    #[serde(rename = "ExternalID")]
+    pub external_id: String,
+    pub mode: VolumeMode,
+    pub read_only: bool,
+    #[serde(rename = "FSType")]
+    pub fs_type: String,
+    pub mount_flags: Vec<String>,
+    pub secrets: Labels,
+    pub context: Labels,
+    pub publish_context: Labels,
+    /// A mount of the volume from another epoch is stale, and must go first.
+    pub epoch: Index,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct HandedCall {
+    #[serde(rename = "ID")]
+    pub id: CallId,
+    #[serde(default)]
+    pub term: u64,
+    /// How long the server held the poll. `Timeout` counts from that long after the poll was sent.
+    #[serde(default)]
+    pub held: Nanos,
+    #[serde(flatten)]
+    pub call: StorageCall,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -49,6 +161,9 @@ pub struct ContactReply {
     /// `initializing` asks the node to report all its allocations.
     #[serde(default)]
     pub status: String,
+    /// Calls of an older term are to be dropped.
+    #[serde(default)]
+    pub term: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -73,6 +188,26 @@ pub struct Assignment {
 pub struct VolumeAssignment {
     #[serde(rename = "ID")]
     pub id: String,
+    /// What the job calls it.
+    #[serde(default, rename = "Name")]
+    pub name: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct MountRule {
+    /// The `Name` of one of the allocation's volumes.
+    pub volume: String,
+    pub destination: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct PluginRule {
+    #[serde(rename = "ID")]
+    pub id: String,
+    pub r#type: String,
+    pub health_timeout: Nanos,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -122,6 +257,10 @@ pub struct TaskSpec {
     pub shutdown_delay: Nanos,
     /// Missing if output is discarded.
     pub logs: Option<LogRule>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub volume_mounts: Vec<MountRule>,
+    #[serde(rename = "CSIPlugin", skip_serializing_if = "Option::is_none")]
+    pub plugin: Option<PluginRule>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

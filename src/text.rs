@@ -1,6 +1,7 @@
 //! Helpers for text that comes from outside or goes to a person.
 
 /// The text with control characters spelled out, so that it cannot drive a terminal. Line feeds stay.
+#[cfg(feature = "server")]
 pub fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for c in text.chars() {
@@ -45,7 +46,7 @@ pub fn decode(bytes: &[u8]) -> Result<String, String> {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, feature = "server"))]
 mod tests {
     use super::*;
 

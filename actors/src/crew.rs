@@ -10,13 +10,16 @@ use std::{
 
 use actix::{Actor, ActorContext, AsyncContext, Context, Message, Recipient, fut};
 use parking_lot::Mutex;
-use unmoor_state::{Changes, EvalStatus, Key, State, Topic};
+use unmoor_state::{AttachmentKey, Changes, EvalStatus, Key, State, Topic};
 
-use crate::{Hub, Role, Subject, deadlines::Alarms, inbox::Inbox, store::Listener, supervisor};
+use crate::{
+    Hub, Role, Subject, deadlines::Alarms, inbox::Inbox, storage::Couriers, store::Listener, supervisor,
+};
 
 pub struct Crew {
     pub(crate) hub: Arc<Hub>,
     pub(crate) alarms: Alarms,
+    pub(crate) couriers: Couriers,
     pub(crate) probes: Mutex<BTreeMap<Role, Recipient<Probe>>>,
     inboxes: [Inbox; Role::ALL.len()],
     is_dismissed: AtomicBool,
@@ -57,6 +60,7 @@ impl Crew {
             alarms: Alarms::new(hub.settings.drain.deadline_coalescing),
             hub,
             probes: Mutex::default(),
+            couriers: Couriers::default(),
             inboxes: Default::default(),
             is_dismissed: AtomicBool::new(false),
         });
@@ -87,6 +91,32 @@ impl Crew {
     }
 }
 
+impl Crew {
+    fn storage_changed(&self, state: &State, changes: &Changes) {
+        let watcher = self.inbox(Role::VolumeWatcher);
+        watcher.mark(changes.controllers.iter().cloned().map(Subject::Plugin));
+        for topic in &changes.topics {
+            if let Topic::Node(node) | Topic::NodeAllocs(node) = topic {
+                watcher.mark(
+                    state.attachments_on(*node).map(|attachment| Subject::Attachment(attachment.key())),
+                );
+            }
+        }
+        for key in &changes.records {
+            let Key::Attachment(at) = key else { continue };
+            watcher.mark([Subject::Attachment(at.clone())]);
+            if state.node(at.node).is_some_and(|node| node.drain.is_some()) {
+                self.inbox(Role::DrainWatcher).mark([Subject::Node(at.node)]);
+            }
+            // Other nodes may have been waiting for this detach.
+            if state.attachment(&at.volume, at.node).is_none_or(|attachment| attachment.claims.is_empty()) {
+                let waiting = state.volume_tally(&at.volume).attaching.into_iter();
+                watcher.mark(waiting.map(|node| Subject::Attachment(AttachmentKey { node, ..at.clone() })));
+            }
+        }
+    }
+}
+
 impl Listener for Crew {
     fn changed(&self, state: &State, changes: &Changes) {
         for topic in &changes.topics {
@@ -113,7 +143,9 @@ impl Listener for Crew {
         // Even if nothing waits for room yet: a pass that is under way may be about to.
         for role in [Role::JobWatcher, Role::Scheduler] {
             self.inbox(role).mark(changes.room.iter().copied().map(Subject::Room));
+            self.inbox(role).mark(changes.frees_storage.then_some(Subject::Storage));
         }
+        self.storage_changed(state, changes);
     }
 
     fn reloaded(&self) {

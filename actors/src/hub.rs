@@ -13,13 +13,19 @@ use unmoor_state::{
     AllocUpdate, Command, IdSource, NodeId, NodeStatus, Outcome, Profile, Refusal, SecretHash, plan::Placer,
 };
 
-use crate::{Clock, Health, Role, Settings, Store, SubmitError, heartbeats::Heartbeats, status::Board};
+use crate::{
+    Clock, Health, Role, Settings, Store, SubmitError, heartbeats::Heartbeats, status::Board,
+    storage::Switchboard,
+};
 
 pub struct Hub {
     pub store: Store,
     pub clock: Arc<dyn Clock>,
     pub placer: Arc<dyn Placer>,
     pub settings: Settings,
+    /// Greater for each server that takes over, so that nodes can tell a former one's calls.
+    pub term: u64,
+    pub(crate) calls: Switchboard,
     pub(crate) heartbeats: Heartbeats,
     pub(crate) board: Board,
     pub(crate) ids: Mutex<IdSource>,
@@ -43,7 +49,19 @@ impl Hub {
     ) -> Arc<Self> {
         let heartbeats = Heartbeats::new(settings.heartbeat.min_ttl);
         let (board, ids, abandoned_threads) = (Board::default(), Mutex::new(ids), AtomicU32::new(0));
-        Arc::new(Self { store, clock, placer, settings, heartbeats, board, ids, abandoned_threads })
+        let (term, calls) = (store.snapshot().index(), Switchboard::default());
+        Arc::new(Self {
+            term,
+            calls,
+            store,
+            clock,
+            placer,
+            settings,
+            heartbeats,
+            board,
+            ids,
+            abandoned_threads,
+        })
     }
 
     pub(crate) fn ttl(&self) -> Duration {

@@ -7,7 +7,7 @@ use std::{
 
 use actix::{Message, Recipient};
 use parking_lot::Mutex;
-use unmoor_state::{JobKey, NodeId};
+use unmoor_state::{AttachmentKey, JobKey, Name, NodeId};
 
 /// The supervised actors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -15,14 +15,21 @@ pub enum Role {
     DrainWatcher,
     JobWatcher,
     Scheduler,
+    VolumeWatcher,
     DeadlineNotifier,
     /// The supervisor's own watch on heartbeats.
     Liveness,
 }
 
 impl Role {
-    pub const ALL: [Self; 5] =
-        [Self::DrainWatcher, Self::JobWatcher, Self::Scheduler, Self::DeadlineNotifier, Self::Liveness];
+    pub const ALL: [Self; 6] = [
+        Self::DrainWatcher,
+        Self::JobWatcher,
+        Self::Scheduler,
+        Self::VolumeWatcher,
+        Self::DeadlineNotifier,
+        Self::Liveness,
+    ];
 }
 
 impl fmt::Display for Role {
@@ -31,6 +38,7 @@ impl fmt::Display for Role {
             Self::DrainWatcher => "node-drain-watcher",
             Self::JobWatcher => "job-watcher",
             Self::Scheduler => "scheduler",
+            Self::VolumeWatcher => "volume-claim-watcher",
             Self::DeadlineNotifier => "deadline-notifier",
             Self::Liveness => "node-liveness",
         })
@@ -44,6 +52,11 @@ pub enum Subject {
     Job(JobKey),
     /// Work might now fit on this node.
     Room(NodeId),
+    Attachment(AttachmentKey),
+    /// Its controllers have changed.
+    Plugin(Name),
+    /// Work that needs a volume might now be placed.
+    Storage,
 }
 
 impl fmt::Display for Subject {
@@ -52,6 +65,9 @@ impl fmt::Display for Subject {
             Self::Node(node) => write!(f, "node {node}"),
             Self::Job(job) => write!(f, "job {job}"),
             Self::Room(node) => write!(f, "room on node {node}"),
+            Self::Attachment(at) => at.fmt(f),
+            Self::Plugin(plugin) => write!(f, "plugin {plugin}"),
+            Self::Storage => write!(f, "storage"),
         }
     }
 }

@@ -1,9 +1,14 @@
 //! What the engine needs from outside. The placer's port is in `unmoor_state::plan`.
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::{
+    pin::Pin,
+    time::{SystemTime, UNIX_EPOCH},
+};
 
 use tokio::time::Instant;
-use unmoor_state::{Index, Key, Record, Timestamp};
+use unmoor_state::{Answer, Index, Key, Record, Timestamp};
+
+use crate::StorageCall;
 
 /// The time of day, for deadlines and records. Heartbeats use the runtime's monotonic clock.
 pub trait Clock: Send + Sync {
@@ -36,6 +41,12 @@ impl Clock for VirtualClock {
     fn now(&self) -> Timestamp {
         self.origin + self.started.elapsed()
     }
+}
+
+/// Carries calls to storage plugins.
+pub trait Nodes: Send + Sync {
+    /// `None` leaves the call for its node to fetch. The future is dropped at the call's deadline.
+    fn deliver(&self, call: &StorageCall) -> Option<Pin<Box<dyn Future<Output = Answer> + Send>>>;
 }
 
 /// Where records are kept. Only the writer calls it, and calls may block.

@@ -5,7 +5,9 @@ use std::{num::NonZeroU32, time::Duration};
 use serde::Deserialize;
 use unmoor_state::plan::{BrakeRule, WhenNoRoom};
 
-const fn count(number: u32) -> NonZeroU32 {
+use crate::VolumeSettings;
+
+pub(crate) const fn count(number: u32) -> NonZeroU32 {
     NonZeroU32::new(number).expect("a default is above zero")
 }
 
@@ -17,13 +19,14 @@ pub struct Settings {
     pub drain: DrainSettings,
     pub limiter: LimiterSettings,
     pub supervisor: SupervisorSettings,
+    pub volumes: VolumeSettings,
 }
 
 impl Settings {
     /// The first value that cannot work: its dotted key, and what it must be.
     pub fn problem(&self) -> Option<(&'static str, &'static str)> {
         const DAY: Duration = Duration::from_secs(86_400);
-        let Self { heartbeat, brake, limiter, supervisor, .. } = self;
+        let Self { heartbeat, brake, limiter, supervisor, volumes, .. } = self;
         let is_period = |span: Duration| (Duration::from_millis(1)..=DAY).contains(&span);
         let period = "must be from 1ms to 24h";
         let checks = [
@@ -56,6 +59,15 @@ impl Settings {
             (is_period(supervisor.ping_interval), "supervisor.ping_interval", period),
             (is_period(supervisor.ping_timeout), "supervisor.ping_timeout", period),
             (is_period(supervisor.retry_set_aside), "supervisor.retry_set_aside", period),
+            (is_period(volumes.call_timeout), "volumes.call_timeout", period),
+            (is_period(volumes.min_retry), "volumes.min_retry", period),
+            (is_period(volumes.max_retry), "volumes.max_retry", period),
+            (volumes.min_retry <= volumes.max_retry, "volumes.min_retry", "must not exceed max_retry"),
+            (
+                volumes.plugin.values().filter_map(|own| own.call_timeout).all(is_period),
+                "volumes.plugin",
+                "has a call_timeout that is not from 1ms to 24h",
+            ),
         ];
         checks.into_iter().find(|(holds, ..)| !holds).map(|(_, key, rule)| (key, rule))
     }

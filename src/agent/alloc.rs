@@ -6,14 +6,15 @@ use serde::{Deserialize, Serialize};
 use tokio::{sync::watch, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 use unmoor_actors::{Clock, SystemClock};
-use unmoor_state::{AllocId, Timestamp};
+use unmoor_state::{AllocId, Timestamp, VolumeMount};
 
 use super::{
     Context, disk, lease,
     rules::{self, Progress},
+    storage::Storage,
     task::{Directive, TaskRunner},
 };
-use crate::protocol::{AllocReport, AllocSpec, Nanos, ReportedStatus, TaskStatus};
+use crate::protocol::{AllocReport, AllocSpec, Nanos, ReportedStatus, TaskStatus, VolumeAssignment};
 
 /// Timers stand still during a suspend and know nothing of the time of day, so both are rechecked.
 const LONGEST_SLEEP: Duration = Duration::from_secs(5);
@@ -23,6 +24,8 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(5);
 pub struct Orders {
     pub job_id: String,
     pub spec: AllocSpec,
+    #[serde(default)]
+    pub volumes: Vec<VolumeAssignment>,
     pub stop: bool,
     pub no_shutdown_delay: bool,
     /// They were heard since the agent started, rather than read from disk.
@@ -33,7 +36,9 @@ pub struct Orders {
 impl Orders {
     /// Whether all that it names stays inside the allocation's directory.
     pub fn is_safe(&self) -> bool {
+        let mut mounts = self.spec.tasks.iter().flat_map(|task| &task.volume_mounts);
         self.spec.tasks.iter().all(|task| disk::is_plain_name(&task.name))
+            && mounts.all(|mount| VolumeMount::parts(&mount.destination).is_some())
     }
 }
 
@@ -48,6 +53,7 @@ pub struct Runner {
     directives: Vec<(bool, watch::Sender<Directive>)>,
     names: Vec<String>,
     _tasks: JoinSet<()>,
+    storage: Storage,
     /// It has run on the lease, so a lapse from now on ends it.
     is_leased: bool,
     is_fenced: bool,
@@ -79,7 +85,9 @@ impl Runner {
             );
             directives.push((task.leader, sender));
         }
+        let storage = Storage::start(&context, id, &orders.borrow());
         let mut runner = Self {
+            storage,
             context,
             id,
             orders,
@@ -112,12 +120,14 @@ impl Runner {
             tokio::select! {
                 Ok(()) = self.orders.changed() => {}
                 Ok(()) = self.progress.changed() => {}
+                () = self.storage.changed() => {}
                 Ok(()) = renewals.changed(), if span.is_some() => {}
                 () = previous.cancelled(), if self.previous.is_some() => self.previous = None,
                 () = tokio::time::sleep(pause.min(LONGEST_SLEEP)) => {}
             }
         }
         context.lease.spans.send_if_modified(|spans| spans.remove(&id).is_some());
+        context.mounts.live.send_if_modified(|live| live.remove(&id));
     }
 
     /// Notes a lapse, and returns what is left of the lease.
@@ -135,6 +145,7 @@ impl Runner {
             (self.orders.borrow_and_update().clone(), self.progress.borrow_and_update().clone());
         let (now, lease_left) = (SystemClock.now(), self.check_lease(&orders.spec));
         self.is_fenced |= tasks.iter().any(|task| task.is_fenced);
+        let plugin_due_at = self.storage.review(&tasks, now);
         let stop_at = self.direct(&orders, &tasks, !lease_left.is_zero(), now);
 
         let (healthy, verdict_at) = self.judge(&orders.spec, &tasks, now);
@@ -144,11 +155,15 @@ impl Runner {
         } else {
             rules::status(&tasks)
         };
-        let task_states =
-            Some(self.names.iter().cloned().zip(tasks.into_iter().map(|task| task.report)).collect());
+        let reports = tasks.into_iter().map(|task| self.storage.annotate(task.report));
+        let task_states = Some(self.names.iter().cloned().zip(reports).collect());
         self.context.outbox.put(AllocReport { id: self.id, client_status, healthy, task_states });
 
-        let pauses = [stop_at, verdict_at].into_iter().flatten().map(|at| at.since(now)).chain([lease_left]);
+        let pauses = [stop_at, verdict_at, plugin_due_at]
+            .into_iter()
+            .flatten()
+            .map(|at| at.since(now))
+            .chain([lease_left]);
         let pause = pauses.filter(|pause| !pause.is_zero()).min().unwrap_or(Duration::MAX);
         matches!(client_status, ReportedStatus::Pending | ReportedStatus::Running).then_some(pause)
     }
@@ -159,11 +174,12 @@ impl Runner {
         tasks: &[Progress],
         now: Timestamp,
     ) -> (Option<bool>, Option<Timestamp>) {
-        if self.was_healthy || self.previous.is_some() {
+        if self.was_healthy || self.previous.is_some() || !self.storage.is_ready() {
             self.trying_since = now;
         }
         let (verdict, next) =
             spec.health.map_or((None, None), |rule| rules::health(&rule, tasks, self.trying_since, now));
+        let verdict = verdict.filter(|healthy| !healthy || self.storage.plugins_are_healthy());
         self.was_healthy = verdict == Some(true);
         // A copy that is on its way out must not count towards a budget.
         (verdict.filter(|healthy| !healthy || self.stopping_since.is_none()), next)
@@ -181,7 +197,9 @@ impl Runner {
         self.has_run |= is_running;
         let leader =
             self.directives.iter().zip(tasks).find(|((is_leader, _), _)| *is_leader).map(|(_, task)| task);
-        let has_broken_up = tasks.iter().any(|task| task.report.failed)
+        let is_failure = self.storage.has_failed();
+        let has_broken_up = is_failure
+            || tasks.iter().any(|task| task.report.failed)
             || leader.is_some_and(|task| task.is(TaskStatus::Dead));
         if orders.stop || self.is_fenced || has_broken_up {
             self.stopping_since.get_or_insert(now);
@@ -194,12 +212,17 @@ impl Runner {
         };
         let stop_at = self.stopping_since.map(|since| since + delay);
         // After its own restart, the agent starts nothing on old orders.
-        let may_start = (orders.is_confirmed || self.has_run) && has_lease && self.previous.is_none();
+        let may_start = (orders.is_confirmed || self.has_run)
+            && has_lease
+            && self.previous.is_none()
+            && self.storage.is_ready();
         for (is_leader, sender) in &self.directives {
             let has_turn =
                 *is_leader || self.is_fenced || leader.is_none_or(|task| task.is(TaskStatus::Dead));
             let directive = match stop_at {
-                Some(at) if at <= now && has_turn => Directive::Stop { is_prompt, is_fenced: self.is_fenced },
+                Some(at) if at <= now && has_turn => {
+                    Directive::Stop { is_prompt, is_fenced: self.is_fenced, is_failure }
+                }
                 None if may_start => Directive::Run,
                 _ => Directive::Hold,
             };

@@ -4,6 +4,8 @@
 //! identity.json, lease.json
 //! alloc/ID/alloc/{data,logs,tmp}, alloc/ID/TASK/{local,secrets,tmp}    what tasks see
 //! state/ID/orders.json, state/ID/TASK.d/                               what the agent needs after a restart
+//! csi/records/VOLUME.ID                                                what is or may be mounted
+//! csi/staging/VOLUME, csi/mounts/VOLUME.ID, csi/TASK.sock              what plugins see
 //! ```
 
 use std::{
@@ -14,7 +16,19 @@ use std::{
 };
 
 use serde::{Serialize, de::DeserializeOwned};
+use sha2::{Digest as _, Sha256};
 use unmoor_state::AllocId;
+
+/// Stands in a path for a name that may hold anything.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Digest(String);
+
+impl Digest {
+    pub fn of(scope: &str, name: &str) -> Self {
+        let hash = Sha256::new().chain_update(scope).chain_update([0]).chain_update(name).finalize();
+        Self(hash[..16].iter().map(|byte| format!("{byte:02x}")).collect())
+    }
+}
 
 pub struct Layout(PathBuf);
 
@@ -49,6 +63,36 @@ impl Layout {
 
     pub fn task_state(&self, id: AllocId, task: &str) -> PathBuf {
         self.alloc_state(id).join(format!("{task}.d"))
+    }
+
+    pub fn mount_record(&self, volume: &Digest, alloc: AllocId) -> PathBuf {
+        self.0.join(format!("csi/records/{}.{alloc}", volume.0))
+    }
+
+    pub fn mount_point(&self, volume: &Digest, alloc: AllocId) -> PathBuf {
+        self.0.join(format!("csi/mounts/{}.{alloc}", volume.0))
+    }
+
+    pub fn staging(&self, volume: &Digest) -> PathBuf {
+        self.0.join("csi/staging").join(&volume.0)
+    }
+
+    /// Short, since the path of a socket can have only about a hundred bytes.
+    pub fn plugin_socket(&self, alloc: AllocId, task: &str) -> PathBuf {
+        self.0.join(format!("csi/{}.sock", &Digest::of(&alloc.to_string(), task).0[..12]))
+    }
+
+    pub fn mounts(&self) -> Vec<(Digest, AllocId)> {
+        let mount = |entry: fs::DirEntry| {
+            let name = entry.file_name().into_string().ok()?;
+            let (volume, alloc) = name.split_once('.')?;
+            Some((Digest(volume.into()), alloc.parse().ok()?))
+        };
+        fs::read_dir(self.0.join("csi/records")).into_iter().flatten().flatten().filter_map(mount).collect()
+    }
+
+    pub fn users_of(&self, volume: &Digest) -> Vec<AllocId> {
+        self.mounts().into_iter().filter(|(other, _)| other == volume).map(|(_, alloc)| alloc).collect()
     }
 
     pub fn saved_allocs(&self) -> Vec<AllocId> {

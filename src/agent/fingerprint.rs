@@ -67,6 +67,7 @@ pub fn profile(name: Option<String>, config: &AgentConfig) -> Profile {
             .filter_map(|(key, value)| Some((key.to_owned(), value?)))
             .collect::<Labels>(),
         meta: config.meta.clone(),
+        plugins: Vec::new(),
         capacity,
     }
 }

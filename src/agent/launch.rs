@@ -1,15 +1,19 @@
 //! Makes a task's directories, environment and command line.
 
-use std::{io, path::Path};
+use std::{fs, io, os::unix::fs::symlink, path::Path};
 
-use unmoor_state::{AllocId, Labels};
+use unmoor_state::{AllocId, Labels, VolumeMount};
 
 use super::{
     Context,
     alloc::Orders,
+    disk::Digest,
     keeper::{Kill, Launch, SelfFence},
 };
 use crate::{files::create_private_dir, protocol::TaskSpec};
+
+/// The longest path that a Unix socket can have.
+const SOCKET_PATH_BYTES: usize = 107;
 
 pub fn kill_for(task: &TaskSpec) -> Kill {
     Kill { signal: task.kill_signal.clone(), timeout: task.kill_timeout.get() }
@@ -56,6 +60,57 @@ fn standard_env(context: &Context, alloc: AllocId, orders: &Orders, task: &TaskS
     fixed.into_iter().map(|(key, value)| (format!("NOMAD_{key}"), value)).chain(meta).collect()
 }
 
+/// Links the task's volumes into its directory. Returns the variables that say where they and a plugin's socket are.
+fn prepare_storage(
+    context: &Context,
+    alloc: AllocId,
+    orders: &Orders,
+    task: &TaskSpec,
+    own: &Path,
+) -> io::Result<Labels> {
+    let mut env = Labels::new();
+    for volume in &orders.volumes {
+        let source = context.layout.mount_point(&Digest::of(&orders.spec.namespace, &volume.id), alloc);
+        let name = volume.name.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+        env.extend(
+            [name.to_uppercase(), name]
+                .map(|name| (format!("NOMAD_VOLUME_{name}"), source.to_string_lossy().into_owned())),
+        );
+        for mount in task.volume_mounts.iter().filter(|mount| mount.volume == volume.name) {
+            let link = VolumeMount::parts(&mount.destination)
+                .into_iter()
+                .flatten()
+                .fold(own.to_owned(), |path, part| path.join(part));
+            if fs::read_link(&link).ok().as_ref() != Some(&source) {
+                link.parent()
+                    .map_or(Ok(()), create_private_dir)
+                    .and_then(|()| symlink(&source, &link))
+                    .map_err(|error| {
+                        io::Error::other(format!(
+                            "cannot link volume {} to {}: {error}",
+                            volume.name,
+                            link.display()
+                        ))
+                    })?;
+            }
+        }
+    }
+    if task.plugin.is_some() {
+        let socket = context.layout.plugin_socket(alloc, &task.name);
+        if socket.as_os_str().len() > SOCKET_PATH_BYTES {
+            return Err(io::Error::other(format!(
+                "{} is too long for a socket; give the agent a shorter --data-dir",
+                socket.display()
+            )));
+        }
+        socket.parent().map_or(Ok(()), create_private_dir)?;
+        // The last run's socket would keep this one from binding.
+        let _ = fs::remove_file(&socket);
+        env.insert("CSI_ENDPOINT".into(), format!("unix://{}", socket.display()));
+    }
+    Ok(env)
+}
+
 pub fn prepare(context: &Context, alloc: AllocId, orders: &Orders, task: &TaskSpec) -> io::Result<Launch> {
     let dir = context.layout.alloc(alloc);
     let (shared, own) = (dir.join("alloc"), dir.join(&task.name));
@@ -72,7 +127,8 @@ pub fn prepare(context: &Context, alloc: AllocId, orders: &Orders, task: &TaskSp
             env.get(name).cloned().or_else(|| context.profile.variable(context.id, name).map(String::from))
         })
     };
-    let standard = standard_env(context, alloc, orders, task, &dir);
+    let mut standard = standard_env(context, alloc, orders, task, &dir);
+    standard.extend(prepare_storage(context, alloc, orders, task, &own)?);
     let mut env: Labels = task.env.iter().map(|(key, value)| (key.clone(), fill(value, &standard))).collect();
     env.extend(standard);
     // A command in the task's own directories comes before one on the PATH.

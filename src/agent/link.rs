@@ -1,6 +1,10 @@
 //! The agent's side of the node protocol. Each loop rides out any outage by trying again.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
 use reqwest::{Method, RequestBuilder, StatusCode};
 use serde::de::IgnoredAny;
@@ -8,41 +12,31 @@ use tokio::{sync::watch, time::sleep};
 
 use super::{Context, lease::uptime};
 use crate::{
-    client::{Client, ClientError},
+    client::ClientError,
     protocol::{Assignment, ContactReply, Registration},
 };
 
-const RETRY: Duration = Duration::from_millis(250);
+pub const RETRY: Duration = Duration::from_millis(250);
 const SHORTEST_BEAT: Duration = Duration::from_millis(20);
 const SHORTEST_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long one blocking query lasts, and so the longest that a dead connection goes unnoticed.
-const POLL: Duration = Duration::from_secs(60);
+pub const POLL: Duration = Duration::from_secs(60);
 
 pub struct Link {
-    client: Client,
     context: Arc<Context>,
     secret: String,
     /// Counts the times that contact was made or regained. Open connections may be dead by then.
-    contacts: watch::Sender<u64>,
+    pub contacts: watch::Sender<u64>,
 }
 
 impl Link {
-    pub fn new(server: &str, context: Arc<Context>, secret: String) -> Result<Self, ClientError> {
-        Ok(Self {
-            client: Client::new(server, Some(secret.clone()))?,
-            context,
-            secret,
-            contacts: watch::Sender::new(0),
-        })
-    }
-
-    fn request(&self, method: Method, action: &[&str]) -> RequestBuilder {
-        self.client.request(method, &[&["unmoor", "node", &self.context.id.to_string()], action].concat())
+    pub fn new(context: Arc<Context>, secret: String) -> Self {
+        Self { context, secret, contacts: watch::Sender::new(0) }
     }
 
     fn registration(&self) -> RequestBuilder {
         let profile = &self.context.profile;
-        self.request(Method::PUT, &[]).json(&Registration {
+        self.context.request(Method::PUT, &[]).json(&Registration {
             name: profile.name.to_string(),
             datacenter: profile.datacenter.to_string(),
             secret: self.secret.clone(),
@@ -51,6 +45,7 @@ impl Link {
             meta: profile.meta.clone(),
             cpu: profile.capacity.cpu,
             memory_mb: profile.capacity.memory_mb,
+            plugins: self.context.plugins.reports(),
         })
     }
 
@@ -58,20 +53,28 @@ impl Link {
     pub async fn keep_in_touch(&self) -> ClientError {
         let (mut is_registered, mut is_in_touch, mut has_warned) = (false, false, false);
         let (mut spans, mut ttl) = (self.context.lease.spans.subscribe(), Duration::from_secs(10));
+        let mut plugins = self.context.plugins.known.subscribe();
         loop {
+            is_registered &= !plugins.has_changed().unwrap_or(false);
+            plugins.mark_unchanged();
             let shortest_lease =
                 spans.borrow_and_update().values().min().map_or(Duration::MAX, |span| *span / 3);
             let period = |ttl: Duration| (ttl / 2).min(shortest_lease).max(SHORTEST_BEAT);
-            let request =
-                if is_registered { self.request(Method::PUT, &["heartbeat"]) } else { self.registration() };
+            let request = if is_registered {
+                self.context.request(Method::PUT, &["heartbeat"])
+            } else {
+                self.registration()
+            };
             let sent_at = uptime();
             let pause = match self
+                .context
                 .client
                 .send::<ContactReply>(request.timeout(period(ttl).max(SHORTEST_TIMEOUT)))
                 .await
             {
                 Ok((reply, _)) => {
                     self.context.lease.renew(sent_at);
+                    self.context.term.store(reply.term, Ordering::SeqCst);
                     if !is_in_touch {
                         tracing::info!(node = %self.context.id, name = &*self.context.profile.name, "in touch with the server");
                         self.contacts.send_modify(|count| *count += 1);
@@ -101,7 +104,11 @@ impl Link {
                     RETRY.min(period(ttl) / 2).mul_f64(0.5 + fastrand::f64())
                 }
             };
-            tokio::select! { () = sleep(pause) => {}, _ = spans.changed() => {} }
+            tokio::select! {
+                () = sleep(pause) => {}
+                _ = spans.changed() => {}
+                _ = plugins.changed() => is_registered = false,
+            }
         }
     }
 
@@ -110,9 +117,9 @@ impl Link {
         let (mut contacts, mut index) = (self.contacts.subscribe(), 0);
         loop {
             let query = [("index", index.to_string()), ("wait", format!("{}s", POLL.as_secs()))];
-            let poll = self
-                .client
-                .send(self.request(Method::GET, &["allocations"]).query(&query).timeout(POLL + POLL / 4));
+            let poll = self.context.client.send(
+                self.context.request(Method::GET, &["allocations"]).query(&query).timeout(POLL + POLL / 4),
+            );
             // After any break the server may be another one, whose indexes mean something else.
             index = tokio::select! {
                 _ = contacts.changed() => 0,
@@ -139,7 +146,7 @@ impl Link {
             tokio::select! {
                 // New contact puts everything into the outbox again.
                 _ = contacts.changed() => {}
-                reply = self.client.send::<IgnoredAny>(self.request(Method::PUT, &["allocations"]).json(&batch)) => {
+                reply = self.context.client.send::<IgnoredAny>(self.context.request(Method::PUT, &["allocations"]).json(&batch)) => {
                     if let Err(error) = reply {
                         tracing::debug!(%error, "cannot report");
                         sleep(RETRY).await;

@@ -56,6 +56,7 @@ impl Roster {
     /// All are entered before any starts, since one may have to wait for another.
     fn start_all(&mut self, new: Vec<(AllocId, Orders)>) {
         for (id, orders) in &new {
+            self.context.mounts.live.send_modify(|live| live.extend([*id]));
             self.entries.insert(
                 *id,
                 Entry { orders: watch::Sender::new(orders.clone()), ended: CancellationToken::new() },
@@ -102,7 +103,7 @@ impl Roster {
     fn obey(&mut self, list: Vec<Assignment>) {
         let (listed, mut new): (BTreeSet<AllocId>, _) =
             (list.iter().map(|assignment| assignment.id).collect(), Vec::new());
-        for Assignment { id, job_id, desired_status, no_shutdown_delay, spec, .. } in list {
+        for Assignment { id, job_id, desired_status, no_shutdown_delay, spec, volumes } in list {
             let spec = spec.filter(|_| desired_status == "run");
             if self.entries.contains_key(&id) {
                 self.change(id, |orders| {
@@ -118,6 +119,7 @@ impl Roster {
             let client_status = match spec.map(|spec| Orders {
                 job_id,
                 spec,
+                volumes,
                 stop: false,
                 no_shutdown_delay,
                 is_confirmed: true,

@@ -29,6 +29,8 @@ pub enum Directive {
     Stop {
         is_prompt: bool,
         is_fenced: bool,
+        /// The allocation could not be set up.
+        is_failure: bool,
     },
 }
 
@@ -139,8 +141,8 @@ impl TaskRunner {
         let pause = self.current().restart_at.map(|at| at.since(SystemClock.now())).unwrap_or_default();
         let _ = tokio::time::timeout(pause, self.directive.wait_for(|directive| directive.is_stop())).await;
         let directive = *self.directive.wait_for(|directive| *directive != Directive::Hold).await.ok()?;
-        if let Directive::Stop { is_fenced, .. } = directive {
-            self.finish("Killed", "Stopped while it was not running".into(), false, is_fenced);
+        if let Directive::Stop { is_fenced, is_failure, .. } = directive {
+            self.finish("Killed", "Stopped while it was not running".into(), is_failure, is_fenced);
             return None;
         }
         let orders = self.orders.borrow().clone();
@@ -192,8 +194,8 @@ impl TaskRunner {
                     true,
                 );
             }
-            (Directive::Stop { is_fenced, .. }, _) => {
-                return self.finish("Killed", ending.to_string(), false, is_fenced);
+            (Directive::Stop { is_fenced, is_failure, .. }, _) => {
+                return self.finish("Killed", ending.to_string(), is_failure, is_fenced);
             }
             // The stop was asked for before the agent restarted.
             _ if was_stopped && self.orders.borrow().stop => {

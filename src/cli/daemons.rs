@@ -1,4 +1,4 @@
-//! `unmoor server` and `unmoor agent`.
+//! `unmoor server`, `unmoor agent` and `unmoor dir-plugin`.
 
 use std::{
     io::{self, IsTerminal},
@@ -21,6 +21,7 @@ use crate::{
     Config, Engine,
     agent::{Agent, Options},
     config::LogLevel,
+    csi::dir_plugin,
     http,
 };
 
@@ -124,4 +125,11 @@ pub async fn agent(args: AgentArgs) -> anyhow::Result<()> {
         () = stop => tracing::info!("stopped; running tasks go on, and are taken back at the next start"),
     }
     Ok(())
+}
+
+pub async fn dir_plugin(options: dir_plugin::Options) -> anyhow::Result<()> {
+    let (stop, failed) =
+        (stop_signal()?, format!("cannot serve {} from {}", options.endpoint, options.root.display()));
+    let server = dir_plugin::bind(options).await.context(failed)?;
+    tokio::select! { served = server => Ok(served?), () = stop => Ok(()) }
 }

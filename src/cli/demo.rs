@@ -10,14 +10,15 @@ use std::{
 
 use anyhow::{Context, bail, ensure};
 use serde_json::{Value, json};
-use tokio::{net::TcpListener, task::JoinHandle};
+use tokio::{net::TcpListener, task::JoinSet};
 
 use super::{say, stop_signal};
 use crate::{
     Config, Engine,
     agent::{self, Agent, Options},
     client::Client,
-    config::AgentConfig,
+    config::{AgentConfig, PluginConfig, PluginType},
+    csi::dir_plugin,
 };
 
 const NODES: [&str; 3] = ["node-1", "node-2", "node-3"];
@@ -56,7 +57,8 @@ pub async fn run() -> anyhow::Result<ExitCode> {
 struct Demo {
     client: Client,
     dir: PathBuf,
-    agents: BTreeMap<&'static str, JoinHandle<()>>,
+    /// Each node's agent and storage plugin.
+    agents: BTreeMap<&'static str, JoinSet<()>>,
     began: Instant,
     /// The last thing said of each allocation.
     shown: BTreeMap<String, String>,
@@ -72,6 +74,19 @@ fn job() -> Value {
     json!({ "Job": { "ID": "web", "TaskGroups": [{ "Name": "app", "Count": COPIES, "Migrate": pace, "Update": pace, "Tasks": [task] }] } })
 }
 
+fn modes() -> Value {
+    json!({ "AccessMode": "single-node-writer", "AttachmentMode": "file-system" })
+}
+
+fn database() -> Value {
+    let mut volume = modes();
+    (volume["Type"], volume["Source"]) = ("csi".into(), "data".into());
+    let script = "echo ${node.unique.name} >> $NOMAD_VOLUME_data/journal; echo $$ > pid; exec sleep 120";
+    let task = json!({ "Name": "app", "Driver": "raw_exec", "Config": { "command": "/bin/sh", "args": ["-c", script] } });
+    let group = json!({ "Name": "main", "Migrate": { "MinHealthyTime": 0 }, "Update": { "MinHealthyTime": 0 }, "Volumes": { "data": volume }, "Tasks": [task] });
+    json!({ "Job": { "ID": "db", "TaskGroups": [group] } })
+}
+
 impl Demo {
     async fn play(&mut self, address: &str) -> anyhow::Result<()> {
         say(format!(
@@ -80,15 +95,7 @@ impl Demo {
         ));
         let mut ids = Vec::new();
         for name in NODES {
-            let config = AgentConfig { cpu: 1000, memory_mb: 1000, ..AgentConfig::default() };
-            let agent = Agent::open(Options {
-                server: address.into(),
-                data_dir: self.dir.join(name),
-                name: Some(name.into()),
-                config,
-            })?;
-            ids.push(agent.id().to_string());
-            self.agents.insert(name, tokio::spawn(async { drop(agent.run().await) }));
+            ids.push(self.power_on(address, name).await?);
         }
         self.until("the agents to register", &["nodes"], |nodes, _| {
             nodes.as_array().is_some_and(|all| all.len() == NODES.len())
@@ -113,17 +120,60 @@ impl Demo {
         ));
         ensure!(self.lowest >= floor, "the drain broke the job's budget");
 
+        self.begin("Starting a database, which notes in its volume each node that it runs on.");
+        let disk = json!({ "ID": "data", "PluginID": "disks", "RequestedCapabilities": [modes()] });
+        self.client.put::<Value>(&["volume", "csi", "data", "create"], &json!({ "Volumes": [disk] })).await?;
+        self.client.put::<Value>(&["jobs"], &database()).await?;
+        let journal = self.dir.join("disks/volumes/data/journal");
+        let entries =
+            || fs::read_to_string(&journal).unwrap_or_default().lines().map(String::from).collect::<Vec<_>>();
+        self.until("the database to start", &["nodes"], |_, _| entries().len() == 1).await?;
+        let victim = NODES
+            .iter()
+            .position(|node| entries().contains(&node.to_string()))
+            .context("the journal names no node")?;
+
         self.begin(&format!(
-            "Killing {} and its processes, with no warning. Here a node is lost after 2 s of silence.",
-            NODES[1]
+            "Killing {}, which has the database, with no warning. Here a node is lost after 2 s of silence.",
+            NODES[victim]
         ));
-        self.power_off(NODES[1]).await;
-        self.until("the work to return", &["node", &ids[1]], |node, healthy| {
-            node["Status"] == "down" && healthy == COPIES
+        self.power_off(NODES[victim]).await;
+        self.until("the work to return", &["node", &ids[victim]], |node, healthy| {
+            node["Status"] == "down" && healthy == COPIES && entries().len() == 2
         })
         .await?;
         say(format!("All {COPIES} copies are healthy again after {:.1?}.", self.began.elapsed()));
+        say(format!("The volume followed the database. Its journal reads: {}.", entries().join(", then ")));
         Ok(())
+    }
+
+    /// Starts a node's storage plugin and its agent, and returns the node's ID.
+    async fn power_on(&mut self, address: &str, name: &'static str) -> anyhow::Result<String> {
+        let endpoint = self.dir.join(format!("{name}.sock")).to_string_lossy().into_owned();
+        let (root, node_id) = (self.dir.join("disks"), name.into());
+        let plugin = dir_plugin::Options {
+            endpoint: endpoint.clone(),
+            root,
+            node_id,
+            strict: false,
+            list: false,
+            max_volumes: 0,
+        };
+        let plugin = dir_plugin::bind(plugin)
+            .await
+            .context("cannot start the storage plugin; try a shorter TMPDIR")?;
+        let csi_plugins = vec![PluginConfig { id: "disks".into(), kind: PluginType::Monolith, endpoint }];
+        let config = AgentConfig { cpu: 1000, memory_mb: 1000, csi_plugins, ..AgentConfig::default() };
+        let agent = Agent::open(Options {
+            server: address.into(),
+            data_dir: self.dir.join(name),
+            name: Some(name.into()),
+            config,
+        })?;
+        let (id, tasks) = (agent.id().to_string(), self.agents.entry(name).or_default());
+        tasks.spawn(async { drop(plugin.await) });
+        tasks.spawn(async { drop(agent.run().await) });
+        Ok(id)
     }
 
     fn begin(&mut self, title: &str) {
@@ -132,9 +182,8 @@ impl Demo {
     }
 
     async fn power_off(&mut self, node: &str) {
-        if let Some(agent) = self.agents.remove(node) {
-            agent.abort();
-            let _ = agent.await;
+        if let Some(mut tasks) = self.agents.remove(node) {
+            tasks.shutdown().await;
             agent::kill_tasks(&self.dir.join(node)).await;
         }
     }
@@ -175,7 +224,7 @@ impl Demo {
             .filter(|pid: &u32| Path::new("/proc").join(pid.to_string()).exists())
     }
 
-    /// Prints what has changed. Returns how many copies are reported healthy and really have a process.
+    /// Prints what has changed. Returns how many copies of `web` are reported healthy and really have a process.
     async fn observe(&mut self) -> anyhow::Result<usize> {
         let allocs: Vec<Value> = self.client.get(&["allocations"]).await?;
         let (mut healthy, mut news) = (0, Vec::new());
@@ -185,7 +234,7 @@ impl Demo {
                 ("lost", ..) => "lost".into(),
                 (_, "stop", _) => "stopped".into(),
                 (.., Some(pid)) if alloc["DeploymentStatus"]["Healthy"] == true => {
-                    healthy += 1;
+                    healthy += usize::from(text("JobID") == "web");
                     format!("healthy, process {pid}")
                 }
                 _ if alloc["DeploymentStatus"]["Healthy"] == true => "its process is gone".into(),

@@ -20,29 +20,29 @@ pub struct Connection {
     address: String,
     /// Print the server's reply as JSON
     #[arg(long, global = true)]
-    json: bool,
+    pub(super) json: bool,
 }
 
 impl Connection {
-    fn client(&self) -> anyhow::Result<Client> {
+    pub(super) fn client(&self) -> anyhow::Result<Client> {
         Ok(Client::new(&self.address, std::env::var("NOMAD_TOKEN").ok().filter(|token| !token.is_empty()))?)
     }
 
-    fn show(&self, reply: &Value, in_words: impl FnOnce(&Value) -> Vec<String>) {
+    pub(super) fn show(&self, reply: &Value, in_words: impl FnOnce(&Value) -> Vec<String>) {
         if self.json { say(format!("{reply:#}")) } else { in_words(reply).iter().for_each(say) }
     }
 }
 
-fn text(value: &Value) -> &str {
+pub(super) fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
-fn list(value: &Value) -> &[Value] {
+pub(super) fn list(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
 /// A name with the start of its ID.
-fn titled(value: &Value) -> String {
+pub(super) fn titled(value: &Value) -> String {
     let (name, id) = (text(&value["Name"]), text(&value["ID"]));
     if name == id { name.to_owned() } else { format!("{name} ({})", crate::text::clipped(id, 8)) }
 }
@@ -50,7 +50,7 @@ fn titled(value: &Value) -> String {
 #[derive(Args)]
 pub struct ExplainArgs {
     kind: Kind,
-    /// An ID, the start of one, or a node's name
+    /// An ID, the start of one, or the name of a node or a volume
     id: String,
     #[arg(long, env = "NOMAD_NAMESPACE", default_value = "default")]
     namespace: String,
@@ -61,12 +61,14 @@ pub struct ExplainArgs {
 #[derive(Clone, Copy, ValueEnum)]
 enum Kind {
     Node,
+    Volume,
     Alloc,
 }
 
 pub async fn explain(args: ExplainArgs) -> anyhow::Result<()> {
     let kind = match args.kind {
         Kind::Node => "node",
+        Kind::Volume => "volume",
         Kind::Alloc => "alloc",
     };
     let client = args.connection.client()?;
@@ -81,6 +83,15 @@ pub async fn explain(args: ExplainArgs) -> anyhow::Result<()> {
         if lines.len() == 1 {
             lines.push("  Nothing is waiting.".into());
         }
+        lines.extend(list(&reply["Events"]).iter().map(|event| {
+            let at = crate::text::clipped(text(&event["Timestamp"]), 19);
+            format!(
+                "  {at}Z {}, by {}: {}",
+                text(&event["Message"]),
+                text(&event["By"]),
+                text(&event["Reason"])
+            )
+        }));
         lines
     });
     Ok(())

@@ -3,7 +3,7 @@
 use std::num::NonZeroU32;
 
 use serde::Deserialize;
-use unmoor_state::{Labels, limits};
+use unmoor_state::{Labels, PluginInstance, PluginKind, Profile, limits};
 
 /// A dotted key, and what its value must be.
 type Problem = Option<(&'static str, &'static str)>;
@@ -85,6 +85,36 @@ pub struct AgentConfig {
     pub memory_mb: u64,
     pub keep_ended_allocs: usize,
     pub env_denylist: Vec<String>,
+    pub csi_plugins: Vec<PluginConfig>,
+}
+
+/// A storage plugin that runs on the machine, outside of any job.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PluginConfig {
+    pub id: String,
+    #[serde(rename = "type")]
+    pub kind: PluginType,
+    /// The path of its socket, with or without `unix://`.
+    pub endpoint: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum PluginType {
+    Controller,
+    Node,
+    Monolith,
+}
+
+impl PluginType {
+    pub fn kind(self) -> PluginKind {
+        match self {
+            Self::Controller => PluginKind::Controller,
+            Self::Node => PluginKind::Node,
+            Self::Monolith => PluginKind::Monolith,
+        }
+    }
 }
 
 impl Default for AgentConfig {
@@ -108,6 +138,7 @@ impl Default for AgentConfig {
             memory_mb: 0,
             keep_ended_allocs: 50,
             env_denylist: env_denylist.map(String::from).into(),
+            csi_plugins: Vec::new(),
         }
     }
 }
@@ -117,7 +148,26 @@ impl AgentConfig {
         let is_name = |text: &str| {
             text.len() <= limits::NAME_BYTES && !text.contains(|c: char| c.is_control() || c == '*')
         };
+        let plugins = self
+            .csi_plugins
+            .iter()
+            .map(|plugin| PluginInstance::new(&plugin.id, plugin.kind.kind(), ""))
+            .collect();
+        let with_plugins =
+            Profile { name: "node".into(), datacenter: "dc1".into(), plugins, ..Profile::default() };
+        let is_socket =
+            |plugin: &PluginConfig| plugin.endpoint.trim_start_matches("unix://").starts_with('/');
         let checks = [
+            (
+                with_plugins.problems().is_empty(),
+                "agent.csi_plugins",
+                "takes up to 32 plugins, each once, with an id of 1 to 128 bytes and no slash",
+            ),
+            (
+                self.csi_plugins.iter().all(is_socket),
+                "agent.csi_plugins",
+                "needs each endpoint to be the absolute path of a Unix socket",
+            ),
             (
                 !self.datacenter.is_empty() && is_name(&self.datacenter),
                 "agent.datacenter",

@@ -3,23 +3,30 @@
 use std::sync::Arc;
 
 use unmoor_state::{
-    Alloc, AllocUpdate, ClientStatus, Group, JobSpec, State, Task, TaskEvent, TaskPhase, TaskState,
-    Timestamp, limits,
+    Alloc, AllocUpdate, ClientStatus, Group, JobSpec, Link, State, Task, TaskEvent, TaskPhase, TaskState,
+    Timestamp, VolumeKey, VolumeRequest, limits,
 };
 
 use crate::{
-    Error,
+    Error, VolumeMode,
     protocol::*,
     text::{clipped, printable},
 };
 
 pub(super) fn assignment(state: &State, alloc: &Alloc) -> Assignment {
     let job = state.job_at(&alloc.job, alloc.revision).filter(|_| alloc.stop.is_none());
+    let named = |(key, request): (VolumeKey, &VolumeRequest)| VolumeAssignment {
+        id: key.id.to_string(),
+        name: request.name.to_string(),
+    };
+    let mut volumes: Vec<VolumeAssignment> = state.volumes_of(alloc).map(named).collect();
+    // Nodes claim in this order, so two copies cannot each hold what the other waits for.
+    volumes.sort_by(|one, other| one.id.cmp(&other.id));
     Assignment {
         id: alloc.id,
         job_id: alloc.job.id.to_string(),
         desired_status: if alloc.stop.is_none() { "run" } else { "stop" }.into(),
-        volumes: Vec::new(),
+        volumes,
         no_shutdown_delay: alloc.skip_shutdown_delay,
         spec: job.and_then(|job| Some(alloc_spec(state, alloc, &job.spec, job.spec.group(&alloc.group)?))),
     }
@@ -69,11 +76,45 @@ fn task_spec(job: &JobSpec, group: &Group, task: &Task) -> TaskSpec {
         kill_signal: task.kill_signal.clone(),
         kill_timeout: Nanos::of(task.kill_timeout),
         shutdown_delay: Nanos::of(task.shutdown_delay),
+        volume_mounts: task
+            .mounts
+            .iter()
+            .map(|mount| MountRule {
+                volume: mount.volume.to_string(),
+                destination: mount.destination.clone(),
+            })
+            .collect(),
+        plugin: task.plugin.as_ref().map(|plugin| PluginRule {
+            id: plugin.id.to_string(),
+            r#type: plugin.kind.spelling().into(),
+            health_timeout: Nanos::of(plugin.health_timeout),
+        }),
         logs: (!logs.disabled).then_some(LogRule {
             max_files: logs.max_files,
             max_file_bytes: u64::from(logs.max_file_size_mb) << 20,
         }),
     }
+}
+
+pub(super) fn grant(state: &State, alloc: &Alloc, key: &VolumeKey, request: &VolumeRequest) -> Option<Grant> {
+    let (spec, attachment) = (&state.volume(key)?.spec, state.attachment(key, alloc.node)?);
+    let mut mounts = state.group_of(alloc)?.tasks.iter().flat_map(|task| &task.mounts);
+    Some(Grant {
+        plugin_id: spec.plugin.to_string(),
+        external_id: spec.external_id.clone(),
+        mode: VolumeMode::of(attachment.modes),
+        read_only: request.read_only || mounts.any(|mount| mount.volume == request.name && mount.read_only),
+        fs_type: attachment.mount.fs_type.clone(),
+        mount_flags: attachment.mount.flags.0.clone(),
+        secrets: spec.secrets.0.clone(),
+        context: spec.context.clone(),
+        publish_context: if let Link::Attached { context } = &attachment.link {
+            context.clone()
+        } else {
+            Default::default()
+        },
+        epoch: attachment.epoch,
+    })
 }
 
 pub(super) fn alloc_update(report: AllocReport) -> Result<AllocUpdate, Error> {

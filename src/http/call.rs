@@ -7,10 +7,15 @@ use axum::{
     extract::{FromRequest, Query, Request},
     http::{HeaderMap, StatusCode},
 };
+use futures_util::future::select_all;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use tokio::time::Instant;
 use unmoor_actors::Hub;
-use unmoor_state::{Command, DEFAULT_NAMESPACE, Index, JobKey, Outcome, State, Topic};
+use unmoor_state::{
+    Changes, Command, DEFAULT_NAMESPACE, IdSource, Index, JobKey, Outcome, Stamp, State, Topic, VolumeKey,
+    apply,
+};
 
 use super::{
     Api,
@@ -88,7 +93,7 @@ impl Call {
     }
 
     pub fn token(&self) -> Option<&str> {
-        self.headers.get(TOKEN_HEADER)?.to_str().ok().filter(|token| !token.is_empty())
+        self.header(TOKEN_HEADER)
     }
 
     /// A query parameter, unless it is missing or empty.
@@ -151,17 +156,57 @@ impl Call {
         })
     }
 
+    pub fn wait(&self) -> Result<Option<Duration>, Error> {
+        let wait = self.parsed::<humantime::Duration>("wait", "a duration such as 30s")?.map(Duration::from);
+        Ok(wait.filter(|wait| !wait.is_zero()).map(|wait| wait.min(LONGEST_WAIT)))
+    }
+
+    async fn before<T>(&self, limit: Instant, event: impl Future<Output = T>) -> Option<T> {
+        tokio::select! {
+        biased;
+        value = event => Some(value),
+        () = self.api.closing.cancelled() => None,
+        () = tokio::time::sleep_until(limit) => None,
+        }
+    }
+
+    /// Waits for the event for as long as the request's `wait` allows.
+    pub async fn at_most<T>(&self, event: impl Future<Output = T>) -> Result<Option<T>, Error> {
+        Ok(self.before(Instant::now() + self.wait()?.unwrap_or(LONGEST_WAIT), event).await)
+    }
+
+    /// Waits for one of the topics to change from what it is in `state`. Returns whether one did by `limit`.
+    pub async fn any_change(&self, state: &State, topics: &[Topic], limit: Instant) -> bool {
+        let changes =
+            topics.iter().map(|topic| Box::pin(self.hub().store.changed(topic, state.index_of(topic))));
+        Instant::now() < limit && self.before(limit, select_all(changes)).await.is_some()
+    }
+
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers.get(name)?.to_str().ok().filter(|text| !text.is_empty())
+    }
+
+    /// Whether the command would be refused now, for a request that must first ask a plugin.
+    pub fn rehearse(&self, command: &Command) -> Result<(), Error> {
+        let stamp = Stamp { now: self.hub().clock.now(), ids: IdSource::new(0) };
+        apply(&mut State::clone(&self.state()), command, stamp, &mut Changes::default())
+            .map(drop)
+            .map_err(Error::refused)
+    }
+
+    /// The caller, for the record. `claimed` is what it says of itself.
+    pub fn who(&self, claimed: Option<&str>) -> String {
+        claimed.map_or("anonymous".into(), |name| format!("{} (unverified)", clipped(name, 128)))
+    }
+
+    pub fn volume_key(&self, id: &str) -> VolumeKey {
+        VolumeKey::new(self.namespace(), id)
+    }
+
     /// The state to answer from and the topic's index in it. With `?index=N`, it first waits for a later one.
     pub async fn read(&self, topic: Topic) -> Result<(Arc<State>, Index), Error> {
         let index: Index = self.parsed("index", "a whole number")?.unwrap_or(0);
-        let wait = self.parsed::<humantime::Duration>("wait", "a duration such as 30s")?.map(Duration::from);
-        let wait = wait.filter(|wait| !wait.is_zero()).map_or(LONGEST_WAIT, |wait| wait.min(LONGEST_WAIT));
-        tokio::select! {
-            biased;
-            _ = self.hub().store.changed(&topic, index) => {}
-            () = self.api.closing.cancelled() => {}
-            () = tokio::time::sleep(wait) => {}
-        }
+        self.at_most(self.hub().store.changed(&topic, index)).await?;
         let state = self.state();
         let index = state.index_of(&topic);
         Ok((state, index))

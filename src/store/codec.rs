@@ -1,6 +1,6 @@
 //! Records as bytes: MessagePack with field names, so that a reader skips fields that it doesn't know.
 
-use unmoor_state::{JobKey, Key, Record};
+use unmoor_state::{JobKey, Key, Record, VolumeKey};
 
 /// Raised when a release stores something that the one before it would misread or lose.
 pub const FORMAT: u64 = 1;
@@ -17,6 +17,7 @@ pub fn check_format(found: u64) -> Result<(), String> {
 /// A letter for the table, then the identity. Names hold no NUL, so one can part them.
 pub fn encode_key(key: &Key) -> Vec<u8> {
     let job = |job: &JobKey| [job.namespace.as_bytes(), b"\0", job.id.as_bytes()].concat();
+    let volume = |volume: &VolumeKey| [volume.namespace.as_bytes(), b"\0", volume.id.as_bytes()].concat();
     match key {
         Key::Namespace(name) => [b"s", name.as_bytes()].concat(),
         Key::Node(id) => [&b"n"[..], id.0.as_bytes()].concat(),
@@ -24,6 +25,9 @@ pub fn encode_key(key: &Key) -> Vec<u8> {
         Key::JobVersion(key, revision) => [&b"v"[..], &job(key), b"\0", &revision.to_be_bytes()].concat(),
         Key::Alloc(id) => [&b"a"[..], id.0.as_bytes()].concat(),
         Key::Eval(id) => [&b"e"[..], id.0.as_bytes()].concat(),
+        Key::Plugin(id) => [b"p", id.as_bytes()].concat(),
+        Key::Volume(key) => [&b"d"[..], &volume(key)].concat(),
+        Key::Attachment(key) => [&b"c"[..], &volume(&key.volume), b"\0", key.node.0.as_bytes()].concat(),
     }
 }
 

@@ -3,8 +3,9 @@
 use std::{sync::Arc, time::Duration};
 
 use crate::{
-    AllocId, ClientStatus, DrainSpec, EvalId, IdSource, Index, JobKey, JobSpec, Labels, Name, NodeId,
-    Profile, SecretHash, Source, StopReason, TaskStates, Timestamp, Unplaced,
+    AllocId, Answer, AttachmentKey, Call, CallId, ClientStatus, DrainSpec, EvalId, IdSource, Index, JobKey,
+    JobSpec, Labels, Name, NodeId, PluginInstance, Profile, SecretHash, Source, StopReason, TaskStates,
+    Timestamp, Unplaced, VolumeKey, VolumeSpec, plan::ClaimRules,
 };
 
 /// The time and the fresh IDs that one command is applied with.
@@ -97,6 +98,54 @@ pub enum Command {
         reason: String,
     },
 
+    /// Registers or updates all of these, or none.
+    RegisterVolumes(Vec<(VolumeKey, Arc<VolumeSpec>)>),
+    DeregisterVolume {
+        volume: VolumeKey,
+        force: bool,
+    },
+    /// Bars claims for that long, while the storage is destroyed.
+    MarkDeleting {
+        volume: VolumeKey,
+        span: Option<Duration>,
+    },
+    /// These, and no others, are the controllers that the host reaches by itself.
+    HostControllers(Vec<PluginInstance>),
+    DeletePlugin {
+        plugin: Name,
+    },
+    Claim {
+        node: NodeId,
+        alloc: AllocId,
+        volume: Name,
+    },
+    /// Frees the claims there that may be freed now.
+    AdvanceClaims {
+        at: AttachmentKey,
+        rules: ClaimRules,
+    },
+    /// Has every failed call tried again at once.
+    RetryCalls,
+    Detach {
+        at: AttachmentKey,
+        word: Override,
+    },
+    ForceRelease {
+        at: AttachmentKey,
+        alloc: Option<AllocId>,
+        word: Override,
+    },
+    /// Stores a call, if it is the one that is due. Only then may it go out.
+    IssueCall {
+        at: AttachmentKey,
+        call: Call,
+        rules: ClaimRules,
+    },
+    CallAnswered {
+        at: AttachmentKey,
+        call: CallId,
+        answer: Box<Answer>,
+    },
     /// The job watcher's moves.
     Migrate(Plan),
     /// The scheduler's work on a job. `verdict` is missing when the plan was cut short by its size.
@@ -104,6 +153,13 @@ pub enum Command {
         plan: Plan,
         verdict: Option<Verdict>,
     },
+}
+
+/// Who overrode the rules, and why.
+#[derive(Clone, Debug, Default)]
+pub struct Override {
+    pub by: String,
+    pub reason: String,
 }
 
 #[derive(Clone, Debug)]

@@ -1,6 +1,6 @@
 //! Why a command was not applied.
 
-use crate::{AllocId, Index, JobKey, Name, NodeId};
+use crate::{AllocId, Index, JobKey, Name, NodeId, VolumeKey};
 
 /// A refused command changes nothing.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -13,6 +13,10 @@ pub enum Refusal {
     NoSuchAlloc(AllocId),
     #[error("namespace not found: {0:?}; `nomad namespace apply` creates one")]
     NoSuchNamespace(Name),
+    #[error("volume not found: {0}; `nomad volume status` lists the volumes")]
+    NoSuchVolume(VolumeKey),
+    #[error("plugin not found: {0}; `nomad plugin status` lists the plugins")]
+    NoSuchPlugin(Name),
     #[error("{}", .0.join("; "))]
     Invalid(Vec<String>),
     #[error("node {0} is registered with another secret; use its own data directory, or purge the node")]

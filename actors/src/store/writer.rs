@@ -48,6 +48,11 @@ impl Writer {
         Ok((Self { shared: shared.clone(), queue, backend, clock, ids }, Store { shared, queue: sender }))
     }
 
+    /// Applies and commits one command before the writer serves anyone else.
+    pub fn apply_now(&mut self, command: &Command) -> Result<(), SubmitError> {
+        self.step(&[command])?.into_iter().try_for_each(|outcome| outcome.map(drop))
+    }
+
     /// Serves until the store is closed. It blocks, so it needs a thread of its own.
     pub fn run(mut self) {
         let mut retry_at = std::time::Instant::now();

@@ -8,7 +8,7 @@ use unmoor_state::{
 };
 
 use super::{Planned, Watcher};
-use crate::{Role, Settings, Subject};
+use crate::{Hub, Role, Subject};
 
 /// If the clock steps back, `apply` may find nothing due and write nothing, which wakes nobody.
 const RECHECK: Duration = Duration::from_secs(1);
@@ -23,17 +23,12 @@ impl Watcher for DrainWatcher {
         state.draining_nodes().map(Subject::Node).collect()
     }
 
-    fn plan(
-        &mut self,
-        draft: &mut Draft<'_>,
-        subject: &Subject,
-        settings: &Settings,
-    ) -> Result<Planned, Refusal> {
+    fn plan(&mut self, draft: &mut Draft<'_>, subject: &Subject, hub: &Hub) -> Result<Planned, Refusal> {
         let Subject::Node(id) = *subject else { return Ok(Planned::default()) };
         let Some((node, drain)) = draft.state.node(id).and_then(|node| Some((node, node.drain?))) else {
             return Ok(Planned::default());
         };
-        let (stage_grace, name) = (settings.drain.stage_grace, &*node.profile.name);
+        let (stage_grace, name) = (hub.settings.drain.stage_grace, &*node.profile.name);
         match decide_drain(&draft.state, node, &drain, stage_grace, draft.now) {
             DrainDecision::Wait { until } => return Ok(Planned { revisit_at: until, ..Planned::default() }),
             DrainDecision::Stop(allocs) => {

@@ -8,7 +8,7 @@ use unmoor_state::{
 };
 
 use super::{Planned, Watcher};
-use crate::{Role, Settings, Subject};
+use crate::{Hub, Role, Subject};
 
 #[derive(Default)]
 pub(crate) struct JobWatcher {
@@ -23,20 +23,22 @@ impl Watcher for JobWatcher {
         state.known_jobs().filter(|job| state.has_copies_to_move(job)).cloned().map(Subject::Job).collect()
     }
 
-    fn plan(
-        &mut self,
-        draft: &mut Draft<'_>,
-        subject: &Subject,
-        settings: &Settings,
-    ) -> Result<Planned, Refusal> {
+    fn plan(&mut self, draft: &mut Draft<'_>, subject: &Subject, hub: &Hub) -> Result<Planned, Refusal> {
         match subject {
             Subject::Room(node) => {
                 self.held.retain(|job| draft.state.has_copies_to_move(job));
                 let helped = self.held.iter().filter(|job| room_may_help(&draft.state, job, *node));
                 Ok(Planned { follow_ups: helped.cloned().map(Subject::Job).collect(), ..Planned::default() })
             }
+            Subject::Storage => {
+                let helped = self
+                    .held
+                    .iter()
+                    .filter(|job| draft.state.job(job).is_some_and(|job| job.spec.uses_volumes()));
+                Ok(Planned { follow_ups: helped.cloned().map(Subject::Job).collect(), ..Planned::default() })
+            }
             Subject::Job(job) => {
-                let moves = plan_moves(draft, job, settings.drain.when_no_room)?;
+                let moves = plan_moves(draft, job, hub.settings.drain.when_no_room)?;
                 match moves.waits.iter().find(|(_, wait)| matches!(wait, Wait::NoRoom(_))) {
                     Some((group, wait)) if self.held.insert(job.clone()) => {
                         tracing::warn!(%job, %group, "a copy stays on its draining node: {wait}");
@@ -45,7 +47,7 @@ impl Watcher for JobWatcher {
                     None => drop(self.held.take(job)),
                 }
                 let follow_ups = moves.cut_short.then(|| subject.clone()).into_iter().collect();
-                Ok(Planned { command: moves.command, revisit_at: None, follow_ups })
+                Ok(Planned { command: moves.command, revisit_at: None, follow_ups, courier: None })
             }
             _ => Ok(Planned::default()),
         }

@@ -6,7 +6,7 @@ use unmoor_state::{
 };
 
 use super::{Planned, Watcher};
-use crate::{Role, Settings, Subject};
+use crate::{Hub, Role, Subject};
 
 #[derive(Default)]
 pub(crate) struct Scheduler;
@@ -20,7 +20,7 @@ impl Watcher for Scheduler {
         state.known_jobs().filter(has_work).cloned().map(Subject::Job).collect()
     }
 
-    fn plan(&mut self, draft: &mut Draft<'_>, subject: &Subject, _: &Settings) -> Result<Planned, Refusal> {
+    fn plan(&mut self, draft: &mut Draft<'_>, subject: &Subject, _: &Hub) -> Result<Planned, Refusal> {
         match subject {
             Subject::Room(node) => {
                 let helped =
@@ -30,10 +30,23 @@ impl Watcher for Scheduler {
                     ..Planned::default()
                 })
             }
+            Subject::Storage => {
+                let blocked = draft.state.blocked_evals().filter_map(|eval| draft.state.job(&eval.job));
+                let helped = blocked.filter(|job| job.spec.uses_volumes());
+                Ok(Planned {
+                    follow_ups: helped.map(|job| Subject::Job(job.key.clone())).collect(),
+                    ..Planned::default()
+                })
+            }
             Subject::Job(job) => {
                 let scheduled = plan_job(draft, job)?;
                 let follow_ups = scheduled.cut_short.then(|| subject.clone()).into_iter().collect();
-                Ok(Planned { command: scheduled.command, revisit_at: scheduled.revisit_at, follow_ups })
+                Ok(Planned {
+                    command: scheduled.command,
+                    revisit_at: scheduled.revisit_at,
+                    follow_ups,
+                    courier: None,
+                })
             }
             _ => Ok(Planned::default()),
         }

@@ -84,11 +84,12 @@ impl<W: Watcher> Worker<W> {
         for subject in subjects {
             if draft.is_full() {
                 inbox.mark([subject]);
-            } else if let Some(Planned { command, revisit_at, follow_ups }) =
+            } else if let Some(Planned { command, revisit_at, follow_ups, courier }) =
                 self.plan_one(&mut draft, &subject)
             {
                 crew.set_alarm(W::ROLE, &subject, revisit_at);
                 later.extend(follow_ups);
+                courier.into_iter().for_each(|at| crew.send_courier(at));
                 match command {
                     Some(command) => commands.push((subject, command)),
                     None => hub.board.with(W::ROLE, |status| status.acquit(&subject)),
@@ -113,7 +114,7 @@ impl<W: Watcher> Worker<W> {
             return None;
         }
         let planned = tracing::debug_span!("plan", actor = %W::ROLE, %subject)
-            .in_scope(|| self.watcher.plan(draft, subject, &hub.settings));
+            .in_scope(|| self.watcher.plan(draft, subject, hub));
         if self.crew.is_dismissed() {
             return None;
         }

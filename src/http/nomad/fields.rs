@@ -183,6 +183,19 @@ impl Fields {
         self.child(key, value)
     }
 
+    /// The objects of a map, with their keys.
+    pub fn named_objects(&mut self, key: &'static str) -> Vec<(String, Self)> {
+        let map = |value: Value| match value {
+            Value::Object(items) if items.values().all(Value::is_object) => Some(items),
+            _ => None,
+        };
+        let items = self.convert(key, "an object of objects", map).unwrap_or_default();
+        let child = |(name, item): (String, Value)| {
+            self.child(&format!("{key}[{}]", clipped(&name, 128)), item).map(|fields| (name, fields))
+        };
+        items.into_iter().filter_map(child).collect()
+    }
+
     /// The objects of a list. Messages call each by its `Name` if it has one.
     pub fn objects(&mut self, key: &'static str) -> Vec<Self> {
         let list = |value: Value| match value {

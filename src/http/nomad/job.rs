@@ -2,7 +2,8 @@
 
 use serde_json::{Map, Value, json};
 use unmoor_state::{
-    ClientStatus, Constraint, Group, Job, JobKind, JobStatus, Pace, State, Task, Topic, nanos,
+    ClientStatus, Constraint, Group, Job, JobKind, JobStatus, Pace, PluginTask, State, Task, Topic,
+    VolumeMount, VolumeRequest, nanos,
 };
 
 use super::{GROWTHS, KINDS, RECONCILES, RESTART_MODES, merged, spelled};
@@ -114,6 +115,7 @@ fn group(kind: JobKind, group: &Group) -> Value {
             "StopOnClientAfter": disconnect.stop_on_client_after.map(nanos),
         },
         "ShutdownDelay": nanos(group.shutdown_delay),
+        "Volumes": group.volumes.iter().map(|request| (request.name.to_string(), volume_request(request))).collect::<Map<_, _>>(),
         "Tasks": group.tasks.iter().map(task).collect::<Value>(),
     })
 }
@@ -137,10 +139,32 @@ fn task(task: &Task) -> Value {
             "Delay": nanos(task.restart.delay),
             "Mode": spelled(&RESTART_MODES, task.restart.fail_when_spent),
         },
+        "VolumeMounts": task.mounts.iter().map(volume_mount).collect::<Value>(),
+        "CSIPluginConfig": task.plugin.as_ref().map(plugin_task),
         "Leader": task.leader,
         "KillSignal": task.kill_signal,
         "KillTimeout": nanos(task.kill_timeout),
         "ShutdownDelay": nanos(task.shutdown_delay),
         "LogConfig": { "MaxFiles": task.logs.max_files, "MaxFileSizeMB": task.logs.max_file_size_mb, "Disabled": task.logs.disabled },
     })
+}
+
+fn volume_request(request: &VolumeRequest) -> Value {
+    let own = json!({
+        "Name": request.name,
+        "Type": "csi",
+        "Source": request.source,
+        "PerAlloc": request.per_alloc,
+        "ReadOnly": request.read_only,
+        "MountOptions": { "FSType": request.mount.fs_type, "MountFlags": request.mount.flags.0 },
+    });
+    merged(own, super::volume::modes(Some(request.modes)))
+}
+
+fn volume_mount(mount: &VolumeMount) -> Value {
+    json!({ "Volume": mount.volume, "Destination": mount.destination, "ReadOnly": mount.read_only, "PropagationMode": "private" })
+}
+
+fn plugin_task(plugin: &PluginTask) -> Value {
+    json!({ "ID": plugin.id, "Type": plugin.kind.spelling(), "HealthTimeout": nanos(plugin.health_timeout) })
 }

@@ -8,7 +8,7 @@ use unmoor_state::{
     Restart, Source, State, Submission, Task,
 };
 
-use super::{Fields, KINDS, read_policy as policy};
+use super::{Fields, KINDS, read_policy as policy, read_volume};
 
 /// A job file larger than this is not kept; the job itself is.
 const MAX_SOURCE_BYTES: usize = 1 << 20;
@@ -139,6 +139,7 @@ fn group(mut fields: Fields, kind: JobKind, mut group: Group, warnings: &mut Vec
     group.shutdown_delay = fields.duration("ShutdownDelay").unwrap_or_default();
     policy::blocks(&mut fields, "ReschedulePolicy", kind, &mut group, warnings);
     group.disconnect = policy::disconnect(&mut fields);
+    group.volumes = read_volume::requests(&mut fields);
     if fields
         .object("EphemeralDisk")
         .and_then(|mut disk| disk.positive("SizeMB"))
@@ -150,11 +151,12 @@ fn group(mut fields: Fields, kind: JobKind, mut group: Group, warnings: &mut Vec
         ));
     }
     let restart = policy::restart(&mut fields, Restart::default_for(kind));
-    group.tasks = fields.objects("Tasks").into_iter().map(|fields| task(fields, kind, restart)).collect();
+    group.tasks =
+        fields.objects("Tasks").into_iter().map(|fields| task(fields, kind, restart, warnings)).collect();
     group
 }
 
-fn task(mut fields: Fields, kind: JobKind, restart: Restart) -> Task {
+fn task(mut fields: Fields, kind: JobKind, restart: Restart, warnings: &mut Vec<String>) -> Task {
     let mut task = Task::new(&fields.text("Name").unwrap_or_default(), kind, "");
     match fields.text("Driver").as_deref() {
         Some("raw_exec") => {
@@ -194,6 +196,8 @@ fn task(mut fields: Fields, kind: JobKind, restart: Restart) -> Task {
     }
     Task {
         env: fields.labels("Env"),
+        mounts: read_volume::mounts(&mut fields, warnings),
+        plugin: read_volume::plugin(&mut fields),
         meta: meta(&mut fields),
         constraints: constraints(&mut fields),
         restart: policy::restart(&mut fields, restart),

@@ -4,10 +4,10 @@ use axum::extract::Path;
 use serde_json::{Value, json};
 use unmoor_state::{
     Alloc, DrainStatus, Node, NodeStatus, Topic,
-    plan::{Wait, explain_alloc, explain_node},
+    plan::{Snag, Wait, explain_alloc, explain_node},
 };
 
-use super::allocs;
+use super::{allocs, volumes};
 use crate::{
     http::{
         call::Call,
@@ -48,13 +48,32 @@ fn summary(node: &Node) -> String {
     format!("{status}, {drain}")
 }
 
-pub async fn node(Path(id): Path<String>, call: Call) -> Answer {
+pub async fn node(Path(typed): Path<String>, call: Call) -> Answer {
     let (state, index) = call.read(Topic::Allocs).await?;
-    let (hub, node) = (call.hub(), lookup::node(&state, &id, lookup::SHORT_PREFIX)?);
-    let waits = explain_node(&state, &*hub.placer, &node, hub.clock.now());
-    let waits: Vec<Value> = waits.iter().map(|entry| waiting(&entry.alloc, &entry.wait)).collect();
+    let (hub, (id, name)) = (call.hub(), lookup::machine(&state, &typed, lookup::SHORT_PREFIX)?);
+    let (node, rules, now) = (state.node(id), |plugin: &str| hub.claim_rules(plugin), hub.clock.now());
+    let allocs = node.map(|node| explain_node(&state, &*hub.placer, &rules, node, now)).unwrap_or_default();
+    let claims = nomad::claims(&state, state.attachments_on(id), &rules, now)
+        .into_iter()
+        .filter(|claim| claim["Code"] != Snag::InUse.code());
+    let waits: Vec<Value> =
+        allocs.iter().map(|entry| waiting(&entry.alloc, &entry.wait)).chain(claims).collect();
+    let summary = node.map_or("purged".into(), |node| summary(node));
+    json(json!({ "Kind": "node", "ID": id, "Name": name, "Summary": summary, "Waits": waits }), index)
+}
+
+pub async fn volume(Path(id): Path<String>, call: Call) -> Answer {
+    let key = call.volume_key(&id);
+    let (state, index) = call.read(Topic::Volume(key.clone())).await?;
+    let (hub, volume, tally) = (call.hub(), volumes::find(&state, &key)?, state.volume_tally(&key));
+    let waits =
+        nomad::claims(&state, state.attachments_of(&key), &|plugin| hub.claim_rules(plugin), hub.clock.now());
+    let use_ = tally.modes().map_or("free".into(), |modes| {
+        format!("{modes}; writers: {}, readers: {}", tally.writers.len(), tally.readers.len())
+    });
+    let summary = format!("on plugin {}, {use_}", volume.spec.plugin);
     json(
-        json!({ "Kind": "node", "ID": node.id, "Name": node.profile.name, "Summary": summary(&node), "Waits": waits }),
+        json!({ "Kind": "volume", "ID": id, "Name": id, "Summary": summary, "Waits": waits, "Events": nomad::volume_events(volume) }),
         index,
     )
 }
@@ -62,8 +81,12 @@ pub async fn node(Path(id): Path<String>, call: Call) -> Answer {
 pub async fn alloc(Path(id): Path<String>, call: Call) -> Answer {
     let (state, index) = call.read(Topic::Allocs).await?;
     let (hub, alloc) = (call.hub(), allocs::find(&state, &id)?);
-    let wait = explain_alloc(&state, &*hub.placer, alloc, hub.clock.now());
-    let waits: Vec<Value> = wait.iter().map(|wait| waiting(alloc, wait)).collect();
+    let (rules, now) = (|plugin: &str| hub.claim_rules(plugin), hub.clock.now());
+    let wait = explain_alloc(&state, &*hub.placer, &rules, alloc, now);
+    let claims =
+        nomad::claims(&state, state.attachments_on(alloc.node).filter(|_| alloc.has_ended()), &rules, now);
+    let claims = claims.into_iter().filter(|claim| claim["AllocID"] == alloc.id.to_string());
+    let waits: Vec<Value> = wait.iter().map(|wait| waiting(alloc, wait)).chain(claims).collect();
     let stop = alloc.stop.map(|reason| format!("; {}", nomad::stop_description(reason))).unwrap_or_default();
     let next = alloc.next.map(|next| format!("; replaced by {}", next.short())).unwrap_or_default();
     let summary = format!("{} on {}{stop}{next}", nomad::client_status(alloc.status), alloc.node_name);

@@ -15,7 +15,7 @@ use crate::{
         nomad,
         reply::{Answer, json},
     },
-    protocol::{AllocReport, ContactReply, Nanos, Registration},
+    protocol::{AllocReport, ContactReply, Nanos, PluginReport, Registration},
     text::clipped,
 };
 
@@ -26,7 +26,7 @@ fn node_id(typed: &str) -> Result<NodeId, Error> {
 }
 
 /// The node, if the request carries its secret.
-fn caller(call: &Call, typed: &str) -> Result<NodeId, Error> {
+pub(super) fn caller(call: &Call, typed: &str) -> Result<NodeId, Error> {
     let id = node_id(typed)?;
     let secret = call.state().node(id).map(|node| node.secret);
     let secret =
@@ -45,6 +45,7 @@ fn contact(call: &Call, contact: Contact) -> Answer {
         ContactReply {
             heartbeat_ttl: Nanos::of(contact.ttl),
             status: nomad::node_status(contact.status).into(),
+            term: call.hub().term,
         },
         call.state().index(),
     )
@@ -64,7 +65,10 @@ pub async fn register(Path(id): Path<String>, call: Call) -> Answer {
         ));
     }
     let or = |text: &str, default: String| Arc::from(if text.is_empty() { default } else { text.to_owned() });
+    let plugins = body.plugins.into_iter().map(PluginReport::instance).collect::<Option<_>>();
     let profile = Profile {
+        plugins: plugins
+            .ok_or_else(|| Error::invalid("each of CSIPlugins needs a Type: controller, node or monolith"))?,
         name: or(&body.name, id.short()),
         datacenter: or(&body.datacenter, "dc1".into()),
         class: body.node_class,

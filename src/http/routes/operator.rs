@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use axum::{extract::Path, http::StatusCode};
 use serde_json::{Value, json};
 use unmoor_actors::ActorStatus;
-use unmoor_state::{Node, Topic};
+use unmoor_state::{Command, Node, Topic};
 
 use crate::{
     Error, engine,
@@ -95,6 +95,11 @@ pub async fn release_brake(call: Call) -> Answer {
 
 pub async fn fence(Path(node): Path<String>, call: Call) -> Answer {
     let reason = Fields::read(call.body()?, |body| body.text("Reason"))?;
-    let node = engine::fence(call.hub(), &node, reason.as_deref().unwrap_or_default()).await?;
-    json(json!({ "ID": node.id, "Name": node.profile.name }), call.state().index())
+    let (id, name) = engine::fence(call.hub(), &node, reason.as_deref().unwrap_or_default()).await?;
+    json(json!({ "ID": id, "Name": name }), call.state().index())
+}
+
+pub async fn collect(call: Call) -> Answer {
+    let index = call.write(Command::RetryCalls).await?.index;
+    json(json!({ "Index": index }), index)
 }

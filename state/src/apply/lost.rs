@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::Applied;
+use super::{Applied, claim};
 use crate::{
     Alloc, AllocId, Checker, ClientStatus, Happening, Hold, Node, NodeId, NodeStatus, Refusal, State,
     StopReason, Timestamp, Trigger, Txn, Unknown, limits,
@@ -78,6 +78,9 @@ fn give_up(txn: &mut Txn<'_>, mut node: Node) -> Applied {
     set_status(&mut node, if disconnected { NodeStatus::Disconnected } else { NodeStatus::Down }, now);
     node.braked_at = None;
     txn.put_node(node);
+    if !disconnected {
+        claim::node_lost(txn, id, false);
+    }
     for alloc in assigned(txn, id) {
         match reprieve(txn, &alloc, now) {
             Some((unknown, replace)) if disconnected || !replace => {
@@ -134,15 +137,29 @@ pub(super) fn close_if_spent(txn: &mut Txn<'_>, id: NodeId) -> Applied {
 }
 
 pub(super) fn fence(txn: &mut Txn<'_>, id: NodeId, reason: &str) -> Applied {
-    let mut node = txn.node_to_edit(id)?;
     Refusal::unless_empty(Checker::run(|check| check.text("the reason", reason, limits::TEXT_BYTES)))?;
-    if node.fenced {
-        return Ok(Vec::new());
-    }
-    set_status(&mut node, NodeStatus::Down, txn.now);
-    (node.braked_at, node.fenced) = (None, true);
-    txn.note(&mut node, Happening::Fenced { reason: reason.into() });
-    let evals = txn.put_node_and_evaluate(node);
+    let evals = match txn.node_to_edit(id) {
+        Ok(node) if node.fenced => return Ok(Vec::new()),
+        Ok(mut node) => {
+            set_status(&mut node, NodeStatus::Down, txn.now);
+            (node.braked_at, node.fenced) = (None, true);
+            txn.note(&mut node, Happening::Fenced { reason: reason.into() });
+            txn.put_node_and_evaluate(node)
+        }
+        Err(unknown) if txn.assigned_to(id).next().is_none() && txn.attachments_on(id).next().is_none() => {
+            return Err(unknown);
+        }
+        // A purged node's claims and countdowns outlive its record.
+        Err(_) => {
+            let held = txn
+                .assigned_to(id)
+                .filter(|alloc| alloc.hold.is_some())
+                .map(|alloc| alloc.job.clone())
+                .collect();
+            txn.ask_node_evals(id, &held)
+        }
+    };
+    claim::node_off(txn, id);
     for alloc in assigned(txn, id) {
         lose(txn, alloc.id);
         txn.edit_alloc(alloc.id, |alloc| alloc.hold = None);
@@ -152,7 +169,9 @@ pub(super) fn fence(txn: &mut Txn<'_>, id: NodeId, reason: &str) -> Applied {
 
 /// Forgets a node. That says nothing of the machine, so a self-fencing countdown still runs.
 pub(super) fn purge(txn: &mut Txn<'_>, id: NodeId) -> Applied {
-    let jobs = txn.jobs_touching(&Node { status: NodeStatus::Down, ..txn.node_to_edit(id)? });
+    let node = txn.node_to_edit(id)?;
+    claim::node_lost(txn, id, node.status.is_heard());
+    let jobs = txn.jobs_touching(&Node { status: NodeStatus::Down, ..node });
     for alloc in assigned(txn, id) {
         lose(txn, alloc.id);
         txn.edit_alloc(alloc.id, |alloc| {
@@ -170,6 +189,7 @@ pub(super) fn revive(txn: &mut Txn<'_>, node: &mut Node, event: Happening) {
     (node.braked_at, node.fenced) = (None, false);
     txn.note(node, event);
     void_countdowns(txn, node.id);
+    claim::node_returned(txn, node.id);
 }
 
 pub(super) fn heartbeat(txn: &mut Txn<'_>, id: NodeId) -> Applied {

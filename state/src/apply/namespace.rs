@@ -1,7 +1,7 @@
 //! Creating, changing and deleting namespaces.
 
 use super::Applied;
-use crate::{DEFAULT_NAMESPACE, JobStatus, Labels, Name, Namespace, Refusal, Txn};
+use crate::{DEFAULT_NAMESPACE, JobStatus, Labels, Name, Namespace, Refusal, Txn, VolumeKey};
 
 pub(super) fn put(txn: &mut Txn<'_>, name: &Name, description: &str, meta: &Labels) -> Applied {
     let namespace = Namespace {
@@ -25,6 +25,14 @@ pub(super) fn delete(txn: &mut Txn<'_>, name: &Name) -> Applied {
         return Err(Refusal::Conflict(format!(
             "namespace {name:?} still has the job {:?}; stop its jobs first",
             job.key.id
+        )));
+    }
+    if let Some(volume) =
+        txn.volumes(VolumeKey::new(name, "")..).next().filter(|volume| volume.key.namespace == *name)
+    {
+        return Err(Refusal::Conflict(format!(
+            "namespace {name:?} still has the volume {:?}; deregister its volumes first",
+            volume.key.id
         )));
     }
     txn.set_namespace(name, None);

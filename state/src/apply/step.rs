@@ -52,7 +52,10 @@ fn check_drain(state: &State, group: &Group, alloc: &Alloc) -> Result<(), Refusa
         state.node(alloc.node).is_some_and(|node| node.drain.is_some_and(|d| alloc.stage() <= d.stage));
     require(is_draining, "the node is not draining")?;
     require(
-        alloc.standing == Standing::Holds && alloc.is_active() && alloc.unknown.is_none(),
+        alloc.standing == Standing::Holds
+            && alloc.is_active()
+            && alloc.unknown.is_none()
+            && !plan::is_needed(state, alloc),
         "the copy cannot move",
     )?;
     plan::drain_budget(state, group, alloc).map_err(|wait| Refusal::Stale(wait.to_string()))
@@ -182,6 +185,7 @@ fn place(
         resources: group.resources(),
         score,
         rollout: matches!(replaces, None | Some((_, Cause::Update))),
+        is_plugin: group.is_plugin(),
         standing: Standing::Holds,
         stop: None,
         skip_shutdown_delay: false,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{AllocId, Drain, Node, NodeStatus, Stage, State, Timestamp};
+use crate::{Alloc, AllocId, Drain, Node, NodeStatus, Stage, State, Timestamp};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DrainPolicy {
@@ -36,6 +36,18 @@ pub enum DrainDecision {
     },
 }
 
+/// Whether it runs a plugin that a claim on its node still needs.
+pub(crate) fn is_needed(state: &State, alloc: &Alloc) -> bool {
+    let tasks = state
+        .group_of(alloc)
+        .filter(|_| alloc.is_plugin && alloc.is_active())
+        .into_iter()
+        .flat_map(|group| &group.tasks);
+    tasks
+        .filter_map(|task| task.plugin.as_ref())
+        .any(|plugin| state.claims_on(alloc.node).any(|(attachment, ..)| attachment.plugin == plugin.id))
+}
+
 pub fn decide_drain(
     state: &State,
     node: &Node,
@@ -52,23 +64,23 @@ pub fn decide_drain(
     let remaining =
         |stage: Stage| state.assigned_in(node.id, stage).filter(move |alloc| !(is_down && alloc.has_ended()));
 
-    if remaining(drain.stage).next().is_some() {
-        if is_down || drain.is_overdue(now) || drain.stage != Stage::Work {
-            let running: Vec<AllocId> = remaining(drain.stage)
-                .filter(|alloc| is_down || alloc.stop.is_none())
-                .map(|alloc| alloc.id)
-                .collect();
-            if !running.is_empty() {
-                return DrainDecision::Stop(running);
-            }
+    let claims = |stage: Stage| state.claims_on(node.id).filter(move |(.., claim)| claim.stage == stage);
+    let leaving = || remaining(drain.stage).filter(|alloc| is_down || !is_needed(state, alloc));
+    if leaving().next().is_some() || claims(drain.stage).next().is_some() {
+        // Until the deadline, the job watcher moves service copies and batch work finishes.
+        let is_due =
+            |alloc: &Alloc| alloc.stop.is_none() && (drain.is_overdue(now) || alloc.kind.is_per_node());
+        let may_be_due = is_down || drain.is_overdue(now) || drain.stage != Stage::Work;
+        let due = leaving().take_while(|_| may_be_due).filter(|alloc| is_down || is_due(alloc));
+        let due: Vec<AllocId> = due.map(|alloc| alloc.id).collect();
+        if !due.is_empty() {
+            return DrainDecision::Stop(due);
         }
         let Some(force_at) = drain.force_at.filter(|_| drain.is_overdue(now)) else {
             return DrainDecision::Wait { until: drain.force_at };
         };
-        let slowest = remaining(drain.stage)
-            .filter_map(|alloc| state.group_of(alloc))
-            .map(|group| group.stop_time())
-            .max();
+        let slowest =
+            leaving().filter_map(|alloc| state.group_of(alloc)).map(|group| group.stop_time()).max();
         let give_up_at = force_at.max(drain.stage_since) + slowest.unwrap_or_default() + stage_grace;
         if now < give_up_at {
             return DrainDecision::Wait { until: Some(give_up_at) };
@@ -77,10 +89,13 @@ pub fn decide_drain(
     match drain.stages().iter().find(|stage| **stage > drain.stage) {
         Some(next) => DrainDecision::Enter(*next),
         None => {
-            let left = drain.stages().iter().flat_map(|stage| remaining(*stage));
-            DrainDecision::Finish {
-                left: left.map(|alloc| format!("{} ({})", alloc.name(), alloc.id)).collect(),
-            }
+            let allocs = drain.stages().iter().flat_map(|stage| remaining(*stage));
+            let claims = drain.stages().iter().flat_map(|stage| claims(*stage));
+            let allocs = allocs.map(|alloc| format!("{} ({})", alloc.name(), alloc.id));
+            let claims = claims.map(|(attachment, _, claim)| {
+                format!("the claim of {} on volume {}", claim.name(), attachment.volume)
+            });
+            DrainDecision::Finish { left: claims.chain(allocs).collect() }
         }
     }
 }

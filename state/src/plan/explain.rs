@@ -2,8 +2,11 @@
 
 use std::sync::Arc;
 
-use super::{Fate, Placer, Wait, drain_budget, fate, fate::silence, migrate::ask_for};
-use crate::{Alloc, Drain, JobKind, Node, Readiness, Stage, Standing, State, Timestamp};
+use super::{
+    Fate, Placer, RulesFor, Wait, drain::is_needed, drain_budget, explain_claiming, fate, fate::silence,
+    migrate::ask_for,
+};
+use crate::{Alloc, Drain, JobKind, Node, Readiness, Standing, State, Timestamp};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Waiting {
@@ -12,9 +15,15 @@ pub struct Waiting {
 }
 
 /// What each allocation on a node waits for. For a draining node, that is all that keeps the drain open.
-pub fn explain_node(state: &State, placer: &dyn Placer, node: &Node, now: Timestamp) -> Vec<Waiting> {
+pub fn explain_node(
+    state: &State,
+    placer: &dyn Placer,
+    rules: RulesFor<'_>,
+    node: &Node,
+    now: Timestamp,
+) -> Vec<Waiting> {
     let waiting = |alloc: &Arc<Alloc>| {
-        Some(Waiting { alloc: alloc.clone(), wait: explain_alloc(state, placer, alloc, now)? })
+        Some(Waiting { alloc: alloc.clone(), wait: explain_alloc(state, placer, rules, alloc, now)? })
     };
     let mut waits: Vec<Waiting> = state.assigned_to(node.id).filter_map(waiting).collect();
     waits.sort_by_cached_key(|Waiting { alloc, .. }| {
@@ -24,7 +33,13 @@ pub fn explain_node(state: &State, placer: &dyn Placer, node: &Node, now: Timest
 }
 
 /// What an allocation waits for, or `None` if it is as it should be.
-pub fn explain_alloc(state: &State, placer: &dyn Placer, alloc: &Alloc, now: Timestamp) -> Option<Wait> {
+pub fn explain_alloc(
+    state: &State,
+    placer: &dyn Placer,
+    rules: RulesFor<'_>,
+    alloc: &Alloc,
+    now: Timestamp,
+) -> Option<Wait> {
     let node = state.node(alloc.node).map(Arc::as_ref);
     let is_heard = node.is_some_and(|node| node.status.is_heard());
     let current = state.job(&alloc.job).and_then(|job| Some((job, job.wanted_group(&alloc.group)?)));
@@ -42,7 +57,17 @@ pub fn explain_alloc(state: &State, placer: &dyn Placer, alloc: &Alloc, now: Tim
     let drain = node.and_then(|node| node.drain).filter(|drain| drain.stages().contains(&alloc.stage()));
     if let Some(drain) = drain.filter(|_| alloc.is_active() && alloc.unknown.is_none()) {
         let budget = || current.and_then(|(_, group)| drain_budget(state, group, alloc).err());
-        return held_by_order(&drain, alloc, now).or_else(budget).or_else(needs_room).or(Some(Wait::InHand));
+        return held_by_order(state, &drain, alloc, now)
+            .or_else(budget)
+            .or_else(needs_room)
+            .or(Some(Wait::InHand));
+    }
+    let mut volumes =
+        state.volumes_of(alloc).filter(|_| alloc.is_active() && alloc.started_at.is_none() && is_heard);
+    if let Some(wait) =
+        volumes.find_map(|(key, request)| explain_claiming(state, alloc, &key, request, rules, now))
+    {
+        return Some(wait);
     }
     match current.map(|(job, group)| fate(state, job, group, alloc, now)) {
         Some(Fate::Wait(wait)) => Some(wait),
@@ -60,10 +85,12 @@ pub fn explain_alloc(state: &State, placer: &dyn Placer, alloc: &Alloc, now: Tim
 }
 
 /// What the drain's stages and deadline say of a running copy, or `None` if its budget decides.
-fn held_by_order(drain: &Drain, alloc: &Alloc, now: Timestamp) -> Option<Wait> {
+fn held_by_order(state: &State, drain: &Drain, alloc: &Alloc, now: Timestamp) -> Option<Wait> {
     if alloc.stage() > drain.stage {
         Some(Wait::EarlierStage(drain.stage))
-    } else if drain.is_overdue(now) || drain.stage != Stage::Work {
+    } else if is_needed(state, alloc) {
+        Some(Wait::NeededByClaim)
+    } else if drain.is_overdue(now) || alloc.kind.is_per_node() {
         Some(Wait::InHand)
     } else {
         (alloc.kind == JobKind::Batch).then_some(Wait::BatchRunning)

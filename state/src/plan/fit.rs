@@ -34,6 +34,8 @@ pub enum Misfit {
     Unavailable,
     Datacenter,
     Rule(String),
+    /// A volume cannot be had just now, on any node.
+    Storage(String),
     Exhausted(&'static str),
 }
 
@@ -43,6 +45,7 @@ impl fmt::Display for Misfit {
             Self::Unavailable => f.write_str("it is not ready and eligible"),
             Self::Datacenter => f.write_str("it is in another datacenter"),
             Self::Rule(rule) => write!(f, "it fails `{rule}`"),
+            Self::Storage(why) => f.write_str(why),
             Self::Exhausted(resource) => write!(f, "it has too little {resource}"),
         }
     }
@@ -53,7 +56,7 @@ impl Shortfall {
         match misfit {
             _ if nodes == 0 => {}
             Misfit::Unavailable | Misfit::Datacenter => {}
-            Misfit::Rule(rule) => *self.filtered.entry(rule).or_default() += nodes,
+            Misfit::Rule(rule) | Misfit::Storage(rule) => *self.filtered.entry(rule).or_default() += nodes,
             Misfit::Exhausted(resource) => *self.exhausted.entry(resource.into()).or_default() += nodes,
         }
     }
@@ -71,6 +74,7 @@ impl<'a> Ask<'a> {
         }
         self.check_rules(node, |_| true)?;
         self.check_room(state, node)?;
+        self.check_storage(state, node)?;
         self.check_distinct(state, node)
     }
 
@@ -141,6 +145,10 @@ impl<'a> Ask<'a> {
 
     /// Whether another copy of the group might find a node where this one found none.
     pub(super) fn depends_on_the_copy(&self) -> bool {
+        self.group.volumes.iter().any(|request| request.per_alloc) || self.depends_on_other_nodes()
+    }
+
+    fn depends_on_other_nodes(&self) -> bool {
         self.constraints().any(|rule| rule.operator == Operator::DistinctProperty)
     }
 }
@@ -157,6 +165,6 @@ pub fn room_may_help(state: &State, key: &JobKey, node: NodeId) -> bool {
                 && ask.check_rules(node, |_| true).is_ok()
                 && (has_copy || ask.check_room(state, node).is_ok())
         };
-        ask.depends_on_the_copy() || state.node(node).is_some_and(|node| fits(node))
+        ask.depends_on_other_nodes() || state.node(node).is_some_and(|node| fits(node))
     })
 }

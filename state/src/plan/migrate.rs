@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use super::{Ask, Draft, Wait, WhenNoRoom, draft::Halt, drain_budget};
+use super::{Ask, Draft, Wait, WhenNoRoom, draft::Halt, drain_budget, is_needed};
 use crate::{Alloc, Cause, Command, Group, Job, JobKey, Name, Refusal, Step};
 
 #[derive(Debug)]
@@ -41,7 +41,7 @@ fn move_group(
     let before = draft.state.clone();
     let leaving = before.tally(&job.key, &group.name).leaving().filter_map(|id| before.alloc(id));
     let mut no_room = None;
-    for alloc in leaving.map(Arc::as_ref) {
+    for alloc in leaving.map(Arc::as_ref).filter(|alloc| !is_needed(&before, alloc)) {
         // The cheapest copies come first, so no later one would pass either.
         if let Err(wait) = drain_budget(&draft.state, group, alloc) {
             return Ok(no_room.or(Some(wait)));

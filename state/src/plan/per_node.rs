@@ -40,7 +40,7 @@ pub(super) fn reconcile(
             ids.iter().filter_map(|id| before.node(*id)).collect(),
         ),
     };
-    let mut fitting = Fitting { draft, job, group, shortfall: Shortfall::default() };
+    let mut fitting = Fitting { draft, job, group, shortfall: Shortfall::default(), lack_storage: 0 };
     // A rollout starts with the copies that serve least.
     copies.sort_by_cached_key(|alloc| Readiness::of(alloc, before.node(alloc.node).map(Arc::as_ref)));
     for alloc in &copies {
@@ -53,11 +53,11 @@ pub(super) fn reconcile(
         }
     }
     // Nodes that don't suit the job are no failure, unless none does.
-    let Fitting { draft, mut shortfall, .. } = fitting;
+    let Fitting { draft, mut shortfall, lack_storage, .. } = fitting;
     let suits_none = is_whole_fleet
         && !shortfall.filtered.is_empty()
         && draft.state.tally(&job.key, &group.name).filled() == 0;
-    shortfall.copies = shortfall.exhausted.values().sum::<u32>().max(u32::from(suits_none));
+    shortfall.copies = (shortfall.exhausted.values().sum::<u32>() + lack_storage).max(u32::from(suits_none));
     if shortfall.copies > 0 {
         missing.add(shortfall);
     }
@@ -69,6 +69,8 @@ struct Fitting<'f, 'd> {
     job: &'f Job,
     group: &'f Group,
     shortfall: Shortfall,
+    /// Nodes whose copy waits for a volume.
+    lack_storage: u32,
 }
 
 impl Fitting<'_, '_> {
@@ -103,7 +105,10 @@ impl Fitting<'_, '_> {
                 replacing.map(|(_, cause)| cause),
                 Choice { node: node.id, score: 0 },
             )?,
-            Err(misfit) => self.shortfall.note(misfit, 1),
+            Err(misfit) => {
+                self.lack_storage += u32::from(matches!(misfit, Misfit::Storage(_)));
+                self.shortfall.note(misfit, 1);
+            }
         }
         Ok(())
     }

@@ -53,7 +53,9 @@ impl<'a> Search<'a> {
             let Some(sample) = pool.by_free_memory().next().and_then(|(_, id)| state.node(id)) else {
                 continue;
             };
-            let verdict = ask.check_rules(sample, |rule| !rule.reads_unique_value());
+            let verdict = ask
+                .check_rules(sample, |rule| !rule.reads_unique_value())
+                .and_then(|()| ask.check_plugins(state, sample));
             if verdict != Err(Misfit::Datacenter) {
                 *search.shortfall.available.entry(sample.profile.datacenter.clone()).or_default() +=
                     pool.size();

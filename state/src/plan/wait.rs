@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use crate::{NodeId, Shortfall, Stage, Timestamp};
+use super::{Bar, ClaimWait};
+use crate::{NodeId, Shortfall, Stage, Timestamp, VolumeKey};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Wait {
@@ -47,6 +48,17 @@ pub enum Wait {
     EndUnconfirmed {
         node: NodeId,
     },
+    /// Its volume is held by that other allocation, or is on its way.
+    Volume {
+        holder: Option<String>,
+        cause: Box<ClaimWait>,
+    },
+    VolumeBarred {
+        volume: VolumeKey,
+        bar: Bar,
+    },
+    /// It is a storage plugin that a claim on its node still needs.
+    NeededByClaim,
 }
 
 impl Wait {
@@ -70,6 +82,9 @@ impl Wait {
             Self::Unreported => "unreported",
             Self::SelfFencing { .. } => "self-fencing",
             Self::EndUnconfirmed { .. } => "end-unconfirmed",
+            Self::Volume { cause, .. } => cause.snag.code(),
+            Self::VolumeBarred { .. } => "volume-unusable",
+            Self::NeededByClaim => "needed-by-claim",
         }
     }
 
@@ -78,6 +93,7 @@ impl Wait {
         match self {
             Self::RescheduleDelay { until } | Self::SelfFencing { until, .. } => Some(*until),
             Self::NodeSilent { lost_at, .. } => *lost_at,
+            Self::Volume { cause, .. } => cause.snag.until(),
             _ => None,
         }
     }
@@ -93,6 +109,14 @@ impl fmt::Display for Wait {
                     "its group has {healthy} healthy and must keep {floor}; it goes when another copy turns healthy"
                 )
             }
+            Self::Volume { holder: Some(holder), cause } => {
+                write!(f, "it waits for volume {}, which {holder} holds: {cause}", cause.at.volume)
+            }
+            Self::Volume { holder: None, cause } => {
+                write!(f, "it waits for volume {}: {cause}", cause.at.volume)
+            }
+            Self::VolumeBarred { volume, bar } => write!(f, "it waits for volume {volume}: {bar}"),
+            Self::NeededByClaim => write!(f, "it keeps running while a claim on its node needs this plugin"),
             Self::MayNotMigrate => {
                 write!(f, "its group has migrate.max_parallel = 0; raise that, or give the drain a deadline")
             }
@@ -100,7 +124,7 @@ impl fmt::Display for Wait {
                 write!(f, "no node can take its replacement ({shortfall}); add or free one")
             }
             Self::BatchRunning => write!(f, "batch work is left to finish, until the drain's deadline"),
-            Self::EarlierStage(stage) => write!(f, "it is stopped once the node's {stage} has gone"),
+            Self::EarlierStage(stage) => write!(f, "it is stopped once the node is rid of its {stage}"),
             Self::Stopping => write!(f, "it was told to stop, and its node has not yet reported the end"),
             Self::InHand => write!(f, "nothing holds it up; it is about to be handled"),
             Self::RolloutInFlight { unready } => {

@@ -25,6 +25,9 @@ pub struct Alloc {
     pub score: i32,
     /// It was placed for a new job version, so the `update` block says when it is healthy.
     pub rollout: bool,
+    /// It runs a storage plugin.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_plugin: bool,
     pub standing: Standing,
     /// Why it was told to stop. `None` means that it should run.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -85,7 +88,7 @@ impl Alloc {
 
     /// The drain stage in which it leaves its node.
     pub fn stage(&self) -> Stage {
-        self.kind.stage()
+        if self.is_plugin { Stage::Plugins } else { self.kind.stage() }
     }
 }
 

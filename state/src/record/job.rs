@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
 use crate::{
-    Constraint, Disconnect, Index, JobKey, Labels, Name, Pace, Reschedule, Resources, Restart, Stage,
-    Timestamp,
+    Constraint, Disconnect, Index, JobKey, Labels, Name, Pace, PluginTask, Reschedule, Resources, Restart,
+    Stage, Timestamp, VolumeMount, VolumeRequest,
 };
 
 /// One version of a job.
@@ -79,6 +79,15 @@ impl JobSpec {
         self.datacenters.iter().any(matches)
     }
 
+    pub fn uses_volumes(&self) -> bool {
+        self.groups.iter().any(|group| !group.volumes.is_empty())
+    }
+
+    /// The storage plugins that its tasks are.
+    pub fn plugins(&self) -> impl Iterator<Item = &PluginTask> {
+        self.groups.iter().flat_map(|group| &group.tasks).filter_map(|task| task.plugin.as_ref())
+    }
+
     /// The job's constraints, then the group's, then its tasks'.
     pub fn constraints_on<'a>(&'a self, group: &'a Group) -> impl Iterator<Item = &'a Constraint> {
         let of_tasks = group.tasks.iter().flat_map(|task| &task.constraints);
@@ -94,7 +103,7 @@ impl JobSpec {
             && old.tasks.iter().all(|task| new.tasks.iter().any(|other| task.starts_like(other)));
         let old_rules = self.constraints_on(old).filter(|rule| rule.is_distinct());
         same_tasks
-            && (&self.meta, &old.meta) == (&newer.meta, &new.meta)
+            && (&self.meta, &old.meta, &old.volumes) == (&newer.meta, &new.meta, &new.volumes)
             // A node that is cut off would go on fencing itself by the old figures.
             && self_fence(old) == self_fence(new)
             && old_rules.eq(newer.constraints_on(new).filter(|rule| rule.is_distinct()))
@@ -138,6 +147,8 @@ pub struct Group {
     pub disconnect: Disconnect,
     pub shutdown_delay: Duration,
     pub tasks: Vec<Task>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub volumes: Vec<VolumeRequest>,
 }
 
 impl Group {
@@ -154,7 +165,12 @@ impl Group {
             disconnect: Disconnect::default(),
             shutdown_delay: Duration::ZERO,
             tasks,
+            volumes: Vec::new(),
         }
+    }
+
+    pub fn is_plugin(&self) -> bool {
+        self.tasks.iter().any(|task| task.plugin.is_some())
     }
 
     pub fn resources(&self) -> Resources {
@@ -193,6 +209,10 @@ pub struct Task {
     pub kill_timeout: Duration,
     pub shutdown_delay: Duration,
     pub logs: Logs,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub mounts: Vec<VolumeMount>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub plugin: Option<PluginTask>,
 }
 
 impl Task {
@@ -219,6 +239,8 @@ impl Task {
             kill_timeout: Self::KILL_TIMEOUT,
             shutdown_delay: Duration::ZERO,
             logs: Logs::default(),
+            mounts: Vec::new(),
+            plugin: None,
         }
     }
 

@@ -24,6 +24,16 @@ pub mod limits {
     /// MHz or MiB, of one task or one node.
     pub const RESOURCE: u64 = 1 << 40;
     pub const RESCHEDULE_ATTEMPTS: u32 = 1000;
+    /// Volumes of one group, and mounts of one task.
+    pub const VOLUMES: usize = 32;
+    /// Volumes in one request to register them.
+    pub const VOLUMES_AT_ONCE: usize = 256;
+    pub const TOPOLOGIES: usize = 64;
+    pub const MOUNT_FLAG_BYTES: usize = 4096;
+    /// Plugins on one node.
+    pub const PLUGINS: usize = 32;
+    /// Overrides kept for one volume.
+    pub const VOLUME_EVENTS: usize = 50;
     /// Events kept for one node or one task.
     pub const EVENTS: usize = 10;
     /// A description, a reason or a task event's message.
@@ -43,7 +53,7 @@ impl Checker<'_> {
         problems
     }
 
-    fn within(&mut self, kind: &str, name: &str) -> Checker<'_> {
+    pub(super) fn within(&mut self, kind: &str, name: &str) -> Checker<'_> {
         let name: String = name.chars().take(limits::NAME_BYTES).collect();
         Checker { place: format!("{}{kind} {name:?}: ", self.place), problems: self.problems }
     }
@@ -80,7 +90,7 @@ impl Checker<'_> {
         });
     }
 
-    fn unique<'n>(&mut self, what: &str, names: impl Iterator<Item = &'n str>) {
+    pub(super) fn unique<'n>(&mut self, what: &str, names: impl Iterator<Item = &'n str>) {
         let mut seen = BTreeSet::new();
         for name in names {
             self.require(seen.insert(name), || format!("two {what} are named {name:?}"));
@@ -134,6 +144,7 @@ impl Checker<'_> {
         self.pace("migrate", &group.migrate);
         self.pace("update", &group.update);
         self.reschedule(group);
+        self.group_storage(kind, group);
         let (lost_after, stop_after) = (group.disconnect.lost_after, group.disconnect.stop_on_client_after);
         self.require(lost_after.is_none() || stop_after.is_none(), || {
             "disconnect: lost_after and stop_on_client_after exclude each other; keep one".into()
@@ -228,6 +239,7 @@ impl Profile {
             check.require(!self.datacenter.contains('*'), || "the datacenter contains \"*\"".into());
             check.text("the node class", &self.class, limits::NAME_BYTES);
             check.labels("attributes", &self.attributes);
+            check.plugin_instances(&self.plugins);
             check.labels("meta", &self.meta);
             check.require(self.capacity.cpu.max(self.capacity.memory_mb) <= limits::RESOURCE, || {
                 format!("CPU and memory must each be at most {}", limits::RESOURCE)

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::{AllocId, EvalId, Index, JobKey, Key, NodeId, State};
+use crate::{AllocId, EvalId, Index, JobKey, Key, Name, NodeId, State, VolumeKey};
 
 /// Something that a blocking query or an actor can wait on.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -21,6 +21,10 @@ pub enum Topic {
     Job(JobKey),
     Alloc(AllocId),
     Eval(EvalId),
+    Plugins,
+    Volumes,
+    /// The volume and its attachments.
+    Volume(VolumeKey),
 }
 
 #[derive(Debug, Default)]
@@ -30,6 +34,10 @@ pub struct Changes {
     pub topics: BTreeSet<Topic>,
     /// Nodes where work might now fit that did not before.
     pub room: BTreeSet<NodeId>,
+    /// Plugins whose controllers have changed.
+    pub controllers: BTreeSet<Name>,
+    /// Work that needs a volume might now be placed.
+    pub frees_storage: bool,
 }
 
 impl State {
@@ -49,6 +57,7 @@ impl State {
             Topic::Node(_) | Topic::Alloc(_) | Topic::Eval(_) => return,
             Topic::NodeAllocs(id) | Topic::Assignments(id) => self.nodes.contains_key(id),
             Topic::Job(key) => self.jobs.contains_key(key),
+            Topic::Volume(key) => self.volumes.contains_key(key),
             _ => true,
         };
         if !is_tracked {

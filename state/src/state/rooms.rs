@@ -41,6 +41,8 @@ pub(super) struct Rooms {
 fn shape(profile: &Profile) -> u64 {
     let mut hasher = DefaultHasher::new();
     (&profile.datacenter, &profile.class).hash(&mut hasher);
+    let mounters = profile.plugins.iter().filter(|plugin| plugin.kind.mounts() && plugin.healthy);
+    mounters.for_each(|plugin| plugin.id.hash(&mut hasher));
     for (kind, labels) in [&profile.attributes, &profile.meta].into_iter().enumerate() {
         labels
             .iter()

@@ -14,17 +14,17 @@ use crate::{
 #[derive(Clone, Copy)]
 pub(super) struct Placed<'a> {
     pub alloc: &'a Alloc,
-    pub site: Site,
+    pub host: Host,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(super) struct Site {
+pub(super) struct Host {
     ready: bool,
     /// The stage that a drain has reached, and its deadline.
     draining: Option<(Stage, Timestamp)>,
 }
 
-impl Site {
+impl Host {
     pub fn of(node: Option<&Node>) -> Self {
         node.map_or_else(Self::default, |node| Self {
             ready: node.status == NodeStatus::Ready,
@@ -44,7 +44,7 @@ pub enum Readiness {
 
 impl Readiness {
     pub fn of(alloc: &Alloc, node: Option<&Node>) -> Self {
-        Placed { alloc, site: Site::of(node) }.readiness()
+        Placed { alloc, host: Host::of(node) }.readiness()
     }
 }
 
@@ -53,7 +53,7 @@ type Leaving = (Readiness, Timestamp, NodeId, AllocId);
 
 impl Placed<'_> {
     fn readiness(self) -> Readiness {
-        let serves = self.alloc.is_active() && self.alloc.status == ClientStatus::Running && self.site.ready;
+        let serves = self.alloc.is_active() && self.alloc.status == ClientStatus::Running && self.host.ready;
         match self.alloc.healthy {
             Some(true) if serves => Readiness::Healthy,
             Some(false) => Readiness::Unhealthy,
@@ -67,7 +67,7 @@ impl Placed<'_> {
     }
 
     fn leaving(self) -> Option<Leaving> {
-        let (alloc, (stage, force_at)) = (self.alloc, self.site.draining?);
+        let (alloc, (stage, force_at)) = (self.alloc, self.host.draining?);
         let moves = alloc.kind == JobKind::Service
             && alloc.standing == Standing::Holds
             && alloc.is_active()

@@ -6,14 +6,18 @@ use imbl::OrdMap;
 
 use super::{
     multi::{edit, set, swap},
-    tally::{JobTally, Placed, Site},
+    tally::{Host, JobTally, Placed},
 };
 use crate::{
     Alloc, AllocId, Changes, Eval, EvalId, EvalStatus, IdSource, Index, Job, JobKey, JobKind, Key, Name,
     Namespace, Node, NodeId, NodeStatus, Record, State, Timestamp, Topic,
 };
 
-fn replace<K: Ord + Clone, V: Clone>(table: &mut OrdMap<K, V>, key: &K, value: Option<V>) -> Option<V> {
+pub(super) fn replace<K: Ord + Clone, V: Clone>(
+    table: &mut OrdMap<K, V>,
+    key: &K,
+    value: Option<V>,
+) -> Option<V> {
     match value {
         Some(value) => table.insert(key.clone(), value),
         None => table.remove(key),
@@ -30,6 +34,9 @@ impl State {
             Record::JobVersion(job) => drop(self.job_versions.insert((job.key.clone(), job.revision), job)),
             Record::Alloc(alloc) => self.set_alloc(alloc.id, Some(alloc)),
             Record::Eval(eval) => self.set_eval(eval.id, Some(eval)),
+            Record::Plugin(plugin) => drop(self.plugins.insert(plugin.id.clone(), plugin)),
+            Record::Volume(volume) => self.set_volume(&volume.key.clone(), Some(volume)),
+            Record::Attachment(attachment) => self.set_attachment(&attachment.key(), Some(attachment)),
         }
     }
 
@@ -40,6 +47,7 @@ impl State {
         for (node, present) in [(old, false), (new, true)] {
             let Some(node) = node else { continue };
             derived.nodes_by_name.set(&node.profile.name, id, present);
+            derived.storage.enter_node(node, present);
             derived.members.set(&node.profile.datacenter, id, present && node.status != NodeStatus::Down);
         }
         let draining = |node: &Node| node.drain.map(|_| id);
@@ -47,11 +55,11 @@ impl State {
         let braked = |node: &Node| node.braked_at.map(|at| (at, id));
         swap(&mut derived.braked, old.and_then(braked), new.and_then(braked));
         derived.rooms.update_node(id, new, used);
-        let (was, is) = (Site::of(old), Site::of(new));
+        let (was, is) = (Host::of(old), Host::of(new));
         if was != is {
             let assigned: Vec<Arc<Alloc>> = self.assigned_to(id).cloned().collect();
             for alloc in &assigned {
-                self.retally(alloc, Some(Placed { alloc, site: was }), Some(Placed { alloc, site: is }));
+                self.retally(alloc, Some(Placed { alloc, host: was }), Some(Placed { alloc, host: is }));
             }
         }
     }
@@ -65,7 +73,8 @@ impl State {
     fn set_job(&mut self, key: &JobKey, new: Option<Arc<Job>>) {
         let is_system = new.as_ref().is_some_and(|job| job.spec.kind == JobKind::System && !job.stopped);
         set(&mut self.derived.system_jobs, key.clone(), is_system);
-        replace(&mut self.jobs, key, new);
+        replace(&mut self.jobs, key, new.clone()).inspect(|old| self.derived.storage.enter_job(old, false));
+        new.inspect(|new| self.derived.storage.enter_job(new, true));
     }
 
     fn set_alloc(&mut self, id: AllocId, new: Option<Arc<Alloc>>) {
@@ -73,8 +82,8 @@ impl State {
         let (old, new) = (old.as_deref(), new.as_deref());
         let Some(alloc) = new.or(old) else { return };
         let node = self.nodes.get(&alloc.node).cloned();
-        let site = Site::of(node.as_deref());
-        self.retally(alloc, old.map(|alloc| Placed { alloc, site }), new.map(|alloc| Placed { alloc, site }));
+        let host = Host::of(node.as_deref());
+        self.retally(alloc, old.map(|alloc| Placed { alloc, host }), new.map(|alloc| Placed { alloc, host }));
         edit(
             &mut self.derived.by_node,
             &alloc.node,
@@ -103,8 +112,8 @@ impl State {
 /// One command's access to the state. The first write takes the next index; a write that changes
 /// nothing is dropped.
 pub(crate) struct Txn<'a> {
-    state: &'a mut State,
-    changes: &'a mut Changes,
+    pub(super) state: &'a mut State,
+    pub(super) changes: &'a mut Changes,
     pub ids: &'a mut IdSource,
     pub now: Timestamp,
     /// The index that this command's writes carry.
@@ -130,7 +139,7 @@ impl<'a> Txn<'a> {
         Self { state, changes, ids, now, index }
     }
 
-    fn wrote(&mut self, key: Key, topics: impl IntoIterator<Item = Topic>) {
+    pub(super) fn wrote(&mut self, key: Key, topics: impl IntoIterator<Item = Topic>) {
         self.state.index = self.index;
         self.changes.records.insert(key);
         for topic in topics {
@@ -155,23 +164,24 @@ impl<'a> Txn<'a> {
             self.changes.room.insert(id);
         }
         // Budgets depend on the node, so the jobs on it have changed too.
-        let budgets_changed = Site::of(old.as_deref()) != Site::of(Some(&node));
+        let budgets_changed = Host::of(old.as_deref()) != Host::of(Some(&node));
         let jobs: Vec<Topic> = self
             .assigned_to(id)
             .filter(|_| budgets_changed)
             .map(|alloc| Topic::Job(alloc.job.clone()))
             .collect();
+        let plugins = self.plugins_changed(old.as_deref(), Some(&node));
         node.modify_index = self.index;
         self.state.set_node(id, Some(Arc::new(node)));
-        self.wrote(Key::Node(id), [Topic::Nodes, Topic::Node(id)].into_iter().chain(jobs));
+        self.wrote(Key::Node(id), [Topic::Nodes, Topic::Node(id)].into_iter().chain(jobs).chain(plugins));
     }
 
     pub fn delete_node(&mut self, id: NodeId) {
+        let old = self.node(id).cloned();
+        let plugins = self.plugins_changed(old.as_deref(), None);
         self.state.set_node(id, None);
-        self.wrote(
-            Key::Node(id),
-            [Topic::Nodes, Topic::Node(id), Topic::NodeAllocs(id), Topic::Assignments(id)],
-        );
+        let topics = [Topic::Nodes, Topic::Node(id), Topic::NodeAllocs(id), Topic::Assignments(id)];
+        self.wrote(Key::Node(id), topics.into_iter().chain(plugins));
     }
 
     /// Replaces or purges a job. The version that it had is kept for the allocations that run it.

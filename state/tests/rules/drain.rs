@@ -122,10 +122,11 @@ fn batch_work_is_left_to_finish() {
         cluster.run(drain(old, deadline));
         cluster.obey();
         cluster.pass(secs(300));
-        let waits: Vec<Wait> = explain_node(&cluster.state, &Spread, &cluster.node(old), cluster.now)
-            .into_iter()
-            .map(|w| w.wait)
-            .collect();
+        let waits: Vec<Wait> =
+            explain_node(&cluster.state, &Spread, &|_| cluster.rules, &cluster.node(old), cluster.now)
+                .into_iter()
+                .map(|w| w.wait)
+                .collect();
         assert_eq!(waits, [Wait::BatchRunning, Wait::BatchRunning, Wait::EarlierStage(Stage::Work)]);
         cluster.active("report").iter().for_each(|alloc| cluster.report(alloc, Complete, None));
         cluster.obey();

@@ -195,7 +195,7 @@ proptest! {
         // At rest, only a full cluster excuses a drain, and everything left on its node says why.
         for node in state.draining_nodes() {
             prop_assert!(state.nodes(..).all(|n| !n.eligible || state.used_on(n.id) == n.profile.capacity));
-            let waits = explain_node(state, &Spread, state.node(node).unwrap(), world.cluster.now);
+            let waits = explain_node(state, &Spread, &|_| world.cluster.rules, state.node(node).unwrap(), world.cluster.now);
             prop_assert_eq!(waits.len(), state.assigned_to(node).count());
             prop_assert!(waits.iter().all(|waiting| waiting.wait != Wait::InHand));
         }

@@ -1,14 +1,10 @@
-//! A scenario file. `docs/simulator.md` describes every key.
+//! Reading a scenario, and refusing one that cannot work.
 
 use std::{path::Path, time::Duration};
 
-use serde::Deserialize;
-use unmoor_actors::Settings;
-use unmoor_state::{
-    DEFAULT_NAMESPACE, Group, Growth, JobKey, JobKind, JobSpec, Reconcile, Reschedule, Resources, Task,
-    limits,
-};
+use unmoor_state::limits;
 
+use super::{Churn, Kind, Scenario};
 use crate::{Error, config::TomlFile};
 
 const MAX_NODES: u64 = 200_000;
@@ -20,228 +16,6 @@ const MAX_STRIKES: f64 = 1e6;
 /// Heartbeats are most of the cost of a long run.
 const MAX_HEARTBEATS: f64 = 2e9;
 const LONGEST: Duration = Duration::from_secs(90 * 86_400);
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Scenario {
-    /// How long the churn goes on.
-    #[serde(with = "humantime_serde")]
-    pub duration: Duration,
-    /// How long the cluster has to come to rest, at the start and after the churn.
-    #[serde(with = "humantime_serde")]
-    pub settle: Duration,
-    /// The longest that a message takes, one way.
-    #[serde(with = "humantime_serde")]
-    pub latency: Duration,
-    #[serde(with = "humantime_serde")]
-    pub commit_time: Duration,
-    pub engine: Settings,
-    pub fleet: Vec<Fleet>,
-    pub jobs: Vec<Jobs>,
-    pub churn: Vec<Churn>,
-}
-
-impl Default for Scenario {
-    fn default() -> Self {
-        Self {
-            duration: Duration::from_secs(600),
-            settle: Duration::from_secs(3600),
-            latency: Duration::from_millis(5),
-            commit_time: Duration::from_millis(2),
-            engine: Settings::default(),
-            fleet: Vec::new(),
-            jobs: Vec::new(),
-            churn: Vec::new(),
-        }
-    }
-}
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Fleet {
-    pub count: u32,
-    pub datacenter: String,
-    pub cpu: u64,
-    pub memory_mb: u64,
-}
-
-impl Default for Fleet {
-    fn default() -> Self {
-        Self { count: 1, datacenter: "dc1".into(), cpu: 2000, memory_mb: 2000 }
-    }
-}
-
-/// A number of jobs that are alike.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Jobs {
-    pub name: String,
-    pub instances: u32,
-    #[serde(rename = "type")]
-    pub kind: Kind,
-    pub count: u32,
-    pub max_parallel: u32,
-    pub cpu: u64,
-    pub memory_mb: u64,
-    #[serde(with = "humantime_serde")]
-    pub start_time: Duration,
-    #[serde(with = "humantime_serde")]
-    pub stop_time: Duration,
-    /// How long a batch copy works.
-    #[serde(with = "humantime_serde")]
-    pub run_time: Duration,
-    #[serde(with = "humantime_serde")]
-    pub kill_timeout: Duration,
-    #[serde(with = "humantime_serde")]
-    pub lost_after: Option<Duration>,
-    pub replace: bool,
-    pub reconcile: Winner,
-    #[serde(with = "humantime_serde")]
-    pub stop_on_client_after: Option<Duration>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Kind {
-    Service,
-    Batch,
-    System,
-}
-
-#[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Winner {
-    BestScore,
-    KeepOriginal,
-    KeepReplacement,
-    LongestRunning,
-}
-
-impl Default for Jobs {
-    fn default() -> Self {
-        Self {
-            name: "job".into(),
-            instances: 1,
-            kind: Kind::Service,
-            count: 1,
-            max_parallel: 1,
-            cpu: 100,
-            memory_mb: 100,
-            start_time: Duration::from_secs(10),
-            stop_time: Duration::from_secs(1),
-            run_time: Duration::from_secs(300),
-            kill_timeout: Task::KILL_TIMEOUT,
-            lost_after: None,
-            replace: true,
-            reconcile: Winner::BestScore,
-            stop_on_client_after: None,
-        }
-    }
-}
-
-impl Jobs {
-    pub fn keys(&self) -> impl Iterator<Item = JobKey> {
-        let name = move |number| {
-            if self.instances == 1 { self.name.clone() } else { format!("{}-{number}", self.name) }
-        };
-        (0..self.instances).map(move |number| JobKey::new(DEFAULT_NAMESPACE, &name(number)))
-    }
-
-    pub fn resources(&self) -> Resources {
-        Resources { cpu: self.cpu, memory_mb: self.memory_mb }
-    }
-
-    /// Each `version` needs its tasks restarted.
-    pub fn spec(&self, version: u64) -> JobSpec {
-        let kind = match self.kind {
-            Kind::Service => JobKind::Service,
-            Kind::Batch => JobKind::Batch,
-            Kind::System => JobKind::System,
-        };
-        let task = Task {
-            resources: self.resources(),
-            kill_timeout: self.kill_timeout,
-            ..Task::new("main", kind, &format!("v{version}"))
-        };
-        let mut group = Group { count: self.count, ..Group::new("main", kind, vec![task]) };
-        (group.migrate.max_parallel, group.update.max_parallel) = (self.max_parallel, self.max_parallel);
-        if kind != JobKind::System {
-            // No limit and no growth, so that a quiet cluster always comes to rest.
-            let unlimited = Reschedule::default_for(JobKind::Service);
-            group.reschedule =
-                Reschedule { delay: Duration::from_secs(5), growth: Growth::Constant, ..unlimited };
-        }
-        let policy = &mut group.disconnect;
-        (policy.lost_after, policy.replace, policy.stop_on_client_after) =
-            (self.lost_after, self.replace, self.stop_on_client_after);
-        policy.reconcile = match self.reconcile {
-            Winner::BestScore => Reconcile::BestScore,
-            Winner::KeepOriginal => Reconcile::KeepOriginal,
-            Winner::KeepReplacement => Reconcile::KeepReplacement,
-            Winner::LongestRunning => Reconcile::LongestRunning,
-        };
-        JobSpec::new(&self.name, kind, vec![group])
-    }
-}
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Churn {
-    pub kind: Trouble,
-    /// When it first strikes.
-    #[serde(default, with = "humantime_serde")]
-    pub at: Option<Duration>,
-    /// The mean time between strikes. Without it, it strikes once.
-    #[serde(default, with = "humantime_serde")]
-    pub every: Option<Duration>,
-    pub nodes: Option<u32>,
-    pub share: Option<f64>,
-    pub datacenter: Option<String>,
-    #[serde(default, with = "humantime_serde")]
-    pub lasts: Option<Duration>,
-    #[serde(default, with = "humantime_serde")]
-    pub deadline: Option<Duration>,
-    #[serde(default, with = "humantime_serde")]
-    pub delay: Option<Duration>,
-    pub parallel: Option<u32>,
-    pub fence: Option<bool>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Trouble {
-    Drain,
-    RollingReplacement,
-    Death,
-    SpotNotice,
-    Flap,
-    Partition,
-    Crash,
-    JobUpdate,
-    SlowStart,
-    UnhealthyStart,
-    SlowStop,
-    WatcherPanic,
-    ServerRestart,
-    DiskFull,
-}
-
-impl Trouble {
-    /// The keys that mean something for it, besides `at` and `every`.
-    fn keys(self) -> &'static [&'static str] {
-        match self {
-            Self::Drain | Self::SpotNotice => &["nodes", "share", "datacenter", "deadline", "lasts"],
-            Self::RollingReplacement => &["nodes", "share", "datacenter", "deadline", "parallel"],
-            Self::Death => &["nodes", "share", "datacenter", "lasts", "fence"],
-            Self::Flap | Self::Partition => &["nodes", "share", "datacenter", "lasts"],
-            Self::Crash => &["nodes", "share", "datacenter"],
-            Self::SlowStart | Self::SlowStop => &["share", "lasts", "delay"],
-            Self::UnhealthyStart => &["share", "lasts"],
-            Self::ServerRestart | Self::DiskFull => &["lasts"],
-            Self::JobUpdate | Self::WatcherPanic => &[],
-        }
-    }
-}
 
 /// Stops at the first value that cannot work.
 struct Check<'a> {
@@ -285,7 +59,7 @@ impl Scenario {
         Self::from_file(&TomlFile::read(path)?)
     }
 
-    pub(super) fn from_file(file: &TomlFile) -> Result<Self, Error> {
+    pub(crate) fn from_file(file: &TomlFile) -> Result<Self, Error> {
         let (scenario, check) = (file.parse::<Self>()?, Check { file, table: String::new() });
         scenario
             .engine
@@ -304,6 +78,11 @@ impl Scenario {
                 "must be at most a twentieth of the heartbeat TTL",
             )?;
         }
+        check.that(
+            scenario.storage.call_time <= scenario.engine.volumes.call_timeout / 2,
+            "storage.call_time",
+            "must be at most half of the engine's call_timeout",
+        )?;
         let nodes = scenario.check_fleet(&check)?;
         scenario.check_jobs(&check, nodes)?;
         let leases = scenario.jobs.iter().filter_map(|jobs| jobs.stop_on_client_after).map(|span| span / 3);
@@ -386,7 +165,8 @@ impl Scenario {
                 "stop_on_client_after",
                 "must be at least 1s, and 20 times `latency`",
             )?;
-            let problem = jobs.keys().last().and_then(|key| jobs.spec(0).problems(&key).into_iter().next());
+            let problem =
+                jobs.keys().last().and_then(|key| jobs.spec(&key, 0).problems(&key).into_iter().next());
             problem.map_or(Ok(()), |problem| {
                 check.that(false, "name", &format!("is a job that the server refuses: {problem}"))
             })

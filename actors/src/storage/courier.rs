@@ -1,0 +1,110 @@
+//! A courier sees one call through: it waits its turn, stores the call, delivers it and stores the answer.
+//!
+//! It is a task of its own, so a slow plugin holds up no actor and a restarted actor loses no answer.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::{task::JoinSet, time::Instant};
+use unmoor_state::{
+    Attachment, AttachmentKey, Call, CallKind, Code, Command, NodeId, VolumeSpec, plan::review,
+};
+
+use super::StorageCall;
+use crate::{Crew, Hub, Role, Subject, SubmitError};
+
+/// The pause after the store has refused a write.
+const STORE_RETRY: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub(crate) struct Couriers {
+    out: Mutex<BTreeSet<AttachmentKey>>,
+    tasks: Mutex<JoinSet<()>>,
+}
+
+impl Couriers {
+    pub fn recall(&self) {
+        self.tasks.lock().abort_all();
+    }
+}
+
+/// Has the watcher look again when the courier ends, however it does.
+struct Errand(Arc<Crew>, AttachmentKey);
+
+impl Drop for Errand {
+    fn drop(&mut self) {
+        self.0.couriers.out.lock().remove(&self.1);
+        self.0.inbox(Role::VolumeWatcher).mark([Subject::Attachment(self.1.clone())]);
+    }
+}
+
+impl Crew {
+    /// Sends a courier for the call that is due there, unless one is out already.
+    pub(crate) fn send_courier(self: &Arc<Self>, at: AttachmentKey) {
+        if !self.couriers.out.lock().insert(at.clone()) {
+            return;
+        }
+        let (errand, mut tasks) = (Errand(self.clone(), at), self.couriers.tasks.lock());
+        while tasks.try_join_next().is_some() {}
+        tasks.spawn_local(async move {
+            let errand = errand;
+            if !matches!(carry(&errand.0.hub, &errand.1).await, Ok(()) | Err(SubmitError::Refused(_))) {
+                tokio::time::sleep(STORE_RETRY).await;
+            }
+        });
+    }
+}
+
+struct Due {
+    attachment: Arc<Attachment>,
+    spec: Arc<VolumeSpec>,
+    kind: CallKind,
+    via: Option<NodeId>,
+}
+
+impl Due {
+    fn at(hub: &Hub, at: &AttachmentKey) -> Option<Self> {
+        let state = hub.store.snapshot();
+        let (attachment, spec) =
+            (state.attachment(&at.volume, at.node)?.clone(), state.volume(&at.volume)?.spec.clone());
+        let (kind, via) =
+            review(&state, &attachment, &hub.claim_rules(&attachment.plugin), hub.clock.now()).call?;
+        Some(Self { attachment, spec, kind, via })
+    }
+
+    fn lane(&self) -> Option<NodeId> {
+        self.via.filter(|_| matches!(self.kind, CallKind::Unmount(_)))
+    }
+}
+
+async fn carry(hub: &Hub, at: &AttachmentKey) -> Result<(), SubmitError> {
+    let _turn = hub.calls.volumes.enter(at.volume.clone(), 1).await;
+    let Some(first) = Due::at(hub, at) else { return Ok(()) };
+    let lane = hub.enter_lane(&first.spec.plugin, first.lane()).await;
+    // The wait may have been long.
+    let Some(Due { attachment, spec, kind, via }) = Due::at(hub, at).filter(|due| due.lane() == first.lane())
+    else {
+        return Ok(());
+    };
+
+    let (rules, id) = (hub.claim_rules(&spec.plugin), hub.ids.lock().fresh());
+    let (deadline, expires) = (Instant::now() + rules.call_timeout, hub.clock.now() + rules.call_timeout);
+    hub.store
+        .submit(Command::IssueCall { at: at.clone(), call: Call { id, kind, via, expires }, rules })
+        .await?;
+    let (volume, node) = (at.volume.clone(), attachment.site.name.clone());
+    let call =
+        StorageCall { id, kind, via, volume, spec, attachment: Some(attachment), term: hub.term, deadline };
+    let Some(answer) = hub.deliver(call).await else { return Ok(()) };
+    drop(lane);
+    match answer.code {
+        Code::Ok => tracing::info!(volume = %at.volume, node = &*node, "the {kind} is done"),
+        code => {
+            tracing::warn!(volume = %at.volume, node = &*node, %code, error = answer.message, "the {kind} failed")
+        }
+    }
+    hub.store
+        .submit(Command::CallAnswered { at: at.clone(), call: id, answer: Box::new(answer) })
+        .await
+        .map(drop)
+}

@@ -1,0 +1,65 @@
+//! The volume-claim watcher: attaches what is claimed, and releases what no longer is.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use unmoor_state::{
+    AttachmentKey, Command, Name, Refusal, State,
+    plan::{Draft, Snag, review},
+};
+
+use super::{Planned, Watcher};
+use crate::{Hub, Role, Subject};
+
+/// If the clock steps back, `apply` may find nothing to free and write nothing, which wakes nobody.
+const RECHECK: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub(crate) struct VolumeWatcher {
+    /// By plugin, the attachments that wait for it to have a controller.
+    stranded: BTreeMap<Name, BTreeSet<AttachmentKey>>,
+}
+
+impl Watcher for VolumeWatcher {
+    const ROLE: Role = Role::VolumeWatcher;
+
+    fn share(state: &State) -> Vec<Subject> {
+        state.attachments().map(|attachment| Subject::Attachment(attachment.key())).collect()
+    }
+
+    fn plan(&mut self, draft: &mut Draft<'_>, subject: &Subject, hub: &Hub) -> Result<Planned, Refusal> {
+        let at = match subject {
+            Subject::Attachment(at) => at,
+            Subject::Plugin(plugin) => {
+                let follow_ups =
+                    self.stranded.remove(plugin).into_iter().flatten().map(Subject::Attachment).collect();
+                return Ok(Planned { follow_ups, ..Planned::default() });
+            }
+            _ => return Ok(Planned::default()),
+        };
+        let Some(attachment) = draft.state.attachment(&at.volume, at.node) else {
+            return Ok(Planned::default());
+        };
+        let rules = hub.claim_rules(&attachment.plugin);
+        let review = review(&draft.state, attachment, &rules, draft.now);
+        if review.is_over || !review.free.is_empty() {
+            for alloc in &review.free {
+                tracing::info!(volume = %at.volume, node = &*attachment.site.name, alloc = alloc.short(), "the claim is free");
+            }
+            let command = Some(Command::AdvanceClaims { at: at.clone(), rules });
+            return Ok(Planned { command, revisit_at: Some(draft.now + RECHECK), ..Planned::default() });
+        }
+        if let Some(Snag::NoController { plugin }) = review.link
+            && self.stranded.entry(plugin.clone()).or_default().insert(at.clone())
+        {
+            tracing::warn!(volume = %at.volume, node = &*attachment.site.name, %plugin, "waiting for a healthy controller");
+        }
+        Ok(Planned {
+            revisit_at: review.revisit_at,
+            courier: review.call.map(|_| at.clone()),
+            ..Planned::default()
+        })
+    }
+}

@@ -1,0 +1,85 @@
+//! Fetches the server's calls to storage plugins, carries them out and answers.
+
+use std::{
+    convert::Infallible,
+    sync::{Arc, atomic::Ordering},
+};
+
+use reqwest::Method;
+use serde::de::IgnoredAny;
+use tokio::{
+    sync::watch,
+    task::JoinSet,
+    time::{Instant, sleep, timeout_at},
+};
+use unmoor_state::{CallId, Code, PluginKind};
+
+use super::{
+    Context,
+    disk::Digest,
+    lease::uptime,
+    link::{POLL, RETRY},
+};
+use crate::{CallKind, StorageAnswer, StorageCall, csi::code_of, protocol::HandedCall};
+
+/// `contacts` changes when contact is regained, by which time an open poll may be dead.
+pub async fn serve(context: &Arc<Context>, mut contacts: watch::Receiver<u64>) -> Infallible {
+    let (mut tasks, mut is_first) = (JoinSet::new(), true);
+    loop {
+        while tasks.try_join_next().is_some() {}
+        let query = [("wait", format!("{}s", POLL.as_secs())), ("restarted", is_first.to_string())];
+        let (request, sent_at) =
+            (context.request(Method::GET, &["calls"]).query(&query).timeout(POLL + POLL / 4), uptime());
+        let calls: Vec<HandedCall> = tokio::select! {
+            biased;
+            reply = context.client.send(request) => match reply {
+                Ok((calls, _)) => calls,
+                Err(_) => {
+                    tokio::select! { () = sleep(RETRY) => {}, _ = contacts.changed() => {} }
+                    continue;
+                }
+            },
+            _ = contacts.changed() => continue,
+        };
+        is_first = false;
+        for HandedCall { id, term, held, call } in calls {
+            // The reply may have lain in a buffer while this process was frozen, so the time counts from the request.
+            let left = (sent_at + held.get()).saturating_add(call.timeout).saturating_sub(uptime());
+            if context.term.fetch_max(term, Ordering::SeqCst) <= term && !left.is_zero() {
+                tasks.spawn(carry_out(context.clone(), id, call, Instant::now() + left));
+            }
+        }
+    }
+}
+
+async fn carry_out(context: Arc<Context>, id: CallId, call: StorageCall, deadline: Instant) {
+    let work = async {
+        let answer = perform(&context, &call, deadline).await;
+        let send = || {
+            context
+                .client
+                .send::<IgnoredAny>(context.request(Method::PUT, &["calls", &id.to_string()]).json(&answer))
+        };
+        while send().await.is_err() {
+            sleep(RETRY).await;
+        }
+    };
+    // Past the deadline, the server no longer listens.
+    let _ = timeout_at(deadline, work).await;
+}
+
+async fn perform(context: &Context, call: &StorageCall, deadline: Instant) -> StorageAnswer {
+    if call.kind != CallKind::NodeUnpublish {
+        return match context.plugins.find(&call.plugin_id, PluginKind::controls) {
+            Some((_, client)) => client.control(call, deadline).await,
+            None => StorageAnswer::new(Code::Unavailable, "the controller does not run on this node"),
+        };
+    }
+    let Ok(alloc) = call.alloc_id.parse() else {
+        return StorageAnswer::new(Code::InvalidArgument, "the call names no allocation");
+    };
+    match context.unmount(&Digest::of(&call.namespace, &call.volume_id), alloc, deadline).await {
+        Ok(()) => StorageAnswer::new(Code::Ok, ""),
+        Err(status) => StorageAnswer::new(code_of(&status), status.message()),
+    }
+}

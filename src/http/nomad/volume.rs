@@ -1,0 +1,238 @@
+//! Volumes and plugins as Nomad shows them, with the claims that Nomad would hide.
+
+use serde_json::{Map, Value, json};
+use unmoor_state::{
+    AllocId, Attachment, Capability, Claim, Labels, Link, Modes, MountOptions, NodeId, Phase, Plugin,
+    PluginInstance, State, Timestamp, Topic, Volume,
+    plan::{ClaimReport, RulesFor, explain_attachment},
+};
+
+use super::{alloc::id_or_empty, alloc_stub, merged, time};
+
+pub(super) const REDACTED: &str = "[REDACTED]";
+
+pub(super) fn modes(modes: Option<Modes>) -> Value {
+    json!({
+        "AccessMode": modes.map_or("", |modes| modes.access.spelling()),
+        "AttachmentMode": modes.map_or("", |modes| modes.medium.spelling()),
+    })
+}
+
+fn topologies(topologies: &[Labels]) -> Value {
+    topologies.iter().map(|segments| json!({ "Segments": segments })).collect()
+}
+
+fn health(state: &State, plugin: &Plugin) -> Value {
+    let (tally, hosted) = (state.plugin_tally(&plugin.id), usize::from(plugin.hosted));
+    json!({
+        "Provider": plugin.provider,
+        "ControllerRequired": plugin.controller_required,
+        "ControllersHealthy": tally.healthy_controllers.len() + hosted,
+        "ControllersExpected": tally.controllers.len() + hosted,
+        "NodesHealthy": tally.healthy_nodes.len(),
+        "NodesExpected": tally.nodes.len(),
+    })
+}
+
+pub fn volume_stub(state: &State, volume: &Volume) -> Value {
+    let (spec, tally, plugin) =
+        (&volume.spec, state.volume_tally(&volume.key), state.plugin(&volume.spec.plugin));
+    let is_schedulable = plugin.is_some_and(|plugin| {
+        !state.plugin_tally(&plugin.id).healthy_nodes.is_empty()
+            && (!plugin.controller_required || state.has_controller(plugin))
+    });
+    let own = json!({
+        "ID": volume.key.id,
+        "Namespace": volume.key.namespace,
+        "Name": spec.name,
+        "ExternalID": spec.external_id,
+        "PluginID": spec.plugin,
+        "Topologies": topologies(&spec.topologies),
+        "CurrentReaders": tally.readers.len(),
+        "CurrentWriters": tally.writers.len(),
+        "Schedulable": is_schedulable,
+        "CreateTime": volume.created_at,
+        "ModifyTime": volume.modified_at,
+        "CreateIndex": volume.create_index,
+        "ModifyIndex": state.index_of(&Topic::Volume(volume.key.clone())),
+    });
+    merged(merged(own, modes(tally.modes())), plugin.map_or(Value::Null, |plugin| health(state, plugin)))
+}
+
+/// The CLI shows claims as allocations, so one whose allocation is gone gets a stand-in.
+fn holder(state: &State, attachment: &Attachment, id: AllocId, claim: &Claim) -> Value {
+    state.alloc(id).map(|alloc| alloc_stub(state, alloc)).unwrap_or_else(|| {
+        json!({
+            "ID": id,
+            "Name": claim.name(),
+            "Namespace": claim.job.namespace,
+            "JobID": claim.job.id,
+            "TaskGroup": claim.group,
+            "NodeID": attachment.site.node,
+            "NodeName": attachment.site.name,
+            "DesiredStatus": "stop",
+            "ClientStatus": "lost",
+            "ClientDescription": "only its claim is left",
+            "CreateTime": claim.since,
+            "ModifyTime": attachment.modified_at,
+        })
+    })
+}
+
+/// A claim or an owed detach, with what it waits for.
+fn claim(attachment: &Attachment, report: &ClaimReport) -> Value {
+    let (id, claim) = report.claim.as_ref().map(|(id, claim)| (*id, claim)).unzip();
+    let phase = match claim.map(|claim| claim.phase) {
+        None => "detach-owed",
+        Some(_) if attachment.link == Link::Attaching => "attaching",
+        Some(Phase::Reserved) => "reserved",
+        Some(_) if attachment.link == Link::Detached => "controller-detached",
+        Some(Phase::Taken) => "taken",
+        Some(Phase::NodeDetached) => "node-detached",
+    };
+    let (volume, node) = (&attachment.volume, &attachment.site.name);
+    let last_error = attachment.failure.as_ref().map(|failure| {
+        json!({ "Call": failure.kind.to_string(), "Code": failure.code.to_string(), "Message": failure.message, "Count": failure.count, "At": time(failure.at) })
+    });
+    json!({
+        "Kind": "claim",
+        "ID": id.map_or(attachment.site.node.to_string(), |id| id.to_string()),
+        "Name": claim.map_or(format!("detach of {volume} from {node}"), |claim| format!("claim of {} on {volume}", claim.name())),
+        "AllocID": id_or_empty(id),
+        "VolumeID": volume.id,
+        "NodeID": attachment.site.node,
+        "NodeName": node,
+        "ExternalNodeID": attachment.site.external_id,
+        "Mode": claim.map(|claim| if claim.writes { "write" } else { "read" }),
+        "State": phase,
+        "NodeLost": attachment.lost.is_some(),
+        "Code": report.wait.snag.code(),
+        "Reason": report.wait.to_string(),
+        "Since": time(attachment.lost.map(|loss| loss.since).or(claim.map(|claim| claim.since)).unwrap_or(attachment.modified_at)),
+        "Until": report.wait.snag.until().map(time),
+        "LastError": last_error,
+    })
+}
+
+pub fn claims<'a>(
+    state: &State,
+    attachments: impl Iterator<Item = &'a std::sync::Arc<Attachment>>,
+    rules: RulesFor<'_>,
+    now: Timestamp,
+) -> Vec<Value> {
+    let of = |it: &Attachment| {
+        explain_attachment(state, it, rules, now).iter().map(|report| claim(it, report)).collect::<Vec<_>>()
+    };
+    attachments.flat_map(|attachment| of(attachment)).collect()
+}
+
+pub fn volume_events(volume: &Volume) -> Value {
+    let events = volume.events.iter();
+    events.map(|it| json!({ "Message": it.what, "By": it.by, "Reason": it.reason, "Timestamp": time(it.at), "CreateIndex": it.index })).collect()
+}
+
+pub fn volume(state: &State, volume: &Volume, rules: RulesFor<'_>, now: Timestamp) -> Value {
+    let (spec, tally) = (&volume.spec, state.volume_tally(&volume.key));
+    let MountOptions { fs_type, flags } = &spec.mount;
+    let ids = |claims: &mut dyn Iterator<Item = &(NodeId, AllocId)>| {
+        claims.map(|(_, id)| (id.to_string(), Value::Null)).collect::<Map<_, _>>()
+    };
+    let holders = state
+        .attachments_of(&volume.key)
+        .flat_map(|it| it.claims.iter().map(move |(id, claim)| holder(state, it, *id, claim)));
+    let more = json!({
+        "RequestedCapabilities": spec.capabilities.iter().map(|each| modes(Some(*each))).collect::<Value>(),
+        "RequestedTopologies": { "Required": topologies(&spec.request.required), "Preferred": topologies(&spec.request.preferred) },
+        "RequestedCapacityMin": spec.request.min_bytes,
+        "RequestedCapacityMax": spec.request.max_bytes,
+        "Capacity": spec.capacity_bytes,
+        "SnapshotID": spec.request.snapshot_id,
+        "CloneID": spec.request.clone_id,
+        "MountOptions": { "FSType": fs_type, "MountFlags": (!flags.0.is_empty()).then_some([REDACTED]) },
+        "Secrets": null,
+        "Parameters": spec.parameters,
+        "Context": spec.context,
+        "ProviderVersion": state.plugin(&spec.plugin).map(|plugin| &plugin.version),
+        "ReadAllocs": ids(&mut tally.readers.iter()),
+        "WriteAllocs": ids(&mut tally.writers.iter()),
+        "Allocations": holders.collect::<Value>(),
+        "Claims": claims(state, state.attachments_of(&volume.key), rules, now),
+        "Events": volume_events(volume),
+    });
+    merged(volume_stub(state, volume), more)
+}
+
+pub(super) fn instance(instance: &PluginInstance, is_ready: bool) -> Value {
+    let can = |capability| instance.capabilities.contains(&capability);
+    let description = match (is_ready, instance.healthy) {
+        (false, _) => "its node is not ready",
+        (_, true) => "healthy",
+        _ => &instance.description,
+    };
+    json!({
+        "PluginID": instance.id,
+        "AllocID": id_or_empty(instance.alloc),
+        "Healthy": instance.healthy && is_ready,
+        "HealthDescription": description,
+        "Provider": instance.provider,
+        "ProviderVersion": instance.version,
+        "RequiresControllerPlugin": instance.controller_required,
+        "RequiresTopologies": !instance.topology.is_empty(),
+        "ControllerInfo": instance.kind.controls().then(|| json!({
+            "SupportsAttachDetach": can(Capability::Attach),
+            "SupportsReadOnlyAttach": can(Capability::AttachReadOnly),
+            "SupportsCreateDelete": can(Capability::Create),
+            "SupportsListVolumesAttachedNodes": can(Capability::Locate),
+        })),
+        "NodeInfo": instance.kind.mounts().then(|| json!({
+            "ID": instance.external_node,
+            "MaxVolumes": instance.max_volumes.min(i64::MAX as u64),
+            "RequiresNodeStageVolume": can(Capability::Stage),
+            "AccessibleTopology": (!instance.topology.is_empty()).then(|| json!({ "Segments": instance.topology })),
+        })),
+    })
+}
+
+pub fn plugin_stub(state: &State, plugin: &Plugin) -> Value {
+    let own = json!({
+        "ID": plugin.id,
+        "CreateTime": plugin.created_at,
+        "ModifyTime": plugin.modified_at,
+        "CreateIndex": plugin.create_index,
+        "ModifyIndex": plugin.modify_index,
+    });
+    merged(own, health(state, plugin))
+}
+
+/// `shows` says in which namespaces its allocations may be listed.
+pub fn plugin(state: &State, plugin: &Plugin, shows: impl Fn(&str) -> bool) -> Value {
+    let (tally, mut allocs) = (state.plugin_tally(&plugin.id), std::collections::BTreeSet::new());
+    let mut listed = |nodes: Vec<NodeId>, controls: bool| {
+        let entry = |id: NodeId| {
+            let node = state.node(id)?;
+            let found = if controls {
+                node.profile.controller(&plugin.id)
+            } else {
+                node.profile.node_plugin(&plugin.id)
+            }?;
+            allocs.extend(
+                found.alloc.filter(|alloc| state.alloc(*alloc).is_some_and(|alloc| alloc.node == id)),
+            );
+            Some((id.to_string(), instance(found, node.status == unmoor_state::NodeStatus::Ready)))
+        };
+        nodes.into_iter().filter_map(entry).collect::<Map<_, _>>()
+    };
+    let (controllers, nodes) = (
+        listed(tally.controllers.into_iter().collect(), true),
+        listed(tally.nodes.into_iter().collect(), false),
+    );
+    let allocs =
+        allocs.into_iter().filter_map(|id| state.alloc(id)).filter(|alloc| shows(&alloc.job.namespace));
+    let more = json!({
+        "Version": plugin.version,
+        "Controllers": controllers,
+        "Nodes": nodes,
+        "Allocations": allocs.map(|alloc| alloc_stub(state, alloc)).collect::<Value>(),
+    });
+    merged(plugin_stub(state, plugin), more)
+}

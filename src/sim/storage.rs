@@ -1,0 +1,206 @@
+//! Synthetic storage: a provider whose disks attach to one node at a time, and the nodes' dealings with it.
+
+use std::{collections::BTreeMap, rc::Rc, sync::Arc};
+
+use tokio::{
+    sync::oneshot,
+    time::{Instant, sleep, timeout},
+};
+use unmoor_actors::{Hub, StorageCall};
+use unmoor_state::{
+    Answer, CallKind, Capability, Code, Command, PluginInstance, PluginKind, Topic, VolumeKey, VolumeSpec,
+    limits,
+    plan::{Admission, admission, claimant},
+};
+
+use super::{
+    event::{Copy, Disk, Event, NodeNo},
+    node::SimNode,
+    world::{RETRY, World},
+};
+
+const PLUGIN: &str = "disks";
+
+/// Where each disk is attached.
+pub type Provider = BTreeMap<Disk, NodeNo>;
+
+impl World {
+    /// Every node runs the whole plugin, so controllers die with their nodes.
+    pub fn plugins_of(&self, node: NodeNo) -> Vec<PluginInstance> {
+        let storage = &self.scenario.storage;
+        let offered = [(Capability::Attach, storage.attaches), (Capability::Locate, storage.locates)];
+        let capabilities =
+            offered.into_iter().filter_map(|(capability, has)| has.then_some(capability)).collect();
+        let plugin = PluginInstance {
+            capabilities,
+            ..PluginInstance::new(PLUGIN, PluginKind::Monolith, &node.to_string())
+        };
+        self.scenario.jobs.iter().any(|jobs| jobs.volume).then_some(plugin).into_iter().collect()
+    }
+
+    fn volume_of(&self, (job, slot): Disk) -> VolumeKey {
+        let (key, jobs) = &self.jobs[job];
+        jobs.volume_request(key).key(&key.namespace, slot)
+    }
+
+    pub async fn submit_volumes(&self) {
+        let mut volumes = Vec::new();
+        for (job, (key, jobs)) in self.jobs.iter().enumerate().filter(|(_, (_, jobs))| jobs.volume) {
+            let capabilities = [jobs.volume_request(key).modes];
+            volumes.extend((0..jobs.count).map(|slot| {
+                let spec = VolumeSpec {
+                    external_id: format!("{job}/{slot}"),
+                    plugin: PLUGIN.into(),
+                    capabilities: capabilities.into(),
+                    ..VolumeSpec::default()
+                };
+                (self.volume_of((job, slot)), Arc::new(spec))
+            }));
+        }
+        for batch in volumes.chunks(limits::VOLUMES_AT_ONCE) {
+            self.submit(Command::RegisterVolumes(batch.to_vec())).await;
+        }
+    }
+
+    /// The provider's work on a controller's call. It goes on even if the controller's node dies.
+    async fn provide(&self, call: StorageCall) -> Option<Answer> {
+        let (job, slot) = call.spec.external_id.split_once('/')?;
+        let (disk, node): (Disk, NodeNo) =
+            ((job.parse().ok()?, slot.parse().ok()?), call.attachment?.site.external_id.parse().ok()?);
+        let lateness = self.storage_lateness();
+        match lateness {
+            Some(lateness) => tokio::time::sleep_until(call.deadline + lateness).await,
+            None => sleep(self.about(self.scenario.storage.call_time) + self.storage_delay()).await,
+        }
+        let (is_late, fails) = (call.deadline <= Instant::now(), self.storage_fails());
+        if is_late && lateness.is_none() {
+            return None;
+        }
+        let failure = Answer::failed(
+            self.dice.borrow_mut().choice([
+                Code::Unavailable,
+                Code::Internal,
+                Code::Aborted,
+                Code::NotFound,
+            ])?,
+            "bad weather",
+        );
+        // Half of the calls that fail have had their effect all the same.
+        if fails && self.chance(0.5) {
+            return Some(failure);
+        }
+        let holder = self.provider.borrow().get(&disk).copied();
+        let mut answer = Answer::default();
+        match (call.kind, holder) {
+            (CallKind::Publish, Some(other)) if other != node => answer.code = Code::FailedPrecondition,
+            (CallKind::Publish, None) => {
+                self.provider.borrow_mut().insert(disk, node);
+                self.record(Event::Attached { disk, node, is_late });
+            }
+            (CallKind::Unpublish, Some(holder)) if holder == node => {
+                self.provider.borrow_mut().remove(&disk);
+                self.record(Event::Detached { disk, node, is_late });
+            }
+            (CallKind::Locate, _) => {
+                answer.published_on = Some(holder.iter().map(ToString::to_string).collect())
+            }
+            _ => {}
+        }
+        Some(if fails { failure } else { answer })
+    }
+}
+
+impl SimNode {
+    pub(super) async fn serve_calls(self: &Rc<Self>, hub: &Arc<Hub>) {
+        loop {
+            self.world.travel().await;
+            for call in hub.fetch_calls(self.id).await {
+                let (node, hub) = (self.clone(), hub.clone());
+                self.tasks.spawn(async move {
+                    node.world.travel().await;
+                    let id = call.id;
+                    let Some(answer) = node.carry_out(call).await else { return };
+                    node.world.travel().await;
+                    while node.is_cut() {
+                        sleep(RETRY).await;
+                    }
+                    hub.answer_call(node.id, id, answer);
+                });
+            }
+        }
+    }
+
+    async fn carry_out(&self, call: StorageCall) -> Option<Answer> {
+        let world = self.world.clone();
+        if let CallKind::Unmount(alloc) = call.kind {
+            sleep(world.about(world.scenario.storage.call_time) + world.storage_delay()).await;
+            if world.storage_fails() {
+                return Some(Answer::failed(Code::Internal, "the mount is busy"));
+            }
+            let mounted = self.mounts.borrow_mut().remove(&alloc);
+            mounted.inspect(|copy| world.record(Event::Unmounted(*copy)));
+            return Some(Answer::default());
+        }
+        let (reply, answer) = oneshot::channel();
+        self.world.tasks.spawn(async move { drop(reply.send(world.provide(call).await)) });
+        answer.await.ok()?
+    }
+
+    /// Claims the copy's volume and mounts it. Returns whether the disk was really there.
+    pub(super) async fn obtain_volume(&self, copy: Copy) -> bool {
+        let world = &self.world;
+        loop {
+            let ((hub, killed), cut) = (world.reach_server().await, self.connection());
+            let claim = killed.run_until_cancelled(self.claim(&hub, copy));
+            if !self.is_cut() && cut.run_until_cancelled(claim).await == Some(Some(true)) {
+                break;
+            }
+            sleep(world.about(RETRY)).await;
+        }
+        let is_there = !world.scenario.storage.attaches
+            || world.provider.borrow().get(&copy.disk()) == Some(&self.number);
+        if is_there {
+            self.mounts.borrow_mut().insert(copy.id, copy);
+            world.record(Event::Mounted(copy));
+        }
+        is_there
+    }
+
+    /// One request, which waits for a while as the server's route does.
+    async fn claim(&self, hub: &Hub, copy: Copy) -> bool {
+        let volume = self.world.volume_of(copy.disk());
+        let topic = Topic::Volume(volume.clone());
+        self.world.travel().await;
+        loop {
+            let state = hub.store.snapshot();
+            let Ok((alloc, key, request)) = claimant(&state, self.id, copy.id, &volume.id) else {
+                return false;
+            };
+            let (verdict, index) =
+                (admission(&state, alloc, &key, request, hub.clock.now()), state.index_of(&topic));
+            drop(state);
+            let goes_on = match verdict {
+                Admission::Granted => break,
+                Admission::Open => hub
+                    .store
+                    .submit(Command::Claim { node: self.id, alloc: copy.id, volume: key.id })
+                    .await
+                    .is_ok(),
+                Admission::Reserved | Admission::Barred(_) => {
+                    timeout(RETRY * 10, hub.store.changed(&topic, index)).await.is_ok()
+                }
+            };
+            if !goes_on {
+                return false;
+            }
+        }
+        self.world.travel().await;
+        true
+    }
+
+    /// A node that has been out of touch unmounts what has ended, since the server may no longer ask.
+    pub(super) fn sweep_mounts(&self, has_ended: impl Fn(&Copy) -> bool) {
+        let ended: Vec<_> = self.mounts.borrow_mut().extract_if(.., |_, copy| has_ended(copy)).collect();
+        ended.into_iter().for_each(|(_, copy)| self.world.record(Event::Unmounted(copy)));
+    }
+}

@@ -1,0 +1,104 @@
+//! Storing a call before it goes out, and taking in its answer.
+
+use super::{Applied, claim};
+use crate::{
+    Answer, Attachment, AttachmentKey, Call, CallId, CallKind, Code, Failure, Link, Phase, Refusal, Txn,
+    plan::{self, ClaimRules},
+};
+
+/// How many nodes with an unanswered publish are remembered for one volume.
+const SUSPECTS: usize = 8;
+
+pub(super) fn issue(txn: &mut Txn<'_>, key: &AttachmentKey, call: Call, rules: &ClaimRules) -> Applied {
+    let is_due = |old: &&std::sync::Arc<Attachment>| {
+        plan::review(txn, old, rules, txn.now).call == Some((call.kind, call.via))
+    };
+    let old = txn.attachment(&key.volume, key.node).filter(is_due);
+    let mut attachment =
+        Attachment::clone(old.ok_or_else(|| Refusal::Stale(format!("no {} of {key} is due", call.kind)))?);
+    let now = txn.now;
+    if attachment.calls.iter().any(|old| old.kind == CallKind::Publish && old.expires <= now) {
+        txn.edit_volume(&key.volume, |volume| {
+            volume.suspects.retain(|site| site.node != key.node);
+            volume.suspects.drain(..volume.suspects.len().saturating_sub(SUSPECTS - 1));
+            volume.suspects.push(attachment.site.clone());
+        });
+    }
+    // Only the controller's two calls can do harm by landing late.
+    attachment
+        .calls
+        .retain(|old| now < old.expires && matches!(old.kind, CallKind::Publish | CallKind::Unpublish));
+    attachment.calls.push(call);
+    match call.kind {
+        CallKind::Publish => attachment.link = Link::Attaching,
+        CallKind::Unpublish => attachment.link = Link::Detaching,
+        _ => {}
+    }
+    txn.set_attachment(key, Some(attachment));
+    Ok(Vec::new())
+}
+
+pub(super) fn answered(txn: &mut Txn<'_>, key: &AttachmentKey, id: CallId, answer: &Answer) -> Applied {
+    let Some(mut attachment) = txn.attachment(&key.volume, key.node).map(|old| Attachment::clone(old)) else {
+        return Ok(Vec::new());
+    };
+    let Some(call) = attachment.calls.iter().find(|call| call.id == id).copied() else {
+        return Ok(Vec::new());
+    };
+    attachment.calls.retain(|call| call.id != id || answer.code.leaves_doubt());
+    let is_absent =
+        answer.published_on.as_ref().is_some_and(|nodes| !nodes.contains(&attachment.site.external_id));
+    let failure = attachment.failure.take();
+    match (call.kind, answer.code, &attachment.link) {
+        (CallKind::Publish, Code::Ok, Link::Attaching) => {
+            attachment.link = Link::Attached { context: answer.context.clone() };
+            let waiting = attachment
+                .claims
+                .iter_mut()
+                .filter(|(id, _)| txn.alloc(**id).is_some_and(|alloc| alloc.is_active()));
+            waiting.for_each(|(_, claim)| claim.phase = Phase::Taken);
+        }
+        (CallKind::Unpublish, Code::Ok, Link::Detaching) => attachment.link = Link::Detached,
+        (CallKind::Locate, Code::Ok, Link::Detaching) if is_absent => attachment.link = Link::Detached,
+        (CallKind::Locate, ..) => {
+            attachment.failure = failure.map(|failure| Failure { located: true, ..failure })
+        }
+        // What does not exist is not mounted. From the controller, the same code means "not known to be detached".
+        (CallKind::Unmount(alloc), Code::Ok | Code::NotFound, _) => {
+            attachment.unmounts.remove(&alloc);
+            attachment.claims.entry(alloc).and_modify(|claim| claim.phase = Phase::NodeDetached);
+        }
+        (_, Code::Ok, _) => {}
+        (kind, code, _) => {
+            let before = failure
+                .filter(|failure| plan::is_same_step(failure.kind, kind))
+                .map_or(0, |failure| failure.count);
+            attachment.failure = Some(Failure {
+                kind,
+                via: call.via,
+                code,
+                message: answer.message.clone(),
+                count: before.saturating_add(1),
+                at: txn.now,
+                located: false,
+                retry_now: false,
+            });
+        }
+    }
+    if (call.kind, answer.code) == (CallKind::Publish, Code::FailedPrecondition) {
+        detach_suspects(txn, &attachment);
+    }
+    txn.set_attachment(key, Some(attachment));
+    Ok(Vec::new())
+}
+
+/// The volume is attached elsewhere. If that may be a publish of ours that landed late, it is undone.
+fn detach_suspects(txn: &mut Txn<'_>, refused: &Attachment) {
+    let Some(volume) = txn.volume(&refused.volume).cloned() else { return };
+    for site in &volume.suspects {
+        if txn.attachment(&volume.key, site.node).is_none() {
+            let owed = claim::new_attachment(txn, &volume, site.clone(), refused.modes, Link::Detaching);
+            txn.set_attachment(&owed.key(), Some(owed));
+        }
+    }
+}

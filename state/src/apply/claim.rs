@@ -1,0 +1,249 @@
+//! Taking claims and freeing them, and what a node's fate means for its claims.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::Applied;
+use crate::{
+    AllocId, Attachment, AttachmentKey, Capability, Checker, Claim, Happening, Link, Loss, Modes,
+    MountOptions, NodeId, Override, Phase, Refusal, Site, StopReason, Trigger, Txn, Volume, VolumeEvent,
+    VolumeKey, Word, limits,
+    plan::{self, Admission, ClaimRules, Release},
+};
+
+pub(super) fn new_attachment(
+    txn: &Txn<'_>,
+    volume: &Volume,
+    site: Site,
+    modes: Modes,
+    link: Link,
+) -> Attachment {
+    Attachment {
+        volume: volume.key.clone(),
+        site,
+        plugin: volume.spec.plugin.clone(),
+        modes,
+        mount: MountOptions::default(),
+        read_only: false,
+        link,
+        claims: BTreeMap::new(),
+        unmounts: BTreeSet::new(),
+        calls: Vec::new(),
+        failure: None,
+        lost: None,
+        overridden: false,
+        epoch: txn.index,
+        modified_at: txn.now,
+    }
+}
+
+pub(super) fn take(txn: &mut Txn<'_>, node: NodeId, id: AllocId, volume: &str) -> Applied {
+    let (alloc, key, request) = plan::claimant(txn, node, id, volume)?;
+    match plan::admission(txn, alloc, &key, request, txn.now) {
+        Admission::Granted | Admission::Reserved => return Ok(Vec::new()),
+        Admission::Barred(bar) => return Err(Refusal::Conflict(format!("volume {key}: {bar}"))),
+        Admission::Open => {}
+    }
+    let volume = txn.volume(&key).ok_or_else(|| Refusal::NoSuchVolume(key.clone()))?;
+    let profile = &txn.node(node).ok_or(Refusal::NoSuchNode(node))?.profile;
+    let old = txn.attachment(&key, node).map(|old| Attachment::clone(old));
+    let mut attachment = match old {
+        Some(shared) if !shared.claims.is_empty() => shared,
+        old => {
+            let external_id = profile
+                .node_plugin(&volume.spec.plugin)
+                .map(|it| it.external_node.clone())
+                .unwrap_or_default();
+            let attaches =
+                txn.plugin(&volume.spec.plugin).is_some_and(|plugin| plugin.can(Capability::Attach));
+            // A detach that was owed here is dropped, but the doubt that it left stays.
+            let link = match &old {
+                Some(old) if !old.link.is_gone() => Link::Detaching,
+                _ if attaches => Link::Detached,
+                _ => Link::NotNeeded,
+            };
+            let (calls, unmounts) = old.map(|old| (old.calls, old.unmounts)).unwrap_or_default();
+            Attachment {
+                mount: request.mount.or(&volume.spec.mount),
+                read_only: plan::attaches_read_only(txn, volume, request),
+                calls,
+                unmounts,
+                ..new_attachment(
+                    txn,
+                    volume,
+                    Site { node, name: profile.name.clone(), external_id },
+                    request.modes,
+                    link,
+                )
+            }
+        }
+    };
+    let claim = Claim {
+        job: alloc.job.clone(),
+        group: alloc.group.clone(),
+        slot: alloc.slot,
+        writes: !request.read_only,
+        stage: alloc.stage().of_claims(),
+        phase: if attachment.link.is_usable() { Phase::Taken } else { Phase::Reserved },
+        since: txn.now,
+        self_fence: txn.group_of(alloc).and_then(|group| group.self_fence_time()),
+        word: None,
+    };
+    attachment.claims.insert(id, claim);
+    txn.set_attachment(&attachment.key(), Some(attachment));
+    Ok(Vec::new())
+}
+
+/// Frees what may be freed, by the planner's word on the present state.
+pub(super) fn advance(txn: &mut Txn<'_>, key: &AttachmentKey, rules: &ClaimRules) -> Applied {
+    let Some(mut attachment) = txn.attachment(&key.volume, key.node).map(|old| Attachment::clone(old)) else {
+        return Ok(Vec::new());
+    };
+    for id in plan::review(txn, &attachment, rules, txn.now).free {
+        let was_mounted = attachment.claims.remove(&id).is_some_and(|claim| claim.phase == Phase::Taken);
+        attachment.unmounts.extend(was_mounted.then_some(id));
+        attachment.overridden |= rules.release == Release::Always && attachment.lost.is_some();
+    }
+    let is_over = plan::review(txn, &attachment, rules, txn.now).is_over;
+    txn.set_attachment(key, (!is_over).then_some(attachment));
+    Ok(Vec::new())
+}
+
+pub(super) fn retry(txn: &mut Txn<'_>, keys: &[AttachmentKey]) {
+    for key in keys {
+        txn.edit_attachment(key, |attachment| {
+            attachment.failure.iter_mut().for_each(|failure| failure.retry_now = true)
+        });
+    }
+}
+
+pub(super) fn retry_all(txn: &mut Txn<'_>) -> Applied {
+    let failing: Vec<AttachmentKey> = txn.failing_attachments().map(|attachment| attachment.key()).collect();
+    retry(txn, &failing);
+    Ok(Vec::new())
+}
+
+fn edit_on(txn: &mut Txn<'_>, node: NodeId, change: impl Fn(&mut Attachment)) {
+    for key in txn.attachments_on(node).map(|attachment| attachment.key()).collect::<Vec<_>>() {
+        txn.edit_attachment(&key, &change);
+    }
+}
+
+pub(super) fn node_lost(txn: &mut Txn<'_>, node: NodeId, was_heard: bool) {
+    let loss = Loss { since: txn.now, was_heard };
+    edit_on(txn, node, |attachment| attachment.lost = attachment.lost.or(Some(loss)));
+}
+
+/// The word covers only the claims that are held at this moment.
+pub(super) fn node_off(txn: &mut Txn<'_>, node: NodeId) {
+    node_lost(txn, node, false);
+    edit_on(txn, node, |attachment| {
+        attachment.claims.values_mut().for_each(|claim| claim.word = Some(Word::Off))
+    });
+}
+
+/// The node's own step is owed again, and no countdown or word holds any more.
+pub(super) fn node_returned(txn: &mut Txn<'_>, node: NodeId) {
+    edit_on(txn, node, |attachment| {
+        attachment.lost = None;
+        attachment.claims.values_mut().for_each(|claim| claim.word = None);
+    });
+}
+
+fn audit(
+    txn: &mut Txn<'_>,
+    volume: &VolumeKey,
+    node: NodeId,
+    what: String,
+    Override { by, reason }: &Override,
+) {
+    if let Ok(mut node) = txn.node_to_edit(node) {
+        txn.note(
+            &mut node,
+            Happening::ClaimOverridden { what: what.clone(), by: by.clone(), reason: reason.clone() },
+        );
+        txn.put_node(node);
+    }
+    let event = VolumeEvent { at: txn.now, index: txn.index, what, by: by.clone(), reason: reason.clone() };
+    txn.edit_volume(volume, |volume| {
+        volume.events.drain(..volume.events.len().saturating_sub(limits::VOLUME_EVENTS - 1));
+        volume.events.push(event);
+    });
+}
+
+fn check_override(word: &Override) -> Result<(), Refusal> {
+    Refusal::unless_empty(Checker::run(|check| {
+        check.text("the reason", &word.reason, limits::TEXT_BYTES);
+        check.text("the operator's name", &word.by, limits::TEXT_BYTES);
+    }))
+}
+
+/// An operator asks for the ended claims on a node to be released now. It skips no step that can be taken.
+pub(super) fn detach(txn: &mut Txn<'_>, key: &AttachmentKey, word: &Override) -> Applied {
+    check_override(word)?;
+    txn.volume(&key.volume).ok_or_else(|| Refusal::NoSuchVolume(key.volume.clone()))?;
+    let Some(mut attachment) = txn.attachment(&key.volume, key.node).map(|old| Attachment::clone(old)) else {
+        return Ok(Vec::new());
+    };
+    let is_new = |id: &AllocId, claim: &Claim| {
+        claim.word.is_none() && txn.alloc(*id).is_none_or(|alloc| alloc.has_ended())
+    };
+    let mut is_override = false;
+    for (_, claim) in
+        attachment.claims.iter_mut().filter(|(id, claim)| attachment.lost.is_some() && is_new(id, claim))
+    {
+        (claim.word, is_override) = (Some(Word::Detach), true);
+    }
+    let what =
+        format!("Detach of volume {} from the lost node {} approved", key.volume, attachment.site.name);
+    txn.set_attachment(key, Some(attachment));
+    retry(txn, std::slice::from_ref(key));
+    if is_override {
+        audit(txn, &key.volume, key.node, what, word);
+    }
+    Ok(Vec::new())
+}
+
+/// Frees one claim or all on the node, whatever the plugin says. An allocation that still runs is told to stop.
+pub(super) fn force(
+    txn: &mut Txn<'_>,
+    key: &AttachmentKey,
+    only: Option<AllocId>,
+    word: &Override,
+) -> Applied {
+    check_override(word)?;
+    if word.reason.trim().is_empty() {
+        return Err(Refusal::Invalid(vec!["a forced release needs a reason, for the record".into()]));
+    }
+    let old = txn
+        .attachment(&key.volume, key.node)
+        .filter(|old| only.is_none_or(|id| old.claims.contains_key(&id)));
+    let mut attachment = Attachment::clone(
+        old.ok_or_else(|| Refusal::Conflict(format!("there is no such claim on {key} any more")))?,
+    );
+    let freed: Vec<(AllocId, Claim)> =
+        attachment.claims.extract_if(.., |id, _| only.is_none_or(|only| only == *id)).collect();
+    if attachment.claims.is_empty() {
+        attachment.overridden = true;
+        attachment.unmounts.clear();
+    }
+    let names: Vec<String> =
+        freed.iter().map(|(id, claim)| format!(" {} ({})", claim.name(), id.short())).collect();
+    let what = format!(
+        "Volume {} released by force on {}{}{}",
+        key.volume,
+        attachment.site.name,
+        if names.is_empty() { "" } else { ":" },
+        names.join(",")
+    );
+    txn.set_attachment(key, Some(attachment));
+    retry(txn, std::slice::from_ref(key));
+    audit(txn, &key.volume, key.node, what, word);
+    let mut evals = Vec::new();
+    for (id, claim) in freed {
+        if txn.alloc(id).is_some_and(|alloc| alloc.is_active()) {
+            txn.edit_alloc(id, |alloc| alloc.vacate(StopReason::Operator));
+            evals.extend(txn.ask_eval(&claim.job, Trigger::AllocStop, Some(key.node)));
+        }
+    }
+    Ok(evals)
+}

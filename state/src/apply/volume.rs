@@ -1,0 +1,226 @@
+//! Registering volumes, and keeping the plugins' records.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use super::{Applied, claim};
+use crate::{
+    Access, AttachmentKey, Capability, Name, Plugin, PluginInstance, Refusal, State, Txn, Volume, VolumeKey,
+    VolumeSpec, limits,
+};
+
+fn in_use(state: &State, key: &VolumeKey, advice: &str) -> Refusal {
+    let holder =
+        state.attachments_of(key).next().map(|attachment| &*attachment.site.name).unwrap_or_default();
+    Refusal::Conflict(format!("volume in use: {key} is claimed by or attached to {holder}; {advice}"))
+}
+
+fn check_change(state: &State, key: &VolumeKey, old: &VolumeSpec, new: &VolumeSpec) -> Result<(), Refusal> {
+    let fixed = [
+        ("name", old.name == new.name),
+        ("external ID", old.external_id == new.external_id),
+        ("plugin", old.plugin == new.plugin),
+        ("parameters", old.parameters == new.parameters),
+    ];
+    if let Some((what, _)) = fixed.iter().find(|(_, is_same)| !is_same) {
+        return Err(Refusal::Conflict(format!(
+            "volume {key}: its {what} cannot be changed; deregister it first"
+        )));
+    }
+    match state.volume_tally(key).modes() {
+        Some(_) if old.mount != new.mount => {
+            Err(in_use(state, key, "its mount options cannot change until it is free"))
+        }
+        Some(modes) if !new.capabilities.contains(&modes) => {
+            Err(in_use(state, key, &format!("keep its capability for {modes}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Claims are counted by volume, so a second name for one disk would let in a second writer.
+fn is_alias(one: &VolumeSpec, other: &VolumeSpec) -> bool {
+    let has_one_writer = |spec: &VolumeSpec| {
+        spec.capabilities
+            .iter()
+            .any(|modes| matches!(modes.access, Access::SingleNodeWriter | Access::MultiNodeSingleWriter))
+    };
+    (&one.plugin, &one.external_id) == (&other.plugin, &other.external_id)
+        && (has_one_writer(one) || has_one_writer(other))
+}
+
+fn check(
+    state: &State,
+    key: &VolumeKey,
+    spec: &VolumeSpec,
+    earlier: &[(VolumeKey, Arc<VolumeSpec>)],
+) -> Result<(), Refusal> {
+    Refusal::unless_empty(spec.problems(key))?;
+    let invalid = |problem: String| Err(Refusal::Invalid(vec![problem]));
+    state.namespace(&key.namespace).ok_or_else(|| Refusal::NoSuchNamespace(key.namespace.clone()))?;
+    if state.plugin(&spec.plugin).is_none() {
+        return invalid(format!(
+            "no CSI plugin named: {} could be found; `nomad plugin status` lists them",
+            spec.plugin
+        ));
+    }
+    if spec.external_id.is_empty() || earlier.iter().any(|(other, _)| other == key) {
+        return invalid(format!("volume {key} has no external ID, or is given twice"));
+    }
+    let disks = state.plugin_tally(&spec.plugin).volumes;
+    let same = disks
+        .range((spec.external_id.clone(), VolumeKey::new("", ""))..)
+        .take_while(|(id, _)| *id == spec.external_id);
+    let stored = same.filter_map(|(_, other)| Some((other, &state.volume(other)?.spec)));
+    let mut others = stored.chain(earlier.iter().map(|(other, spec)| (other, spec)));
+    if let Some((other, _)) = others.find(|(other, other_spec)| *other != key && is_alias(spec, other_spec)) {
+        let other = if other.namespace == key.namespace {
+            format!("volume {other}")
+        } else {
+            "a volume of another namespace".into()
+        };
+        return Err(Refusal::Conflict(format!(
+            "volume {key} is the same disk as {other}, which could give it two writers; use that one"
+        )));
+    }
+    state.volume(key).map_or(Ok(()), |old| check_change(state, key, &old.spec, spec))
+}
+
+pub(super) fn register(txn: &mut Txn<'_>, volumes: &[(VolumeKey, Arc<VolumeSpec>)]) -> Applied {
+    if !(1..=limits::VOLUMES_AT_ONCE).contains(&volumes.len()) {
+        return Err(Refusal::Invalid(vec![format!(
+            "missing volume definition, or over the limit of {} in one request",
+            limits::VOLUMES_AT_ONCE
+        )]));
+    }
+    volumes.iter().enumerate().try_for_each(|(at, (key, spec))| check(txn, key, spec, &volumes[..at]))?;
+    for (key, spec) in volumes {
+        let fresh = Volume {
+            key: key.clone(),
+            spec: spec.clone(),
+            deleting_until: None,
+            suspects: Vec::new(),
+            events: Vec::new(),
+            created_at: txn.now,
+            modified_at: txn.now,
+            create_index: txn.index,
+            modify_index: txn.index,
+        };
+        let volume = txn.volume(key).map_or(fresh, |old| Volume { spec: spec.clone(), ..Volume::clone(old) });
+        txn.set_volume(key, Some(volume));
+        // New secrets may be just what a failed call lacked.
+        let attachments: Vec<AttachmentKey> =
+            txn.attachments_of(key).map(|attachment| attachment.key()).collect();
+        claim::retry(txn, &attachments);
+    }
+    Ok(Vec::new())
+}
+
+fn is_busy(state: &State, key: &VolumeKey) -> bool {
+    state.attachments_of(key).any(|attachment| !attachment.claims.is_empty() || attachment.owes_detach())
+}
+
+pub(super) fn deregister(txn: &mut Txn<'_>, key: &VolumeKey, force: bool) -> Applied {
+    txn.volume(key).ok_or_else(|| Refusal::NoSuchVolume(key.clone()))?;
+    let mut holders = txn.attachments_of(key).flat_map(|attachment| attachment.claims.keys());
+    if holders.any(|id| txn.alloc(*id).is_some_and(|alloc| !alloc.has_ended())) {
+        return Err(in_use(txn, key, "stop the job that uses it first"));
+    }
+    drop(holders);
+    if !force && is_busy(txn, key) {
+        let advice = format!(
+            "`unmoor explain volume {}` says why; -force forgets it and detaches nothing",
+            key.arguments("--")
+        );
+        return Err(in_use(txn, key, &advice));
+    }
+    for attachment in txn.attachments_of(key).map(|attachment| attachment.key()).collect::<Vec<_>>() {
+        txn.set_attachment(&attachment, None);
+    }
+    txn.set_volume(key, None);
+    Ok(Vec::new())
+}
+
+/// Bars claims for as long as a call to destroy the storage may take, or with `None` lifts the bar.
+pub(super) fn mark_deleting(txn: &mut Txn<'_>, key: &VolumeKey, span: Option<Duration>) -> Applied {
+    txn.volume(key).ok_or_else(|| Refusal::NoSuchVolume(key.clone()))?;
+    if span.is_some() && is_busy(txn, key) {
+        return Err(in_use(txn, key, "it can be deleted once it is free"));
+    }
+    let until = span.map(|span| txn.now + span);
+    txn.edit_volume(key, |volume| volume.deleting_until = until);
+    Ok(Vec::new())
+}
+
+fn plugin_to_edit(txn: &Txn<'_>, id: &Name) -> Plugin {
+    txn.plugin(id).map(|plugin| Plugin::clone(plugin)).unwrap_or_else(|| Plugin {
+        id: id.clone(),
+        provider: String::new(),
+        version: String::new(),
+        controller_required: false,
+        capabilities: BTreeSet::new(),
+        hosted: false,
+        created_at: txn.now,
+        modified_at: txn.now,
+        create_index: txn.index,
+        modify_index: txn.index,
+    })
+}
+
+fn learn(txn: &mut Txn<'_>, instance: &PluginInstance, is_hosted: bool) {
+    let mut plugin = plugin_to_edit(txn, &instance.id);
+    if !instance.provider.is_empty() {
+        (plugin.provider, plugin.version) = (instance.provider.clone(), instance.version.clone());
+    }
+    plugin.controller_required |= instance.controller_required || instance.kind.controls();
+    plugin.hosted |= is_hosted;
+    if instance.kind.controls() {
+        plugin.capabilities =
+            instance.capabilities.iter().copied().filter(|can| *can != Capability::Stage).collect();
+    }
+    txn.set_plugin(&instance.id, Some(plugin));
+}
+
+/// Takes note of the plugins that a node has just reported. Calls that failed there may now work.
+pub(super) fn meet_plugins(
+    txn: &mut Txn<'_>,
+    node: crate::NodeId,
+    old: &[PluginInstance],
+    new: &[PluginInstance],
+) {
+    for instance in new.iter().filter(|instance| instance.healthy && !old.contains(instance)) {
+        learn(txn, instance, false);
+        let concerned: Vec<AttachmentKey> = match instance.kind.controls() {
+            true => {
+                txn.failing_attachments().filter(|it| it.plugin == instance.id).map(|it| it.key()).collect()
+            }
+            false => txn.attachments_on(node).map(|it| it.key()).collect(),
+        };
+        claim::retry(txn, &concerned);
+    }
+}
+
+pub(super) fn host_controllers(txn: &mut Txn<'_>, controllers: &[PluginInstance]) -> Applied {
+    Refusal::unless_empty(controllers.iter().flat_map(PluginInstance::problems).collect())?;
+    let is_dropped =
+        |plugin: &&Arc<Plugin>| plugin.hosted && controllers.iter().all(|kept| kept.id != plugin.id);
+    for plugin in txn.plugins().filter(is_dropped).cloned().collect::<Vec<_>>() {
+        txn.set_plugin(&plugin.id, Some(Plugin { hosted: false, ..Plugin::clone(&plugin) }));
+    }
+    controllers.iter().for_each(|controller| learn(txn, controller, true));
+    Ok(Vec::new())
+}
+
+pub(super) fn delete_plugin(txn: &mut Txn<'_>, id: &Name) -> Applied {
+    let plugin = txn.plugin(id).ok_or_else(|| Refusal::NoSuchPlugin(id.clone()))?;
+    let tally = txn.plugin_tally(id);
+    if plugin.hosted || !tally.is_empty() {
+        return Err(Refusal::Conflict(format!(
+            "plugin in use: {id} has {} volumes, {} jobs and {} instances; remove those first",
+            tally.volumes.len(),
+            tally.jobs.len(),
+            tally.nodes.union(tally.controllers).len() + usize::from(plugin.hosted)
+        )));
+    }
+    txn.set_plugin(id, None);
+    Ok(Vec::new())
+}

@@ -1,0 +1,183 @@
+//! Whether an allocation may claim a volume, by its access mode and by who holds it.
+
+use std::fmt;
+
+use crate::{
+    Access, Alloc, AllocId, Capability, Modes, Node, NodeId, Phase, Refusal, State, Timestamp, Volume,
+    VolumeKey, VolumeRequest,
+};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Admission {
+    /// The node may mount it.
+    Granted,
+    /// The claim is stored, and the volume is being attached.
+    Reserved,
+    /// Nothing stands in the way of a claim.
+    Open,
+    Barred(Bar),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Bar {
+    /// That claim shuts this one out.
+    Held {
+        node: NodeId,
+        alloc: AllocId,
+    },
+    /// The node still has it attached in another way.
+    AttachedOtherwise,
+    /// A copy that was given up may still run on this node, and would get the volume back.
+    StaleCopy(AllocId),
+    Unusable(String),
+}
+
+impl fmt::Display for Bar {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Held { alloc, .. } => {
+                write!(f, "volume max claims reached: allocation {} holds it", alloc.short())
+            }
+            Self::AttachedOtherwise => {
+                write!(f, "it must first be detached from this node, which has it in another mode")
+            }
+            Self::StaleCopy(alloc) => {
+                write!(f, "the lost allocation {} may still run on this node", alloc.short())
+            }
+            Self::Unusable(why) => write!(f, "volume is currently unschedulable: {why}"),
+        }
+    }
+}
+
+/// What keeps a volume from being used in this way on any node.
+pub(super) fn flaw<'s>(state: &'s State, key: &VolumeKey, modes: Modes) -> Result<&'s Volume, String> {
+    let volume = state.volume(key).ok_or_else(|| format!("volume {key} is not registered"))?;
+    if !volume.spec.capabilities.contains(&modes) {
+        return Err(format!("volume {key} has no capability for {modes}"));
+    }
+    match state.plugin(&volume.spec.plugin) {
+        Some(plugin) if !plugin.controller_required || state.has_controller(plugin) => Ok(volume),
+        _ => Err(format!("plugin {} has no healthy controller", volume.spec.plugin)),
+    }
+}
+
+/// What keeps a volume from being mounted on this node.
+pub(super) fn flaw_on(state: &State, volume: &Volume, node: &Node) -> Option<String> {
+    let plugin = &volume.spec.plugin;
+    let Some(instance) = node.profile.node_plugin(plugin).filter(|instance| instance.healthy) else {
+        return Some(format!("plugin {plugin} is missing or unhealthy"));
+    };
+    if instance.external_node.is_empty()
+        && state.plugin(plugin).is_some_and(|plugin| plugin.can(Capability::Attach))
+    {
+        return Some(format!("plugin {plugin} has no ID for the node"));
+    }
+    (!volume.spec.reaches(&instance.topology))
+        .then(|| format!("outside the topology of volume {}", volume.key))
+}
+
+/// A claim that shuts out a new one on `node`, among those that pass `counts`.
+pub(super) fn rival(
+    state: &State,
+    key: &VolumeKey,
+    request: &VolumeRequest,
+    node: Option<NodeId>,
+    counts: impl Fn(NodeId, AllocId) -> bool,
+) -> Option<(NodeId, AllocId)> {
+    let (tally, access) = (state.volume_tally(key), request.modes.access);
+    let (bars_writers, bars_readers) = match access {
+        _ if tally.modes().is_some_and(|modes| modes != request.modes) => (true, true),
+        Access::SingleNodeWriter => (true, request.read_only),
+        Access::SingleNodeReader => (true, true),
+        Access::MultiNodeSingleWriter => (!request.read_only, false),
+        Access::MultiNodeReader | Access::MultiNodeMultiWriter => (false, false),
+    };
+    let writers = tally.writers.iter().take_while(|_| bars_writers);
+    let readers = tally.readers.iter().take_while(|_| bars_readers || access.is_single_node());
+    // A writer may join the reader of a single-node volume, but only on its node.
+    let readers = readers.filter(|(other, _)| bars_readers || Some(*other) != node);
+    writers.chain(readers).copied().find(|(node, alloc)| counts(*node, *alloc))
+}
+
+/// Whether the controller should attach it for reading only.
+pub(crate) fn attaches_read_only(state: &State, volume: &Volume, request: &VolumeRequest) -> bool {
+    request.read_only
+        && state.plugin(&volume.spec.plugin).is_some_and(|plugin| plugin.can(Capability::AttachReadOnly))
+}
+
+/// The allocation, if it is that node's, should run, and asks for the volume.
+pub fn claimant<'s>(
+    state: &'s State,
+    node: NodeId,
+    id: AllocId,
+    volume: &str,
+) -> Result<(&'s Alloc, VolumeKey, &'s VolumeRequest), Refusal> {
+    let alloc = state.alloc(id).filter(|alloc| alloc.node == node).ok_or(Refusal::NoSuchAlloc(id))?;
+    let (key, request) = state
+        .volumes_of(alloc)
+        .find(|(key, _)| &*key.id == volume)
+        .ok_or_else(|| Refusal::Invalid(vec![format!("allocation {id} does not ask for that volume")]))?;
+    if !alloc.is_active() {
+        return Err(Refusal::Conflict(format!("allocation {id} is no longer meant to run")));
+    }
+    state.volume(&key).ok_or_else(|| Refusal::NoSuchVolume(key.clone()))?;
+    Ok((alloc, key, request))
+}
+
+pub fn admission(
+    state: &State,
+    alloc: &Alloc,
+    key: &VolumeKey,
+    request: &VolumeRequest,
+    now: Timestamp,
+) -> Admission {
+    let Some(node) = state.node(alloc.node).filter(|node| node.status.is_heard()) else {
+        return Admission::Barred(Bar::Unusable("the node's heartbeat is missing".into()));
+    };
+    let here = state.attachment(key, node.id);
+    match here.and_then(|here| Some((here.claims.get(&alloc.id)?.phase, here.link.is_usable()))) {
+        Some((Phase::Taken, true)) => Admission::Granted,
+        Some(_) => Admission::Reserved,
+        None => bar(state, alloc, node, key, request, now).map_or(Admission::Open, Admission::Barred),
+    }
+}
+
+fn bar(
+    state: &State,
+    alloc: &Alloc,
+    node: &Node,
+    key: &VolumeKey,
+    request: &VolumeRequest,
+    now: Timestamp,
+) -> Option<Bar> {
+    if let Some((node, alloc)) = rival(state, key, request, Some(node.id), |_, _| true) {
+        return Some(Bar::Held { node, alloc });
+    }
+    let volume = match flaw(state, key, request.modes) {
+        Ok(volume) if volume.deleting_until.is_some_and(|until| now < until) => {
+            return Some(Bar::Unusable("it is being deleted".into()));
+        }
+        Ok(volume) => volume,
+        Err(why) => return Some(Bar::Unusable(why)),
+    };
+    if let Some(why) = flaw_on(state, volume, node) {
+        return Some(Bar::Unusable(why));
+    }
+    let here = state.attachment(key, node.id);
+    let has_lost_it = |other: &Alloc| {
+        let has_claim = here.is_some_and(|here| here.claims.contains_key(&other.id));
+        other.has_ended() || (other.stop.is_some() && !has_claim)
+    };
+    let mut others = state.assigned_to(node.id).filter(|other| other.id != alloc.id && has_lost_it(other));
+    if let Some(stale) = others.find(|other| state.volumes_of(other).any(|(other, _)| other == *key)) {
+        return Some(Bar::StaleCopy(stale.id));
+    }
+    let external_id = node.profile.node_plugin(&volume.spec.plugin).map(|instance| &instance.external_node);
+    let differs = here.filter(|here| !here.link.is_gone()).is_some_and(|here| {
+        let read_only = attaches_read_only(state, volume, request);
+        // A reader can share an attachment for writing, while one is there.
+        let suits = here.read_only == read_only || (read_only && !here.claims.is_empty());
+        here.modes != request.modes || !suits || Some(&here.site.external_id) != external_id
+    });
+    differs.then_some(Bar::AttachedOtherwise)
+}

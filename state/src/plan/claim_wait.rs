@@ -1,0 +1,125 @@
+//! Every reason for which a volume is not yet attached, or not yet free.
+
+use std::fmt;
+
+use crate::{AttachmentKey, CallKind, Failure, Name, Timestamp};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Snag {
+    /// Its allocation runs.
+    InUse,
+    /// The node is heard, and has not reported the allocation's end.
+    Stopping,
+    /// The node is silent, but its work has not been given up.
+    Disconnected,
+    Brake,
+    /// `[volumes.lost] after` has not passed, or a purged node may still register again.
+    Patience {
+        until: Timestamp,
+    },
+    Manual,
+    /// Nothing shows that the lost node can no longer write. It fences itself at `until`.
+    Unfenced {
+        until: Option<Timestamp>,
+    },
+    /// A call is due, and waits only for its turn at the plugin.
+    Due(CallKind),
+    Unanswered {
+        kind: CallKind,
+        until: Timestamp,
+    },
+    Failed {
+        failure: Failure,
+        retry_at: Option<Timestamp>,
+    },
+    NoController {
+        plugin: Name,
+    },
+    /// Its detach from that other node is not confirmed.
+    OwedElsewhere(AttachmentKey),
+}
+
+impl Snag {
+    /// A stable name for scripts.
+    pub fn code(&self) -> &'static str {
+        match self {
+            Self::InUse => "claim-in-use",
+            Self::Stopping => "claim-stopping",
+            Self::Disconnected => "claim-node-silent",
+            Self::Brake => "claim-brake",
+            Self::Patience { .. } => "claim-delay",
+            Self::Manual => "claim-manual",
+            Self::Unfenced { .. } => "claim-unfenced",
+            Self::Due(_) => "call-due",
+            Self::Unanswered { .. } => "call-unanswered",
+            Self::Failed { .. } => "call-failed",
+            Self::NoController { .. } => "no-controller",
+            Self::OwedElsewhere(_) => "detach-owed",
+        }
+    }
+
+    /// When time alone changes it.
+    pub fn until(&self) -> Option<Timestamp> {
+        match self {
+            Self::Patience { until } | Self::Unanswered { until, .. } => Some(*until),
+            Self::Unfenced { until } | Self::Failed { retry_at: until, .. } => *until,
+            _ => None,
+        }
+    }
+}
+
+/// A snag with its place, which the commands that end it have to name.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ClaimWait {
+    pub at: AttachmentKey,
+    pub node_name: Name,
+    pub snag: Snag,
+}
+
+impl fmt::Display for ClaimWait {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (name, node, volume) = (&self.node_name, self.at.node.short(), &self.at.volume);
+        let fence = format!("if the machine is off, run `unmoor fence {node}`");
+        let detach = format!("`nomad volume detach {} {node}`", volume.arguments("-"));
+        let force = format!("`unmoor volume release {} --node {node}`", volume.arguments("--"));
+        match &self.snag {
+            Snag::InUse => write!(f, "it is in use on {name}"),
+            Snag::Stopping => {
+                write!(f, "{name} has not yet reported the end of the allocation that mounted it")
+            }
+            Snag::Disconnected => write!(f, "{name} is silent, and its work has not been given up; {fence}"),
+            Snag::Brake => write!(f, "the brake holds {name}; see `unmoor brake`, or {fence}"),
+            Snag::Patience { until } => write!(f, "{name} has until {until} to come back; {fence}"),
+            Snag::Manual => write!(f, "{name} is lost, and release = \"manual\"; run {detach}, or {fence}"),
+            Snag::Unfenced { until: Some(at) } => {
+                write!(f, "{name} may write to it until it fences itself at {at}; {fence}")
+            }
+            Snag::Unfenced { until: None } => {
+                write!(f, "{name} is lost, and no detach proves that it cannot write; {fence}")
+            }
+            Snag::Due(kind) => write!(f, "its {kind} on {name} is next, within the plugin's rate limit"),
+            Snag::Unanswered { kind, until } => {
+                write!(f, "its {kind} on {name} is not answered yet, and may land until {until}")
+            }
+            Snag::Failed { failure: Failure { kind, code, message, count, .. }, retry_at } => {
+                let times = if *count == 1 { "once".into() } else { format!("{count} times") };
+                write!(
+                    f,
+                    "its {kind} on {name} failed {times}: {code}{}{message}; ",
+                    if message.is_empty() { "" } else { ": " }
+                )?;
+                match retry_at {
+                    Some(at) => write!(f, "the next try is at {at}, or at once with `nomad system gc`")?,
+                    None => write!(f, "fix that, then try again with `nomad system gc`")?,
+                }
+                if *kind == CallKind::Publish { Ok(()) } else { write!(f, "; {force} goes on without it") }
+            }
+            Snag::NoController { plugin } => {
+                write!(f, "plugin {plugin} has no healthy controller; see `nomad plugin status`")
+            }
+            Snag::OwedElsewhere(other) => {
+                write!(f, "its detach from node {} is not confirmed yet", other.node.short())
+            }
+        }
+    }
+}

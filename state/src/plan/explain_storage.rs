@@ -1,0 +1,65 @@
+//! Why a claim is not free, and why an allocation has not got its volume.
+
+use super::{Admission, Bar, ClaimRules, ClaimWait, Snag, Wait, admission, review};
+use crate::{Alloc, AllocId, Attachment, Claim, State, Timestamp, VolumeKey, VolumeRequest};
+
+/// Gives the settings for a plugin.
+pub type RulesFor<'a> = &'a dyn Fn(&str) -> ClaimRules;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ClaimReport {
+    /// `None` for a detach that is owed with no claim left.
+    pub claim: Option<(AllocId, Claim)>,
+    pub wait: ClaimWait,
+}
+
+/// Each claim of an attachment with what it waits for, or else the detach that is owed.
+pub fn explain_attachment(
+    state: &State,
+    attachment: &Attachment,
+    rules: RulesFor<'_>,
+    now: Timestamp,
+) -> Vec<ClaimReport> {
+    let review = review(state, attachment, &rules(&attachment.plugin), now);
+    let report = |claim, snag| ClaimReport {
+        claim,
+        wait: ClaimWait { at: attachment.key(), node_name: attachment.site.name.clone(), snag },
+    };
+    let owed = review.link.filter(|_| attachment.owes_detach()).map(|snag| report(None, snag));
+    let claims =
+        review.claims.into_iter().map(|(id, snag)| report(Some((id, attachment.claims[&id].clone())), snag));
+    claims.chain(owed).collect()
+}
+
+/// Why an allocation has not got one of its volumes, down to the claim or the call that is the cause.
+pub fn explain_claiming(
+    state: &State,
+    alloc: &Alloc,
+    volume: &VolumeKey,
+    request: &VolumeRequest,
+    rules: RulesFor<'_>,
+    now: Timestamp,
+) -> Option<Wait> {
+    let report_on = |node, claim: Option<AllocId>| {
+        let reports = explain_attachment(state, state.attachment(volume, node)?, rules, now);
+        reports
+            .into_iter()
+            .find(|report| claim.is_none() || report.claim.as_ref().map(|(id, _)| *id) == claim)
+    };
+    let cause = match admission(state, alloc, volume, request, now) {
+        Admission::Granted | Admission::Open => return None,
+        Admission::Reserved => report_on(alloc.node, Some(alloc.id)).map(|own| match &own.wait.snag {
+            Snag::OwedElsewhere(other) => report_on(other.node, None).unwrap_or(own),
+            _ => own,
+        }),
+        Admission::Barred(Bar::Held { node, alloc }) => report_on(node, Some(alloc)),
+        Admission::Barred(bar) => return Some(Wait::VolumeBarred { volume: volume.clone(), bar }),
+    };
+    let holder = |report: &ClaimReport| {
+        report.claim.as_ref().filter(|(id, _)| *id != alloc.id).map(|(_, claim)| claim.name())
+    };
+    Some(cause.map_or(Wait::InHand, |report| Wait::Volume {
+        holder: holder(&report),
+        cause: Box::new(report.wait),
+    }))
+}

@@ -1,0 +1,64 @@
+//! Whether a copy could get its volumes on a node.
+
+use std::collections::BTreeSet;
+
+use super::{
+    Ask, Misfit,
+    admit::{flaw, flaw_on, rival},
+};
+use crate::{Node, State, Volume, VolumeKey};
+
+impl Ask<'_> {
+    /// The copy's volumes, if each is usable and no other job holds it.
+    fn volumes<'s>(&self, state: &'s State) -> Result<Vec<&'s Volume>, Misfit> {
+        let volumes = self.group.volumes.iter().map(|request| {
+            let key = request.key(&self.job.key.namespace, self.slot);
+            let volume = flaw(state, &key, request.modes).map_err(Misfit::Storage)?;
+            // A claim of the job's own is that of the copy being replaced, or of one that is leaving.
+            let job_of = |node, alloc| Some(&state.attachment(&key, node)?.claims.get(&alloc)?.job);
+            let reader_site = state.volume_tally(&key).readers.get_min().map(|(node, _)| *node);
+            let other = rival(state, &key, request, reader_site, |node, alloc| {
+                job_of(node, alloc) != Some(&self.job.key)
+            });
+            match other.and_then(|(node, alloc)| job_of(node, alloc)) {
+                Some(job) => Err(Misfit::Storage(format!("volume {key} is held by job {job}"))),
+                None => Ok(volume),
+            }
+        });
+        volumes.collect()
+    }
+
+    /// What gives one answer for all nodes of a pool.
+    pub(super) fn check_plugins(&self, state: &State, node: &Node) -> Result<(), Misfit> {
+        let has_plugin = |volume: &&Volume| {
+            node.profile.node_plugin(&volume.spec.plugin).is_some_and(|plugin| plugin.healthy)
+        };
+        let lacking = self.volumes(state)?.into_iter().find(|volume| !has_plugin(volume));
+        lacking.and_then(|volume| flaw_on(state, volume, node)).map_or(Ok(()), |why| Err(Misfit::Rule(why)))
+    }
+
+    pub(super) fn check_storage(&self, state: &State, node: &Node) -> Result<(), Misfit> {
+        let volumes = self.volumes(state)?;
+        for volume in &volumes {
+            if let Some(why) = flaw_on(state, volume, node) {
+                return Err(Misfit::Rule(why));
+            }
+            let plugin = &volume.spec.plugin;
+            let Some(limit) =
+                node.profile.node_plugin(plugin).map(|it| it.max_volumes).filter(|limit| *limit > 0)
+            else {
+                continue;
+            };
+            let mut there: BTreeSet<VolumeKey> = volumes.iter().map(|volume| volume.key.clone()).collect();
+            there.extend(state.attachments_on(node.id).map(|attachment| attachment.volume.clone()));
+            there.extend(
+                state.assigned_to(node.id).flat_map(|alloc| state.volumes_of(alloc)).map(|(key, _)| key),
+            );
+            there.retain(|key| state.volume(key).is_some_and(|other| other.spec.plugin == *plugin));
+            if there.len() as u64 > limit {
+                return Err(Misfit::Exhausted("room for volumes"));
+            }
+        }
+        Ok(())
+    }
+}

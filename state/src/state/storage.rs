@@ -1,0 +1,267 @@
+//! Plugins, volumes and attachments, with their indexes.
+
+use std::{ops::RangeFrom, sync::Arc};
+
+use imbl::{OrdMap, OrdSet};
+
+use super::{
+    multi::{Multi, edit, recount, set},
+    write::replace,
+};
+use crate::{
+    Alloc, AllocId, Attachment, AttachmentKey, Claim, Job, JobKey, Key, Modes, Name, Node, NodeId,
+    NodeStatus, Plugin, State, Topic, Txn, Volume, VolumeKey, VolumeRequest,
+};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct StorageIndexes {
+    by_plugin: OrdMap<Name, PluginTally>,
+    by_volume: OrdMap<VolumeKey, VolumeTally>,
+    by_node: Multi<NodeId, VolumeKey>,
+    failing: OrdSet<AttachmentKey>,
+}
+
+/// Where a plugin runs and what depends on it. Only nodes that are not down count.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct PluginTally {
+    pub controllers: OrdSet<NodeId>,
+    pub nodes: OrdSet<NodeId>,
+    /// Healthy instances on ready nodes.
+    pub healthy_controllers: OrdSet<NodeId>,
+    pub healthy_nodes: OrdSet<NodeId>,
+    /// By external ID.
+    pub volumes: OrdSet<(String, VolumeKey)>,
+    /// Jobs that run it and are not stopped.
+    pub jobs: OrdSet<JobKey>,
+}
+
+impl PluginTally {
+    pub fn is_empty(&self) -> bool {
+        self.controllers.is_empty()
+            && self.nodes.is_empty()
+            && self.volumes.is_empty()
+            && self.jobs.is_empty()
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct VolumeTally {
+    pub readers: OrdSet<(NodeId, AllocId)>,
+    pub writers: OrdSet<(NodeId, AllocId)>,
+    /// Nodes with a claim that is not attached yet.
+    pub attaching: OrdSet<NodeId>,
+    /// Nodes with no claim, whose detach others must wait for.
+    pub owing: OrdSet<NodeId>,
+    modes: OrdMap<Modes, u32>,
+}
+
+impl VolumeTally {
+    /// The modes that the first claim fixed, until the last is freed.
+    pub fn modes(&self) -> Option<Modes> {
+        self.modes.keys().next().copied()
+    }
+
+    fn is_empty(&self) -> bool {
+        self.modes.is_empty() && self.owing.is_empty()
+    }
+
+    fn enter(&mut self, attachment: &Attachment, present: bool) {
+        let (node, modes) =
+            (attachment.site.node, Some(attachment.modes).filter(|_| !attachment.claims.is_empty()));
+        for (id, claim) in &attachment.claims {
+            set(if claim.writes { &mut self.writers } else { &mut self.readers }, (node, *id), present);
+        }
+        recount(&mut self.modes, modes.filter(|_| !present), modes.filter(|_| present));
+        set(&mut self.attaching, node, present && modes.is_some() && !attachment.link.is_usable());
+        set(&mut self.owing, node, present && attachment.owes_detach() && !attachment.overridden);
+    }
+}
+
+impl StorageIndexes {
+    fn plugin(&mut self, id: &Name, change: impl FnOnce(&mut PluginTally)) {
+        edit(&mut self.by_plugin, id, PluginTally::is_empty, change);
+    }
+
+    pub fn enter_node(&mut self, node: &Node, present: bool) {
+        for instance in &node.profile.plugins {
+            let is_listed = present && node.status != NodeStatus::Down;
+            let is_healthy = is_listed && instance.healthy && node.status == NodeStatus::Ready;
+            self.plugin(&instance.id, |tally| {
+                if instance.kind.controls() {
+                    set(&mut tally.controllers, node.id, is_listed);
+                    set(&mut tally.healthy_controllers, node.id, is_healthy);
+                }
+                if instance.kind.mounts() {
+                    set(&mut tally.nodes, node.id, is_listed);
+                    set(&mut tally.healthy_nodes, node.id, is_healthy);
+                }
+            });
+        }
+    }
+
+    pub fn enter_job(&mut self, job: &Job, present: bool) {
+        for plugin in job.spec.plugins() {
+            self.plugin(&plugin.id, |tally| set(&mut tally.jobs, job.key.clone(), present && !job.stopped));
+        }
+    }
+}
+
+impl State {
+    pub(super) fn set_volume(&mut self, key: &VolumeKey, new: Option<Arc<Volume>>) {
+        let old = replace(&mut self.volumes, key, new.clone());
+        for (volume, present) in [(old, false), (new, true)] {
+            let Some(spec) = volume.as_ref().map(|volume| &volume.spec) else { continue };
+            let entry = (spec.external_id.clone(), key.clone());
+            self.derived.storage.plugin(&spec.plugin, |tally| set(&mut tally.volumes, entry, present));
+        }
+    }
+
+    pub(super) fn set_attachment(&mut self, key: &AttachmentKey, new: Option<Arc<Attachment>>) {
+        let (old, indexes) = (replace(&mut self.attachments, key, new.clone()), &mut self.derived.storage);
+        indexes.by_node.set(&key.node, key.volume.clone(), new.is_some());
+        set(&mut indexes.failing, key.clone(), new.as_ref().is_some_and(|new| new.failure.is_some()));
+        edit(&mut indexes.by_volume, &key.volume, VolumeTally::is_empty, |tally| {
+            old.inspect(|old| tally.enter(old, false));
+            new.inspect(|new| tally.enter(new, true));
+        });
+    }
+
+    pub fn plugin(&self, id: &str) -> Option<&Arc<Plugin>> {
+        self.plugins.get(id)
+    }
+
+    pub fn plugins(&self) -> impl Iterator<Item = &Arc<Plugin>> {
+        self.plugins.values()
+    }
+
+    pub fn plugin_tally(&self, id: &str) -> PluginTally {
+        self.derived.storage.by_plugin.get(id).cloned().unwrap_or_default()
+    }
+
+    /// Whether some controller of the plugin can take a call.
+    pub fn has_controller(&self, plugin: &Plugin) -> bool {
+        plugin.hosted || !self.plugin_tally(&plugin.id).healthy_controllers.is_empty()
+    }
+
+    pub fn volume(&self, key: &VolumeKey) -> Option<&Arc<Volume>> {
+        self.volumes.get(key)
+    }
+
+    pub fn volumes(&self, range: RangeFrom<VolumeKey>) -> impl Iterator<Item = &Arc<Volume>> {
+        self.volumes.range(range).map(|(_, volume)| volume)
+    }
+
+    pub fn volume_tally(&self, key: &VolumeKey) -> VolumeTally {
+        self.derived.storage.by_volume.get(key).cloned().unwrap_or_default()
+    }
+
+    /// The volumes that an allocation asks for.
+    pub fn volumes_of<'s>(
+        &'s self,
+        alloc: &'s Alloc,
+    ) -> impl Iterator<Item = (VolumeKey, &'s VolumeRequest)> {
+        let requests = self.group_of(alloc).into_iter().flat_map(|group| &group.volumes);
+        requests.map(|request| (request.key(&alloc.job.namespace, alloc.slot), request))
+    }
+
+    pub fn attachment(&self, volume: &VolumeKey, node: NodeId) -> Option<&Arc<Attachment>> {
+        self.attachments.get(&AttachmentKey { volume: volume.clone(), node })
+    }
+
+    pub fn attachments(&self) -> impl Iterator<Item = &Arc<Attachment>> {
+        self.attachments.values()
+    }
+
+    pub fn attachments_of(&self, volume: &VolumeKey) -> impl Iterator<Item = &Arc<Attachment>> + use<'_> {
+        let end = |node| AttachmentKey { volume: volume.clone(), node };
+        self.attachments.range(end(NodeId::MIN)..=end(NodeId::MAX)).map(|(_, attachment)| attachment)
+    }
+
+    pub fn attachments_on(&self, node: NodeId) -> impl Iterator<Item = &Arc<Attachment>> {
+        self.derived.storage.by_node.get(&node).filter_map(move |volume| self.attachment(volume, node))
+    }
+
+    pub fn claims_on(&self, node: NodeId) -> impl Iterator<Item = (&Attachment, AllocId, &Claim)> {
+        self.attachments_on(node).flat_map(|attachment| {
+            attachment.claims.iter().map(move |(id, claim)| (&**attachment, *id, claim))
+        })
+    }
+
+    /// Attachments whose last call failed.
+    pub fn failing_attachments(&self) -> impl Iterator<Item = &Arc<Attachment>> {
+        self.derived.storage.failing.iter().filter_map(|key| self.attachments.get(key))
+    }
+}
+
+impl Txn<'_> {
+    pub fn set_plugin(&mut self, id: &Name, plugin: Option<Plugin>) {
+        if self.plugin(id).map(Arc::as_ref) == plugin.as_ref() {
+            return;
+        }
+        let plugin =
+            plugin.map(|plugin| Plugin { modified_at: self.now, modify_index: self.index, ..plugin });
+        replace(&mut self.state.plugins, id, plugin.map(Arc::new));
+        self.changes.controllers.insert(id.clone());
+        self.changes.frees_storage = true;
+        self.wrote(Key::Plugin(id.clone()), [Topic::Plugins, Topic::Volumes]);
+    }
+
+    pub fn set_volume(&mut self, key: &VolumeKey, volume: Option<Volume>) {
+        if self.volume(key).map(Arc::as_ref) == volume.as_ref() {
+            return;
+        }
+        let volume =
+            volume.map(|volume| Volume { modified_at: self.now, modify_index: self.index, ..volume });
+        self.state.set_volume(key, volume.map(Arc::new));
+        self.changes.frees_storage = true;
+        self.wrote(Key::Volume(key.clone()), [Topic::Volumes, Topic::Volume(key.clone())]);
+    }
+
+    pub fn edit_volume(&mut self, key: &VolumeKey, change: impl FnOnce(&mut Volume)) {
+        if let Some(mut volume) = self.volume(key).map(|volume| Volume::clone(volume)) {
+            change(&mut volume);
+            self.set_volume(key, Some(volume));
+        }
+    }
+
+    pub fn set_attachment(&mut self, key: &AttachmentKey, new: Option<Attachment>) {
+        let old = self.attachment(&key.volume, key.node).map(Arc::as_ref);
+        if old == new.as_ref() {
+            return;
+        }
+        let claims =
+            |attachment: Option<&Attachment>| attachment.map_or(0, |attachment| attachment.claims.len());
+        if new.is_none() || claims(new.as_ref()) < claims(old) {
+            self.changes.frees_storage = true;
+            self.changes.room.insert(key.node);
+        }
+        self.state.set_attachment(key, new.map(|new| Arc::new(Attachment { modified_at: self.now, ..new })));
+        self.wrote(Key::Attachment(key.clone()), [Topic::Volumes, Topic::Volume(key.volume.clone())]);
+    }
+
+    pub fn edit_attachment(&mut self, key: &AttachmentKey, change: impl FnOnce(&mut Attachment)) {
+        if let Some(mut attachment) = self.attachment(&key.volume, key.node).map(|old| Attachment::clone(old))
+        {
+            change(&mut attachment);
+            self.set_attachment(key, Some(attachment));
+        }
+    }
+
+    /// Notes what a change to a node means for the plugins on it.
+    pub(super) fn plugins_changed(&mut self, old: Option<&Node>, new: Option<&Node>) -> Vec<Topic> {
+        fn view(node: Option<&Node>) -> Option<(NodeStatus, &[crate::PluginInstance])> {
+            node.filter(|node| !node.profile.plugins.is_empty())
+                .map(|node| (node.status, &node.profile.plugins[..]))
+        }
+        if view(old) == view(new) {
+            return Vec::new();
+        }
+        for instance in
+            old.iter().chain(&new).flat_map(|node| &node.profile.plugins).filter(|p| p.kind.controls())
+        {
+            self.changes.controllers.insert(instance.id.clone());
+            self.changes.frees_storage = true;
+        }
+        vec![Topic::Plugins, Topic::Volumes]
+    }
+}

@@ -20,6 +20,15 @@ fn sample() -> State {
     let rule = Constraint::new("${node.unique.name}", Operator::Regexp, "^node");
     cluster.start("web", service(3, |group| group.constraints.push(rule)));
     cluster.start("web", service(20, |group| group.disconnect.lost_after = Some(HOUR)));
+    cluster.add_controller(&[Capability::Attach]);
+    cluster.add_storage_node(99);
+    cluster.run(register_volume(
+        "data",
+        VolumeSpec { secrets: Hidden([("key".into(), "value".into())].into()), ..disk("data") },
+    ));
+    cluster.register("db", database(|_| {}));
+    cluster.run(claim(&cluster.active("db")[0], "data"));
+    cluster.call(Code::DeadlineExceeded);
     cluster.report(&cluster.active("web")[0], ClientStatus::Failed, None);
     cluster.run(drain(nodes[0], Deadline::After(HOUR)));
     cluster.run(Command::NodeSilent { node: nodes[1], brake: false });

@@ -125,7 +125,9 @@ fn health_comes_after_the_minimum_time_is_withdrawn_at_an_exit_and_fails_at_the_
     let pace = json!({ "MinHealthyTime": SECOND / 2, "HealthyDeadline": 2 * SECOND });
     cluster.run(sleeper("web", json!({ "Update": pace, "RestartPolicy": { "Delay": 600 * SECOND } })));
     let healthy = cluster.alloc_where("web", |alloc| alloc["DeploymentStatus"]["Healthy"] == true);
-    let started_at = healthy["TaskStates"]["main"]["Events"][0]["Time"].as_u64().unwrap();
+    let started_at =
+        humantime::parse_rfc3339(healthy["TaskStates"]["main"]["StartedAt"].as_str().unwrap()).unwrap();
+    let started_at = started_at.duration_since(std::time::UNIX_EPOCH).unwrap().as_nanos() as u64;
     assert!(healthy["ModifyTime"].as_u64().unwrap() >= started_at + SECOND / 2);
     signal(cluster.processes("web")[0].pid, Signal::KILL);
     cluster.alloc_where("web", |alloc| {

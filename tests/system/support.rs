@@ -174,6 +174,7 @@ impl Cluster {
     /// Kills an agent and all its tasks at once.
     pub fn power_off(&mut self, name: &str) {
         self.agents.remove(name);
+        self.agents.remove(&format!("{name}-plugin"));
         self.kill_tasks(|process| process.node == name);
     }
 

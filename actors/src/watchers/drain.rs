@@ -34,7 +34,7 @@ impl Watcher for DrainWatcher {
             DrainDecision::Stop(allocs) => {
                 tracing::info!(node = name, count = allocs.len(), "stopping {}", drain.stage)
             }
-            DrainDecision::Enter(_) => tracing::info!(node = name, "the drain is done with {}", drain.stage),
+            DrainDecision::Enter(stage) => tracing::debug!(node = name, "the drain turns to {stage}"),
             DrainDecision::Finish { left } if left.is_empty() => {
                 tracing::info!(node = name, "the drain is complete")
             }

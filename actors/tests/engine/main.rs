@@ -3,6 +3,7 @@
 
 mod heartbeats;
 mod rig;
+mod storage;
 mod store;
 mod supervision;
 mod watchers;

@@ -65,6 +65,15 @@ pub fn decide_drain(
         |stage: Stage| state.assigned_in(node.id, stage).filter(move |alloc| !(is_down && alloc.has_ended()));
 
     let claims = |stage: Stage| state.claims_on(node.id).filter(move |(.., claim)| claim.stage == stage);
+    // A node that comes back brings back work that counted as stopped.
+    let has_any = |stage: Stage| remaining(stage).next().is_some() || claims(stage).next().is_some();
+    let earlier = drain
+        .stages()
+        .iter()
+        .find(|stage| **stage < drain.stage && !drain.is_overdue(now) && has_any(**stage));
+    if let Some(stage) = earlier {
+        return DrainDecision::Enter(*stage);
+    }
     let leaving = || remaining(drain.stage).filter(|alloc| is_down || !is_needed(state, alloc));
     if leaving().next().is_some() || claims(drain.stage).next().is_some() {
         // Until the deadline, the job watcher moves service copies and batch work finishes.

@@ -2,17 +2,23 @@
 #![allow(clippy::unwrap_used)]
 
 mod budget;
+mod claims;
 mod drain;
+mod drain_storage;
 mod guard;
 mod lost;
+mod lost_claims;
 mod placement;
 mod random_drains;
 mod scheduler;
+mod volumes;
 
 mod prelude {
     pub use std::time::Duration;
 
     pub use unmoor_state::{
+        CallKind::{Locate, Publish, Unmount, Unpublish},
+        Capability::Attach,
         ClientStatus::{Complete, Failed, Lost, Pending, Running},
         JobKind::{Batch, Service, Sysbatch, System},
         plan::*,
@@ -40,6 +46,46 @@ mod prelude {
 
     pub fn last_drain(cluster: &Cluster, node: NodeId) -> DrainStatus {
         cluster.node(node).last_drain.as_ref().unwrap().status
+    }
+
+    /// A controller, the volume `data`, its writer `db` on one node, and a spare node.
+    pub struct Db {
+        pub cluster: Cluster,
+        pub controller: NodeId,
+        pub old: NodeId,
+        pub spare: NodeId,
+        pub writer: std::sync::Arc<Alloc>,
+    }
+
+    pub fn db(capabilities: &[Capability], change: impl FnOnce(&mut Group)) -> Db {
+        let mut cluster = Cluster::default();
+        let (controller, old) = (cluster.add_controller(capabilities), cluster.add_storage_node(4));
+        cluster.run(register_volume("data", disk("data")));
+        cluster.register("db", database(change));
+        let writer = cluster.active("db").remove(0);
+        cluster.mount(&writer, "data");
+        Db { spare: cluster.add_storage_node(4), cluster, controller, old, writer }
+    }
+
+    pub fn data_on(node: NodeId) -> AttachmentKey {
+        AttachmentKey { volume: volume("data"), node }
+    }
+
+    pub fn fence(node: NodeId) -> Command {
+        Command::Fence { node, reason: String::new() }
+    }
+
+    pub fn force(node: NodeId) -> Command {
+        Command::ForceRelease {
+            at: data_on(node),
+            alloc: None,
+            word: Override { by: "ops".into(), reason: "stuck".into() },
+        }
+    }
+
+    /// Makes a request one of that access mode.
+    pub fn shared(access: Access, read_only: bool) -> impl Fn(&mut Group) {
+        move |group| (group.volumes[0].modes.access, group.volumes[0].read_only) = (access, read_only)
     }
 
     /// The same job, changed so that its tasks must restart.

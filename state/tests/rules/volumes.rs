@@ -1,0 +1,197 @@
+//! Registering volumes, the plugins' records, and placing work that needs a volume.
+
+use crate::prelude::*;
+
+fn refusal(cluster: &mut Cluster, command: Command) -> String {
+    cluster.try_apply(&command).unwrap_err().to_string()
+}
+
+fn shortfall(cluster: &Cluster, job: &str) -> String {
+    cluster.state.blocked_eval(&key(job)).unwrap().unplaced["main"].to_string()
+}
+
+#[test]
+fn a_bad_volume_is_refused_by_name_with_all_that_came_with_it() {
+    let Db { mut cluster, .. } = db(&[Attach], |_| {});
+    let mount = MountOptions { fs_type: "xfs".into(), ..MountOptions::default() };
+    let block = [Modes { access: Access::SingleNodeWriter, medium: Medium::BlockDevice }].into();
+    let cases = [
+        ("", disk("x"), "missing volume ID"),
+        ("../x", disk("x"), "must not contain a slash"),
+        ("x", VolumeSpec { plugin: "other".into(), ..disk("x") }, "no CSI plugin named: other"),
+        ("x", VolumeSpec { capabilities: [].into(), ..disk("x") }, "at least one capability"),
+        ("x", disk("data"), "the same disk as volume data"),
+        ("x", disk("good"), "the same disk as volume good"),
+        ("data", disk("moved"), "its external ID cannot be changed"),
+        (
+            "data",
+            VolumeSpec { parameters: labels(&[("tier", "ssd")]), ..disk("data") },
+            "parameters cannot be changed",
+        ),
+        ("data", VolumeSpec { mount, ..disk("data") }, "volume in use: data"),
+        (
+            "data",
+            VolumeSpec { capabilities: block, ..disk("data") },
+            "keep its capability for single-node-writer as file-system",
+        ),
+    ];
+    for (id, spec, expected) in cases {
+        let text = refusal(
+            &mut cluster,
+            Command::RegisterVolumes(vec![(volume("good"), disk("good").into()), (volume(id), spec.into())]),
+        );
+        assert!(text.contains(expected), "{text}");
+    }
+}
+
+#[test]
+fn a_claimed_volume_is_not_deregistered_or_deleted_and_force_needs_its_work_ended() {
+    let Db { mut cluster, old, .. } = db(&[Attach], |_| {});
+    let deregister = |force| Command::DeregisterVolume { volume: volume("data"), force };
+    let delete = Command::MarkDeleting { volume: volume("data"), span: Some(secs(60)) };
+    for command in [deregister(false), deregister(true), delete.clone()] {
+        assert!(refusal(&mut cluster, command).starts_with("volume in use: data"));
+    }
+    cluster.run(silent(old));
+    assert!(refusal(&mut cluster, deregister(false)).starts_with("volume in use: data"));
+    cluster.run(deregister(true));
+    assert!(
+        cluster.due().is_none()
+            && refusal(&mut cluster, deregister(false)).starts_with("volume not found: data")
+    );
+    let next = cluster.active("db").remove(0);
+    assert!(refusal(&mut cluster, claim(&next, "data")).starts_with("volume not found: data"));
+
+    cluster.run(register_volume("data", disk("data")));
+    cluster.run(delete);
+    assert!(refusal(&mut cluster, claim(&next, "data")).contains("it is being deleted"));
+    cluster.pass(secs(60));
+    cluster.mount(&next, "data");
+}
+
+#[test]
+fn a_plugins_counts_follow_its_nodes_and_only_an_unused_one_is_deleted() {
+    let Db { mut cluster, controller, old, spare, .. } = db(&[Attach], |_| {});
+    let counts = |cluster: &Cluster| {
+        let tally = cluster.state.plugin_tally(PLUGIN);
+        [
+            tally.healthy_controllers.len(),
+            tally.controllers.len(),
+            tally.healthy_nodes.len(),
+            tally.nodes.len(),
+        ]
+    };
+    assert_eq!(counts(&cluster), [1, 1, 2, 2]);
+    let mut sick = Profile::clone(&cluster.node(spare).profile);
+    sick.plugins[0].healthy = false;
+    cluster.run(registration(spare, sick));
+    cluster.run(silent(old));
+    assert_eq!(counts(&cluster), [1, 1, 0, 1]);
+    [controller, spare].into_iter().for_each(|node| drop(cluster.run(Command::PurgeNode { node })));
+    assert!(counts(&cluster) == [0; 4] && cluster.state.indexes_are_sound());
+    let delete = Command::DeletePlugin { plugin: PLUGIN.into() };
+    assert!(refusal(&mut cluster, delete.clone()).starts_with("plugin in use"));
+    cluster.run(Command::DeregisterVolume { volume: volume("data"), force: true });
+    cluster.run(delete);
+    assert_eq!(cluster.state.plugins().count(), 0);
+}
+
+#[test]
+fn work_goes_only_where_its_volume_can_be_mounted() {
+    type Change = fn(&mut PluginInstance);
+    let cases: [(Change, &str); 4] = [
+        (|plugin| plugin.healthy = false, "plugin disks is missing or unhealthy"),
+        (|plugin| plugin.id = "other".into(), "plugin disks is missing or unhealthy"),
+        (|plugin| plugin.topology = labels(&[("zone", "b")]), "outside the topology of volume data"),
+        (|plugin| plugin.external_node.clear(), "has no ID for the node"),
+    ];
+    for (change, expected) in cases {
+        let (mut cluster, good) = (
+            Cluster::default(),
+            PluginInstance { topology: labels(&[("zone", "a"), ("rack", "1")]), ..node_plugin("a") },
+        );
+        cluster.add_controller(&[Attach]);
+        let node = cluster.add_node_with(4, |profile| {
+            profile.plugins.push(good.clone());
+            change(&mut profile.plugins[0]);
+        });
+        cluster.register("db", database(|_| {}));
+        assert!(shortfall(&cluster, "db").contains("volume data is not registered"));
+        cluster.run(register_volume(
+            "data",
+            VolumeSpec { topologies: vec![labels(&[("zone", "a")])], ..disk("data") },
+        ));
+        cluster.run(Command::EvaluateJob { job: key("db"), force_reschedule: false });
+        assert!(shortfall(&cluster, "db").contains(expected), "{}", shortfall(&cluster, "db"));
+        cluster.run(registration(node, Profile { plugins: vec![good], ..profile("a", 4) }));
+        assert_eq!(cluster.active_on(node), 1);
+    }
+}
+
+#[test]
+fn each_copy_gets_its_own_volume_within_the_nodes_limit() {
+    let mut cluster = Cluster::default();
+    cluster.add_node_with(9, |profile| {
+        profile.plugins.push(PluginInstance { max_volumes: 2, ..node_plugin("a") })
+    });
+    ["data[1]", "data[2]", "data[3]"]
+        .into_iter()
+        .for_each(|id| drop(cluster.run(register_volume(id, disk(id)))));
+    cluster.register("db", database(|group| (group.count, group.volumes[0].per_alloc) = (4, true)));
+    let slots = |cluster: &Cluster| cluster.active("db").iter().map(|alloc| alloc.slot).collect::<Vec<_>>();
+    assert_eq!(slots(&cluster), [1, 2]);
+    cluster.mount(&cluster.active("db")[1], "data[2]");
+    cluster.add_storage_node(9);
+    assert_eq!(slots(&cluster), [1, 2, 3]);
+}
+
+#[test]
+fn another_jobs_writer_blocks_placement_until_its_claim_is_free() {
+    let Db { mut cluster, .. } = db(&[Attach], |_| {});
+    cluster.register("rival", database(|_| {}));
+    assert!(shortfall(&cluster, "rival").contains("volume data is held by job db"));
+    cluster.run(stop_job("db", true));
+    cluster.finish_stopping();
+    assert!(cluster.active("rival").is_empty());
+    cluster.serve_calls();
+    assert_eq!(cluster.active("rival").len(), 1);
+}
+
+#[test]
+fn a_system_job_reaches_a_node_that_joined_while_the_controller_was_away() {
+    let Db { mut cluster, controller, .. } = db(&[Attach], shared(Access::MultiNodeMultiWriter, false));
+    let mut job = spec(System, 1);
+    job.groups[0].volumes = cluster.state.job(&key("db")).unwrap().spec.groups[0].volumes.clone();
+    cluster.run(silent(controller));
+    cluster.register("logs", job);
+    let late = cluster.add_storage_node(1);
+    cluster.run(Command::Heartbeat { node: controller });
+    assert_eq!(cluster.active_on(late), 1);
+}
+
+#[test]
+fn a_job_that_could_not_use_its_volume_safely_is_refused() {
+    fn mount(destination: &str, read_only: bool) -> VolumeMount {
+        VolumeMount { volume: "data".into(), destination: destination.into(), read_only }
+    }
+    type Change = fn(&mut Group);
+    let cases: [(Change, &str); 7] = [
+        (|group| group.count = 2, "2 copies cannot share a single-node-writer volume"),
+        (|group| group.volumes[0].modes.access = Access::MultiNodeReader, "needs read_only = true"),
+        (|group| group.tasks[0].mounts.push(mount("../../etc", false)), "within the task's directory"),
+        (|group| group.tasks[0].mounts.push(mount("/", false)), "within the task's directory"),
+        (|group| group.tasks[0].mounts.extend([mount("a", false), mount("/a/b", false)]), "overlaps"),
+        (
+            |group| group.tasks[0].mounts.extend([mount("a", false), mount("b", true)]),
+            "read_only must be the same",
+        ),
+        (
+            |group| group.tasks[0].mounts.push(VolumeMount { volume: "typo".into(), ..mount("a", false) }),
+            "no volume of that name",
+        ),
+    ];
+    for (change, expected) in cases {
+        let problems = database(change).problems(&key("db")).join("; ");
+        assert!(problems.contains(expected), "{problems}");
+    }
+}

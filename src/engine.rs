@@ -17,8 +17,10 @@ use crate::{Config, Controller, Error, Nodes, lookup, nodes::Hosted, store};
 /// Dropping it stops the actors, finishes the writes that are queued, and closes the store.
 pub struct Engine {
     pub(crate) hub: Arc<Hub>,
-    #[cfg(feature = "server")]
+    /// As it was at the start.
     config: Config,
+    #[cfg(feature = "server")]
+    tuning: Arc<arc_swap::ArcSwap<crate::http::Tuning>>,
     actors: Option<Watchdog>,
     writer: Option<JoinHandle<()>>,
 }
@@ -42,6 +44,8 @@ impl Builder {
         let Self { config, nodes } = self;
         let no_thread = |error: std::io::Error| Error::unavailable(format!("cannot start a thread: {error}"));
         let (clock, mut ids) = (Arc::new(SystemClock), IdSource::new(Uuid::new_v4().as_u128()));
+        #[cfg(feature = "server")]
+        let tuning = Arc::new(arc_swap::ArcSwap::from_pointee(crate::http::Tuning::new(&config)?));
         let backend = store::open(&config.store, data_dir.as_ref())?;
         let (mut writer, store) =
             Writer::open(backend, clock.clone(), ids.fork(), config.store.queue_size.get() as usize)
@@ -55,8 +59,9 @@ impl Builder {
         hub.set_nodes(Arc::new(Hosted(nodes)));
         let mut engine = Engine {
             hub,
-            #[cfg(feature = "server")]
             config,
+            #[cfg(feature = "server")]
+            tuning,
             actors: None,
             writer: Some(writer),
         };
@@ -84,6 +89,21 @@ impl Engine {
         Builder { config, nodes: Vec::new() }
     }
 
+    /// Puts new tunables in force, and reads the certificates again. After an error, nothing has changed.
+    ///
+    /// The store, `acl.enabled`, `log.format` and whether TLS is on cannot change.
+    pub fn reload(&self, config: &Config) -> Result<(), Error> {
+        if let Some(part) = self.config.fixed_difference(config) {
+            return Err(Error::invalid(format!(
+                "{part} cannot change while the server runs; undo that, or restart it"
+            )));
+        }
+        #[cfg(feature = "server")]
+        self.tuning.store(Arc::new(crate::http::Tuning::new(config)?));
+        self.hub.retune(config.settings.clone());
+        Ok(())
+    }
+
     /// Declares that a machine is powered off, as a cloud's termination hook would.
     ///
     /// The node is down at once and its work is replaced, past any disconnect window, self-fencing
@@ -95,14 +115,14 @@ impl Engine {
 
     /// Serves the HTTP API on `listener` until `shutdown` resolves and the open requests are answered.
     ///
-    /// An address other than loopback is refused unless [`Config::insecure`] allows it.
+    /// An address other than loopback is refused unless access control is on or [`Config::insecure`] allows it.
     #[cfg(feature = "server")]
     pub async fn serve(
         &self,
         listener: tokio::net::TcpListener,
         shutdown: impl Future<Output = ()>,
     ) -> Result<(), Error> {
-        crate::http::serve(self.hub.clone(), &self.config, listener, shutdown).await
+        crate::http::serve(self.hub.clone(), self.tuning.clone(), listener, shutdown).await
     }
 }
 

@@ -58,6 +58,8 @@ impl Error {
             | Refusal::NoSuchAlloc(_)
             | Refusal::NoSuchVolume(_)
             | Refusal::NoSuchPlugin(_)
+            | Refusal::NoSuchPolicy(_)
+            | Refusal::NoSuchToken(_)
             | Refusal::NoSuchNamespace(_) => ErrorKind::NotFound,
             Refusal::Invalid(_) => ErrorKind::Invalid,
             Refusal::WrongSecret(_) => ErrorKind::Denied,

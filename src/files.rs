@@ -1,12 +1,26 @@
-//! A data directory that belongs to one process.
+//! Small files of text, and a data directory that belongs to one process.
 
 use std::{
     fs::{DirBuilder, File, TryLockError},
-    io,
+    io::{self, Read},
     path::Path,
 };
 
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, text::decode};
+
+const MAX_TEXT_BYTES: u64 = 1 << 20;
+
+pub fn read_text(path: &Path) -> Result<String, Error> {
+    let unreadable = |cause: String| Error::invalid(format!("cannot read {}: {cause}", path.display()));
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes))
+        .map_err(|error| unreadable(error.to_string()))?;
+    if bytes.len() as u64 > MAX_TEXT_BYTES {
+        return Err(unreadable("it is over the limit of 1 MiB; check that it is the right file".into()));
+    }
+    decode(&bytes).map_err(unreadable)
+}
 
 /// Creates a directory, and any missing parents, that only this user can enter.
 pub fn create_private_dir(path: &Path) -> io::Result<()> {

@@ -38,6 +38,8 @@ mod protocol;
 mod sim;
 mod store;
 mod text;
+#[cfg(feature = "server")]
+mod tls;
 
 pub use config::Config;
 #[cfg(feature = "csi")]

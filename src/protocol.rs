@@ -9,6 +9,8 @@ use unmoor_state::{AllocId, CallId, Capability, Index, Labels, PluginInstance, P
 use crate::{StorageCall, VolumeMode};
 
 pub const TOKEN_HEADER: &str = "x-nomad-token";
+/// Carries the token that lets a node join, beside the node's own secret.
+pub const JOIN_HEADER: &str = "x-unmoor-join-token";
 pub const INDEX_HEADER: &str = "x-nomad-index";
 
 /// A duration that travels as a number of nanoseconds.

@@ -57,7 +57,7 @@ impl Crew {
     /// Makes this the crew that the store wakes. Nothing happens until [`Self::run`].
     pub fn new(hub: Arc<Hub>) -> Arc<Self> {
         let crew = Arc::new(Self {
-            alarms: Alarms::new(hub.settings.drain.deadline_coalescing),
+            alarms: Alarms::default(),
             hub,
             probes: Mutex::default(),
             couriers: Couriers::default(),
@@ -128,8 +128,11 @@ impl Listener for Crew {
                 Topic::NodeAllocs(node) if state.node(*node).is_some_and(|node| node.drain.is_some()) => {
                     self.inbox(Role::DrainWatcher).mark([Subject::Node(*node)]);
                 }
-                Topic::Job(job) if state.has_copies_to_move(job) => {
-                    self.inbox(Role::JobWatcher).mark([Subject::Job(job.clone())]);
+                Topic::Job(job) => {
+                    let subject = || Subject::Job(job.clone());
+                    self.inbox(Role::JobWatcher).mark(state.has_copies_to_move(job).then(subject));
+                    self.inbox(Role::DeploymentWatcher)
+                        .mark(state.running_deployment(job).map(|_| subject()));
                 }
                 _ => {}
             }
@@ -145,10 +148,16 @@ impl Listener for Crew {
             self.inbox(role).mark(changes.room.iter().copied().map(Subject::Room));
             self.inbox(role).mark(changes.frees_storage.then_some(Subject::Storage));
         }
+        let may_free_a_plugin = changes.frees_storage || changes.topics.contains(&Topic::Nodes);
+        self.inbox(Role::DrainWatcher).mark(may_free_a_plugin.then_some(Subject::Storage));
         self.storage_changed(state, changes);
     }
 
     fn reloaded(&self) {
         self.inboxes.iter().for_each(Inbox::ask_rescan);
+    }
+
+    fn dirty_keys(&self, role: Role) -> usize {
+        self.inbox(role).len()
     }
 }

@@ -30,16 +30,12 @@ impl Queue {
 }
 
 /// At most one alarm for each owner and key. It outlives a restart of the notifier.
+#[derive(Default)]
 pub(crate) struct Alarms {
     queues: Mutex<BTreeMap<Role, Queue>>,
-    drain_window: Duration,
 }
 
 impl Alarms {
-    pub fn new(drain_window: Duration) -> Self {
-        Self { queues: Mutex::default(), drain_window }
-    }
-
     /// Sets, moves or clears an alarm. Returns whether that changed anything.
     fn set(&self, owner: Role, subject: &Subject, at: Option<Timestamp>) -> bool {
         let mut queues = self.queues.lock();
@@ -56,10 +52,10 @@ impl Alarms {
     }
 
     /// Removes the alarms that are due, and says when the next one is.
-    fn take_due(&self, now: Timestamp) -> (Vec<(Role, Subject)>, Option<Timestamp>) {
+    fn take_due(&self, now: Timestamp, drain_window: Duration) -> (Vec<(Role, Subject)>, Option<Timestamp>) {
         let (mut due, mut next) = (Vec::new(), Vec::new());
         for (owner, queue) in self.queues.lock().iter_mut() {
-            let window = if *owner == Role::DrainWatcher { self.drain_window } else { Duration::ZERO };
+            let window = if *owner == Role::DrainWatcher { drain_window } else { Duration::ZERO };
             if queue.rings_at(window).is_some_and(|at| at <= now) {
                 while let Some((_, subject)) = queue.by_time.first().filter(|(at, _)| *at <= now).cloned() {
                     queue.by_time.pop_first();
@@ -94,7 +90,7 @@ impl DeadlineNotifier {
 
     fn ring(&mut self, ctx: &mut Context<Self>) {
         let now = self.crew.hub.clock.now();
-        let (due, next) = self.crew.alarms.take_due(now);
+        let (due, next) = self.crew.alarms.take_due(now, self.crew.hub.settings().drain.deadline_coalescing);
         for (owner, subject) in due {
             self.crew.inbox(owner).mark([subject]);
         }
@@ -136,15 +132,16 @@ mod tests {
 
     /// When the alarms ring, in milliseconds, and how many ring then.
     fn batches(window_ms: u64, deadlines_ms: &[u64]) -> Vec<(u128, usize)> {
-        let (alarms, mut ids) = (Alarms::new(Duration::from_millis(window_ms)), IdSource::new(0));
+        let (window, alarms, mut ids) =
+            (Duration::from_millis(window_ms), Alarms::default(), IdSource::new(0));
         for deadline in deadlines_ms {
             let node = Subject::Node(ids.fresh());
             alarms.set(Role::DrainWatcher, &node, Some(Timestamp(1)));
             alarms.set(Role::DrainWatcher, &node, Some(Timestamp::EPOCH + Duration::from_millis(*deadline)));
         }
-        let (mut rung, mut next) = (Vec::new(), alarms.take_due(Timestamp(1)).1);
+        let (mut rung, mut next) = (Vec::new(), alarms.take_due(Timestamp(1), window).1);
         while let Some(now) = next {
-            let (due, later) = alarms.take_due(now);
+            let (due, later) = alarms.take_due(now, window);
             rung.push((now.since(Timestamp::EPOCH).as_millis(), due.len()));
             next = later;
         }

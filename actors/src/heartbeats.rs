@@ -15,6 +15,13 @@ struct Attention {
     ticked_at: Instant,
     at_tick: Attended,
     last_heard: Option<Attended>,
+    /// How often the clock must be ticked.
+    tick: Duration,
+}
+
+/// A stall costs nodes at most two ticks, and they have half a TTL to spare.
+fn tick_for(min_ttl: Duration) -> Duration {
+    (min_ttl / 8).min(Duration::from_secs(1))
 }
 
 #[derive(Clone, Debug)]
@@ -31,21 +38,31 @@ pub(crate) struct Heartbeats {
     beats: DashMap<NodeId, Beat>,
     overdue: DashMap<Name, usize>,
     attention: Mutex<Attention>,
-    /// How often the clock must be ticked.
-    pub tick: Duration,
 }
 
 impl Heartbeats {
     pub fn new(min_ttl: Duration) -> Self {
-        // A stall costs nodes at most two ticks, and they have half a TTL to spare.
-        let tick = (min_ttl / 8).min(Duration::from_secs(1));
-        let attention =
-            Mutex::new(Attention { ticked_at: Instant::now(), at_tick: Duration::ZERO, last_heard: None });
-        Self { beats: DashMap::new(), overdue: DashMap::new(), attention, tick }
+        let tick = tick_for(min_ttl);
+        let attention = Mutex::new(Attention {
+            ticked_at: Instant::now(),
+            at_tick: Duration::ZERO,
+            last_heard: None,
+            tick,
+        });
+        Self { beats: DashMap::new(), overdue: DashMap::new(), attention }
+    }
+
+    pub fn retune(&self, min_ttl: Duration) {
+        self.attend();
+        self.attention.lock().tick = tick_for(min_ttl);
+    }
+
+    pub fn tick(&self) -> Duration {
+        self.attention.lock().tick
     }
 
     fn read(&self, attention: &Attention) -> Attended {
-        attention.at_tick + attention.ticked_at.elapsed().min(self.tick * 2)
+        attention.at_tick + attention.ticked_at.elapsed().min(attention.tick * 2)
     }
 
     /// Shows that the server is awake, and returns the time.

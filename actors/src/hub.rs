@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use unmoor_state::{
     AllocUpdate, Command, IdSource, NodeId, NodeStatus, Outcome, Profile, Refusal, SecretHash, plan::Placer,
@@ -22,7 +23,7 @@ pub struct Hub {
     pub store: Store,
     pub clock: Arc<dyn Clock>,
     pub placer: Arc<dyn Placer>,
-    pub settings: Settings,
+    settings: ArcSwap<Settings>,
     /// Greater for each server that takes over, so that nodes can tell a former one's calls.
     pub term: u64,
     pub(crate) calls: Switchboard,
@@ -56,7 +57,7 @@ impl Hub {
             store,
             clock,
             placer,
-            settings,
+            settings: ArcSwap::from_pointee(settings),
             heartbeats,
             board,
             ids,
@@ -64,8 +65,23 @@ impl Hub {
         })
     }
 
+    pub fn settings(&self) -> Arc<Settings> {
+        self.settings.load_full()
+    }
+
+    /// Puts new settings in force, and has every actor look at its whole share by them.
+    pub fn retune(&self, settings: Settings) {
+        self.heartbeats.retune(settings.heartbeat.min_ttl);
+        self.settings.store(Arc::new(settings));
+        self.store.listener().inspect(|crew| crew.reloaded());
+    }
+
+    pub fn dirty_keys(&self, role: Role) -> usize {
+        self.store.listener().map_or(0, |crew| crew.dirty_keys(role))
+    }
+
     pub(crate) fn ttl(&self) -> Duration {
-        self.settings.heartbeat.ttl(self.store.snapshot().node_count())
+        self.settings().heartbeat.ttl(self.store.snapshot().node_count())
     }
 
     fn status_of(&self, node: NodeId) -> Result<NodeStatus, Refusal> {
@@ -89,7 +105,7 @@ impl Hub {
     pub async fn heartbeat(&self, node: NodeId) -> Result<Contact, SubmitError> {
         self.status_of(node)?;
         let ttl = self.ttl();
-        let is_on_trial = self.heartbeats.beat(node, ttl, self.settings.heartbeat.grace);
+        let is_on_trial = self.heartbeats.beat(node, ttl, self.settings().heartbeat.grace);
         if is_on_trial || !self.status_of(node)?.is_heard() {
             self.store.submit(Command::Heartbeat { node }).await?;
         }
@@ -99,7 +115,7 @@ impl Hub {
     pub async fn report(&self, node: NodeId, updates: Vec<AllocUpdate>) -> Result<Outcome, SubmitError> {
         // The report may bring the node back, and it then needs time to send a heartbeat.
         if self.status_of(node)? == NodeStatus::Disconnected {
-            self.heartbeats.beat(node, self.ttl(), self.settings.heartbeat.grace);
+            self.heartbeats.beat(node, self.ttl(), self.settings().heartbeat.grace);
         }
         self.store.submit(Command::Report { node, updates }).await
     }
@@ -111,7 +127,7 @@ impl Hub {
             .braked_nodes()
             .filter(|node| datacenter.is_none_or(|name| &*node.profile.datacenter == name));
         let commands: Vec<Command> = held.map(|node| Command::LiftBrake { node: node.id }).collect();
-        for batch in commands.chunks(self.settings.limiter.keys_per_pass.get() as usize) {
+        for batch in commands.chunks(self.settings().limiter.keys_per_pass.get() as usize) {
             self.store.submit_all(batch.to_vec()).await?;
         }
         Ok(commands.len())

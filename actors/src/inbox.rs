@@ -7,7 +7,7 @@ use std::{
 
 use actix::{Message, Recipient};
 use parking_lot::Mutex;
-use unmoor_state::{AttachmentKey, JobKey, Name, NodeId};
+use unmoor_state::{AttachmentKey, JobKey, Name, NodeId, plan::Sweep};
 
 /// The supervised actors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -16,17 +16,21 @@ pub enum Role {
     JobWatcher,
     Scheduler,
     VolumeWatcher,
+    DeploymentWatcher,
+    Collector,
     DeadlineNotifier,
     /// The supervisor's own watch on heartbeats.
     Liveness,
 }
 
 impl Role {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 8] = [
         Self::DrainWatcher,
         Self::JobWatcher,
         Self::Scheduler,
         Self::VolumeWatcher,
+        Self::DeploymentWatcher,
+        Self::Collector,
         Self::DeadlineNotifier,
         Self::Liveness,
     ];
@@ -38,6 +42,8 @@ impl fmt::Display for Role {
             Self::DrainWatcher => "node-drain-watcher",
             Self::JobWatcher => "job-watcher",
             Self::Scheduler => "scheduler",
+            Self::DeploymentWatcher => "deployment-watcher",
+            Self::Collector => "collector",
             Self::VolumeWatcher => "volume-claim-watcher",
             Self::DeadlineNotifier => "deadline-notifier",
             Self::Liveness => "node-liveness",
@@ -57,6 +63,21 @@ pub enum Subject {
     Plugin(Name),
     /// Work that needs a volume might now be placed.
     Storage,
+    Garbage(Sweep),
+}
+
+impl Subject {
+    /// The span of all that is logged while this is worked on, at any level.
+    pub(crate) fn span(&self, actor: Role) -> tracing::Span {
+        match self {
+            Self::Node(node) | Self::Room(node) => tracing::error_span!("plan", %actor, node_id = %node),
+            Self::Job(job) => tracing::error_span!("plan", %actor, %job),
+            Self::Attachment(at) => {
+                tracing::error_span!("plan", %actor, volume = %at.volume, node_id = %at.node)
+            }
+            _ => tracing::error_span!("plan", %actor, subject = %self),
+        }
+    }
 }
 
 impl fmt::Display for Subject {
@@ -68,6 +89,7 @@ impl fmt::Display for Subject {
             Self::Attachment(at) => at.fmt(f),
             Self::Plugin(plugin) => write!(f, "plugin {plugin}"),
             Self::Storage => write!(f, "storage"),
+            Self::Garbage(sweep) => write!(f, "the collection of {}", format!("{sweep:?}").to_lowercase()),
         }
     }
 }

@@ -20,14 +20,25 @@ impl Clock for TokioClock {
     }
 }
 
-pub(crate) struct Limiter(RateLimiter<NotKeyed, InMemoryState, TokioClock, NoOpMiddleware<Duration>>);
+pub(crate) struct Limiter(
+    RateLimiter<NotKeyed, InMemoryState, TokioClock, NoOpMiddleware<Duration>>,
+    (Duration, NonZeroU32),
+);
 
 impl Limiter {
     /// Admits `burst` at once, and then one each `period`.
     pub fn new(period: Duration, burst: NonZeroU32) -> Self {
         let quota =
             Quota::with_period(period).unwrap_or(Quota::per_second(NonZeroU32::MAX)).allow_burst(burst);
-        Self(RateLimiter::direct_with_clock(quota, TokioClock(Instant::now())))
+        Self(RateLimiter::direct_with_clock(quota, TokioClock(Instant::now())), (period, burst))
+    }
+
+    /// Starts afresh if the figures have changed.
+    pub fn retune(&mut self, period: Duration, burst: NonZeroU32) -> &Self {
+        if self.1 != (period, burst) {
+            *self = Self::new(period, burst);
+        }
+        self
     }
 
     /// Takes a turn, or says how long until there is one.

@@ -3,9 +3,9 @@
 use std::{num::NonZeroU32, time::Duration};
 
 use serde::Deserialize;
-use unmoor_state::plan::{BrakeRule, WhenNoRoom};
+use unmoor_state::plan::{BrakeRule, Sweep, WhenNoRoom};
 
-use crate::VolumeSettings;
+use crate::{GcSettings, VolumeSettings};
 
 pub(crate) const fn count(number: u32) -> NonZeroU32 {
     NonZeroU32::new(number).expect("a default is above zero")
@@ -20,6 +20,7 @@ pub struct Settings {
     pub limiter: LimiterSettings,
     pub supervisor: SupervisorSettings,
     pub volumes: VolumeSettings,
+    pub gc: GcSettings,
 }
 
 impl Settings {
@@ -69,7 +70,9 @@ impl Settings {
                 "has a call_timeout that is not from 1ms to 24h",
             ),
         ];
-        checks.into_iter().find(|(holds, ..)| !holds).map(|(_, key, rule)| (key, rule))
+        let intervals =
+            Sweep::ALL.map(|sweep| self.gc.interval(sweep)).map(|(span, key)| (is_period(span), key, period));
+        checks.into_iter().chain(intervals).find(|(holds, ..)| !holds).map(|(_, key, rule)| (key, rule))
     }
 }
 
@@ -160,6 +163,12 @@ pub struct LimiterSettings {
     pub burst: NonZeroU32,
     pub keys_per_pass: NonZeroU32,
     pub changes_per_pass: NonZeroU32,
+}
+
+impl LimiterSettings {
+    pub(crate) fn period(&self) -> Duration {
+        Duration::from_secs(1) / self.passes_per_second.get()
+    }
 }
 
 impl Default for LimiterSettings {

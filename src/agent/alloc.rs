@@ -210,7 +210,9 @@ impl Runner {
         } else {
             orders.spec.shutdown_delay.get()
         };
-        let stop_at = self.stopping_since.map(|since| since + delay);
+        let lingers =
+            |since| self.storage.lingers(since, now).filter(|_| is_running && !is_prompt && !has_broken_up);
+        let stop_at = self.stopping_since.map(|since| lingers(since).unwrap_or(since + delay));
         // After its own restart, the agent starts nothing on old orders.
         let may_start = (orders.is_confirmed || self.has_run)
             && has_lease

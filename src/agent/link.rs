@@ -13,7 +13,7 @@ use tokio::{sync::watch, time::sleep};
 use super::{Context, lease::uptime};
 use crate::{
     client::ClientError,
-    protocol::{Assignment, ContactReply, Registration},
+    protocol::{Assignment, ContactReply, JOIN_HEADER, Registration},
 };
 
 pub const RETRY: Duration = Duration::from_millis(250);
@@ -25,28 +25,32 @@ pub const POLL: Duration = Duration::from_secs(60);
 pub struct Link {
     context: Arc<Context>,
     secret: String,
+    join_token: Option<String>,
     /// Counts the times that contact was made or regained. Open connections may be dead by then.
     pub contacts: watch::Sender<u64>,
 }
 
 impl Link {
-    pub fn new(context: Arc<Context>, secret: String) -> Self {
-        Self { context, secret, contacts: watch::Sender::new(0) }
+    pub fn new(context: Arc<Context>, secret: String, join_token: Option<String>) -> Self {
+        Self { context, secret, join_token, contacts: watch::Sender::new(0) }
     }
 
     fn registration(&self) -> RequestBuilder {
         let profile = &self.context.profile;
-        self.context.request(Method::PUT, &[]).json(&Registration {
-            name: profile.name.to_string(),
-            datacenter: profile.datacenter.to_string(),
-            secret: self.secret.clone(),
-            node_class: profile.class.clone(),
-            attributes: profile.attributes.clone(),
-            meta: profile.meta.clone(),
-            cpu: profile.capacity.cpu,
-            memory_mb: profile.capacity.memory_mb,
-            plugins: self.context.plugins.reports(),
-        })
+        let request = self.context.request(Method::PUT, &[]);
+        self.join_token.iter().fold(request, |request, token| request.header(JOIN_HEADER, token)).json(
+            &Registration {
+                name: profile.name.to_string(),
+                datacenter: profile.datacenter.to_string(),
+                secret: self.secret.clone(),
+                node_class: profile.class.clone(),
+                attributes: profile.attributes.clone(),
+                meta: profile.meta.clone(),
+                cpu: profile.capacity.cpu,
+                memory_mb: profile.capacity.memory_mb,
+                plugins: self.context.plugins.reports(),
+            },
+        )
     }
 
     /// Registers and sends heartbeats. Returns only with a refusal that trying again cannot cure.

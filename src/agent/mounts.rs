@@ -22,6 +22,7 @@ use unmoor_state::{AllocId, Capability, Index, PluginInstance, PluginKind};
 
 use super::{
     Context,
+    alloc::Orders,
     disk::{self, Digest},
     lease::BOOT_ID,
 };
@@ -37,8 +38,8 @@ struct Record {
     external_id: String,
     epoch: Index,
     stages: bool,
-    /// The boot in which the mount was completed.
-    ready_in: Option<String>,
+    boot_id: String,
+    is_complete: bool,
 }
 
 #[derive(Default)]
@@ -76,7 +77,21 @@ impl Context {
     }
 
     pub fn is_mounted(&self, volume: &Digest, alloc: AllocId) -> bool {
-        self.mount_record(volume, alloc).is_some_and(|record| record.ready_in.as_ref() == Some(&*BOOT_ID))
+        self.mount_record(volume, alloc)
+            .is_some_and(|record| record.is_complete && record.boot_id == *BOOT_ID)
+    }
+
+    /// Whether work that has ended, or was told to, still has a mount of that plugin's.
+    pub fn owes_unmount(&self, plugin: &str) -> bool {
+        let is_leaving = |alloc| {
+            !self.is_live(alloc)
+                || disk::read::<Orders>(&self.layout.orders(alloc)).is_none_or(|orders| orders.stop)
+        };
+        let mut mounts = self.layout.mounts().into_iter();
+        mounts.any(|(volume, alloc)| {
+            self.mount_record(&volume, alloc).is_some_and(|record| record.plugin == plugin)
+                && is_leaving(alloc)
+        })
     }
 
     pub async fn mount(&self, volume: &Digest, alloc: AllocId, grant: &Grant) -> Result<(), Status> {
@@ -110,7 +125,8 @@ impl Context {
             external_id: grant.external_id.clone(),
             epoch: grant.epoch,
             stages,
-            ready_in: None,
+            boot_id: BOOT_ID.clone(),
+            is_complete: false,
         };
         let (staging, target) = (layout.staging(volume), layout.mount_point(volume, alloc));
         [path.parent(), target.parent(), stages.then_some(&*staging)]
@@ -122,7 +138,7 @@ impl Context {
             client.stage(grant, &staging, deadline).await?;
         }
         client.publish(grant, stages.then_some(&staging), &target, deadline).await?;
-        Ok(disk::write_durably(&path, &Record { ready_in: Some(BOOT_ID.clone()), ..record })?)
+        Ok(disk::write_durably(&path, &Record { is_complete: true, ..record })?)
     }
 
     /// Succeeds if there is nothing to undo.
@@ -143,11 +159,18 @@ impl Context {
         let record = record.ok_or_else(|| {
             Status::data_loss(format!("{} is damaged; unmount by hand, then delete it", path.display()))
         })?;
-        let ((_, client), target) = (self.node_plugin(&record.plugin)?, layout.mount_point(volume, alloc));
-        client.unpublish(&record.external_id, &target, deadline).await?;
-        if record.stages && layout.users_of(volume) == [alloc] {
-            client.unstage(&record.external_id, &layout.staging(volume), deadline).await?;
-            let _ = fs::remove_dir(layout.staging(volume));
+        let target = layout.mount_point(volume, alloc);
+        match self.node_plugin(&record.plugin) {
+            // No mount outlives a restart of the machine.
+            Err(_) if record.boot_id != *BOOT_ID => {}
+            plugin => {
+                let (_, client) = plugin?;
+                client.unpublish(&record.external_id, &target, deadline).await?;
+                if record.stages && layout.users_of(volume) == [alloc] {
+                    client.unstage(&record.external_id, &layout.staging(volume), deadline).await?;
+                    let _ = fs::remove_dir(layout.staging(volume));
+                }
+            }
         }
         // Never recursive: whatever is in there may be the volume's data.
         let _ = fs::remove_dir(target);

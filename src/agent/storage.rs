@@ -17,9 +17,14 @@ use crate::{
     protocol::{EventReport, TaskReport, TaskStatus, plugin_kind},
 };
 
+/// A plugin that is told to stop runs on for up to this long, to undo the mounts of work that is stopping too.
+const LINGER: Duration = Duration::from_secs(120);
+const LINGER_CHECK: Duration = Duration::from_millis(50);
+
 struct PluginTask {
     /// Its place among the tasks.
     at: usize,
+    id: String,
     socket: String,
     health_timeout: Duration,
     /// When it was first seen running, until it has been healthy.
@@ -60,6 +65,7 @@ impl Storage {
             work.spawn(async move { match context.plugins.watch(source).await {} });
             plugins.push(PluginTask {
                 at,
+                id: rule.id.clone(),
                 socket,
                 health_timeout: rule.health_timeout.get(),
                 unproven_since: None,
@@ -88,6 +94,12 @@ impl Storage {
 
     pub fn plugins_are_healthy(&self) -> bool {
         self.plugins.iter().all(|plugin| self.context.plugins.is_healthy(&plugin.socket))
+    }
+
+    /// When to ask again, if a stop that was asked for at `since` has to wait.
+    pub fn lingers(&self, since: Timestamp, now: Timestamp) -> Option<Timestamp> {
+        (now < since + LINGER && self.plugins.iter().any(|plugin| self.context.owes_unmount(&plugin.id)))
+            .then_some(now + LINGER_CHECK)
     }
 
     /// Takes in what has happened. Returns when a plugin's time to get healthy runs out.

@@ -1,7 +1,7 @@
 //! `unmoor server`, `unmoor agent` and `unmoor dir-plugin`.
 
 use std::{
-    io::{self, IsTerminal},
+    io,
     net::{SocketAddr, ToSocketAddrs},
     path::PathBuf,
 };
@@ -13,16 +13,17 @@ use tokio::{
     net::{TcpListener, TcpSocket},
     signal::unix::{SignalKind, signal},
 };
-use tracing::Level;
-use tracing_subscriber::{filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
 
-use super::stop_signal;
+use super::{logging::Logging, stop_signal, token_from_env};
 use crate::{
     Config, Engine,
     agent::{Agent, Options},
-    config::LogLevel,
+    client::Client,
     csi::dir_plugin,
+    files::read_text,
     http,
+    text::printable,
+    tls::ClientTls,
 };
 
 /// A whole fleet may connect at once after a restart.
@@ -55,32 +56,33 @@ pub struct AgentArgs {
     /// The node's name [default: the host name]
     #[arg(long)]
     name: Option<String>,
+    /// A file with the node token, which joining takes if the server has access control [default: $NOMAD_TOKEN]
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
     /// A TOML file, whose `agent` section gives the datacenter, class and meta
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
 }
 
-/// Reads the configuration, and starts logging as it says.
-fn configure(path: Option<PathBuf>) -> anyhow::Result<Config> {
-    let config = path.map(Config::load).transpose()?.unwrap_or_default();
-    let level = match config.log.level {
-        LogLevel::Error => Level::ERROR,
-        LogLevel::Warn => Level::WARN,
-        LogLevel::Info => Level::INFO,
-        LogLevel::Debug => Level::DEBUG,
-    };
-    let has_colour =
-        io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-    let format = tracing_subscriber::fmt::layer()
-        .with_writer(io::stderr)
-        .with_ansi(has_colour)
-        .with_target(false)
-        .log_internal_errors(false);
-    tracing_subscriber::registry()
-        .with(format)
-        .with(Targets::new().with_target("unmoor", level).with_default(Level::WARN))
-        .init();
-    Ok(config)
+fn load(path: Option<&PathBuf>) -> anyhow::Result<Config> {
+    Ok(path.map(Config::load).transpose()?.unwrap_or_default())
+}
+
+/// Catches SIGHUP from now on, and calls `reload` at each.
+fn on_hangup(reload: impl Fn() -> anyhow::Result<()>) -> io::Result<impl Future<Output = ()>> {
+    let mut hangups = signal(SignalKind::hangup())?;
+    Ok(async move {
+        while hangups.recv().await.is_some() {
+            match reload() {
+                Ok(()) => tracing::info!("reloaded the configuration"),
+                Err(error) => tracing::error!(
+                    "the old configuration stays in force: {}",
+                    printable(&format!("{error:#}"))
+                ),
+            }
+        }
+        std::future::pending().await
+    })
 }
 
 fn listen(address: SocketAddr) -> io::Result<TcpListener> {
@@ -91,8 +93,13 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 pub async fn server(args: ServerArgs) -> anyhow::Result<()> {
-    let mut config = configure(args.config)?.insecure(args.insecure);
-    config.http.allowed_hosts.extend(args.listen.rsplit_once(':').map(|(host, _)| host.to_owned()));
+    let read = || {
+        let mut config = load(args.config.as_ref())?.insecure(args.insecure);
+        config.http.allowed_hosts.extend(args.listen.rsplit_once(':').map(|(host, _)| host.to_owned()));
+        anyhow::Ok(config)
+    };
+    let config = read()?;
+    let (logging, has_tls) = (Logging::start(&config.log), !config.tls.cert_file.is_empty());
     let address = args.listen.to_socket_addrs().ok().and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
     let address = address.with_context(|| {
         format!("--listen {:?} is not an address; give one like 127.0.0.1:4646", args.listen)
@@ -109,18 +116,44 @@ pub async fn server(args: ServerArgs) -> anyhow::Result<()> {
         anyhow::anyhow!("cannot listen on {address}: {error}; stop what uses it, or pass another --listen")
     })?;
     let engine = Engine::start(config, &args.data_dir)?;
-    tracing::info!("listening on http://{}", listener.local_addr()?);
-    engine.serve(listener, stop).await?;
+    let reloads = on_hangup(|| {
+        let config = read()?;
+        Ok(engine.reload(&config).map(|()| logging.reload(&config.log))?)
+    })?;
+    tracing::info!("listening on {}://{}", if has_tls { "https" } else { "http" }, listener.local_addr()?);
+    if !has_tls && !address.ip().is_loopback() {
+        tracing::warn!(
+            "tokens and secrets cross the network in the clear; give the server a certificate in [tls]"
+        );
+    }
+    tokio::select! { served = engine.serve(listener, stop) => served?, () = reloads => {} }
     drop(engine);
     tracing::info!("stopped");
     Ok(())
 }
 
 pub async fn agent(args: AgentArgs) -> anyhow::Result<()> {
-    let (config, stop) = (configure(args.config)?.agent, stop_signal()?);
-    let agent =
-        Agent::open(Options { server: args.server, data_dir: args.data_dir, name: args.name, config })?;
+    let (config, stop) = (load(args.config.as_ref())?, stop_signal()?);
+    let (logging, client) =
+        (Logging::start(&config.log), Client::new(&args.server, None, &ClientTls::from_env(&config.tls))?);
+    let join_token = match &args.token_file {
+        Some(path) => super::checked_token(&read_text(path)?)
+            .with_context(|| format!("{} must hold one token", path.display()))?,
+        None => token_from_env()?,
+    };
+    let reloads = on_hangup(|| {
+        let config = load(args.config.as_ref())?;
+        Ok(client.reload(&ClientTls::from_env(&config.tls)).map(|()| logging.reload(&config.log))?)
+    })?;
+    let agent = Agent::open(Options {
+        server: client.clone(),
+        join_token,
+        data_dir: args.data_dir,
+        name: args.name,
+        config: config.agent,
+    })?;
     tokio::select! {
+        () = reloads => {}
         ended = agent.run() => match ended? {},
         () = stop => tracing::info!("stopped; running tasks go on, and are taken back at the next start"),
     }

@@ -33,7 +33,7 @@ pub async fn run() -> anyhow::Result<ExitCode> {
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     let address = format!("http://{}", listener.local_addr()?);
     let mut demo = Demo {
-        client: Client::new(&address, None)?,
+        client: Client::new(&address, None, &Default::default())?,
         dir: dir.path().into(),
         agents: BTreeMap::new(),
         began: Instant::now(),
@@ -95,7 +95,7 @@ impl Demo {
         ));
         let mut ids = Vec::new();
         for name in NODES {
-            ids.push(self.power_on(address, name).await?);
+            ids.push(self.power_on(name).await?);
         }
         self.until("the agents to register", &["nodes"], |nodes, _| {
             nodes.as_array().is_some_and(|all| all.len() == NODES.len())
@@ -148,7 +148,7 @@ impl Demo {
     }
 
     /// Starts a node's storage plugin and its agent, and returns the node's ID.
-    async fn power_on(&mut self, address: &str, name: &'static str) -> anyhow::Result<String> {
+    async fn power_on(&mut self, name: &'static str) -> anyhow::Result<String> {
         let endpoint = self.dir.join(format!("{name}.sock")).to_string_lossy().into_owned();
         let (root, node_id) = (self.dir.join("disks"), name.into());
         let plugin = dir_plugin::Options {
@@ -165,7 +165,8 @@ impl Demo {
         let csi_plugins = vec![PluginConfig { id: "disks".into(), kind: PluginType::Monolith, endpoint }];
         let config = AgentConfig { cpu: 1000, memory_mb: 1000, csi_plugins, ..AgentConfig::default() };
         let agent = Agent::open(Options {
-            server: address.into(),
+            server: self.client.clone(),
+            join_token: None,
             data_dir: self.dir.join(name),
             name: Some(name.into()),
             config,

@@ -5,7 +5,7 @@ use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::say;
-use crate::client::Client;
+use crate::{client::Client, tls::ClientTls};
 
 #[derive(Args)]
 pub struct Connection {
@@ -25,7 +25,7 @@ pub struct Connection {
 
 impl Connection {
     pub(super) fn client(&self) -> anyhow::Result<Client> {
-        Ok(Client::new(&self.address, std::env::var("NOMAD_TOKEN").ok().filter(|token| !token.is_empty()))?)
+        Ok(Client::new(&self.address, super::token_from_env()?, &ClientTls::from_env(&Default::default()))?)
     }
 
     pub(super) fn show(&self, reply: &Value, in_words: impl FnOnce(&Value) -> Vec<String>) {

@@ -1,9 +1,13 @@
 //! The sections of the configuration that are not the actors' own.
 
-use std::num::NonZeroU32;
+use std::{num::NonZeroU32, time::Duration};
 
 use serde::Deserialize;
 use unmoor_state::{Labels, PluginInstance, PluginKind, Profile, limits};
+
+const fn count(number: u32) -> NonZeroU32 {
+    NonZeroU32::new(number).expect("a default is above zero")
+}
 
 /// A dotted key, and what its value must be.
 type Problem = Option<(&'static str, &'static str)>;
@@ -25,7 +29,6 @@ pub enum StoreKind {
 
 impl Default for StoreConfig {
     fn default() -> Self {
-        let count = |number| NonZeroU32::new(number).expect("a default is above zero");
         Self { kind: StoreKind::Redb, cache_mb: count(16), queue_size: count(8192) }
     }
 }
@@ -36,24 +39,68 @@ impl StoreConfig {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct HttpConfig {
     pub allowed_hosts: Vec<String>,
+    pub max_connections: NonZeroU32,
+    pub max_blocking_queries: NonZeroU32,
+    pub requests_per_second: NonZeroU32,
+    #[serde(with = "humantime_serde")]
+    pub read_timeout: Duration,
+    #[serde(with = "humantime_serde")]
+    pub write_timeout: Duration,
+    pub max_snapshot_mb: NonZeroU32,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(super) struct AclConfig {
-    enabled: bool,
+impl Default for HttpConfig {
+    fn default() -> Self {
+        Self {
+            allowed_hosts: Vec::new(),
+            max_connections: count(4096),
+            max_blocking_queries: count(2048),
+            requests_per_second: count(10_000),
+            read_timeout: Duration::from_secs(30),
+            write_timeout: Duration::from_secs(30),
+            max_snapshot_mb: count(4096),
+        }
+    }
 }
 
-impl AclConfig {
+impl HttpConfig {
     pub(super) fn problem(&self) -> Problem {
-        self.enabled.then_some((
-            "acl.enabled",
-            "must be false: this version has no access control, so keep it on loopback",
-        ))
+        let is_wrong = |(_, span): &(&str, Duration)| {
+            !(Duration::from_millis(100)..=Duration::from_secs(3600)).contains(span)
+        };
+        let spans = [("http.read_timeout", self.read_timeout), ("http.write_timeout", self.write_timeout)];
+        spans.into_iter().find(is_wrong).map(|(key, _)| (key, "must be from 100ms to 1h"))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct AclConfig {
+    pub enabled: bool,
+    pub bootstrap_reset: u64,
+}
+
+/// An empty path means none.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct TlsConfig {
+    pub cert_file: String,
+    pub key_file: String,
+    pub ca_file: String,
+    pub verify_clients: bool,
+}
+
+impl TlsConfig {
+    pub(super) fn problem(&self) -> Problem {
+        if self.cert_file.is_empty() != self.key_file.is_empty() {
+            return Some(("tls.cert_file", "and key_file go together; give both"));
+        }
+        (self.verify_clients && (self.ca_file.is_empty() || self.cert_file.is_empty()))
+            .then_some(("tls.verify_clients", "needs cert_file, key_file and ca_file"))
     }
 }
 
@@ -61,6 +108,15 @@ impl AclConfig {
 #[serde(default, deny_unknown_fields)]
 pub struct LogConfig {
     pub level: LogLevel,
+    pub format: LogFormat,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]

@@ -1,16 +1,15 @@
 //! Reads a TOML file into a type, with errors that give the file, the line and the fix.
 
-use std::{fs::File, io::Read, path::Path};
+use std::path::Path;
 
 use serde::de::DeserializeOwned;
 use toml::de::{DeTable, DeValue};
 
 use crate::{
     Error,
-    text::{clipped, decode, nearest},
+    files::read_text,
+    text::{clipped, nearest},
 };
-
-const MAX_BYTES: u64 = 1 << 20;
 
 pub struct TomlFile {
     name: String,
@@ -26,16 +25,7 @@ impl TomlFile {
     }
 
     pub fn read(path: &Path) -> Result<Self, Error> {
-        let name = path.display().to_string();
-        let unreadable = |cause: String| Error::invalid(format!("cannot read {name}: {cause}"));
-        let mut bytes = Vec::new();
-        File::open(path)
-            .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
-            .map_err(|error| unreadable(error.to_string()))?;
-        if bytes.len() as u64 > MAX_BYTES {
-            return Err(unreadable("it is over the limit of 1 MiB; check that it is the right file".into()));
-        }
-        Ok(Self::new(&name, &decode(&bytes).map_err(unreadable)?))
+        Ok(Self::new(&path.display().to_string(), &read_text(path)?))
     }
 
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Error> {

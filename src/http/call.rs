@@ -3,54 +3,92 @@
 use std::{collections::BTreeMap, str::FromStr, sync::Arc, time::Duration};
 
 use axum::{
-    body::Bytes,
-    extract::{FromRequest, Query, Request},
-    http::{HeaderMap, StatusCode},
+    body::{Body, Bytes, HttpBody},
+    extract::{FromRequest, Request},
+    http::{HeaderMap, Uri, request::Parts},
 };
-use futures_util::future::select_all;
+use futures_util::{StreamExt, future::select_all};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::time::Instant;
 use unmoor_actors::Hub;
 use unmoor_state::{
-    Changes, Command, DEFAULT_NAMESPACE, IdSource, Index, JobKey, Outcome, Stamp, State, Topic, VolumeKey,
-    apply,
+    Changes, Command, DEFAULT_NAMESPACE, IdSource, Index, JobKey, NodeId, Outcome, Stamp, State, TokenId,
+    Topic, VolumeKey, apply,
 };
 
 use super::{
     Api,
+    access::{Caller, Need, denied, secret_in},
+    gate::{Pass, busy},
     reply::{Answer, Reply, json},
+    throttle::Share,
 };
 use crate::{
-    Error, ErrorKind,
-    protocol::TOKEN_HEADER,
+    Error, ErrorKind, lookup,
     text::{clipped, decode},
 };
 
-pub(super) const MAX_BODY_BYTES: usize = 4 << 20;
+const MAX_BODY_BYTES: usize = 4 << 20;
+/// Of all operators together.
+const BODY_BYTES_AT_ONCE: usize = 256 << 20;
 const LONGEST_WAIT: Duration = Duration::from_secs(300);
 
 pub(super) struct Call {
     pub api: Arc<Api>,
+    pub caller: Caller,
+    pub uri: Uri,
+    need: Need,
+    node: Option<NodeId>,
     query: BTreeMap<String, String>,
     headers: HeaderMap,
     body: Bytes,
+    _room: Option<Share>,
+}
+
+/// Reads a body of at most `limit` bytes, if it comes within `patience`.
+pub(super) async fn read_body(body: Body, limit: usize, patience: Duration) -> Result<Bytes, Error> {
+    let too_large =
+        || Error::new(ErrorKind::TooLarge, format!("the body is over the limit of {} MiB", limit >> 20));
+    if body.size_hint().lower() > limit as u64 {
+        return Err(too_large());
+    }
+    let read = async {
+        let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
+        while let Some(chunk) = chunks.next().await {
+            bytes.extend(chunk.map_err(|error| Error::invalid(format!("cannot read the body: {error}")))?);
+            if bytes.len() > limit {
+                return Err(too_large());
+            }
+        }
+        Ok(bytes.into())
+    };
+    tokio::time::timeout(patience, read)
+        .await
+        .map_err(|_| Error::invalid(format!("the body did not arrive within {patience:?}")))?
 }
 
 impl FromRequest<Arc<Api>> for Call {
     type Rejection = Error;
 
     async fn from_request(request: Request, api: &Arc<Api>) -> Result<Self, Error> {
-        let Query(query) =
-            Query::try_from_uri(request.uri()).map_err(|error| Error::invalid(error.body_text()))?;
-        let headers = request.headers().clone();
-        let body = Bytes::from_request(request, api).await.map_err(|error| match error.status() {
-            StatusCode::PAYLOAD_TOO_LARGE => {
-                Error::new(ErrorKind::TooLarge, "the body is over the limit of 4 MiB")
-            }
-            _ => Error::invalid(error.body_text()),
-        })?;
-        let call = Self { api: api.clone(), query, headers, body };
+        let (Parts { uri, headers, mut extensions, .. }, body) = request.into_parts();
+        let Pass { caller, need, node, query } =
+            extensions.remove().ok_or_else(|| denied("this route declares no need"))?;
+        let size =
+            body.size_hint().upper().map_or(MAX_BODY_BYTES, |size| size.min(MAX_BODY_BYTES as u64) as usize);
+        let room = match node {
+            None => Some(
+                api.tallies
+                    .body_bytes
+                    .take(size, BODY_BYTES_AT_ONCE)
+                    .ok_or_else(|| busy("large requests at once"))?,
+            ),
+            Some(_) => None,
+        };
+        let patience = api.tuning.load().config.http.read_timeout;
+        let body = read_body(body, MAX_BODY_BYTES, patience).await?;
+        let call = Self { api: api.clone(), caller, uri, need, node, query, headers, body, _room: room };
         if call.text("filter").is_some() {
             return Err(Error::invalid(
                 "`filter` is not supported; use `prefix`, or filter the JSON yourself",
@@ -93,7 +131,59 @@ impl Call {
     }
 
     pub fn token(&self) -> Option<&str> {
-        self.header(TOKEN_HEADER)
+        secret_in(&self.headers)
+    }
+
+    pub fn accessor(&self) -> Option<TokenId> {
+        self.caller.token.as_ref().map(|token| token.accessor)
+    }
+
+    /// The node whose own request this is. Ask again after a wait: it may have been purged, and its ID taken by another.
+    pub fn node(&self) -> Result<NodeId, Error> {
+        let id = self.node.ok_or_else(|| denied("this is not a node's route"))?;
+        self.api.node_calling(&id.to_string(), &self.headers, self.need)
+    }
+
+    fn wanted(&self) -> &'static [&'static str] {
+        match self.need {
+            Need::InQuery(wanted) | Need::InRecord(wanted) | Need::Both(&Need::InRecord(wanted), _) => wanted,
+            _ => super::access::READ_JOB,
+        }
+    }
+
+    /// Whether the caller has this route's capability there. For a route that names none, that is `read-job`.
+    pub fn may(&self, namespace: &str) -> bool {
+        self.caller.may(namespace, self.wanted())
+    }
+
+    pub fn require(&self, namespace: &str) -> Result<(), Error> {
+        self.caller.require(namespace, self.wanted())
+    }
+
+    /// A place among the blocking queries. Those of nodes need none.
+    pub fn place_to_wait(&self) -> Result<Option<Share>, Error> {
+        let limit = self.api.tuning.load().config.http.max_blocking_queries.get() as usize;
+        self.node.map_or_else(
+            || self.api.tallies.blocking.take(1, limit).map(Some).ok_or_else(|| busy("blocking queries")),
+            |_| Ok(None),
+        )
+    }
+
+    /// The record whose ID is or starts with `typed`, among those that the caller may reach.
+    pub fn find<'s, Id: From<uuid::Uuid>, T: 's, Found: Iterator<Item = &'s T>>(
+        &self,
+        kind: &str,
+        typed: &str,
+        within: impl Fn(std::ops::RangeInclusive<Id>) -> Found,
+        describe: impl Fn(&T) -> (&str, String),
+    ) -> Result<&'s T, Error> {
+        let is_whole = typed.parse::<uuid::Uuid>().is_ok();
+        let matches = unmoor_state::ids_starting_with(typed).into_iter().flat_map(within);
+        let found =
+            lookup::only(kind, typed, matches.filter(|it| is_whole || self.may(describe(it).0)), |it| {
+                describe(it).1
+            })?;
+        self.require(describe(found).0).map(|()| found)
     }
 
     /// A query parameter, unless it is missing or empty.
@@ -128,7 +218,7 @@ impl Call {
 
     /// Whether a listing should show what is in that namespace.
     pub fn lists(&self, namespace: &str) -> bool {
-        self.namespace() == "*" || self.namespace() == namespace
+        (self.namespace() == "*" || self.namespace() == namespace) && self.may(namespace)
     }
 
     pub fn job_key(&self, id: &str) -> JobKey {
@@ -194,11 +284,6 @@ impl Call {
             .map_err(Error::refused)
     }
 
-    /// The caller, for the record. `claimed` is what it says of itself.
-    pub fn who(&self, claimed: Option<&str>) -> String {
-        claimed.map_or("anonymous".into(), |name| format!("{} (unverified)", clipped(name, 128)))
-    }
-
     pub fn volume_key(&self, id: &str) -> VolumeKey {
         VolumeKey::new(self.namespace(), id)
     }
@@ -206,6 +291,7 @@ impl Call {
     /// The state to answer from and the topic's index in it. With `?index=N`, it first waits for a later one.
     pub async fn read(&self, topic: Topic) -> Result<(Arc<State>, Index), Error> {
         let index: Index = self.parsed("index", "a whole number")?.unwrap_or(0);
+        let _place = (self.state().index_of(&topic) <= index).then(|| self.place_to_wait()).transpose()?;
         self.at_most(self.hub().store.changed(&topic, index)).await?;
         let state = self.state();
         let index = state.index_of(&topic);

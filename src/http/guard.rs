@@ -22,6 +22,10 @@ fn is_own_host(api: &Api, authority: &str) -> bool {
     let is_own_address = |ip: IpAddr| ip.to_canonical().is_loopback() || !api.address.ip().is_loopback();
     host.trim_matches(['[', ']']).parse().is_ok_and(is_own_address)
         || api
+            .tuning
+            .load()
+            .config
+            .http
             .allowed_hosts
             .iter()
             .map(String::as_str)
@@ -42,7 +46,9 @@ fn check(api: &Api, headers: &HeaderMap) -> Result<(), Error> {
     let text = |name| headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()).into_owned());
     let (host, origin) = (text(header::HOST), text(header::ORIGIN));
     let denied = |message: String| Err(Error::new(ErrorKind::Denied, message));
-    if let Some(host) = host.as_deref().filter(|host| !is_own_host(api, host)) {
+    // With access control on, a page that reaches the server still has no token.
+    let is_guarded = api.tuning.load().config.acl.enabled;
+    if let Some(host) = host.as_deref().filter(|host| !is_guarded && !is_own_host(api, host)) {
         let host = clipped(host, 256);
         return denied(format!(
             "Host {host:?} is not this server; use its address, or add the name to [http] allowed_hosts"

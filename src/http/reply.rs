@@ -13,6 +13,7 @@ pub(super) type Answer = Result<Reply, Error>;
 
 pub(super) struct Reply {
     pub status: StatusCode,
+    pub content_type: &'static str,
     pub next_token: Option<String>,
     pub body: Vec<u8>,
     pub index: Index,
@@ -21,13 +22,17 @@ pub(super) struct Reply {
 pub(super) fn json(body: impl Serialize, index: Index) -> Answer {
     let body =
         serde_json::to_vec(&body).map_err(|error| Error::new(ErrorKind::Internal, error.to_string()))?;
-    Ok(Reply { status: StatusCode::OK, next_token: None, body, index })
+    Ok(raw("application/json", body, index))
+}
+
+pub(super) fn raw(content_type: &'static str, body: Vec<u8>, index: Index) -> Reply {
+    Reply { status: StatusCode::OK, content_type, next_token: None, body, index }
 }
 
 impl IntoResponse for Reply {
     fn into_response(self) -> Response {
         let fixed = [
-            ("content-type", "application/json"),
+            ("content-type", self.content_type),
             ("x-nomad-lastcontact", "0"),
             ("x-nomad-knownleader", "true"),
         ];

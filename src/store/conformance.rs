@@ -9,7 +9,7 @@ use super::{codec, redb::Redb};
 type Reopen<'a> = &'a dyn Fn() -> Box<dyn Backend>;
 
 /// A state with every kind of record.
-fn sample() -> State {
+pub(super) fn sample() -> State {
     let mut cluster = Cluster::default();
     cluster.run(Command::PutNamespace {
         name: "team".into(),
@@ -32,6 +32,33 @@ fn sample() -> State {
     cluster.report(&cluster.active("web")[0], ClientStatus::Failed, None);
     cluster.run(drain(nodes[0], Deadline::After(HOUR)));
     cluster.run(Command::NodeSilent { node: nodes[1], brake: false });
+    let grants = Grants {
+        namespaces: [("*".into(), ["read-job".into()].into())].into(),
+        areas: [(Area::Node, Level::Read)].into(),
+        ..Grants::default()
+    };
+    let policy = Policy {
+        name: "readers".into(),
+        description: String::new(),
+        source: "…".into(),
+        grants,
+        create_index: 0,
+        modify_index: 0,
+    };
+    cluster.run(Command::PutPolicy(policy.into()));
+    let token = Token {
+        accessor: TokenId::MAX,
+        secret: SecretHash::of("root"),
+        name: "root".into(),
+        kind: TokenKind::Management,
+        policies: Vec::new(),
+        global: true,
+        expires_at: Some(Timestamp::MAX),
+        created_at: Timestamp::EPOCH,
+        create_index: 0,
+        modify_index: 0,
+    };
+    cluster.run(Command::Bootstrap { token: token.into(), reset: 0 });
     cluster.state
 }
 

@@ -3,9 +3,10 @@
 use std::{sync::Arc, time::Duration};
 
 use crate::{
-    AllocId, Answer, AttachmentKey, Call, CallId, ClientStatus, DrainSpec, EvalId, IdSource, Index, JobKey,
-    JobSpec, Labels, Name, NodeId, PluginInstance, Profile, SecretHash, Source, StopReason, TaskStates,
-    Timestamp, Unplaced, VolumeKey, VolumeSpec, plan::ClaimRules,
+    AllocId, Answer, AttachmentKey, Call, CallId, ClientStatus, DeploymentId, DrainSpec, EvalId, IdSource,
+    Index, JobKey, JobSpec, Key, Labels, Name, NodeId, PluginInstance, Policy, Profile, SecretHash, Source,
+    StopReason, TaskStates, Timestamp, Token, TokenId, TokenKind, Unplaced, VolumeKey, VolumeSpec,
+    plan::{Ages, ClaimRules},
 };
 
 /// The time and the fresh IDs that one command is applied with.
@@ -71,11 +72,13 @@ pub enum Command {
         node: NodeId,
         spec: DrainSpec,
         meta: Labels,
+        by: Option<TokenId>,
     },
     CancelDrain {
         node: NodeId,
         mark_eligible: bool,
         meta: Labels,
+        by: Option<TokenId>,
     },
     /// Takes a drain as far as it can go now.
     AdvanceDrain {
@@ -145,6 +148,36 @@ pub enum Command {
         at: AttachmentKey,
         call: CallId,
         answer: Box<Answer>,
+    },
+    /// Brings the job's running deployment up to date.
+    AdvanceDeployment {
+        job: JobKey,
+    },
+    FailDeployment {
+        deployment: DeploymentId,
+    },
+    /// Forgets those of these records that are still garbage.
+    Collect {
+        keys: Vec<Key>,
+        ages: Ages,
+    },
+    PutPolicy(Arc<Policy>),
+    DeletePolicy {
+        name: Name,
+    },
+    Bootstrap {
+        token: Arc<Token>,
+        reset: Index,
+    },
+    CreateToken(Arc<Token>),
+    UpdateToken {
+        token: TokenId,
+        name: String,
+        kind: TokenKind,
+        policies: Vec<Name>,
+    },
+    DeleteToken {
+        token: TokenId,
     },
     /// The job watcher's moves.
     Migrate(Plan),

@@ -52,7 +52,7 @@ macro_rules! uuid_ids {
     )*};
 }
 
-uuid_ids!(NodeId, AllocId, EvalId, CallId);
+uuid_ids!(NodeId, AllocId, EvalId, CallId, DeploymentId, TokenId);
 
 /// Every ID that starts with these hexadecimal digits, or `None` if no ID can. Hyphens are skipped.
 pub fn ids_starting_with<Id: From<Uuid>>(prefix: &str) -> Option<RangeInclusive<Id>> {

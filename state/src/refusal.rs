@@ -1,6 +1,6 @@
 //! Why a command was not applied.
 
-use crate::{AllocId, Index, JobKey, Name, NodeId, VolumeKey};
+use crate::{AllocId, Index, JobKey, Name, NodeId, TokenId, VolumeKey};
 
 /// A refused command changes nothing.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -17,6 +17,10 @@ pub enum Refusal {
     NoSuchVolume(VolumeKey),
     #[error("plugin not found: {0}; `nomad plugin status` lists the plugins")]
     NoSuchPlugin(Name),
+    #[error("ACL policy not found: {0:?}; `nomad acl policy list` lists them")]
+    NoSuchPolicy(Name),
+    #[error("ACL token not found: {0}; `nomad acl token list` lists their accessor IDs")]
+    NoSuchToken(TokenId),
     #[error("{}", .0.join("; "))]
     Invalid(Vec<String>),
     #[error("node {0} is registered with another secret; use its own data directory, or purge the node")]

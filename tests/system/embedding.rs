@@ -6,8 +6,7 @@ use crate::{disks::*, support::*};
 
 #[test]
 fn a_host_calls_the_controller_itself_while_agents_only_mount() {
-    let mut cluster = Cluster::start("");
-    cluster.server = None;
+    let mut cluster = Cluster::prepare("");
     cluster.spawn_plugin("host", &[]);
     let runtime = tokio::runtime::Runtime::new().unwrap();
     let disks = eventually("the controller", || {

@@ -7,13 +7,17 @@ use crate::support::*;
 pub struct Nomad {
     binary: String,
     address: String,
+    pub env: Vec<(&'static str, String)>,
 }
 
 impl Nomad {
     /// `None` if the CLI is missing and the test may be skipped.
     pub fn find(cluster: &Cluster) -> Option<Self> {
-        let nomad =
-            Self { binary: std::env::var("NOMAD_BIN").unwrap_or("nomad".into()), address: cluster.url() };
+        let nomad = Self {
+            binary: std::env::var("NOMAD_BIN").unwrap_or("nomad".into()),
+            address: cluster.url(),
+            env: cluster.env.clone(),
+        };
         if nomad.command("version").output().is_ok() {
             return Some(nomad);
         }
@@ -29,7 +33,8 @@ impl Nomad {
         command
             .env_clear()
             .envs(std::env::var("PATH").map(|path| ("PATH", path)))
-            .env("NOMAD_ADDR", &self.address);
+            .env("NOMAD_ADDR", &self.address)
+            .envs(self.env.clone());
         command
     }
 
@@ -140,4 +145,41 @@ fn the_clis_other_commands_work() {
     for (line, code, expected) in cases {
         nomad.expect(&line, code, expected);
     }
+}
+
+#[test]
+fn the_cli_follows_a_deployment_to_its_failure_and_its_rollback() {
+    let mut cluster = Cluster::start("");
+    let Some(nomad) = Nomad::find(&cluster) else { return };
+    cluster.agent("a", "");
+    nomad.expect("job run fragile.nomad.hcl", 0, "Deployment completed successfully");
+    nomad.expect(
+        "job run -verbose -var command=false fragile.nomad.hcl",
+        1,
+        "Failed due to progress deadline - rolling back to job version 0",
+    );
+    until("the rollback", || cluster.get("/v1/job/fragile/deployment")["Status"] == "successful");
+    let list = nomad.expect("deployment list", 0, "failed");
+    assert_eq!((list.matches("successful ").count(), cluster.processes("fragile").len()), (2, 2), "{list}");
+    nomad.expect(
+        &format!(
+            "deployment status {}",
+            &cluster.get("/v1/job/fragile/deployment")["ID"].as_str().unwrap()[..8]
+        ),
+        0,
+        "Auto Revert",
+    );
+    nomad.expect("job status fragile", 0, "Latest Deployment");
+    nomad.expect("job stop fragile", 0, "");
+    until("the copies to end", || {
+        cluster
+            .allocs("fragile")
+            .iter()
+            .all(|alloc| !matches!(alloc["ClientStatus"].as_str(), Some("running" | "pending")))
+    });
+    nomad.expect("system gc", 0, "");
+    assert_eq!(
+        ["jobs", "allocations", "evaluations", "deployments"].map(|kind| cluster.get(&format!("/v1/{kind}"))),
+        [(); 4].map(|()| json!([]))
+    );
 }

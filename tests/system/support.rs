@@ -97,19 +97,31 @@ pub struct Cluster {
     pub address: String,
     pub server: Option<Daemon>,
     pub agents: std::collections::BTreeMap<String, Daemon>,
-    http: reqwest::blocking::Client,
+    pub http: reqwest::blocking::Client,
+    pub scheme: &'static str,
+    /// For the operator's commands and for agents.
+    pub env: Vec<(&'static str, String)>,
     dir: tempfile::TempDir,
 }
 
 impl Cluster {
     pub fn start(config: &str) -> Self {
+        let mut cluster = Self::prepare(config);
+        cluster.restart_server();
+        cluster
+    }
+
+    /// With no server yet.
+    pub fn prepare(config: &str) -> Self {
         // An address of its own lets a server restart on its port with no race for it.
         static COUNT: AtomicU8 = AtomicU8::new(1);
         let [.., high, low] = std::process::id().to_be_bytes();
         let address = format!("127.{}.{low}.{}:4646", high.max(1), COUNT.fetch_add(1, Ordering::Relaxed));
         let http =
             reqwest::blocking::Client::builder().no_proxy().timeout(Duration::from_secs(60)).build().unwrap();
-        let mut cluster = Self {
+        let cluster = Self {
+            scheme: "http",
+            env: Vec::new(),
             address,
             server: None,
             agents: Default::default(),
@@ -117,7 +129,6 @@ impl Cluster {
             dir: tempfile::tempdir().unwrap(),
         };
         fs::write(cluster.path("server.toml"), config).unwrap();
-        cluster.restart_server();
         cluster
     }
 
@@ -126,7 +137,7 @@ impl Cluster {
     }
 
     pub fn url(&self) -> String {
-        format!("http://{}", self.address)
+        format!("{}://{}", self.scheme, self.address)
     }
 
     /// Kills the server if it runs, and starts it on the same data.
@@ -167,7 +178,7 @@ impl Cluster {
         command
             .args(["agent", "--server", &self.url(), "--data-dir", name, "--name", name, "--config"])
             .arg(file);
-        command.current_dir(&self.dir).env("NOMAD_TOKEN", "the-agents-own");
+        command.current_dir(&self.dir).env("NOMAD_TOKEN", "the-agents-own").envs(self.env.clone());
         self.agents.insert(name.into(), Daemon::spawn(&mut command, &self.path(&format!("{name}.log"))));
     }
 
@@ -266,9 +277,29 @@ impl Cluster {
         until(status, || self.get(&format!("/v1/node/{node}"))["Status"] == status);
     }
 
+    pub fn log(&self, name: &str) -> String {
+        fs::read_to_string(self.path(&format!("{name}.log"))).unwrap()
+    }
+
+    /// Gives the server a new file and SIGHUP. Returns what it logs of that.
+    pub fn reload(&self, config: &str) -> String {
+        let before = self.log("server").len();
+        fs::write(self.path("server.toml"), config).unwrap();
+        self.server.as_ref().unwrap().signal(Signal::HUP);
+        eventually("the reload", || {
+            Some(self.log("server")[before..].to_owned()).filter(|news| news.contains("configuration"))
+        })
+    }
+
     /// Runs one of the operator's commands against this cluster.
     pub fn unmoor(&self, args: &[&str]) -> Output {
-        Command::new(UNMOOR).args(args).env("NOMAD_ADDR", self.url()).current_dir(&self.dir).output().unwrap()
+        Command::new(UNMOOR)
+            .args(args)
+            .env("NOMAD_ADDR", self.url())
+            .envs(self.env.clone())
+            .current_dir(&self.dir)
+            .output()
+            .unwrap()
     }
 }
 

@@ -186,3 +186,22 @@ fn a_forced_release_says_the_risk_first_and_leaves_its_trace() {
     cluster.put("/v1/system/gc", json!({}));
     until("the owed detach", || cluster.get("/v1/volume/csi/data")["Claims"].as_array().unwrap().len() == 1);
 }
+
+#[test]
+fn nomad_cli_a_node_that_returns_unmounts_before_its_lost_plugin_stops() {
+    let mut cluster = Cluster::start(&format!("{QUICK_HEARTBEATS}[volumes.lost]\nafter = '1h'"));
+    let Some(nomad) = Nomad::find(&cluster) else { return };
+    let node = cluster.agent("a", "");
+    run_plugin_job(&cluster, &nomad, 1);
+    cluster.create_volume("data", "single-node-writer", json!({}));
+    cluster.run(writer("db", "single-node-writer", json!({})));
+    cluster.until_healthy("db", 1);
+    cluster.agents["a"].signal(Signal::STOP);
+    cluster.put(&format!("/v1/node/{node}/drain"), json!({ "DrainSpec": {} }));
+    cluster.until_status(&node, "down");
+    cluster.agents["a"].signal(Signal::CONT);
+    until("the node to be empty", || cluster.mounts_on("a") == 0 && cluster.processes("disks").is_empty());
+    cluster.agent("b", "");
+    until("the next writer", || cluster.journal("data") == ["a", "b"]);
+    until("the drain", || cluster.get(&format!("/v1/node/{node}"))["LastDrain"]["Status"] == "complete");
+}

@@ -6,6 +6,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::{task::JoinSet, time::Instant};
+use tracing::Instrument;
 use unmoor_state::{
     Attachment, AttachmentKey, Call, CallKind, Code, Command, NodeId, VolumeSpec, plan::review,
 };
@@ -48,7 +49,11 @@ impl Crew {
         while tasks.try_join_next().is_some() {}
         tasks.spawn_local(async move {
             let errand = errand;
-            if !matches!(carry(&errand.0.hub, &errand.1).await, Ok(()) | Err(SubmitError::Refused(_))) {
+            let span = tracing::error_span!("call", volume = %errand.1.volume, node_id = %errand.1.node);
+            if !matches!(
+                carry(&errand.0.hub, &errand.1).instrument(span).await,
+                Ok(()) | Err(SubmitError::Refused(_))
+            ) {
                 tokio::time::sleep(STORE_RETRY).await;
             }
         });
@@ -98,9 +103,9 @@ async fn carry(hub: &Hub, at: &AttachmentKey) -> Result<(), SubmitError> {
     let Some(answer) = hub.deliver(call).await else { return Ok(()) };
     drop(lane);
     match answer.code {
-        Code::Ok => tracing::info!(volume = %at.volume, node = &*node, "the {kind} is done"),
+        Code::Ok => tracing::info!(node = &*node, "the {kind} is done"),
         code => {
-            tracing::warn!(volume = %at.volume, node = &*node, %code, error = answer.message, "the {kind} failed")
+            tracing::warn!(node = &*node, %code, error = answer.message, "the {kind} failed")
         }
     }
     hub.store

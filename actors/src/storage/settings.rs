@@ -79,12 +79,13 @@ impl VolumeSettings {
 
 impl Hub {
     pub fn claim_rules(&self, plugin: &str) -> ClaimRules {
-        let (all, own) = (&self.settings.volumes, self.settings.volumes.own(plugin));
+        let all = &self.settings().volumes;
+        let own = all.own(plugin);
         ClaimRules {
             release: own.release.unwrap_or(all.lost.release),
             after: own.after.unwrap_or(all.lost.after),
             detach_fences: own.detach_fences.unwrap_or(all.lost.detach_fences),
-            purge_wait: self.ttl() + self.settings.heartbeat.grace,
+            purge_wait: self.ttl() + self.settings().heartbeat.grace,
             call_timeout: own.call_timeout.unwrap_or(all.call_timeout),
             min_retry: all.min_retry,
             max_retry: all.max_retry,

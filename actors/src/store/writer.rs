@@ -4,15 +4,15 @@ use std::{
     collections::BTreeMap,
     iter,
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::{Arc, Weak},
+    sync::Arc,
     time::Duration,
 };
 
 use arc_swap::{ArcSwap, ArcSwapOption};
 use crossbeam_channel::{Receiver, RecvTimeoutError};
-use unmoor_state::{Changes, Command, IdSource, Stamp, State, apply};
+use unmoor_state::{Changes, Command, IdSource, Index, Key, Record, Stamp, State, apply};
 
-use super::{Listener, Message, Outcomes, Request, Shared, Store, SubmitError};
+use super::{Message, Outcomes, Request, Shared, Store, SubmitError};
 use crate::{Backend, BackendError, Clock, supervisor::panic_text};
 
 /// The most requests in one commit.
@@ -41,6 +41,7 @@ impl Writer {
             snapshot: ArcSwap::from_pointee(State::load(index, records)),
             bell: Default::default(),
             watches: Default::default(),
+            journal: Default::default(),
             listener: Default::default(),
             fault: ArcSwapOption::empty(),
         });
@@ -96,16 +97,13 @@ impl Writer {
         self.shared.fault.load().is_some()
     }
 
-    fn listener(&self) -> Option<Arc<dyn Listener>> {
-        self.shared.listener.lock().as_ref().and_then(Weak::upgrade)
-    }
-
     /// Takes all that is waiting as one group. Returns false once the store is closed.
     fn serve(&mut self, first: Option<Message>) -> bool {
-        let (mut requests, mut is_open) = (Vec::new(), true);
+        let (mut requests, mut restores, mut is_open) = (Vec::new(), Vec::new(), true);
         for message in first.into_iter().chain(self.queue.try_iter()).take(GROUP) {
             match message {
                 Message::Write(request) => requests.push(request),
+                Message::Restore(index, records, reply) => restores.push((index, records, reply)),
                 Message::Close => is_open = false,
             }
         }
@@ -119,30 +117,56 @@ impl Writer {
             // A caller that has gone away needs no answer.
             let _ = reply.send(own);
         }
+        for (index, records, reply) in restores {
+            let _ = reply.send(self.restore(index, records));
+        }
         is_open
+    }
+
+    fn restore(&mut self, index: Index, records: Vec<Record>) -> Result<Index, SubmitError> {
+        self.check_fault()?;
+        let old = self.shared.snapshot.load_full();
+        let state = old.restored(index, records);
+        let gone = old.records().map(|record| record.key()).filter(|key| state.record(key).is_none());
+        let writes: Vec<_> = gone
+            .map(|key| (key, None))
+            .chain(state.records().map(|record| (record.key(), Some(record))))
+            .collect();
+        let index = state.index();
+        self.commit(index, &writes)?;
+        self.shared.publish_whole(state);
+        Ok(index)
+    }
+
+    fn check_fault(&self) -> Result<(), SubmitError> {
+        self.shared
+            .fault
+            .load()
+            .as_deref()
+            .map_or(Ok(()), |fault| Err(SubmitError::Unavailable(fault.clone())))
+    }
+
+    fn commit(&mut self, index: Index, writes: &[(Key, Option<Record>)]) -> Result<(), SubmitError> {
+        let began = std::time::Instant::now();
+        let outcome = guarded(|| self.backend.commit(index, writes));
+        self.shared.journal.time(began.elapsed());
+        outcome.map_err(|error| {
+            tracing::error!(%error, "a commit failed; writes are refused until the store recovers");
+            self.shared.fault.store(Some(Arc::new(error.0.clone())));
+            SubmitError::Unavailable(error.0)
+        })
     }
 
     /// Applies the commands, commits their changes together, and only then lets anyone see them.
     fn step(&mut self, commands: &[&Command]) -> Result<Outcomes, SubmitError> {
-        if let Some(fault) = self.shared.fault.load().as_deref() {
-            return Err(SubmitError::Unavailable(fault.clone()));
-        }
+        self.check_fault()?;
         let (state, changes, outcomes) = self.apply_all(commands);
         if changes.records.is_empty() {
             return Ok(outcomes);
         }
         let writes: Vec<_> = changes.records.iter().map(|key| (key.clone(), state.record(key))).collect();
-        if let Err(error) = guarded(|| self.backend.commit(state.index(), &writes)) {
-            tracing::error!(%error, "a commit failed; writes are refused until the store recovers");
-            self.shared.fault.store(Some(Arc::new(error.0.clone())));
-            return Err(SubmitError::Unavailable(error.0));
-        }
-        let state = Arc::new(state);
-        self.shared.snapshot.store(state.clone());
-        changes.topics.iter().for_each(|topic| self.shared.watches.wake(topic));
-        if let Some(listener) = self.listener() {
-            listener.changed(&state, &changes);
-        }
+        self.commit(state.index(), &writes)?;
+        self.shared.publish(state, &changes);
         Ok(outcomes)
     }
 
@@ -188,10 +212,7 @@ impl Writer {
             Err(error) => self.shared.fault.store(Some(Arc::new(error.0))),
             Ok(state) => {
                 tracing::info!(index = state.index(), "the store takes writes again");
-                self.shared.snapshot.store(Arc::new(state));
-                self.shared.fault.store(None);
-                self.shared.watches.wake_all();
-                self.listener().inspect(|listener| listener.reloaded());
+                self.shared.publish_whole(state);
             }
         }
     }

@@ -25,7 +25,7 @@ pub(super) struct Liveness {
 
 impl Liveness {
     pub fn new(crew: Arc<Crew>) -> Self {
-        let brake_release = Limiter::new(crew.hub.settings.brake.release_interval, NonZeroU32::MIN);
+        let brake_release = Limiter::new(crew.hub.settings().brake.release_interval, NonZeroU32::MIN);
         let deaf_at = crew.hub.heartbeats.attend();
         Self { crew, timers: BTreeSet::new(), armed: BTreeMap::new(), timer: None, deaf_at, brake_release }
     }
@@ -48,10 +48,10 @@ impl Liveness {
         }
         let (is_rescan, changed) = (inbox.take_rescan(), inbox.take(usize::MAX));
         let (now, state, ttl) = (hub.heartbeats.attend(), hub.store.snapshot(), hub.ttl());
-        let patience = ttl + hub.settings.heartbeat.grace;
+        let patience = ttl + hub.settings().heartbeat.grace;
         if is_rescan {
             // Nodes may need a while to find a server that has just taken over.
-            let patience = hub.settings.heartbeat.failover_ttl.max(ttl);
+            let patience = hub.settings().heartbeat.failover_ttl.max(ttl);
             state.nodes(..).for_each(|node| self.track(&state, node.id, now, ttl, patience));
         }
         for subject in changed {
@@ -66,9 +66,9 @@ impl Liveness {
             .timers
             .first()
             .map_or(Duration::MAX, |(at, _)| at.saturating_sub(now))
-            .min(hub.heartbeats.tick);
+            .min(hub.heartbeats.tick());
         if let Some(node) = self.due_for_release(&state, now, ttl, patience) {
-            match self.brake_release.admit() {
+            match self.brake_release.retune(hub.settings().brake.release_interval, NonZeroU32::MIN).admit() {
                 Ok(()) => commands.push(Command::LiftBrake { node }),
                 Err(wait) => sleep = sleep.min(wait),
             }
@@ -135,14 +135,14 @@ impl Liveness {
         }
         // When contact returns, every node gets a full period in which to be heard.
         let node = state.braked_nodes().next().filter(|_| self.deaf_at + patience <= now)?;
-        node.braked_at.filter(|at| *at + hub.settings.brake.hold <= hub.clock.now()).map(|_| node.id)
+        node.braked_at.filter(|at| *at + hub.settings().brake.hold <= hub.clock.now()).map(|_| node.id)
     }
 }
 
 fn verdict(hub: &Hub, state: &State, node: &Node) -> Command {
     let datacenter = &*node.profile.datacenter;
     let (overdue, members) = (hub.heartbeats.overdue_in(datacenter), state.members_of(datacenter));
-    let brake = hub.settings.brake.rule().is_some_and(|rule| rule.trips(overdue, members));
+    let brake = hub.settings().brake.rule().is_some_and(|rule| rule.trips(overdue, members));
     if node.status.is_heard() {
         tracing::warn!(
             node = &*node.profile.name,

@@ -64,14 +64,17 @@ impl Shift {
         let (crew, pulse) = (Crew::new(hub.clone()), Arc::new(AtomicBool::new(false)));
         let ((running, dismissed), (ending, ended)) =
             (oneshot::channel(), crossbeam_channel::bounded::<()>(0));
-        let (own_crew, own_pulse, look) =
-            (crew.clone(), pulse.clone(), hub.settings.supervisor.ping_timeout / LOOKS);
+        let (own_crew, own_pulse, hub) = (crew.clone(), pulse.clone(), hub.clone());
         let thread = thread::Builder::new().name("unmoor-actors".into()).spawn(move || {
             let _ending = ending;
             let beat = async {
                 loop {
                     own_pulse.store(true, Ordering::Relaxed);
-                    tokio::time::sleep(look / 2).await;
+
+                    tokio::time::sleep(
+                        (hub.settings().supervisor.ping_timeout / LOOKS / 2).min(Duration::from_secs(1)),
+                    )
+                    .await;
                 }
             };
             actix::System::new().block_on(async {
@@ -91,14 +94,14 @@ impl Shift {
 }
 
 fn watch(hub: &Arc<Hub>, mut shift: Shift, stop: &Receiver<()>) {
-    let (timeout, mut missed) = (hub.settings.supervisor.ping_timeout, 0);
-    while stop.recv_timeout(timeout / LOOKS) == Err(RecvTimeoutError::Timeout) {
+    let (timeout, mut missed) = (|| hub.settings().supervisor.ping_timeout, 0);
+    while stop.recv_timeout(timeout() / LOOKS) == Err(RecvTimeoutError::Timeout) {
         missed = if shift.pulse.swap(false, Ordering::Relaxed) { 0 } else { missed + 1 };
         if missed < LOOKS {
             continue;
         }
         shift.end(Duration::ZERO);
-        blame_stuck(hub, &format!("held the actors' thread for {timeout:?}"));
+        blame_stuck(hub, &format!("held the actors' thread for {:?}", timeout()));
         let abandoned = hub.abandoned_threads.fetch_add(1, Ordering::Relaxed) + 1;
         let Some(Ok(next)) = (abandoned <= MOST_REPLACED).then(|| Shift::start(hub)) else {
             return tracing::error!(abandoned, "no actors are running any more; restart the server");

@@ -1,20 +1,20 @@
 //! The node-drain watcher: takes each draining node through its stages to the end.
 
-use std::time::Duration;
+use std::collections::BTreeSet;
 
 use unmoor_state::{
-    Command, Refusal, State,
+    Command, NodeId, Refusal, Stage, State,
     plan::{Draft, DrainDecision, decide_drain},
 };
 
-use super::{Planned, Watcher};
+use super::{Planned, RECHECK, Watcher};
 use crate::{Hub, Role, Subject};
 
-/// If the clock steps back, `apply` may find nothing due and write nothing, which wakes nobody.
-const RECHECK: Duration = Duration::from_secs(1);
-
 #[derive(Default)]
-pub(crate) struct DrainWatcher;
+pub(crate) struct DrainWatcher {
+    /// Drains that wait with their plugins, which another node's claim may need.
+    last: BTreeSet<NodeId>,
+}
 
 impl Watcher for DrainWatcher {
     const ROLE: Role = Role::DrainWatcher;
@@ -24,13 +24,19 @@ impl Watcher for DrainWatcher {
     }
 
     fn plan(&mut self, draft: &mut Draft<'_>, subject: &Subject, hub: &Hub) -> Result<Planned, Refusal> {
-        let Subject::Node(id) = *subject else { return Ok(Planned::default()) };
+        let Subject::Node(id) = *subject else {
+            let follow_ups = std::mem::take(&mut self.last).into_iter().map(Subject::Node).collect();
+            return Ok(Planned { follow_ups, ..Planned::default() });
+        };
         let Some((node, drain)) = draft.state.node(id).and_then(|node| Some((node, node.drain?))) else {
             return Ok(Planned::default());
         };
-        let (stage_grace, name) = (hub.settings.drain.stage_grace, &*node.profile.name);
+        let (stage_grace, name) = (hub.settings().drain.stage_grace, &*node.profile.name);
         match decide_drain(&draft.state, node, &drain, stage_grace, draft.now) {
-            DrainDecision::Wait { until } => return Ok(Planned { revisit_at: until, ..Planned::default() }),
+            DrainDecision::Wait { until } => {
+                self.last.extend((drain.stage == Stage::Plugins).then_some(id));
+                return Ok(Planned { revisit_at: until, ..Planned::default() });
+            }
             DrainDecision::Stop(allocs) => {
                 tracing::info!(node = name, count = allocs.len(), "stopping {}", drain.stage)
             }

@@ -38,10 +38,10 @@ impl Watcher for JobWatcher {
                 Ok(Planned { follow_ups: helped.cloned().map(Subject::Job).collect(), ..Planned::default() })
             }
             Subject::Job(job) => {
-                let moves = plan_moves(draft, job, hub.settings.drain.when_no_room)?;
+                let moves = plan_moves(draft, job, hub.settings().drain.when_no_room)?;
                 match moves.waits.iter().find(|(_, wait)| matches!(wait, Wait::NoRoom(_))) {
                     Some((group, wait)) if self.held.insert(job.clone()) => {
-                        tracing::warn!(%job, %group, "a copy stays on its draining node: {wait}");
+                        tracing::warn!(%group, "a copy stays on its draining node: {wait}");
                     }
                     Some(_) => {}
                     None => drop(self.held.take(job)),

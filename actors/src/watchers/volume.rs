@@ -1,20 +1,14 @@
 //! The volume-claim watcher: attaches what is claimed, and releases what no longer is.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use unmoor_state::{
     AttachmentKey, Command, Name, Refusal, State,
     plan::{Draft, Snag, review},
 };
 
-use super::{Planned, Watcher};
+use super::{Planned, RECHECK, Watcher};
 use crate::{Hub, Role, Subject};
-
-/// If the clock steps back, `apply` may find nothing to free and write nothing, which wakes nobody.
-const RECHECK: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(crate) struct VolumeWatcher {
@@ -46,7 +40,7 @@ impl Watcher for VolumeWatcher {
         let review = review(&draft.state, attachment, &rules, draft.now);
         if review.is_over || !review.free.is_empty() {
             for alloc in &review.free {
-                tracing::info!(volume = %at.volume, node = &*attachment.site.name, alloc = alloc.short(), "the claim is free");
+                tracing::info!(node = &*attachment.site.name, alloc = alloc.short(), "the claim is free");
             }
             let command = Some(Command::AdvanceClaims { at: at.clone(), rules });
             return Ok(Planned { command, revisit_at: Some(draft.now + RECHECK), ..Planned::default() });
@@ -54,7 +48,7 @@ impl Watcher for VolumeWatcher {
         if let Some(Snag::NoController { plugin }) = review.link
             && self.stranded.entry(plugin.clone()).or_default().insert(at.clone())
         {
-            tracing::warn!(volume = %at.volume, node = &*attachment.site.name, %plugin, "waiting for a healthy controller");
+            tracing::warn!(node = &*attachment.site.name, %plugin, "waiting for a healthy controller");
         }
         Ok(Planned {
             revisit_at: review.revisit_at,

@@ -19,8 +19,8 @@ pub(crate) struct Worker<W> {
 
 impl<W: Watcher> Worker<W> {
     pub fn new(crew: Arc<Crew>) -> Self {
-        let rate = &crew.hub.settings.limiter;
-        let limiter = Limiter::new(Duration::from_secs(1) / rate.passes_per_second.get(), rate.burst);
+        let rate = &crew.hub.settings().limiter;
+        let limiter = Limiter::new(rate.period(), rate.burst);
         Self { crew, watcher: W::default(), limiter }
     }
 
@@ -29,7 +29,8 @@ impl<W: Watcher> Worker<W> {
         if self.crew.is_dismissed() {
             return;
         }
-        if let Err(wait) = self.limiter.admit() {
+        let rate = &hub.settings().limiter;
+        if let Err(wait) = self.limiter.retune(rate.period(), rate.burst).admit() {
             hub.board.with(W::ROLE, |status| status.limited += 1);
             ctx.run_later(wait, Self::pass);
             return;
@@ -41,7 +42,7 @@ impl<W: Watcher> Worker<W> {
                 return Ok(Vec::new());
             }
             let outcomes = tokio::time::timeout(
-                hub.settings.supervisor.commit_timeout(),
+                hub.settings().supervisor.commit_timeout(),
                 hub.store.submit_all(commands),
             );
             outcomes
@@ -69,7 +70,7 @@ impl<W: Watcher> Worker<W> {
         hub.board.with(W::ROLE, |status| {
             (status.passes, status.peak_queue) = (status.passes + 1, status.peak_queue.max(queued))
         });
-        let mut subjects = inbox.take(hub.settings.limiter.keys_per_pass.get() as usize);
+        let mut subjects = inbox.take(hub.settings().limiter.keys_per_pass.get() as usize);
         let state = State::clone(&hub.store.snapshot());
         // Jobs of higher priority get the room first.
         subjects.sort_by_cached_key(|subject| match subject {
@@ -78,7 +79,7 @@ impl<W: Watcher> Worker<W> {
         });
 
         let mut ids: IdSource = hub.ids.lock().fork();
-        let max_steps = hub.settings.limiter.changes_per_pass.get() as usize;
+        let max_steps = hub.settings().limiter.changes_per_pass.get() as usize;
         let mut draft = Draft::new(state, hub.clock.now(), &mut ids, &*hub.placer, max_steps);
         let (mut commands, mut later) = (Vec::new(), Vec::new());
         for subject in subjects {
@@ -113,8 +114,7 @@ impl<W: Watcher> Worker<W> {
             self.crew.set_alarm(W::ROLE, subject, retry_at);
             return None;
         }
-        let planned = tracing::debug_span!("plan", actor = %W::ROLE, %subject)
-            .in_scope(|| self.watcher.plan(draft, subject, hub));
+        let planned = subject.span(W::ROLE).in_scope(|| self.watcher.plan(draft, subject, hub));
         if self.crew.is_dismissed() {
             return None;
         }
@@ -138,7 +138,7 @@ impl<W: Watcher> Worker<W> {
         let (hub, now) = (&self.crew.hub, self.crew.hub.clock.now());
         tracing::warn!(actor = %W::ROLE, %subject, error, "planning failed");
         let pause =
-            hub.board.with(W::ROLE, |status| status.blame(subject, error, &hub.settings.supervisor, now));
+            hub.board.with(W::ROLE, |status| status.blame(subject, error, &hub.settings().supervisor, now));
         self.crew.set_alarm(W::ROLE, subject, Some(now + pause));
     }
 }

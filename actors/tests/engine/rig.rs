@@ -103,7 +103,7 @@ impl Rig {
     /// Stops dead, and starts again from what is stored.
     pub fn restart(self) -> Self {
         let Self { hub, disk, ids, .. } = self;
-        Self::boot(disk, hub.clock.clone(), hub.placer.clone(), hub.settings.clone(), ids)
+        Self::boot(disk, hub.clock.clone(), hub.placer.clone(), Settings::clone(&hub.settings()), ids)
     }
 
     pub fn state(&self) -> Arc<State> {

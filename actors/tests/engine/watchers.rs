@@ -102,3 +102,41 @@ fn a_job_larger_than_a_pass_is_placed_over_several() {
         assert_eq!(rig.state().pending_evals(&key("web")).count(), 0);
     });
 }
+
+#[test]
+fn the_collector_works_at_its_interval_in_batches_and_a_reload_retunes_it() {
+    paused(async {
+        let mut settings = Rig::patient();
+        settings.gc.batch_size = 2.try_into().unwrap();
+        let mut rig = Rig::with(settings.clone(), Arc::new(Spread));
+        rig.add_node(9).await;
+        rig.start("web", spec(Service, 5)).await;
+        rig.start("web", spec(Service, 0)).await;
+        pass(HOUR - secs(1)).await;
+        let before = (rig.state().records().count(), rig.disk.commits.load(SeqCst));
+        assert_eq!(rig.state().allocs(..).count(), 5);
+        pass(secs(302)).await;
+        // Five allocations, two evaluations and two deployments.
+        assert_eq!(before.0 - rig.state().records().count(), 9);
+        assert!(rig.disk.commits.load(SeqCst) - before.1 >= 5);
+
+        rig.run(Command::StopJob { job: key("web"), purge: false, skip_shutdown_delay: false }).await;
+        (settings.gc.job_threshold, settings.gc.job_interval) = (secs(10), secs(1));
+        rig.hub.retune(settings);
+        pass(secs(11)).await;
+        assert!(rig.state().job(&key("web")).is_none());
+    });
+}
+
+#[test]
+fn a_deployment_fails_on_time_even_across_a_restart() {
+    paused(async {
+        let rig = Rig::new();
+        rig.register("web", spec(Service, 1)).await;
+        let rig = rig.restart();
+        for (time, is_running) in [(secs(599), true), (secs(1), false)] {
+            pass(time).await;
+            assert_eq!(rig.state().running_deployment(&key("web")).is_some(), is_running);
+        }
+    });
+}

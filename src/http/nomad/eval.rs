@@ -61,6 +61,7 @@ pub fn eval(eval: &Eval) -> Value {
         "StatusDescription": if eval.status == EvalStatus::Blocked { "waiting for room" } else { "" },
         "WaitUntil": eval.wait_until.map(time),
         "PreviousEval": id_or_empty(eval.previous),
+        "DeploymentID": id_or_empty(eval.deployment),
         "BlockedEval": id_or_empty(eval.blocked),
         "FailedTGAllocs": by_group(failure),
         "QueuedAllocations": by_group(|shortfall| shortfall.copies.into()),

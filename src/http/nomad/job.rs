@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 use unmoor_state::{
-    ClientStatus, Constraint, Group, Job, JobKind, JobStatus, Pace, PluginTask, State, Task, Topic,
+    ClientStatus, Constraint, Group, Job, JobKind, JobStatus, Pace, PluginTask, Rollout, State, Task, Topic,
     VolumeMount, VolumeRequest, nanos,
 };
 
@@ -46,7 +46,7 @@ pub fn job(state: &State, job: &Job) -> Value {
     let more = json!({
         "Region": "global",
         "Version": job.version,
-        "Stable": false,
+        "Stable": job.rollout == Some(Rollout::Stable),
         "Constraints": constraints(&job.spec.constraints),
         "TaskGroups": groups,
     });
@@ -92,6 +92,8 @@ fn pace(pace: &Pace) -> Value {
 
 fn group(kind: JobKind, group: &Group) -> Value {
     let (reschedule, disconnect) = (&group.reschedule, &group.disconnect);
+    let rollout =
+        json!({ "ProgressDeadline": nanos(group.progress_deadline), "AutoRevert": group.auto_revert });
     let reschedule = json!({
         "Unlimited": reschedule.unlimited,
         "Attempts": reschedule.attempts,
@@ -106,7 +108,7 @@ fn group(kind: JobKind, group: &Group) -> Value {
         "Constraints": constraints(&group.constraints),
         "Meta": group.meta,
         "Migrate": (kind == JobKind::Service).then(|| pace(&group.migrate)),
-        "Update": (!kind.runs_to_completion()).then(|| pace(&group.update)),
+        "Update": (!kind.runs_to_completion()).then(|| merged(pace(&group.update), rollout)),
         "ReschedulePolicy": (!kind.is_per_node()).then_some(reschedule),
         "Disconnect": {
             "LostAfter": disconnect.lost_after.map(nanos),

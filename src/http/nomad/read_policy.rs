@@ -8,7 +8,6 @@ use super::{Fields, GROWTHS, RECONCILES, RESTART_MODES};
 
 /// What Nomad fills in, and so what a job read back from it carries without having asked.
 const DEFAULT_STAGGER: Duration = Duration::from_secs(30);
-const DEFAULT_PROGRESS_DEADLINE: Duration = Duration::from_secs(600);
 
 /// The blocks that a job and a group can both have. They name the last one differently.
 pub(super) fn blocks(
@@ -36,12 +35,8 @@ pub(super) fn blocks(
                     .into(),
             );
         }
-        if update
-            .positive_duration("ProgressDeadline")
-            .is_some_and(|deadline| deadline != DEFAULT_PROGRESS_DEADLINE)
-        {
-            update.problem("ProgressDeadline", "is not supported by unmoor; remove it");
-        }
+        group.progress_deadline = update.duration("ProgressDeadline").unwrap_or(group.progress_deadline);
+        group.auto_revert = update.flag("AutoRevert").unwrap_or(group.auto_revert);
     }
     if let Some(mut policy) = block(reschedule_key, !kind.is_per_node(), "service and batch") {
         let inherited = group.reschedule;

@@ -79,17 +79,28 @@ fn holder(state: &State, attachment: &Attachment, id: AllocId, claim: &Claim) ->
     })
 }
 
-/// A claim or an owed detach, with what it waits for.
-fn claim(attachment: &Attachment, report: &ClaimReport) -> Value {
-    let (id, claim) = report.claim.as_ref().map(|(id, claim)| (*id, claim)).unzip();
-    let phase = match claim.map(|claim| claim.phase) {
+pub fn claim_state(attachment: &Attachment, report: &ClaimReport) -> &'static str {
+    match report.claim.as_ref().map(|(_, claim)| claim.phase) {
         None => "detach-owed",
         Some(_) if attachment.link == Link::Attaching => "attaching",
         Some(Phase::Reserved) => "reserved",
         Some(_) if attachment.link == Link::Detached => "controller-detached",
         Some(Phase::Taken) => "taken",
         Some(Phase::NodeDetached) => "node-detached",
-    };
+    }
+}
+
+/// When its present wait began.
+pub fn claim_since(state: &State, attachment: &Attachment, report: &ClaimReport) -> Timestamp {
+    let Some((id, claim)) = &report.claim else { return attachment.freed_at };
+    let leaving = state.alloc(*id).filter(|alloc| !alloc.is_active() || alloc.unknown.is_some());
+    let left_at = leaving.map(|alloc| alloc.ended_at.unwrap_or(alloc.modified_at));
+    attachment.lost.map(|loss| loss.since).into_iter().chain(left_at).min().unwrap_or(claim.since)
+}
+
+/// A claim or an owed detach, with what it waits for.
+fn claim(state: &State, attachment: &Attachment, report: &ClaimReport) -> Value {
+    let (id, claim) = report.claim.as_ref().map(|(id, claim)| (*id, claim)).unzip();
     let (volume, node) = (&attachment.volume, &attachment.site.name);
     let last_error = attachment.failure.as_ref().map(|failure| {
         json!({ "Call": failure.kind.to_string(), "Code": failure.code.to_string(), "Message": failure.message, "Count": failure.count, "At": time(failure.at) })
@@ -104,11 +115,11 @@ fn claim(attachment: &Attachment, report: &ClaimReport) -> Value {
         "NodeName": node,
         "ExternalNodeID": attachment.site.external_id,
         "Mode": claim.map(|claim| if claim.writes { "write" } else { "read" }),
-        "State": phase,
+        "State": claim_state(attachment, report),
         "NodeLost": attachment.lost.is_some(),
         "Code": report.wait.snag.code(),
         "Reason": report.wait.to_string(),
-        "Since": time(attachment.lost.map(|loss| loss.since).or(claim.map(|claim| claim.since)).unwrap_or(attachment.modified_at)),
+        "Since": time(claim_since(state, attachment, report)),
         "Until": report.wait.snag.until().map(time),
         "LastError": last_error,
     })
@@ -121,7 +132,10 @@ pub fn claims<'a>(
     now: Timestamp,
 ) -> Vec<Value> {
     let of = |it: &Attachment| {
-        explain_attachment(state, it, rules, now).iter().map(|report| claim(it, report)).collect::<Vec<_>>()
+        explain_attachment(state, it, rules, now)
+            .iter()
+            .map(|report| claim(state, it, report))
+            .collect::<Vec<_>>()
     };
     attachments.flat_map(|attachment| of(attachment)).collect()
 }

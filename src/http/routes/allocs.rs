@@ -1,10 +1,10 @@
 //! `/v1/allocations` and `/v1/allocation/{id}`.
 
-use std::sync::Arc;
+use std::{ops::RangeInclusive, sync::Arc};
 
 use axum::extract::Path;
 use serde_json::json;
-use unmoor_state::{Alloc, AllocId, Command, State, Topic, ids_starting_with};
+use unmoor_state::{Alloc, AllocId, Command, State, Topic};
 
 use crate::{
     Error,
@@ -13,12 +13,15 @@ use crate::{
         nomad,
         reply::{Answer, json},
     },
-    lookup,
 };
 
-pub fn find<'s>(state: &'s State, typed: &str) -> Result<&'s Arc<Alloc>, Error> {
-    let matches = ids_starting_with::<AllocId>(typed).into_iter().flat_map(|ids| state.allocs(ids));
-    lookup::only("alloc", typed, matches, |alloc| format!("{} ({})", alloc.id, alloc.name()))
+pub fn find<'s>(call: &Call, state: &'s State, typed: &str) -> Result<&'s Arc<Alloc>, Error> {
+    call.find(
+        "alloc",
+        typed,
+        |ids: RangeInclusive<AllocId>| state.allocs(ids),
+        |alloc| (&alloc.job.namespace, format!("{} ({})", alloc.id, alloc.name())),
+    )
 }
 
 pub async fn list(call: Call) -> Answer {
@@ -32,12 +35,12 @@ pub async fn list(call: Call) -> Answer {
 }
 
 pub async fn show(Path(id): Path<String>, call: Call) -> Answer {
-    let (state, index) = call.read(Topic::Alloc(find(&call.state(), &id)?.id)).await?;
-    json(nomad::alloc(&state, find(&state, &id)?), index)
+    let (state, index) = call.read(Topic::Alloc(find(&call, &call.state(), &id)?.id)).await?;
+    json(nomad::alloc(&state, find(&call, &state, &id)?), index)
 }
 
 pub async fn stop(Path(id): Path<String>, call: Call) -> Answer {
-    let (alloc, skip_shutdown_delay) = (find(&call.state(), &id)?.id, call.flag("no_shutdown_delay")?);
+    let (alloc, skip_shutdown_delay) = (find(&call, &call.state(), &id)?.id, call.flag("no_shutdown_delay")?);
     let outcome = call.write(Command::StopAlloc { alloc, skip_shutdown_delay }).await?;
     json(json!({ "EvalID": outcome.evals.first(), "Index": outcome.index }), outcome.index)
 }

@@ -52,7 +52,7 @@ pub async fn detach(Path(id): Path<String>, call: Call) -> Answer {
         }
         at => at?,
     };
-    let word = Override { by: call.who(None), reason: "nomad volume detach".into() };
+    let word = Override { by: call.caller.name(None), reason: "nomad volume detach".into() };
     call.write(Command::Detach { at: at.clone(), word }).await?;
     let limit = Instant::now() + timeout * 2;
     loop {
@@ -141,7 +141,7 @@ pub async fn release(Path(id): Path<String>, call: Call) -> Answer {
     claims.retain(|claim| alloc.is_none_or(|id| claim["AllocID"] == id.to_string()));
     let mut index = state.index();
     if force {
-        let word = Override { by: call.who(by.as_deref()), reason: reason.unwrap_or_default() };
+        let word = Override { by: call.caller.name(by.as_deref()), reason: reason.unwrap_or_default() };
         index = call.write(Command::ForceRelease { at: at.clone(), alloc, word: word.clone() }).await?.index;
         tracing::warn!(%volume, node = &*attachment.site.name, by = word.by, reason = word.reason, "a claim was released by force");
     }

@@ -1,10 +1,10 @@
 //! `/v1/evaluations` and `/v1/evaluation/{id}`.
 
-use std::{sync::Arc, time::Duration};
+use std::{ops::RangeInclusive, sync::Arc, time::Duration};
 
 use axum::extract::Path;
 use serde_json::Value;
-use unmoor_state::{Eval, EvalId, EvalStatus, State, Topic, ids_starting_with};
+use unmoor_state::{Eval, EvalId, EvalStatus, State, Topic};
 
 use crate::{
     Error,
@@ -13,18 +13,17 @@ use crate::{
         nomad,
         reply::{Answer, json},
     },
-    lookup,
 };
 
 /// The CLI sleeps for a second if it finds an evaluation pending, and most end within milliseconds.
 const SETTLING: Duration = Duration::from_millis(100);
 
-fn find<'s>(state: &'s State, typed: &str) -> Result<&'s Arc<Eval>, Error> {
-    lookup::only(
+fn find<'s>(call: &Call, state: &'s State, typed: &str) -> Result<&'s Arc<Eval>, Error> {
+    call.find(
         "eval",
         typed,
-        ids_starting_with::<EvalId>(typed).into_iter().flat_map(|ids| state.evals(ids)),
-        |eval| eval.id.to_string(),
+        |ids: RangeInclusive<EvalId>| state.evals(ids),
+        |eval| (&eval.job.namespace, eval.id.to_string()),
     )
 }
 
@@ -40,7 +39,7 @@ pub async fn list(call: Call) -> Answer {
 }
 
 pub async fn show(Path(id): Path<String>, call: Call) -> Answer {
-    let asked = find(&call.state(), &id)?.clone();
+    let asked = find(&call, &call.state(), &id)?.clone();
     if asked.status == EvalStatus::Pending && asked.wait_until.is_none() {
         let _ = tokio::time::timeout(
             SETTLING,
@@ -49,7 +48,7 @@ pub async fn show(Path(id): Path<String>, call: Call) -> Answer {
         .await;
     }
     let (state, index) = call.read(Topic::Eval(asked.id)).await?;
-    let eval = find(&state, &id)?;
+    let eval = find(&call, &state, &id)?;
     let mut body = nomad::eval(eval);
     if call.flag("related")? {
         let related = eval.previous.into_iter().chain(eval.blocked).filter_map(|id| state.eval(id));
@@ -59,7 +58,7 @@ pub async fn show(Path(id): Path<String>, call: Call) -> Answer {
 }
 
 pub async fn allocations(Path(id): Path<String>, call: Call) -> Answer {
-    let eval = find(&call.state(), &id)?.clone();
+    let eval = find(&call, &call.state(), &id)?.clone();
     let (state, index) = call.read(Topic::Job(eval.job.clone())).await?;
     let allocs = state.allocs_of(&eval.job).filter(|alloc| alloc.eval == eval.id);
     json(allocs.map(|alloc| nomad::alloc_stub(&state, alloc)).collect::<Vec<Value>>(), index)

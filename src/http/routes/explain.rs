@@ -10,6 +10,7 @@ use unmoor_state::{
 use super::{allocs, volumes};
 use crate::{
     http::{
+        access::READ_VOLUME,
         call::Call,
         nomad::{self, time},
         reply::{Answer, json},
@@ -53,11 +54,20 @@ pub async fn node(Path(typed): Path<String>, call: Call) -> Answer {
     let (hub, (id, name)) = (call.hub(), lookup::machine(&state, &typed, lookup::SHORT_PREFIX)?);
     let (node, rules, now) = (state.node(id), |plugin: &str| hub.claim_rules(plugin), hub.clock.now());
     let allocs = node.map(|node| explain_node(&state, &*hub.placer, &rules, node, now)).unwrap_or_default();
-    let claims = nomad::claims(&state, state.attachments_on(id), &rules, now)
-        .into_iter()
-        .filter(|claim| claim["Code"] != Snag::InUse.code());
-    let waits: Vec<Value> =
-        allocs.iter().map(|entry| waiting(&entry.alloc, &entry.wait)).chain(claims).collect();
+    let claims = nomad::claims(
+        &state,
+        state.attachments_on(id).filter(|it| call.caller.may(&it.volume.namespace, READ_VOLUME)),
+        &rules,
+        now,
+    )
+    .into_iter()
+    .filter(|claim| claim["Code"] != Snag::InUse.code());
+    let waits: Vec<Value> = allocs
+        .iter()
+        .filter(|entry| call.may(&entry.alloc.job.namespace))
+        .map(|entry| waiting(&entry.alloc, &entry.wait))
+        .chain(claims)
+        .collect();
     let summary = node.map_or("purged".into(), |node| summary(node));
     json(json!({ "Kind": "node", "ID": id, "Name": name, "Summary": summary, "Waits": waits }), index)
 }
@@ -80,7 +90,7 @@ pub async fn volume(Path(id): Path<String>, call: Call) -> Answer {
 
 pub async fn alloc(Path(id): Path<String>, call: Call) -> Answer {
     let (state, index) = call.read(Topic::Allocs).await?;
-    let (hub, alloc) = (call.hub(), allocs::find(&state, &id)?);
+    let (hub, alloc) = (call.hub(), allocs::find(&call, &state, &id)?);
     let (rules, now) = (|plugin: &str| hub.claim_rules(plugin), hub.clock.now());
     let wait = explain_alloc(&state, &*hub.placer, &rules, alloc, now);
     let claims =

@@ -7,16 +7,18 @@ use serde_json::{Value, json};
 use unmoor_actors::SubmitError;
 use unmoor_state::{Command, Index, Job, JobKey, Outcome, Refusal, State, Topic};
 
+use super::table::PLUGIN_READ;
 use crate::{
     Error, ErrorKind,
     http::{
+        access::{MOUNT_VOLUME, Need},
         call::Call,
         nomad::{self, Fields, JobRequest},
         reply::{Answer, json},
     },
 };
 
-fn find<'s>(state: &'s State, key: &JobKey) -> Result<&'s Arc<Job>, Error> {
+pub fn find<'s>(state: &'s State, key: &JobKey) -> Result<&'s Arc<Job>, Error> {
     state.job(key).ok_or_else(|| Error::refused(Refusal::NoSuchJob(key.clone())))
 }
 
@@ -70,6 +72,13 @@ async fn submit(call: &Call, path_id: Option<&str>) -> Answer {
         nomad::read_job(call.body()?, call.text("namespace"), &call.state())
             .map_err(|problems| Error::invalid(problems.join("; ")))?;
     let key = submission.job.clone();
+    call.require(&key.namespace)?;
+    if submission.spec.uses_volumes() {
+        call.caller.check(Need::Both(&Need::InQuery(MOUNT_VOLUME), &PLUGIN_READ), &key.namespace)?;
+    }
+    if submission.spec.plugins().next().is_some() {
+        call.caller.require(&key.namespace, &["csi-register-plugin"])?;
+    }
     if path_id.is_some_and(|id| *id != *key.id) {
         return Err(Error::invalid(format!("the job's ID is {:?}, but the path names another", key.id)));
     }
@@ -88,7 +97,9 @@ async fn submit(call: &Call, path_id: Option<&str>) -> Answer {
 pub async fn validate(call: Call) -> Answer {
     let state = call.state();
     let (problems, warnings) = match nomad::read_job(call.body()?, call.text("namespace"), &state) {
-        Ok(request) => (Vec::new(), request.warnings),
+        Ok(request) => {
+            call.require(&request.submission.job.namespace).map(|()| (Vec::new(), request.warnings))?
+        }
         Err(problems) => (problems, Vec::new()),
     };
     let body = json!({
@@ -108,6 +119,9 @@ pub async fn show(Path(id): Path<String>, call: Call) -> Answer {
 pub async fn stop(Path(id): Path<String>, call: Call) -> Answer {
     let (key, purge, skip_shutdown_delay) =
         (call.job_key(&id), call.flag("purge")?, call.flag("no_shutdown_delay")?);
+    if purge {
+        call.caller.require(&key.namespace, &["submit-job", "purge-job"])?;
+    }
     let outcome = call.write(Command::StopJob { job: key.clone(), purge, skip_shutdown_delay }).await?;
     written(&call, &key, &outcome, &[])
 }
@@ -169,11 +183,4 @@ pub async fn submission(Path(id): Path<String>, call: Call) -> Answer {
         "VariableFlags": source.variable_flags,
     });
     json(body, index)
-}
-
-/// A rollout has no record of its own, so a job never has a deployment.
-pub async fn deployment(Path(id): Path<String>, call: Call) -> Answer {
-    let (state, index, key) = read(&call, &id).await?;
-    find(&state, &key)?;
-    json(Value::Null, index)
 }

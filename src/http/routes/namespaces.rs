@@ -7,6 +7,7 @@ use unmoor_state::{Command, Namespace, Refusal, Topic};
 use crate::{
     Error,
     http::{
+        access::denied,
         call::Call,
         nomad::Fields,
         reply::{Answer, json},
@@ -26,13 +27,19 @@ fn shown(namespace: &Namespace) -> Value {
 pub async fn list(call: Call) -> Answer {
     let (state, index) = call.read(Topic::Namespaces).await?;
     let from = call.text("next_token").unwrap_or_default();
-    let namespaces = state
-        .namespaces()
-        .filter(|namespace| namespace.name.starts_with(call.prefix()) && &*namespace.name >= from);
+    let namespaces = state.namespaces().filter(|namespace| {
+        namespace.name.starts_with(call.prefix())
+            && &*namespace.name >= from
+            && call.caller.knows(&namespace.name)
+    });
     call.page(index, namespaces, |namespace| namespace.name.to_string(), |namespace| shown(namespace))
 }
 
 pub async fn show(Path(name): Path<String>, call: Call) -> Answer {
+    call.caller
+        .knows(&name)
+        .then_some(())
+        .ok_or_else(|| denied("this takes some capability in that namespace"))?;
     let (state, index) = call.read(Topic::Namespaces).await?;
     json(
         shown(state.namespace(&name).ok_or_else(|| Error::refused(Refusal::NoSuchNamespace(name.into())))?),

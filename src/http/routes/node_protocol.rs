@@ -2,13 +2,12 @@
 
 use std::sync::Arc;
 
-use axum::extract::Path;
 use serde_json::json;
 use unmoor_actors::Contact;
-use unmoor_state::{NodeId, Profile, Refusal, Resources, SecretHash, Topic, limits};
+use unmoor_state::{Profile, Resources, SecretHash, Topic, limits};
 
 use crate::{
-    Error, ErrorKind,
+    Error,
     http::{
         assignment::{alloc_update, assignment},
         call::Call,
@@ -16,29 +15,7 @@ use crate::{
         reply::{Answer, json},
     },
     protocol::{AllocReport, ContactReply, Nanos, PluginReport, Registration},
-    text::clipped,
 };
-
-fn node_id(typed: &str) -> Result<NodeId, Error> {
-    typed
-        .parse()
-        .map_err(|_| Error::invalid(format!("a node's ID must be a UUID, not {:?}", clipped(typed, 64))))
-}
-
-/// The node, if the request carries its secret.
-pub(super) fn caller(call: &Call, typed: &str) -> Result<NodeId, Error> {
-    let id = node_id(typed)?;
-    let secret = call.state().node(id).map(|node| node.secret);
-    let secret =
-        secret.ok_or_else(|| Error::not_found(format!("node not found: {id}; register it first")))?;
-    if call.token().map(SecretHash::of) != Some(secret) {
-        return Err(Error::new(
-            ErrorKind::Denied,
-            "Permission denied: send the node's own secret in X-Nomad-Token",
-        ));
-    }
-    Ok(id)
-}
 
 fn contact(call: &Call, contact: Contact) -> Answer {
     json(
@@ -51,8 +28,8 @@ fn contact(call: &Call, contact: Contact) -> Answer {
     )
 }
 
-pub async fn register(Path(id): Path<String>, call: Call) -> Answer {
-    let (id, body) = (node_id(&id)?, call.typed_body::<Registration>()?);
+pub async fn register(call: Call) -> Answer {
+    let (id, body) = (call.node()?, call.typed_body::<Registration>()?);
     let secret =
         Some(body.secret.as_str()).filter(|secret| !secret.is_empty()).or(call.token()).unwrap_or_default();
     // It has to fit into a header from now on.
@@ -82,21 +59,19 @@ pub async fn register(Path(id): Path<String>, call: Call) -> Answer {
     )
 }
 
-pub async fn heartbeat(Path(id): Path<String>, call: Call) -> Answer {
-    contact(&call, call.hub().heartbeat(caller(&call, &id)?).await.map_err(Error::unsubmitted)?)
+pub async fn heartbeat(call: Call) -> Answer {
+    contact(&call, call.hub().heartbeat(call.node()?).await.map_err(Error::unsubmitted)?)
 }
 
-pub async fn assignments(Path(id): Path<String>, call: Call) -> Answer {
-    let node = caller(&call, &id)?;
+pub async fn assignments(call: Call) -> Answer {
+    let node = call.node()?;
     let (state, index) = call.read(Topic::Assignments(node)).await?;
-    // The node may have been purged during the wait, and its ID taken by another.
-    state.node(node).ok_or(Refusal::NoSuchNode(node)).map_err(Error::refused)?;
-    caller(&call, &id)?;
+    call.node()?;
     json(state.assigned_to(node).map(|alloc| assignment(&state, alloc)).collect::<Vec<_>>(), index)
 }
 
-pub async fn report(Path(id): Path<String>, call: Call) -> Answer {
-    let node = caller(&call, &id)?;
+pub async fn report(call: Call) -> Answer {
+    let node = call.node()?;
     let updates = call
         .typed_body::<Vec<AllocReport>>()?
         .into_iter()

@@ -11,7 +11,6 @@ use unmoor_state::{
     plan::{Admission, admission, claimant, explain_claiming},
 };
 
-use super::node_protocol::caller;
 use crate::{
     Error, ErrorKind, StorageAnswer, StorageCall,
     http::{
@@ -26,8 +25,8 @@ use crate::{
 const ATTACH_WAIT: Duration = Duration::from_secs(30);
 
 /// With `wait`, it also waits for another holder to let go.
-pub async fn claim(Path(id): Path<String>, call: Call) -> Answer {
-    let (node, hub, wait) = (caller(&call, &id)?, call.hub(), call.wait()?);
+pub async fn claim(call: Call) -> Answer {
+    let (node, hub, wait) = (call.node()?, call.hub(), call.wait()?);
     let ClaimRequest { alloc_id, volume_id } = call.typed_body()?;
     let limit = Instant::now() + wait.unwrap_or(ATTACH_WAIT);
     loop {
@@ -60,22 +59,21 @@ pub async fn claim(Path(id): Path<String>, call: Call) -> Answer {
     }
 }
 
-pub async fn calls(Path(id): Path<String>, call: Call) -> Answer {
-    let (node, began) = (caller(&call, &id)?, Instant::now());
+pub async fn calls(call: Call) -> Answer {
+    let (node, began) = (call.node()?, Instant::now());
     if call.flag("restarted")? {
         call.hub().forget_calls(node);
     }
     let fetched = call.at_most(call.hub().fetch_calls(node)).await?.unwrap_or_default();
-    // The node may have been purged during the wait, and its ID taken by another.
-    caller(&call, &id)?;
+    call.node()?;
     let held = Nanos::of(began.elapsed());
     let handed =
         fetched.iter().map(|it| HandedCall { id: it.id, term: it.term, held, call: StorageCall::of(it) });
     json(handed.collect::<Vec<_>>(), call.state().index())
 }
 
-pub async fn answer(Path((id, call_id)): Path<(String, String)>, call: Call) -> Answer {
-    let (node, answer) = (caller(&call, &id)?, call.typed_body::<StorageAnswer>()?);
+pub async fn answer(Path((_, call_id)): Path<(String, String)>, call: Call) -> Answer {
+    let (node, answer) = (call.node()?, call.typed_body::<StorageAnswer>()?);
     if let Ok(call_id) = call_id.parse() {
         call.hub().answer_call(node, call_id, answer.checked());
     }

@@ -46,7 +46,14 @@ pub async fn show(Path(id): Path<String>, call: Call) -> Answer {
 pub async fn allocations(Path(id): Path<String>, call: Call) -> Answer {
     let id = find(&call, &id)?;
     let (state, index) = call.read(Topic::NodeAllocs(id)).await?;
-    json(state.allocs_on(id).map(|alloc| nomad::alloc(&state, alloc)).collect::<Vec<Value>>(), index)
+    json(
+        state
+            .allocs_on(id)
+            .filter(|alloc| call.may(&alloc.job.namespace))
+            .map(|alloc| nomad::alloc(&state, alloc))
+            .collect::<Vec<Value>>(),
+        index,
+    )
 }
 
 pub async fn drain(Path(id): Path<String>, call: Call) -> Answer {
@@ -56,7 +63,7 @@ pub async fn drain(Path(id): Path<String>, call: Call) -> Answer {
         // The CLI sends `MarkEligible` with a new drain too, where it means nothing.
         let (meta, mark_eligible) = (body.labels("Meta"), body.flag("MarkEligible").unwrap_or(false));
         let Some(mut spec) = body.object("DrainSpec") else {
-            return Command::CancelDrain { node, mark_eligible, meta };
+            return Command::CancelDrain { node, mark_eligible, meta, by: call.accessor() };
         };
         let deadline = match spec.integer("Deadline").unwrap_or(0) {
             0 => Deadline::Never,
@@ -64,7 +71,7 @@ pub async fn drain(Path(id): Path<String>, call: Call) -> Answer {
             nanos => Deadline::After(Duration::from_nanos(nanos.unsigned_abs())),
         };
         let ignore_system_jobs = spec.flag("IgnoreSystemJobs").unwrap_or(false);
-        Command::Drain { node, spec: DrainSpec { deadline, ignore_system_jobs }, meta }
+        Command::Drain { node, spec: DrainSpec { deadline, ignore_system_jobs }, meta, by: call.accessor() }
     })?;
     write(&call, command).await
 }

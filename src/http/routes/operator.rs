@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use axum::{extract::Path, http::StatusCode};
 use serde_json::{Value, json};
 use unmoor_actors::ActorStatus;
-use unmoor_state::{Command, Node, Topic};
+use unmoor_state::{Area, Level, Node, Topic};
 
 use crate::{
     Error, engine,
@@ -56,6 +56,12 @@ pub async fn health(call: Call) -> Answer {
         "AbandonedThreads": health.abandoned_threads,
         "BrakedNodes": braked,
     });
+    // The details name jobs and files.
+    let body = if call.caller.reaches(Area::Agent, Level::Read) {
+        body
+    } else {
+        json!({ "server": { "ok": is_ok } })
+    };
     Ok(Reply {
         status: if is_ok { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE },
         ..json(body, state.index())?
@@ -66,7 +72,7 @@ pub async fn brake(call: Call) -> Answer {
     let (state, index) = call.read(Topic::Nodes).await?;
     let mut held: BTreeMap<&str, Vec<&Node>> = BTreeMap::new();
     state.braked_nodes().for_each(|node| held.entry(&node.profile.datacenter).or_default().push(node));
-    let settings = &call.hub().settings.brake;
+    let settings = &call.hub().settings().brake;
     let datacenters = held.iter().map(|(name, nodes)| {
         let since = nodes.first().and_then(|node| node.braked_at);
         json!({
@@ -100,6 +106,7 @@ pub async fn fence(Path(node): Path<String>, call: Call) -> Answer {
 }
 
 pub async fn collect(call: Call) -> Answer {
-    let index = call.write(Command::RetryCalls).await?.index;
+    call.hub().collect_now().await.map_err(Error::unsubmitted)?;
+    let index = call.state().index();
     json(json!({ "Index": index }), index)
 }

@@ -97,8 +97,14 @@ fn deadline(call: &Call, spec: &VolumeSpec) -> Instant {
 }
 
 /// The volumes of a request, with what they leave out taken from those that are registered.
-fn read(call: &Call, path_id: &str) -> Result<Vec<(VolumeKey, Arc<VolumeSpec>)>, Error> {
+/// `stand_in` gives the external ID of a new one that has none.
+fn read(
+    call: &Call,
+    path_id: &str,
+    stand_in: fn(&VolumeKey) -> String,
+) -> Result<Vec<(VolumeKey, Arc<VolumeSpec>)>, Error> {
     let (state, volumes) = (call.state(), nomad::read_volumes(call.body()?, call.namespace())?);
+    volumes.iter().try_for_each(|(key, _)| call.require(&key.namespace))?;
     if volumes.first().is_some_and(|(key, _)| !key.id.is_empty())
         && volumes.iter().all(|(key, _)| *key.id != *path_id)
     {
@@ -107,7 +113,7 @@ fn read(call: &Call, path_id: &str) -> Result<Vec<(VolumeKey, Arc<VolumeSpec>)>,
     let complete = |(key, mut spec): (VolumeKey, VolumeSpec)| {
         let old = state.volume(&key).map(|old| &old.spec);
         if spec.external_id.is_empty() {
-            spec.external_id = old.map_or(key.id.to_string(), |old| old.external_id.clone());
+            spec.external_id = old.map_or_else(|| stand_in(&key), |old| old.external_id.clone());
         }
         // The provider gave these when it created the volume.
         if let Some(old) = old {
@@ -144,7 +150,7 @@ fn registered(call: &Call, volumes: &[(VolumeKey, Arc<VolumeSpec>)], index: Inde
 }
 
 pub async fn register(Path(id): Path<String>, call: Call) -> Answer {
-    let (volumes, state, call) = (read(&call, &id)?, call.state(), &call);
+    let (volumes, state, call) = (read(&call, &id, |key| key.id.to_string())?, call.state(), &call);
     let needs_word = volumes
         .iter()
         .filter(|(_, spec)| state.plugin(&spec.plugin).is_some_and(|plugin| plugin.controller_required));
@@ -167,7 +173,7 @@ fn check_can_create(call: &Call, spec: &VolumeSpec) -> Result<(), Error> {
 
 /// Each is registered as soon as it exists, so that a later failure leaves no storage unaccounted for.
 pub async fn create(Path(id): Path<String>, call: Call) -> Answer {
-    let (volumes, mut index) = (read(&call, &id)?, 0);
+    let (volumes, mut index) = (read(&call, &id, |key| format!("(the disk of {key}, not yet created)"))?, 0);
     volumes.iter().try_for_each(|(_, spec)| check_can_create(&call, spec))?;
     for (key, spec) in &volumes {
         let mut spec = VolumeSpec::clone(spec);

@@ -96,7 +96,11 @@ pub(super) fn answered(txn: &mut Txn<'_>, key: &AttachmentKey, id: CallId, answe
 fn detach_suspects(txn: &mut Txn<'_>, refused: &Attachment) {
     let Some(volume) = txn.volume(&refused.volume).cloned() else { return };
     for site in &volume.suspects {
-        if txn.attachment(&volume.key, site.node).is_none() {
+        if txn
+            .attachment(&volume.key, site.node)
+            .or(txn.twin_attachment(&volume.key, site.node, &site.external_id))
+            .is_none()
+        {
             let owed = claim::new_attachment(txn, &volume, site.clone(), refused.modes, Link::Detaching);
             txn.set_attachment(&owed.key(), Some(owed));
         }

@@ -32,6 +32,7 @@ pub(super) fn new_attachment(
         lost: None,
         overridden: false,
         epoch: txn.index,
+        freed_at: txn.now,
         modified_at: txn.now,
     }
 }
@@ -45,23 +46,23 @@ pub(super) fn take(txn: &mut Txn<'_>, node: NodeId, id: AllocId, volume: &str) -
     }
     let volume = txn.volume(&key).ok_or_else(|| Refusal::NoSuchVolume(key.clone()))?;
     let profile = &txn.node(node).ok_or(Refusal::NoSuchNode(node))?.profile;
-    let old = txn.attachment(&key, node).map(|old| Attachment::clone(old));
-    let mut attachment = match old {
+    let external_id =
+        profile.node_plugin(&volume.spec.plugin).map(|it| it.external_node.clone()).unwrap_or_default();
+    let twin = txn.twin_attachment(&key, node, &external_id).cloned();
+    let mut attachment = match txn.attachment(&key, node).map(|old| Attachment::clone(old)) {
         Some(shared) if !shared.claims.is_empty() => shared,
         old => {
-            let external_id = profile
-                .node_plugin(&volume.spec.plugin)
-                .map(|it| it.external_node.clone())
-                .unwrap_or_default();
             let attaches =
                 txn.plugin(&volume.spec.plugin).is_some_and(|plugin| plugin.can(Capability::Attach));
-            // A detach that was owed here is dropped, but the doubt that it left stays.
-            let link = match &old {
-                Some(old) if !old.link.is_gone() => Link::Detaching,
-                _ if attaches => Link::Detached,
-                _ => Link::NotNeeded,
+            // A detach that was owed to this machine is dropped, but the doubt that it left stays.
+            let earlier = || old.iter().chain(twin.as_deref());
+            let link = match attaches {
+                _ if earlier().any(|old| !old.link.is_gone()) => Link::Detaching,
+                true => Link::Detached,
+                false => Link::NotNeeded,
             };
-            let (calls, unmounts) = old.map(|old| (old.calls, old.unmounts)).unwrap_or_default();
+            let calls = earlier().flat_map(|old| old.calls.clone()).collect();
+            let unmounts = old.map(|old| old.unmounts).unwrap_or_default();
             Attachment {
                 mount: request.mount.or(&volume.spec.mount),
                 read_only: plan::attaches_read_only(txn, volume, request),
@@ -89,6 +90,7 @@ pub(super) fn take(txn: &mut Txn<'_>, node: NodeId, id: AllocId, volume: &str) -
         word: None,
     };
     attachment.claims.insert(id, claim);
+    twin.inspect(|twin| txn.set_attachment(&twin.key(), None));
     txn.set_attachment(&attachment.key(), Some(attachment));
     Ok(Vec::new())
 }
@@ -101,6 +103,7 @@ pub(super) fn advance(txn: &mut Txn<'_>, key: &AttachmentKey, rules: &ClaimRules
     for id in plan::review(txn, &attachment, rules, txn.now).free {
         let was_mounted = attachment.claims.remove(&id).is_some_and(|claim| claim.phase == Phase::Taken);
         attachment.unmounts.extend(was_mounted.then_some(id));
+        attachment.freed_at = txn.now;
         attachment.overridden |= rules.release == Release::Always && attachment.lost.is_some();
     }
     let is_over = plan::review(txn, &attachment, rules, txn.now).is_over;
@@ -223,7 +226,7 @@ pub(super) fn force(
     let freed: Vec<(AllocId, Claim)> =
         attachment.claims.extract_if(.., |id, _| only.is_none_or(|only| only == *id)).collect();
     if attachment.claims.is_empty() {
-        attachment.overridden = true;
+        (attachment.overridden, attachment.freed_at) = (true, txn.now);
         attachment.unmounts.clear();
     }
     let names: Vec<String> =

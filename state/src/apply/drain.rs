@@ -5,31 +5,38 @@ use std::{collections::BTreeSet, time::Duration};
 use super::{Applied, lost};
 use crate::{
     AllocId, Checker, Deadline, Drain, DrainSpec, DrainStatus, EvalId, Happening, Hold, JobKind, Labels,
-    LastDrain, Node, NodeId, NodeStatus, Refusal, Stage, Standing, StopReason, Timestamp, Trigger, Txn,
+    LastDrain, Node, NodeId, NodeStatus, Refusal, Stage, Standing, StopReason, Timestamp, TokenId, Trigger,
+    Txn,
     plan::{DrainDecision, decide_drain},
 };
 
 /// How many leftovers the event of a failed drain names.
 const NAMED_LEFTOVERS: usize = 20;
 
-fn record_status(node: &mut Node, status: DrainStatus, meta: &Labels, now: Timestamp) {
+fn record_status(node: &mut Node, status: DrainStatus, meta: &Labels, by: Option<TokenId>, now: Timestamp) {
     if let Some(last) = &mut node.last_drain {
-        (last.status, last.updated_at) = (status, now);
+        (last.status, last.updated_at, last.by) = (status, now, by.or(last.by));
         if !meta.is_empty() {
             last.meta = meta.clone();
         }
     }
 }
 
-pub(super) fn set(txn: &mut Txn<'_>, id: NodeId, spec: DrainSpec, meta: &Labels) -> Applied {
+pub(super) fn set(
+    txn: &mut Txn<'_>,
+    id: NodeId,
+    spec: DrainSpec,
+    meta: &Labels,
+    by: Option<TokenId>,
+) -> Applied {
     let (mut node, now) = (txn.node_to_edit(id)?, txn.now);
     Refusal::unless_empty(Checker::run(|check| check.labels("meta", meta)))?;
     let ongoing = node.drain;
     if ongoing.is_none() {
         let (status, meta) = (DrainStatus::Draining, Labels::new());
-        node.last_drain = Some(LastDrain { status, started_at: now, updated_at: now, meta });
+        node.last_drain = Some(LastDrain { status, started_at: now, updated_at: now, meta, by });
     }
-    record_status(&mut node, DrainStatus::Draining, meta, now);
+    record_status(&mut node, DrainStatus::Draining, meta, by, now);
     let force_at = match spec.deadline {
         Deadline::Never => None,
         Deadline::After(span) => Some(now + span),
@@ -44,11 +51,17 @@ pub(super) fn set(txn: &mut Txn<'_>, id: NodeId, spec: DrainSpec, meta: &Labels)
     Ok(Vec::new())
 }
 
-pub(super) fn cancel(txn: &mut Txn<'_>, id: NodeId, mark_eligible: bool, meta: &Labels) -> Applied {
+pub(super) fn cancel(
+    txn: &mut Txn<'_>,
+    id: NodeId,
+    mark_eligible: bool,
+    meta: &Labels,
+    by: Option<TokenId>,
+) -> Applied {
     let mut node = txn.node_to_edit(id)?;
     Refusal::unless_empty(Checker::run(|check| check.labels("meta", meta)))?;
     if node.drain.take().is_some() {
-        record_status(&mut node, DrainStatus::Canceled, meta, txn.now);
+        record_status(&mut node, DrainStatus::Canceled, meta, by, txn.now);
         txn.note(&mut node, Happening::DrainDisabled);
     }
     if mark_eligible && !node.eligible {
@@ -82,7 +95,7 @@ pub(super) fn advance(txn: &mut Txn<'_>, id: NodeId, stage_grace: Duration) -> A
                     _ => (DrainStatus::Canceled, Happening::DrainGaveUp { left, count }),
                 };
                 node.drain = None;
-                record_status(&mut node, status, &Labels::new(), txn.now);
+                record_status(&mut node, status, &Labels::new(), None, txn.now);
                 txn.note(&mut node, event);
             }
         }
@@ -100,8 +113,9 @@ fn evict(txn: &mut Txn<'_>, node: &Node, allocs: &[AllocId]) -> Vec<EvalId> {
             txn.edit_alloc(id, |alloc| alloc.hold = alloc.hold.or(Some(Hold::UntilConfirmed)));
         }
         txn.edit_alloc(id, |alloc| {
-            if alloc.kind == JobKind::Batch && alloc.standing == Standing::Holds {
-                // Batch work that a deadline cut short keeps its slot, and does not run again.
+            if alloc.kind == JobKind::Batch && alloc.standing == Standing::Holds && alloc.started_at.is_some()
+            {
+                // Batch work that a deadline cut short keeps its slot, and does not run again. What never began is moved.
                 alloc.stop = Some(StopReason::Drained);
             }
             alloc.vacate(StopReason::Drained);

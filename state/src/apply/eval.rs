@@ -20,6 +20,7 @@ impl Txn<'_> {
             node: None,
             wait_until: None,
             previous: None,
+            deployment: self.running_deployment(key).map(|deployment| deployment.id),
             blocked: None,
             unplaced: Unplaced::new(),
             created_at: self.now,

@@ -1,12 +1,13 @@
 //! An operator's requests about jobs and allocations.
 
-use super::Applied;
+use super::{Applied, deployment};
 use crate::{
-    Alloc, AllocId, ClientStatus, Job, JobKey, Refusal, Standing, StopReason, Submission, Trigger, Txn,
+    Alloc, AllocId, ClientStatus, EvalId, Job, JobKey, Refusal, Standing, StopReason, Submission, Trigger,
+    Txn,
 };
 
 pub(super) fn register(txn: &mut Txn<'_>, submission: &Submission) -> Applied {
-    let Submission { job: key, spec, source, stopped, expect_revision } = submission;
+    let Submission { job: key, spec, expect_revision, .. } = submission;
     Refusal::unless_empty(spec.problems(key))?;
     txn.namespace(&key.namespace).ok_or_else(|| Refusal::NoSuchNamespace(key.namespace.clone()))?;
     let old = txn.job(key).cloned();
@@ -19,6 +20,15 @@ pub(super) fn register(txn: &mut Txn<'_>, submission: &Submission) -> Applied {
             "job {key} cannot change its type; remove it with `nomad job stop -purge` first"
         )));
     }
+    Ok(put(txn, submission))
+}
+
+/// Makes it the job's next version, unless nothing has changed.
+pub(super) fn put(
+    txn: &mut Txn<'_>,
+    Submission { job: key, spec, source, stopped, .. }: &Submission,
+) -> Vec<EvalId> {
+    let old = txn.job(key).cloned();
     if !old.as_ref().is_some_and(|old| old.spec == *spec && old.stopped == *stopped) {
         let job = Job {
             key: key.clone(),
@@ -29,10 +39,12 @@ pub(super) fn register(txn: &mut Txn<'_>, submission: &Submission) -> Applied {
             source: source.clone(),
             submitted_at: txn.now,
             create_index: old.map_or(txn.index, |old| old.create_index),
+            rollout: None,
         };
         txn.set_job(key, Some(job));
+        deployment::supersede(txn, key);
     }
-    Ok(txn.ask_eval(key, Trigger::JobRegister, None).into_iter().collect())
+    txn.ask_eval(key, Trigger::JobRegister, None).into_iter().collect()
 }
 
 fn edit_allocs(txn: &mut Txn<'_>, job: &JobKey, pick: impl Fn(&Alloc) -> bool, change: impl Fn(&mut Alloc)) {
@@ -46,8 +58,12 @@ pub(super) fn stop(txn: &mut Txn<'_>, key: &JobKey, purge: bool, skip_shutdown_d
         txn.set_job(key, None);
     } else if !old.stopped {
         let (revision, version, submitted_at) = (txn.index, old.version + 1, txn.now);
-        txn.set_job(key, Some(Job { revision, version, submitted_at, stopped: true, ..Job::clone(&old) }));
+        txn.set_job(
+            key,
+            Some(Job { revision, version, submitted_at, stopped: true, rollout: None, ..Job::clone(&old) }),
+        );
     }
+    deployment::supersede(txn, key);
     if skip_shutdown_delay {
         edit_allocs(txn, key, |alloc| !alloc.has_ended(), |alloc| alloc.skip_shutdown_delay = true);
     }

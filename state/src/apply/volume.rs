@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use super::{Applied, claim};
 use crate::{
-    Access, AttachmentKey, Capability, Name, Plugin, PluginInstance, Refusal, State, Txn, Volume, VolumeKey,
+    AttachmentKey, Capability, Name, Plugin, PluginInstance, Refusal, State, Txn, Volume, VolumeKey,
     VolumeSpec, limits,
 };
 
@@ -37,15 +37,9 @@ fn check_change(state: &State, key: &VolumeKey, old: &VolumeSpec, new: &VolumeSp
     }
 }
 
-/// Claims are counted by volume, so a second name for one disk would let in a second writer.
+/// Claims and attachments are kept by volume, so two names for one disk would undo each other's.
 fn is_alias(one: &VolumeSpec, other: &VolumeSpec) -> bool {
-    let has_one_writer = |spec: &VolumeSpec| {
-        spec.capabilities
-            .iter()
-            .any(|modes| matches!(modes.access, Access::SingleNodeWriter | Access::MultiNodeSingleWriter))
-    };
     (&one.plugin, &one.external_id) == (&other.plugin, &other.external_id)
-        && (has_one_writer(one) || has_one_writer(other))
 }
 
 fn check(
@@ -115,8 +109,9 @@ pub(super) fn register(txn: &mut Txn<'_>, volumes: &[(VolumeKey, Arc<VolumeSpec>
     Ok(Vec::new())
 }
 
+/// A detach that has been overridden no longer counts.
 fn is_busy(state: &State, key: &VolumeKey) -> bool {
-    state.attachments_of(key).any(|attachment| !attachment.claims.is_empty() || attachment.owes_detach())
+    state.attachments_of(key).any(|it| !it.claims.is_empty() || (it.owes_detach() && !it.overridden))
 }
 
 pub(super) fn deregister(txn: &mut Txn<'_>, key: &VolumeKey, force: bool) -> Applied {

@@ -29,6 +29,8 @@ pub enum Bar {
     AttachedOtherwise,
     /// A copy that was given up may still run on this node, and would get the volume back.
     StaleCopy(AllocId),
+    /// The provider knows this node and that one as one machine, where a lost copy may still run.
+    StaleTwin(NodeId),
     Unusable(String),
 }
 
@@ -44,6 +46,11 @@ impl fmt::Display for Bar {
             Self::StaleCopy(alloc) => {
                 write!(f, "the lost allocation {} may still run on this node", alloc.short())
             }
+            Self::StaleTwin(node) => write!(
+                f,
+                "this machine was node {0}, whose lost copy may still run here; once it surely does not, run `unmoor fence {0}`",
+                node.short()
+            ),
             Self::Unusable(why) => write!(f, "volume is currently unschedulable: {why}"),
         }
     }
@@ -74,6 +81,25 @@ pub(super) fn flaw_on(state: &State, volume: &Volume, node: &Node) -> Option<Str
     }
     (!volume.spec.reaches(&instance.topology))
         .then(|| format!("outside the topology of volume {}", volume.key))
+}
+
+/// An earlier identity of this machine with a lost copy, which attaching the volume here would give its disk back.
+pub(super) fn stale_twin(state: &State, volume: &Volume, node: &Node) -> Option<NodeId> {
+    let boot = |node: &Node| node.profile.attributes.get("unique.boot_id").cloned();
+    let has_restarted = |twin: &Node| boot(twin).zip(boot(node)).is_some_and(|(then, now)| then != now);
+    let may_write = |alloc: &Alloc| {
+        let fences_itself = state.group_of(alloc).is_some_and(|group| group.self_fence_time().is_some());
+        alloc.has_ended()
+            && !fences_itself
+            && state
+                .volumes_of(alloc)
+                .any(|(key, it)| key == volume.key && it.modes.access.excludes(!it.read_only))
+    };
+    let twins = state
+        .nodes_known_as(&volume.spec.plugin, &node.profile.node_plugin(&volume.spec.plugin)?.external_node);
+    let mut twins =
+        twins.into_iter().filter(|twin| twin.id != node.id && !twin.fenced && !has_restarted(twin));
+    twins.find(|twin| state.assigned_to(twin.id).any(|alloc| may_write(alloc))).map(|twin| twin.id)
 }
 
 /// A claim that shuts out a new one on `node`, among those that pass `counts`.
@@ -173,7 +199,15 @@ fn bar(
         return Some(Bar::StaleCopy(stale.id));
     }
     let external_id = node.profile.node_plugin(&volume.spec.plugin).map(|instance| &instance.external_node);
-    let differs = here.filter(|here| !here.link.is_gone()).is_some_and(|here| {
+    // One machine has one attachment, so the other node's detach would take this one's disk.
+    let twin = external_id.and_then(|id| state.twin_attachment(key, node.id, id));
+    if let Some((node, alloc)) = twin.and_then(|twin| Some((twin.site.node, *twin.claims.keys().next()?))) {
+        return Some(Bar::Held { node, alloc });
+    }
+    if let Some(twin) = stale_twin(state, volume, node) {
+        return Some(Bar::StaleTwin(twin));
+    }
+    let differs = here.or(twin).filter(|here| !here.link.is_gone()).is_some_and(|here| {
         let read_only = attaches_read_only(state, volume, request);
         // A reader can share an attachment for writing, while one is there.
         let suits = here.read_only == read_only || (read_only && !here.claims.is_empty());

@@ -1,7 +1,7 @@
 //! How many copies of a group may be away at once.
 
 use super::Wait;
-use crate::{Alloc, Group, Job, Readiness, State};
+use crate::{Alloc, Group, Job, Readiness, Rollout, State};
 
 fn readiness(state: &State, alloc: &Alloc) -> Readiness {
     Readiness::of(alloc, state.node(alloc.node).map(|node| &**node))
@@ -27,7 +27,11 @@ pub(super) fn update_budget(state: &State, job: &Job, group: &Group, alloc: &All
     if max_parallel == 0 {
         return Ok(());
     }
-    let unready = tally.holders(|revision, healthy| revision == job.revision && !healthy);
+    if job.rollout == Some(Rollout::Failed) {
+        return Err(Wait::RolloutFailed);
+    }
+    let unready =
+        tally.holders(|revision, readiness| revision == job.revision && readiness != Readiness::Healthy);
     if unready >= max_parallel {
         return Err(Wait::RolloutInFlight { unready });
     }

@@ -74,6 +74,8 @@ pub struct ClaimWait {
     pub at: AttachmentKey,
     pub node_name: Name,
     pub snag: Snag,
+    /// A forced release would end it.
+    pub yields_to_force: bool,
 }
 
 impl fmt::Display for ClaimWait {
@@ -81,7 +83,9 @@ impl fmt::Display for ClaimWait {
         let (name, node, volume) = (&self.node_name, self.at.node.short(), &self.at.volume);
         let fence = format!("if the machine is off, run `unmoor fence {node}`");
         let detach = format!("`nomad volume detach {} {node}`", volume.arguments("-"));
-        let force = format!("`unmoor volume release {} --node {node}`", volume.arguments("--"));
+        let force =
+            format!("; `unmoor volume release {} --node {node}` goes on without it", volume.arguments("--"));
+        let force = if self.yields_to_force { &*force } else { "" };
         match &self.snag {
             Snag::InUse => write!(f, "it is in use on {name}"),
             Snag::Stopping => {
@@ -112,10 +116,13 @@ impl fmt::Display for ClaimWait {
                     Some(at) => write!(f, "the next try is at {at}, or at once with `nomad system gc`")?,
                     None => write!(f, "fix that, then try again with `nomad system gc`")?,
                 }
-                if *kind == CallKind::Publish { Ok(()) } else { write!(f, "; {force} goes on without it") }
+                f.write_str(force)
             }
             Snag::NoController { plugin } => {
-                write!(f, "plugin {plugin} has no healthy controller; see `nomad plugin status`")
+                write!(
+                    f,
+                    "plugin {plugin} has no healthy controller; start one, and see `nomad plugin status`{force}"
+                )
             }
             Snag::OwedElsewhere(other) => {
                 write!(f, "its detach from node {} is not confirmed yet", other.node.short())

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Alloc, AllocId, Drain, Node, NodeStatus, Stage, State, Timestamp};
+use crate::{Alloc, AllocId, Claim, Drain, Name, Node, NodeStatus, Stage, State, Timestamp};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DrainPolicy {
@@ -36,16 +36,27 @@ pub enum DrainDecision {
     },
 }
 
-/// Whether it runs a plugin that a claim on its node still needs.
+/// Whether a claim on some draining node would be left with no controller once the draining nodes' own have stopped.
+fn strands_a_claim(state: &State, plugin: &Name) -> bool {
+    let (controllers, drain_of) =
+        (state.plugin_tally(plugin).healthy_controllers, |node| state.node(node).and_then(|node| node.drain));
+    let is_leaving = |node| {
+        let is_drained =
+            |claim: &Claim| drain_of(node).is_some_and(|drain| drain.stages().contains(&claim.stage));
+        state.claims_on(node).any(|(attachment, _, claim)| attachment.plugin == *plugin && is_drained(claim))
+    };
+    state.plugin(plugin).is_some_and(|plugin| !plugin.hosted)
+        && controllers.iter().all(|node| drain_of(*node).is_some())
+        && state.draining_nodes().any(|node| !controllers.contains(&node) && is_leaving(node))
+}
+
+/// Whether it runs a plugin that a claim still needs. A controller that is a service moves instead.
 pub(crate) fn is_needed(state: &State, alloc: &Alloc) -> bool {
-    let tasks = state
-        .group_of(alloc)
-        .filter(|_| alloc.is_plugin && alloc.is_active())
-        .into_iter()
-        .flat_map(|group| &group.tasks);
-    tasks
-        .filter_map(|task| task.plugin.as_ref())
-        .any(|plugin| state.claims_on(alloc.node).any(|(attachment, ..)| attachment.plugin == plugin.id))
+    let group = state.group_of(alloc).filter(|_| alloc.is_plugin && alloc.is_active());
+    group.into_iter().flat_map(|group| &group.tasks).filter_map(|task| task.plugin.as_ref()).any(|plugin| {
+        state.claims_on(alloc.node).any(|(attachment, ..)| attachment.plugin == plugin.id)
+            || (plugin.kind.controls() && alloc.kind.is_per_node() && strands_a_claim(state, &plugin.id))
+    })
 }
 
 pub fn decide_drain(
@@ -75,7 +86,7 @@ pub fn decide_drain(
         return DrainDecision::Enter(*stage);
     }
     let leaving = || remaining(drain.stage).filter(|alloc| is_down || !is_needed(state, alloc));
-    if leaving().next().is_some() || claims(drain.stage).next().is_some() {
+    if has_any(drain.stage) {
         // Until the deadline, the job watcher moves service copies and batch work finishes.
         let is_due =
             |alloc: &Alloc| alloc.stop.is_none() && (drain.is_overdue(now) || alloc.kind.is_per_node());

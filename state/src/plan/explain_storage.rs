@@ -21,9 +21,18 @@ pub fn explain_attachment(
     now: Timestamp,
 ) -> Vec<ClaimReport> {
     let review = review(state, attachment, &rules(&attachment.plugin), now);
-    let report = |claim, snag| ClaimReport {
-        claim,
-        wait: ClaimWait { at: attachment.key(), node_name: attachment.site.name.clone(), snag },
+    let report = |claim: Option<(AllocId, Claim)>, snag| {
+        let is_leaving = |(id, _): &(AllocId, Claim)| state.alloc(*id).is_none_or(|alloc| !alloc.is_active());
+        let yields_to_force = claim.as_ref().map_or(!attachment.overridden, is_leaving);
+        ClaimReport {
+            claim,
+            wait: ClaimWait {
+                at: attachment.key(),
+                node_name: attachment.site.name.clone(),
+                snag,
+                yields_to_force,
+            },
+        }
     };
     let owed = review.link.filter(|_| attachment.owes_detach()).map(|snag| report(None, snag));
     let claims =

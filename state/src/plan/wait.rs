@@ -25,6 +25,7 @@ pub enum Wait {
     RolloutInFlight {
         unready: u32,
     },
+    RolloutFailed,
     /// It has started, or is about to, and its node has given no verdict.
     NotYetHealthy,
     Unhealthy,
@@ -57,7 +58,7 @@ pub enum Wait {
         volume: VolumeKey,
         bar: Bar,
     },
-    /// It is a storage plugin that a claim on its node still needs.
+    /// It is a storage plugin that a claim on a draining node still needs.
     NeededByClaim,
 }
 
@@ -73,6 +74,7 @@ impl Wait {
             Self::Stopping => "stopping",
             Self::InHand => "in-hand",
             Self::RolloutInFlight { .. } => "rollout-in-flight",
+            Self::RolloutFailed => "rollout-failed",
             Self::NotYetHealthy => "not-yet-healthy",
             Self::Unhealthy => "unhealthy",
             Self::RescheduleDelay { .. } => "reschedule-delay",
@@ -116,7 +118,9 @@ impl fmt::Display for Wait {
                 write!(f, "it waits for volume {}: {cause}", cause.at.volume)
             }
             Self::VolumeBarred { volume, bar } => write!(f, "it waits for volume {volume}: {bar}"),
-            Self::NeededByClaim => write!(f, "it keeps running while a claim on its node needs this plugin"),
+            Self::NeededByClaim => {
+                write!(f, "it keeps running while a claim on a draining node needs this plugin")
+            }
             Self::MayNotMigrate => {
                 write!(f, "its group has migrate.max_parallel = 0; raise that, or give the drain a deadline")
             }
@@ -130,6 +134,10 @@ impl fmt::Display for Wait {
             Self::RolloutInFlight { unready } => {
                 write!(f, "it is updated once the {unready} new copies before it are healthy")
             }
+            Self::RolloutFailed => write!(
+                f,
+                "it keeps its old version, since the deployment of the new one failed; run a changed job"
+            ),
             Self::NotYetHealthy => write!(f, "its node has not yet reported it healthy"),
             Self::Unhealthy => {
                 write!(f, "its node reports it unhealthy; `nomad alloc status` shows its tasks")

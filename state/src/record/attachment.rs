@@ -57,6 +57,8 @@ pub struct Attachment {
     pub overridden: bool,
     /// Changes whenever the node starts using the volume afresh, so that it can tell a stale mount.
     pub epoch: Index,
+    /// When a claim was last freed here, or else when this was made.
+    pub freed_at: Timestamp,
     pub modified_at: Timestamp,
 }
 

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{EvalId, Index, JobKey, JobKind, Name, NodeId, Timestamp};
+use crate::{DeploymentId, EvalId, Index, JobKey, JobKind, Name, NodeId, Timestamp};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Eval {
@@ -22,6 +22,8 @@ pub struct Eval {
     pub wait_until: Option<Timestamp>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub previous: Option<EvalId>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub deployment: Option<DeploymentId>,
     /// The evaluation that waits for room for what this one could not place.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub blocked: Option<EvalId>,

@@ -22,6 +22,16 @@ pub struct Job {
     pub source: Option<Arc<Source>>,
     pub submitted_at: Timestamp,
     pub create_index: Index,
+    /// How its deployment ended, if it had one and it has.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rollout: Option<Rollout>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Rollout {
+    Stable,
+    /// Copies of older versions are left running.
+    Failed,
 }
 
 impl Job {
@@ -143,6 +153,9 @@ pub struct Group {
     pub migrate: Pace,
     /// A `max_parallel` of 0 replaces every copy at once.
     pub update: Pace,
+    /// How long a deployment may go with no further copy turning healthy.
+    pub progress_deadline: Duration,
+    pub auto_revert: bool,
     pub reschedule: Reschedule,
     pub disconnect: Disconnect,
     pub shutdown_delay: Duration,
@@ -160,6 +173,8 @@ impl Group {
             constraints: Vec::new(),
             meta: Labels::new(),
             migrate: Pace::default(),
+            progress_deadline: Duration::from_secs(600),
+            auto_revert: false,
             update: Pace { max_parallel: u32::from(!kind.runs_to_completion()), ..Pace::default() },
             reschedule: Reschedule::default_for(kind),
             disconnect: Disconnect::default(),

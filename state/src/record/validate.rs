@@ -30,6 +30,8 @@ pub mod limits {
     pub const VOLUMES_AT_ONCE: usize = 256;
     pub const TOPOLOGIES: usize = 64;
     pub const MOUNT_FLAG_BYTES: usize = 4096;
+    /// Policies of one token.
+    pub const POLICIES: usize = 64;
     /// Plugins on one node.
     pub const PLUGINS: usize = 32;
     /// Overrides kept for one volume.
@@ -143,6 +145,10 @@ impl Checker<'_> {
         });
         self.pace("migrate", &group.migrate);
         self.pace("update", &group.update);
+        let (limit, update) = (group.progress_deadline, group.update);
+        self.require(update.max_parallel == 0 || limit.is_zero() || update.healthy_deadline < limit, || {
+            "update: healthy_deadline must be shorter than progress_deadline".into()
+        });
         self.reschedule(group);
         self.group_storage(kind, group);
         let (lost_after, stop_after) = (group.disconnect.lost_after, group.disconnect.stop_on_client_after);

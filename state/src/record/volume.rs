@@ -94,7 +94,12 @@ impl VolumeSpec {
 
 /// The text without the secrets' values, and without the mount flags that carry a value.
 pub fn scrub(text: &str, secrets: &Labels, mount_flags: &[String]) -> String {
-    let of_flags = mount_flags.iter().flat_map(|flag| flag.split(',')).filter(|flag| flag.contains('='));
+    let pairs = mount_flags
+        .iter()
+        .flat_map(|flag| flag.split(','))
+        .filter_map(|flag| Some((flag, flag.split_once('=')?.1)));
+    // A value as short as that of `vers=4` would be found all over any text.
+    let of_flags = pairs.flat_map(|(flag, value)| [flag, if value.len() < 4 { "" } else { value }]);
     let mut hidden: Vec<&str> = secrets.values().map(String::as_str).chain(of_flags).collect();
     hidden.retain(|secret| !secret.is_empty());
     // The longest first, since one may contain another.
@@ -271,10 +276,10 @@ mod tests {
             ("b".into(), "sésame-2".into()),
             ("c".into(), "".into()),
         ]);
-        let flags = ["noatime".into(), "ro,password=x".into()];
+        let flags = ["noatime".into(), "ro,password=x".into(), "key=swordfish".into()];
         assert_eq!(
-            scrub("sésame-2 or sésame: noatime,password=x", &secrets, &flags),
-            "[REDACTED] or [REDACTED]: noatime,[REDACTED]"
+            scrub("sésame-2 or sésame: noatime,password=x swordfish", &secrets, &flags),
+            "[REDACTED] or [REDACTED]: noatime,[REDACTED] [REDACTED]"
         );
     }
 

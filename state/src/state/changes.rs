@@ -1,8 +1,12 @@
-//! What a commit touched, in the terms that readers wait on.
+//! What a write touched, in the terms that readers wait on.
 
 use std::collections::BTreeSet;
 
-use crate::{AllocId, EvalId, Index, JobKey, Key, Name, NodeId, State, VolumeKey};
+use super::tally::Host;
+use crate::{
+    Alloc, AllocId, Attachment, DeploymentId, EvalId, Index, JobKey, Key, Name, Node, NodeId, NodeStatus,
+    PluginInstance, Record, State, VolumeKey,
+};
 
 /// Something that a blocking query or an actor can wait on.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -12,17 +16,21 @@ pub enum Topic {
     Jobs,
     Allocs,
     Evals,
+    Deployments,
+    Plugins,
+    Volumes,
+    /// Tokens and policies.
+    Access,
     Node(NodeId),
     /// Any change to an allocation on the node.
     NodeAllocs(NodeId),
     /// A change to what the node is asked to run. Its own reports of health are none.
     Assignments(NodeId),
-    /// The job, its allocations and its evaluations.
+    /// The job, its allocations, its evaluations and its deployments.
     Job(JobKey),
     Alloc(AllocId),
     Eval(EvalId),
-    Plugins,
-    Volumes,
+    Deployment(DeploymentId),
     /// The volume and its attachments.
     Volume(VolumeKey),
 }
@@ -47,14 +55,96 @@ impl State {
             Topic::Node(id) => (self.node(*id).map(|node| node.modify_index), &Topic::Nodes),
             Topic::Alloc(id) => (self.alloc(*id).map(|alloc| alloc.modify_index), &Topic::Allocs),
             Topic::Eval(id) => (self.eval(*id).map(|eval| eval.modify_index), &Topic::Evals),
+            Topic::Deployment(id) => (self.deployment(*id).map(|it| it.modify_index), &Topic::Deployments),
             other => (None, other),
         };
-        own.or_else(|| self.touched.get(table).copied()).unwrap_or(self.touched_floor)
+        own.or_else(|| self.touched.get(table).copied()).unwrap_or(self.touched_floor).max(self.loaded_at)
     }
 
-    pub(super) fn touch(&mut self, topic: &Topic) {
+    /// Sets or deletes a record as of `index`, and notes in `changes` whom that concerns.
+    pub fn write(&mut self, index: Index, key: Key, new: Option<Record>, changes: &mut Changes) {
+        let old = self.record(&key);
+        self.set(&key, new.clone());
+        self.index = index;
+        macro_rules! both {
+            ($kind:ident) => {
+                [&old, &new]
+                    .map(|record| if let Some(Record::$kind(it)) = record { Some(&**it) } else { None })
+            };
+        }
+        let topics = match new.as_ref().or(old.as_ref()) {
+            None | Some(Record::JobVersion(_)) => Vec::new(),
+            Some(Record::Namespace(_)) => vec![Topic::Namespaces],
+            Some(Record::Policy(_) | Record::Token(_) | Record::Bootstrap(_)) => vec![Topic::Access],
+            Some(Record::Node(node)) => self.node_changed(node.id, both!(Node), changes),
+            Some(Record::Job(job)) => vec![Topic::Jobs, Topic::Job(job.key.clone())],
+            Some(Record::Alloc(alloc)) => alloc_changed(alloc, both!(Alloc), changes),
+            Some(Record::Eval(eval)) => {
+                vec![Topic::Evals, Topic::Eval(eval.id), Topic::Jobs, Topic::Job(eval.job.clone())]
+            }
+            Some(Record::Deployment(it)) => {
+                vec![Topic::Deployments, Topic::Deployment(it.id), Topic::Job(it.job.clone())]
+            }
+            Some(Record::Plugin(plugin)) => {
+                changes.controllers.insert(plugin.id.clone());
+                changes.frees_storage = true;
+                vec![Topic::Plugins, Topic::Volumes]
+            }
+            Some(Record::Volume(volume)) => {
+                changes.frees_storage = true;
+                vec![Topic::Volumes, Topic::Volume(volume.key.clone())]
+            }
+            Some(Record::Attachment(attachment)) => {
+                let [old, new] =
+                    both!(Attachment).map(|it: Option<&Attachment>| it.map(|it| it.claims.len()));
+                if new < old {
+                    changes.frees_storage = true;
+                    changes.room.insert(attachment.site.node);
+                }
+                vec![Topic::Volumes, Topic::Volume(attachment.volume.clone())]
+            }
+        };
+        changes.records.insert(key);
+        for topic in topics {
+            self.touch(&topic);
+            changes.topics.insert(topic);
+        }
+    }
+
+    fn node_changed(&self, id: NodeId, [old, new]: [Option<&Node>; 2], changes: &mut Changes) -> Vec<Topic> {
+        fn plugins(node: Option<&Node>) -> Option<(NodeStatus, &[PluginInstance])> {
+            node.filter(|node| !node.profile.plugins.is_empty())
+                .map(|node| (node.status, &node.profile.plugins[..]))
+        }
+        let mut topics = vec![Topic::Nodes, Topic::Node(id)];
+        let offer =
+            |node: Option<&Node>| node.filter(|node| node.takes_work()).map(|node| node.profile.clone());
+        if offer(new).is_some() && offer(new) != offer(old) {
+            changes.room.insert(id);
+        }
+        changes.frees_storage |= new.is_none_or(|node| node.fenced);
+        if new.is_none() {
+            topics.extend([Topic::NodeAllocs(id), Topic::Assignments(id)]);
+        }
+        // Budgets depend on the node, so the jobs on it have changed too.
+        if Host::of(old) != Host::of(new) {
+            topics.extend(self.assigned_to(id).map(|alloc| Topic::Job(alloc.job.clone())));
+        }
+        if plugins(old) != plugins(new) {
+            topics.extend([Topic::Plugins, Topic::Volumes]);
+            for instance in
+                old.iter().chain(&new).flat_map(|node| &node.profile.plugins).filter(|it| it.kind.controls())
+            {
+                changes.controllers.insert(instance.id.clone());
+                changes.frees_storage = true;
+            }
+        }
+        topics
+    }
+
+    fn touch(&mut self, topic: &Topic) {
         let is_tracked = match topic {
-            Topic::Node(_) | Topic::Alloc(_) | Topic::Eval(_) => return,
+            Topic::Node(_) | Topic::Alloc(_) | Topic::Eval(_) | Topic::Deployment(_) => return,
             Topic::NodeAllocs(id) | Topic::Assignments(id) => self.nodes.contains_key(id),
             Topic::Job(key) => self.jobs.contains_key(key),
             Topic::Volume(key) => self.volumes.contains_key(key),
@@ -68,4 +158,23 @@ impl State {
             self.touched.insert(topic.clone(), self.index);
         }
     }
+}
+
+fn alloc_changed(alloc: &Alloc, [old, new]: [Option<&Alloc>; 2], changes: &mut Changes) -> Vec<Topic> {
+    let orders = |it: Option<&Alloc>| {
+        it.filter(|it| !it.end_confirmed).map(|it| (it.stop.is_some(), it.revision, it.skip_shutdown_delay))
+    };
+    let load = |it: Option<&Alloc>| it.map_or((false, false), |it| (!it.has_ended(), !it.end_confirmed));
+    if load(new) < load(old) {
+        changes.room.insert(alloc.node);
+    }
+    let mut topics = vec![
+        Topic::Allocs,
+        Topic::Alloc(alloc.id),
+        Topic::NodeAllocs(alloc.node),
+        Topic::Jobs,
+        Topic::Job(alloc.job.clone()),
+    ];
+    topics.extend((orders(old) != orders(new)).then_some(Topic::Assignments(alloc.node)));
+    topics
 }

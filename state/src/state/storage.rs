@@ -9,8 +9,8 @@ use super::{
     write::replace,
 };
 use crate::{
-    Alloc, AllocId, Attachment, AttachmentKey, Claim, Job, JobKey, Key, Modes, Name, Node, NodeId,
-    NodeStatus, Plugin, State, Topic, Txn, Volume, VolumeKey, VolumeRequest,
+    Alloc, AllocId, Attachment, AttachmentKey, Claim, Job, JobKey, Key, Link, Modes, Name, Node, NodeId,
+    NodeStatus, Plugin, Record, State, Txn, Volume, VolumeKey, VolumeRequest,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -19,6 +19,8 @@ pub(super) struct StorageIndexes {
     by_volume: OrdMap<VolumeKey, VolumeTally>,
     by_node: Multi<NodeId, VolumeKey>,
     failing: OrdSet<AttachmentKey>,
+    /// Every node, down ones too, by plugin and the provider's ID for it.
+    by_machine: Multi<(Name, String), NodeId>,
 }
 
 /// Where a plugin runs and what depends on it. Only nodes that are not down count.
@@ -53,6 +55,8 @@ pub struct VolumeTally {
     /// Nodes with no claim, whose detach others must wait for.
     pub owing: OrdSet<NodeId>,
     modes: OrdMap<Modes, u32>,
+    /// By the provider's ID of the node.
+    sites: OrdSet<(String, NodeId)>,
 }
 
 impl VolumeTally {
@@ -62,7 +66,7 @@ impl VolumeTally {
     }
 
     fn is_empty(&self) -> bool {
-        self.modes.is_empty() && self.owing.is_empty()
+        self.sites.is_empty()
     }
 
     fn enter(&mut self, attachment: &Attachment, present: bool) {
@@ -72,6 +76,7 @@ impl VolumeTally {
             set(if claim.writes { &mut self.writers } else { &mut self.readers }, (node, *id), present);
         }
         recount(&mut self.modes, modes.filter(|_| !present), modes.filter(|_| present));
+        set(&mut self.sites, (attachment.site.external_id.clone(), node), present);
         set(&mut self.attaching, node, present && modes.is_some() && !attachment.link.is_usable());
         set(&mut self.owing, node, present && attachment.owes_detach() && !attachment.overridden);
     }
@@ -84,6 +89,9 @@ impl StorageIndexes {
 
     pub fn enter_node(&mut self, node: &Node, present: bool) {
         for instance in &node.profile.plugins {
+            if instance.kind.mounts() && !instance.external_node.is_empty() {
+                self.by_machine.set(&(instance.id.clone(), instance.external_node.clone()), node.id, present);
+            }
             let is_listed = present && node.status != NodeStatus::Down;
             let is_healthy = is_listed && instance.healthy && node.status == NodeStatus::Ready;
             self.plugin(&instance.id, |tally| {
@@ -187,6 +195,30 @@ impl State {
         })
     }
 
+    /// The nodes that the plugin knows by that ID. A machine whose agent has lost its identity is several.
+    pub fn nodes_known_as(&self, plugin: &Name, external_id: &str) -> Vec<&Arc<Node>> {
+        self.derived
+            .storage
+            .by_machine
+            .get(&(plugin.clone(), external_id.into()))
+            .filter_map(|id| self.node(*id))
+            .collect()
+    }
+
+    /// The attachment that another node has to the same machine, if the controller has a hand in it.
+    pub fn twin_attachment(
+        &self,
+        volume: &VolumeKey,
+        node: NodeId,
+        external_id: &str,
+    ) -> Option<&Arc<Attachment>> {
+        let sites = self.volume_tally(volume).sites;
+        let same = sites.range((external_id.to_owned(), NodeId::MIN)..=(external_id.to_owned(), NodeId::MAX));
+        same.filter(|(_, other)| *other != node)
+            .filter_map(|(_, other)| self.attachment(volume, *other))
+            .find(|twin| twin.link != Link::NotNeeded)
+    }
+
     /// Attachments whose last call failed.
     pub fn failing_attachments(&self) -> impl Iterator<Item = &Arc<Attachment>> {
         self.derived.storage.failing.iter().filter_map(|key| self.attachments.get(key))
@@ -195,26 +227,19 @@ impl State {
 
 impl Txn<'_> {
     pub fn set_plugin(&mut self, id: &Name, plugin: Option<Plugin>) {
-        if self.plugin(id).map(Arc::as_ref) == plugin.as_ref() {
-            return;
+        if self.plugin(id).map(Arc::as_ref) != plugin.as_ref() {
+            let plugin =
+                plugin.map(|plugin| Plugin { modified_at: self.now, modify_index: self.index, ..plugin });
+            self.write(Key::Plugin(id.clone()), plugin.map(|plugin| Record::Plugin(plugin.into())));
         }
-        let plugin =
-            plugin.map(|plugin| Plugin { modified_at: self.now, modify_index: self.index, ..plugin });
-        replace(&mut self.state.plugins, id, plugin.map(Arc::new));
-        self.changes.controllers.insert(id.clone());
-        self.changes.frees_storage = true;
-        self.wrote(Key::Plugin(id.clone()), [Topic::Plugins, Topic::Volumes]);
     }
 
     pub fn set_volume(&mut self, key: &VolumeKey, volume: Option<Volume>) {
-        if self.volume(key).map(Arc::as_ref) == volume.as_ref() {
-            return;
+        if self.volume(key).map(Arc::as_ref) != volume.as_ref() {
+            let volume =
+                volume.map(|volume| Volume { modified_at: self.now, modify_index: self.index, ..volume });
+            self.write(Key::Volume(key.clone()), volume.map(|volume| Record::Volume(volume.into())));
         }
-        let volume =
-            volume.map(|volume| Volume { modified_at: self.now, modify_index: self.index, ..volume });
-        self.state.set_volume(key, volume.map(Arc::new));
-        self.changes.frees_storage = true;
-        self.wrote(Key::Volume(key.clone()), [Topic::Volumes, Topic::Volume(key.clone())]);
     }
 
     pub fn edit_volume(&mut self, key: &VolumeKey, change: impl FnOnce(&mut Volume)) {
@@ -225,18 +250,10 @@ impl Txn<'_> {
     }
 
     pub fn set_attachment(&mut self, key: &AttachmentKey, new: Option<Attachment>) {
-        let old = self.attachment(&key.volume, key.node).map(Arc::as_ref);
-        if old == new.as_ref() {
-            return;
+        if self.attachment(&key.volume, key.node).map(Arc::as_ref) != new.as_ref() {
+            let new = new.map(|new| Record::Attachment(Attachment { modified_at: self.now, ..new }.into()));
+            self.write(Key::Attachment(key.clone()), new);
         }
-        let claims =
-            |attachment: Option<&Attachment>| attachment.map_or(0, |attachment| attachment.claims.len());
-        if new.is_none() || claims(new.as_ref()) < claims(old) {
-            self.changes.frees_storage = true;
-            self.changes.room.insert(key.node);
-        }
-        self.state.set_attachment(key, new.map(|new| Arc::new(Attachment { modified_at: self.now, ..new })));
-        self.wrote(Key::Attachment(key.clone()), [Topic::Volumes, Topic::Volume(key.volume.clone())]);
     }
 
     pub fn edit_attachment(&mut self, key: &AttachmentKey, change: impl FnOnce(&mut Attachment)) {
@@ -245,23 +262,5 @@ impl Txn<'_> {
             change(&mut attachment);
             self.set_attachment(key, Some(attachment));
         }
-    }
-
-    /// Notes what a change to a node means for the plugins on it.
-    pub(super) fn plugins_changed(&mut self, old: Option<&Node>, new: Option<&Node>) -> Vec<Topic> {
-        fn view(node: Option<&Node>) -> Option<(NodeStatus, &[crate::PluginInstance])> {
-            node.filter(|node| !node.profile.plugins.is_empty())
-                .map(|node| (node.status, &node.profile.plugins[..]))
-        }
-        if view(old) == view(new) {
-            return Vec::new();
-        }
-        for instance in
-            old.iter().chain(&new).flat_map(|node| &node.profile.plugins).filter(|p| p.kind.controls())
-        {
-            self.changes.controllers.insert(instance.id.clone());
-            self.changes.frees_storage = true;
-        }
-        vec![Topic::Plugins, Topic::Volumes]
     }
 }

@@ -6,8 +6,8 @@ use imbl::{OrdMap, OrdSet};
 
 use super::multi::{edit, recount, swap};
 use crate::{
-    Alloc, AllocId, ClientStatus, Eval, EvalId, EvalStatus, Index, JobKind, Name, Node, NodeId, NodeStatus,
-    Resources, Stage, Standing, Timestamp,
+    Alloc, AllocId, ClientStatus, DeploymentId, Eval, EvalId, EvalStatus, Index, JobKind, Name, Node, NodeId,
+    NodeStatus, Resources, Stage, Standing, Timestamp,
 };
 
 /// An allocation together with what its totals need to know of its node.
@@ -61,9 +61,10 @@ impl Placed<'_> {
         }
     }
 
-    fn holding(self) -> Option<(Index, bool)> {
-        let is_healthy = self.readiness() == Readiness::Healthy;
-        (self.alloc.standing == Standing::Holds).then_some((self.alloc.revision, is_healthy))
+    fn holding(self) -> Option<(Index, Readiness)> {
+        let readiness =
+            if self.alloc.status == ClientStatus::Failed { Readiness::Unhealthy } else { self.readiness() };
+        (self.alloc.standing == Standing::Holds).then_some((self.alloc.revision, readiness))
     }
 
     fn leaving(self) -> Option<Leaving> {
@@ -81,8 +82,8 @@ pub struct GroupTally {
     /// Allocations that are not yet history, by slot.
     open: OrdSet<(u32, AllocId)>,
     filled: u32,
-    /// Holders of a slot, by revision and whether they are healthy.
-    holding: OrdMap<(Index, bool), u32>,
+    /// Holders of a slot, by revision and readiness.
+    holding: OrdMap<(Index, Readiness), u32>,
     leaving: OrdSet<Leaving>,
     /// Allocations that have not ended, by node.
     nodes: OrdMap<NodeId, u32>,
@@ -122,14 +123,18 @@ impl GroupTally {
         self.filled
     }
 
-    /// Copies that hold a slot and pass `test`, which is given their revision and whether they are healthy.
-    pub fn holders(&self, test: impl Fn(Index, bool) -> bool) -> u32 {
-        self.holding.iter().filter(|((revision, healthy), _)| test(*revision, *healthy)).map(|(_, n)| n).sum()
+    /// Copies that hold a slot and pass `test`, which is given their revision and their readiness.
+    pub fn holders(&self, test: impl Fn(Index, Readiness) -> bool) -> u32 {
+        self.holding
+            .iter()
+            .filter(|((revision, readiness), _)| test(*revision, *readiness))
+            .map(|(_, n)| n)
+            .sum()
     }
 
     /// Copies that count towards the budget.
     pub fn healthy(&self) -> u32 {
-        self.holders(|_, healthy| healthy)
+        self.holders(|_, readiness| readiness == Readiness::Healthy)
     }
 
     /// Copies that a drain is waiting to move, in the order in which they should.
@@ -156,15 +161,26 @@ pub(super) struct JobTally {
     pub groups: OrdMap<Name, GroupTally>,
     pub evals: OrdSet<EvalId>,
     pub pending: OrdSet<(Option<Timestamp>, EvalId)>,
+    /// Oldest first.
+    pub deployments: OrdSet<(Index, DeploymentId)>,
+    /// How many allocations run each revision, and how many each evaluation made.
+    pub revisions: OrdMap<Index, u32>,
+    pub made_by: OrdMap<EvalId, u32>,
 }
 
 impl JobTally {
     pub fn is_empty(&self) -> bool {
-        self.allocs.is_empty() && self.evals.is_empty()
+        self.allocs.is_empty() && self.evals.is_empty() && self.deployments.is_empty()
     }
 
     pub fn update_alloc(&mut self, group: &Name, old: Option<Placed<'_>>, new: Option<Placed<'_>>) {
         swap(&mut self.allocs, old.map(|placed| placed.alloc.id), new.map(|placed| placed.alloc.id));
+        recount(
+            &mut self.revisions,
+            old.map(|placed| placed.alloc.revision),
+            new.map(|placed| placed.alloc.revision),
+        );
+        recount(&mut self.made_by, old.map(|placed| placed.alloc.eval), new.map(|placed| placed.alloc.eval));
         edit(&mut self.groups, group, |tally| tally.statuses.is_empty(), |tally| tally.update(old, new));
     }
 

@@ -1,6 +1,6 @@
 //! The only code that changes a [`State`]: it keeps each record and its indexes in step.
 
-use std::{ops::Deref, sync::Arc};
+use std::sync::Arc;
 
 use imbl::OrdMap;
 
@@ -9,8 +9,8 @@ use super::{
     tally::{Host, JobTally, Placed},
 };
 use crate::{
-    Alloc, AllocId, Changes, Eval, EvalId, EvalStatus, IdSource, Index, Job, JobKey, JobKind, Key, Name,
-    Namespace, Node, NodeId, NodeStatus, Record, State, Timestamp, Topic,
+    Alloc, AllocId, Eval, EvalId, EvalStatus, Job, JobKey, JobKind, Key, Node, NodeId, NodeStatus, Record,
+    State,
 };
 
 pub(super) fn replace<K: Ord + Clone, V: Clone>(
@@ -27,17 +27,33 @@ pub(super) fn replace<K: Ord + Clone, V: Clone>(
 impl State {
     /// Adds a record as it is. The order in which records arrive does not matter.
     pub(super) fn insert(&mut self, record: Record) {
-        match record {
-            Record::Namespace(namespace) => drop(self.namespaces.insert(namespace.name.clone(), namespace)),
-            Record::Node(node) => self.set_node(node.id, Some(node)),
-            Record::Job(job) => self.set_job(&job.key.clone(), Some(job)),
-            Record::JobVersion(job) => drop(self.job_versions.insert((job.key.clone(), job.revision), job)),
-            Record::Alloc(alloc) => self.set_alloc(alloc.id, Some(alloc)),
-            Record::Eval(eval) => self.set_eval(eval.id, Some(eval)),
-            Record::Plugin(plugin) => drop(self.plugins.insert(plugin.id.clone(), plugin)),
-            Record::Volume(volume) => self.set_volume(&volume.key.clone(), Some(volume)),
-            Record::Attachment(attachment) => self.set_attachment(&attachment.key(), Some(attachment)),
+        self.set(&record.key(), Some(record));
+    }
+
+    /// Every change to a record comes through here. `new` must be one with that key.
+    pub(super) fn set(&mut self, key: &Key, new: Option<Record>) {
+        macro_rules! as_a {
+            ($kind:ident) => {
+                if let Some(Record::$kind(record)) = &new { Some(record.clone()) } else { None }
+            };
         }
+        self.aging(key, new.as_ref(), |state| match key {
+            Key::Namespace(name) => drop(replace(&mut state.namespaces, name, as_a!(Namespace))),
+            Key::Node(id) => state.set_node(*id, as_a!(Node)),
+            Key::Job(key) => state.set_job(key, as_a!(Job)),
+            Key::JobVersion(key, revision) => {
+                drop(replace(&mut state.job_versions, &(key.clone(), *revision), as_a!(JobVersion)))
+            }
+            Key::Alloc(id) => state.set_alloc(*id, as_a!(Alloc)),
+            Key::Eval(id) => state.set_eval(*id, as_a!(Eval)),
+            Key::Plugin(id) => drop(replace(&mut state.plugins, id, as_a!(Plugin))),
+            Key::Volume(key) => state.set_volume(key, as_a!(Volume)),
+            Key::Attachment(key) => state.set_attachment(key, as_a!(Attachment)),
+            Key::Deployment(id) => state.set_deployment(*id, as_a!(Deployment)),
+            Key::Policy(name) => drop(replace(&mut state.policies, name, as_a!(Policy))),
+            Key::Token(id) => state.set_token(*id, as_a!(Token)),
+            Key::Bootstrap => state.bootstrapped_at = as_a!(Bootstrap),
+        });
     }
 
     fn set_node(&mut self, id: NodeId, new: Option<Arc<Node>>) {
@@ -106,125 +122,5 @@ impl State {
         } else if self.derived.blocked.get(&eval.job) == Some(&id) {
             self.derived.blocked.remove(&eval.job);
         }
-    }
-}
-
-/// One command's access to the state. The first write takes the next index; a write that changes
-/// nothing is dropped.
-pub(crate) struct Txn<'a> {
-    pub(super) state: &'a mut State,
-    pub(super) changes: &'a mut Changes,
-    pub ids: &'a mut IdSource,
-    pub now: Timestamp,
-    /// The index that this command's writes carry.
-    pub index: Index,
-}
-
-impl Deref for Txn<'_> {
-    type Target = State;
-
-    fn deref(&self) -> &State {
-        self.state
-    }
-}
-
-impl<'a> Txn<'a> {
-    pub fn new(
-        state: &'a mut State,
-        changes: &'a mut Changes,
-        ids: &'a mut IdSource,
-        now: Timestamp,
-    ) -> Self {
-        let index = state.index + 1;
-        Self { state, changes, ids, now, index }
-    }
-
-    pub(super) fn wrote(&mut self, key: Key, topics: impl IntoIterator<Item = Topic>) {
-        self.state.index = self.index;
-        self.changes.records.insert(key);
-        for topic in topics {
-            self.state.touch(&topic);
-            self.changes.topics.insert(topic);
-        }
-    }
-
-    pub fn set_namespace(&mut self, name: &Name, namespace: Option<Namespace>) {
-        replace(&mut self.state.namespaces, name, namespace.map(Arc::new));
-        self.wrote(Key::Namespace(name.clone()), [Topic::Namespaces]);
-    }
-
-    pub fn put_node(&mut self, mut node: Node) {
-        let (id, old) = (node.id, self.node(node.id).cloned());
-        if old.as_deref() == Some(&node) {
-            return;
-        }
-        if node.takes_work()
-            && !old.as_ref().is_some_and(|old| old.takes_work() && old.profile == node.profile)
-        {
-            self.changes.room.insert(id);
-        }
-        // Budgets depend on the node, so the jobs on it have changed too.
-        let budgets_changed = Host::of(old.as_deref()) != Host::of(Some(&node));
-        let jobs: Vec<Topic> = self
-            .assigned_to(id)
-            .filter(|_| budgets_changed)
-            .map(|alloc| Topic::Job(alloc.job.clone()))
-            .collect();
-        let plugins = self.plugins_changed(old.as_deref(), Some(&node));
-        node.modify_index = self.index;
-        self.state.set_node(id, Some(Arc::new(node)));
-        self.wrote(Key::Node(id), [Topic::Nodes, Topic::Node(id)].into_iter().chain(jobs).chain(plugins));
-    }
-
-    pub fn delete_node(&mut self, id: NodeId) {
-        let old = self.node(id).cloned();
-        let plugins = self.plugins_changed(old.as_deref(), None);
-        self.state.set_node(id, None);
-        let topics = [Topic::Nodes, Topic::Node(id), Topic::NodeAllocs(id), Topic::Assignments(id)];
-        self.wrote(Key::Node(id), topics.into_iter().chain(plugins));
-    }
-
-    /// Replaces or purges a job. The version that it had is kept for the allocations that run it.
-    pub fn set_job(&mut self, key: &JobKey, job: Option<Job>) {
-        if let Some(old) = self.job(key).cloned() {
-            self.wrote(Key::JobVersion(key.clone(), old.revision), []);
-            self.state.insert(Record::JobVersion(old));
-        }
-        self.state.set_job(key, job.map(Arc::new));
-        self.wrote(Key::Job(key.clone()), [Topic::Jobs, Topic::Job(key.clone())]);
-    }
-
-    pub fn put_alloc(&mut self, mut alloc: Alloc) {
-        let old = self.alloc(alloc.id).cloned();
-        if old.as_deref() == Some(&alloc) {
-            return;
-        }
-        let (id, node, job) = (alloc.id, alloc.node, alloc.job.clone());
-        let orders = |alloc: &Alloc| {
-            (alloc.stop.is_some(), alloc.revision, alloc.end_confirmed, alloc.skip_shutdown_delay)
-        };
-        let reassigned = old.as_deref().map(orders) != Some(orders(&alloc));
-        let ending = |alloc: &Alloc| (alloc.has_ended(), alloc.end_confirmed);
-        if old.as_deref().is_some_and(|old| ending(old) != ending(&alloc)) {
-            self.changes.room.insert(node);
-        }
-        (alloc.modify_index, alloc.modified_at) = (self.index, self.now);
-        self.state.set_alloc(id, Some(Arc::new(alloc)));
-        let topics = [Topic::Allocs, Topic::Alloc(id), Topic::NodeAllocs(node), Topic::Jobs, Topic::Job(job)];
-        self.wrote(Key::Alloc(id), topics.into_iter().chain(reassigned.then_some(Topic::Assignments(node))));
-    }
-
-    pub fn edit_alloc(&mut self, id: AllocId, change: impl FnOnce(&mut Alloc)) {
-        if let Some(mut alloc) = self.alloc(id).map(|alloc| Alloc::clone(alloc)) {
-            change(&mut alloc);
-            self.put_alloc(alloc);
-        }
-    }
-
-    pub fn put_eval(&mut self, mut eval: Eval) {
-        let (id, job) = (eval.id, eval.job.clone());
-        (eval.modify_index, eval.modified_at) = (self.index, self.now);
-        self.state.set_eval(id, Some(Arc::new(eval)));
-        self.wrote(Key::Eval(id), [Topic::Evals, Topic::Eval(id), Topic::Jobs, Topic::Job(job)]);
     }
 }

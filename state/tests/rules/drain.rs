@@ -153,7 +153,7 @@ fn ignoring_system_jobs_leaves_them_running() {
     cluster.start("logs", spec(System, 1));
     cluster.start("probe", spec(Sysbatch, 1));
     let spec = DrainSpec { deadline: Deadline::Now, ignore_system_jobs: true };
-    cluster.run(Command::Drain { node, spec, meta: Labels::new() });
+    cluster.run(Command::Drain { node, spec, meta: Labels::new(), by: None });
     assert_eq!((cluster.active_on(node), last_drain(&cluster, node)), (2, DrainStatus::Complete));
 }
 
@@ -206,7 +206,7 @@ fn a_deadline_can_be_extended_and_shortened() {
 fn a_cancel_keeps_what_has_not_moved_and_the_meta() {
     let (mut cluster, node, _) = mixed();
     let spec = DrainSpec { deadline: Deadline::After(secs(10)), ignore_system_jobs: false };
-    cluster.run(Command::Drain { node, spec, meta: labels(&[("message", "kernel")]) });
+    cluster.run(Command::Drain { node, spec, meta: labels(&[("message", "kernel")]), by: None });
     assert!(matches!(
         cluster.try_apply(&Command::SetEligibility { node, eligible: true }),
         Err(Refusal::Conflict(_))
@@ -261,4 +261,14 @@ fn plans_are_split_at_the_batch_limit() {
         cluster.try_apply(&moves.command.unwrap()).unwrap();
         assert_eq!((cluster.stopped("web"), moves.cut_short), (stopped, cut_short));
     }
+}
+
+#[test]
+fn batch_work_that_had_not_started_by_the_deadline_is_moved() {
+    let mut cluster = Cluster::default();
+    let old = cluster.add_node(1);
+    cluster.register("report", spec(Batch, 1));
+    let new = cluster.add_node(1);
+    cluster.run(drain(old, Deadline::Now));
+    assert_eq!(cluster.active_on(new), 1);
 }

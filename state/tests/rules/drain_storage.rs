@@ -72,6 +72,7 @@ fn an_unmount_that_outlasts_the_deadline_fails_the_drain_and_keeps_its_plugin() 
     cluster.pass(NANO);
     assert_eq!(told(&cluster, old), ["shipper"]);
     cluster.finish_stopping();
+    cluster.pass(cluster.policy.stage_grace);
     let Some(Happening::DrainGaveUp { left, count: 2 }) = cluster.events(old).pop() else {
         panic!("{:?}", cluster.events(old))
     };
@@ -85,7 +86,7 @@ fn ignoring_system_jobs_leaves_the_plugins_but_waits_for_the_works_claims() {
     let Db { mut cluster, old, .. } = db(&[Attach], |_| {});
     cluster.start("plugin", plugin_job(System, PluginKind::Node));
     let spec = DrainSpec { deadline: Deadline::Never, ignore_system_jobs: true };
-    cluster.run(Command::Drain { node: old, spec, meta: Labels::new() });
+    cluster.run(Command::Drain { node: old, spec, meta: Labels::new(), by: None });
     cluster.finish_stopping();
     assert_eq!(last_drain(&cluster, old), DrainStatus::Draining);
     cluster.serve_calls();
@@ -126,4 +127,21 @@ fn a_node_that_returns_while_its_drain_waits_for_claims_must_first_stop_its_work
     assert_eq!((told(&cluster, old), last_drain(&cluster, old)), (vec!["web".into()], DrainStatus::Draining));
     cluster.finish_stopping();
     assert_eq!(last_drain(&cluster, old), DrainStatus::Complete);
+}
+
+#[test]
+fn the_last_controller_stays_while_another_draining_node_needs_it() {
+    let Db { mut cluster, old, controller, .. } = db(&[Attach], |_| {});
+    let last = cluster
+        .add_node_with(1, |profile| profile.plugins.push(unmoor_state::testing::controller(&[Attach])));
+    cluster.run(silent(controller));
+    let mut job = plugin_job(System, PluginKind::Controller);
+    job.constraints.push(Constraint::new("${node.unique.id}", Operator::Equal, &last.to_string()));
+    cluster.start("controller", job);
+    [old, last].into_iter().for_each(|node| drop(cluster.run(drain(node, Deadline::Never))));
+    cluster.finish_stopping();
+    assert_eq!(cluster.wait_of(&cluster.active("controller")[0]), Some(Wait::NeededByClaim));
+    cluster.serve_calls();
+    cluster.finish_stopping();
+    assert_eq!([old, last].map(|node| last_drain(&cluster, node)), [DrainStatus::Complete; 2]);
 }

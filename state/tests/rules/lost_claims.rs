@@ -220,3 +220,46 @@ fn an_owed_detach_is_dropped_when_that_node_claims_the_volume_again() {
     cluster.pass(HOUR);
     assert_eq!(cluster.due(), None);
 }
+
+/// The machine of `old` registers as a new node.
+fn twin(cluster: &mut Cluster, old: NodeId, boot: &str) -> NodeId {
+    let plugins = cluster.node(old).profile.plugins.clone();
+    cluster.add_node_with(4, |profile| {
+        (profile.plugins, profile.attributes) = (plugins, labels(&[("unique.boot_id", boot)]))
+    })
+}
+
+#[test]
+fn a_machine_under_a_new_id_gets_its_disk_back_only_if_its_old_copy_cannot_run() {
+    for (boot, needs_fence) in [("first", true), ("second", false)] {
+        let Db { mut cluster, old, spare, .. } = db(&[Attach], |_| {});
+        let attributes = labels(&[("unique.boot_id", "first")]);
+        cluster.run(registration(old, Profile { attributes, ..Profile::clone(&cluster.node(old).profile) }));
+        cluster.run(Command::PurgeNode { node: spare });
+        let new = twin(&mut cluster, old, boot);
+        cluster.run(silent(old));
+        cluster.serve_calls();
+        assert_eq!(cluster.active_on(new), usize::from(!needs_fence));
+        cluster.run(fence(old));
+        cluster.mount(&cluster.active("db")[0], "data");
+    }
+}
+
+#[test]
+fn a_detach_for_a_machines_old_id_never_takes_the_disk_from_its_new_one() {
+    let Db { mut cluster, old, spare, writer, .. } =
+        db(&[Attach], shared(Access::MultiNodeMultiWriter, false));
+    cluster.run(Command::PurgeNode { node: spare });
+    let new = twin(&mut cluster, old, "second");
+    cluster.run(silent(old));
+    let next = cluster.active("db").remove(0);
+    assert_eq!(
+        cluster.admission(&next, "data"),
+        Admission::Barred(Bar::Held { node: old, alloc: writer.id })
+    );
+    cluster.call(Code::Internal);
+    cluster.run(force(old));
+    cluster.run(claim(&next, "data"));
+    cluster.pass(HOUR);
+    assert_eq!(cluster.serve_calls(), [(Publish, new)]);
+}

@@ -3,8 +3,10 @@
 
 mod budget;
 mod claims;
+mod deployments;
 mod drain;
 mod drain_storage;
+mod garbage;
 mod guard;
 mod lost;
 mod lost_claims;
@@ -33,7 +35,7 @@ mod prelude {
     }
 
     pub fn cancel(node: NodeId, mark_eligible: bool) -> Command {
-        Command::CancelDrain { node, mark_eligible, meta: Labels::new() }
+        Command::CancelDrain { node, mark_eligible, meta: Labels::new(), by: None }
     }
 
     pub fn stop_job(job: &str, purge: bool) -> Command {

@@ -195,3 +195,10 @@ fn a_job_that_could_not_use_its_volume_safely_is_refused() {
         assert!(problems.contains(expected), "{problems}");
     }
 }
+
+#[test]
+fn a_writer_goes_to_the_node_of_a_single_node_volumes_reader() {
+    let Db { mut cluster, old, .. } = db(&[Attach], shared(Access::SingleNodeWriter, true));
+    cluster.register("writer", database(|_| {}));
+    assert_eq!(cluster.active("writer")[0].node, old);
+}

@@ -1,0 +1,124 @@
+//! The collector: forgets what is over, a small batch at a time.
+
+use std::{num::NonZeroU32, time::Duration};
+
+use serde::Deserialize;
+use unmoor_state::{
+    Command, Key, Refusal, State, Timestamp,
+    plan::{Ages, Draft, Sweep, garbage},
+};
+
+use super::{Planned, Watcher};
+use crate::{Hub, Role, Subject, SubmitError, settings::count};
+
+/// Between batches, the writer and the actors' thread belong to everyone else.
+const PAUSE: Duration = Duration::from_millis(5);
+
+macro_rules! settings {
+    ($($key:ident: $minutes:expr,)*) => {
+        /// The `[gc]` section.
+        #[derive(Clone, Debug, PartialEq, Deserialize)]
+        #[serde(default, deny_unknown_fields)]
+        pub struct GcSettings {
+            pub batch_size: NonZeroU32,
+            $(#[serde(with = "humantime_serde")] pub $key: Duration,)*
+        }
+
+        impl Default for GcSettings {
+            fn default() -> Self {
+                Self { batch_size: count(256), $($key: Duration::from_secs(60 * $minutes),)* }
+            }
+        }
+    };
+}
+
+settings! {
+    eval_threshold: 60,
+    batch_eval_threshold: 24 * 60,
+    eval_interval: 5,
+    job_threshold: 4 * 60,
+    job_interval: 5,
+    deployment_threshold: 60,
+    deployment_interval: 5,
+    node_threshold: 24 * 60,
+    node_interval: 5,
+    plugin_threshold: 60,
+    plugin_interval: 5,
+    claim_threshold: 5,
+    claim_interval: 5,
+    token_threshold: 60,
+    token_interval: 5,
+}
+
+impl GcSettings {
+    /// With its key.
+    pub(crate) fn interval(&self, sweep: Sweep) -> (Duration, &'static str) {
+        match sweep {
+            Sweep::Jobs => (self.job_interval, "gc.job_interval"),
+            Sweep::Evals => (self.eval_interval, "gc.eval_interval"),
+            Sweep::Deployments => (self.deployment_interval, "gc.deployment_interval"),
+            Sweep::Plugins => (self.plugin_interval, "gc.plugin_interval"),
+            Sweep::Claims => (self.claim_interval, "gc.claim_interval"),
+            Sweep::Tokens => (self.token_interval, "gc.token_interval"),
+            Sweep::Nodes => (self.node_interval, "gc.node_interval"),
+        }
+    }
+
+    fn ages(&self, now: Timestamp) -> Ages {
+        Ages {
+            now,
+            job: self.job_threshold,
+            eval: self.eval_threshold,
+            batch_eval: self.batch_eval_threshold,
+            deployment: self.deployment_threshold,
+            plugin: self.plugin_threshold,
+            claim: self.claim_threshold,
+            token: self.token_threshold,
+            node: self.node_threshold,
+        }
+    }
+
+    fn batch(&self, state: &State, sweep: Sweep, ages: Ages) -> Option<Command> {
+        let keys: Vec<Key> = garbage(state, sweep, &ages).take(self.batch_size.get() as usize).collect();
+        (!keys.is_empty()).then_some(Command::Collect { keys, ages })
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Collector;
+
+impl Watcher for Collector {
+    const ROLE: Role = Role::Collector;
+
+    fn share(_: &State) -> Vec<Subject> {
+        Sweep::ALL.map(Subject::Garbage).into()
+    }
+
+    fn plan(&mut self, draft: &mut Draft<'_>, subject: &Subject, hub: &Hub) -> Result<Planned, Refusal> {
+        let (&Subject::Garbage(sweep), gc) = (subject, &hub.settings().gc) else {
+            return Ok(Planned::default());
+        };
+        let command = gc.batch(&draft.state, sweep, gc.ages(draft.now));
+        let pause = if command.is_some() { PAUSE } else { gc.interval(sweep).0 };
+        Ok(Planned { command, revisit_at: Some(draft.now + pause), ..Planned::default() })
+    }
+}
+
+impl Hub {
+    /// Retries every failed storage call, and forgets all that is over by now, however young.
+    pub async fn collect_now(&self) -> Result<(), SubmitError> {
+        let (ages, gc) = (Ages { now: self.clock.now(), ..Ages::default() }, &self.settings().gc);
+        self.store.submit(Command::RetryCalls).await?;
+        // Forgetting one record can free another, so it goes round until a round finds nothing.
+        let mut has_found = true;
+        while std::mem::take(&mut has_found) {
+            for sweep in Sweep::ALL {
+                while let Some(command) = gc.batch(&self.store.snapshot(), sweep, ages) {
+                    has_found = true;
+                    self.store.submit(command).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+}

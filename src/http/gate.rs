@@ -1,0 +1,129 @@
+//! What every request passes before its body is read: the limits, and its route's need.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use axum::{
+    extract::{Query, RawPathParams, Request, State, rejection::RawPathParamsRejection},
+    http::{HeaderMap, HeaderValue, Method, header},
+    middleware::Next,
+    response::{IntoResponse, Response},
+};
+use tokio_util::task::AbortOnDropHandle;
+use unmoor_state::{DEFAULT_NAMESPACE, NodeId, SecretHash};
+
+use super::{
+    Api,
+    access::{Caller, Need, denied, secret_in},
+    listen::Connection,
+    throttle::Asker,
+};
+use crate::{Error, ErrorKind, protocol::JOIN_HEADER, text::clipped};
+
+/// What the gate has found out, for the handler.
+#[derive(Clone)]
+pub struct Pass {
+    pub caller: Caller,
+    pub need: Need,
+    /// The node whose own request this is.
+    pub node: Option<NodeId>,
+    pub query: BTreeMap<String, String>,
+}
+
+pub fn busy(what: &str) -> Error {
+    Error::new(
+        ErrorKind::Busy,
+        format!("too many {what}; try again in a moment, or raise the limit in [http]"),
+    )
+}
+
+impl Api {
+    pub(super) fn caller(&self, secret: Option<&str>) -> Result<Caller, Error> {
+        Caller::of(
+            &self.hub.store.snapshot(),
+            self.tuning.load().config.acl.enabled,
+            secret,
+            self.hub.clock.now(),
+        )
+    }
+
+    /// The node, if the request carries its secret or may register it.
+    pub(super) fn node_calling(&self, typed: &str, headers: &HeaderMap, need: Need) -> Result<NodeId, Error> {
+        let id: NodeId = typed.parse().map_err(|_| {
+            Error::invalid(format!("a node's ID must be a UUID, not {:?}", clipped(typed, 64)))
+        })?;
+        let (known, secret) =
+            (self.hub.store.snapshot().node(id).map(|node| node.secret), secret_in(headers));
+        match (known, need) {
+            (Some(known), _) if secret.map(SecretHash::of) == Some(known) => Ok(id),
+            (_, Need::Joining) => {
+                let token = headers.get(JOIN_HEADER).and_then(|token| token.to_str().ok()).or(secret);
+                let caller = self.caller(token).map_err(|error| {
+                    Error::new(error.kind(), format!("{error}; joining takes a node token"))
+                })?;
+                caller.check(need, "").map(|()| id)
+            }
+            (Some(_), _) => Err(denied("send the node's own secret in X-Nomad-Token")),
+            (None, _) => Err(Error::not_found(format!("node not found: {id}; register it first"))),
+        }
+    }
+
+    fn pass(&self, need: Need, params: Option<&RawPathParams>, request: &Request) -> Result<Pass, Error> {
+        let Query(query) = Query::<BTreeMap<String, String>>::try_from_uri(request.uri())
+            .map_err(|error| Error::invalid(error.body_text()))?;
+        if matches!(need, Need::OwnNode | Need::Joining) {
+            let typed = params.and_then(|params| params.iter().next()).map_or("", |(_, id)| id);
+            return Ok(Pass {
+                caller: Caller::nobody(),
+                need,
+                node: Some(self.node_calling(typed, request.headers(), need)?),
+                query,
+            });
+        }
+        let caller = match self.caller(secret_in(request.headers())) {
+            Err(_) if need == Need::Nothing => Caller::nobody(),
+            caller => caller?,
+        };
+        caller.check(
+            need,
+            query.get("namespace").filter(|name| !name.is_empty()).map_or(DEFAULT_NAMESPACE, String::as_str),
+        )?;
+        Ok(Pass { caller, need, node: None, query })
+    }
+}
+
+pub async fn admit(
+    State((api, need)): State<(Arc<Api>, Need)>,
+    params: Result<RawPathParams, RawPathParamsRejection>,
+    mut request: Request,
+    next: Next,
+) -> Result<Response, Error> {
+    let pass = api.pass(need, params.as_ref().ok(), &request);
+    let node = pass.as_ref().ok().and_then(|pass| pass.node);
+    if let Some(connection) = request.extensions().get::<Arc<Connection>>() {
+        if !connection.settle(&api, node) {
+            let mut refusal = busy("connections").into_response();
+            refusal.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+            return Ok(refusal);
+        }
+        let is_heartbeat = node.is_some() && request.uri().path().ends_with("/heartbeat");
+        if !is_heartbeat
+            && !api.tuning.load().rates.admits(node.map_or(Asker::Address(connection.peer.ip()), Asker::Node))
+        {
+            return Err(busy("requests"));
+        }
+    }
+    request.extensions_mut().insert(pass?);
+    if node.is_some() {
+        return Ok(next.run(request).await);
+    }
+    // A write is seen through even if its caller hangs up, since it may be halfway through with a plugin.
+    let (is_read, work) = (request.method() == Method::GET, api.operators.spawn(next.run(request)));
+    let outcome = if is_read { AbortOnDropHandle::new(work).await } else { work.await };
+    outcome.map_err(|error| match error.is_panic() {
+        true => Error::new(
+            ErrorKind::Internal,
+            "the request hit a fault in unmoor; please report this with the server's log",
+        ),
+        false => Error::unavailable("the server is shutting down"),
+    })
+}

@@ -1,0 +1,167 @@
+//! Accepts connections, and bounds how many there are and how slow they may be.
+
+use std::{
+    net::SocketAddr,
+    pin::pin,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use axum::{Router, extract::Request};
+use hyper::{body::Incoming, server::conn::http1, service::service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::{
+    io::{AsyncRead, AsyncWrite, AsyncWriteExt},
+    net::{TcpListener, TcpStream},
+    sync::{OwnedSemaphorePermit, Semaphore},
+    task::JoinSet,
+    time::{interval, sleep, timeout},
+};
+use tokio_io_timeout::TimeoutWriter;
+use tower::ServiceExt;
+use unmoor_state::NodeId;
+
+use super::{Api, throttle::Share};
+
+/// How long a shutdown waits for requests that are still open.
+const DRAIN_TIME: Duration = Duration::from_secs(5);
+/// A connection past the limit may be a node's, so it gets this long to show that. This many can at once.
+const TRIAL_TIME: Duration = Duration::from_secs(1);
+const TRIALS: usize = 4096;
+const HEAD_BYTES: usize = 64 << 10;
+/// The first byte of a TLS handshake.
+const HANDSHAKE: u8 = 0x16;
+const USE_HTTPS: &[u8] =
+    b"HTTP/1.1 400 Bad Request\r\nconnection: close\r\n\r\nthis server speaks only TLS; use https://\n";
+
+enum Place {
+    Operator(#[expect(dead_code, reason = "it counts while it is held")] Share),
+    Node(#[expect(dead_code, reason = "it counts while it is held")] Share),
+    OnTrial(#[expect(dead_code, reason = "it counts while it is held")] Option<OwnedSemaphorePermit>),
+}
+
+pub struct Connection {
+    pub peer: SocketAddr,
+    place: Mutex<Place>,
+}
+
+impl Connection {
+    fn place(&self) -> MutexGuard<'_, Place> {
+        self.place.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Counts it as the node's own if it has carried that node's request, or else as an operator's.
+    /// Returns whether there is a place for it.
+    pub fn settle(&self, api: &Api, node: Option<NodeId>) -> bool {
+        let mut place = self.place();
+        let of_node = node
+            .filter(|_| !matches!(*place, Place::Node(_)))
+            .and_then(|node| api.tallies.node_connection(node));
+        let of_operator = || matches!(*place, Place::OnTrial(_)).then(|| api.operator_place()).flatten();
+        if let Some(better) = of_node.map(Place::Node).or_else(of_operator) {
+            *place = better;
+        }
+        !matches!(*place, Place::OnTrial(_))
+    }
+}
+
+impl Api {
+    fn operator_place(&self) -> Option<Place> {
+        self.tallies
+            .connections
+            .take(1, self.tuning.load().config.http.max_connections.get() as usize)
+            .map(Place::Operator)
+    }
+}
+
+pub async fn serve(router: Router, api: Arc<Api>, listener: TcpListener, shutdown: impl Future<Output = ()>) {
+    let (mut connections, trials) = (JoinSet::new(), Arc::new(Semaphore::new(TRIALS)));
+    let accept = async {
+        loop {
+            let trial = trials.clone().acquire_owned().await.ok();
+            while connections.try_join_next().is_some() {}
+            match listener.accept().await {
+                Ok((stream, peer)) => {
+                    let place = Mutex::new(api.operator_place().unwrap_or(Place::OnTrial(trial)));
+                    connections.spawn(converse(
+                        api.clone(),
+                        router.clone(),
+                        stream,
+                        Arc::new(Connection { peer, place }),
+                    ));
+                }
+                Err(error) => {
+                    tracing::warn!(%error, "cannot accept a connection");
+                    sleep(Duration::from_millis(100)).await;
+                }
+            }
+        }
+    };
+    let tidy = async {
+        let mut minutes = interval(Duration::from_secs(60));
+        loop {
+            minutes.tick().await;
+            api.tallies.tidy();
+            api.tuning.load().rates.tidy();
+        }
+    };
+    tokio::select! { () = accept => {}, () = tidy => {}, () = shutdown => {} }
+    drop(listener);
+    api.closing.cancel();
+    let _ = timeout(DRAIN_TIME, async { while connections.join_next().await.is_some() {} }).await;
+}
+
+async fn converse(api: Arc<Api>, router: Router, stream: TcpStream, connection: Arc<Connection>) {
+    // Replies are small and each one is awaited, so none should wait to be joined with another.
+    let _ = stream.set_nodelay(true);
+    let fails_trial = async {
+        sleep(TRIAL_TIME).await;
+        if connection.settle(&api, None) {
+            std::future::pending().await
+        }
+    };
+    let (tls, patience) = (api.tuning.load().tls.clone(), api.tuning.load().config.http.read_timeout);
+    let talk = async {
+        let Some(tls) = tls else { return speak_http(&api, router, stream, &connection).await };
+        let handshake = async {
+            let (mut stream, mut first) = (stream, [0]);
+            stream.peek(&mut first).await?;
+            if first != [HANDSHAKE] {
+                // What is left unread would reset the connection before the client has read this.
+                let _ = stream.try_read(&mut [0; 4096]);
+                stream.write_all(USE_HTTPS).await?;
+                return Err(std::io::Error::other("it did not speak TLS"));
+            }
+            tls.accept(stream).await
+        };
+        match timeout(patience, handshake).await {
+            Ok(Ok(stream)) => speak_http(&api, router, stream, &connection).await,
+            Ok(Err(error)) => tracing::debug!(peer = %connection.peer, %error, "a TLS handshake failed"),
+            Err(_) => {}
+        }
+    };
+    tokio::select! { () = talk => {}, () = fails_trial => {} }
+}
+
+async fn speak_http(
+    api: &Api,
+    router: Router,
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    connection: &Arc<Connection>,
+) {
+    let limits = api.tuning.load().config.http.clone();
+    let mut stream = TimeoutWriter::new(stream);
+    stream.set_timeout(Some(limits.write_timeout));
+    let service = service_fn(|mut request: Request<Incoming>| {
+        request.extensions_mut().insert(connection.clone());
+        router.clone().oneshot(request)
+    });
+    let mut builder = http1::Builder::new();
+    builder.timer(TokioTimer::new()).header_read_timeout(limits.read_timeout).max_buf_size(HEAD_BYTES);
+    let mut exchange = pin!(builder.serve_connection(TokioIo::new(Box::pin(stream)), service));
+    // An error here is the client's: it went away, was too slow, or did not speak HTTP.
+    if api.closing.run_until_cancelled(exchange.as_mut()).await.is_none() {
+        exchange.as_mut().graceful_shutdown();
+        let _ = exchange.await;
+    }
+}

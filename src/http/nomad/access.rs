@@ -1,0 +1,35 @@
+//! Tokens and policies as Nomad shows them.
+
+use serde_json::{Value, json};
+use unmoor_state::{Policy, Token, TokenKind};
+
+use super::{spelled, time};
+
+pub const TOKEN_KINDS: [(&str, TokenKind); 3] =
+    [("client", TokenKind::Client), ("management", TokenKind::Management), ("node", TokenKind::Node)];
+
+/// The secret is not stored, so only a caller who has it can have it shown.
+pub fn token(token: &Token, secret: &str) -> Value {
+    json!({
+        "AccessorID": token.accessor,
+        "SecretID": secret,
+        "Name": token.name,
+        "Type": spelled(&TOKEN_KINDS, token.kind),
+        "Policies": token.policies,
+        "Global": token.global,
+        "CreateTime": time(token.created_at),
+        "ExpirationTime": token.expires_at.map(time),
+        "CreateIndex": token.create_index,
+        "ModifyIndex": token.modify_index,
+    })
+}
+
+pub fn policy(policy: &Policy, with_rules: bool) -> Value {
+    json!({
+        "Name": policy.name,
+        "Description": policy.description,
+        "Rules": with_rules.then_some(&policy.source),
+        "CreateIndex": policy.create_index,
+        "ModifyIndex": policy.modify_index,
+    })
+}

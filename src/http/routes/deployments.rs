@@ -1,0 +1,81 @@
+//! `/v1/deployments`, `/v1/deployment/{id}`, and a job's deployments.
+
+use std::{ops::RangeInclusive, sync::Arc};
+
+use axum::extract::Path;
+use serde_json::{Value, json};
+use unmoor_state::{Command, Deployment, DeploymentId, DeploymentStatus, Index, State, Topic};
+
+use super::jobs;
+use crate::{
+    Error,
+    http::{
+        call::Call,
+        nomad,
+        reply::{Answer, json},
+    },
+};
+
+fn find<'s>(call: &Call, state: &'s State, typed: &str) -> Result<&'s Arc<Deployment>, Error> {
+    call.find(
+        "deployment",
+        typed,
+        |ids: RangeInclusive<DeploymentId>| state.deployments(ids),
+        |it| (&it.job.namespace, it.id.to_string()),
+    )
+}
+
+pub async fn list(call: Call) -> Answer {
+    let (state, index) = call.read(Topic::Deployments).await?;
+    let all = call.id_range::<DeploymentId>()?.into_iter().flat_map(|ids| state.deployments(ids));
+    call.page(
+        index,
+        all.filter(|it| call.lists(&it.job.namespace)),
+        |it| it.id.to_string(),
+        |it| nomad::deployment(it),
+    )
+}
+
+pub async fn show(Path(id): Path<String>, call: Call) -> Answer {
+    let (state, index) = call.read(Topic::Deployment(find(&call, &call.state(), &id)?.id)).await?;
+    json(nomad::deployment(find(&call, &state, &id)?), index)
+}
+
+pub async fn allocations(Path(id): Path<String>, call: Call) -> Answer {
+    let deployment = find(&call, &call.state(), &id)?.clone();
+    let (state, index) = call.read(Topic::Job(deployment.job.clone())).await?;
+    let allocs = state.allocs_of(&deployment.job).filter(|alloc| alloc.revision == deployment.revision);
+    json(allocs.map(|alloc| nomad::alloc_stub(&state, alloc)).collect::<Vec<Value>>(), index)
+}
+
+pub async fn fail(Path(id): Path<String>, call: Call) -> Answer {
+    let deployment = find(&call, &call.state(), &id)?.id;
+    let outcome = call.write(Command::FailDeployment { deployment }).await?;
+    let reverted_to = match call.state().deployment(deployment).map(|it| it.status) {
+        Some(DeploymentStatus::Failed { reverted_to, .. }) => reverted_to,
+        _ => None,
+    };
+    let index = outcome.index;
+    json(
+        json!({ "EvalID": outcome.evals.first(), "DeploymentModifyIndex": index, "RevertedJobVersion": reverted_to, "Index": index }),
+        index,
+    )
+}
+
+/// Those since the job was last purged, newest first.
+async fn history(call: &Call, id: &str) -> Result<(Vec<Arc<Deployment>>, Index), Error> {
+    let key = call.job_key(id);
+    let (state, index) = call.read(Topic::Job(key.clone())).await?;
+    let born = jobs::find(&state, &key)?.create_index;
+    Ok((state.deployments_of(&key).take_while(|it| it.revision >= born).cloned().collect(), index))
+}
+
+pub async fn latest(Path(id): Path<String>, call: Call) -> Answer {
+    let (all, index) = history(&call, &id).await?;
+    json(all.first().map(|it| nomad::deployment(it)), index)
+}
+
+pub async fn of_job(Path(id): Path<String>, call: Call) -> Answer {
+    let (all, index) = history(&call, &id).await?;
+    json(all.iter().map(|it| nomad::deployment(it)).collect::<Vec<Value>>(), index)
+}

@@ -1,0 +1,157 @@
+//! `/v1/event/stream`: one line of JSON for each commit.
+
+use std::{convert::Infallible, time::Duration};
+
+use axum::{
+    body::Body,
+    extract::Query,
+    response::{IntoResponse, Response},
+};
+use serde_json::{Value, json};
+use tokio::time::Instant;
+use unmoor_actors::Commit;
+use unmoor_state::{Area, Index, Level};
+
+use crate::{
+    Error,
+    http::{
+        access::{Caller, Need, READ_JOB, READ_VOLUME},
+        call::Call,
+        nomad::event::{Heading, TOPICS, heading, payload},
+        throttle::Share,
+    },
+    protocol::INDEX_HEADER,
+    text::{clipped, nearest},
+};
+
+/// An empty object goes out this often, so that both sides notice a dead connection.
+const PULSE: Duration = Duration::from_secs(10);
+const MOST_TOPICS: usize = 64;
+
+fn need_for(topic: &str) -> Need {
+    match topic {
+        "*" => Need::Caller,
+        "Node" => Need::Area(Area::Node, Level::Read),
+        "CSIPlugin" => Need::Area(Area::Plugin, Level::Read),
+        "CSIVolume" => Need::InQuery(READ_VOLUME),
+        "Job" | "Allocation" | "Evaluation" | "Deployment" => Need::InQuery(READ_JOB),
+        _ => Need::Management,
+    }
+}
+
+struct Follower {
+    call: Call,
+    /// Topics with their keys. Either may be `*`.
+    topics: Vec<(String, String)>,
+    /// The index that it has been told everything up to.
+    at: Index,
+    has_begun: bool,
+    pulse_at: Instant,
+    _place: Option<Share>,
+}
+
+fn topics(call: &Call) -> Result<Vec<(String, String)>, Error> {
+    let Query(pairs) = Query::<Vec<(String, String)>>::try_from_uri(&call.uri)
+        .map_err(|error| Error::invalid(error.body_text()))?;
+    let mut topics = Vec::new();
+    for (_, asked) in pairs.iter().filter(|(name, _)| name == "topic") {
+        let (topic, key) = asked.split_once(':').unwrap_or((asked, "*"));
+        if topic != "*" && !TOPICS.contains(&topic) {
+            let guess = nearest(topic, TOPICS).unwrap_or_default();
+            return Err(Error::invalid(format!(
+                "unknown topic {:?}; did you mean {guess:?}?",
+                clipped(topic, 64)
+            )));
+        }
+        call.caller.check(need_for(topic), call.namespace())?;
+        topics.push((topic.to_owned(), key.to_owned()));
+    }
+    match topics.len() {
+        0 => Ok(vec![("*".into(), "*".into())]),
+        1..=MOST_TOPICS => Ok(topics),
+        count => Err(Error::invalid(format!("{count} topics is over the limit of {MOST_TOPICS}"))),
+    }
+}
+
+impl Follower {
+    fn wants(&self, caller: &Caller, event: &Heading) -> bool {
+        let is_asked = |(topic, key): &(String, String)| {
+            (topic == "*" || topic == event.topic)
+                && (key == "*" || *key == event.key || event.filter_keys.contains(key))
+        };
+        let is_near = event.namespace.is_empty() || [&*event.namespace, "*"].contains(&self.call.namespace());
+        is_near
+            && self.topics.iter().any(is_asked)
+            && caller.check(need_for(event.topic), &event.namespace).is_ok()
+    }
+
+    fn frame(&self, caller: &Caller, commit: &Commit) -> Option<Value> {
+        let state = self.call.state();
+        let events = commit.changes.iter().filter_map(|(old, new)| {
+            let event = heading(old.as_ref(), new.as_ref()).filter(|event| self.wants(caller, event))?;
+            Some(json!({
+                "Topic": event.topic,
+                "Type": event.kind,
+                "Key": event.key,
+                "Namespace": event.namespace,
+                "FilterKeys": (!event.filter_keys.is_empty()).then_some(&event.filter_keys),
+                "Index": commit.index,
+                "Payload": payload(&state, new.as_ref().or(old.as_ref())?, new.is_none()),
+            }))
+        });
+        Some(events.collect::<Vec<Value>>())
+            .filter(|events| !events.is_empty())
+            .map(|events| json!({ "Index": commit.index, "Events": events }))
+    }
+
+    /// `None` ends the stream: the server stops, the token is no longer good, or commits were missed.
+    async fn next(&mut self) -> Option<Value> {
+        loop {
+            let api = &self.call.api;
+            let next = tokio::time::timeout_at(self.pulse_at, api.hub.store.commit_after(self.at));
+            let commit = api.closing.run_until_cancelled(next).await?.ok();
+            let caller = api.caller(self.call.token()).ok()?;
+            let Some(commit) = commit.filter(|_| Instant::now() < self.pulse_at) else {
+                self.pulse_at = Instant::now() + PULSE;
+                return Some(json!({}));
+            };
+            if std::mem::replace(&mut self.has_begun, true) && commit.after > self.at {
+                return None;
+            }
+            self.at = commit.index;
+            match self.frame(&caller, &commit) {
+                Some(frame) => return Some(frame),
+                None => tokio::task::yield_now().await,
+            }
+        }
+    }
+}
+
+/// With `index`, it starts there, or at the oldest commit still held. Without, it starts now.
+pub async fn stream(call: Call) -> Result<Response, Error> {
+    let (from, now) =
+        (call.parsed::<Index>("index", "a whole number")?.filter(|index| *index > 0), call.state().index());
+    let (topics, place, operators) = (topics(&call)?, call.place_to_wait()?, call.api.operators.clone());
+    let mut follower = Follower {
+        call,
+        topics,
+        at: from.map_or(now, |index| index - 1),
+        has_begun: from.is_none(),
+        pulse_at: Instant::now(),
+        _place: place,
+    };
+    // The lines are made on the operators' threads, and only copied on the connection's.
+    let (sender, mut lines) = tokio::sync::mpsc::channel(1);
+    operators.spawn(async move {
+        let feed = async {
+            while let Some(frame) = follower.next().await
+                && sender.send(format!("{frame}\n")).await.is_ok()
+            {}
+        };
+        tokio::select! { () = feed => {}, () = sender.closed() => {} }
+    });
+    let body = Body::from_stream(futures_util::stream::poll_fn(move |context| {
+        lines.poll_recv(context).map(|line| line.map(Ok::<_, Infallible>))
+    }));
+    Ok(([("content-type", "application/json".into()), (INDEX_HEADER, now.to_string())], body).into_response())
+}

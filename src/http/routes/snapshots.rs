@@ -1,0 +1,41 @@
+//! `/v1/unmoor/snapshot`.
+
+use std::{sync::Arc, time::Duration};
+
+use axum::{body::Body, extract::State};
+use serde_json::json;
+
+use crate::{
+    Error, ErrorKind,
+    http::{
+        Api,
+        call::{Call, read_body},
+        reply::{Answer, json, raw},
+    },
+    store::snapshot,
+};
+
+const UPLOAD_TIME: Duration = Duration::from_secs(3600);
+
+async fn aside<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(|error| Error::new(ErrorKind::Internal, error.to_string()))?
+}
+
+pub async fn save(call: Call) -> Answer {
+    let state = call.state();
+    aside(move || Ok(raw("application/octet-stream", snapshot::encode(&state)?, state.index()))).await
+}
+
+pub async fn restore(State(api): State<Arc<Api>>, body: Body) -> Answer {
+    let limit = (api.tuning.load().config.http.max_snapshot_mb.get() as usize).saturating_mul(1 << 20);
+    let bytes = read_body(body, limit, UPLOAD_TIME).await?;
+    let (saved_at, records) = aside(move || snapshot::decode(&bytes)).await?;
+    let count = records.len();
+    let index = api.hub.store.restore(saved_at, records).await.map_err(Error::unsubmitted)?;
+    tracing::warn!(records = count, saved_at, index, "a snapshot was restored");
+    json(json!({ "Records": count, "Index": index }), index)
+}

@@ -1,0 +1,51 @@
+//! Tokens and policies.
+
+use std::{ops::RangeBounds, sync::Arc};
+
+use super::write::replace;
+use crate::{Grants, Index, Name, Policy, SecretHash, State, Token, TokenId};
+
+impl State {
+    pub(super) fn set_token(&mut self, id: TokenId, new: Option<Arc<Token>>) {
+        let old = replace(&mut self.tokens, &id, new.clone());
+        for (token, present) in [(old, false), (new, true)] {
+            token.inspect(|token| self.derived.tokens_by_secret.set(&token.secret.bucket(), id, present));
+        }
+    }
+
+    pub fn token(&self, id: TokenId) -> Option<&Arc<Token>> {
+        self.tokens.get(&id)
+    }
+
+    pub fn tokens(&self, range: impl RangeBounds<TokenId>) -> impl Iterator<Item = &Arc<Token>> {
+        self.tokens.range(range).map(|(_, token)| token)
+    }
+
+    /// The comparison takes constant time.
+    pub fn token_with(&self, secret: &SecretHash) -> Option<&Arc<Token>> {
+        self.derived
+            .tokens_by_secret
+            .get(&secret.bucket())
+            .filter_map(|id| self.token(*id))
+            .find(|token| token.secret == *secret)
+    }
+
+    pub fn policy(&self, name: &str) -> Option<&Arc<Policy>> {
+        self.policies.get(name)
+    }
+
+    pub fn policies(&self) -> impl Iterator<Item = &Arc<Policy>> {
+        self.policies.values()
+    }
+
+    /// What those policies allow together. One that does not exist allows nothing.
+    pub fn grants_of(&self, policies: &[Name]) -> Grants {
+        let mut grants = Grants::default();
+        policies.iter().filter_map(|name| self.policy(name)).for_each(|policy| grants.add(&policy.grants));
+        grants
+    }
+
+    pub fn bootstrapped_at(&self) -> Option<Index> {
+        self.bootstrapped_at
+    }
+}

@@ -1,0 +1,160 @@
+//! Deployments, and the index of what is over and may one day be collected.
+
+use std::{ops::RangeBounds, sync::Arc};
+
+use imbl::OrdSet;
+
+use super::{
+    multi::{edit, set, swap},
+    tally::JobTally,
+    write::replace,
+};
+use crate::{
+    Alloc, Deployment, DeploymentId, DeploymentStatus, Eval, EvalId, Index, Job, JobKey, JobKind, Key,
+    NodeStatus, Record, Rollout, Standing, State, Timestamp,
+};
+
+/// Superseded versions that are kept of a job, besides those that are still needed.
+pub(crate) const KEPT_VERSIONS: usize = 5;
+
+/// The records that share a threshold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Heap {
+    Jobs,
+    Evals,
+    BatchEvals,
+    Deployments,
+    Nodes,
+    Tokens,
+}
+
+/// Candidates only: the planner has the last word.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct Aging {
+    since: OrdSet<(Heap, Timestamp, Key)>,
+    /// Jobs that are purged or have versions to spare.
+    overgrown: OrdSet<JobKey>,
+}
+
+fn heap_of(kind: JobKind) -> Heap {
+    if kind.runs_to_completion() { Heap::BatchEvals } else { Heap::Evals }
+}
+
+fn alloc_age(alloc: &Alloc) -> Option<(Heap, Timestamp)> {
+    let is_over =
+        alloc.has_ended() && (alloc.standing == Standing::Released || alloc.kind == JobKind::System);
+    is_over.then_some((heap_of(alloc.kind), alloc.modified_at))
+}
+
+impl State {
+    fn eval_age(&self, eval: &Eval) -> Option<(Heap, Timestamp)> {
+        (!eval.status.is_open() && !self.has_made_allocs(eval))
+            .then_some((heap_of(eval.kind), eval.modified_at))
+    }
+
+    /// From when a record has been waiting to be collected.
+    pub(crate) fn age_of(&self, record: &Record) -> Option<(Heap, Timestamp)> {
+        match record {
+            Record::Job(job) => {
+                (job.stopped || job.spec.kind.runs_to_completion()).then_some((Heap::Jobs, job.submitted_at))
+            }
+            Record::Alloc(alloc) => alloc_age(alloc),
+            Record::Eval(eval) => self.eval_age(eval),
+            Record::Deployment(it) => {
+                (it.status != DeploymentStatus::Running).then_some((Heap::Deployments, it.modified_at))
+            }
+            Record::Node(node) => {
+                (node.status == NodeStatus::Down).then_some((Heap::Nodes, node.status_since))
+            }
+            Record::Token(token) => token.expires_at.map(|at| (Heap::Tokens, at)),
+            _ => None,
+        }
+    }
+
+    /// Runs a change to the record at `key`, and keeps its place in the index, and that of its evaluation, right.
+    pub(super) fn aging(&mut self, key: &Key, new: Option<&Record>, change: impl FnOnce(&mut Self)) {
+        let old = self.record(key);
+        let made_by = match (&old, new) {
+            (None, Some(Record::Alloc(alloc))) => Some(Key::Eval(alloc.eval)),
+            (Some(Record::Alloc(alloc)), None) => Some(Key::Eval(alloc.eval)),
+            _ => None,
+        };
+        let eval = made_by.and_then(|key| self.record(&key));
+        let entry = |state: &Self, record: Option<&Record>| {
+            record.and_then(|record| state.age_of(record).map(|(heap, at)| (heap, at, record.key())))
+        };
+        let before = [entry(self, old.as_ref()), entry(self, eval.as_ref())];
+        change(self);
+        for (old, new) in before.into_iter().zip([entry(self, new), entry(self, eval.as_ref())]) {
+            swap(&mut self.derived.aging.since, old, new);
+        }
+        if let Key::Job(job) | Key::JobVersion(job, _) = key {
+            let is_overgrown = self.spare_versions(job).next().is_some();
+            set(&mut self.derived.aging.overgrown, job.clone(), is_overgrown);
+        }
+    }
+
+    /// The candidates of a heap that have waited since `cutoff` or longer, oldest first.
+    pub(crate) fn older_than(&self, heap: Heap, cutoff: Timestamp) -> impl Iterator<Item = &Key> {
+        let all = self.derived.aging.since.range((heap, Timestamp(i64::MIN), Key::Namespace("".into()))..);
+        all.take_while(move |(other, at, _)| *other == heap && *at <= cutoff).map(|(.., key)| key)
+    }
+
+    pub(crate) fn overgrown_jobs(&self) -> impl Iterator<Item = &JobKey> {
+        self.derived.aging.overgrown.iter()
+    }
+
+    /// The versions that nobody could ask for any more: from before a purge, or beyond those that are kept.
+    pub(crate) fn spare_versions(&self, key: &JobKey) -> impl Iterator<Item = &Arc<Job>> {
+        let born = self.job(key).map(|job| job.create_index);
+        let history = self.job_history(key).enumerate();
+        history
+            .filter(move |(at, job)| Some(job.create_index) != born || *at > KEPT_VERSIONS)
+            .map(|(_, job)| job)
+    }
+
+    /// The newest version whose deployment succeeded.
+    pub fn stable_version(&self, key: &JobKey) -> Option<&Arc<Job>> {
+        let born = self.job(key)?.create_index;
+        self.job_history(key)
+            .take_while(|job| job.create_index == born)
+            .find(|job| job.rollout == Some(Rollout::Stable))
+    }
+
+    pub(crate) fn has_allocs_at(&self, job: &JobKey, revision: Index) -> bool {
+        self.derived.by_job.get(job).is_some_and(|tally| tally.revisions.contains_key(&revision))
+    }
+
+    fn has_made_allocs(&self, Eval { job, id, .. }: &Eval) -> bool {
+        self.derived.by_job.get(job).is_some_and(|tally| tally.made_by.contains_key::<EvalId>(id))
+    }
+
+    pub(super) fn set_deployment(&mut self, id: DeploymentId, new: Option<Arc<Deployment>>) {
+        let old = replace(&mut self.deployments, &id, new.clone());
+        let Some(deployment) = new.as_ref().or(old.as_ref()) else { return };
+        edit(&mut self.derived.by_job, &deployment.job, JobTally::is_empty, |job| {
+            set(&mut job.deployments, (deployment.create_index, id), new.is_some())
+        });
+    }
+
+    pub fn deployment(&self, id: DeploymentId) -> Option<&Arc<Deployment>> {
+        self.deployments.get(&id)
+    }
+
+    pub fn deployments(
+        &self,
+        range: impl RangeBounds<DeploymentId>,
+    ) -> impl Iterator<Item = &Arc<Deployment>> {
+        self.deployments.range(range).map(|(_, deployment)| deployment)
+    }
+
+    /// Newest first.
+    pub fn deployments_of(&self, job: &JobKey) -> impl Iterator<Item = &Arc<Deployment>> + use<'_> {
+        let ids = self.derived.by_job.get(job).into_iter().flat_map(|tally| tally.deployments.iter().rev());
+        ids.filter_map(|(_, id)| self.deployment(*id))
+    }
+
+    pub fn running_deployment(&self, job: &JobKey) -> Option<&Arc<Deployment>> {
+        self.deployments_of(job).next().filter(|deployment| deployment.status == DeploymentStatus::Running)
+    }
+}

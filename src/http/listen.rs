@@ -28,6 +28,7 @@ const DRAIN_TIME: Duration = Duration::from_secs(5);
 /// A connection past the limit may be a node's, so it gets this long to show that. This many can at once.
 const TRIAL_TIME: Duration = Duration::from_secs(1);
 const TRIALS: usize = 4096;
+const LINGER_TIME: Duration = Duration::from_secs(2);
 const HEAD_BYTES: usize = 64 << 10;
 /// The first byte of a TLS handshake.
 const HANDSHAKE: u8 = 0x16;
@@ -127,9 +128,9 @@ async fn converse(api: Arc<Api>, router: Router, stream: TcpStream, connection: 
             let (mut stream, mut first) = (stream, [0]);
             stream.peek(&mut first).await?;
             if first != [HANDSHAKE] {
-                // What is left unread would reset the connection before the client has read this.
-                let _ = stream.try_read(&mut [0; 4096]);
                 stream.write_all(USE_HTTPS).await?;
+                linger(stream).await;
+
                 return Err(std::io::Error::other("it did not speak TLS"));
             }
             tls.accept(stream).await
@@ -158,10 +159,23 @@ async fn speak_http(
     });
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(limits.read_timeout).max_buf_size(HEAD_BYTES);
-    let mut exchange = pin!(builder.serve_connection(TokioIo::new(Box::pin(stream)), service));
-    // An error here is the client's: it went away, was too slow, or did not speak HTTP.
-    if api.closing.run_until_cancelled(exchange.as_mut()).await.is_none() {
-        exchange.as_mut().graceful_shutdown();
-        let _ = exchange.await;
+    let mut stream = pin!(stream);
+    {
+        let mut exchange = pin!(builder.serve_connection(TokioIo::new(&mut stream), service));
+        // An error here is the client's: it went away, was too slow, or did not speak HTTP.
+        if api.closing.run_until_cancelled(exchange.as_mut()).await.is_none() {
+            exchange.as_mut().graceful_shutdown();
+            let _ = exchange.await;
+        }
     }
+    api.closing.run_until_cancelled(linger(stream)).await;
+}
+
+/// Closing a socket with bytes unread resets it, and a client that is still sending would lose its refusal.
+async fn linger(mut stream: impl AsyncRead + AsyncWrite + Unpin) {
+    let discard = async {
+        stream.shutdown().await?;
+        tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
+    };
+    let _ = timeout(LINGER_TIME, discard).await;
 }

@@ -9,7 +9,7 @@ use super::{codec, redb::Redb};
 type Reopen<'a> = &'a dyn Fn() -> Box<dyn Backend>;
 
 /// A state with every kind of record.
-pub(super) fn sample() -> State {
+fn sample() -> State {
     let mut cluster = Cluster::default();
     cluster.run(Command::PutNamespace {
         name: "team".into(),

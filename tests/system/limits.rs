@@ -88,13 +88,9 @@ fn a_flood_gets_429s_and_costs_no_node_its_life() {
     // It falls silent now, so once it is down the flood has lasted as long as it takes to lose a node.
     cluster.fake_node(NODE, "witness");
     let (is_over, was_refused) = (AtomicBool::new(false), AtomicBool::new(false));
+    let paths = [format!("/v1/node/{node}/allocations"), "/v1/unmoor/node/nobody/allocations".into()];
     std::thread::scope(|scope| {
-        for path in [format!("/v1/node/{node}/allocations"), "/v1/unmoor/node/nobody/allocations".into()]
-            .iter()
-            .cycle()
-            .take(16)
-            .cloned()
-        {
+        for path in paths.iter().cycle().take(16) {
             let (cluster, is_over, was_refused) = (&cluster, &is_over, &was_refused);
             scope.spawn(move || {
                 while !is_over.load(Ordering::Relaxed) {

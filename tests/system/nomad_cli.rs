@@ -114,7 +114,10 @@ fn the_cli_runs_jobs_and_follows_a_drain_of_real_processes() {
 fn the_clis_other_commands_work() {
     let mut cluster = Cluster::start("");
     let Some(nomad) = Nomad::find(&cluster) else { return };
-    nomad.expect("job run shop.nomad.hcl", 2, "waiting for additional capacity");
+    nomad.expect("job run -var release=never export.nomad.hcl", 2, "waiting for additional capacity");
+    nomad.expect("job stop -purge export", 0, "complete");
+    nomad.expect("job run -detach shop.nomad.hcl", 0, "successful");
+    until("a blocked evaluation", || cluster.get("/v1/evaluations").to_string().contains("queued-allocs"));
     nomad.expect("eval list -status blocked", 0, "queued-allocs");
     let node = cluster.agent("a", "");
     cluster.until_healthy("shop", 6);

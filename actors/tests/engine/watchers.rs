@@ -118,7 +118,7 @@ fn the_collector_works_at_its_interval_in_batches_and_a_reload_retunes_it() {
         pass(secs(302)).await;
         // Five allocations, two evaluations and two deployments.
         assert_eq!(before.0 - rig.state().records().count(), 9);
-        assert!(rig.disk.commits.load(SeqCst) - before.1 >= 5);
+        assert!(rig.disk.commits.load(SeqCst) - before.1 >= 4, "seven records of one kind, two at a time");
 
         rig.run(Command::StopJob { job: key("web"), purge: false, skip_shutdown_delay: false }).await;
         (settings.gc.job_threshold, settings.gc.job_interval) = (secs(10), secs(1));

@@ -85,13 +85,9 @@ pub fn garbage<'s>(state: &'s State, sweep: Sweep, ages: &'s Ages) -> impl Itera
 
 /// Whether anything could still depend on the allocation having been there.
 fn is_at_rest(state: &State, alloc: &Alloc) -> bool {
-    // A lost copy may still run. While its node is heard, its report is on its way; if it has a
-    // volume, the node must not get that back before then.
-    let is_forgotten = |node: &std::sync::Arc<crate::Node>| {
-        !node.status.is_heard() && state.volumes_of(alloc).next().is_none()
-    };
-    let may_run = !alloc.end_confirmed && !state.node(alloc.node).is_none_or(is_forgotten);
-    alloc.has_ended() && !may_run
+    // A lost copy may still run. If its node returns, it takes room, keeps its volumes and holds up
+    // a drain until the node has stopped it. So it stays for as long as the node does.
+    alloc.has_ended() && (alloc.end_confirmed || state.node(alloc.node).is_none())
 }
 
 /// A lost copy's hold keeps its slot empty, even while its job is stopped.

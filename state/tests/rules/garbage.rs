@@ -42,9 +42,16 @@ fn ended_copies_go_while_their_evaluation_stays_for_the_live_one() {
     cluster.collect(defaults());
     assert_eq!(
         [&stopped, &lost, &live].map(|alloc| cluster.state.alloc(alloc.id).is_some()),
-        [false, false, true]
+        [false, true, true],
+        "the lost copy may still run"
     );
-    assert!(cluster.state.eval(live.eval).is_some() && count(&cluster, "evaluation") == 3);
+    cluster.run(Command::Heartbeat { node: lost.node });
+    cluster.obey();
+
+    cluster.pass(HOUR);
+    cluster.collect(defaults());
+    assert_eq!([&lost, &live].map(|alloc| cluster.state.alloc(alloc.id).is_some()), [false, true]);
+    assert!(cluster.state.eval(live.eval).is_some());
 }
 
 #[test]
@@ -219,6 +226,7 @@ fn apply_spares_what_has_come_back_to_life_since_it_was_picked() {
     let node = cluster.add_node(1);
     cluster.start("web", spec(Service, 1));
     cluster.run(stop_job("web", false));
+    cluster.finish_stopping();
     cluster.run(silent(node));
     let ages = Ages { now: cluster.now, ..Ages::default() };
     let keys: Vec<Key> =
@@ -227,7 +235,7 @@ fn apply_spares_what_has_come_back_to_life_since_it_was_picked() {
     cluster.run(Command::Heartbeat { node });
     cluster.register("web", spec(Service, 1));
     cluster.run(Command::Collect { keys, ages });
-    assert_eq!(["node", "job", "allocation"].map(|kind| count(&cluster, kind)), [1; 3]);
+    assert_eq!(["node", "job", "allocation"].map(|kind| count(&cluster, kind)), [1, 1, 2]);
 }
 
 #[test]

@@ -95,7 +95,7 @@ fn a_flood_gets_429s_and_costs_no_node_its_life() {
             scope.spawn(move || {
                 while !is_over.load(Ordering::Relaxed) {
                     was_refused
-                        .fetch_or(cluster.send(cluster.request("GET", &path)).0 == 429, Ordering::Relaxed);
+                        .fetch_or(cluster.send(cluster.request("GET", path)).0 == 429, Ordering::Relaxed);
                 }
             });
         }

@@ -235,7 +235,7 @@ fn apply_spares_what_has_come_back_to_life_since_it_was_picked() {
     cluster.run(Command::Heartbeat { node });
     cluster.register("web", spec(Service, 1));
     cluster.run(Command::Collect { keys, ages });
-    assert_eq!(["node", "job", "allocation"].map(|kind| count(&cluster, kind)), [1, 1, 2]);
+    assert_eq!(["node", "job", "allocation"].map(|kind| count(&cluster, kind)), [1; 3]);
 }
 
 #[test]

@@ -1,27 +1,37 @@
 //! An HTTP client for the agent and the operator's commands.
 
-use std::{error::Error as _, sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
+    time::Duration,
+};
 
 use arc_swap::ArcSwap;
 
-use reqwest::{Method, RequestBuilder, StatusCode, Url, redirect::Policy};
+use reqwest::{Method, Request, RequestBuilder, StatusCode, Url, redirect::Policy};
 use serde::{Serialize, de::DeserializeOwned};
 use unmoor_state::Index;
 
 use crate::{
     protocol::{INDEX_HEADER, TOKEN_HEADER},
-    text::clipped,
+    text::{clipped, root_cause},
     tls::ClientTls,
 };
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// Shorter than the server's own, so that no request sets out on a connection that is being closed.
 const IDLE_TIME: Duration = Duration::from_secs(20);
+const CONNECT_TIME: Duration = Duration::from_secs(3);
+const MAX_SERVERS: usize = 32;
 const MAX_REPLY_BYTES: usize = 256 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
-    #[error("{0:?} is not a server's address; give one like http://127.0.0.1:4646")]
+    #[error(
+        "{0:?} is not a server's address; give one like http://127.0.0.1:4646, or up to 32 with commas between"
+    )]
     Address(String),
     #[error("{0}")]
     Setup(String),
@@ -49,23 +59,44 @@ impl ClientError {
 #[derive(Clone)]
 pub struct Client {
     http: Arc<ArcSwap<reqwest::Client>>,
-    server: Url,
+    servers: Arc<[Url]>,
+    /// How many times a server has failed, which picks the one to ask.
+    failures: Arc<AtomicUsize>,
     token: Option<String>,
 }
 
-fn connector(server: &Url, tls: &ClientTls) -> Result<reqwest::Client, ClientError> {
-    let tls = tls.build(server.scheme() == "https").map_err(|error| ClientError::Setup(error.to_string()))?;
+fn connector(servers: &[Url], tls: &ClientTls) -> Result<reqwest::Client, ClientError> {
+    let tls = tls
+        .build(servers.iter().any(|url| url.scheme() == "https"))
+        .map_err(|error| ClientError::Setup(error.to_string()))?;
     // A proxy or a redirect would be handed the token.
     let builder = reqwest::Client::builder().no_proxy().redirect(Policy::none()).pool_idle_timeout(IDLE_TIME);
-    builder.tls_backend_preconfigured(tls).build().map_err(|error| ClientError::Setup(error.to_string()))
+    builder
+        .connect_timeout(CONNECT_TIME)
+        .tls_backend_preconfigured(tls)
+        .build()
+        .map_err(|error| ClientError::Setup(error.to_string()))
 }
 
 impl Client {
-    pub fn new(server: &str, token: Option<String>, tls: &ClientTls) -> Result<Self, ClientError> {
-        let with_scheme = if server.contains("://") { server.to_owned() } else { format!("http://{server}") };
-        let url = Url::parse(&with_scheme).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-        let server = url.ok_or_else(|| ClientError::Address(server.into()))?;
-        Ok(Self { http: Arc::new(ArcSwap::from_pointee(connector(&server, tls)?)), server, token })
+    /// `servers` has commas between its addresses.
+    pub fn new(servers: &str, token: Option<String>, tls: &ClientTls) -> Result<Self, ClientError> {
+        let parse = |server: &str| {
+            let with_scheme =
+                if server.contains("://") { server.to_owned() } else { format!("http://{server}") };
+            Url::parse(&with_scheme).ok().filter(|url| matches!(url.scheme(), "http" | "https"))
+        };
+        let urls: Option<Arc<[Url]>> = servers.split(',').map(str::trim).map(parse).collect();
+        let servers = urls
+            .filter(|urls| urls.len() <= MAX_SERVERS)
+            .ok_or_else(|| ClientError::Address(servers.into()))?;
+        let http = Arc::new(ArcSwap::from_pointee(connector(&servers, tls)?));
+        Ok(Self { http, servers, failures: Arc::default(), token })
+    }
+
+    /// Which of the servers is being asked.
+    pub fn turn(&self) -> usize {
+        self.failures.load(SeqCst) % self.servers.len()
     }
 
     pub fn with_token(&self, token: String) -> Self {
@@ -74,12 +105,12 @@ impl Client {
 
     /// Reads the certificates again, for this client and its clones.
     pub fn reload(&self, tls: &ClientTls) -> Result<(), ClientError> {
-        connector(&self.server, tls).map(|http| self.http.store(http.into()))
+        connector(&self.servers, tls).map(|http| self.http.store(http.into()))
     }
 
     /// A request for `/v1/` and then `path`, whose parts are escaped.
     pub fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
-        let mut url = self.server.clone();
+        let mut url = self.servers[0].clone();
         if let Ok(mut parts) = url.path_segments_mut() {
             parts.pop_if_empty().push("v1").extend(path);
         }
@@ -96,19 +127,55 @@ impl Client {
         Ok((serde_json::from_slice(&body).map_err(|error| ClientError::Garbled(error.to_string()))?, index))
     }
 
+    /// After a failure, later requests go to the next server. So does this one, if repeating it is harmless.
     pub async fn fetch(
         &self,
         request: RequestBuilder,
         most_bytes: usize,
     ) -> Result<(Vec<u8>, Index), ClientError> {
-        let unreachable = |error: reqwest::Error| {
-            let root = std::iter::successors(error.source(), |cause| (*cause).source())
-                .last()
-                .map(ToString::to_string);
-            let cause = root.unwrap_or_else(|| error.without_url().to_string());
-            ClientError::Unreachable { server: self.server.origin().ascii_serialization(), cause }
+        let request =
+            request.build().map_err(|error| ClientError::Setup(root_cause(&error.without_url())))?;
+        let (mut request, mut left) = (request, self.servers.len());
+        loop {
+            let (failures, spare) =
+                (self.failures.load(SeqCst), (left > 1).then(|| request.try_clone()).flatten());
+            let (is_read, mut was_sent) = (request.method() == Method::GET, true);
+            let server = &self.servers[failures % self.servers.len()];
+            let outcome = self.fetch_from(server, request, most_bytes, &mut was_sent).await;
+            let has_failed = outcome.as_ref().is_err_and(|error| {
+                matches!(error, ClientError::Unreachable { .. })
+                    || error.status() == Some(StatusCode::SERVICE_UNAVAILABLE)
+            });
+            if has_failed {
+                // An error means that another request has moved on already.
+                let _ = self.failures.compare_exchange(failures, failures.wrapping_add(1), SeqCst, SeqCst);
+            }
+            match spare.filter(|_| has_failed && (is_read || !was_sent)) {
+                Some(spare) => (request, left) = (spare, left - 1),
+                None => return outcome,
+            }
+        }
+    }
+
+    async fn fetch_from(
+        &self,
+        server: &Url,
+        mut request: Request,
+        most_bytes: usize,
+        was_sent: &mut bool,
+    ) -> Result<(Vec<u8>, Index), ClientError> {
+        let (mut url, asked) = (server.clone(), request.url());
+        let route =
+            asked.path().strip_prefix(self.servers[0].path().trim_end_matches('/')).unwrap_or_default();
+        url.set_path(&format!("{}{route}", server.path().trim_end_matches('/')));
+        url.set_query(asked.query());
+        *request.url_mut() = url;
+        let unreachable = |error: reqwest::Error| ClientError::Unreachable {
+            server: server.origin().ascii_serialization(),
+            cause: root_cause(&error.without_url()),
         };
-        let mut reply = request.send().await.map_err(unreachable)?;
+        let sent = self.http.load_full().execute(request).await;
+        let mut reply = sent.inspect_err(|error| *was_sent = !error.is_connect()).map_err(unreachable)?;
         let index = reply
             .headers()
             .get(INDEX_HEADER)

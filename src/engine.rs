@@ -1,29 +1,33 @@
 //! The engine as a host sees it.
 
-use std::{
-    path::Path,
-    sync::Arc,
-    thread::{self, JoinHandle},
-};
+use std::{path::Path, sync::Arc};
 
-use unmoor_actors::{Hub, SystemClock, Watchdog, Writer};
+use unmoor_actors::{Hub, SystemClock, Writer};
 use unmoor_state::{Command, IdSource, Name, NodeId, plan::Spread};
 use uuid::Uuid;
 
-use crate::{Config, Controller, Error, Nodes, lookup, nodes::Hosted, store};
+use crate::{
+    Config, Error, Nodes,
+    leadership::Leadership,
+    lookup,
+    seat::{Post, Role},
+    store,
+};
 
 /// The store, its writer and the supervised actors, on threads of their own.
 ///
 /// Dropping it stops the actors, finishes the writes that are queued, and closes the store.
 pub struct Engine {
-    pub(crate) hub: Arc<Hub>,
+    pub(crate) post: Arc<Post>,
     /// As it was at the start.
     config: Config,
     #[cfg(feature = "server")]
     tuning: Arc<arc_swap::ArcSwap<crate::http::Tuning>>,
-    actors: Option<Watchdog>,
-    writer: Option<JoinHandle<()>>,
+    _running: Running,
 }
+
+/// Threads, which stop when it is dropped.
+type Running = Box<dyn Send + Sync>;
 
 /// Sets up an [`Engine`].
 #[must_use]
@@ -42,32 +46,38 @@ impl Builder {
     /// As [`Engine::start`].
     pub fn start(self, data_dir: impl AsRef<Path>) -> Result<Engine, Error> {
         let Self { config, nodes } = self;
-        let no_thread = |error: std::io::Error| Error::unavailable(format!("cannot start a thread: {error}"));
-        let (clock, mut ids) = (Arc::new(SystemClock), IdSource::new(Uuid::new_v4().as_u128()));
         #[cfg(feature = "server")]
         let tuning = Arc::new(arc_swap::ArcSwap::from_pointee(crate::http::Tuning::new(&config)?));
-        let backend = store::open(&config.store, data_dir.as_ref())?;
-        let (mut writer, store) =
-            Writer::open(backend, clock.clone(), ids.fork(), config.store.queue_size.get() as usize)
-                .map_err(|error| Error::unavailable(error.0))?;
-        let controllers =
-            nodes.iter().flat_map(|nodes| nodes.controllers()).map(Controller::instance).collect();
-        writer.apply_now(&Command::HostControllers(controllers)).map_err(Error::unsubmitted)?;
-        let writer =
-            thread::Builder::new().name("unmoor-writer".into()).spawn(|| writer.run()).map_err(no_thread)?;
-        let hub = Hub::new(store, clock, Arc::new(Spread), config.settings.clone(), ids);
-        hub.set_nodes(Arc::new(Hosted(nodes)));
-        let mut engine = Engine {
-            hub,
+        let (post, running) = match config.store.kind {
+            #[cfg(feature = "etcd")]
+            crate::config::StoreKind::Etcd => {
+                crate::etcd::join(&config, nodes).map(|(post, it)| (post, Box::new(it) as Running))?
+            }
+            _ => start_alone(&config, data_dir.as_ref(), &nodes)?,
+        };
+        Ok(Engine {
+            post,
             config,
             #[cfg(feature = "server")]
             tuning,
-            actors: None,
-            writer: Some(writer),
-        };
-        engine.actors = Some(Watchdog::start(engine.hub.clone()).map_err(no_thread)?);
-        Ok(engine)
+            _running: running,
+        })
     }
+}
+
+fn start_alone(
+    config: &Config,
+    data_dir: &Path,
+    nodes: &[Arc<dyn Nodes>],
+) -> Result<(Arc<Post>, Running), Error> {
+    let (clock, mut ids) = (Arc::new(SystemClock), IdSource::new(Uuid::new_v4().as_u128()));
+    let backend = store::open(&config.store, data_dir)?;
+    let (writer, store) =
+        Writer::open(backend, clock.clone(), ids.fork(), config.store.queue_size.get() as usize)
+            .map_err(|error| Error::unavailable(error.0))?;
+    let hub = Hub::new(store, clock, Arc::new(Spread), config.settings.clone(), ids);
+    let leadership = Leadership::begin(writer, hub, nodes)?;
+    Ok((Post::new(Role::Alone, leadership.hub.clone()), Box::new(leadership)))
 }
 
 impl std::fmt::Debug for Builder {
@@ -79,7 +89,7 @@ impl std::fmt::Debug for Builder {
 impl Engine {
     /// Opens the store in `data_dir`, creating it if need be, and carries on with whatever was under way.
     ///
-    /// This blocks while the stored records are read. The `memory` store leaves `data_dir` alone.
+    /// This blocks while the stored records are read. Only the `redb` store uses `data_dir`.
     pub fn start(config: Config, data_dir: impl AsRef<Path>) -> Result<Self, Error> {
         Self::builder(config).start(data_dir)
     }
@@ -100,7 +110,8 @@ impl Engine {
         }
         #[cfg(feature = "server")]
         self.tuning.store(Arc::new(crate::http::Tuning::new(config)?));
-        self.hub.retune(config.settings.clone());
+        // While the seat is borrowed, no new hub can copy the old settings.
+        self.post.seat.borrow().hub.retune(config.settings.clone());
         Ok(())
     }
 
@@ -109,8 +120,10 @@ impl Engine {
     /// The node is down at once and its work is replaced, past any disconnect window, self-fencing
     /// countdown or brake. If the machine is in fact running, its work then runs twice. `node` is
     /// a name, an ID or the first eight digits of one; `reason` goes into the node's events.
+    ///
+    /// Of several servers only the leader can do this; the others give [`crate::ErrorKind::Unavailable`].
     pub async fn fence(&self, node: &str, reason: &str) -> Result<(), Error> {
-        fence(&self.hub, node, reason).await.map(drop)
+        fence(&self.post.hub(), node, reason).await.map(drop)
     }
 
     /// Serves the HTTP API on `listener` until `shutdown` resolves and the open requests are answered.
@@ -122,7 +135,7 @@ impl Engine {
         listener: tokio::net::TcpListener,
         shutdown: impl Future<Output = ()>,
     ) -> Result<(), Error> {
-        crate::http::serve(self.hub.clone(), self.tuning.clone(), listener, shutdown).await
+        crate::http::serve(self.post.clone(), self.tuning.clone(), listener, shutdown).await
     }
 }
 
@@ -134,18 +147,10 @@ pub(crate) async fn fence(hub: &Hub, node: &str, reason: &str) -> Result<(NodeId
     Ok((node, name))
 }
 
-impl Drop for Engine {
-    fn drop(&mut self) {
-        self.actors = None;
-        self.hub.store.close();
-        if self.writer.take().is_some_and(|writer| writer.join().is_err()) {
-            tracing::error!("the store's writer had panicked");
-        }
-    }
-}
-
 impl std::fmt::Debug for Engine {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Engine").field("index", &self.hub.store.snapshot().index()).finish_non_exhaustive()
+        f.debug_struct("Engine")
+            .field("index", &self.post.hub().store.snapshot().index())
+            .finish_non_exhaustive()
     }
 }

@@ -27,13 +27,17 @@ mod config;
 mod csi;
 mod engine;
 mod error;
+#[cfg(feature = "etcd")]
+mod etcd;
 mod files;
 #[cfg(feature = "server")]
 mod http;
+mod leadership;
 mod lookup;
 mod nodes;
 #[cfg(feature = "server")]
 mod protocol;
+mod seat;
 #[cfg(feature = "cli")]
 mod sim;
 mod store;

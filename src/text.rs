@@ -55,3 +55,9 @@ mod tests {
         assert_eq!(printable("é\u{1b}[2J\r\n"), "é\\u{1b}[2J\\r\n");
     }
 }
+
+/// What lies at the bottom of an error.
+#[cfg(feature = "etcd")]
+pub fn root_cause(error: &dyn std::error::Error) -> String {
+    error.source().map_or_else(|| error.to_string(), root_cause)
+}

@@ -48,12 +48,23 @@ impl Hub {
         settings: Settings,
         ids: IdSource,
     ) -> Arc<Self> {
+        Self::in_term(store.snapshot().index(), store, clock, placer, settings, ids)
+    }
+
+    /// For a server that has won an election.
+    pub fn in_term(
+        term: u64,
+        store: Store,
+        clock: Arc<dyn Clock>,
+        placer: Arc<dyn Placer>,
+        settings: Settings,
+        ids: IdSource,
+    ) -> Arc<Self> {
         let heartbeats = Heartbeats::new(settings.heartbeat.min_ttl);
         let (board, ids, abandoned_threads) = (Board::default(), Mutex::new(ids), AtomicU32::new(0));
-        let (term, calls) = (store.snapshot().index(), Switchboard::default());
         Arc::new(Self {
             term,
-            calls,
+            calls: Switchboard::default(),
             store,
             clock,
             placer,

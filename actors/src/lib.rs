@@ -23,6 +23,6 @@ pub use ports::*;
 pub use settings::*;
 pub use status::{ActorStatus, Health, SetAside};
 pub use storage::{LostSettings, PluginSettings, StorageCall, VolumeSettings};
-pub use store::{Commit, Histogram, Memory, Store, SubmitError, Writer};
+pub use store::{Commit, Histogram, Memory, Replica, Store, SubmitError, Writer};
 pub use supervisor::Watchdog;
 pub use watchers::GcSettings;

@@ -57,7 +57,7 @@ impl Link {
     pub async fn keep_in_touch(&self) -> ClientError {
         let (mut is_registered, mut is_in_touch, mut has_warned) = (false, false, false);
         let (mut spans, mut ttl) = (self.context.lease.spans.subscribe(), Duration::from_secs(10));
-        let mut plugins = self.context.plugins.known.subscribe();
+        let (mut plugins, mut turn) = (self.context.plugins.known.subscribe(), 0);
         loop {
             is_registered &= !plugins.has_changed().unwrap_or(false);
             plugins.mark_unchanged();
@@ -78,7 +78,12 @@ impl Link {
             {
                 Ok((reply, _)) => {
                     self.context.lease.renew(sent_at);
-                    self.context.term.store(reply.term, Ordering::SeqCst);
+                    // With another leader or another server, the open polls may wait on one that is frozen.
+                    let (old_term, new_turn) =
+                        (self.context.term.swap(reply.term, Ordering::SeqCst), self.context.client.turn());
+                    is_in_touch &=
+                        (old_term, std::mem::replace(&mut turn, new_turn)) == (reply.term, new_turn);
+
                     if !is_in_touch {
                         tracing::info!(node = %self.context.id, name = &*self.context.profile.name, "in touch with the server");
                         self.contacts.send_modify(|count| *count += 1);

@@ -47,7 +47,7 @@ pub struct ServerArgs {
 
 #[derive(Args)]
 pub struct AgentArgs {
-    /// The server's address
+    /// The server's address, or those of several with commas between
     #[arg(long, value_name = "URL", default_value = "http://127.0.0.1:4646")]
     server: String,
     /// Where the node's identity, its tasks' files and their logs are kept; created if missing
@@ -115,9 +115,16 @@ pub async fn server(args: ServerArgs) -> anyhow::Result<()> {
     let listener = listen(address).map_err(|error| {
         anyhow::anyhow!("cannot listen on {address}: {error}; stop what uses it, or pass another --listen")
     })?;
-    let engine = Engine::start(config, &args.data_dir)?;
+    let bound = listener.local_addr()?;
+    let advertised = |mut config: Config| {
+        if config.store.advertise.is_empty() && !bound.ip().is_unspecified() {
+            config.store.advertise = bound.to_string();
+        }
+        config
+    };
+    let engine = Engine::start(advertised(config), &args.data_dir)?;
     let reloads = on_hangup(|| {
-        let config = read()?;
+        let config = advertised(read()?);
         Ok(engine.reload(&config).map(|()| logging.reload(&config.log))?)
     })?;
     tracing::info!("listening on {}://{}", if has_tls { "https" } else { "http" }, listener.local_addr()?);

@@ -9,7 +9,7 @@ use crate::{client::Client, tls::ClientTls};
 
 #[derive(Args)]
 pub struct Connection {
-    /// The server's address
+    /// The server's address, or those of several with commas between
     #[arg(
         long,
         global = true,

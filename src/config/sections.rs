@@ -5,39 +5,12 @@ use std::{num::NonZeroU32, time::Duration};
 use serde::Deserialize;
 use unmoor_state::{Labels, PluginInstance, PluginKind, Profile, limits};
 
-const fn count(number: u32) -> NonZeroU32 {
+pub(super) const fn count(number: u32) -> NonZeroU32 {
     NonZeroU32::new(number).expect("a default is above zero")
 }
 
 /// A dotted key, and what its value must be.
-type Problem = Option<(&'static str, &'static str)>;
-
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct StoreConfig {
-    pub kind: StoreKind,
-    pub cache_mb: NonZeroU32,
-    pub queue_size: NonZeroU32,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum StoreKind {
-    Redb,
-    Memory,
-}
-
-impl Default for StoreConfig {
-    fn default() -> Self {
-        Self { kind: StoreKind::Redb, cache_mb: count(16), queue_size: count(8192) }
-    }
-}
-
-impl StoreConfig {
-    pub(super) fn problem(&self) -> Problem {
-        (self.queue_size.get() > 1_000_000).then_some(("store.queue_size", "must be at most 1000000"))
-    }
-}
+pub(super) type Problem = Option<(&'static str, &'static str)>;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]

@@ -26,6 +26,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, lookup,
+    seat::Seat,
     text::{clipped, decode},
 };
 
@@ -37,6 +38,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(300);
 pub(super) struct Call {
     pub api: Arc<Api>,
     pub caller: Caller,
+    pub seat: Arc<Seat>,
     pub uri: Uri,
     need: Need,
     node: Option<NodeId>,
@@ -88,7 +90,9 @@ impl FromRequest<Arc<Api>> for Call {
         };
         let patience = api.tuning.load().config.http.read_timeout;
         let body = read_body(body, MAX_BODY_BYTES, patience).await?;
-        let call = Self { api: api.clone(), caller, uri, need, node, query, headers, body, _room: room };
+        let seat = extensions.remove().ok_or_else(|| denied("this route declares no need"))?;
+        let call =
+            Self { seat, api: api.clone(), caller, uri, need, node, query, headers, body, _room: room };
         if call.text("filter").is_some() {
             return Err(Error::invalid(
                 "`filter` is not supported; use `prefix`, or filter the JSON yourself",
@@ -123,7 +127,7 @@ fn drop_nulls(value: &mut Value) {
 
 impl Call {
     pub fn hub(&self) -> &Hub {
-        &self.api.hub
+        &self.seat.hub
     }
 
     pub fn state(&self) -> Arc<State> {

@@ -15,6 +15,7 @@ use super::{
     Api,
     access::{Caller, Need, denied, secret_in},
     listen::Connection,
+    relay::Way,
     throttle::Asker,
 };
 use crate::{Error, ErrorKind, protocol::JOIN_HEADER, text::clipped};
@@ -38,12 +39,8 @@ pub fn busy(what: &str) -> Error {
 
 impl Api {
     pub(super) fn caller(&self, secret: Option<&str>) -> Result<Caller, Error> {
-        Caller::of(
-            &self.hub.store.snapshot(),
-            self.tuning.load().config.acl.enabled,
-            secret,
-            self.hub.clock.now(),
-        )
+        let hub = self.post.hub();
+        Caller::of(&hub.store.snapshot(), self.tuning.load().config.acl.enabled, secret, hub.clock.now())
     }
 
     /// The node, if the request carries its secret or may register it.
@@ -52,7 +49,7 @@ impl Api {
             Error::invalid(format!("a node's ID must be a UUID, not {:?}", clipped(typed, 64)))
         })?;
         let (known, secret) =
-            (self.hub.store.snapshot().node(id).map(|node| node.secret), secret_in(headers));
+            (self.post.hub().store.snapshot().node(id).map(|node| node.secret), secret_in(headers));
         match (known, need) {
             (Some(known), _) if secret.map(SecretHash::of) == Some(known) => Ok(id),
             (_, Need::Joining) => {
@@ -97,8 +94,11 @@ pub async fn admit(
     mut request: Request,
     next: Next,
 ) -> Result<Response, Error> {
-    let pass = api.pass(need, params.as_ref().ok(), &request);
-    let node = pass.as_ref().ok().and_then(|pass| pass.node);
+    // For the limits, a follower's copy is good enough to tell a node.
+    let node = matches!(need, Need::OwnNode | Need::Joining)
+        .then(|| api.pass(need, params.as_ref().ok(), &request).ok()?.node)
+        .flatten();
+
     if let Some(connection) = request.extensions().get::<Arc<Connection>>() {
         if !connection.settle(&api, node) {
             let mut refusal = busy("connections").into_response();
@@ -112,8 +112,25 @@ pub async fn admit(
             return Err(busy("requests"));
         }
     }
-    request.extensions_mut().insert(pass?);
-    if node.is_some() {
+    let (seat, way) = api.way(&request, need).await?;
+    if let Way::To(leader) = way {
+        return api.forward(seat, &leader, request).await;
+    }
+    let work = async {
+        let pass = api.pass(need, params.as_ref().ok(), &request)?;
+        let is_node = pass.node.is_some();
+        request.extensions_mut().insert(pass);
+        request.extensions_mut().insert(seat.clone());
+        handle(&api, is_node, request, next).await
+    };
+    match way {
+        Way::Stale => Ok(api.mark_stale(&seat, work.await?)),
+        _ => api.as_leader(seat.clone(), work).await,
+    }
+}
+
+async fn handle(api: &Api, is_node: bool, request: Request, next: Next) -> Result<Response, Error> {
+    if is_node {
         return Ok(next.run(request).await);
     }
     // A write is seen through even if its caller hangs up, since it may be halfway through with a plugin.

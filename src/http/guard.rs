@@ -30,6 +30,7 @@ fn is_own_host(api: &Api, authority: &str) -> bool {
             .iter()
             .map(String::as_str)
             .chain(["localhost"])
+            .chain(api.tuning.load().config.store.advertise.rsplit_once(':').map(|(host, _)| host))
             .any(|name| name.eq_ignore_ascii_case(host))
 }
 

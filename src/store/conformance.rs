@@ -125,6 +125,15 @@ macro_rules! for_each_backend {
             })*
         }
 
+                #[cfg(feature = "etcd")]
+        mod on_etcd {
+            $(#[test]
+            fn $test() {
+                let bench = crate::etcd::tests::Bench::new();
+                super::$test(&|| bench.open());
+            })*
+        }
+
         mod on_redb {
             use super::*;
             $(#[test]

@@ -14,7 +14,7 @@ use super::{codec, redb::Redb, snapshot};
 
 type Row = (Vec<u8>, Vec<u8>);
 
-fn format_1() -> (Index, Vec<Row>) {
+pub fn format_1() -> (Index, Vec<Row>) {
     let mut lines = include_str!("format-1.hex").lines();
     let index = lines.next().unwrap().parse().unwrap();
     let bytes = |hex: &str| HEXLOWER.decode(hex.as_bytes()).unwrap();
@@ -34,7 +34,7 @@ fn keeps(new: &Value, old: &Value) -> bool {
     }
 }
 
-fn assert_whole((index, records): (Index, Vec<Record>), (stored_index, rows): (Index, Vec<Row>)) {
+pub fn assert_whole((index, records): (Index, Vec<Record>), (stored_index, rows): (Index, Vec<Row>)) {
     assert_eq!((index, records.len()), (stored_index, rows.len()));
     let value = |mut bytes: &[u8]| rmpv::decode::read_value(&mut bytes).unwrap();
     for (key, stored) in rows {

@@ -12,6 +12,7 @@ mod state;
 #[cfg(feature = "testing")]
 pub mod testing;
 mod time;
+mod upgrade;
 
 pub use apply::apply;
 pub use command::*;
@@ -20,3 +21,4 @@ pub use record::*;
 pub use refusal::*;
 pub use state::*;
 pub use time::*;
+pub use upgrade::Peer;

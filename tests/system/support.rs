@@ -99,6 +99,8 @@ pub struct Cluster {
     pub agents: std::collections::BTreeMap<String, Daemon>,
     pub http: reqwest::blocking::Client,
     pub scheme: &'static str,
+    /// The addresses that agents get, if there are several servers.
+    pub servers: Option<String>,
     /// For the operator's commands and for agents.
     pub env: Vec<(&'static str, String)>,
     dir: tempfile::TempDir,
@@ -121,6 +123,7 @@ impl Cluster {
             reqwest::blocking::Client::builder().no_proxy().timeout(Duration::from_secs(60)).build().unwrap();
         let cluster = Self {
             scheme: "http",
+            servers: None,
             env: Vec::new(),
             address,
             server: None,
@@ -176,7 +179,16 @@ impl Cluster {
         fs::write(&file, format!("[agent]\ncpu = 4000\nmemory_mb = 4000\n{config}")).unwrap();
         let mut command = Command::new(UNMOOR);
         command
-            .args(["agent", "--server", &self.url(), "--data-dir", name, "--name", name, "--config"])
+            .args([
+                "agent",
+                "--server",
+                &self.servers.clone().unwrap_or(self.url()),
+                "--data-dir",
+                name,
+                "--name",
+                name,
+                "--config",
+            ])
             .arg(file);
         command.current_dir(&self.dir).env("NOMAD_TOKEN", "the-agents-own").envs(self.env.clone());
         self.agents.insert(name.into(), Daemon::spawn(&mut command, &self.path(&format!("{name}.log"))));

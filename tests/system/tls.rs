@@ -4,20 +4,22 @@ use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, 
 
 use crate::{nomad_cli::Nomad, support::*};
 
-const CONFIG: &str =
+pub const CONFIG: &str =
     "[tls]\ncert_file = 'server.pem'\nkey_file = 'server.key'\nca_file = 'ca.pem'\nverify_clients = true\n";
 
 /// Writes a new authority, and certificates of its own for the server and for clients.
-fn issue(cluster: &mut Cluster) {
+pub fn issue(cluster: &mut Cluster) {
     let mut params = CertificateParams::default();
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     params.distinguished_name.push(DnType::CommonName, "test authority");
     let authority = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
     fs::write(cluster.path("ca.pem"), authority.pem()).unwrap();
     let host = cluster.address.split(':').next().unwrap().to_owned();
-    for (name, names) in
-        [("server", vec![host, "server.global.nomad".into()]), ("client", vec!["cli.global.nomad".into()])]
-    {
+    let etcd_host = crate::etcd_process::Etcd::prepare(0, &[]).host.clone();
+    for (name, names) in [
+        ("server", vec![host, etcd_host.clone(), "server.global.nomad".into()]),
+        ("client", vec!["cli.global.nomad".into()]),
+    ] {
         let key = KeyPair::generate().unwrap();
         let cert = CertificateParams::new(names).unwrap().signed_by(&key, &authority).unwrap().pem();
         fs::write(cluster.path(&format!("{name}.pem")), &cert).unwrap();

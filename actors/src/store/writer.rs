@@ -8,7 +8,6 @@ use std::{
     time::Duration,
 };
 
-use arc_swap::{ArcSwap, ArcSwapOption};
 use crossbeam_channel::{Receiver, RecvTimeoutError};
 use unmoor_state::{Changes, Command, IdSource, Index, Key, Record, Stamp, State, apply};
 
@@ -37,16 +36,18 @@ impl Writer {
         queue_size: usize,
     ) -> Result<(Self, Store), BackendError> {
         let (index, records) = backend.load()?;
-        let shared = Arc::new(Shared {
-            snapshot: ArcSwap::from_pointee(State::load(index, records)),
-            bell: Default::default(),
-            watches: Default::default(),
-            journal: Default::default(),
-            listener: Default::default(),
-            fault: ArcSwapOption::empty(),
-        });
+        Ok(Self::over(Shared::new(State::load(index, records)), backend, clock, ids, queue_size))
+    }
+
+    pub(super) fn over(
+        shared: Arc<Shared>,
+        backend: Box<dyn Backend>,
+        clock: Arc<dyn Clock>,
+        ids: IdSource,
+        queue_size: usize,
+    ) -> (Self, Store) {
         let (sender, queue) = crossbeam_channel::bounded(queue_size);
-        Ok((Self { shared: shared.clone(), queue, backend, clock, ids }, Store { shared, queue: sender }))
+        (Self { shared: shared.clone(), queue, backend, clock, ids }, Store { shared, queue: sender })
     }
 
     /// Applies and commits one command before the writer serves anyone else.
@@ -173,12 +174,17 @@ impl Writer {
     /// A command that panics may leave the working state half changed, so the group starts over without it.
     fn apply_all(&mut self, commands: &[&Command]) -> (State, Changes, Outcomes) {
         let mut panics: BTreeMap<usize, String> = BTreeMap::new();
+        let peers = self.shared.peers.load_full();
         'group: loop {
             let (mut state, mut changes) = (State::clone(&self.shared.snapshot.load()), Changes::default());
             let mut outcomes = Vec::with_capacity(commands.len());
             for (at, command) in iter::zip(0.., commands) {
                 if let Some(text) = panics.get(&at) {
                     outcomes.push(Err(SubmitError::Panicked(text.clone())));
+                    continue;
+                }
+                if let Err(refusal) = command.check_known_to(&peers) {
+                    outcomes.push(Err(refusal.into()));
                     continue;
                 }
                 let attempt = catch_unwind(AssertUnwindSafe(|| {

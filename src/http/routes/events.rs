@@ -108,7 +108,7 @@ impl Follower {
     async fn next(&mut self) -> Option<Value> {
         loop {
             let api = &self.call.api;
-            let next = tokio::time::timeout_at(self.pulse_at, api.hub.store.commit_after(self.at));
+            let next = tokio::time::timeout_at(self.pulse_at, self.call.hub().store.commit_after(self.at));
             let commit = api.closing.run_until_cancelled(next).await?.ok();
             let caller = api.caller(self.call.token()).ok()?;
             let Some(commit) = commit.filter(|_| Instant::now() < self.pulse_at) else {

@@ -164,6 +164,7 @@ pub async fn show(call: Call) -> Answer {
     nodes(&mut page, hub, &state, hub.clock.now());
     claims(&mut page, hub, &state, hub.clock.now());
     engine(&mut page, hub);
+    page.one("leader", "1 on the server that leads.", f64::from(call.api.post.is_current(&call.seat)));
     page.by("records", "kind", "Stored records.", state.counts());
     page.one(
         "blocked_evaluations",

@@ -14,11 +14,8 @@ use crate::{
         nomad::{Fields, time},
         reply::{Answer, Reply, json},
     },
+    seat::Role,
 };
-
-pub async fn leader(call: Call) -> Answer {
-    json(call.api.address.to_string(), call.state().index())
-}
 
 fn actor(status: &ActorStatus) -> Value {
     let set_aside = status.set_aside.iter().map(|(subject, entry)| {
@@ -36,8 +33,14 @@ fn actor(status: &ActorStatus) -> Value {
 /// 503 while the engine as a whole cannot work. Lesser troubles are named in a 200.
 pub async fn health(call: Call) -> Answer {
     let (health, state) = (call.hub().health(), call.state());
-    let mut troubles = health.outages();
+    let mut troubles = match call.seat.role {
+        _ if !call.api.post.knows_a_leader(&call.seat) => vec![call.api.post.no_leader()],
+        Role::Follower(_) => Vec::new(),
+        Role::Alone | Role::Leader => health.outages(),
+    };
+
     let is_ok = troubles.is_empty();
+    troubles.extend(call.api.post.news.borrow().trouble.clone().filter(|_| is_ok));
     let braked = state.braked_nodes().count();
     let counts = [
         (health.actors.values().map(|status| status.set_aside.len()).sum(), "keys set aside"),
@@ -51,6 +54,7 @@ pub async fn health(call: Call) -> Answer {
         health.actors.iter().map(|(role, status)| (role.to_string(), actor(status))).collect();
     let body = json!({
         "server": { "ok": is_ok, "message": if troubles.is_empty() { "ok".into() } else { troubles.join("; ") } },
+                "Leader": call.api.post.is_current(&call.seat),
         "Actors": actors,
         "StoreFault": health.store_fault,
         "AbandonedThreads": health.abandoned_threads,

@@ -15,7 +15,7 @@ use crate::{
     VolumeKey,
 };
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct AttachmentKey {
     pub volume: VolumeKey,
     pub node: NodeId,

@@ -61,6 +61,11 @@ impl State {
         own.or_else(|| self.touched.get(table).copied()).unwrap_or(self.touched_floor).max(self.loaded_at)
     }
 
+    /// Has every topic count as changed now, so that none is behind what another server has said of it.
+    pub fn touch_all(&mut self) {
+        self.loaded_at = self.index;
+    }
+
     /// Sets or deletes a record as of `index`, and notes in `changes` whom that concerns.
     pub fn write(&mut self, index: Index, key: Key, new: Option<Record>, changes: &mut Changes) {
         let old = self.record(&key);

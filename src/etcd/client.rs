@@ -1,0 +1,201 @@
+//! Calls to etcd. They go to one member, and to the next once that has failed.
+
+use std::{
+    error::Error as _,
+    path::Path,
+    sync::atomic::{AtomicUsize, Ordering::SeqCst},
+    time::Duration,
+};
+
+use arc_swap::ArcSwapOption;
+use futures_util::{StreamExt, stream};
+use prost::Message;
+use tokio::time::timeout;
+use tonic::{
+    Code, Request, Status, Streaming,
+    client::Grpc,
+    metadata::AsciiMetadataValue,
+    transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity},
+};
+use tonic_prost::ProstCodec;
+
+use super::messages::{Ignored, LoggedIn, Login, Span, Watch};
+use crate::{
+    Error,
+    config::StoreConfig,
+    files::read_text,
+    text::{clipped, root_cause},
+};
+
+const MAX_REPLY_BYTES: usize = 64 << 20;
+/// A connection that has been silent this long is pinged. etcd refuses pings less than 5 s apart.
+const PING: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{text}")]
+pub struct Failure {
+    /// Whether the same call may work in a moment, or on another member.
+    pub is_passing: bool,
+    text: String,
+}
+
+impl Failure {
+    pub fn lasting(text: impl Into<String>) -> Self {
+        Self { is_passing: false, text: text.into() }
+    }
+
+    fn of(endpoint: &str, status: &Status) -> Self {
+        let cause = status.source().map_or_else(|| status.message().into(), root_cause);
+        let says = |words: &str| cause.to_lowercase().contains(words);
+        let (is_passing, advice) = if says("space exceeded") {
+            (false, "compact and defragment etcd, then run `etcdctl alarm disarm`")
+        } else if says("authentication") || says("user name") || says("permission denied") {
+            (false, "check [store] username and password_file, and the user's right to the prefix")
+        } else if says("certificate") || says("tls") {
+            (true, "check [store] ca_file, cert_file and key_file")
+        } else if status.code() == Code::OutOfRange {
+            (false, "it is read again; if this goes on, have etcd keep more history")
+        } else {
+            (
+                true,
+                "check that most of its members run, and that [store] endpoints and certificates are right",
+            )
+        };
+        Self { is_passing, text: format!("etcd at {endpoint}: {}; {advice}", clipped(&cause, 512)) }
+    }
+}
+
+struct Link {
+    url: String,
+    channel: Channel,
+    token: ArcSwapOption<AsciiMetadataValue>,
+}
+
+pub struct Client {
+    links: Vec<Link>,
+    at: AtomicUsize,
+    login: Option<Login>,
+}
+
+fn tls(config: &StoreConfig) -> Result<ClientTlsConfig, Error> {
+    let read = |path: &String| read_text(Path::new(path));
+    let tls = match config.ca_file.is_empty() {
+        true => ClientTlsConfig::new().with_native_roots(),
+        false => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(read(&config.ca_file)?)),
+    };
+    Ok(match config.cert_file.is_empty() {
+        true => tls,
+        false => tls.identity(Identity::from_pem(read(&config.cert_file)?, read(&config.key_file)?)),
+    })
+}
+
+impl Client {
+    /// It connects at the first call, but must be made within a runtime.
+    pub fn new(config: &StoreConfig) -> Result<Self, Error> {
+        let link = |url: &String| {
+            let unusable = |error: tonic::transport::Error| {
+                let cause = root_cause(&error);
+                Error::invalid(format!(
+                    "cannot use etcd at {url}: {cause}; check [store] and the files that it names"
+                ))
+            };
+            let mut endpoint = Endpoint::from_shared(url.clone()).map_err(unusable)?;
+            if url.starts_with("https://") {
+                endpoint = endpoint.tls_config(tls(config)?).map_err(unusable)?;
+            }
+            let endpoint = endpoint.connect_timeout(config.lease_ttl).http2_keep_alive_interval(PING);
+            Ok(Link { url: url.clone(), channel: endpoint.connect_lazy(), token: ArcSwapOption::empty() })
+        };
+        let login = (!config.username.is_empty()).then(|| {
+            let password = read_text(Path::new(&config.password_file))?.trim_matches(['\r', '\n']).into();
+            Ok::<_, Error>(Login { name: config.username.clone(), password })
+        });
+        Ok(Self {
+            links: config.endpoints.iter().map(link).collect::<Result<_, Error>>()?,
+            at: AtomicUsize::new(0),
+            login: login.transpose()?,
+        })
+    }
+
+    async fn attempt<T>(
+        &self,
+        patience: Duration,
+        exchange: impl AsyncFnOnce(&Link) -> Result<T, Status>,
+    ) -> Result<T, Failure> {
+        let at = self.at.load(SeqCst);
+        let link = &self.links[at % self.links.len()];
+        let late = |_| Err(Status::deadline_exceeded(format!("no answer within {patience:?}")));
+        timeout(patience, exchange(link)).await.unwrap_or_else(late).map_err(|status| {
+            // etcd forgets tokens, and has several ways to say so.
+            if !matches!(status.code(), Code::Unavailable | Code::DeadlineExceeded) {
+                link.token.store(None);
+            }
+            let failure = Failure::of(&link.url, &status);
+            if failure.is_passing {
+                // An error means that another call has moved on already.
+                let _ = self.at.compare_exchange(at, at.wrapping_add(1), SeqCst, SeqCst);
+            }
+            failure
+        })
+    }
+
+    async fn request<T>(&self, link: &Link, message: T) -> Result<Request<T>, Status> {
+        if let Some(login) = self.login.clone().filter(|_| link.token.load().is_none()) {
+            let LoggedIn { token } = unary(link, "Auth/Authenticate", Request::new(login)).await?;
+            let token = token.parse().map_err(|_| Status::internal("its token is no text"))?;
+            link.token.store(Some(std::sync::Arc::new(token)));
+        }
+        let mut request = Request::new(message);
+        // A member that is cut off from the others then says so at once.
+        request.metadata_mut().insert("hasleader", AsciiMetadataValue::from_static("true"));
+        link.token.load_full().map(|token| request.metadata_mut().insert("token", (*token).clone()));
+        Ok(request)
+    }
+
+    /// `method` is a service and a call, such as `KV/Range`. A write that fails may still take effect.
+    pub async fn call<Reply: Message + Default + 'static>(
+        &self,
+        method: &'static str,
+        message: impl Message + 'static,
+        patience: Duration,
+    ) -> Result<Reply, Failure> {
+        self.attempt(patience, async move |link| {
+            unary(link, method, self.request(link, message).await?).await
+        })
+        .await
+    }
+
+    /// Gives a message when it has begun, and one for each change from then on.
+    pub async fn watch(&self, create: Span, patience: Duration) -> Result<Streaming<Ignored>, Failure> {
+        self.attempt(patience, async move |link| {
+            let request =
+                self.request(link, stream::iter([Watch { create }]).chain(stream::pending())).await?;
+            let replies =
+                ready(link).await?.streaming(request, path("Watch/Watch")?, ProstCodec::default()).await;
+            replies.map(tonic::Response::into_inner)
+        })
+        .await
+    }
+}
+
+fn path(method: &str) -> Result<axum::http::uri::PathAndQuery, Status> {
+    format!("/etcdserverpb.{method}").parse().map_err(|_| Status::internal("no such method"))
+}
+
+async fn ready(link: &Link) -> Result<Grpc<Channel>, Status> {
+    let mut grpc = Grpc::new(link.channel.clone()).max_decoding_message_size(MAX_REPLY_BYTES);
+    grpc.ready().await.map_err(|error| Status::from_error(error.into()))?;
+    Ok(grpc)
+}
+
+async fn unary<Reply: Message + Default + 'static>(
+    link: &Link,
+    method: &str,
+    request: Request<impl Message + 'static>,
+) -> Result<Reply, Status> {
+    ready(link)
+        .await?
+        .unary(request, path(method)?, ProstCodec::default())
+        .await
+        .map(tonic::Response::into_inner)
+}

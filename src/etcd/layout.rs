@@ -1,0 +1,149 @@
+//! What is stored under the prefix. This is part of the stored format.
+//!
+//! | Key | Holds |
+//! |---|---|
+//! | `now/head` | The format, and the index of the last commit |
+//! | `now/base` | The index of the newest checkpoint |
+//! | `now/leader`, `now/member/LEASE` | A server's address and version, for as long as its lease lasts |
+//! | `base/INDEX/…` | A checkpoint: every record |
+//! | `log/INDEX/…` | A commit since then |
+//!
+//! A checkpoint or a commit is a run of MessagePack [`Change`]s, cut into parts that etcd can take. The
+//! parts are numbered, but the last is named `end-N`, after the number before it, and is written in one
+//! transaction with the head or the base. Parts with no end are left over from a failure, and are ignored.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use unmoor_state::{Index, Key, Record};
+
+use super::{
+    client::{Client, Failure},
+    messages::{Entry, Found, Range, Span},
+};
+use crate::{seat::Member, store::codec};
+
+pub const PART_BYTES: usize = 512 << 10;
+
+#[derive(Serialize, Deserialize)]
+pub enum Change {
+    Put(Record),
+    Delete(Key),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Head {
+    pub format: u64,
+    pub index: Index,
+    /// Tells the writer whether a commit that got no answer is the one that landed.
+    pub nonce: u64,
+    /// The weight of all commits so far.
+    pub logged: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Base {
+    pub index: Index,
+    pub bytes: u64,
+    /// That of the head, when the checkpoint began.
+    pub logged: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Leader {
+    /// The revision at which its key was made.
+    pub term: i64,
+    pub lease: i64,
+    pub member: Member,
+}
+
+/// All under `now/`, at one revision.
+#[derive(Clone, Debug, Default)]
+pub struct View {
+    pub revision: i64,
+    pub head: Head,
+    pub head_revision: i64,
+    pub base: Base,
+    pub base_revision: i64,
+    pub leader: Option<Leader>,
+    pub members: Vec<Member>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Shelf {
+    Base,
+    Log,
+}
+
+/// etcd, and our place in it.
+pub struct Space {
+    pub client: Client,
+    pub prefix: String,
+}
+
+pub fn json(value: &impl Serialize) -> Result<Vec<u8>, Failure> {
+    serde_json::to_vec(value).map_err(|error| Failure::lasting(error.to_string()))
+}
+
+impl Space {
+    pub fn key(&self, name: &str) -> Vec<u8> {
+        format!("{}{name}", self.prefix).into()
+    }
+
+    pub fn now(&self) -> Span {
+        Span { from: self.key("now/"), to: self.key("now0") }
+    }
+
+    /// With an empty `part`, the key just before all of that index.
+    pub fn part(&self, shelf: Shelf, index: Index, part: &str) -> Vec<u8> {
+        let shelf = match shelf {
+            Shelf::Base => "base",
+            Shelf::Log => "log",
+        };
+        self.key(&format!("{shelf}/{index:020}/{part}"))
+    }
+
+    pub fn damaged(&self, what: impl std::fmt::Display) -> Failure {
+        Failure::lasting(format!(
+            "what etcd holds under {:?} is damaged or not unmoor's ({what}); restore a snapshot under another prefix",
+            self.prefix
+        ))
+    }
+
+    fn parse<T: DeserializeOwned>(&self, entry: &Entry) -> Result<T, Failure> {
+        serde_json::from_slice(&entry.value).map_err(|error| self.damaged(error))
+    }
+
+    /// The latest that a majority of etcd has. Refuses a newer format.
+    pub async fn view(&self, patience: Duration) -> Result<View, Failure> {
+        #[derive(Deserialize)]
+        struct AnyHead {
+            format: u64,
+        }
+        let Span { from, to } = self.now();
+        let found: Found =
+            self.client.call("KV/Range", Range { from, to, ..Range::default() }, patience).await?;
+        let named = |name| found.entries.iter().find(|entry| entry.key == self.key(name));
+        let mut view = View { revision: found.header.revision, ..View::default() };
+        if let Some(entry) = named("now/head") {
+            codec::check_format(self.parse::<AnyHead>(entry)?.format).map_err(|problem| {
+                Failure::lasting(format!("cannot use the prefix {:?} in etcd: {problem}", self.prefix))
+            })?;
+            (view.head, view.head_revision) = (self.parse(entry)?, entry.modified);
+        }
+        if let Some(entry) = named("now/base") {
+            (view.base, view.base_revision) = (self.parse(entry)?, entry.modified);
+        }
+        if let Some(entry) = named("now/leader") {
+            view.leader =
+                Some(Leader { term: entry.created, lease: entry.lease, member: self.parse(entry)? });
+        }
+        for entry in found.entries.iter().filter(|entry| entry.key.starts_with(&self.key("now/member/"))) {
+            view.members.push(self.parse(entry)?);
+        }
+        // A server that has restarted is there twice, until its old lease ends.
+        view.members.sort_by(|a, b| a.address.cmp(&b.address));
+        view.members.dedup();
+        Ok(view)
+    }
+}

@@ -1,0 +1,93 @@
+//! Reads checkpoints and commits, page by page at one revision.
+
+use std::{collections::BTreeMap, ops::RangeInclusive, time::Duration};
+
+use serde::Deserialize;
+use unmoor_state::{Index, Key, Record};
+
+use super::{
+    client::Failure,
+    layout::{Change, Shelf, Space, View},
+    messages::{Found, Range},
+};
+
+const PAGE_KEYS: i64 = 64;
+const PAGE_TIME: Duration = Duration::from_secs(10);
+
+pub type Writes = Vec<(Key, Option<Record>)>;
+
+fn decode(mut bytes: &[u8]) -> Result<Writes, rmp_serde::decode::Error> {
+    let mut writes = Writes::new();
+    while !bytes.is_empty() {
+        writes.push(match Change::deserialize(&mut rmp_serde::Deserializer::new(&mut bytes))? {
+            Change::Put(record) => (record.key(), Some(record)),
+            Change::Delete(key) => (key, None),
+        });
+    }
+    Ok(writes)
+}
+
+impl Space {
+    /// Hands over each whole checkpoint or commit within `indexes`, oldest first. The last one must be there.
+    pub async fn read(
+        &self,
+        shelf: Shelf,
+        indexes: RangeInclusive<Index>,
+        revision: i64,
+        mut take: impl FnMut(Index, Writes),
+    ) -> Result<(), Failure> {
+        let (mut from, to) = (self.part(shelf, *indexes.start(), ""), self.part(shelf, *indexes.end(), "~"));
+        let (mut parts, mut parts_of, mut last) = (Vec::<Vec<u8>>::new(), 0, None);
+        while !indexes.is_empty() {
+            let range = Range { from, to: to.clone(), limit: PAGE_KEYS, revision };
+            let page: Found = self.client.call("KV/Range", range, PAGE_TIME).await?;
+            from = page.entries.last().map(|entry| [&entry.key[..], &[0]].concat()).unwrap_or_default();
+            for entry in page.entries {
+                let name = String::from_utf8_lossy(&entry.key);
+                let mut words = name.rsplit('/');
+                let (part, index) = words.next().zip(words.next()).unwrap_or_default();
+                let index: Index = index.parse().map_err(|_| self.damaged("a key has no index"))?;
+                if std::mem::replace(&mut parts_of, index) != index {
+                    parts.clear();
+                }
+                let Some(count) = part.strip_prefix("end-") else {
+                    // Leftovers of a longer try may follow a gap.
+                    parts.extend((part.parse() == Ok(parts.len())).then_some(entry.value));
+                    continue;
+                };
+                let count = count.parse().ok().filter(|count| *count <= parts.len());
+                parts.truncate(count.ok_or_else(|| self.damaged(format!("index {index} lacks a part")))?);
+                parts.push(entry.value);
+                take(
+                    index,
+                    decode(&std::mem::take(&mut parts).concat()).map_err(|error| self.damaged(error))?,
+                );
+                last = Some(index);
+            }
+            if !page.more {
+                let is_whole = last == Some(*indexes.end());
+                return is_whole
+                    .then_some(())
+                    .ok_or_else(|| self.damaged(format!("index {} is missing", indexes.end())));
+            }
+        }
+        Ok(())
+    }
+
+    /// Every record, as of the view.
+    pub async fn records(&self, view: &View) -> Result<Vec<Record>, Failure> {
+        let mut records = BTreeMap::new();
+        let mut take = |_, writes: Writes| {
+            for (key, record) in writes {
+                match record {
+                    Some(record) => records.insert(key, record),
+                    None => records.remove(&key),
+                };
+            }
+        };
+        let base = view.base.index;
+        self.read(Shelf::Base, base.max(1)..=base, view.revision, &mut take).await?;
+        self.read(Shelf::Log, base.saturating_add(1)..=view.head.index, view.revision, &mut take).await?;
+        Ok(records.into_values().collect())
+    }
+}

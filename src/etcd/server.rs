@@ -1,0 +1,217 @@
+//! Follows, stands for election, leads, and steps down.
+
+use std::{
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
+use unmoor_actors::{Hub, Replica, Settings, Store, SystemClock};
+use unmoor_state::{IdSource, Peer, plan::Spread};
+use uuid::Uuid;
+
+use super::{
+    client::Failure,
+    layout::{Shelf, Space, View, json},
+    messages::{Compare, Ignored, LeaseId, Op, Txn},
+    presence::Sighting,
+    write::{Log, Pen, needs_checkpoint},
+};
+use crate::{
+    Nodes,
+    leadership::Leadership,
+    seat::{Member, Post, Role, Seat},
+};
+
+const CALL_TIME: Duration = Duration::from_secs(1);
+/// After a checkpoint, until the sightings show it; and after one that has failed.
+const CHECKPOINT_PAUSE: Duration = Duration::from_secs(2);
+const CHECKPOINT_RETRY: Duration = Duration::from_secs(30);
+
+fn fresh_ids() -> IdSource {
+    IdSource::new(Uuid::new_v4().as_u128())
+}
+
+pub fn hub(term: u64, store: Store, settings: Settings) -> Arc<Hub> {
+    Hub::in_term(term, store, Arc::new(SystemClock), Arc::new(Spread), settings, fresh_ids())
+}
+
+pub struct Term {
+    pen: Pen,
+    leadership: Leadership,
+    checkpoint: Option<thread::JoinHandle<()>>,
+}
+
+/// Its methods block, on a thread of its own.
+pub struct Server {
+    pub space: Arc<Space>,
+    pub runtime: Handle,
+    pub post: Arc<Post>,
+    pub replica: Replica,
+    pub member: Member,
+    pub nodes: Vec<Arc<dyn Nodes>>,
+    pub queue_size: usize,
+    pub ttl: Duration,
+    pub term: Option<Term>,
+    /// A term is served once: after stepping down, the copy may lack a commit that is still on its way.
+    pub last_term: i64,
+}
+
+impl Server {
+    /// Acts on the latest sighting, or on its age, and reports what stands in the way.
+    pub fn step(&mut self, sighting: &Sighting, is_new: bool) {
+        if self.term.as_ref().is_some_and(|term| !self.post.holds(term.pen.term as u64)) {
+            tracing::warn!(term = self.last_term, "stepping down, since the lease is no longer sure");
+            self.term.as_ref().inspect(|term| term.pen.over.cancel());
+            self.follow(None);
+
+            self.end_term();
+        }
+        if sighting.at.elapsed() > self.ttl * 2 / 3 {
+            return if self.term.is_none() {
+                self.follow(None)
+            };
+        }
+        if !is_new {
+            return;
+        }
+        let peer = |it: &Member| Peer { name: it.address.clone(), version: it.version.clone() };
+        self.replica.set_peers(sighting.view.members.iter().map(peer).collect());
+        let outcome =
+            if self.term.is_some() { self.keep_house(&sighting.view) } else { self.attend(sighting) };
+        let trouble = outcome.err().map(|failure| failure.to_string());
+        self.post.news.send_modify(|news| {
+            trouble
+                .as_ref()
+                .filter(|_| news.trouble.is_none())
+                .inspect(|trouble| tracing::warn!("{trouble}"));
+            news.trouble = trouble;
+        });
+    }
+
+    fn keep_house(&mut self, view: &View) -> Result<(), Failure> {
+        let is_idle = |term: &&mut Term| term.checkpoint.as_ref().is_none_or(thread::JoinHandle::is_finished);
+        let Some(term) = self.term.as_mut().filter(is_idle).filter(|_| needs_checkpoint(view)) else {
+            return Ok(());
+        };
+        let (pen, runtime, view) = (term.pen.clone(), self.runtime.clone(), view.clone());
+        let state = term.leadership.hub.store.snapshot();
+        let work = move || {
+            let outcome = runtime.block_on(pen.checkpoint(&view, &state));
+            drop(state);
+            let pause = outcome.map_or_else(
+                |failure| {
+                    tracing::warn!("cannot write a checkpoint: {failure}");
+                    CHECKPOINT_RETRY
+                },
+                |()| CHECKPOINT_PAUSE,
+            );
+            runtime.block_on(pen.over.run_until_cancelled(async { tokio::time::sleep(pause).await }));
+        };
+        let thread = thread::Builder::new().name("unmoor-checkpoint".into()).spawn(work);
+        term.checkpoint = Some(thread.map_err(|error| Failure::lasting(error.to_string()))?);
+        Ok(())
+    }
+
+    fn attend(&mut self, Sighting { view, at, lease }: &Sighting) -> Result<(), Failure> {
+        let other = view.leader.as_ref().filter(|leader| leader.lease != *lease);
+        // A leader at this address is an earlier run of this server.
+        self.follow(other.map(|it| it.member.address.clone()).filter(|it| *it != self.member.address));
+        self.catch_up(view, *at)?;
+        match &view.leader {
+            None => self.stand(*lease),
+            Some(_) if other.is_some() => Ok(()),
+            Some(own) if own.term <= self.last_term => self.revoke(*lease),
+            Some(own) => self.lead(own.term, view),
+        }
+    }
+
+    pub fn catch_up(&self, view: &View, at: Instant) -> Result<(), Failure> {
+        let (own, stored) = (self.replica.index(), view.head.index.max(1));
+        // Having just stepped down, it may be ahead of an older sighting.
+        if stored < own && view.leader.as_ref().is_some_and(|leader| leader.term == self.last_term) {
+            return Ok(());
+        }
+        if stored < own {
+            return Err(Failure::lasting(format!(
+                "etcd is at index {stored}, but this server has seen {own}; if etcd was restored or emptied on purpose, \
+                 restart the server"
+            )));
+        }
+        self.runtime.block_on(async {
+            match own < view.base.index || (own == 1 && stored > 1) {
+                true => self.space.records(view).await.map(|records| self.replica.replace(stored, records)),
+                false => {
+                    let repeat = |index, writes| self.replica.repeat(index, writes);
+                    self.space.read(Shelf::Log, own + 1..=stored, view.revision, repeat).await
+                }
+            }
+        })?;
+        self.post.news.send_modify(|news| news.caught_up = Some(at));
+        Ok(())
+    }
+
+    /// Whether it has won shows in the next sighting.
+    fn stand(&self, lease: i64) -> Result<(), Failure> {
+        let key = self.space.key("now/leader");
+        let txn = Txn {
+            when: vec![Compare::created_at(key.clone(), 0)],
+            then: vec![Op::put(key, json(&self.member)?, lease)],
+        };
+        self.runtime.block_on(self.space.client.call("KV/Txn", txn, CALL_TIME)).map(|Ignored {}| ())
+    }
+
+    pub fn revoke(&self, id: i64) -> Result<(), Failure> {
+        let call = self.space.client.call("Lease/LeaseRevoke", LeaseId { id }, CALL_TIME);
+        self.runtime.block_on(call).map(|Ignored {}| ())
+    }
+
+    /// `view` is from within the term, so the copy holds all that any earlier leader has written.
+    fn lead(&mut self, term: i64, view: &View) -> Result<(), Failure> {
+        self.last_term = term;
+        let pen = Pen { space: self.space.clone(), term, over: CancellationToken::new() };
+        let log = Box::new(Log::new(pen.clone(), self.runtime.clone(), view));
+        let (writer, store) = self.replica.lead(log, Arc::new(SystemClock), fresh_ids(), self.queue_size);
+        let hub = hub(term as u64, store, Settings::clone(&self.post.hub().settings()));
+        let leadership = Leadership::begin(writer, hub.clone(), &self.nodes)
+            .map_err(|error| Failure::lasting(error.to_string()))?;
+        self.sit(Role::Leader, hub);
+        self.term = Some(Term { pen, leadership, checkpoint: None });
+        tracing::info!(term, index = self.replica.index(), "this server leads");
+        Ok(())
+    }
+
+    fn follow(&self, leader: Option<String>) {
+        let role = Role::Follower(leader.clone());
+        if self.post.seat().role != role {
+            leader.inspect(|leader| tracing::info!(leader, "following"));
+            self.sit(role, hub(0, self.replica.follow(), Settings::default()));
+        }
+    }
+
+    fn sit(&self, role: Role, hub: Arc<Hub>) {
+        self.post.seat.send_modify(|seat| {
+            hub.retune(Settings::clone(&seat.hub.settings()));
+            *seat = Arc::new(Seat { role, hub });
+        });
+    }
+
+    /// Waits for the queued writes, unless the term is over already.
+    pub fn end_term(&mut self) {
+        let Some(Term { pen, leadership, checkpoint }) = self.term.take() else { return };
+        let over = pen.over.clone();
+        let limit = self.runtime.spawn(async move {
+            tokio::time::sleep(CALL_TIME * 2).await;
+            over.cancel();
+        });
+        drop(leadership);
+        limit.abort();
+        pen.over.cancel();
+        // It has nothing to say but what it has logged.
+        let _ = checkpoint.map(thread::JoinHandle::join);
+        self.post.news.send_modify(|news| news.lease = None);
+        self.replica.follow();
+    }
+}

@@ -1,0 +1,79 @@
+//! Passes a request on to the leader as it is, token and all, and brings back the reply as it is.
+
+use std::time::Duration;
+
+use axum::{
+    body::{Body, HttpBody},
+    extract::Request,
+    http::{HeaderMap, HeaderValue, header},
+    response::Response,
+};
+use reqwest::{Url, redirect::Policy};
+
+use super::relay::FORWARDED_HEADER;
+use crate::{Config, Error, config::StoreKind, text::root_cause, tls::ClientTls};
+
+const CONNECT_TIME: Duration = Duration::from_secs(2);
+/// A reply that is larger, or has no stated length, is streamed. A break in it then cannot become a 503.
+const BUFFERED_BYTES: u64 = 16 << 20;
+
+pub struct Forwarder {
+    http: reqwest::Client,
+    scheme: &'static str,
+}
+
+/// These belong to one connection.
+fn strip(headers: &mut HeaderMap) {
+    use header::{CONNECTION, EXPECT, HOST, ORIGIN, TE, TRANSFER_ENCODING, UPGRADE};
+    [CONNECTION, EXPECT, HOST, ORIGIN, TE, TRANSFER_ENCODING, UPGRADE]
+        .iter()
+        .for_each(|name| drop(headers.remove(name)));
+}
+
+impl Forwarder {
+    /// `None` for a server that is alone. The others are taken to speak TLS if this one does.
+    pub fn new(config: &Config) -> Result<Option<Self>, Error> {
+        if config.store.kind != StoreKind::Etcd {
+            return Ok(None);
+        }
+        let has_tls = !config.tls.cert_file.is_empty();
+        let http = reqwest::Client::builder()
+            .no_proxy()
+            .redirect(Policy::none())
+            .connect_timeout(CONNECT_TIME)
+            .pool_idle_timeout(config.http.read_timeout / 2)
+            .tls_backend_preconfigured(ClientTls::from_env(&config.tls).build(has_tls)?)
+            .build()
+            .map_err(|error| Error::invalid(error.to_string()))?;
+        Ok(Some(Self { http, scheme: if has_tls { "https" } else { "http" } }))
+    }
+
+    pub async fn send(&self, leader: &str, request: Request) -> Result<Response, Error> {
+        let failed = |cause: String| {
+            Error::unavailable(format!(
+                "cannot reach the leader at {leader}: {cause}; a write may or may not have been stored"
+            ))
+        };
+        let broken = |error: reqwest::Error| failed(root_cause(&error.without_url()));
+        let (mut head, body) = request.into_parts();
+        let mut url =
+            Url::parse(&format!("{}://{leader}", self.scheme)).map_err(|error| failed(error.to_string()))?;
+        url.set_path(head.uri.path());
+        url.set_query(head.uri.query());
+        strip(&mut head.headers);
+        head.headers.insert(FORWARDED_HEADER, HeaderValue::from_static("1"));
+        let mut request = self.http.request(head.method, url).headers(head.headers);
+        if body.size_hint().exact() != Some(0) {
+            request = request.body(reqwest::Body::wrap_stream(body.into_data_stream()));
+        }
+        let reply = request.send().await.map_err(broken)?;
+        let (status, mut headers) = (reply.status(), reply.headers().clone());
+        strip(&mut headers);
+        let mut response = Response::new(match reply.content_length() {
+            Some(..=BUFFERED_BYTES) => Body::from(reply.bytes().await.map_err(broken)?),
+            _ => Body::from_stream(reply.bytes_stream()),
+        });
+        (*response.status_mut(), *response.headers_mut()) = (status, headers);
+        Ok(response)
+    }
+}

@@ -1,0 +1,135 @@
+//! Which of several servers answers a request.
+
+use std::{sync::Arc, time::Duration};
+
+use axum::{
+    body::{Body, HttpBody},
+    extract::Request,
+    http::{HeaderValue, Method},
+    response::Response,
+};
+use futures_util::StreamExt;
+
+use super::{Api, access::Need};
+use crate::{
+    Error,
+    seat::{Role, Seat},
+};
+
+/// Marks a request that has made its one hop.
+pub const FORWARDED_HEADER: &str = "x-unmoor-forwarded";
+/// How long a request waits for an election, which hides a clean handover.
+const ELECTION_WAIT: Duration = Duration::from_millis(500);
+/// These describe the server that is asked.
+const OWN_ROUTES: [&str; 4] = ["/v1/agent/health", "/v1/agent/members", "/v1/metrics", "/v1/status/leader"];
+
+pub enum Way {
+    /// From this server's copy, however old.
+    Stale,
+    Here,
+    To(String),
+}
+
+fn takes_stale(request: &Request, need: Need) -> bool {
+    let is_asked = |pair: &str| matches!(pair, "stale" | "stale=" | "stale=true" | "stale=1");
+    request.method() == Method::GET
+        && need != Need::OwnNode
+        && (OWN_ROUTES.contains(&request.uri().path())
+            || request.uri().query().is_some_and(|query| query.split('&').any(is_asked)))
+}
+
+fn changed_leader() -> Error {
+    Error::unavailable(
+        "the leader changed or is shutting down; try again. A write may or may not have been stored",
+    )
+}
+
+impl Api {
+    pub(super) fn way<'a>(
+        &'a self,
+        request: &Request,
+        need: Need,
+    ) -> impl Future<Output = Result<(Arc<Seat>, Way), Error>> + use<'a> {
+        let (is_stale, has_hopped) =
+            (takes_stale(request, need), request.headers().contains_key(FORWARDED_HEADER));
+        let find = async move {
+            loop {
+                let seat = self.post.seat();
+                match seat.role.clone() {
+                    _ if self.post.is_current(&seat) && (!is_stale || seat.role == Role::Alone) => {
+                        return (seat, Way::Here);
+                    }
+                    _ if is_stale => return (seat, Way::Stale),
+                    Role::Follower(Some(leader)) if !has_hopped => return (seat, Way::To(leader)),
+                    _ => self.post.left(&seat).await,
+                }
+            }
+        };
+        async move {
+            tokio::time::timeout(ELECTION_WAIT, find)
+                .await
+                .map_err(|_| Error::unavailable(self.post.no_leader()))
+        }
+    }
+
+    /// Lets nothing out that `work` has made, unless this server has surely led until then.
+    pub(super) async fn as_leader(
+        self: &Arc<Self>,
+        seat: Arc<Seat>,
+        work: impl Future<Output = Result<Response, Error>>,
+    ) -> Result<Response, Error> {
+        if seat.role == Role::Alone {
+            return work.await;
+        }
+        let response = tokio::select! { response = work => response, () = self.post.left(&seat) => Err(changed_leader()) };
+        if self.post.is_current(&seat) {
+            response.map(|it| self.while_in(seat, it))
+        } else {
+            Err(changed_leader())
+        }
+    }
+
+    #[cfg(feature = "etcd")]
+    pub(super) async fn forward(
+        self: &Arc<Self>,
+        seat: Arc<Seat>,
+        leader: &str,
+        request: Request,
+    ) -> Result<Response, Error> {
+        let tuning = self.tuning.load_full();
+        let (forwarder, is_read) =
+            (tuning.forwarder.as_ref().ok_or_else(changed_leader)?, request.method() == Method::GET);
+        tokio::select! {
+            biased;
+            response = forwarder.send(leader, request) => Ok(self.while_in(seat, response?)),
+            () = self.post.left(&seat) => Err(changed_leader()),
+            () = self.closing.cancelled(), if is_read => Err(changed_leader()),
+        }
+    }
+
+    #[cfg(not(feature = "etcd"))]
+    pub(super) async fn forward(&self, _: Arc<Seat>, _: &str, _: Request) -> Result<Response, Error> {
+        Err(changed_leader())
+    }
+
+    /// Ends an endless reply with the seat, so that its reader asks the next leader.
+    fn while_in(self: &Arc<Self>, seat: Arc<Seat>, response: Response) -> Response {
+        if response.body().size_hint().exact().is_some() {
+            return response;
+        }
+        let api = self.clone();
+        let end = async move { api.closing.run_until_cancelled(api.post.left(&seat)).await };
+        response.map(|body| Body::from_stream(body.into_data_stream().take_until(end)))
+    }
+
+    /// Says how old the copy is that the reply came from.
+    pub(super) fn mark_stale(&self, seat: &Seat, mut response: Response) -> Response {
+        if !self.post.is_current(seat) {
+            let age = self.post.news.borrow().caught_up.map_or(0, |at| at.elapsed().as_millis() as u64);
+            let known = if self.post.knows_a_leader(seat) { "true" } else { "false" };
+            response.headers_mut().insert("x-nomad-lastcontact", age.into());
+            response.headers_mut().insert("x-nomad-knownleader", HeaderValue::from_static(known));
+        }
+        response
+    }
+}

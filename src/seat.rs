@@ -1,0 +1,113 @@
+//! Whether this server leads, as its requests and its host see it.
+#![cfg_attr(not(feature = "etcd"), allow(dead_code, reason = "a server without etcd is always alone"))]
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant, SystemTime},
+};
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+use unmoor_actors::Hub;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// The store is its own.
+    Alone,
+    /// In the hub's term, for as long as its lease is sure.
+    Leader,
+    /// With the leader's address, if there is one.
+    Follower(Option<String>),
+}
+
+/// A role, and the hub that goes with it. Each change makes a new seat.
+pub struct Seat {
+    pub role: Role,
+    pub hub: Arc<Hub>,
+}
+
+/// What a server publishes of itself.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Member {
+    pub address: String,
+    pub version: String,
+}
+
+/// A time by both clocks, since the monotonic one stands still while a machine is suspended.
+#[derive(Clone, Copy, Debug)]
+pub struct Moment(Instant, SystemTime);
+
+impl Moment {
+    pub fn now() -> Self {
+        Self(Instant::now(), SystemTime::now())
+    }
+
+    pub fn elapsed(&self) -> Duration {
+        self.0.elapsed().max(self.1.elapsed().unwrap_or_default())
+    }
+}
+
+/// Nobody else can lead until `sure_for` after `renewed`.
+#[derive(Clone, Copy, Debug)]
+pub struct Lease {
+    pub term: u64,
+    pub renewed: Moment,
+    pub sure_for: Duration,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct News {
+    pub lease: Option<Lease>,
+    /// When the copy last held all that was stored.
+    pub caught_up: Option<Instant>,
+    pub members: Vec<Member>,
+    /// Why etcd cannot be used.
+    pub trouble: Option<String>,
+}
+
+pub struct Post {
+    pub seat: watch::Sender<Arc<Seat>>,
+    pub news: watch::Sender<News>,
+}
+
+impl Post {
+    pub fn new(role: Role, hub: Arc<Hub>) -> Arc<Self> {
+        Arc::new(Self { seat: watch::Sender::new(Arc::new(Seat { role, hub })), news: Default::default() })
+    }
+
+    pub fn seat(&self) -> Arc<Seat> {
+        self.seat.borrow().clone()
+    }
+
+    pub fn hub(&self) -> Arc<Hub> {
+        self.seat.borrow().hub.clone()
+    }
+
+    /// Whether what that seat knows is surely the latest.
+    pub fn is_current(&self, seat: &Seat) -> bool {
+        match seat.role {
+            Role::Alone => true,
+            Role::Leader => self.holds(seat.hub.term),
+            Role::Follower(_) => false,
+        }
+    }
+
+    pub fn holds(&self, term: u64) -> bool {
+        self.news.borrow().lease.is_some_and(|it| it.term == term && it.renewed.elapsed() < it.sure_for)
+    }
+
+    pub fn knows_a_leader(&self, seat: &Seat) -> bool {
+        self.is_current(seat) || matches!(seat.role, Role::Follower(Some(_)))
+    }
+
+    /// Resolves once the server has left that seat.
+    pub async fn left(&self, seat: &Arc<Seat>) {
+        // The sender is `self`'s, so the wait cannot fail.
+        let _ = self.seat.subscribe().wait_for(|now| !Arc::ptr_eq(now, seat)).await;
+    }
+
+    pub fn no_leader(&self) -> String {
+        let cause = self.news.borrow().trouble.clone();
+        format!("No cluster leader: {}", cause.as_deref().unwrap_or("an election is under way; try again"))
+    }
+}

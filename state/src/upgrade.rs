@@ -1,0 +1,64 @@
+//! What may be stored while servers of several versions run.
+
+use semver::Version;
+
+use crate::{Command, Refusal};
+
+/// A live server.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Peer {
+    pub name: String,
+    pub version: String,
+}
+
+impl Command {
+    /// What the command makes use of, and the first version that can read what it stores.
+    /// A command that stores something new gets a line here.
+    fn feature(&self) -> Option<(&'static str, Version)> {
+        match self {
+            Self::RegisterVolumes { .. } => Some(("volumes", Version::new(0, 1, 0))),
+            Self::PutPolicy { .. } | Self::Bootstrap { .. } | Self::CreateToken { .. } => {
+                Some(("access control", Version::new(0, 1, 0)))
+            }
+            _ => None,
+        }
+    }
+
+    /// Refuses what one of the servers would not understand. A pre-release counts as its release.
+    pub fn check_known_to(&self, peers: &[Peer]) -> Result<(), Refusal> {
+        let Some((feature, since)) = self.feature() else { return Ok(()) };
+        let knows = |peer: &Peer| {
+            Version::parse(&peer.version).is_ok_and(|it| Version::new(it.major, it.minor, it.patch) >= since)
+        };
+        peers.iter().find(|peer| !knows(peer)).map_or(Ok(()), |Peer { name, version }| {
+            Err(Refusal::Conflict(format!(
+                "using {feature} takes version {since} on every server, and {name} runs {version}; upgrade or stop it"
+            )))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{disk, register_volume};
+
+    #[test]
+    fn a_feature_waits_for_every_live_server() {
+        let check = |command: Command, versions: &[&str]| {
+            let peer = |version: &&str| Peer { name: "s".into(), version: version.to_string() };
+            command.check_known_to(&versions.iter().map(peer).collect::<Vec<_>>()).is_ok()
+        };
+        let cases: [(&[&str], bool); 5] = [
+            (&[], true),
+            (&["0.1.0", "1.0.0"], true),
+            (&["0.1.0-rc.1"], true),
+            (&["0.2.0", "0.0.9"], false),
+            (&["nonsense"], false),
+        ];
+        for (versions, expected) in cases {
+            assert_eq!(check(register_volume("data", disk("data")), versions), expected, "{versions:?}");
+            assert!(check(Command::RetryCalls, versions));
+        }
+    }
+}

@@ -6,11 +6,11 @@ use std::{
     time::Duration,
 };
 
-use actix::{Actor, AsyncContext, Context, Handler, SpawnHandle};
+use actix::{Actor, Context, Handler};
 use parking_lot::Mutex;
 use unmoor_state::Timestamp;
 
-use crate::{Crew, Role, Subject, crew::Probe, inbox::Wake};
+use crate::{timer::Timer, Crew, Role, Subject, crew::Probe, inbox::Wake};
 
 /// The timer is monotonic and deadlines are not, so it is checked this often against the time of day.
 const LONGEST_SLEEP: Duration = Duration::from_secs(5);
@@ -80,12 +80,12 @@ impl Crew {
 
 pub(crate) struct DeadlineNotifier {
     crew: Arc<Crew>,
-    timer: Option<SpawnHandle>,
+    timer: Timer,
 }
 
 impl DeadlineNotifier {
     pub fn new(crew: Arc<Crew>) -> Self {
-        Self { crew, timer: None }
+        Self { crew, timer: Timer::default() }
     }
 
     fn ring(&mut self, ctx: &mut Context<Self>) {
@@ -95,7 +95,7 @@ impl DeadlineNotifier {
             self.crew.inbox(owner).mark([subject]);
         }
         self.crew.hub.board.with(Role::DeadlineNotifier, |status| status.passes += 1);
-        self.timer = next.map(|at| ctx.run_later(at.since(now).min(LONGEST_SLEEP), Self::ring));
+        self.timer.set(ctx, next.map(|at| at.since(now).min(LONGEST_SLEEP)), Self::ring);
     }
 }
 
@@ -108,9 +108,7 @@ impl Handler<Wake> for DeadlineNotifier {
 
     fn handle(&mut self, _: Wake, ctx: &mut Context<Self>) {
         self.crew.inbox(Role::DeadlineNotifier).take_rescan();
-        if let Some(timer) = self.timer.take() {
-            ctx.cancel_future(timer);
-        }
+        
         self.ring(ctx);
         self.crew.inbox(Role::DeadlineNotifier).finish_pass();
     }

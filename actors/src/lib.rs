@@ -14,6 +14,7 @@ mod status;
 mod storage;
 mod store;
 mod supervisor;
+mod timer;
 mod watchers;
 
 pub use crew::{Crew, Fault};

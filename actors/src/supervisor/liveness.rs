@@ -7,17 +7,17 @@ use std::{
     time::Duration,
 };
 
-use actix::{Actor, AsyncContext, Context, Handler, SpawnHandle};
+use actix::{Actor, Context, Handler};
 use unmoor_state::{Command, Node, NodeId, NodeStatus, State};
 
-use crate::{Crew, Hub, Role, Subject, crew::Probe, heartbeats::Attended, inbox::Wake, limiter::Limiter};
+use crate::{timer::Timer, Crew, Hub, Role, Subject, crew::Probe, heartbeats::Attended, inbox::Wake, limiter::Limiter};
 
 pub(super) struct Liveness {
     crew: Arc<Crew>,
     /// When to look at each node next. A heartbeat does not move this; the look does.
     timers: BTreeSet<(Attended, NodeId)>,
     armed: BTreeMap<NodeId, Attended>,
-    timer: Option<SpawnHandle>,
+    timer: Timer,
     /// The last time at which no node at all was being heard.
     deaf_at: Attended,
     brake_release: Limiter,
@@ -27,7 +27,7 @@ impl Liveness {
     pub fn new(crew: Arc<Crew>) -> Self {
         let brake_release = Limiter::new(crew.hub.settings().brake.release_interval, NonZeroU32::MIN);
         let deaf_at = crew.hub.heartbeats.attend();
-        Self { crew, timers: BTreeSet::new(), armed: BTreeMap::new(), timer: None, deaf_at, brake_release }
+        Self { crew, timers: BTreeSet::new(), armed: BTreeMap::new(), timer: Timer::default(), deaf_at, brake_release }
     }
 
     fn arm(&mut self, node: NodeId, at: Option<Attended>) {
@@ -77,7 +77,7 @@ impl Liveness {
             actix::spawn(submit(crew.clone(), commands, expired.iter().map(|node| node.id).collect()));
         }
         hub.board.with(Role::Liveness, |status| status.passes += 1);
-        self.timer = Some(ctx.run_later(sleep, Self::pass));
+        self.timer.set(ctx, Some(sleep), Self::pass);
     }
 
     /// Starts or stops watching a node, as its record demands.
@@ -173,9 +173,7 @@ impl Handler<Wake> for Liveness {
     type Result = ();
 
     fn handle(&mut self, _: Wake, ctx: &mut Context<Self>) {
-        if let Some(timer) = self.timer.take() {
-            ctx.cancel_future(timer);
-        }
+        
         self.pass(ctx);
         self.crew.inbox(Role::Liveness).finish_pass();
     }

@@ -140,3 +140,21 @@ fn a_deployment_fails_on_time_even_across_a_restart() {
         }
     });
 }
+
+#[test]
+fn waking_an_actor_as_its_timer_rings_leaves_one_timer() {
+    paused(async {
+        let rig = Rig::new();
+        let idle_passes = async || {
+            let before = rig.actor(Role::Liveness).passes;
+            pass(secs(100)).await;
+            rig.actor(Role::Liveness).passes - before
+        };
+        let at_first = idle_passes().await;
+        for _ in 0..50 {
+            tokio::time::sleep(secs(1)).await;
+            rig.hub.retune(Settings::clone(&rig.hub.settings()));
+        }
+        assert!(idle_passes().await <= at_first + 2);
+    });
+}

@@ -190,6 +190,7 @@ impl Client {
         }
         if !reply.status().is_success() {
             let text = clipped(String::from_utf8_lossy(&body).trim(), 4096).to_owned();
+            *was_sent = !text.starts_with(crate::seat::NO_LEADER);
             return Err(ClientError::Refused { status: reply.status(), text });
         }
         Ok((body, index))

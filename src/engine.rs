@@ -76,7 +76,7 @@ fn start_alone(
         Writer::open(backend, clock.clone(), ids.fork(), config.store.queue_size.get() as usize)
             .map_err(|error| Error::unavailable(error.0))?;
     let hub = Hub::new(store, clock, Arc::new(Spread), config.settings.clone(), ids);
-    let leadership = Leadership::begin(writer, hub, nodes)?;
+    let leadership = Leadership::begin(writer, hub, nodes, || true)?;
     Ok((Post::new(Role::Alone, leadership.hub.clone()), Box::new(leadership)))
 }
 

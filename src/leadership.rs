@@ -1,12 +1,13 @@
 //! What runs only while a server leads: the writer and the actors.
 
 use std::{
+    pin::Pin,
     sync::Arc,
     thread::{self, JoinHandle},
 };
 
-use unmoor_actors::{Hub, Watchdog, Writer};
-use unmoor_state::Command;
+use unmoor_actors::{Hub, StorageCall, Watchdog, Writer};
+use unmoor_state::{Answer, Code, Command};
 
 use crate::{Controller, Error, Nodes, nodes::Hosted};
 
@@ -17,22 +18,49 @@ pub struct Leadership {
     writer: Option<JoinHandle<()>>,
 }
 
+/// A leader that wakes from a freeze may hold a call that it had no time to make.
+struct WhileCurrent<F>(Hosted, F);
+
+impl<F: Fn() -> bool + Send + Sync> unmoor_actors::Nodes for WhileCurrent<F> {
+    fn deliver(&self, call: &StorageCall) -> Option<Pin<Box<dyn Future<Output = Answer> + Send>>> {
+        if (self.1)() {
+            return self.0.deliver(call);
+        }
+        Some(Box::pin(std::future::ready(Answer::failed(
+            Code::Unavailable,
+            "this server may no longer lead",
+        ))))
+    }
+}
+
 pub fn no_thread(error: std::io::Error) -> Error {
     Error::unavailable(format!("cannot start a thread: {error}"))
 }
 
 impl Leadership {
     /// `hub` must be over the store of `writer`. It blocks for one commit.
-    pub fn begin(mut writer: Writer, hub: Arc<Hub>, nodes: &[Arc<dyn Nodes>]) -> Result<Self, Error> {
+    pub fn begin(
+        mut writer: Writer,
+        hub: Arc<Hub>,
+        nodes: &[Arc<dyn Nodes>],
+        is_current: impl Fn() -> bool + Send + Sync + 'static,
+    ) -> Result<Self, Error> {
         let controllers =
             nodes.iter().flat_map(|nodes| nodes.controllers()).map(Controller::instance).collect();
         writer.apply_now(&Command::HostControllers(controllers)).map_err(Error::unsubmitted)?;
         let writer =
             thread::Builder::new().name("unmoor-writer".into()).spawn(|| writer.run()).map_err(no_thread)?;
-        hub.set_nodes(Arc::new(Hosted(nodes.to_vec())));
+        hub.set_nodes(Arc::new(WhileCurrent(Hosted(nodes.to_vec()), is_current)));
         let mut leadership = Self { hub, actors: None, writer: Some(writer) };
         leadership.actors = Some(Watchdog::start(leadership.hub.clone()).map_err(no_thread)?);
         Ok(leadership)
+    }
+
+    /// Whether the writer has ended, or the watchdog has given up on the actors.
+    #[cfg(feature = "etcd")]
+    pub fn has_failed(&self) -> bool {
+        self.writer.as_ref().is_none_or(JoinHandle::is_finished)
+            || self.actors.as_ref().is_none_or(Watchdog::has_ended)
     }
 }
 
@@ -43,5 +71,36 @@ impl Drop for Leadership {
         if self.writer.take().is_some_and(|writer| writer.join().is_err()) {
             tracing::error!("the store's writer had panicked");
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use unmoor_actors::Nodes as _;
+    use unmoor_state::{
+        CallId, CallKind,
+        testing::{disk, volume},
+    };
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_former_leader_makes_no_storage_call() {
+        let call = StorageCall {
+            id: CallId::MAX,
+            kind: CallKind::Publish,
+            via: None,
+            volume: volume("data"),
+            spec: disk("data").into(),
+            attachment: None,
+            term: 1,
+            deadline: tokio::time::Instant::now(),
+        };
+        assert!(
+            WhileCurrent(Hosted(Vec::new()), || true).deliver(&call).is_none(),
+            "it is left for its node"
+        );
+        let answer = WhileCurrent(Hosted(Vec::new()), || false).deliver(&call).unwrap().await;
+        assert_eq!(answer.code, Code::Unavailable);
     }
 }

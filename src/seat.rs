@@ -10,6 +10,9 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use unmoor_actors::Hub;
 
+/// Starts the refusal of a request that nothing has acted on.
+pub const NO_LEADER: &str = "No cluster leader";
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Role {
     /// The store is its own.
@@ -108,6 +111,6 @@ impl Post {
 
     pub fn no_leader(&self) -> String {
         let cause = self.news.borrow().trouble.clone();
-        format!("No cluster leader: {}", cause.as_deref().unwrap_or("an election is under way; try again"))
+        format!("{NO_LEADER}: {}", cause.as_deref().unwrap_or("an election is under way; try again"))
     }
 }

@@ -10,7 +10,7 @@ use actix::{Actor, Context, Handler};
 use parking_lot::Mutex;
 use unmoor_state::Timestamp;
 
-use crate::{timer::Timer, Crew, Role, Subject, crew::Probe, inbox::Wake};
+use crate::{Crew, Role, Subject, crew::Probe, inbox::Wake, timer::Timer};
 
 /// The timer is monotonic and deadlines are not, so it is checked this often against the time of day.
 const LONGEST_SLEEP: Duration = Duration::from_secs(5);
@@ -108,7 +108,7 @@ impl Handler<Wake> for DeadlineNotifier {
 
     fn handle(&mut self, _: Wake, ctx: &mut Context<Self>) {
         self.crew.inbox(Role::DeadlineNotifier).take_rescan();
-        
+
         self.ring(ctx);
         self.crew.inbox(Role::DeadlineNotifier).finish_pass();
     }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use tokio::runtime::Handle;
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use unmoor_actors::{Hub, Replica, Settings, Store, SystemClock};
 use unmoor_state::{IdSource, Peer, plan::Spread};
 use uuid::Uuid;
@@ -34,6 +34,12 @@ fn fresh_ids() -> IdSource {
     IdSource::new(Uuid::new_v4().as_u128())
 }
 
+fn went_back() -> Failure {
+    Failure::lasting(
+        "etcd has gone back in time; if it was restored or emptied on purpose, restart this server",
+    )
+}
+
 pub fn hub(term: u64, store: Store, settings: Settings) -> Arc<Hub> {
     Hub::in_term(term, store, Arc::new(SystemClock), Arc::new(Spread), settings, fresh_ids())
 }
@@ -57,13 +63,29 @@ pub struct Server {
     pub term: Option<Term>,
     /// A term is served once: after stepping down, the copy may lack a commit that is still on its way.
     pub last_term: i64,
+    /// The latest of etcd's revisions that it has seen.
+    pub revision: i64,
+    /// Why it may neither copy nor lead until it is restarted.
+    pub unfit: Option<Failure>,
+    pub stop: CancellationToken,
 }
 
 impl Server {
     /// Acts on the latest sighting, or on its age, and reports what stands in the way.
     pub fn step(&mut self, sighting: &Sighting, is_new: bool) {
-        if self.term.as_ref().is_some_and(|term| !self.post.holds(term.pen.term as u64)) {
-            tracing::warn!(term = self.last_term, "stepping down, since the lease is no longer sure");
+        if self.term.as_ref().is_some_and(|term| term.leadership.has_failed()) {
+            self.unfit = Some(Failure::lasting(
+                "this server's writer or actors have ended; see its log, and restart it",
+            ));
+        }
+        if std::mem::replace(&mut self.revision, sighting.view.revision) > sighting.view.revision {
+            self.unfit = Some(went_back());
+        }
+        if self.term.as_ref().is_some_and(|term| {
+            self.unfit.is_some() || term.pen.over.is_cancelled() || !self.post.holds(term.pen.term as u64)
+        }) {
+            tracing::warn!(term = self.last_term, "stepping down, since this server cannot be sure to lead");
+
             self.term.as_ref().inspect(|term| term.pen.over.cancel());
             self.follow(None);
 
@@ -79,8 +101,7 @@ impl Server {
         }
         let peer = |it: &Member| Peer { name: it.address.clone(), version: it.version.clone() };
         self.replica.set_peers(sighting.view.members.iter().map(peer).collect());
-        let outcome =
-            if self.term.is_some() { self.keep_house(&sighting.view) } else { self.attend(sighting) };
+        let outcome = if self.term.is_some() { self.keep_house(sighting) } else { self.attend(sighting) };
         let trouble = outcome.err().map(|failure| failure.to_string());
         self.post.news.send_modify(|news| {
             trouble
@@ -91,7 +112,8 @@ impl Server {
         });
     }
 
-    fn keep_house(&mut self, view: &View) -> Result<(), Failure> {
+    fn keep_house(&mut self, Sighting { view, at, .. }: &Sighting) -> Result<(), Failure> {
+        self.post.news.send_modify(|news| news.caught_up = Some(*at));
         let is_idle = |term: &&mut Term| term.checkpoint.as_ref().is_none_or(thread::JoinHandle::is_finished);
         let Some(term) = self.term.as_mut().filter(is_idle).filter(|_| needs_checkpoint(view)) else {
             return Ok(());
@@ -119,28 +141,26 @@ impl Server {
         let other = view.leader.as_ref().filter(|leader| leader.lease != *lease);
         // A leader at this address is an earlier run of this server.
         self.follow(other.map(|it| it.member.address.clone()).filter(|it| *it != self.member.address));
+        let own = view.leader.as_ref().filter(|_| other.is_none()).map(|leader| leader.term);
+        if own.is_some_and(|term| term <= self.last_term || self.unfit.is_some()) {
+            return self.revoke(*lease);
+        }
         self.catch_up(view, *at)?;
-        match &view.leader {
-            None => self.stand(*lease),
-            Some(_) if other.is_some() => Ok(()),
-            Some(own) if own.term <= self.last_term => self.revoke(*lease),
-            Some(own) => self.lead(own.term, view),
+        match own {
+            Some(term) => self.lead(term, view),
+            None if other.is_none() => self.stand(*lease),
+            None => Ok(()),
         }
     }
 
-    pub fn catch_up(&self, view: &View, at: Instant) -> Result<(), Failure> {
+    pub fn catch_up(&mut self, view: &View, at: Instant) -> Result<(), Failure> {
         let (own, stored) = (self.replica.index(), view.head.index.max(1));
-        // Having just stepped down, it may be ahead of an older sighting.
-        if stored < own && view.leader.as_ref().is_some_and(|leader| leader.term == self.last_term) {
-            return Ok(());
-        }
         if stored < own {
-            return Err(Failure::lasting(format!(
-                "etcd is at index {stored}, but this server has seen {own}; if etcd was restored or emptied on purpose, \
-                 restart the server"
-            )));
+            // For good: another history will pass this index, and must not be laid over this one.
+            self.unfit = Some(went_back());
         }
-        self.runtime.block_on(async {
+        self.unfit.clone().map_or(Ok(()), Err)?;
+        let read = async {
             match own < view.base.index || (own == 1 && stored > 1) {
                 true => self.space.records(view).await.map(|records| self.replica.replace(stored, records)),
                 false => {
@@ -148,7 +168,9 @@ impl Server {
                     self.space.read(Shelf::Log, own + 1..=stored, view.revision, repeat).await
                 }
             }
-        })?;
+        };
+        let stopped = || Err(Failure::lasting("this server is shutting down"));
+        self.runtime.block_on(self.stop.run_until_cancelled(read)).unwrap_or_else(stopped)?;
         self.post.news.send_modify(|news| news.caught_up = Some(at));
         Ok(())
     }
@@ -175,8 +197,11 @@ impl Server {
         let log = Box::new(Log::new(pen.clone(), self.runtime.clone(), view));
         let (writer, store) = self.replica.lead(log, Arc::new(SystemClock), fresh_ids(), self.queue_size);
         let hub = hub(term as u64, store, Settings::clone(&self.post.hub().settings()));
-        let leadership = Leadership::begin(writer, hub.clone(), &self.nodes)
+        let (post, _limit) = (Arc::downgrade(&self.post), self.time_limit(&pen));
+        let is_current = move || post.upgrade().is_some_and(|post| post.holds(term as u64));
+        let leadership = Leadership::begin(writer, hub.clone(), &self.nodes, is_current)
             .map_err(|error| Failure::lasting(error.to_string()))?;
+
         self.sit(Role::Leader, hub);
         self.term = Some(Term { pen, leadership, checkpoint: None });
         tracing::info!(term, index = self.replica.index(), "this server leads");
@@ -198,16 +223,20 @@ impl Server {
         });
     }
 
+    /// Ends the term unless it is dropped soon, so that a silent etcd cannot hold up this thread.
+    fn time_limit(&self, pen: &Pen) -> AbortOnDropHandle<()> {
+        let over = pen.over.clone();
+        AbortOnDropHandle::new(self.runtime.spawn(async move {
+            tokio::time::sleep(CALL_TIME * 2).await;
+            over.cancel();
+        }))
+    }
+
     /// Waits for the queued writes, unless the term is over already.
     pub fn end_term(&mut self) {
         let Some(Term { pen, leadership, checkpoint }) = self.term.take() else { return };
-        let over = pen.over.clone();
-        let limit = self.runtime.spawn(async move {
-            tokio::time::sleep(CALL_TIME * 2).await;
-            over.cancel();
-        });
+        let _limit = self.time_limit(&pen);
         drop(leadership);
-        limit.abort();
         pen.over.cancel();
         // It has nothing to say but what it has logged.
         let _ = checkpoint.map(thread::JoinHandle::join);

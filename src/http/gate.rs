@@ -124,7 +124,7 @@ pub async fn admit(
         handle(&api, is_node, request, next).await
     };
     match way {
-        Way::Stale => Ok(api.mark_stale(&seat, work.await?)),
+        Way::Stale => Ok(api.mark_stale(seat.clone(), work.await?)),
         _ => api.as_leader(seat.clone(), work).await,
     }
 }

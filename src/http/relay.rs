@@ -20,6 +20,8 @@ use crate::{
 pub const FORWARDED_HEADER: &str = "x-unmoor-forwarded";
 /// How long a request waits for an election, which hides a clean handover.
 const ELECTION_WAIT: Duration = Duration::from_millis(500);
+/// An older copy may hold tokens that were revoked long ago.
+const OLDEST_TOKENS: Duration = Duration::from_secs(60);
 /// These describe the server that is asked.
 const OWN_ROUTES: [&str; 4] = ["/v1/agent/health", "/v1/agent/members", "/v1/metrics", "/v1/status/leader"];
 
@@ -30,14 +32,6 @@ pub enum Way {
     To(String),
 }
 
-fn takes_stale(request: &Request, need: Need) -> bool {
-    let is_asked = |pair: &str| matches!(pair, "stale" | "stale=" | "stale=true" | "stale=1");
-    request.method() == Method::GET
-        && need != Need::OwnNode
-        && (OWN_ROUTES.contains(&request.uri().path())
-            || request.uri().query().is_some_and(|query| query.split('&').any(is_asked)))
-}
-
 fn changed_leader() -> Error {
     Error::unavailable(
         "the leader changed or is shutting down; try again. A write may or may not have been stored",
@@ -45,13 +39,27 @@ fn changed_leader() -> Error {
 }
 
 impl Api {
+    fn takes_stale(&self, request: &Request, need: Need) -> bool {
+        let (path, query) = (request.uri().path(), request.uri().query().unwrap_or_default());
+        let is_asked =
+            query.split('&').any(|pair| matches!(pair, "stale" | "stale=" | "stale=true" | "stale=1"));
+        let is_guarded =
+            need == Need::OwnNode || path.starts_with("/v1/acl/") || path == "/v1/unmoor/snapshot";
+        let knows_tokens = || {
+            !self.tuning.load().config.acl.enabled
+                || self.post.news.borrow().caught_up.is_some_and(|at| at.elapsed() < OLDEST_TOKENS)
+        };
+        request.method() == Method::GET
+            && (OWN_ROUTES.contains(&path) || (is_asked && !is_guarded && knows_tokens()))
+    }
+
     pub(super) fn way<'a>(
         &'a self,
         request: &Request,
         need: Need,
     ) -> impl Future<Output = Result<(Arc<Seat>, Way), Error>> + use<'a> {
         let (is_stale, has_hopped) =
-            (takes_stale(request, need), request.headers().contains_key(FORWARDED_HEADER));
+            (self.takes_stale(request, need), request.headers().contains_key(FORWARDED_HEADER));
         let find = async move {
             loop {
                 let seat = self.post.seat();
@@ -123,13 +131,13 @@ impl Api {
     }
 
     /// Says how old the copy is that the reply came from.
-    pub(super) fn mark_stale(&self, seat: &Seat, mut response: Response) -> Response {
-        if !self.post.is_current(seat) {
+    pub(super) fn mark_stale(self: &Arc<Self>, seat: Arc<Seat>, mut response: Response) -> Response {
+        if !self.post.is_current(&seat) {
             let age = self.post.news.borrow().caught_up.map_or(0, |at| at.elapsed().as_millis() as u64);
-            let known = if self.post.knows_a_leader(seat) { "true" } else { "false" };
+            let known = if self.post.knows_a_leader(&seat) { "true" } else { "false" };
             response.headers_mut().insert("x-nomad-lastcontact", age.into());
             response.headers_mut().insert("x-nomad-knownleader", HeaderValue::from_static(known));
         }
-        response
+        self.while_in(seat, response)
     }
 }

@@ -55,6 +55,9 @@ fn strike(all: &mut Several, fault: Fault, leader: usize, round: usize, node: &s
             assert_not_fooled(all, leader, &name, || ());
             let beat = all.request(leader, "PUT", &format!("/v1/unmoor/node/{node}/heartbeat"));
             assert_eq!(all.cluster.send(beat).0, 503);
+            let both = format!("{},{}", all.addresses[leader], all.addresses[(leader + 1) % 3]);
+            let output = all.cluster.unmoor(&["brake", "release", "--address", &both]);
+            assert!(output.status.success(), "{}", printed(&output));
             cut(false);
         }
         Fault::KillMember => {

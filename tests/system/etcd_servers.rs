@@ -68,6 +68,10 @@ fn a_follower_passes_on_tokens_errors_and_streams_and_answers_stale_reads() {
     all.servers[leader].as_ref().unwrap().signal(Signal::STOP);
     let stale = ask(follower, "GET", "/v1/job/web?stale=").send().unwrap();
     assert!(stale.status() == 200 && stale.headers()["x-nomad-knownleader"] == "true");
+    all.servers[leader] = None;
+    for path in ["/v1/acl/tokens?stale", "/v1/unmoor/snapshot?stale"] {
+        assert_eq!(all.cluster.send(all.request(follower, "GET", path)).0, 503, "only the leader may answer");
+    }
 }
 
 #[test]

@@ -10,7 +10,9 @@ use std::{
 use actix::{Actor, Context, Handler};
 use unmoor_state::{Command, Node, NodeId, NodeStatus, State};
 
-use crate::{timer::Timer, Crew, Hub, Role, Subject, crew::Probe, heartbeats::Attended, inbox::Wake, limiter::Limiter};
+use crate::{
+    Crew, Hub, Role, Subject, crew::Probe, heartbeats::Attended, inbox::Wake, limiter::Limiter, timer::Timer,
+};
 
 pub(super) struct Liveness {
     crew: Arc<Crew>,
@@ -27,7 +29,14 @@ impl Liveness {
     pub fn new(crew: Arc<Crew>) -> Self {
         let brake_release = Limiter::new(crew.hub.settings().brake.release_interval, NonZeroU32::MIN);
         let deaf_at = crew.hub.heartbeats.attend();
-        Self { crew, timers: BTreeSet::new(), armed: BTreeMap::new(), timer: Timer::default(), deaf_at, brake_release }
+        Self {
+            crew,
+            timers: BTreeSet::new(),
+            armed: BTreeMap::new(),
+            timer: Timer::default(),
+            deaf_at,
+            brake_release,
+        }
     }
 
     fn arm(&mut self, node: NodeId, at: Option<Attended>) {
@@ -173,7 +182,6 @@ impl Handler<Wake> for Liveness {
     type Result = ();
 
     fn handle(&mut self, _: Wake, ctx: &mut Context<Self>) {
-        
         self.pass(ctx);
         self.crew.inbox(Role::Liveness).finish_pass();
     }

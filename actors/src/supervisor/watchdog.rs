@@ -37,6 +37,11 @@ impl Watchdog {
             .spawn(move || watch(&hub, shift, &stopped))?;
         Ok(Self { stop, thread: Some(thread) })
     }
+
+    /// Whether it has given up, so that no actor runs.
+    pub fn has_ended(&self) -> bool {
+        self.thread.as_ref().is_none_or(JoinHandle::is_finished)
+    }
 }
 
 impl Drop for Watchdog {

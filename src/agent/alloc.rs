@@ -46,8 +46,8 @@ pub struct Runner {
     context: Arc<Context>,
     id: AllocId,
     orders: watch::Receiver<Orders>,
-    /// The allocation whose room this one takes, until it has ended.
-    previous: Option<CancellationToken>,
+    /// The allocations whose room this one may take, until they have ended.
+    previous: Vec<CancellationToken>,
     progress: watch::Receiver<Vec<Progress>>,
     /// For each task, whether it is the leader, and how to direct it.
     directives: Vec<(bool, watch::Sender<Directive>)>,
@@ -69,7 +69,7 @@ impl Runner {
         context: Arc<Context>,
         id: AllocId,
         orders: watch::Receiver<Orders>,
-        previous: Option<CancellationToken>,
+        previous: Vec<CancellationToken>,
     ) -> Self {
         let spec = orders.borrow().spec.clone();
         let saved: Vec<Progress> =
@@ -116,13 +116,13 @@ impl Runner {
             .spans
             .send_if_modified(|spans| span.is_some_and(|span| spans.insert(id, span).is_none()));
         while let Some(pause) = self.step() {
-            let previous = self.previous.clone().unwrap_or_default();
+            let previous = self.previous.last().cloned().unwrap_or_default();
             tokio::select! {
                 Ok(()) = self.orders.changed() => {}
                 Ok(()) = self.progress.changed() => {}
                 () = self.storage.changed() => {}
                 Ok(()) = renewals.changed(), if span.is_some() => {}
-                () = previous.cancelled(), if self.previous.is_some() => self.previous = None,
+                () = previous.cancelled(), if !self.previous.is_empty() => drop(self.previous.pop()),
                 () = tokio::time::sleep(pause.min(LONGEST_SLEEP)) => {}
             }
         }
@@ -150,7 +150,7 @@ impl Runner {
 
         let (healthy, verdict_at) = self.judge(&orders.spec, &tasks, now);
         // Its end frees the room that it was given, which the one before it may still be using.
-        let client_status = if self.previous.is_some() && !self.has_run {
+        let client_status = if !self.previous.is_empty() && !self.has_run {
             ReportedStatus::Pending
         } else {
             rules::status(&tasks)
@@ -174,7 +174,7 @@ impl Runner {
         tasks: &[Progress],
         now: Timestamp,
     ) -> (Option<bool>, Option<Timestamp>) {
-        if self.was_healthy || self.previous.is_some() || !self.storage.is_ready() {
+        if self.was_healthy || !self.previous.is_empty() || !self.storage.is_ready() {
             self.trying_since = now;
         }
         let (verdict, next) =
@@ -216,7 +216,7 @@ impl Runner {
         // After its own restart, the agent starts nothing on old orders.
         let may_start = (orders.is_confirmed || self.has_run)
             && has_lease
-            && self.previous.is_none()
+            && self.previous.is_empty()
             && self.storage.is_ready();
         for (is_leader, sender) in &self.directives {
             let has_turn =

@@ -38,7 +38,8 @@ pub async fn run(context: Arc<Context>, mut lists: watch::Receiver<Option<Vec<As
     let mut roster =
         Roster { context: context.clone(), entries: BTreeMap::new(), runners: JoinSet::new(), listed: None };
     let saved = context.layout.saved_allocs().into_iter();
-    roster.start_all(saved.filter_map(|id| Some((id, disk::read(&context.layout.orders(id))?))).collect());
+    roster
+        .start_all(saved.filter_map(|id| Some((id, disk::read(&context.layout.orders(id))?))).collect(), &[]);
     loop {
         tokio::select! {
             Ok(()) = lists.changed() => {
@@ -54,7 +55,8 @@ pub async fn run(context: Arc<Context>, mut lists: watch::Receiver<Option<Vec<As
 
 impl Roster {
     /// All are entered before any starts, since one may have to wait for another.
-    fn start_all(&mut self, new: Vec<(AllocId, Orders)>) {
+    /// All wait for the `strays`: the server has forgotten those, and counts their room as free.
+    fn start_all(&mut self, new: Vec<(AllocId, Orders)>, strays: &[AllocId]) {
         for (id, orders) in &new {
             self.context.mounts.live.send_modify(|live| live.extend([*id]));
             self.entries.insert(
@@ -63,13 +65,15 @@ impl Roster {
             );
         }
         for (id, orders) in new {
-            let (entry, previous) =
-                (&self.entries[&id], orders.spec.after.and_then(|id| self.entries.get(&id)));
+            let (entry, previous) = (
+                &self.entries[&id],
+                orders.spec.after.iter().chain(strays).filter_map(|id| self.entries.get(id)),
+            );
             let runner = Runner::new(
                 self.context.clone(),
                 id,
                 entry.orders.subscribe(),
-                previous.map(|entry| entry.ended.clone()),
+                previous.map(|entry| entry.ended.clone()).collect(),
             );
             let ended = entry.ended.clone().drop_guard();
             self.runners.spawn(async move {
@@ -133,8 +137,9 @@ impl Roster {
             };
             self.context.outbox.put(AllocReport { id, client_status, healthy: None, task_states: None });
         }
-        self.start_all(new);
-        for id in self.entries.keys().filter(|id| !listed.contains(id)) {
+        let strays: Vec<AllocId> = self.entries.keys().filter(|id| !listed.contains(id)).copied().collect();
+        self.start_all(new, &strays);
+        for id in &strays {
             self.change(*id, |orders| orders.stop = true);
         }
         let dropped =

@@ -99,6 +99,25 @@ fn a_purged_live_node_joins_again_and_drops_what_was_lost() {
 }
 
 #[test]
+fn a_forgotten_node_ends_its_old_work_before_it_starts_new() {
+    let mut cluster = Cluster::start(QUICK_HEARTBEATS);
+    let (node, trace) = (cluster.agent("a", ""), cluster.path("trace"));
+    let script = format!(
+        "trap 'sleep 1; echo end >> {trace:?}; exit' INT TERM; echo start >> {trace:?}; sleep 600 & wait"
+    );
+    cluster.run(job("web", "service", vec![task("main", &script, json!({}))], json!({})));
+    let lines = || fs::read_to_string(&trace).unwrap_or_default();
+    until("the first copy", || lines() == "start\n");
+    cluster.agents["a"].signal(Signal::STOP);
+    cluster.until_status(&node, "down");
+    cluster.put("/v1/system/gc", json!({}));
+    assert_eq!(cluster.get("/v1/allocations"), json!([]));
+    cluster.agents["a"].signal(Signal::CONT);
+    until("the next copy", || lines().lines().count() == 3);
+    assert_eq!(lines(), "start\nend\nstart\n");
+}
+
+#[test]
 fn fence_replaces_work_past_its_window() {
     let (mut cluster, node) = one_copy(json!({ "LostAfter": 3600 * SECOND, "Replace": false }));
     cluster.power_off("a");

@@ -105,7 +105,7 @@ fn a_forgotten_node_ends_its_old_work_before_it_starts_new() {
     let script = format!(
         "trap 'sleep 1; echo end >> {trace:?}; exit' INT TERM; echo start >> {trace:?}; sleep 600 & wait"
     );
-    cluster.run(job("web", "service", vec![task("main", &script, json!({}))], json!({})));
+    cluster.run(job("web", "system", vec![task("main", &script, json!({}))], json!({})));
     let lines = || fs::read_to_string(&trace).unwrap_or_default();
     until("the first copy", || lines() == "start\n");
     cluster.agents["a"].signal(Signal::STOP);

@@ -79,6 +79,7 @@ const EXPECTED: &[(&str, Least)] = &[
     ("PUT /v1/system/gc", Manager),
     ("GET /v1/status/leader", Anyone),
     ("GET /v1/agent/health", Anyone),
+    ("GET /v1/agent/members", Reader),
     ("GET /v1/metrics", Reader),
     ("GET /v1/event/stream", AnyToken),
     ("GET /v1/unmoor/snapshot", Manager),

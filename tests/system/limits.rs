@@ -76,6 +76,8 @@ fn slow_senders_slow_readers_and_oversized_requests_are_cut_off() {
 
     cluster.run(sleeper("large", json!({ "Meta": { "a": "a".repeat(100 << 10) } })));
     let deaf = connect(&cluster, &"GET /v1/job/large HTTP/1.1\r\n\r\n".repeat(500));
+    // Once a reply has begun, the connection is among those counted.
+    deaf.peek(&mut [0]).unwrap();
     until("the reader to be dropped", || gauge(&cluster, "unmoor_http_connections") == Some(1));
     assert!(rest(deaf).matches("200 OK").count() < 500);
 }

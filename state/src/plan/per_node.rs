@@ -6,10 +6,10 @@ use super::{
     Ask, Choice, Draft, Fate, Misfit,
     draft::Halt,
     fate, has_expired,
-    schedule::{Missing, open_allocs},
+    schedule::{Missing, open_allocs, unsettled_allocs, visit_outdated},
 };
 use crate::{
-    Alloc, Group, Job, JobKey, Node, NodeId, Readiness, Shortfall, Standing, State, Step, StopReason,
+    Alloc, AllocId, Group, Job, JobKey, Node, NodeId, Readiness, Shortfall, Standing, State, Step, StopReason,
 };
 
 /// The group's copy on a node, running or not, unless it is history.
@@ -24,15 +24,15 @@ pub(crate) fn copy_on<'s>(
         .find(|alloc| alloc.standing != Standing::Released && alloc.job == *job && &*alloc.group == group)
 }
 
-/// Looks at `nodes`, or with `None` at every node.
+/// Looks at `nodes`, or with `None` at every node. With `is_rolling`, it also takes a rollout's next step.
 pub(super) fn reconcile(
     draft: &mut Draft<'_>,
     job: &Job,
     group: &Group,
-    nodes: Option<&BTreeSet<NodeId>>,
+    nodes: Option<&BTreeSet<NodeId>>, is_rolling: bool,
     missing: &mut Missing,
 ) -> Result<(), Halt> {
-    let before = draft.state.clone();
+    let (before, is_local) = (draft.state.clone(), nodes.is_some());
     let (mut copies, nodes): (Vec<Arc<Alloc>>, Vec<&Arc<Node>>) = match nodes {
         None => (open_allocs(&before, &job.key, &group.name), before.nodes(..).collect()),
         Some(ids) => (
@@ -41,11 +41,16 @@ pub(super) fn reconcile(
         ),
     };
     let mut fitting = Fitting { draft, job, group, shortfall: Shortfall::default(), lack_storage: 0 };
+    if is_local && is_rolling {
+        let known: BTreeSet<AllocId> = copies.iter().map(|alloc| alloc.id).collect();
+        copies.extend(unsettled_allocs(&before, &job.key, &group.name).into_iter().filter(|it| !known.contains(&it.id)));
+    }
     // A rollout starts with the copies that serve least.
     copies.sort_by_cached_key(|alloc| Readiness::of(alloc, before.node(alloc.node).map(Arc::as_ref)));
-    for alloc in &copies {
-        fitting.review(alloc)?;
-    }
+    for alloc in &copies { fitting.review(alloc)?; }
+if is_local && is_rolling {
+    visit_outdated(&fitting.draft.state.clone(), job, group, |alloc| fitting.review(alloc))?;
+}
     let is_whole_fleet = nodes.len() == before.node_count();
     for node in nodes.into_iter().filter(|_| group.count > 0) {
         if copy_on(&fitting.draft.state, &job.key, &group.name, node.id).is_none() {
@@ -74,23 +79,26 @@ struct Fitting<'f, 'd> {
 }
 
 impl Fitting<'_, '_> {
-    fn review(&mut self, alloc: &Alloc) -> Result<(), Halt> {
-        let (job, group, state) = (self.job, self.group, self.draft.state.clone());
-        if has_expired(alloc, self.draft.now) {
-            let is_lost = state.alloc(alloc.id).is_none_or(|alloc| alloc.has_ended());
-            return if is_lost { Ok(()) } else { self.draft.take(&job.key, Step::Lose { alloc: alloc.id }) };
-        }
+    /// Returns whether the copy has to wait.
+    fn review(&mut self, alloc: &Alloc) -> Result<bool, Halt> {
+        let (job, group, state) = (self.job, self.group, &self.draft.state);
         let ask = Ask { job, group, slot: 0, replacing: Some(alloc) };
-        let Some(node) =
-            state.node(alloc.node).filter(|node| group.count > 0 && ask.check_rules(node, |_| true).is_ok())
-        else {
-            return self.draft.take(&job.key, Step::Stop { alloc: alloc.id, reason: StopReason::NotNeeded });
-        };
-        match fate(&state, job, group, alloc, self.draft.now) {
-            Fate::Keep | Fate::Wait(_) => Ok(()),
-            Fate::UpdateInPlace => self.draft.take(&job.key, Step::Update { alloc: alloc.id }),
-            Fate::Replace(cause) => self.place(node, Some((alloc, cause))),
+        let suited = state.node(alloc.node).filter(|node| group.count > 0 && ask.check_rules(node, |_| true).is_ok());
+        match suited.cloned() {
+            _ if has_expired(alloc, self.draft.now) => {
+                if state.alloc(alloc.id).is_some_and(|alloc| !alloc.has_ended()) {
+                    self.draft.take(&job.key, Step::Lose { alloc: alloc.id })?;
+                }
+            }
+            None => self.draft.take(&job.key, Step::Stop { alloc: alloc.id, reason: StopReason::NotNeeded })?,
+            Some(node) => match fate(state, job, group, alloc, self.draft.now) {
+                Fate::Keep => {}
+                Fate::Wait(_) => return Ok(true),
+                Fate::UpdateInPlace => self.draft.take(&job.key, Step::Update { alloc: alloc.id })?,
+                Fate::Replace(cause) => self.place(&node, Some((alloc, cause)))?,
+            },
         }
+        Ok(false)
     }
 
     fn place(&mut self, node: &Node, replacing: Option<(&Alloc, crate::Cause)>) -> Result<(), Halt> {

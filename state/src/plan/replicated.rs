@@ -1,6 +1,6 @@
 //! Brings one group of a service or batch job to its count.
 
-use std::{cmp::Reverse, sync::Arc};
+use std::cmp::Reverse;
 
 use super::{
     Ask, Draft, Fate, Wait,
@@ -8,9 +8,9 @@ use super::{
     fate, has_expired, holder_of,
     migrate::ask_for,
     reconnect::original_stays,
-    schedule::{Missing, open_allocs},
+    schedule::{Missing, open_allocs, unsettled_allocs, visit_outdated},
 };
-use crate::{Alloc, Cause, EvalStatus, Group, Job, Readiness, Shortfall, Standing, Step, StopReason};
+use crate::{Alloc, Cause, EvalStatus, Group, Job, Shortfall, Standing, Step, StopReason};
 
 pub(super) fn reconcile(
     draft: &mut Draft<'_>,
@@ -30,7 +30,7 @@ pub(super) fn reconcile(
 }
 
 fn settle_disconnects(draft: &mut Draft<'_>, job: &Job, group: &Group) -> Result<(), Halt> {
-    for id in open_allocs(&draft.state, &job.key, &group.name).iter().map(|alloc| alloc.id) {
+    for id in unsettled_allocs(&draft.state, &job.key, &group.name).iter().map(|alloc| alloc.id) {
         // Losing one copy can take its node down, and the node's other copies with it.
         let Some(alloc) = draft.state.alloc(id).cloned() else { continue };
         if has_expired(&alloc, draft.now) {
@@ -46,16 +46,14 @@ fn settle_disconnects(draft: &mut Draft<'_>, job: &Job, group: &Group) -> Result
     Ok(())
 }
 
-fn holders(draft: &Draft<'_>, job: &Job, group: &Group) -> Vec<Arc<Alloc>> {
-    let mut allocs = open_allocs(&draft.state, &job.key, &group.name);
-    allocs.retain(|alloc| alloc.standing.fills_slot());
-    allocs
-}
-
 /// Above the count, copies that are gone leave first, then those on draining nodes, then the highest slots.
 fn trim(draft: &mut Draft<'_>, job: &Job, group: &Group) -> Result<(), Halt> {
-    let mut allocs = holders(draft, job, group);
-    let excess = allocs.len().saturating_sub(group.count as usize);
+    let excess = draft.state.tally(&job.key, &group.name).filled().saturating_sub(group.count) as usize;
+    if excess == 0 {
+        return Ok(());
+    }
+    let mut allocs = open_allocs(&draft.state, &job.key, &group.name);
+    allocs.retain(|alloc| alloc.standing.fills_slot());
     allocs.sort_by_cached_key(|alloc| {
         let is_leaving = draft.state.node(alloc.node).is_none_or(|node| node.drain.is_some());
         Reverse((alloc.standing == Standing::Vacated, is_leaving, alloc.slot))
@@ -79,23 +77,26 @@ impl Filling<'_, '_> {
     /// Gives each holder its fate. Returns whether a lost one may still be running.
     fn replace(&mut self) -> Result<bool, Halt> {
         let (job, group, mut is_held_back) = (self.job, self.group, false);
-        let mut allocs = holders(self.draft, job, group);
-        // Empty slots get the room first, and a rollout starts with the copies that serve least.
-        allocs.sort_by_cached_key(|alloc| {
-            (alloc.is_active(), Readiness::of(alloc, self.draft.state.node(alloc.node).map(Arc::as_ref)))
-        });
+        let mut allocs = unsettled_allocs(&self.draft.state, &job.key, &group.name);
+        // Empty slots get the room first.
+        allocs.sort_by_key(|alloc| alloc.is_active());
         for alloc in allocs {
-            match fate(&self.draft.state, job, group, &alloc, self.draft.now) {
-                Fate::Keep => {}
-                Fate::UpdateInPlace => self.draft.take(&job.key, Step::Update { alloc: alloc.id })?,
-                Fate::Replace(cause) => self.place(&ask_for(job, group, &alloc), Some(cause))?,
-                Fate::Wait(wait) => {
-                    is_held_back |= matches!(wait, Wait::SelfFencing { .. } | Wait::EndUnconfirmed { .. });
-                    self.defer(&alloc, &wait)?;
-                }
-            }
+            let wait = self.follow_fate(&alloc)?;
+            is_held_back |= matches!(wait, Some(Wait::SelfFencing { .. } | Wait::EndUnconfirmed { .. }));
         }
+        visit_outdated(&self.draft.state.clone(), job, group, |alloc| Ok(self.follow_fate(alloc)?.is_some()))?;
         Ok(is_held_back)
+    }
+
+    fn follow_fate(&mut self, alloc: &Alloc) -> Result<Option<Wait>, Halt> {
+        let (job, group) = (self.job, self.group);
+        match fate(&self.draft.state, job, group, alloc, self.draft.now) {
+            Fate::Keep => {}
+            Fate::UpdateInPlace => self.draft.take(&job.key, Step::Update { alloc: alloc.id })?,
+            Fate::Replace(cause) => self.place(&ask_for(job, group, alloc), Some(cause))?,
+            Fate::Wait(wait) => return self.defer(alloc, &wait).map(|()| Some(wait)),
+        }
+        Ok(None)
     }
 
     fn defer(&mut self, alloc: &Alloc, wait: &Wait) -> Result<(), Halt> {
@@ -118,7 +119,8 @@ impl Filling<'_, '_> {
         let (job, group) = (self.job, self.group);
         let mut wanted = group.count.saturating_sub(self.draft.state.tally(&job.key, &group.name).filled());
         for slot in 0..group.count {
-            if wanted > 0 && holder_of(&self.draft.state, &job.key, &group.name, slot).is_none() {
+            if wanted == 0 { break; }
+ if holder_of(&self.draft.state, &job.key, &group.name, slot).is_none() {
                 wanted -= 1;
                 self.place(&Ask { job, group, slot, replacing: None }, None)?;
             }

@@ -2,9 +2,9 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use super::{Draft, draft::Halt, per_node, replicated};
+use super::{Draft, draft::Halt, fate::starts_alike, per_node, replicated};
 use crate::{
-    Alloc, Command, Eval, Job, JobKey, Name, NodeId, Plan, Refusal, Shortfall, State, Step, StopReason,
+    Alloc, Command, Eval, Group, Job, JobKey, Name, NodeId, Plan, Refusal, Shortfall, State, Step, StopReason,
     Timestamp, Trigger, Unplaced, Verdict,
 };
 
@@ -35,7 +35,9 @@ pub fn plan_job(draft: &mut Draft<'_>, key: &JobKey) -> Result<Scheduled, Refusa
     let job = state.job(key).filter(|job| !job.stopped);
     // With a blocked evaluation, this may be the call to try it again, so the whole job is looked at.
     let is_local = job.is_some_and(|job| job.spec.kind.is_per_node()) && blocked.is_none();
-    let nodes: Option<BTreeSet<NodeId>> = evals.iter().map(|eval| eval.node.filter(|_| is_local)).collect();
+    let is_rolling = evals.iter().any(|eval| eval.trigger == Trigger::Rollout);
+    let of_nodes = evals.iter().filter(|eval| eval.trigger != Trigger::Rollout);
+    let nodes = of_nodes.map(|eval| eval.node).collect::<Option<BTreeSet<NodeId>>>().filter(|_| is_local);
     let mut unplaced = Unplaced::new();
     let (plan, is_whole) = draft.plan(key, |draft| {
         if nodes.is_none() {
@@ -45,7 +47,7 @@ pub fn plan_job(draft: &mut Draft<'_>, key: &JobKey) -> Result<Scheduled, Refusa
         for group in &job.spec.groups {
             let mut missing = Missing::default();
             if job.spec.kind.is_per_node() {
-                per_node::reconcile(draft, job, group, nodes.as_ref(), &mut missing)?;
+                per_node::reconcile(draft, job, group, nodes.as_ref(), is_rolling, &mut missing)?;
             } else {
                 replicated::reconcile(draft, job, group, &mut missing)?;
             }
@@ -80,13 +82,45 @@ pub(super) fn open_allocs(state: &State, job: &JobKey, group: &str) -> Vec<Arc<A
     state.tally(job, group).open().filter_map(|id| state.alloc(id)).cloned().collect()
 }
 
+/// Those of [`open_allocs`] that may need something although the job has not changed.
+pub(super) fn unsettled_allocs(state: &State, job: &JobKey, group: &str) -> Vec<Arc<Alloc>> {
+    state.tally(job, group).unsettled().filter_map(|id| state.alloc(id)).cloned().collect()
+}
+
+/// Visits the other open allocations that run an older version, those that serve least first.
+///
+/// `visit` says whether the update's budget held the copy back. It would then hold back all that are like it,
+/// so those are skipped, and a step of a rollout costs the same in a job of any size.
+pub(super) fn visit_outdated(
+    state: &State,
+    job: &Job,
+    group: &Group,
+    mut visit: impl FnMut(&Alloc) -> Result<bool, Halt>,
+) -> Result<(), Halt> {
+    let tally = state.tally(&job.key, &group.name);
+    let mut kinds: Vec<_> = tally.kinds_of_holder().filter(|(revision, _)| *revision != job.revision).collect();
+    kinds.sort_by_key(|(_, readiness)| *readiness);
+    for (revision, readiness) in kinds {
+        let all_need_budget = !job.spec.kind.runs_to_completion() && !starts_alike(state, job, group, revision);
+        for alloc in tally.settled(revision, readiness).filter_map(|id| state.alloc(id)) {
+            if visit(alloc)? && all_need_budget {
+                break;
+            }
+        }
+    }
+    Ok(())
+}
+
 fn stop_unwanted(draft: &mut Draft<'_>, key: &JobKey, job: Option<&Job>) -> Result<(), Halt> {
     let reason = if job.is_some() { StopReason::NotNeeded } else { StopReason::JobStopped };
     // A job that was purged and run again may have changed its type.
     let is_wanted = |alloc: &Alloc| {
         job.is_some_and(|job| job.spec.kind == alloc.kind && job.spec.group(&alloc.group).is_some())
     };
-    let groups: Vec<Name> = draft.state.groups_of(key).map(|(name, _)| name.clone()).collect();
+    let has_one_kind = |job: &&Job| draft.state.job_history(key).all(|old| old.spec.kind == job.spec.kind);
+    let is_all_wanted = |name: &Name| job.filter(has_one_kind).is_some_and(|job| job.spec.group(name).is_some());
+    let groups: Vec<Name> =
+        draft.state.groups_of(key).map(|(name, _)| name.clone()).filter(|name| !is_all_wanted(name)).collect();
     for group in groups {
         for alloc in open_allocs(&draft.state, key, &group) {
             // A lost copy that may still run keeps its slot, in case the job is started again.

@@ -6,7 +6,7 @@ use imbl::{OrdMap, OrdSet};
 
 use super::{
     multi::{Multi, edit, recount, set},
-    write::replace,
+    visit, write::replace,
 };
 use crate::{
     Alloc, AllocId, Attachment, AttachmentKey, Claim, Job, JobKey, Key, Link, Modes, Name, Node, NodeId,
@@ -173,11 +173,11 @@ impl State {
     }
 
     pub fn attachment(&self, volume: &VolumeKey, node: NodeId) -> Option<&Arc<Attachment>> {
-        self.attachments.get(&AttachmentKey { volume: volume.clone(), node })
+        visit(self.attachments.get(&AttachmentKey { volume: volume.clone(), node }))
     }
 
     pub fn attachments(&self) -> impl Iterator<Item = &Arc<Attachment>> {
-        self.attachments.values()
+        self.attachments.values().map(visit)
     }
 
     pub fn attachments_of(&self, volume: &VolumeKey) -> impl Iterator<Item = &Arc<Attachment>> + use<'_> {

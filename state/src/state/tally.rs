@@ -51,6 +51,9 @@ impl Readiness {
 /// Sorts the copies that cost least first, then those whose deadline is nearest, node by node.
 type Leaving = (Readiness, Timestamp, NodeId, AllocId);
 
+/// Sorts the copies of a revision by how much they serve, then by slot.
+type Settled = (Index, Readiness, u32, AllocId);
+
 impl Placed<'_> {
     fn readiness(self) -> Readiness {
         let serves = self.alloc.is_active() && self.alloc.status == ClientStatus::Running && self.host.ready;
@@ -67,6 +70,17 @@ impl Placed<'_> {
         (self.alloc.standing == Standing::Holds).then_some((self.alloc.revision, readiness))
     }
 
+    fn settled(self) -> Option<Settled> {
+        let alloc = self.alloc;
+        let has_finished = alloc.kind.runs_to_completion() && alloc.status == ClientStatus::Complete;
+        (alloc.standing == Standing::Holds && alloc.unknown.is_none() && (alloc.is_active() || has_finished))
+            .then(|| (alloc.revision, self.readiness(), alloc.slot, alloc.id))
+    }
+
+    fn unsettled(self) -> Option<(u32, AllocId)> {
+        (self.alloc.standing != Standing::Released && self.settled().is_none()).then_some((self.alloc.slot, self.alloc.id))
+    }
+
     fn leaving(self) -> Option<Leaving> {
         let (alloc, (stage, force_at)) = (self.alloc, self.host.draining?);
         let moves = alloc.kind == JobKind::Service
@@ -81,6 +95,9 @@ impl Placed<'_> {
 pub struct GroupTally {
     /// Allocations that are not yet history, by slot.
     open: OrdSet<(u32, AllocId)>,
+    /// The same in two parts: those that need nothing unless the job changes, and the rest.
+    settled: OrdSet<Settled>,
+    unsettled: OrdSet<(u32, AllocId)>,
     filled: u32,
     /// Holders of a slot, by revision and readiness.
     holding: OrdMap<(Index, Readiness), u32>,
@@ -100,6 +117,8 @@ impl GroupTally {
         let (was, is) = (old.map(|placed| placed.alloc), new.map(|placed| placed.alloc));
         let open = |alloc: &Alloc| (alloc.standing != Standing::Released).then_some((alloc.slot, alloc.id));
         swap(&mut self.open, was.and_then(open), is.and_then(open));
+swap(&mut self.settled, old.and_then(Placed::settled), new.and_then(Placed::settled));
+swap(&mut self.unsettled, old.and_then(Placed::unsettled), new.and_then(Placed::unsettled));
         let fills = |alloc: Option<&Alloc>| u32::from(alloc.is_some_and(|alloc| alloc.standing.fills_slot()));
         self.filled = self.filled + fills(is) - fills(was);
         recount(&mut self.holding, old.and_then(Placed::holding), new.and_then(Placed::holding));
@@ -116,6 +135,22 @@ impl GroupTally {
 
     pub fn open_in(&self, slot: u32) -> impl Iterator<Item = AllocId> {
         self.open.range((slot, AllocId::MIN)..=(slot, AllocId::MAX)).map(|(_, id)| *id)
+    }
+
+    /// Open allocations that have ended too soon, were stopped, or are or were out of touch. In slot order.
+    pub fn unsettled(&self) -> impl Iterator<Item = AllocId> {
+        self.unsettled.iter().map(|(_, id)| *id)
+    }
+
+    /// The other open allocations that run a revision and have that readiness, in slot order.
+    pub fn settled(&self, revision: Index, readiness: Readiness) -> impl Iterator<Item = AllocId> {
+        let end = |slot, id| (revision, readiness, slot, id);
+        self.settled.range(end(0, AllocId::MIN)..=end(u32::MAX, AllocId::MAX)).map(|(.., id)| *id)
+    }
+
+    /// Each revision and readiness that some holder of a slot has.
+    pub fn kinds_of_holder(&self) -> impl Iterator<Item = (Index, Readiness)> {
+        self.holding.keys().copied()
     }
 
     /// Slots that have a copy or await its replacement.

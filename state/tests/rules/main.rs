@@ -3,6 +3,7 @@
 
 mod budget;
 mod claims;
+mod cost;
 mod deployments;
 mod drain;
 mod drain_storage;

@@ -1,0 +1,84 @@
+//! `apply`, the placer and each planner. What writes works on a copy of the state, as the writer does.
+
+use criterion::Criterion;
+use unmoor_state::{plan::*, testing::*, *};
+
+use crate::bench;
+
+fn first_node(cluster: &Cluster) -> NodeId {
+    cluster.state.nodes(..).next().unwrap().id
+}
+
+pub fn apply(criterion: &mut Criterion, fleet: &Cluster) {
+    let (node, mut draining) = (first_node(fleet), fleet.clone());
+    let alloc = fleet.state.assigned_to(node).next().unwrap();
+    draining.just_apply(&drain(node, Deadline::Never));
+    let moves = draining.moves(&alloc.job).command.unwrap();
+    let cases = [
+        ("apply/report", fleet, report(alloc, ClientStatus::Running, Some(false))),
+        ("apply/drain", fleet, drain(node, Deadline::Never)),
+        ("apply/lost-node", fleet, Command::NodeSilent { node, brake: false }),
+        ("apply/move", &draining, moves),
+    ];
+    for (name, cluster, command) in cases {
+        bench(criterion, name, fleet.state.node_count(), || cluster.clone().just_apply(&command));
+    }
+}
+
+pub fn placement(criterion: &mut Criterion, fleet: &Cluster) {
+    let (state, job) = (&fleet.state, fleet.state.job(&key("job-0")).unwrap());
+    let ask = Ask { job, group: &job.spec.groups[0], slot: 0, replacing: None };
+    bench(criterion, "place/fits", state.node_count(), || Spread.place(state, &ask).unwrap());
+    let mut huge = ask.group.clone();
+    huge.tasks[0].resources.memory_mb = 1 << 20;
+    let ask = Ask { group: &huge, ..ask };
+    bench(criterion, "place/no-room", state.node_count(), || Spread.place(state, &ask).unwrap_err());
+}
+
+pub fn work(criterion: &mut Criterion, fleet: &Cluster) {
+    let (nodes, id, mut cluster) = (fleet.state.node_count(), first_node(fleet), fleet.clone());
+    cluster.just_apply(&drain(id, Deadline::Never));
+    cluster.just_apply(&Command::RegisterJob(Submission::new(key("new"), service(20, |_| {}))));
+    let (state, now, rules, node) = (cluster.state.clone(), cluster.now, cluster.rules, cluster.node(id));
+    let job = &state.assigned_to(id).next().unwrap().job;
+    bench(criterion, "plan/moves", nodes, || cluster.moves(job).command.unwrap());
+    bench(criterion, "plan/schedule-20", nodes, || plan_job(&mut cluster.draft(), &key("new")).unwrap());
+    bench(criterion, "plan/drain", nodes, || decide_drain(&state, &node, &node.drain.unwrap(), HOUR, now));
+    let deployment = state.running_deployment(&key("new")).unwrap();
+    bench(criterion, "plan/deployment", nodes, || review_deployment(&state, deployment, now));
+    bench(criterion, "plan/explain", nodes, || explain_node(&state, &Spread, &|_| rules, &node, now));
+    let ages = Ages { now, ..Ages::default() };
+    bench(criterion, "plan/garbage", nodes, || garbage(&state, Sweep::Deployments, &ages).take(256).count());
+}
+
+pub fn storage(criterion: &mut Criterion, fleet: &Cluster) {
+    let mut cluster = fleet.clone();
+    cluster.add_controller(&[Capability::Attach]);
+    let node = cluster.add_storage_node(4);
+    cluster.run(register_volume("data", disk("data")));
+    cluster.register("db", database(|_| {}));
+    cluster.mount(&cluster.active("db")[0], "data");
+    cluster.run(Command::NodeSilent { node, brake: false });
+    let attachment = cluster.state.attachments_on(node).next().unwrap();
+    bench(criterion, "plan/claim", fleet.state.node_count(), || {
+        review(&cluster.state, attachment, &cluster.rules, cluster.now).call.unwrap()
+    });
+}
+
+/// One job has five copies for each node. A health report lets its next copy move, or be updated.
+pub fn one_large_job(criterion: &mut Criterion, nodes: usize) {
+    let mut draining = Cluster::fleet(nodes, usize::MAX);
+    let mut job = service(nodes as u32 * 5, |_| {});
+    draining.launch("web", job.clone());
+    let mut rolling = draining.clone();
+    for node in draining.state.nodes(..).step_by(10).map(|node| node.id).collect::<Vec<_>>() {
+        draining.react(&drain(node, Deadline::Never));
+    }
+    job.groups[0].tasks[0].args.push("v2".into());
+    rolling.react(&Command::RegisterJob(Submission::new(key("web"), job)));
+    for (name, cluster) in [("large-job/drain-step", draining), ("large-job/rollout-step", rolling)] {
+        let new = cluster.active("web").into_iter().find(|alloc| alloc.healthy.is_none()).unwrap();
+        let healthy = report(&new, ClientStatus::Running, Some(true));
+        bench(criterion, name, nodes, || cluster.clone().react(&healthy));
+    }
+}

@@ -1,0 +1,63 @@
+//! Large clusters, for benchmarks and for tests of cost. Nothing here scans a table twice.
+
+use super::{Cluster, key, profile, registration, report, service};
+use crate::{plan::*, *};
+
+/// Copies on a node of a fleet, which has room for twice as many.
+pub const COPIES_ON_A_NODE: usize = 10;
+
+impl Cluster {
+    /// That many nodes, half full of the healthy copies of the services `job-0`, `job-1` and so on.
+    pub fn fleet(nodes: usize, copies_in_a_job: usize) -> Self {
+        let mut cluster = Self::default();
+        for number in 0..nodes {
+            let node = cluster.ids.fresh();
+            cluster.just_apply(&registration(node, profile(&format!("node-{number}"), 2 * COPIES_ON_A_NODE as u64)));
+        }
+        for number in 0..nodes * COPIES_ON_A_NODE / copies_in_a_job {
+            cluster.launch(&format!("job-{number}"), service(copies_in_a_job as u32, |_| {}));
+        }
+        cluster
+    }
+
+    /// Applies a command with no check and no planner, and returns what it touched.
+    pub fn just_apply(&mut self, command: &Command) -> Changes {
+        let mut changes = Changes::default();
+        apply(&mut self.state, command, Stamp { now: self.now, ids: self.ids.fork() }, &mut changes).unwrap();
+        changes
+    }
+
+    /// Settles the evaluations of one job.
+    pub fn schedule(&mut self, job: &JobKey) {
+        while let Some(command) = plan_job(&mut self.draft(), job).unwrap().command {
+            self.just_apply(&command);
+        }
+    }
+
+    /// As [`Self::start`], but it looks at no other job.
+    pub fn launch(&mut self, job: &str, spec: JobSpec) {
+        self.just_apply(&Command::RegisterJob(Submission::new(key(job), spec)));
+        self.schedule(&key(job));
+        for alloc in self.active(job) {
+            self.just_apply(&report(&alloc, ClientStatus::Running, Some(true)));
+        }
+        self.just_apply(&Command::AdvanceDeployment { job: key(job) });
+    }
+
+    /// Applies a command and runs each planner once on what it touched, as the actors would.
+    pub fn react(&mut self, command: &Command) {
+        for topic in self.just_apply(command).topics {
+            match topic {
+                Topic::Job(job) => {
+                    self.schedule(&job);
+                    self.moves(&job).command.inspect(|moves| drop(self.just_apply(moves)));
+                    self.just_apply(&Command::AdvanceDeployment { job });
+                }
+                Topic::Node(node) | Topic::NodeAllocs(node) => {
+                    self.just_apply(&Command::AdvanceDrain { node, stage_grace: self.policy.stage_grace });
+                }
+                _ => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! An event costs what it touches: each is counted in records visited, at two sizes ten times apart.
+
+use std::sync::Arc;
+
+use crate::prelude::*;
+
+/// `prepare` is given the number of nodes, and returns the event.
+#[track_caller]
+fn assert_flat(prepare: impl Fn(usize) -> (Cluster, Command)) {
+    let [small, large] = [40, 400].map(|nodes| {
+        let (mut cluster, event) = prepare(nodes);
+        let (before, index) = (visits(), cluster.state.index());
+        cluster.react(&event);
+        assert!(cluster.state.index() > index + 1, "the event must have a consequence");
+        visits() - before
+    });
+    assert!(large <= small * 3 / 2, "{small} visits, and {large} in ten times the size");
+}
+
+fn one_job(nodes: usize) -> Cluster {
+    Cluster::fleet(nodes, nodes * COPIES_ON_A_NODE)
+}
+
+fn first_node(cluster: &Cluster) -> NodeId {
+    cluster.state.nodes(..).next().unwrap().id
+}
+
+fn turns_healthy(cluster: Cluster, job: &str) -> (Cluster, Command) {
+    let new: Vec<Arc<Alloc>> = cluster.active(job).into_iter().filter(|it| it.status == Pending).collect();
+    assert_eq!(new.len(), 1);
+    (cluster, report(&new[0], Running, Some(true)))
+}
+
+#[test]
+fn a_drain_starts_at_the_same_cost_in_any_fleet() {
+    assert_flat(|nodes| {
+        let cluster = Cluster::fleet(nodes, 20);
+        let node = first_node(&cluster);
+        (cluster, drain(node, Deadline::Never))
+    });
+}
+
+#[test]
+fn a_health_report_costs_no_pass_over_a_job_that_is_being_drained() {
+    assert_flat(|nodes| {
+        let mut cluster = one_job(nodes);
+        for node in cluster.state.nodes(..).step_by(5).map(|node| node.id).collect::<Vec<_>>() {
+            cluster.react(&drain(node, Deadline::Never));
+        }
+        turns_healthy(cluster, "job-0")
+    });
+}
+
+#[test]
+fn a_health_report_costs_no_pass_over_a_job_that_rolls() {
+    for kind in [Service, System] {
+        assert_flat(|nodes| {
+            let mut cluster = Cluster::fleet(nodes, usize::MAX);
+            let job = spec(kind, if kind == System { 1 } else { nodes as u32 });
+            cluster.launch("web", job.clone());
+            cluster.react(&Command::RegisterJob(Submission::new(key("web"), changed(job, "v2"))));
+            turns_healthy(cluster, "web")
+        });
+    }
+}
+
+#[test]
+fn a_failure_or_a_lost_node_costs_no_pass_over_its_job() {
+    assert_flat(|nodes| {
+        let cluster = one_job(nodes);
+        let failure = report(&cluster.active("job-0")[0], Failed, None);
+        (cluster, failure)
+    });
+    assert_flat(|nodes| {
+        let cluster = one_job(nodes);
+        let node = first_node(&cluster);
+        (cluster, silent(node))
+    });
+}
+
+#[test]
+fn a_new_node_costs_no_pass_over_a_system_job() {
+    assert_flat(|nodes| {
+        let mut cluster = Cluster::fleet(nodes, usize::MAX);
+        cluster.launch("logs", spec(System, 1));
+        let node = cluster.ids.fresh();
+        (cluster, registration(node, profile("new", 4)))
+    });
+}

@@ -117,10 +117,12 @@ impl Hub {
         self.status_of(node)?;
         let ttl = self.ttl();
         let is_on_trial = self.heartbeats.beat(node, ttl, self.settings().heartbeat.grace);
-        if is_on_trial || !self.status_of(node)?.is_heard() {
+        let mut status = self.status_of(node)?;
+        if is_on_trial || !status.is_heard() {
             self.store.submit(Command::Heartbeat { node }).await?;
+            status = self.status_of(node)?;
         }
-        Ok(Contact { ttl, status: self.status_of(node)? })
+        Ok(Contact { ttl, status })
     }
 
     pub async fn report(&self, node: NodeId, updates: Vec<AllocUpdate>) -> Result<Outcome, SubmitError> {

@@ -1,6 +1,8 @@
 //! The real actors, writer and supervisor on a paused clock.
 #![allow(clippy::unwrap_used)]
 
+mod cost;
+
 mod heartbeats;
 mod rig;
 mod storage;

@@ -116,8 +116,8 @@ fn the_collector_works_at_its_interval_in_batches_and_a_reload_retunes_it() {
         let before = (rig.state().records().count(), rig.disk.commits.load(SeqCst));
         assert_eq!(rig.state().allocs(..).count(), 5);
         pass(secs(302)).await;
-        // Five allocations, two evaluations and two deployments.
-        assert_eq!(before.0 - rig.state().records().count(), 9);
+        // Five allocations, two evaluations and the older deployment.
+        assert_eq!(before.0 - rig.state().records().count(), 8);
         assert!(rig.disk.commits.load(SeqCst) - before.1 >= 4, "seven records of one kind, two at a time");
 
         rig.run(Command::StopJob { job: key("web"), purge: false, skip_shutdown_delay: false }).await;

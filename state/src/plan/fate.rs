@@ -4,7 +4,9 @@
 use std::{sync::Arc, time::Duration};
 
 use super::{DUE_WITHIN, Wait, budget::update_budget, migrate::ask_for, reschedule};
-use crate::{Alloc, Cause, ClientStatus, Group, Hold, Index, Job, JobKey, JobKind, Standing, State, Timestamp};
+use crate::{
+    Alloc, Cause, ClientStatus, Group, Hold, Index, Job, JobKey, JobKind, Standing, State, Timestamp,
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Fate {
@@ -45,9 +47,9 @@ pub(super) fn silence(state: &State, alloc: &Alloc) -> Wait {
 
 /// Whether a copy of that older revision could become a current one with no restart.
 pub(super) fn starts_alike(state: &State, job: &Job, group: &Group, revision: Index) -> bool {
-    state
-        .job_at(&job.key, revision)
-        .is_some_and(|old| old.spec.kind == job.spec.kind && old.spec.updates_in_place(&job.spec, &group.name))
+    state.job_at(&job.key, revision).is_some_and(|old| {
+        old.spec.kind == job.spec.kind && old.spec.updates_in_place(&job.spec, &group.name)
+    })
 }
 
 /// `job` and `group` are the current ones, which the allocation may not run yet.
@@ -98,7 +100,7 @@ pub(crate) fn fate(state: &State, job: &Job, group: &Group, alloc: &Alloc, now: 
     if !is_outdated {
         return Fate::Keep;
     }
-    
+
     let may_stay = state
         .node(alloc.node)
         .is_some_and(|node| ask_for(job, group, alloc).check_rules(node, |_| true).is_ok());

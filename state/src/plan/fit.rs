@@ -3,7 +3,8 @@
 use std::fmt;
 
 use crate::{
-    Alloc, Constraint, Group, GroupTally, Job, JobKey, Node, NodeId, Operator, Resources, Shortfall, State,
+    Alloc, Constraint, Group, GroupTally, Job, JobKey, Node, NodeId, Operator, Profile, Resources, Shortfall,
+    State,
 };
 
 /// Picks a node for one copy. `apply` refuses any choice that fails [`Ask::check`].
@@ -82,6 +83,14 @@ impl<'a> Ask<'a> {
     pub(super) fn check_rules(&self, node: &Node, pick: impl Fn(&Constraint) -> bool) -> Result<(), Misfit> {
         if !self.job.spec.runs_in(&node.profile.datacenter) {
             return Err(Misfit::Datacenter);
+        }
+        if node
+            .profile
+            .attributes
+            .get(Profile::ONLY_NAMESPACE)
+            .is_some_and(|only| **only != *self.job.key.namespace)
+        {
+            return Err(Misfit::Rule(Profile::ONLY_NAMESPACE.into()));
         }
         let broken = self.constraints().find(|rule| pick(rule) && !rule.allows(node.id, &node.profile));
         broken.map_or(Ok(()), |rule| Err(Misfit::Rule(rule.to_string())))

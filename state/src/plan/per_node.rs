@@ -29,7 +29,8 @@ pub(super) fn reconcile(
     draft: &mut Draft<'_>,
     job: &Job,
     group: &Group,
-    nodes: Option<&BTreeSet<NodeId>>, is_rolling: bool,
+    nodes: Option<&BTreeSet<NodeId>>,
+    is_rolling: bool,
     missing: &mut Missing,
 ) -> Result<(), Halt> {
     let (before, is_local) = (draft.state.clone(), nodes.is_some());
@@ -43,14 +44,18 @@ pub(super) fn reconcile(
     let mut fitting = Fitting { draft, job, group, shortfall: Shortfall::default(), lack_storage: 0 };
     if is_local && is_rolling {
         let known: BTreeSet<AllocId> = copies.iter().map(|alloc| alloc.id).collect();
-        copies.extend(unsettled_allocs(&before, &job.key, &group.name).into_iter().filter(|it| !known.contains(&it.id)));
+        copies.extend(
+            unsettled_allocs(&before, &job.key, &group.name).into_iter().filter(|it| !known.contains(&it.id)),
+        );
     }
     // A rollout starts with the copies that serve least.
     copies.sort_by_cached_key(|alloc| Readiness::of(alloc, before.node(alloc.node).map(Arc::as_ref)));
-    for alloc in &copies { fitting.review(alloc)?; }
-if is_local && is_rolling {
-    visit_outdated(&fitting.draft.state.clone(), job, group, |alloc| fitting.review(alloc))?;
-}
+    for alloc in &copies {
+        fitting.review(alloc)?;
+    }
+    if is_local && is_rolling {
+        visit_outdated(&fitting.draft.state.clone(), job, group, |alloc| fitting.review(alloc))?;
+    }
     let is_whole_fleet = nodes.len() == before.node_count();
     for node in nodes.into_iter().filter(|_| group.count > 0) {
         if copy_on(&fitting.draft.state, &job.key, &group.name, node.id).is_none() {
@@ -83,14 +88,17 @@ impl Fitting<'_, '_> {
     fn review(&mut self, alloc: &Alloc) -> Result<bool, Halt> {
         let (job, group, state) = (self.job, self.group, &self.draft.state);
         let ask = Ask { job, group, slot: 0, replacing: Some(alloc) };
-        let suited = state.node(alloc.node).filter(|node| group.count > 0 && ask.check_rules(node, |_| true).is_ok());
+        let suited =
+            state.node(alloc.node).filter(|node| group.count > 0 && ask.check_rules(node, |_| true).is_ok());
         match suited.cloned() {
             _ if has_expired(alloc, self.draft.now) => {
                 if state.alloc(alloc.id).is_some_and(|alloc| !alloc.has_ended()) {
                     self.draft.take(&job.key, Step::Lose { alloc: alloc.id })?;
                 }
             }
-            None => self.draft.take(&job.key, Step::Stop { alloc: alloc.id, reason: StopReason::NotNeeded })?,
+            None => {
+                self.draft.take(&job.key, Step::Stop { alloc: alloc.id, reason: StopReason::NotNeeded })?
+            }
             Some(node) => match fate(state, job, group, alloc, self.draft.now) {
                 Fate::Keep => {}
                 Fate::Wait(_) => return Ok(true),

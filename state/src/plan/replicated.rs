@@ -84,7 +84,9 @@ impl Filling<'_, '_> {
             let wait = self.follow_fate(&alloc)?;
             is_held_back |= matches!(wait, Some(Wait::SelfFencing { .. } | Wait::EndUnconfirmed { .. }));
         }
-        visit_outdated(&self.draft.state.clone(), job, group, |alloc| Ok(self.follow_fate(alloc)?.is_some()))?;
+        visit_outdated(&self.draft.state.clone(), job, group, |alloc| {
+            Ok(self.follow_fate(alloc)?.is_some())
+        })?;
         Ok(is_held_back)
     }
 
@@ -119,8 +121,10 @@ impl Filling<'_, '_> {
         let (job, group) = (self.job, self.group);
         let mut wanted = group.count.saturating_sub(self.draft.state.tally(&job.key, &group.name).filled());
         for slot in 0..group.count {
-            if wanted == 0 { break; }
- if holder_of(&self.draft.state, &job.key, &group.name, slot).is_none() {
+            if wanted == 0 {
+                break;
+            }
+            if holder_of(&self.draft.state, &job.key, &group.name, slot).is_none() {
                 wanted -= 1;
                 self.place(&Ask { job, group, slot, replacing: None }, None)?;
             }

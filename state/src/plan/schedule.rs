@@ -4,8 +4,8 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use super::{Draft, draft::Halt, fate::starts_alike, per_node, replicated};
 use crate::{
-    Alloc, Command, Eval, Group, Job, JobKey, Name, NodeId, Plan, Refusal, Shortfall, State, Step, StopReason,
-    Timestamp, Trigger, Unplaced, Verdict,
+    Alloc, Command, Eval, Group, Job, JobKey, Name, NodeId, Plan, Refusal, Shortfall, State, Step,
+    StopReason, Timestamp, Trigger, Unplaced, Verdict,
 };
 
 #[derive(Debug, Default)]
@@ -98,10 +98,12 @@ pub(super) fn visit_outdated(
     mut visit: impl FnMut(&Alloc) -> Result<bool, Halt>,
 ) -> Result<(), Halt> {
     let tally = state.tally(&job.key, &group.name);
-    let mut kinds: Vec<_> = tally.kinds_of_holder().filter(|(revision, _)| *revision != job.revision).collect();
+    let mut kinds: Vec<_> =
+        tally.kinds_of_holder().filter(|(revision, _)| *revision != job.revision).collect();
     kinds.sort_by_key(|(_, readiness)| *readiness);
     for (revision, readiness) in kinds {
-        let all_need_budget = !job.spec.kind.runs_to_completion() && !starts_alike(state, job, group, revision);
+        let all_need_budget =
+            !job.spec.kind.runs_to_completion() && !starts_alike(state, job, group, revision);
         for alloc in tally.settled(revision, readiness).filter_map(|id| state.alloc(id)) {
             if visit(alloc)? && all_need_budget {
                 break;
@@ -118,9 +120,14 @@ fn stop_unwanted(draft: &mut Draft<'_>, key: &JobKey, job: Option<&Job>) -> Resu
         job.is_some_and(|job| job.spec.kind == alloc.kind && job.spec.group(&alloc.group).is_some())
     };
     let has_one_kind = |job: &&Job| draft.state.job_history(key).all(|old| old.spec.kind == job.spec.kind);
-    let is_all_wanted = |name: &Name| job.filter(has_one_kind).is_some_and(|job| job.spec.group(name).is_some());
-    let groups: Vec<Name> =
-        draft.state.groups_of(key).map(|(name, _)| name.clone()).filter(|name| !is_all_wanted(name)).collect();
+    let is_all_wanted =
+        |name: &Name| job.filter(has_one_kind).is_some_and(|job| job.spec.group(name).is_some());
+    let groups: Vec<Name> = draft
+        .state
+        .groups_of(key)
+        .map(|(name, _)| name.clone())
+        .filter(|name| !is_all_wanted(name))
+        .collect();
     for group in groups {
         for alloc in open_allocs(&draft.state, key, &group) {
             // A lost copy that may still run keeps its slot, in case the job is started again.

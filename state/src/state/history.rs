@@ -46,6 +46,12 @@ fn alloc_age(alloc: &Alloc) -> Option<(Heap, Timestamp)> {
     is_over.then_some((heap_of(alloc.kind), alloc.modified_at))
 }
 
+impl Aging {
+    pub fn enter(&mut self, alloc: &Alloc) {
+        self.since.extend(alloc_age(alloc).map(|(heap, at)| (heap, at, Key::Alloc(alloc.id))));
+    }
+}
+
 impl State {
     fn eval_age(&self, eval: &Eval) -> Option<(Heap, Timestamp)> {
         (!eval.status.is_open() && !self.has_made_allocs(eval))
@@ -61,7 +67,11 @@ impl State {
             Record::Alloc(alloc) => alloc_age(alloc),
             Record::Eval(eval) => self.eval_age(eval),
             Record::Deployment(it) => {
-                (it.status != DeploymentStatus::Running).then_some((Heap::Deployments, it.modified_at))
+                // Every service has one of its present version, and a collection must not go over all those.
+                let is_current = it.status == DeploymentStatus::Successful
+                    && self.job(&it.job).is_some_and(|job| job.revision == it.revision);
+                (it.status != DeploymentStatus::Running && !is_current)
+                    .then_some((Heap::Deployments, it.modified_at))
             }
             Record::Node(node) => {
                 (node.status == NodeStatus::Down).then_some((Heap::Nodes, node.status_since))
@@ -71,21 +81,23 @@ impl State {
         }
     }
 
-    /// Runs a change to the record at `key`, and keeps its place in the index, and that of its evaluation, right.
+    /// Runs a change to the record at `key`, and keeps its place in the index right, and that of those that depend on it.
     pub(super) fn aging(&mut self, key: &Key, new: Option<&Record>, change: impl FnOnce(&mut Self)) {
         let old = self.record(key);
-        let made_by = match (&old, new) {
-            (None, Some(Record::Alloc(alloc))) => Some(Key::Eval(alloc.eval)),
-            (Some(Record::Alloc(alloc)), None) => Some(Key::Eval(alloc.eval)),
-            _ => None,
+        let dependents: Vec<Record> = match (key, &old, new) {
+            (_, None, Some(Record::Alloc(alloc))) | (_, Some(Record::Alloc(alloc)), None) => {
+                self.record(&Key::Eval(alloc.eval)).into_iter().collect()
+            }
+            (Key::Job(job), ..) => self.deployments_of(job).cloned().map(Record::Deployment).collect(),
+            _ => Vec::new(),
         };
-        let eval = made_by.and_then(|key| self.record(&key));
-        let entry = |state: &Self, record: Option<&Record>| {
-            record.and_then(|record| state.age_of(record).map(|(heap, at)| (heap, at, record.key())))
-        };
-        let before = [entry(self, old.as_ref()), entry(self, eval.as_ref())];
+        let entry =
+            |state: &Self, record: &Record| state.age_of(record).map(|(heap, at)| (heap, at, record.key()));
+        let own = old.and_then(|old| entry(self, &old));
+        let theirs: Vec<_> = dependents.iter().map(|record| entry(self, record)).collect();
         change(self);
-        for (old, new) in before.into_iter().zip([entry(self, new), entry(self, eval.as_ref())]) {
+        for (old, record) in theirs.into_iter().zip(dependents.iter().map(Some)).chain([(own, new)]) {
+            let new = record.and_then(|record| entry(self, record));
             swap(&mut self.derived.aging.since, old, new);
         }
         if let Key::Job(job) | Key::JobVersion(job, _) = key {

@@ -6,7 +6,8 @@ use imbl::{OrdMap, OrdSet};
 
 use super::{
     multi::{Multi, edit, recount, set},
-    visit, write::replace,
+    visit,
+    write::replace,
 };
 use crate::{
     Alloc, AllocId, Attachment, AttachmentKey, Claim, Job, JobKey, Key, Link, Modes, Name, Node, NodeId,

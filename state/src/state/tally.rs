@@ -1,6 +1,6 @@
 //! Running totals for each node, job and group, so that no decision needs a pass over them.
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use imbl::{OrdMap, OrdSet};
 
@@ -78,7 +78,8 @@ impl Placed<'_> {
     }
 
     fn unsettled(self) -> Option<(u32, AllocId)> {
-        (self.alloc.standing != Standing::Released && self.settled().is_none()).then_some((self.alloc.slot, self.alloc.id))
+        (self.alloc.standing != Standing::Released && self.settled().is_none())
+            .then_some((self.alloc.slot, self.alloc.id))
     }
 
     fn leaving(self) -> Option<Leaving> {
@@ -104,7 +105,8 @@ pub struct GroupTally {
     leaving: OrdSet<Leaving>,
     /// Allocations that have not ended, by node.
     nodes: OrdMap<NodeId, u32>,
-    statuses: OrdMap<ClientStatus, u32>,
+    /// By [`ClientStatus`].
+    statuses: [u32; 6],
 }
 
 impl GroupTally {
@@ -117,15 +119,16 @@ impl GroupTally {
         let (was, is) = (old.map(|placed| placed.alloc), new.map(|placed| placed.alloc));
         let open = |alloc: &Alloc| (alloc.standing != Standing::Released).then_some((alloc.slot, alloc.id));
         swap(&mut self.open, was.and_then(open), is.and_then(open));
-swap(&mut self.settled, old.and_then(Placed::settled), new.and_then(Placed::settled));
-swap(&mut self.unsettled, old.and_then(Placed::unsettled), new.and_then(Placed::unsettled));
+        swap(&mut self.settled, old.and_then(Placed::settled), new.and_then(Placed::settled));
+        swap(&mut self.unsettled, old.and_then(Placed::unsettled), new.and_then(Placed::unsettled));
         let fills = |alloc: Option<&Alloc>| u32::from(alloc.is_some_and(|alloc| alloc.standing.fills_slot()));
         self.filled = self.filled + fills(is) - fills(was);
         recount(&mut self.holding, old.and_then(Placed::holding), new.and_then(Placed::holding));
         swap(&mut self.leaving, old.and_then(Placed::leaving), new.and_then(Placed::leaving));
         let node = |alloc: &Alloc| (!alloc.has_ended()).then_some(alloc.node);
         recount(&mut self.nodes, was.and_then(node), is.and_then(node));
-        recount(&mut self.statuses, was.map(|alloc| alloc.status), is.map(|alloc| alloc.status));
+        was.inspect(|alloc| self.statuses[alloc.status as usize] -= 1);
+        is.inspect(|alloc| self.statuses[alloc.status as usize] += 1);
     }
 
     /// Allocations that are not yet history, in slot order.
@@ -186,14 +189,15 @@ swap(&mut self.unsettled, old.and_then(Placed::unsettled), new.and_then(Placed::
     }
 
     pub fn with_status(&self, status: ClientStatus) -> u32 {
-        self.statuses.get(&status).copied().unwrap_or(0)
+        self.statuses[status as usize]
     }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct JobTally {
     pub allocs: OrdSet<AllocId>,
-    pub groups: OrdMap<Name, GroupTally>,
+    /// A map's smallest node has room for 16 values, so large ones are kept behind a pointer.
+    pub groups: OrdMap<Name, Arc<GroupTally>>,
     pub evals: OrdSet<EvalId>,
     pub pending: OrdSet<(Option<Timestamp>, EvalId)>,
     /// Oldest first.
@@ -216,7 +220,12 @@ impl JobTally {
             new.map(|placed| placed.alloc.revision),
         );
         recount(&mut self.made_by, old.map(|placed| placed.alloc.eval), new.map(|placed| placed.alloc.eval));
-        edit(&mut self.groups, group, |tally| tally.statuses.is_empty(), |tally| tally.update(old, new));
+        edit(
+            &mut self.groups,
+            group,
+            |tally| tally.statuses == [0; 6],
+            |tally| Arc::make_mut(tally).update(old, new),
+        );
     }
 
     pub fn update_eval(&mut self, old: Option<&Eval>, new: Option<&Eval>) {

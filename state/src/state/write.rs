@@ -25,7 +25,7 @@ pub(super) fn replace<K: Ord + Clone, V: Clone>(
 }
 
 impl State {
-    /// Adds a record as it is. The order in which records arrive does not matter.
+    /// Adds a record as it is.
     pub(super) fn insert(&mut self, record: Record) {
         self.set(&record.key(), Some(record));
     }
@@ -68,6 +68,8 @@ impl State {
         }
         let draining = |node: &Node| node.drain.map(|_| id);
         swap(&mut derived.draining, old.and_then(draining), new.and_then(draining));
+        let disconnected = |node: &Node| (node.status == NodeStatus::Disconnected).then_some(id);
+        swap(&mut derived.disconnected, old.and_then(disconnected), new.and_then(disconnected));
         let braked = |node: &Node| node.braked_at.map(|at| (at, id));
         swap(&mut derived.braked, old.and_then(braked), new.and_then(braked));
         derived.rooms.update_node(id, new, used);

@@ -12,7 +12,10 @@ impl Cluster {
         let mut cluster = Self::default();
         for number in 0..nodes {
             let node = cluster.ids.fresh();
-            cluster.just_apply(&registration(node, profile(&format!("node-{number}"), 2 * COPIES_ON_A_NODE as u64)));
+            cluster.just_apply(&registration(
+                node,
+                profile(&format!("node-{number}"), 2 * COPIES_ON_A_NODE as u64),
+            ));
         }
         for number in 0..nodes * COPIES_ON_A_NODE / copies_in_a_job {
             cluster.launch(&format!("job-{number}"), service(copies_in_a_job as u32, |_| {}));

@@ -87,3 +87,11 @@ fn a_new_node_costs_no_pass_over_a_system_job() {
         (cluster, registration(node, profile("new", 4)))
     });
 }
+
+#[test]
+fn a_collection_does_not_look_at_what_is_in_use() {
+    let cluster = Cluster::fleet(40, 2);
+    let (ages, before) = (Ages { now: cluster.now, ..Ages::default() }, visits());
+    assert_eq!(Sweep::ALL.into_iter().flat_map(|sweep| garbage(&cluster.state, sweep, &ages)).count(), 0);
+    assert_eq!(visits(), before);
+}

@@ -2,6 +2,18 @@
 
 use crate::prelude::*;
 
+#[test]
+fn a_node_that_is_kept_for_a_namespace_takes_no_other_work() {
+    for (namespace, placed) in [("default", 1), ("other", 0)] {
+        let mut cluster = Cluster::default();
+        cluster
+            .add_node_with(4, |profile| profile.attributes = labels(&[(Profile::ONLY_NAMESPACE, namespace)]));
+        cluster.start("web", spec(Service, 1));
+        cluster.start("logs", spec(System, 1));
+        assert_eq!([cluster.active("web").len(), cluster.active("logs").len()], [placed; 2]);
+    }
+}
+
 fn copies_on(cluster: &Cluster, nodes: &[NodeId]) -> Vec<usize> {
     nodes.iter().map(|node| cluster.active_on(*node)).collect()
 }

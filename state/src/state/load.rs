@@ -1,0 +1,70 @@
+//! Builds a state from stored records.
+
+use std::{collections::HashMap, hash::Hash, sync::Arc};
+
+use super::{
+    multi::edit,
+    tally::{Host, JobTally, NodeTally, Placed},
+};
+use crate::{Alloc, DEFAULT_NAMESPACE, Index, Labels, Namespace, NodeId, Record, State};
+
+fn grouped<'a, K: Eq + Hash>(
+    allocs: &'a [Arc<Alloc>],
+    key: impl Fn(&'a Alloc) -> K,
+) -> HashMap<K, Vec<&'a Alloc>> {
+    let mut groups: HashMap<K, Vec<&Alloc>> = HashMap::new();
+    allocs.iter().for_each(|alloc| groups.entry(key(alloc)).or_default().push(alloc));
+    groups
+}
+
+impl State {
+    /// The state that holds `records`, as of `index`. They may come in any order, and each key comes once.
+    /// An empty store has index 0.
+    pub fn load(index: Index, records: impl IntoIterator<Item = Record>) -> Self {
+        let index = index.max(1);
+        let mut state = Self { index, touched_floor: index, loaded_at: index, ..Self::default() };
+        state.insert(Record::Namespace(Arc::new(Namespace {
+            name: DEFAULT_NAMESPACE.into(),
+            description: "Default shared namespace".into(),
+            meta: Labels::new(),
+            create_index: 1,
+            modify_index: 1,
+        })));
+        let (mut allocs, mut evals) = (Vec::new(), Vec::new());
+        for record in records {
+            match record {
+                Record::Alloc(alloc) => allocs.push(alloc),
+                Record::Eval(_) => evals.push(record),
+                _ => state.insert(record),
+            }
+        }
+        state.load_allocs(allocs);
+        // Whether an evaluation may be collected depends on its allocations.
+        evals.into_iter().for_each(|record| state.insert(record));
+        state
+    }
+
+    /// Totals them a job and a node at a time. In the order of their IDs, nearly every step would miss the cache.
+    fn load_allocs(&mut self, allocs: Vec<Arc<Alloc>>) {
+        let hosts: HashMap<NodeId, Host> =
+            self.nodes(..).map(|node| (node.id, Host::of(Some(node)))).collect();
+        for (job, allocs) in grouped(&allocs, |alloc| &alloc.job) {
+            edit(&mut self.derived.by_job, job, JobTally::is_empty, |tally| {
+                for alloc in allocs {
+                    let host = hosts.get(&alloc.node).copied().unwrap_or_default();
+                    tally.update_alloc(&alloc.group, None, Some(Placed { alloc, host }));
+                }
+            });
+        }
+        for (id, allocs) in grouped(&allocs, |alloc| alloc.node) {
+            let mut tally = NodeTally::default();
+            allocs.into_iter().for_each(|alloc| tally.update(None, Some(alloc)));
+            self.nodes.get(&id).inspect(|node| self.derived.rooms.update_use(node, tally.used));
+            self.derived.by_node.insert(id, tally);
+        }
+        for alloc in allocs {
+            self.derived.aging.enter(&alloc);
+            self.allocs.insert(alloc.id, alloc);
+        }
+    }
+}

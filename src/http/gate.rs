@@ -15,10 +15,10 @@ use super::{
     Api,
     access::{Caller, Need, denied, secret_in},
     listen::Connection,
-    relay::Way,
+    relay::{Service, Way},
     throttle::Asker,
 };
-use crate::{Error, ErrorKind, protocol::JOIN_HEADER, text::clipped};
+use crate::{Error, ErrorKind, protocol::JOIN_HEADER, seat::Role, text::clipped};
 
 /// What the gate has found out, for the handler.
 #[derive(Clone)]
@@ -68,11 +68,10 @@ impl Api {
         let Query(query) = Query::<BTreeMap<String, String>>::try_from_uri(request.uri())
             .map_err(|error| Error::invalid(error.body_text()))?;
         if matches!(need, Need::OwnNode | Need::Joining) {
-            let typed = params.and_then(|params| params.iter().next()).map_or("", |(_, id)| id);
             return Ok(Pass {
                 caller: Caller::nobody(),
                 need,
-                node: Some(self.node_calling(typed, request.headers(), need)?),
+                node: Some(self.node_calling(node_in_path(params), request.headers(), need)?),
                 query,
             });
         }
@@ -88,51 +87,65 @@ impl Api {
     }
 }
 
+fn node_in_path(params: Option<&RawPathParams>) -> &str {
+    params.and_then(|params| params.iter().next()).map_or("", |(_, id)| id)
+}
+
+/// The refusal of a request that is past a limit. A follower's copy is good enough to tell a node for that.
+fn throttle(
+    api: &Api,
+    need: Need,
+    service: Service,
+    params: Option<&RawPathParams>,
+    request: &Request,
+) -> Option<Response> {
+    let connection = request.extensions().get::<Arc<Connection>>()?;
+    let node = matches!(need, Need::OwnNode | Need::Joining)
+        .then(|| api.node_calling(node_in_path(params), request.headers(), need).ok())
+        .flatten();
+    if !connection.settle(api, node) {
+        let mut refusal = busy("connections").into_response();
+        refusal.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+        return Some(refusal);
+    }
+    let is_heartbeat = node.is_some() && service == Service::Heartbeat;
+    let asker = node.map_or(Asker::Address(connection.peer.ip()), Asker::Node);
+    (!is_heartbeat && !api.tuning.load().rates.admits(asker)).then(|| busy("requests").into_response())
+}
+
+/// Every long poll holds this future, so what few requests need is boxed.
 pub async fn admit(
-    State((api, need)): State<(Arc<Api>, Need)>,
+    State((api, need, service)): State<(Arc<Api>, Need, Service)>,
     params: Result<RawPathParams, RawPathParamsRejection>,
     mut request: Request,
     next: Next,
 ) -> Result<Response, Error> {
-    // For the limits, a follower's copy is good enough to tell a node.
-    let node = matches!(need, Need::OwnNode | Need::Joining)
-        .then(|| api.pass(need, params.as_ref().ok(), &request).ok()?.node)
-        .flatten();
-
-    if let Some(connection) = request.extensions().get::<Arc<Connection>>() {
-        if !connection.settle(&api, node) {
-            let mut refusal = busy("connections").into_response();
-            refusal.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
-            return Ok(refusal);
-        }
-        let is_heartbeat = node.is_some() && request.uri().path().ends_with("/heartbeat");
-        if !is_heartbeat
-            && !api.tuning.load().rates.admits(node.map_or(Asker::Address(connection.peer.ip()), Asker::Node))
-        {
-            return Err(busy("requests"));
-        }
+    if let Some(refusal) = throttle(&api, need, service, params.as_ref().ok(), &request) {
+        return Ok(refusal);
     }
-    let (seat, way) = api.way(&request, need).await?;
+    let (seat, way) = api.way(&request, service).await?;
     if let Way::To(leader) = way {
-        return api.forward(seat, &leader, request).await;
+        return Box::pin(api.forward(seat, &leader, request)).await;
     }
-    let work = async {
+    let work = Box::pin(async {
         let pass = api.pass(need, params.as_ref().ok(), &request)?;
         let is_node = pass.node.is_some();
         request.extensions_mut().insert(pass);
         request.extensions_mut().insert(seat.clone());
-        handle(&api, is_node, request, next).await
-    };
+        if is_node {
+            Ok(next.run(request).await)
+        } else {
+            Box::pin(on_operators_threads(&api, request, next)).await
+        }
+    });
     match way {
         Way::Stale => Ok(api.mark_stale(seat.clone(), work.await?)),
-        _ => api.as_leader(seat.clone(), work).await,
+        _ if seat.role == Role::Alone => work.await,
+        _ => Box::pin(api.as_leader(seat.clone(), work)).await,
     }
 }
 
-async fn handle(api: &Api, is_node: bool, request: Request, next: Next) -> Result<Response, Error> {
-    if is_node {
-        return Ok(next.run(request).await);
-    }
+async fn on_operators_threads(api: &Api, request: Request, next: Next) -> Result<Response, Error> {
     // A write is seen through even if its caller hangs up, since it may be halfway through with a plugin.
     let (is_read, work) = (request.method() == Method::GET, api.operators.spawn(next.run(request)));
     let outcome = if is_read { AbortOnDropHandle::new(work).await } else { work.await };

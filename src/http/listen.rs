@@ -2,12 +2,12 @@
 
 use std::{
     net::SocketAddr,
-    pin::pin,
+    pin::{Pin, pin},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
-use axum::{Router, extract::Request};
+use axum::{Router, extract::Request, http::HeaderValue};
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::{
@@ -18,10 +18,12 @@ use tokio::{
     time::{interval, sleep, timeout},
 };
 use tokio_io_timeout::TimeoutWriter;
+use tokio_rustls::TlsAcceptor;
 use tower::ServiceExt;
 use unmoor_state::NodeId;
 
 use super::{Api, throttle::Share};
+use crate::config::HttpConfig;
 
 /// How long a shutdown waits for requests that are still open.
 const DRAIN_TIME: Duration = Duration::from_secs(5);
@@ -121,27 +123,51 @@ async fn converse(api: Arc<Api>, router: Router, stream: TcpStream, connection: 
             std::future::pending().await
         }
     };
-    let (tls, patience) = (api.tuning.load().tls.clone(), api.tuning.load().config.http.read_timeout);
-    let talk = async {
-        let Some(tls) = tls else { return speak_http(&api, router, stream, &connection).await };
-        let handshake = async {
-            let (mut stream, mut first) = (stream, [0]);
-            stream.peek(&mut first).await?;
-            if first != [HANDSHAKE] {
-                stream.write_all(USE_HTTPS).await?;
-                linger(stream).await;
-
-                return Err(std::io::Error::other("it did not speak TLS"));
-            }
-            tls.accept(stream).await
-        };
-        match timeout(patience, handshake).await {
-            Ok(Ok(stream)) => speak_http(&api, router, stream, &connection).await,
-            Ok(Err(error)) => tracing::debug!(peer = %connection.peer, %error, "a TLS handshake failed"),
-            Err(_) => {}
-        }
+    let tls = api.tuning.load().tls.clone();
+    // Boxed, so that a connection takes the memory of only the kind that it is.
+    let talk: Pin<Box<dyn Future<Output = ()> + Send>> = match tls {
+        None => Box::pin(speak_http(&api, router, stream, &connection)),
+        Some(tls) => Box::pin(speak_tls(&api, router, tls, stream, &connection)),
     };
     tokio::select! { () = talk => {}, () = fails_trial => {} }
+}
+
+async fn speak_tls(
+    api: &Api,
+    router: Router,
+    tls: TlsAcceptor,
+    stream: TcpStream,
+    connection: &Arc<Connection>,
+) {
+    let handshake = async {
+        let (mut stream, mut first) = (stream, [0]);
+        stream.peek(&mut first).await?;
+        if first != [HANDSHAKE] {
+            stream.write_all(USE_HTTPS).await?;
+            linger(stream).await;
+            return Err(std::io::Error::other("it did not speak TLS"));
+        }
+        tls.accept(stream).await.map(Box::new)
+    };
+    let patience = api.tuning.load().config.http.read_timeout;
+    match timeout(patience, handshake).await {
+        Ok(Ok(stream)) => speak_http(api, router, stream, connection).await,
+        Ok(Err(error)) => tracing::debug!(peer = %connection.peer, %error, "a TLS handshake failed"),
+        Err(_) => {}
+    }
+}
+
+/// Copies the head out of the connection's read buffer. While a request that blocks points into
+/// that buffer, hyper needs a second one to watch for the client's going away.
+fn detach(request: &mut Request<Incoming>) {
+    if let Ok(uri) = request.uri().to_string().parse() {
+        *request.uri_mut() = uri;
+    }
+    for value in request.headers_mut().values_mut() {
+        if let Ok(copy) = HeaderValue::from_bytes(value.as_bytes()) {
+            *value = copy;
+        }
+    }
 }
 
 async fn speak_http(
@@ -150,15 +176,16 @@ async fn speak_http(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     connection: &Arc<Connection>,
 ) {
-    let limits = api.tuning.load().config.http.clone();
+    let HttpConfig { read_timeout, write_timeout, .. } = api.tuning.load().config.http;
     let mut stream = TimeoutWriter::new(stream);
-    stream.set_timeout(Some(limits.write_timeout));
+    stream.set_timeout(Some(write_timeout));
     let service = service_fn(|mut request: Request<Incoming>| {
+        detach(&mut request);
         request.extensions_mut().insert(connection.clone());
         router.clone().oneshot(request)
     });
     let mut builder = http1::Builder::new();
-    builder.timer(TokioTimer::new()).header_read_timeout(limits.read_timeout).max_buf_size(HEAD_BYTES);
+    builder.timer(TokioTimer::new()).header_read_timeout(read_timeout).max_buf_size(HEAD_BYTES);
     let mut stream = pin!(stream);
     {
         let mut exchange = pin!(builder.serve_connection(TokioIo::new(&mut stream), service));

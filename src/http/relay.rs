@@ -10,7 +10,7 @@ use axum::{
 };
 use futures_util::StreamExt;
 
-use super::{Api, access::Need};
+use super::Api;
 use crate::{
     Error,
     seat::{Role, Seat},
@@ -22,8 +22,18 @@ pub const FORWARDED_HEADER: &str = "x-unmoor-forwarded";
 const ELECTION_WAIT: Duration = Duration::from_millis(500);
 /// An older copy may hold tokens that were revoked long ago.
 const OLDEST_TOKENS: Duration = Duration::from_secs(60);
-/// These describe the server that is asked.
-const OWN_ROUTES: [&str; 4] = ["/v1/agent/health", "/v1/agent/members", "/v1/metrics", "/v1/status/leader"];
+
+/// How a route is served.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Service {
+    /// By the server that is asked, which it describes.
+    Here,
+    /// From any server's copy if the query has `stale`, and otherwise by the leader.
+    StaleIfAsked,
+    Leader,
+    /// By the leader, and at any rate.
+    Heartbeat,
+}
 
 pub enum Way {
     /// From this server's copy, however old.
@@ -39,27 +49,25 @@ fn changed_leader() -> Error {
 }
 
 impl Api {
-    fn takes_stale(&self, request: &Request, need: Need) -> bool {
-        let (path, query) = (request.uri().path(), request.uri().query().unwrap_or_default());
+    fn takes_stale(&self, request: &Request, service: Service) -> bool {
+        let query = request.uri().query().unwrap_or_default();
         let is_asked =
             query.split('&').any(|pair| matches!(pair, "stale" | "stale=" | "stale=true" | "stale=1"));
-        let is_guarded =
-            need == Need::OwnNode || path.starts_with("/v1/acl/") || path == "/v1/unmoor/snapshot";
+
         let knows_tokens = || {
             !self.tuning.load().config.acl.enabled
                 || self.post.news.borrow().caught_up.is_some_and(|at| at.elapsed() < OLDEST_TOKENS)
         };
-        request.method() == Method::GET
-            && (OWN_ROUTES.contains(&path) || (is_asked && !is_guarded && knows_tokens()))
+        service == Service::Here || (service == Service::StaleIfAsked && is_asked && knows_tokens())
     }
 
     pub(super) fn way<'a>(
         &'a self,
         request: &Request,
-        need: Need,
+        service: Service,
     ) -> impl Future<Output = Result<(Arc<Seat>, Way), Error>> + use<'a> {
         let (is_stale, has_hopped) =
-            (self.takes_stale(request, need), request.headers().contains_key(FORWARDED_HEADER));
+            (self.takes_stale(request, service), request.headers().contains_key(FORWARDED_HEADER));
         let find = async move {
             loop {
                 let seat = self.post.seat();
@@ -86,9 +94,6 @@ impl Api {
         seat: Arc<Seat>,
         work: impl Future<Output = Result<Response, Error>>,
     ) -> Result<Response, Error> {
-        if seat.role == Role::Alone {
-            return work.await;
-        }
         let response = tokio::select! { response = work => response, () = self.post.left(&seat) => Err(changed_leader()) };
         if self.post.is_current(&seat) {
             response.map(|it| self.while_in(seat, it))

@@ -84,7 +84,8 @@ fn slow_senders_slow_readers_and_oversized_requests_are_cut_off() {
 
 #[test]
 fn a_flood_gets_429s_and_costs_no_node_its_life() {
-    let mut cluster = Cluster::start(&format!("{QUICK_HEARTBEATS}[http]\nrequests_per_second = 200"));
+    let mut cluster =
+        Cluster::start("[heartbeat]\nmin_ttl = '3s'\ngrace = '2s'\n[http]\nrequests_per_second = 200");
     let node = cluster.agent("a", "");
     cluster.run(sleeper("large", json!({ "Count": 30, "Meta": { "a": "a".repeat(100 << 10) } })));
     // It falls silent now, so once it is down the flood has lasted as long as it takes to lose a node.

@@ -27,6 +27,7 @@ pub struct Route {
     pub method: Method,
     pub path: &'static str,
     pub need: Need,
+    pub service: Service,
     pub(super) handler: MethodRouter<Arc<Api>>,
 }
 
@@ -36,6 +37,7 @@ fn route<T: 'static>(
     need: Need,
     handler: impl Handler<T, Arc<Api>>,
 ) -> Route {
+    let service = if method == Method::GET { Service::StaleIfAsked } else { Service::Leader };
     let filter = match method {
         Method::GET => MethodFilter::GET,
         Method::DELETE => MethodFilter::DELETE,
@@ -47,7 +49,14 @@ fn route<T: 'static>(
         method,
         path,
         need,
+        service,
         handler: on(filter, handler),
+    }
+}
+
+impl Route {
+    fn served(self, service: Service) -> Self {
+        Self { service, ..self }
     }
 }
 
@@ -101,23 +110,23 @@ pub fn routes() -> Vec<Route> {
         route(Method::GET, "/v1/plugin/csi/{id}", PLUGIN_READ, plugins::show),
         route(Method::DELETE, "/v1/plugin/csi/{id}", Management, plugins::delete),
         route(Method::PUT, "/v1/acl/bootstrap", Nothing, tokens::bootstrap),
-        route(Method::GET, "/v1/acl/tokens", Management, tokens::list),
+        route(Method::GET, "/v1/acl/tokens", Management, tokens::list).served(Service::Leader),
         route(Method::PUT, "/v1/acl/token", Management, tokens::create),
-        route(Method::GET, "/v1/acl/token/self", Token, tokens::own),
-        route(Method::GET, "/v1/acl/token/{id}", Token, tokens::show),
+        route(Method::GET, "/v1/acl/token/self", Token, tokens::own).served(Service::Leader),
+        route(Method::GET, "/v1/acl/token/{id}", Token, tokens::show).served(Service::Leader),
         route(Method::PUT, "/v1/acl/token/{id}", Management, tokens::update),
         route(Method::DELETE, "/v1/acl/token/{id}", Management, tokens::delete),
-        route(Method::GET, "/v1/acl/policies", Token, policies::list),
-        route(Method::GET, "/v1/acl/policy/{name}", Token, policies::show),
+        route(Method::GET, "/v1/acl/policies", Token, policies::list).served(Service::Leader),
+        route(Method::GET, "/v1/acl/policy/{name}", Token, policies::show).served(Service::Leader),
         route(Method::PUT, "/v1/acl/policy/{name}", Management, policies::put),
         route(Method::DELETE, "/v1/acl/policy/{name}", Management, policies::delete),
         route(Method::PUT, "/v1/system/gc", Management, operator::collect),
-        route(Method::GET, "/v1/status/leader", Nothing, servers::leader),
-        route(Method::GET, "/v1/agent/members", NODE_READ, servers::members),
-        route(Method::GET, "/v1/agent/health", Nothing, operator::health),
-        route(Method::GET, "/v1/metrics", Area(Agent, Read), metrics::show),
+        route(Method::GET, "/v1/status/leader", Nothing, servers::leader).served(Service::Here),
+        route(Method::GET, "/v1/agent/members", NODE_READ, servers::members).served(Service::Here),
+        route(Method::GET, "/v1/agent/health", Nothing, operator::health).served(Service::Here),
+        route(Method::GET, "/v1/metrics", Area(Agent, Read), metrics::show).served(Service::Here),
         route(Method::GET, "/v1/event/stream", Caller, events::stream),
-        route(Method::GET, "/v1/unmoor/snapshot", Operator("snapshot-save"), snapshots::save),
+        route(Method::GET, "/v1/unmoor/snapshot", Operator("snapshot-save"), snapshots::save).served(Service::Leader),
         route(Method::PUT, "/v1/unmoor/snapshot", Management, snapshots::restore),
         route(Method::GET, "/v1/unmoor/brake", NODE_READ, operator::brake),
         route(Method::PUT, "/v1/unmoor/brake/release", NODE_WRITE, operator::release_brake),
@@ -127,11 +136,11 @@ pub fn routes() -> Vec<Route> {
         route(Method::GET, "/v1/unmoor/explain/alloc/{id}", InRecord(READ_JOB), explain::alloc),
         route(Method::GET, "/v1/unmoor/explain/volume/{id}", InQuery(READ_VOLUME), explain::volume),
         route(Method::PUT, "/v1/unmoor/node/{id}", Joining, node_protocol::register),
-        route(Method::PUT, "/v1/unmoor/node/{id}/heartbeat", OwnNode, node_protocol::heartbeat),
-        route(Method::GET, "/v1/unmoor/node/{id}/allocations", OwnNode, node_protocol::assignments),
+        route(Method::PUT, "/v1/unmoor/node/{id}/heartbeat", OwnNode, node_protocol::heartbeat).served(Service::Heartbeat),
+        route(Method::GET, "/v1/unmoor/node/{id}/allocations", OwnNode, node_protocol::assignments).served(Service::Leader),
         route(Method::PUT, "/v1/unmoor/node/{id}/allocations", OwnNode, node_protocol::report),
         route(Method::PUT, "/v1/unmoor/node/{id}/claims", OwnNode, node_storage::claim),
-        route(Method::GET, "/v1/unmoor/node/{id}/calls", OwnNode, node_storage::calls),
+        route(Method::GET, "/v1/unmoor/node/{id}/calls", OwnNode, node_storage::calls).served(Service::Leader),
         route(Method::PUT, "/v1/unmoor/node/{id}/calls/{call}", OwnNode, node_storage::answer),
     ]
 }

@@ -15,7 +15,8 @@ fn open(fleet: &Cluster) -> (Runtime, Store) {
     let mut memory = Memory::default();
     let writes: Vec<_> = fleet.state.records().map(|record| (record.key(), Some(record))).collect();
     memory.commit(fleet.state.index(), &writes).unwrap();
-    let (writer, store) = Writer::open(Box::new(memory), Arc::new(SystemClock), IdSource::new(2), 1024).unwrap();
+    let (writer, store) =
+        Writer::open(Box::new(memory), Arc::new(SystemClock), IdSource::new(2), 1024).unwrap();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
     runtime.spawn(writer.run_as_task(std::time::Duration::ZERO));
     (runtime, store)
@@ -30,7 +31,8 @@ pub fn group_commit(criterion: &mut Criterion, fleet: &Cluster) {
     let ((runtime, store), mut is_healthy) = (open(fleet), true);
     bench(criterion, "commit/100-reports", fleet.state.node_count(), || {
         is_healthy = !is_healthy;
-        let reports = fleet.state.allocs(..).take(GROUP).map(|it| report(it, ClientStatus::Running, Some(is_healthy)));
+        let reports =
+            fleet.state.allocs(..).take(GROUP).map(|it| report(it, ClientStatus::Running, Some(is_healthy)));
         runtime.block_on(store.submit_all(reports.collect())).unwrap()
     });
 }
@@ -48,6 +50,7 @@ pub fn wake_up(criterion: &mut Criterion, fleet: &Cluster) {
         eligible = !eligible;
         let topic = Topic::Node(node);
         let woken = store.changed(&topic, store.snapshot().index());
-        runtime.block_on(async { tokio::join!(woken, store.submit(Command::SetEligibility { node, eligible })) })
+        runtime
+            .block_on(async { tokio::join!(woken, store.submit(Command::SetEligibility { node, eligible })) })
     });
 }

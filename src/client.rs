@@ -12,10 +12,11 @@ use arc_swap::ArcSwap;
 
 use reqwest::{Method, Request, RequestBuilder, StatusCode, Url, redirect::Policy};
 use serde::{Serialize, de::DeserializeOwned};
+use serde_json::Value;
 use unmoor_state::Index;
 
 use crate::{
-    protocol::{INDEX_HEADER, TOKEN_HEADER},
+    protocol::{INDEX_HEADER, NEXT_HEADER, TOKEN_HEADER},
     text::{clipped, root_cause},
     tls::ClientTls,
 };
@@ -26,6 +27,8 @@ const IDLE_TIME: Duration = Duration::from_secs(20);
 const CONNECT_TIME: Duration = Duration::from_secs(3);
 const MAX_SERVERS: usize = 32;
 const MAX_REPLY_BYTES: usize = 256 << 20;
+const PAGE_SIZE: usize = 1000;
+const MAX_ENTRIES: usize = 5_000_000;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
@@ -63,6 +66,16 @@ pub struct Client {
     /// How many times a server has failed, which picks the one to ask.
     failures: Arc<AtomicUsize>,
     token: Option<String>,
+}
+
+/// What the headers of a reply say.
+pub struct Marks {
+    index: Index,
+    next_token: Option<String>,
+}
+
+fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, ClientError> {
+    serde_json::from_slice(body).map_err(|error| ClientError::Garbled(error.to_string()))
 }
 
 fn connector(servers: &[Url], tls: &ClientTls) -> Result<reqwest::Client, ClientError> {
@@ -123,8 +136,25 @@ impl Client {
         &self,
         request: RequestBuilder,
     ) -> Result<(T, Index), ClientError> {
-        let (body, index) = self.fetch(request, MAX_REPLY_BYTES).await?;
-        Ok((serde_json::from_slice(&body).map_err(|error| ClientError::Garbled(error.to_string()))?, index))
+        let (body, marks) = self.fetch(request, MAX_REPLY_BYTES).await?;
+        Ok((parse(&body)?, marks.index))
+    }
+
+    /// Every entry of a listing, a page at a time.
+    pub async fn list(&self, path: &[&str], query: &[(&str, &str)]) -> Result<Vec<Value>, ClientError> {
+        let (mut entries, mut from) = (Vec::new(), None);
+        loop {
+            let request = self.request(Method::GET, path).query(query).query(&[("per_page", PAGE_SIZE)]);
+            let (body, marks) = self.fetch(request.query(&[("next_token", &from)]), MAX_REPLY_BYTES).await?;
+            entries.extend(parse::<Option<Vec<Value>>>(&body)?.unwrap_or_default());
+            match marks.next_token {
+                None => return Ok(entries),
+                next if next == from || entries.len() > MAX_ENTRIES => {
+                    return Err(ClientError::Garbled("its pages do not end".into()));
+                }
+                next => from = next,
+            }
+        }
     }
 
     /// After a failure, later requests go to the next server. So does this one, if repeating it is harmless.
@@ -132,7 +162,7 @@ impl Client {
         &self,
         request: RequestBuilder,
         most_bytes: usize,
-    ) -> Result<(Vec<u8>, Index), ClientError> {
+    ) -> Result<(Vec<u8>, Marks), ClientError> {
         let request =
             request.build().map_err(|error| ClientError::Setup(root_cause(&error.without_url())))?;
         let (mut request, mut left) = (request, self.servers.len());
@@ -163,7 +193,7 @@ impl Client {
         mut request: Request,
         most_bytes: usize,
         was_sent: &mut bool,
-    ) -> Result<(Vec<u8>, Index), ClientError> {
+    ) -> Result<(Vec<u8>, Marks), ClientError> {
         let (mut url, asked) = (server.clone(), request.url());
         let route =
             asked.path().strip_prefix(self.servers[0].path().trim_end_matches('/')).unwrap_or_default();
@@ -176,11 +206,11 @@ impl Client {
         };
         let sent = self.http.load_full().execute(request).await;
         let mut reply = sent.inspect_err(|error| *was_sent = !error.is_connect()).map_err(unreachable)?;
-        let index = reply
-            .headers()
-            .get(INDEX_HEADER)
-            .and_then(|index| index.to_str().ok()?.parse().ok())
-            .unwrap_or(0);
+        let header = |name| reply.headers().get(name).and_then(|value| str::from_utf8(value.as_bytes()).ok());
+        let marks = Marks {
+            index: header(INDEX_HEADER).and_then(|index| index.parse().ok()).unwrap_or(0),
+            next_token: header(NEXT_HEADER).filter(|token| !token.is_empty()).map(String::from),
+        };
         let mut body = Vec::new();
         while let Some(chunk) = reply.chunk().await.map_err(unreachable)? {
             body.extend_from_slice(&chunk);
@@ -193,7 +223,7 @@ impl Client {
             *was_sent = !text.starts_with(crate::seat::NO_LEADER);
             return Err(ClientError::Refused { status: reply.status(), text });
         }
-        Ok((body, index))
+        Ok((body, marks))
     }
 
     pub async fn get<T: DeserializeOwned>(&self, path: &[&str]) -> Result<T, ClientError> {

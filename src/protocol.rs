@@ -12,6 +12,7 @@ pub const TOKEN_HEADER: &str = "x-nomad-token";
 /// Carries the token that lets a node join, beside the node's own secret.
 pub const JOIN_HEADER: &str = "x-unmoor-join-token";
 pub const INDEX_HEADER: &str = "x-nomad-index";
+pub const NEXT_HEADER: &str = "x-nomad-nexttoken";
 
 /// A duration that travels as a number of nanoseconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -177,6 +178,8 @@ pub struct Assignment {
     pub job_id: String,
     /// Anything but `run` means stop.
     pub desired_status: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stop_reason: Option<String>,
     #[serde(default)]
     pub volumes: Vec<VolumeAssignment>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]

@@ -107,7 +107,7 @@ impl Roster {
     fn obey(&mut self, list: Vec<Assignment>) {
         let (listed, mut new): (BTreeSet<AllocId>, _) =
             (list.iter().map(|assignment| assignment.id).collect(), Vec::new());
-        for Assignment { id, job_id, desired_status, no_shutdown_delay, spec, volumes } in list {
+        for Assignment { id, job_id, desired_status, no_shutdown_delay, spec, volumes, .. } in list {
             let spec = spec.filter(|_| desired_status == "run");
             if self.entries.contains_key(&id) {
                 self.change(id, |orders| {

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::Context;
 use clap::Args;
-use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
+use rustix::process::Signal;
 use tokio::{
     net::{TcpListener, TcpSocket},
     signal::unix::{SignalKind, signal},
@@ -105,9 +105,7 @@ pub async fn server(args: ServerArgs) -> anyhow::Result<()> {
         format!("--listen {:?} is not an address; give one like 127.0.0.1:4646", args.listen)
     })?;
     http::check_address(address, &config)?;
-    // Each node holds connections open. If the limit cannot be raised, fewer nodes fit.
-    let most = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+    super::raise_file_limit();
 
     // Caught, a limit on file size is a failed commit like a full disk, and not the end of the process.
     drop(signal(SignalKind::from_raw(Signal::XFSZ.as_raw()))?);

@@ -43,7 +43,7 @@ pub async fn run() -> anyhow::Result<ExitCode> {
     let outcome = tokio::select! {
         played = demo.play(&address) => played.map(|()| ExitCode::SUCCESS),
         served = engine.serve(listener, std::future::pending()) => served.map(|()| ExitCode::FAILURE).map_err(Into::into),
-        () = stop => Ok(ExitCode::from(130)),
+        () = stop => Ok(ExitCode::from(super::INTERRUPTED)),
     };
     for node in NODES {
         demo.power_off(node).await;

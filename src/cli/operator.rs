@@ -25,7 +25,11 @@ pub struct Connection {
 
 impl Connection {
     pub(super) fn client(&self) -> anyhow::Result<Client> {
-        Ok(Client::new(&self.address, super::token_from_env()?, &ClientTls::from_env(&Default::default()))?)
+        Self::to(&self.address)
+    }
+
+    pub(super) fn to(address: &str) -> anyhow::Result<Client> {
+        Ok(Client::new(address, super::token_from_env()?, &ClientTls::from_env(&Default::default()))?)
     }
 
     pub(super) fn show(&self, reply: &Value, in_words: impl FnOnce(&Value) -> Vec<String>) {

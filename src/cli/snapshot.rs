@@ -38,7 +38,7 @@ pub struct SnapshotArgs {
 }
 
 /// An older file of that name is replaced only by a whole new one.
-fn write_whole(path: &Path, bytes: &[u8]) -> anyhow::Result<()> {
+pub(super) fn write_whole(path: &Path, bytes: &[u8]) -> anyhow::Result<()> {
     let path = std::path::absolute(path)?;
     let dir = path.parent().context("it is not a file")?;
     anyhow::ensure!(!path.exists() || path.is_file(), "it is not a file");

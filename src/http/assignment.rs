@@ -26,6 +26,7 @@ pub(super) fn assignment(state: &State, alloc: &Alloc) -> Assignment {
         id: alloc.id,
         job_id: alloc.job.id.to_string(),
         desired_status: if alloc.stop.is_none() { "run" } else { "stop" }.into(),
+        stop_reason: alloc.stop.map(|reason| format!("{reason:?}")),
         volumes,
         no_shutdown_delay: alloc.skip_shutdown_delay,
         spec: job.and_then(|job| Some(alloc_spec(state, alloc, &job.spec, job.spec.group(&alloc.group)?))),

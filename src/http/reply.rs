@@ -7,7 +7,11 @@ use axum::{
 use serde::Serialize;
 use unmoor_state::Index;
 
-use crate::{Error, ErrorKind, protocol::INDEX_HEADER, text::printable};
+use crate::{
+    Error, ErrorKind,
+    protocol::{INDEX_HEADER, NEXT_HEADER},
+    text::printable,
+};
 
 pub(super) type Answer = Result<Reply, Error>;
 
@@ -40,7 +44,7 @@ impl IntoResponse for Reply {
         response.headers_mut().insert(INDEX_HEADER, self.index.into());
         if let Some(token) = self.next_token.and_then(|token| HeaderValue::from_bytes(token.as_bytes()).ok())
         {
-            response.headers_mut().insert("x-nomad-nexttoken", token);
+            response.headers_mut().insert(NEXT_HEADER, token);
         }
         response
     }

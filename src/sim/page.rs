@@ -72,7 +72,7 @@ pub fn page(title: &str, report: &Report) -> anyhow::Result<String> {
     let title = escaped(title);
     let mut html = format!(
         "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n<meta name=\"viewport\" content=\"width=device-width\">\n\
-         <title>unmoor simulation: {title}</title>\n<style>{STYLE}</style>\n<h1>unmoor simulation: {title}</h1>\n"
+         <title>unmoor run: {title}</title>\n<style>{STYLE}</style>\n<h1>unmoor run: {title}</h1>\n"
     );
     html.extend(report.failure_text().map(|text| format!("<pre>{}</pre>\n", escaped(&text))));
     let rows: String = report

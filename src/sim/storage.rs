@@ -1,20 +1,18 @@
 //! Synthetic storage: a provider whose disks attach to one node at a time, and the nodes' dealings with it.
 
-use std::{collections::BTreeMap, rc::Rc, sync::Arc};
+use std::{collections::BTreeMap, rc::Rc};
 
 use tokio::{
     sync::oneshot,
-    time::{Instant, sleep, timeout},
+    time::{Instant, sleep},
 };
-use unmoor_actors::{Hub, StorageCall};
 use unmoor_state::{
-    Answer, CallKind, Capability, Code, Command, PluginInstance, PluginKind, Topic, VolumeKey, VolumeSpec,
-    limits,
-    plan::{Admission, admission, claimant},
+    Answer, CallKind, Capability, Code, PluginInstance, PluginKind, VolumeKey, VolumeSpec, limits,
 };
 
 use super::{
     event::{Copy, Disk, Event, NodeNo},
+    link::{Call, Failed, Link, Request},
     node::SimNode,
     world::{RETRY, World},
 };
@@ -35,7 +33,7 @@ impl World {
             capabilities,
             ..PluginInstance::new(PLUGIN, PluginKind::Monolith, &node.to_string())
         };
-        self.scenario.jobs.iter().any(|jobs| jobs.volume).then_some(plugin).into_iter().collect()
+        self.has_volumes.then_some(plugin).into_iter().collect()
     }
 
     fn volume_of(&self, (job, slot): Disk) -> VolumeKey {
@@ -54,19 +52,19 @@ impl World {
                     capabilities: capabilities.into(),
                     ..VolumeSpec::default()
                 };
-                (self.volume_of((job, slot)), Arc::new(spec))
+                (self.volume_of((job, slot)), spec)
             }));
         }
         for batch in volumes.chunks(limits::VOLUMES_AT_ONCE) {
-            self.submit(Command::RegisterVolumes(batch.to_vec())).await;
+            self.ask(Request::AddVolumes(batch.to_vec())).await;
         }
     }
 
     /// The provider's work on a controller's call. It goes on even if the controller's node dies.
-    async fn provide(&self, call: StorageCall) -> Option<Answer> {
-        let (job, slot) = call.spec.external_id.split_once('/')?;
+    async fn provide(&self, call: Call) -> Option<Answer> {
+        let (job, slot) = call.external_id.split_once('/')?;
         let (disk, node): (Disk, NodeNo) =
-            ((job.parse().ok()?, slot.parse().ok()?), call.attachment?.site.external_id.parse().ok()?);
+            ((job.parse().ok()?, slot.parse().ok()?), call.external_node.parse().ok()?);
         let lateness = self.storage_lateness();
         match lateness {
             Some(lateness) => tokio::time::sleep_until(call.deadline + lateness).await,
@@ -111,11 +109,11 @@ impl World {
 }
 
 impl SimNode {
-    pub(super) async fn serve_calls(self: &Rc<Self>, hub: &Arc<Hub>) {
+    pub(super) async fn serve_calls(self: &Rc<Self>, link: &Rc<dyn Link>) -> Result<(), Failed> {
         loop {
             self.world.travel().await;
-            for call in hub.fetch_calls(self.id).await {
-                let (node, hub) = (self.clone(), hub.clone());
+            for call in link.calls(self.id).await? {
+                let (node, link) = (self.clone(), link.clone());
                 self.tasks.spawn(async move {
                     node.world.travel().await;
                     let id = call.id;
@@ -124,14 +122,18 @@ impl SimNode {
                     while node.is_cut() {
                         sleep(RETRY).await;
                     }
-                    hub.answer_call(node.id, id, answer);
+                    // The server repeats a call whose answer is lost.
+                    let _ = link.answer(node.id, id, answer).await;
                 });
             }
         }
     }
 
-    async fn carry_out(&self, call: StorageCall) -> Option<Answer> {
+    async fn carry_out(&self, call: Call) -> Option<Answer> {
         let world = self.world.clone();
+        if call.kind == CallKind::Validate {
+            return Some(Answer::default());
+        }
         if let CallKind::Unmount(alloc) = call.kind {
             sleep(world.about(world.scenario.storage.call_time) + world.storage_delay()).await;
             if world.storage_fails() {
@@ -150,9 +152,9 @@ impl SimNode {
     pub(super) async fn obtain_volume(&self, copy: Copy) -> bool {
         let world = &self.world;
         loop {
-            let ((hub, killed), cut) = (world.reach_server().await, self.connection());
-            let claim = killed.run_until_cancelled(self.claim(&hub, copy));
-            if !self.is_cut() && cut.run_until_cancelled(claim).await == Some(Some(true)) {
+            let ((link, killed), cut) = (world.reach_server().await, self.connection());
+            let claim = killed.run_until_cancelled(self.claim(&*link, copy));
+            if !self.is_cut() && cut.run_until_cancelled(claim).await == Some(Some(Ok(()))) {
                 break;
             }
             sleep(world.about(RETRY)).await;
@@ -166,36 +168,11 @@ impl SimNode {
         is_there
     }
 
-    /// One request, which waits for a while as the server's route does.
-    async fn claim(&self, hub: &Hub, copy: Copy) -> bool {
-        let volume = self.world.volume_of(copy.disk());
-        let topic = Topic::Volume(volume.clone());
+    async fn claim(&self, link: &dyn Link, copy: Copy) -> Result<(), Failed> {
         self.world.travel().await;
-        loop {
-            let state = hub.store.snapshot();
-            let Ok((alloc, key, request)) = claimant(&state, self.id, copy.id, &volume.id) else {
-                return false;
-            };
-            let (verdict, index) =
-                (admission(&state, alloc, &key, request, hub.clock.now()), state.index_of(&topic));
-            drop(state);
-            let goes_on = match verdict {
-                Admission::Granted => break,
-                Admission::Open => hub
-                    .store
-                    .submit(Command::Claim { node: self.id, alloc: copy.id, volume: key.id })
-                    .await
-                    .is_ok(),
-                Admission::Reserved | Admission::Barred(_) => {
-                    timeout(RETRY * 10, hub.store.changed(&topic, index)).await.is_ok()
-                }
-            };
-            if !goes_on {
-                return false;
-            }
-        }
+        link.claim(self.id, copy.id, self.world.volume_of(copy.disk())).await?;
         self.world.travel().await;
-        true
+        Ok(())
     }
 
     /// A node that has been out of touch unmounts what has ended, since the server may no longer ask.

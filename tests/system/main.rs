@@ -13,6 +13,7 @@ mod etcd_faults;
 mod etcd_process;
 mod etcd_servers;
 mod limits;
+mod load;
 mod lost_nodes;
 mod nomad_cli;
 mod several;

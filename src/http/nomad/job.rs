@@ -2,11 +2,22 @@
 
 use serde_json::{Map, Value, json};
 use unmoor_state::{
-    ClientStatus, Constraint, Group, Job, JobKind, JobStatus, Pace, PluginTask, Rollout, State, Task, Topic,
-    VolumeMount, VolumeRequest, nanos,
+    ClientStatus, Constraint, Group, Job, JobKind, JobSpec, JobStatus, Pace, PluginTask, Rollout, State,
+    Task, Topic, VolumeMount, VolumeRequest, nanos,
 };
 
 use super::{GROWTHS, KINDS, RECONCILES, RESTART_MODES, merged, spelled};
+
+fn heading(id: &str, spec: &JobSpec) -> Value {
+    json!({
+        "ID": id,
+        "Name": spec.name,
+        "Type": spelled(&KINDS, spec.kind),
+        "Priority": spec.priority,
+        "Datacenters": spec.datacenters,
+        "Meta": spec.meta,
+    })
+}
 
 fn common(state: &State, job: &Job) -> Value {
     let status = match state.job_status(job) {
@@ -15,14 +26,8 @@ fn common(state: &State, job: &Job) -> Value {
         JobStatus::Dead => "dead",
     };
     json!({
-        "ID": job.key.id,
-        "Name": job.spec.name,
         "Namespace": job.key.namespace,
         "NodePool": "default",
-        "Type": spelled(&KINDS, job.spec.kind),
-        "Priority": job.spec.priority,
-        "Datacenters": job.spec.datacenters,
-        "Meta": job.spec.meta,
         "ParentID": "",
         "Stop": job.stopped,
         "Status": status,
@@ -36,21 +41,24 @@ fn common(state: &State, job: &Job) -> Value {
 
 pub fn job_stub(state: &State, job: &Job) -> Value {
     merged(
-        common(state, job),
+        merged(heading(&job.key.id, &job.spec), common(state, job)),
         json!({ "Periodic": false, "ParameterizedJob": false, "JobSummary": job_summary(state, job) }),
     )
 }
 
 pub fn job(state: &State, job: &Job) -> Value {
-    let groups: Vec<Value> = job.spec.groups.iter().map(|each| group(job.spec.kind, each)).collect();
     let more = json!({
-        "Region": "global",
-        "Version": job.version,
-        "Stable": job.rollout == Some(Rollout::Stable),
-        "Constraints": constraints(&job.spec.constraints),
-        "TaskGroups": groups,
+    "Region": "global",
+    "Version": job.version,
+    "Stable": job.rollout == Some(Rollout::Stable),
     });
-    merged(common(state, job), more)
+    merged(merged(job_spec(&job.key.id, &job.spec), common(state, job)), more)
+}
+
+/// All that registering it takes.
+pub fn job_spec(id: &str, spec: &JobSpec) -> Value {
+    let groups: Value = spec.groups.iter().map(|each| group(spec.kind, each)).collect();
+    merged(heading(id, spec), json!({ "Constraints": constraints(&spec.constraints), "TaskGroups": groups }))
 }
 
 pub fn job_summary(state: &State, job: &Job) -> Value {

@@ -28,12 +28,12 @@ impl Page {
     }
 
     /// The labels' values are our own words, so they need no escaping.
-    fn by<K: ToString>(
+    fn by<K: ToString, V: std::fmt::Display>(
         &mut self,
         name: &str,
         label: &str,
         help: &str,
-        values: impl IntoIterator<Item = (K, usize)>,
+        values: impl IntoIterator<Item = (K, V)>,
     ) {
         self.head(name, if name.ends_with("_total") { "counter" } else { "gauge" }, help);
         for (key, value) in values {
@@ -144,6 +144,25 @@ fn engine(page: &mut Page, hub: &Hub) {
         "actor",
         "Keys that wait for a pass.",
         health.actors.keys().map(|role| (role, hub.dirty_keys(*role))),
+    );
+    page.by(
+        "peak_dirty_keys",
+        "actor",
+        "The most keys that have waited at once.",
+        each(|it| it.peak_queue as u64),
+    );
+    let beats = &hub.settings().heartbeat;
+    let settings = [
+        ("min_ttl", beats.min_ttl),
+        ("ttl_per_node", beats.ttl_per_node),
+        ("grace", beats.grace),
+        ("failover_ttl", beats.failover_ttl),
+    ];
+    page.by(
+        "heartbeat_seconds",
+        "setting",
+        "The settings of [heartbeat].",
+        settings.map(|(key, span)| (key, span.as_secs_f64())),
     );
     page.one("store_failing", "1 while writes are refused.", f64::from(health.store_fault.is_some()));
     let times = hub.store.commit_times();

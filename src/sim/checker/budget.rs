@@ -42,6 +42,13 @@ impl Checker {
         Ok(kind == Kind::Service)
     }
 
+    /// Whether it is the budget, and not a deadline or a stage, that lets this copy leave its draining node.
+    pub fn is_within_budget(&self, now: Duration, copy: Copy) -> bool {
+        let is_in_time = |drain: &super::DrainView| drain.deadline.is_none_or(|at| now < at);
+        self.jobs[copy.job].spec.kind == Kind::Service
+            && self.nodes[copy.node].drains.last().is_some_and(is_in_time)
+    }
+
     /// Copies whose loss the server may not have known of when it decided still count for it.
     pub(super) fn check_budget(&self, decided_since: Duration, job: JobNo) -> Verdict {
         let job = &self.jobs[job];

@@ -1,0 +1,87 @@
+//! How synthetic nodes and their operator reach a server: one in this process, or a real one.
+
+use std::time::Duration;
+
+use futures_util::future::LocalBoxFuture;
+use tokio::time::Instant;
+use unmoor_actors::Contact;
+use unmoor_state::{
+    AllocId, AllocUpdate, Answer, CallId, CallKind, DrainStatus, Index, JobKey, JobSpec, Name, NodeId,
+    Profile, StopReason, VolumeKey, VolumeSpec,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Failed {
+    /// The server said no, and would again.
+    Refused,
+    Unanswered,
+}
+
+pub type Reply<'a, T> = LocalBoxFuture<'a, Result<T, Failed>>;
+
+/// One entry of a node's list of allocations.
+pub struct Order {
+    pub id: AllocId,
+    pub job: Name,
+    pub slot: u32,
+    pub stop: Option<StopReason>,
+    /// The allocation that it takes over from.
+    pub after: Option<AllocId>,
+}
+
+/// A call to the storage plugin.
+pub struct Call {
+    pub id: CallId,
+    pub kind: CallKind,
+    pub external_id: String,
+    pub external_node: String,
+    pub deadline: Instant,
+}
+
+/// What the operator asks for.
+#[derive(Clone)]
+pub enum Request {
+    RunJob(JobKey, JobSpec),
+    AddVolumes(Vec<(VolumeKey, VolumeSpec)>),
+    Drain(NodeId, Option<Duration>),
+    MakeEligible(NodeId),
+    Fence(NodeId),
+    Purge(NodeId),
+}
+
+/// The server's account of itself, for the report. The checker never sees it.
+#[derive(Clone, Copy, Default)]
+pub struct Vitals {
+    pub records: u64,
+    pub braked: u64,
+    /// The braked nodes among them.
+    pub disconnected: u64,
+    pub passes: u64,
+    pub actor_restarts: u64,
+    pub peak_queue: usize,
+}
+
+pub trait Link {
+    fn register(&self, node: NodeId, profile: Profile) -> Reply<'_, Contact>;
+
+    fn heartbeat(&self, node: NodeId) -> Reply<'_, Contact>;
+
+    fn report(&self, node: NodeId, updates: Vec<AllocUpdate>) -> Reply<'_, ()>;
+
+    /// Waits for the list to change after `index`.
+    fn orders(&self, node: NodeId, index: Index) -> Reply<'_, (Vec<Order>, Index)>;
+
+    /// One request, which waits for a while. It fails unless the volume is granted.
+    fn claim(&self, node: NodeId, alloc: AllocId, volume: VolumeKey) -> Reply<'_, ()>;
+
+    fn calls(&self, node: NodeId) -> Reply<'_, Vec<Call>>;
+
+    fn answer(&self, node: NodeId, call: CallId, answer: Answer) -> Reply<'_, ()>;
+
+    fn ask(&self, request: Request) -> Reply<'_, ()>;
+
+    /// Waits for the node to change after `index`, and gives the status of its last drain.
+    fn drain_status(&self, node: NodeId, index: Index) -> Reply<'_, (Option<DrainStatus>, Index)>;
+
+    fn vitals(&self) -> Reply<'_, Vitals>;
+}

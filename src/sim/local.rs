@@ -1,0 +1,228 @@
+//! The simulator's own server: the real writer and actors, as tasks on the one thread.
+
+use std::{
+    rc::Rc,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering},
+    },
+    time::Duration,
+};
+
+use futures_util::FutureExt;
+use tokio::time::timeout;
+use unmoor_actors::{Backend, BackendError, Clock, Contact, Crew, Hub, Memory, SubmitError, Writer};
+use unmoor_state::{
+    AllocId, AllocUpdate, Answer, CallId, Command, Deadline, DrainSpec, DrainStatus, IdSource, Index, Key,
+    Labels, NodeId, Profile, Record, SecretHash, Submission, Topic, VolumeKey,
+    plan::{Admission, Spread, admission, claimant},
+};
+
+use super::{
+    Scenario,
+    link::{Call, Failed, Link, Order, Reply, Request, Vitals},
+    scenario::Trouble,
+    world::Tasks,
+};
+
+const QUEUE_SIZE: usize = 8192;
+const CLAIM_WAIT: Duration = Duration::from_secs(5);
+
+/// Outlives the server, and refuses commits while it is full.
+#[derive(Clone)]
+pub struct Disk {
+    /// `None` in a run in which nothing is ever read back.
+    memory: Option<Memory>,
+    pub outages: Arc<AtomicU32>,
+}
+
+impl Disk {
+    pub fn new(scenario: &Scenario) -> Self {
+        let is_read_back = scenario
+            .churn
+            .iter()
+            .any(|churn| matches!(churn.kind, Trouble::ServerRestart | Trouble::DiskFull));
+        Self { memory: is_read_back.then(Memory::default), outages: Arc::default() }
+    }
+}
+
+impl Backend for Disk {
+    fn load(&mut self) -> Result<(Index, Vec<Record>), BackendError> {
+        self.memory.as_mut().map_or(Ok((0, Vec::new())), Memory::load)
+    }
+
+    fn commit(&mut self, index: Index, writes: &[(Key, Option<Record>)]) -> Result<(), BackendError> {
+        let is_full = self.outages.load(Ordering::Relaxed) > 0;
+        // Some failed commits land all the same, as real ones may.
+        if let Some(memory) = self.memory.as_mut().filter(|_| !is_full || index.is_multiple_of(2)) {
+            memory.commit(index, writes)?;
+        }
+        if is_full { Err(BackendError("the disk is full".into())) } else { Ok(()) }
+    }
+}
+
+/// It stops dead when it is dropped.
+pub struct Server {
+    pub hub: Arc<Hub>,
+    pub crew: Arc<Crew>,
+    pub injected_faults: u64,
+    _tasks: Tasks,
+}
+
+impl Server {
+    pub fn start(scenario: &Scenario, disk: &Disk, clock: Arc<dyn Clock>, mut ids: IdSource) -> Self {
+        let Ok((writer, store)) = Writer::open(Box::new(disk.clone()), clock.clone(), ids.fork(), QUEUE_SIZE)
+        else {
+            unreachable!("memory can always be read");
+        };
+        let hub = Hub::new(store, clock, Arc::new(Spread), scenario.engine.clone(), ids);
+        let (crew, tasks) = (Crew::new(hub.clone()), Tasks::default());
+        tasks.spawn(writer.run_as_task(scenario.commit_time));
+        tasks.spawn(crew.clone().run());
+        Self { hub, crew, injected_faults: 0, _tasks: tasks }
+    }
+
+    pub fn link(&self) -> Rc<dyn Link> {
+        Rc::new(Direct(self.hub.clone()))
+    }
+
+    /// What is wrong by the server's own account, apart from the faults that were injected.
+    pub fn complaint(&self) -> Option<String> {
+        let health = self.hub.health();
+        match health.actors.values().flat_map(|actor| &actor.set_aside).next() {
+            Some((subject, entry)) => Some(format!("{subject} was set aside: {}", entry.error)),
+            None => (vitals(&self.hub).actor_restarts > self.injected_faults)
+                .then(|| "an actor failed with no fault injected".into()),
+        }
+    }
+}
+
+pub fn vitals(hub: &Hub) -> Vitals {
+    let (state, actors) = (hub.store.snapshot(), hub.health().actors);
+    Vitals {
+        records: state.counts().iter().map(|(_, count)| *count as u64).sum(),
+        braked: state.braked_nodes().count() as u64,
+        disconnected: state.disconnected_count() as u64,
+        passes: actors.values().map(|actor| actor.passes).sum(),
+        actor_restarts: actors.values().map(|actor| actor.restarts).sum(),
+        peak_queue: actors.values().map(|actor| actor.peak_queue).max().unwrap_or(0),
+    }
+}
+
+struct Direct(Arc<Hub>);
+
+impl From<SubmitError> for Failed {
+    fn from(error: SubmitError) -> Self {
+        if matches!(error, SubmitError::Refused(_)) { Self::Refused } else { Self::Unanswered }
+    }
+}
+
+fn command(request: Request) -> Command {
+    match request {
+        Request::RunJob(key, spec) => Command::RegisterJob(Submission::new(key, spec)),
+        Request::AddVolumes(volumes) => {
+            Command::RegisterVolumes(volumes.into_iter().map(|(key, spec)| (key, Arc::new(spec))).collect())
+        }
+        Request::Drain(node, deadline) => {
+            let deadline = deadline.map_or(Deadline::Never, Deadline::After);
+            Command::Drain {
+                node,
+                spec: DrainSpec { deadline, ignore_system_jobs: false },
+                meta: Labels::new(),
+                by: None,
+            }
+        }
+        Request::MakeEligible(node) => Command::SetEligibility { node, eligible: true },
+        Request::Fence(node) => Command::Fence { node, reason: "terminated".into() },
+        Request::Purge(node) => Command::PurgeNode { node },
+    }
+}
+
+impl Link for Direct {
+    fn register(&self, node: NodeId, profile: Profile) -> Reply<'_, Contact> {
+        Box::pin(async move { Ok(self.0.register(node, SecretHash::of(""), profile).await?) })
+    }
+
+    fn heartbeat(&self, node: NodeId) -> Reply<'_, Contact> {
+        Box::pin(async move { Ok(self.0.heartbeat(node).await?) })
+    }
+
+    fn report(&self, node: NodeId, updates: Vec<AllocUpdate>) -> Reply<'_, ()> {
+        Box::pin(async move { Ok(self.0.report(node, updates).await.map(drop)?) })
+    }
+
+    fn orders(&self, node: NodeId, index: Index) -> Reply<'_, (Vec<Order>, Index)> {
+        Box::pin(async move {
+            let topic = Topic::Assignments(node);
+            let state = self.0.store.changed(&topic, index).await;
+            let orders = state.assigned_to(node).map(|alloc| Order {
+                id: alloc.id,
+                job: alloc.job.id.clone(),
+                slot: alloc.slot,
+                stop: alloc.stop,
+                after: alloc.previous,
+            });
+            Ok((orders.collect(), state.index_of(&topic)))
+        })
+    }
+
+    fn claim(&self, node: NodeId, alloc: AllocId, volume: VolumeKey) -> Reply<'_, ()> {
+        Box::pin(async move {
+            let (hub, topic) = (&self.0, Topic::Volume(volume.clone()));
+            loop {
+                let state = hub.store.snapshot();
+                let (own, key, request) =
+                    claimant(&state, node, alloc, &volume.id).or(Err(Failed::Refused))?;
+                let (verdict, index) =
+                    (admission(&state, own, &key, request, hub.clock.now()), state.index_of(&topic));
+                drop(state);
+                match verdict {
+                    Admission::Granted => return Ok(()),
+                    Admission::Open => {
+                        drop(hub.store.submit(Command::Claim { node, alloc, volume: key.id }).await?)
+                    }
+                    Admission::Reserved | Admission::Barred(_) => {
+                        timeout(CLAIM_WAIT, hub.store.changed(&topic, index))
+                            .await
+                            .or(Err(Failed::Refused))?;
+                    }
+                }
+            }
+        })
+    }
+
+    fn calls(&self, node: NodeId) -> Reply<'_, Vec<Call>> {
+        Box::pin(self.0.fetch_calls(node).map(|calls| {
+            let calls = calls.into_iter().map(|call| Call {
+                id: call.id,
+                kind: call.kind,
+                external_id: call.spec.external_id.clone(),
+                external_node: call.attachment.map(|it| it.site.external_id.clone()).unwrap_or_default(),
+                deadline: call.deadline,
+            });
+            Ok(calls.collect())
+        }))
+    }
+
+    fn answer(&self, node: NodeId, call: CallId, answer: Answer) -> Reply<'_, ()> {
+        self.0.answer_call(node, call, answer);
+        Box::pin(std::future::ready(Ok(())))
+    }
+
+    fn ask(&self, request: Request) -> Reply<'_, ()> {
+        Box::pin(async move { Ok(self.0.store.submit(command(request)).await.map(drop)?) })
+    }
+
+    fn drain_status(&self, node: NodeId, index: Index) -> Reply<'_, (Option<DrainStatus>, Index)> {
+        Box::pin(async move {
+            let topic = Topic::Node(node);
+            let state = self.0.store.changed(&topic, index).await;
+            let last = state.node(node).and_then(|node| node.last_drain.as_ref());
+            Ok((last.map(|last| last.status), state.index_of(&topic)))
+        })
+    }
+
+    fn vitals(&self) -> Reply<'_, Vitals> {
+        Box::pin(std::future::ready(Ok(vitals(&self.0))))
+    }
+}

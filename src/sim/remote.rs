@@ -1,0 +1,271 @@
+//! A real server, reached over the node protocol and the operator's API.
+//!
+//! A run has a namespace of its own. Its nodes, datacenters and plugin are named after that, its jobs
+//! run only there, and its nodes take no other namespace's work.
+
+use std::{cell::RefCell, time::Duration};
+
+use reqwest::{Method, RequestBuilder, StatusCode};
+use serde::{
+    Deserialize,
+    de::{DeserializeOwned, IgnoredAny},
+};
+use serde_json::{Value, json};
+use tokio::{sync::Semaphore, time::Instant};
+use tokio_util::sync::CancellationToken;
+use unmoor_actors::Contact;
+use unmoor_state::{
+    AllocId, AllocUpdate, Answer, CallId, CallKind, DrainStatus, Index, NodeId, NodeStatus, Profile,
+    StopReason, VolumeKey, VolumeSpec, nanos,
+};
+use uuid::Uuid;
+
+use super::{
+    link::{Call, Failed, Link, Order, Reply, Request, Vitals},
+    metrics::Metrics,
+};
+use crate::{
+    VolumeMode,
+    client::{Client, ClientError},
+    http::nomad,
+    protocol::{ClaimRequest, ContactReply, HandedCall, JOIN_HEADER, PluginReport, Registration},
+};
+
+/// Requests that do not block share this many connections.
+pub const SHORT_REQUESTS: usize = 256;
+const POLL: (&str, Duration) = ("4m", Duration::from_secs(270));
+
+pub struct Remote {
+    pub operator: Client,
+    pub namespace: String,
+    /// Why the run cannot go on, once `has_broken` is cancelled.
+    pub breakdown: RefCell<Option<String>>,
+    pub has_broken: CancellationToken,
+    nodes: Client,
+    secret: String,
+    join_token: Option<String>,
+    turns: Semaphore,
+}
+
+/// As much of an assignment as a synthetic node needs.
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Listed {
+    #[serde(rename = "ID")]
+    id: AllocId,
+    #[serde(rename = "JobID")]
+    job: String,
+    stop_reason: Option<StopReason>,
+    spec: Option<Place>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Place {
+    index: u32,
+    after: Option<AllocId>,
+}
+
+impl Remote {
+    pub fn new(operator: Client, namespace: String, join_token: Option<String>) -> Self {
+        let secret = Uuid::new_v4().to_string();
+        Self {
+            nodes: operator.with_token(secret.clone()),
+            operator,
+            namespace,
+            breakdown: RefCell::default(),
+            has_broken: CancellationToken::new(),
+            secret,
+            join_token,
+            turns: Semaphore::new(SHORT_REQUESTS),
+        }
+    }
+
+    pub fn break_down(&self, why: String) {
+        self.breakdown.borrow_mut().get_or_insert(why);
+        self.has_broken.cancel();
+    }
+
+    fn own(&self, name: &str) -> String {
+        format!("{}-{name}", self.namespace)
+    }
+
+    fn of_node(&self, method: Method, node: NodeId, action: &[&str]) -> RequestBuilder {
+        self.nodes.request(method, &[&["unmoor", "node", &node.to_string()], action].concat())
+    }
+
+    fn put(&self, path: &[&str], body: Value) -> RequestBuilder {
+        self.operator.request(Method::PUT, path).query(&[("namespace", &self.namespace)]).json(&body)
+    }
+
+    async fn exchange<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<(T, Index), Failed> {
+        self.operator.send(request).await.map_err(|error| match (error.status(), &error) {
+            (Some(StatusCode::NOT_FOUND | StatusCode::CONFLICT), _) => Failed::Refused,
+            (Some(StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE), _)
+            | (_, ClientError::Unreachable { .. }) => Failed::Unanswered,
+            _ => {
+                self.break_down(error.to_string());
+                Failed::Unanswered
+            }
+        })
+    }
+
+    async fn send<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T, Failed> {
+        let _turn = self.turns.acquire().await;
+        Ok(self.exchange(request).await?.0)
+    }
+
+    async fn poll<T: DeserializeOwned>(
+        &self,
+        request: RequestBuilder,
+        index: Index,
+    ) -> Result<(T, Index), Failed> {
+        self.exchange(request.query(&[("index", &*index.to_string()), ("wait", POLL.0)]).timeout(POLL.1))
+            .await
+    }
+
+    fn tell(&self, request: RequestBuilder) -> Reply<'_, ()> {
+        Box::pin(async move { self.send(request).await.map(|IgnoredAny| ()) })
+    }
+
+    fn contact(&self, request: RequestBuilder) -> Reply<'_, Contact> {
+        Box::pin(async move {
+            let reply: ContactReply = self.send(request).await?;
+            let must_report = reply.status == nomad::node_status(NodeStatus::Initializing);
+            let status = if must_report { NodeStatus::Initializing } else { NodeStatus::Ready };
+            Ok(Contact { ttl: reply.heartbeat_ttl.get(), status })
+        })
+    }
+
+    fn volume(&self, (key, spec): &(VolumeKey, VolumeSpec)) -> Value {
+        let modes: Vec<VolumeMode> = spec.capabilities.iter().copied().map(VolumeMode::of).collect();
+        json!({ "ID": key.id, "ExternalID": spec.external_id, "PluginID": self.namespace, "RequestedCapabilities": modes })
+    }
+}
+
+fn call(handed: HandedCall) -> Option<Call> {
+    let kind = match handed.call.kind {
+        crate::CallKind::ControllerPublish => CallKind::Publish,
+        crate::CallKind::ControllerUnpublish => CallKind::Unpublish,
+        crate::CallKind::ControllerLocate => CallKind::Locate,
+        crate::CallKind::NodeUnpublish => CallKind::Unmount(handed.call.alloc_id.parse().ok()?),
+        _ => CallKind::Validate,
+    };
+    Some(Call {
+        id: handed.id,
+        kind,
+        external_id: handed.call.external_id,
+        external_node: handed.call.external_node_id,
+        deadline: Instant::now().checked_add(handed.call.timeout)?,
+    })
+}
+
+impl Link for Remote {
+    fn register(&self, node: NodeId, profile: Profile) -> Reply<'_, Contact> {
+        let plugin = |instance| PluginReport { id: self.namespace.clone(), ..PluginReport::of(instance) };
+        let body = Registration {
+            name: self.own(&profile.name),
+            datacenter: self.own(&profile.datacenter),
+            secret: self.secret.clone(),
+            node_class: self.namespace.clone(),
+            attributes: [(Profile::ONLY_NAMESPACE.into(), self.namespace.clone())].into(),
+            cpu: profile.capacity.cpu,
+            memory_mb: profile.capacity.memory_mb,
+            plugins: profile.plugins.iter().map(plugin).collect(),
+            ..Registration::default()
+        };
+        let request = self.of_node(Method::PUT, node, &[]).json(&body);
+        self.contact(
+            self.join_token.iter().fold(request, |request, token| request.header(JOIN_HEADER, token)),
+        )
+    }
+
+    fn heartbeat(&self, node: NodeId) -> Reply<'_, Contact> {
+        self.contact(self.of_node(Method::PUT, node, &["heartbeat"]))
+    }
+
+    fn report(&self, node: NodeId, updates: Vec<AllocUpdate>) -> Reply<'_, ()> {
+        let report = |it: &AllocUpdate| json!({ "ID": it.id, "ClientStatus": nomad::client_status(it.status), "Healthy": it.healthy });
+        self.tell(
+            self.of_node(Method::PUT, node, &["allocations"])
+                .json(&updates.iter().map(report).collect::<Value>()),
+        )
+    }
+
+    fn orders(&self, node: NodeId, index: Index) -> Reply<'_, (Vec<Order>, Index)> {
+        Box::pin(async move {
+            let (list, index): (Vec<Listed>, _) =
+                self.poll(self.of_node(Method::GET, node, &["allocations"]), index).await?;
+            let orders = list.into_iter().map(|Listed { id, job, stop_reason, spec }| Order {
+                id,
+                job: job.into(),
+                // A copy that is first seen stopped never takes its slot.
+                slot: spec.map_or(u32::MAX, |spec| spec.index),
+                stop: stop_reason,
+                after: spec.and_then(|spec| spec.after),
+            });
+            Ok((orders.collect(), index))
+        })
+    }
+
+    fn claim(&self, node: NodeId, alloc: AllocId, volume: VolumeKey) -> Reply<'_, ()> {
+        let body = ClaimRequest { alloc_id: alloc, volume_id: volume.id.to_string() };
+        let request = self.of_node(Method::PUT, node, &["claims"]).query(&[("wait", "20s")]).json(&body);
+        Box::pin(async move { self.exchange(request).await.map(|(IgnoredAny, _)| ()) })
+    }
+
+    fn calls(&self, node: NodeId) -> Reply<'_, Vec<Call>> {
+        Box::pin(async move {
+            let (calls, _): (Vec<HandedCall>, _) =
+                self.poll(self.of_node(Method::GET, node, &["calls"]), 0).await?;
+            Ok(calls.into_iter().filter_map(call).collect())
+        })
+    }
+
+    fn answer(&self, node: NodeId, call: CallId, answer: Answer) -> Reply<'_, ()> {
+        let body = json!({ "Code": answer.code.to_string(), "Message": answer.message, "PublishedNodeIDs": answer.published_on });
+        self.tell(self.of_node(Method::PUT, node, &["calls", &call.to_string()]).json(&body))
+    }
+
+    fn ask(&self, request: Request) -> Reply<'_, ()> {
+        let of_node = |node: NodeId, action, body| self.put(&["node", &node.to_string(), action], body);
+        self.tell(match request {
+            Request::RunJob(key, mut spec) => {
+                spec.datacenters = vec![self.own("*")];
+                self.put(&["jobs"], json!({ "Job": nomad::job_spec(&key.id, &spec) }))
+            }
+            Request::AddVolumes(volumes) => {
+                let first = volumes.first().map_or("", |(key, _)| &key.id);
+                let body =
+                    json!({ "Volumes": volumes.iter().map(|volume| self.volume(volume)).collect::<Value>() });
+                self.put(&["volume", "csi", first], body).timeout(POLL.1)
+            }
+            Request::Drain(node, deadline) => {
+                let deadline = deadline.map_or(0, |span| nanos(span).max(1));
+                of_node(node, "drain", json!({ "DrainSpec": { "Deadline": deadline } }))
+            }
+            Request::MakeEligible(node) => of_node(node, "eligibility", json!({ "Eligibility": "eligible" })),
+            Request::Fence(node) => {
+                self.put(&["unmoor", "fence", &node.to_string()], json!({ "Reason": "terminated" }))
+            }
+            Request::Purge(node) => of_node(node, "purge", json!({})),
+        })
+    }
+
+    fn drain_status(&self, node: NodeId, index: Index) -> Reply<'_, (Option<DrainStatus>, Index)> {
+        Box::pin(async move {
+            let (node, index): (Value, _) =
+                self.poll(self.operator.request(Method::GET, &["node", &node.to_string()]), index).await?;
+            let status = node["LastDrain"]["Status"].as_str().map(|status| match status {
+                "draining" => DrainStatus::Draining,
+                "complete" => DrainStatus::Complete,
+                _ => DrainStatus::Canceled,
+            });
+            Ok((status, index))
+        })
+    }
+
+    fn vitals(&self) -> Reply<'_, Vitals> {
+        Box::pin(async { Ok(Metrics::fetch(&self.operator).await.or(Err(Failed::Unanswered))?.vitals()) })
+    }
+}

@@ -3,11 +3,12 @@
 use std::{path::Path, sync::Arc};
 
 use unmoor_actors::{Hub, SystemClock, Writer};
-use unmoor_state::{Command, IdSource, Name, NodeId, plan::Spread};
+use unmoor_state::{Command, IdSource, Name, NodeId, plan};
 use uuid::Uuid;
 
 use crate::{
-    Config, Error, Nodes,
+    Config, Error, Nodes, Placer,
+    api::HostPlacer,
     leadership::Leadership,
     lookup,
     seat::{Post, Role},
@@ -23,7 +24,12 @@ pub struct Engine {
     config: Config,
     #[cfg(feature = "server")]
     tuning: Arc<arc_swap::ArcSwap<crate::http::Tuning>>,
+    #[cfg(feature = "server")]
+    /// Ends the blocking queries of mounted routers.
+    closing: tokio_util::sync::DropGuard,
     _running: Running,
+    /// Last, so that readers of events get the final commits.
+    pub(crate) alive: tokio::sync::watch::Sender<()>,
 }
 
 /// Threads, which stop when it is dropped.
@@ -33,50 +39,67 @@ type Running = Box<dyn Send + Sync>;
 #[must_use]
 pub struct Builder {
     config: Config,
-    nodes: Vec<Arc<dyn Nodes>>,
+    parts: Parts,
+}
+
+/// What a host may bring of its own.
+pub(crate) struct Parts {
+    pub nodes: Vec<Arc<dyn Nodes>>,
+    pub placer: Arc<dyn plan::Placer>,
+}
+
+impl Default for Parts {
+    fn default() -> Self {
+        Self { nodes: Vec::new(), placer: Arc::new(plan::Spread) }
+    }
 }
 
 impl Builder {
     /// Has `nodes` carry calls to storage plugins. Of several, the first that takes a call has it.
     pub fn nodes(mut self, nodes: impl Nodes) -> Self {
-        self.nodes.push(Arc::new(nodes));
+        self.parts.nodes.push(Arc::new(nodes));
+        self
+    }
+
+    /// Has `placer` pick the nodes. Give each of several servers the same one.
+    pub fn placer(mut self, placer: impl Placer) -> Self {
+        self.parts.placer = Arc::new(HostPlacer(Arc::new(placer)));
         self
     }
 
     /// As [`Engine::start`].
     pub fn start(self, data_dir: impl AsRef<Path>) -> Result<Engine, Error> {
-        let Self { config, nodes } = self;
+        let Self { config, parts } = self;
         #[cfg(feature = "server")]
         let tuning = Arc::new(arc_swap::ArcSwap::from_pointee(crate::http::Tuning::new(&config)?));
         let (post, running) = match config.store.kind {
             #[cfg(feature = "etcd")]
             crate::config::StoreKind::Etcd => {
-                crate::etcd::join(&config, nodes).map(|(post, it)| (post, Box::new(it) as Running))?
+                crate::etcd::join(&config, parts).map(|(post, it)| (post, Box::new(it) as Running))?
             }
-            _ => start_alone(&config, data_dir.as_ref(), &nodes)?,
+            _ => start_alone(&config, data_dir.as_ref(), parts)?,
         };
         Ok(Engine {
             post,
             config,
             #[cfg(feature = "server")]
             tuning,
+            #[cfg(feature = "server")]
+            closing: tokio_util::sync::CancellationToken::new().drop_guard(),
             _running: running,
+            alive: Default::default(),
         })
     }
 }
 
-fn start_alone(
-    config: &Config,
-    data_dir: &Path,
-    nodes: &[Arc<dyn Nodes>],
-) -> Result<(Arc<Post>, Running), Error> {
+fn start_alone(config: &Config, data_dir: &Path, parts: Parts) -> Result<(Arc<Post>, Running), Error> {
     let (clock, mut ids) = (Arc::new(SystemClock), IdSource::new(Uuid::new_v4().as_u128()));
     let backend = store::open(&config.store, data_dir)?;
     let (writer, store) =
         Writer::open(backend, clock.clone(), ids.fork(), config.store.queue_size.get() as usize)
             .map_err(|error| Error::unavailable(error.0))?;
-    let hub = Hub::new(store, clock, Arc::new(Spread), config.settings.clone(), ids);
-    let leadership = Leadership::begin(writer, hub, nodes, || true)?;
+    let hub = Hub::new(store, clock, parts.placer, config.settings.clone(), ids);
+    let leadership = Leadership::begin(writer, hub, &parts.nodes, || true)?;
     Ok((Post::new(Role::Alone, leadership.hub.clone()), Box::new(leadership)))
 }
 
@@ -96,7 +119,7 @@ impl Engine {
 
     /// For an engine with parts of the host's own.
     pub fn builder(config: Config) -> Builder {
-        Builder { config, nodes: Vec::new() }
+        Builder { config, parts: Parts::default() }
     }
 
     /// Puts new tunables in force, and reads the certificates again. After an error, nothing has changed.
@@ -136,6 +159,15 @@ impl Engine {
         shutdown: impl Future<Output = ()>,
     ) -> Result<(), Error> {
         crate::http::serve(self.post.clone(), self.tuning.clone(), listener, shutdown).await
+    }
+
+    /// The routes under `/v1`, to merge into the host's own axum 0.8 router, which it serves on `address`.
+    ///
+    /// Access control and the guard against web pages apply, and the address is checked as by [`Self::serve`]. TLS and
+    /// the limits on connections and rates are the host's to provide. Call this within a tokio runtime.
+    #[cfg(feature = "server")]
+    pub fn router(&self, address: std::net::SocketAddr) -> Result<axum::Router, Error> {
+        crate::http::router(self.post.clone(), self.tuning.clone(), address, self.closing.token().clone())
     }
 }
 

@@ -60,6 +60,7 @@ impl Error {
             | Refusal::NoSuchPlugin(_)
             | Refusal::NoSuchPolicy(_)
             | Refusal::NoSuchToken(_)
+            | Refusal::NoSuchRoll(_)
             | Refusal::NoSuchNamespace(_) => ErrorKind::NotFound,
             Refusal::Invalid(_) => ErrorKind::Invalid,
             Refusal::WrongSecret(_) => ErrorKind::Denied,

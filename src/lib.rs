@@ -1,10 +1,25 @@
 //! Gets work and disks off machines that are leaving a cluster, on purpose or by dying.
 //!
-//! An [`Engine`] drains nodes within each job's availability budget, enforces deadlines,
-//! replaces the work of lost nodes and releases their volume claims. With the `server` feature it serves Nomad's HTTP API and the
-//! node protocol:
+//! An [`Engine`] drains nodes within each job's availability budget, enforces deadlines, replaces the work of lost
+//! nodes and releases their volume claims. A host drives it with typed calls and follows its [`Events`]:
+//!
+//! ```
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), unmoor::Error> {
+//! use unmoor::{Drain, DrainState, Engine, Node};
+//!
+//! let engine = Engine::start("[store]\nkind = 'memory'".parse()?, "unused")?;
+//! engine.register_node(Node::new("worker-1", 4000, 8192)).await?;
+//! engine.drain(&Drain::nodes(["worker-1"])).await?;
+//! assert_eq!(engine.drain_ended("worker-1").await?.state, DrainState::Drained);
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! With the `server` feature it also serves Nomad's HTTP API and the node protocol:
 //!
 //! ```no_run
+//! # #[cfg(feature = "server")]
 //! # async fn host() -> Result<(), Box<dyn std::error::Error>> {
 //! let config = unmoor::Config::load("unmoor.toml")?;
 //! let engine = unmoor::Engine::start(config, "data")?;
@@ -17,6 +32,7 @@
 
 #[cfg(feature = "cli")]
 mod agent;
+mod api;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
@@ -25,6 +41,7 @@ mod client;
 mod config;
 #[cfg(feature = "csi")]
 mod csi;
+
 mod engine;
 mod error;
 #[cfg(feature = "etcd")]
@@ -44,7 +61,14 @@ mod store;
 mod text;
 #[cfg(feature = "server")]
 mod tls;
+#[cfg(feature = "server")]
+mod trouble;
 
+pub use api::{
+    Assignment, Candidate, Drain, DrainState, Event, Events, FleetDrain, FleetStatus, Forecast, Grant, Group,
+    Job, JobKind, MaxNodes, Move, Next, Node, NodeDrain, Outcome, Placement, Placer, Reason, Report, Started,
+    Step, Volume,
+};
 pub use config::Config;
 #[cfg(feature = "csi")]
 pub use csi::DirectController;

@@ -24,7 +24,6 @@ impl Nanos {
         Self(unmoor_state::nanos(span))
     }
 
-    #[cfg(feature = "cli")]
     pub fn get(self) -> Duration {
         Duration::from_nanos(self.0.try_into().unwrap_or(0))
     }

@@ -127,6 +127,8 @@ impl Listener for Crew {
                 }
                 Topic::NodeAllocs(node) if state.node(*node).is_some_and(|node| node.drain.is_some()) => {
                     self.inbox(Role::DrainWatcher).mark([Subject::Node(*node)]);
+                    self.inbox(Role::JobWatcher)
+                        .mark(state.jobs_in_later_tiers(*node).cloned().map(Subject::Job));
                 }
                 Topic::Job(job) => {
                     let subject = || Subject::Job(job.clone());
@@ -148,6 +150,7 @@ impl Listener for Crew {
             self.inbox(role).mark(changes.room.iter().copied().map(Subject::Room));
             self.inbox(role).mark(changes.frees_storage.then_some(Subject::Storage));
         }
+        self.inbox(Role::DrainWatcher).mark(changes.rolls.iter().copied().map(Subject::Roll));
         let may_free_a_plugin = changes.frees_storage || changes.topics.contains(&Topic::Nodes);
         self.inbox(Role::DrainWatcher).mark(may_free_a_plugin.then_some(Subject::Storage));
         self.storage_changed(state, changes);

@@ -7,7 +7,7 @@ use std::{
 
 use actix::{Message, Recipient};
 use parking_lot::Mutex;
-use unmoor_state::{AttachmentKey, JobKey, Name, NodeId, plan::Sweep};
+use unmoor_state::{AttachmentKey, JobKey, Name, NodeId, RollId, plan::Sweep};
 
 /// The supervised actors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -64,6 +64,7 @@ pub enum Subject {
     /// Work that needs a volume might now be placed.
     Storage,
     Garbage(Sweep),
+    Roll(RollId),
 }
 
 impl Subject {
@@ -89,6 +90,7 @@ impl fmt::Display for Subject {
             Self::Attachment(at) => at.fmt(f),
             Self::Plugin(plugin) => write!(f, "plugin {plugin}"),
             Self::Storage => write!(f, "storage"),
+            Self::Roll(roll) => write!(f, "fleet drain {roll}"),
             Self::Garbage(sweep) => write!(f, "the collection of {}", format!("{sweep:?}").to_lowercase()),
         }
     }

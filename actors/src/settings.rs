@@ -3,7 +3,7 @@
 use std::{num::NonZeroU32, time::Duration};
 
 use serde::Deserialize;
-use unmoor_state::plan::{BrakeRule, Sweep, WhenNoRoom};
+use unmoor_state::plan::{BrakeRule, DrainPolicy, Sweep, WhenNoRoom};
 
 use crate::{GcSettings, VolumeSettings};
 
@@ -144,6 +144,12 @@ pub struct DrainSettings {
     pub stage_grace: Duration,
     #[serde(with = "humantime_serde")]
     pub deadline_coalescing: Duration,
+}
+
+impl DrainSettings {
+    pub fn policy(&self) -> DrainPolicy {
+        DrainPolicy { when_no_room: self.when_no_room, stage_grace: self.stage_grace }
+    }
 }
 
 impl Default for DrainSettings {

@@ -4,6 +4,7 @@ use std::{
     io,
     net::{SocketAddr, ToSocketAddrs},
     path::PathBuf,
+    process::ExitCode,
 };
 
 use anyhow::Context;
@@ -14,7 +15,7 @@ use tokio::{
     signal::unix::{SignalKind, signal},
 };
 
-use super::{logging::Logging, stop_signal, token_from_env};
+use super::{logging::Logging, stop_signal, token_from_env, verdict};
 use crate::{
     Config, Engine,
     agent::{Agent, Options},
@@ -62,6 +63,9 @@ pub struct AgentArgs {
     /// A TOML file, whose `agent` section gives the datacenter, class and meta
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// On SIGTERM, drain the node with this deadline before exiting [default: the configuration's]
+    #[arg(long, value_name = "TIME")]
+    drain_on_shutdown: Option<humantime::Duration>,
 }
 
 fn load(path: Option<&PathBuf>) -> anyhow::Result<Config> {
@@ -137,7 +141,7 @@ pub async fn server(args: ServerArgs) -> anyhow::Result<()> {
     Ok(())
 }
 
-pub async fn agent(args: AgentArgs) -> anyhow::Result<()> {
+pub async fn agent(args: AgentArgs) -> anyhow::Result<ExitCode> {
     let (config, stop) = (load(args.config.as_ref())?, stop_signal()?);
     let (logging, client) =
         (Logging::start(&config.log), Client::new(&args.server, None, &ClientTls::from_env(&config.tls))?);
@@ -150,6 +154,8 @@ pub async fn agent(args: AgentArgs) -> anyhow::Result<()> {
         let config = load(args.config.as_ref())?;
         Ok(client.reload(&ClientTls::from_env(&config.tls)).map(|()| logging.reload(&config.log))?)
     })?;
+    let deadline = args.drain_on_shutdown.map_or(config.agent.drain_on_shutdown, Into::into);
+    anyhow::ensure!(deadline.as_secs() <= 86_400, "--drain-on-shutdown must be at most 24h");
     let agent = Agent::open(Options {
         server: client.clone(),
         join_token,
@@ -157,12 +163,34 @@ pub async fn agent(args: AgentArgs) -> anyhow::Result<()> {
         name: args.name,
         config: config.agent,
     })?;
+    let door = agent.door();
+    let shutdown = async {
+        let come_back = async {
+            if !deadline.is_zero() {
+                door.come_back().await;
+            }
+            std::future::pending().await
+        };
+        tokio::select! { () = stop => {}, () = come_back => {} }
+        if deadline.is_zero() {
+            tracing::info!("stopped; running tasks go on, and are taken back at the next start");
+            return anyhow::Ok(ExitCode::SUCCESS);
+        }
+        let again = stop_signal()?;
+        tracing::info!("draining this node before stopping; a second signal stops the agent at once");
+        let is_empty = tokio::select! { is_empty = door.leave(deadline) => is_empty, () = again => false };
+        if is_empty {
+            tracing::info!("stopped; the node is empty");
+        } else {
+            tracing::warn!("stopped before the node was empty; running tasks go on");
+        }
+        Ok(verdict(is_empty))
+    };
     tokio::select! {
-        () = reloads => {}
+        () = reloads => Ok(ExitCode::SUCCESS),
         ended = agent.run() => match ended? {},
-        () = stop => tracing::info!("stopped; running tasks go on, and are taken back at the next start"),
+        code = shutdown => code,
     }
-    Ok(())
 }
 
 pub async fn dir_plugin(options: dir_plugin::Options) -> anyhow::Result<()> {

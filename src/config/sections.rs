@@ -113,6 +113,9 @@ pub struct AgentConfig {
     /// 0 means what the machine has.
     pub memory_mb: u64,
     pub keep_ended_allocs: usize,
+    /// Zero means that SIGTERM leaves the tasks running.
+    #[serde(with = "humantime_serde")]
+    pub drain_on_shutdown: Duration,
     pub env_denylist: Vec<String>,
     pub csi_plugins: Vec<PluginConfig>,
 }
@@ -166,6 +169,7 @@ impl Default for AgentConfig {
             cpu: 0,
             memory_mb: 0,
             keep_ended_allocs: 50,
+            drain_on_shutdown: Duration::ZERO,
             env_denylist: env_denylist.map(String::from).into(),
             csi_plugins: Vec::new(),
         }
@@ -203,6 +207,7 @@ impl AgentConfig {
                 "must be a name of 1 to 128 bytes, with no `*`",
             ),
             (is_name(&self.class), "agent.class", "must be at most 128 bytes, with no `*`"),
+            (self.drain_on_shutdown.as_secs() <= 86_400, "agent.drain_on_shutdown", "must be at most 24h"),
             (self.cpu <= limits::RESOURCE, "agent.cpu", "is too large; it is in MHz"),
             (self.memory_mb <= limits::RESOURCE, "agent.memory_mb", "is too large; it is in MiB"),
         ];

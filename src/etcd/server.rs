@@ -9,7 +9,7 @@ use std::{
 use tokio::runtime::Handle;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use unmoor_actors::{Hub, Replica, Settings, Store, SystemClock};
-use unmoor_state::{IdSource, Peer, plan::Spread};
+use unmoor_state::{IdSource, Peer};
 use uuid::Uuid;
 
 use super::{
@@ -20,7 +20,7 @@ use super::{
     write::{Log, Pen, needs_checkpoint},
 };
 use crate::{
-    Nodes,
+    engine::Parts,
     leadership::Leadership,
     seat::{Member, Post, Role, Seat},
 };
@@ -40,8 +40,8 @@ fn went_back() -> Failure {
     )
 }
 
-pub fn hub(term: u64, store: Store, settings: Settings) -> Arc<Hub> {
-    Hub::in_term(term, store, Arc::new(SystemClock), Arc::new(Spread), settings, fresh_ids())
+pub fn hub(term: u64, store: Store, settings: Settings, parts: &Parts) -> Arc<Hub> {
+    Hub::in_term(term, store, Arc::new(SystemClock), parts.placer.clone(), settings, fresh_ids())
 }
 
 pub struct Term {
@@ -57,7 +57,7 @@ pub struct Server {
     pub post: Arc<Post>,
     pub replica: Replica,
     pub member: Member,
-    pub nodes: Vec<Arc<dyn Nodes>>,
+    pub parts: Parts,
     pub queue_size: usize,
     pub ttl: Duration,
     pub term: Option<Term>,
@@ -196,10 +196,10 @@ impl Server {
         let pen = Pen { space: self.space.clone(), term, over: CancellationToken::new() };
         let log = Box::new(Log::new(pen.clone(), self.runtime.clone(), view));
         let (writer, store) = self.replica.lead(log, Arc::new(SystemClock), fresh_ids(), self.queue_size);
-        let hub = hub(term as u64, store, Settings::clone(&self.post.hub().settings()));
+        let hub = hub(term as u64, store, Settings::clone(&self.post.hub().settings()), &self.parts);
         let (post, _limit) = (Arc::downgrade(&self.post), self.time_limit(&pen));
         let is_current = move || post.upgrade().is_some_and(|post| post.holds(term as u64));
-        let leadership = Leadership::begin(writer, hub.clone(), &self.nodes, is_current)
+        let leadership = Leadership::begin(writer, hub.clone(), &self.parts.nodes, is_current)
             .map_err(|error| Failure::lasting(error.to_string()))?;
 
         self.sit(Role::Leader, hub);
@@ -212,7 +212,7 @@ impl Server {
         let role = Role::Follower(leader.clone());
         if self.post.seat().role != role {
             leader.inspect(|leader| tracing::info!(leader, "following"));
-            self.sit(role, hub(0, self.replica.follow(), Settings::default()));
+            self.sit(role, hub(0, self.replica.follow(), Settings::default(), &self.parts));
         }
     }
 

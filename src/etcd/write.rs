@@ -129,8 +129,9 @@ impl Log {
     async fn append(&self, index: Index, writes: &[(Key, Option<Record>)]) -> Result<(Head, i64), Failure> {
         let (pen, (old, old_revision)) = (&self.pen, &self.head);
         let guard = Compare::modified_at(pen.space.key("now/head"), *old_revision);
-        let mut head =
-            Head { format: codec::FORMAT, index, nonce: Uuid::new_v4().as_u64_pair().1, logged: old.logged };
+        let format =
+            old.format.max(codec::format_of(writes.iter().filter_map(|(_, record)| record.as_ref())));
+        let mut head = Head { format, index, nonce: Uuid::new_v4().as_u64_pair().1, logged: old.logged };
         let mut ops = Vec::new();
         if index > old.index {
             let changes = writes

@@ -34,7 +34,7 @@ pub(super) fn assignment(state: &State, alloc: &Alloc) -> Assignment {
 }
 
 fn alloc_spec(state: &State, alloc: &Alloc, job: &JobSpec, group: &Group) -> AllocSpec {
-    let pace = if alloc.rollout && group.update.max_parallel > 0 { group.update } else { group.migrate };
+    let pace = group.health_pace(alloc.rollout);
     let health = HealthRule {
         min_healthy_time: Nanos::of(pace.min_healthy_time),
         healthy_deadline: Nanos::of(pace.healthy_deadline),
@@ -45,9 +45,7 @@ fn alloc_spec(state: &State, alloc: &Alloc, job: &JobSpec, group: &Group) -> All
         job_name: job.name.to_string(),
         task_group: group.name.to_string(),
         index: alloc.slot,
-        after: alloc
-            .previous
-            .filter(|id| state.alloc(*id).is_some_and(|old| old.node == alloc.node && !old.end_confirmed)),
+        after: state.room_giver(alloc),
         runs_to_completion: job.kind.runs_to_completion(),
         health: (!job.kind.runs_to_completion()).then_some(health),
         shutdown_delay: Nanos::of(group.shutdown_delay),

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, str::FromStr, sync::Arc, time::Duration};
 
 use axum::{
     body::{Body, Bytes, HttpBody},
-    extract::{FromRequest, Request},
+    extract::{FromRequest, Query, Request},
     http::{HeaderMap, Uri, request::Parts},
 };
 use futures_util::{StreamExt, future::select_all};
@@ -14,12 +14,12 @@ use tokio::time::Instant;
 use unmoor_actors::Hub;
 use unmoor_state::{
     Changes, Command, DEFAULT_NAMESPACE, IdSource, Index, JobKey, NodeId, Outcome, Stamp, State, TokenId,
-    Topic, VolumeKey, apply,
+    Topic, VolumeKey, apply, plan::Waiter,
 };
 
 use super::{
     Api,
-    access::{Caller, Need, denied, secret_in},
+    access::{Caller, Need, READ_JOB, READ_VOLUME, denied, secret_in},
     gate::{Pass, busy},
     reply::{Answer, Reply, json},
     throttle::Share,
@@ -39,7 +39,7 @@ pub(super) struct Call {
     pub api: Arc<Api>,
     pub caller: Caller,
     pub seat: Arc<Seat>,
-    pub uri: Uri,
+    uri: Uri,
     need: Need,
     node: Option<NodeId>,
     query: BTreeMap<String, String>,
@@ -151,7 +151,7 @@ impl Call {
     fn wanted(&self) -> &'static [&'static str] {
         match self.need {
             Need::InQuery(wanted) | Need::InRecord(wanted) | Need::Both(&Need::InRecord(wanted), _) => wanted,
-            _ => super::access::READ_JOB,
+            _ => READ_JOB,
         }
     }
 
@@ -195,6 +195,20 @@ impl Call {
         self.query.get(name).map(String::as_str).filter(|text| !text.is_empty())
     }
 
+    /// Every value of a query parameter that may be repeated.
+    pub fn texts(&self, name: &str) -> Vec<String> {
+        let pairs = Query::<Vec<(String, String)>>::try_from_uri(&self.uri)
+            .map(|Query(pairs)| pairs)
+            .unwrap_or_default();
+        pairs.into_iter().filter(|(key, _)| key == name).map(|(_, value)| value).collect()
+    }
+
+    /// Whether the caller may see this wait.
+    pub fn shows(&self, waiter: &Waiter) -> bool {
+        let wanted = if matches!(waiter, Waiter::Claim(..)) { READ_VOLUME } else { READ_JOB };
+        self.caller.may(waiter.namespace(), wanted)
+    }
+
     pub fn parsed<T: FromStr>(&self, name: &str, expected: &str) -> Result<Option<T>, Error> {
         let parse = |text: &str| {
             text.parse().map_err(|_| {
@@ -210,6 +224,20 @@ impl Call {
             Some("0") => Ok(false),
             _ => Ok(self.parsed(name, "true or false")?.unwrap_or(false)),
         }
+    }
+
+    /// Refuses any other query parameter, where a misspelled one would do harm.
+    pub fn take_only(&self, known: &[&str]) -> Result<(), Error> {
+        let is_known = |name: &str| {
+            known.contains(&name) || ["namespace", "region", "index", "wait", "stale"].contains(&name)
+        };
+        self.query.keys().find(|name| !is_known(name)).map_or(Ok(()), |name| {
+            Err(Error::invalid(format!(
+                "{:?} is not a parameter here; these are: {}",
+                clipped(name, 64),
+                known.join(", ")
+            )))
+        })
     }
 
     pub fn prefix(&self) -> &str {
@@ -255,7 +283,7 @@ impl Call {
         Ok(wait.filter(|wait| !wait.is_zero()).map(|wait| wait.min(LONGEST_WAIT)))
     }
 
-    async fn before<T>(&self, limit: Instant, event: impl Future<Output = T>) -> Option<T> {
+    pub async fn before<T>(&self, limit: Instant, event: impl Future<Output = T>) -> Option<T> {
         tokio::select! {
         biased;
         value = event => Some(value),

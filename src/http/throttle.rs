@@ -47,6 +47,7 @@ pub struct Tallies {
     pub connections: Arc<Tally>,
     pub blocking: Arc<Tally>,
     pub body_bytes: Arc<Tally>,
+    pub forecasts: Arc<Tally>,
     by_node: Mutex<BTreeMap<NodeId, Weak<Tally>>>,
 }
 

@@ -2,7 +2,7 @@
 
 use std::{cell::Cell, rc::Rc};
 
-use tokio::{sync::Notify, time::sleep};
+use tokio::time::sleep;
 use unmoor_state::{AllocUpdate, ClientStatus};
 
 use super::{
@@ -24,7 +24,6 @@ pub struct Handle {
     cuts_before: Cell<u32>,
     status: Cell<Option<(ClientStatus, Option<bool>)>>,
     has_finished: Cell<bool>,
-    changed: Notify,
 }
 
 impl Handle {
@@ -38,7 +37,6 @@ impl Handle {
             cuts_before: Cell::default(),
             status: Cell::default(),
             has_finished: Cell::default(),
-            changed: Notify::new(),
         })
     }
 
@@ -48,27 +46,27 @@ impl Handle {
         let on_ack = self.has_finished.get().then_some(Event::FinishAcknowledged(self.copy));
         Some((AllocUpdate { id: self.copy.id, status, healthy, tasks: None }, on_ack))
     }
+}
 
+impl SimNode {
     fn raise(&self, flag: &Cell<bool>) {
         flag.set(true);
-        self.changed.notify_waiters();
+        self.flag_raised.notify_waiters();
     }
 
     async fn until(&self, flag: &Cell<bool>) {
         while !flag.get() {
-            self.changed.notified().await;
+            self.flag_raised.notified().await;
         }
     }
-}
 
-impl SimNode {
     pub(super) fn stop(self: &Rc<Self>, handle: &Rc<Handle>) {
-        handle.raise(&handle.is_told_to_stop);
+        self.raise(&handle.is_told_to_stop);
         self.unpark(handle, End::Stopped);
     }
 
     pub(super) fn crash(self: &Rc<Self>, handle: &Rc<Handle>) {
-        handle.raise(&handle.must_crash);
+        self.raise(&handle.must_crash);
         self.unpark(handle, End::Crashed);
     }
 
@@ -83,7 +81,7 @@ impl SimNode {
         handle.status.set(Some((status, healthy)));
         self.report_on(handle.copy.id);
         if status.is_final() {
-            handle.raise(&handle.has_ended);
+            self.raise(&handle.has_ended);
         }
     }
 
@@ -111,7 +109,7 @@ impl SimNode {
         let (world, copy) = (&self.world, handle.copy);
         let job = &*world.jobs[copy.job].1;
         for previous in previous {
-            previous.until(&previous.has_ended).await;
+            self.until(&previous.has_ended).await;
         }
         if !self.await_lease(&handle, job).await {
             return self.tell(&handle, ClientStatus::Complete, None);
@@ -120,7 +118,7 @@ impl SimNode {
         if job.volume {
             let is_mounted = tokio::select! {
                 biased;
-                () = handle.until(&handle.is_told_to_stop) => None,
+                () = self.until(&handle.is_told_to_stop) => None,
                 is_mounted = Box::pin(self.obtain_volume(copy)) => Some(is_mounted),
             };
             match is_mounted {
@@ -133,9 +131,9 @@ impl SimNode {
         self.tell(&handle, ClientStatus::Running, None);
         let end = tokio::select! {
             biased;
-            () = handle.until(&handle.is_told_to_stop) => Some(End::Stopped),
+            () = self.until(&handle.is_told_to_stop) => Some(End::Stopped),
             () = self.lapse(job) => Some(End::SelfFenced),
-            () = handle.until(&handle.must_crash) => Some(End::Crashed),
+            () = self.until(&handle.must_crash) => Some(End::Crashed),
             end = self.work(&handle, job) => end,
         };
         match end {

@@ -14,8 +14,7 @@ use tokio::time::timeout;
 use unmoor_actors::{Backend, BackendError, Clock, Contact, Crew, Hub, Memory, SubmitError, Writer};
 use unmoor_state::{
     AllocId, AllocUpdate, Answer, CallId, Command, Deadline, DrainSpec, DrainStatus, IdSource, Index, Key,
-    Labels, NodeId, Profile, Record, SecretHash, Submission, Topic, VolumeKey,
-    plan::{Admission, Spread, admission, claimant},
+    Labels, NodeId, Profile, Record, SecretHash, Submission, Topic, VolumeKey, plan::Spread,
 };
 
 use super::{
@@ -168,26 +167,10 @@ impl Link for Direct {
 
     fn claim(&self, node: NodeId, alloc: AllocId, volume: VolumeKey) -> Reply<'_, ()> {
         Box::pin(async move {
-            let (hub, topic) = (&self.0, Topic::Volume(volume.clone()));
-            loop {
-                let state = hub.store.snapshot();
-                let (own, key, request) =
-                    claimant(&state, node, alloc, &volume.id).or(Err(Failed::Refused))?;
-                let (verdict, index) =
-                    (admission(&state, own, &key, request, hub.clock.now()), state.index_of(&topic));
-                drop(state);
-                match verdict {
-                    Admission::Granted => return Ok(()),
-                    Admission::Open => {
-                        drop(hub.store.submit(Command::Claim { node, alloc, volume: key.id }).await?)
-                    }
-                    Admission::Reserved | Admission::Barred(_) => {
-                        timeout(CLAIM_WAIT, hub.store.changed(&topic, index))
-                            .await
-                            .or(Err(Failed::Refused))?;
-                    }
-                }
-            }
+            timeout(CLAIM_WAIT, self.0.claim(node, alloc, &volume.id, true))
+                .await
+                .or(Err(Failed::Refused))??;
+            Ok(())
         })
     }
 

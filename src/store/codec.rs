@@ -1,9 +1,17 @@
 //! Records as bytes: MessagePack with field names, so that a reader skips fields that it doesn't know.
 
+use std::borrow::Borrow;
+
 use unmoor_state::{JobKey, Key, Record, VolumeKey};
 
 /// Raised when a release stores something that the one before it would misread or lose.
-pub const FORMAT: u64 = 1;
+pub const FORMAT: u64 = 2;
+
+/// A store is marked with the oldest format that holds all it has been given, so that an older
+/// version can read it until a newer feature is used.
+pub fn format_of(records: impl Iterator<Item = impl Borrow<Record>>) -> u64 {
+    records.map(|record| record.borrow().format()).fold(1, u64::max)
+}
 
 pub fn check_format(found: u64) -> Result<(), String> {
     if found <= FORMAT {
@@ -28,6 +36,7 @@ pub fn encode_key(key: &Key) -> Vec<u8> {
         Key::Deployment(id) => [&b"r"[..], id.0.as_bytes()].concat(),
         Key::Policy(name) => [b"l", name.as_bytes()].concat(),
         Key::Token(id) => [&b"t"[..], id.0.as_bytes()].concat(),
+        Key::Roll(id) => [&b"f"[..], id.0.as_bytes()].concat(),
         Key::Bootstrap => b"b".into(),
         Key::Plugin(id) => [b"p", id.as_bytes()].concat(),
         Key::Volume(key) => [&b"d"[..], &volume(key)].concat(),

@@ -3,6 +3,7 @@
 use std::{
     fs::File,
     path::{Path, PathBuf},
+    thread,
 };
 
 use redb::{Database, ReadTransaction, ReadableDatabase, ReadableTable, TableDefinition, TableError};
@@ -15,7 +16,7 @@ use crate::{Error, files};
 const META: TableDefinition<&str, u64> = TableDefinition::new("meta");
 const RECORDS: TableDefinition<&[u8], &[u8]> = TableDefinition::new("records");
 
-type Fallible<T> = Result<T, Box<dyn std::error::Error>>;
+type Fallible<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 pub struct Redb {
     path: PathBuf,
@@ -35,6 +36,22 @@ fn stored_index(read: &ReadTransaction) -> Fallible<Option<Index>> {
     Ok(Some(meta.get("index")?.ok_or("it has no index")?.value()))
 }
 
+/// Decoding is most of a start's work, and allocations are most of the records, so two threads share those.
+fn read_all(read: &ReadTransaction) -> Fallible<Vec<Record>> {
+    const MIDDLE: &[u8] = b"a\xa0";
+    let table = read.open_table(RECORDS)?;
+    let decode = |is_first: bool| -> Fallible<Vec<Record>> {
+        let entries = if is_first { table.range(..MIDDLE) } else { table.range(MIDDLE..) }?;
+        entries.map(|entry| Ok(codec::decode(entry?.1.value())?)).collect()
+    };
+    thread::scope(|scope| {
+        let rest = thread::Builder::new().spawn_scoped(scope, || decode(false))?;
+        let mut records = decode(true)?;
+        records.extend(rest.join().or(Err("the thread that read it has panicked"))??);
+        Ok(records)
+    })
+}
+
 impl Redb {
     /// Takes the directory. The file is opened by `load`.
     pub fn claim(dir: &Path, cache_bytes: usize) -> Result<Self, Error> {
@@ -52,13 +69,9 @@ impl Redb {
         let database = builder.create(&self.path)?;
         #[cfg(unix)]
         File::open(self.path.parent().unwrap_or(Path::new(".")))?.sync_all()?;
-        let (read, mut records) = (database.begin_read()?, Vec::new());
+        let read = database.begin_read()?;
         let index = stored_index(&read)?;
-        if index.is_some() {
-            for entry in read.open_table(RECORDS)?.iter()? {
-                records.push(codec::decode(entry?.1.value())?);
-            }
-        }
+        let records = if index.is_some() { read_all(&read)? } else { Vec::new() };
         self.database = Some(database);
         Ok((index.unwrap_or(0), records))
     }
@@ -67,7 +80,11 @@ impl Redb {
         let write = self.database.as_ref().ok_or("it is not open")?.begin_write()?;
         {
             let (mut meta, mut records) = (write.open_table(META)?, write.open_table(RECORDS)?);
-            meta.insert("format", codec::FORMAT)?;
+            let format = meta.get("format")?.map_or(0, |stored| stored.value());
+            meta.insert(
+                "format",
+                format.max(codec::format_of(writes.iter().filter_map(|(_, record)| record.as_ref()))),
+            )?;
             meta.insert("index", index)?;
             for (key, record) in writes {
                 let key = codec::encode_key(key);

@@ -14,7 +14,8 @@ use crate::{Error, ErrorKind};
 const MAGIC: &[u8] = b"unmoor snapshot\n";
 
 pub fn encode(state: &State) -> Result<Vec<u8>, Error> {
-    let mut bytes = [MAGIC, &codec::FORMAT.to_be_bytes(), &state.index().to_be_bytes()].concat();
+    let mut bytes =
+        [MAGIC, &codec::format_of(state.records()).to_be_bytes(), &state.index().to_be_bytes()].concat();
     for record in state.records() {
         let encoded =
             codec::encode(&record).map_err(|error| Error::new(ErrorKind::Internal, error.to_string()))?;

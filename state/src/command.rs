@@ -1,11 +1,11 @@
 //! Everything that can be asked of the state.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use crate::{
     AllocId, Answer, AttachmentKey, Call, CallId, ClientStatus, DeploymentId, DrainSpec, EvalId, IdSource,
-    Index, JobKey, JobSpec, Key, Labels, Name, NodeId, PluginInstance, Policy, Profile, SecretHash, Source,
-    StopReason, TaskStates, Timestamp, Token, TokenId, TokenKind, Unplaced, VolumeKey, VolumeSpec,
+    Index, JobKey, JobSpec, Key, Labels, Name, NodeId, PluginInstance, Policy, Profile, RollId, SecretHash,
+    Source, StopReason, TaskStates, Timestamp, Token, TokenId, TokenKind, Unplaced, VolumeKey, VolumeSpec,
     plan::{Ages, ClaimRules},
 };
 
@@ -86,6 +86,36 @@ pub enum Command {
         stage_grace: Duration,
     },
 
+    /// Starts or updates the drains of all of these, or of none.
+    DrainAll {
+        nodes: BTreeSet<NodeId>,
+        spec: DrainSpec,
+        by: Option<TokenId>,
+    },
+    /// The node is about to be shut down.
+    DrainSelf {
+        node: NodeId,
+        within: Duration,
+    },
+    /// It is back.
+    UndoOwnDrain {
+        node: NodeId,
+    },
+    StartRoll(NewRoll),
+    /// Takes a roll as far as it can go now.
+    AdvanceRoll {
+        roll: RollId,
+    },
+    SteerRoll {
+        roll: RollId,
+        steer: Steer,
+    },
+    /// News of the operator's step for an empty node.
+    RollStep {
+        roll: RollId,
+        node: NodeId,
+        news: StepNews,
+    },
     /// The node's heartbeat expired. With `brake`, its work is left as it is.
     NodeSilent {
         node: NodeId,
@@ -186,6 +216,35 @@ pub enum Command {
         plan: Plan,
         verdict: Option<Verdict>,
     },
+}
+
+#[derive(Clone, Debug)]
+pub struct NewRoll {
+    pub id: RollId,
+    pub title: String,
+    pub nodes: BTreeSet<NodeId>,
+    pub spec: DrainSpec,
+    pub max_nodes: u32,
+    pub has_step: bool,
+    pub by: Option<TokenId>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Steer {
+    Pause,
+    Resume,
+    /// Whoever began the steps that are under way is gone.
+    ResumeAndRepeatSteps,
+    /// Also cancels the drains that are under way. Nodes that are empty stay out of service.
+    Cancel,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum StepNews {
+    /// It is accepted once, so that two operators cannot both run the step.
+    Begun,
+    Done,
+    Failed(String),
 }
 
 /// Who overrode the rules, and why.

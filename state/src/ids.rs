@@ -52,7 +52,20 @@ macro_rules! uuid_ids {
     )*};
 }
 
-uuid_ids!(NodeId, AllocId, EvalId, CallId, DeploymentId, TokenId);
+uuid_ids!(NodeId, AllocId, EvalId, CallId, DeploymentId, TokenId, RollId);
+
+impl NodeId {
+    /// The same ID for the same name, for a host that knows its nodes by name alone.
+    pub fn named(name: &str) -> Self {
+        id_from(Sha256::new().chain_update("node\0").chain_update(name))
+    }
+}
+
+fn id_from<Id: From<Uuid>>(hash: Sha256) -> Id {
+    let mut bytes = [0; 16];
+    bytes.copy_from_slice(&hash.finalize()[..16]);
+    uuid::Builder::from_random_bytes(bytes).into_uuid().into()
+}
 
 /// Every ID that starts with these hexadecimal digits, or `None` if no ID can. Hyphens are skipped.
 pub fn ids_starting_with<Id: From<Uuid>>(prefix: &str) -> Option<RangeInclusive<Id>> {
@@ -62,6 +75,12 @@ pub fn ids_starting_with<Id: From<Uuid>>(prefix: &str) -> Option<RangeInclusive<
         Uuid::try_parse(&format!("{digits}{padding}")).ok().map(Id::from)
     };
     Some(end("0")?..=end("f")?)
+}
+
+/// A name as one word that a shell takes as it is, for a command that a person may paste.
+pub fn shell_word(name: &str) -> String {
+    let is_plain = !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+    if is_plain { name.into() } else { format!("'{}'", name.replace('\'', r"'\''")) }
 }
 
 /// A job's identity, which outlives its versions.
@@ -100,10 +119,7 @@ impl IdSource {
 
     pub fn fresh<Id: From<Uuid>>(&mut self) -> Id {
         self.drawn += 1;
-        let hash = Sha256::new().chain_update(self.seed.to_le_bytes()).chain_update(self.drawn.to_le_bytes());
-        let mut bytes = [0; 16];
-        bytes.copy_from_slice(&hash.finalize()[..16]);
-        uuid::Builder::from_random_bytes(bytes).into_uuid().into()
+        id_from(Sha256::new().chain_update(self.seed.to_le_bytes()).chain_update(self.drawn.to_le_bytes()))
     }
 
     /// A second source that shares no IDs with this one.

@@ -8,6 +8,7 @@ mod ids;
 pub mod plan;
 mod record;
 mod refusal;
+mod selector;
 mod state;
 #[cfg(feature = "testing")]
 pub mod testing;
@@ -19,6 +20,7 @@ pub use command::*;
 pub use ids::*;
 pub use record::*;
 pub use refusal::*;
+pub use selector::Selector;
 pub use state::*;
 pub use time::*;
 pub use upgrade::Peer;

@@ -1,6 +1,6 @@
 //! Why a command was not applied.
 
-use crate::{AllocId, Index, JobKey, Name, NodeId, TokenId, VolumeKey};
+use crate::{AllocId, Index, JobKey, Name, NodeId, RollId, TokenId, VolumeKey};
 
 /// A refused command changes nothing.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -21,6 +21,8 @@ pub enum Refusal {
     NoSuchPolicy(Name),
     #[error("ACL token not found: {0}; `nomad acl token list` lists their accessor IDs")]
     NoSuchToken(TokenId),
+    #[error("fleet drain not found: {0}; `unmoor fleet list` lists them")]
+    NoSuchRoll(RollId),
     #[error("{}", .0.join("; "))]
     Invalid(Vec<String>),
     #[error("node {0} is registered with another secret; use its own data directory, or purge the node")]

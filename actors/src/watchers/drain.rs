@@ -1,10 +1,10 @@
-//! The node-drain watcher: takes each draining node through its stages to the end.
+//! The node-drain watcher: takes each draining node through its stages to the end, and each roll through its nodes.
 
 use std::collections::BTreeSet;
 
 use unmoor_state::{
-    Command, NodeId, Refusal, Stage, State,
-    plan::{Draft, DrainDecision, decide_drain},
+    Command, NodeId, Refusal, RollId, Stage, State,
+    plan::{Draft, DrainDecision, RollDecision, decide_drain, decide_roll},
 };
 
 use super::{Planned, RECHECK, Watcher};
@@ -16,14 +16,27 @@ pub(crate) struct DrainWatcher {
     last: BTreeSet<NodeId>,
 }
 
+fn next_in_roll(state: &State, roll: RollId) -> Option<Command> {
+    match decide_roll(state, state.roll(roll)?) {
+        RollDecision::Wait => return None,
+        RollDecision::Fail(node, why) => tracing::warn!(%node, "the fleet drain pauses: {why}"),
+        RollDecision::Drain(_) | RollDecision::Emptied(_) | RollDecision::Finish => {}
+    }
+    Some(Command::AdvanceRoll { roll })
+}
+
 impl Watcher for DrainWatcher {
     const ROLE: Role = Role::DrainWatcher;
 
     fn share(state: &State) -> Vec<Subject> {
-        state.draining_nodes().map(Subject::Node).collect()
+        let rolls = state.rolls(..).map(|roll| Subject::Roll(roll.id));
+        state.draining_nodes().map(Subject::Node).chain(rolls).collect()
     }
 
     fn plan(&mut self, draft: &mut Draft<'_>, subject: &Subject, hub: &Hub) -> Result<Planned, Refusal> {
+        if let Subject::Roll(roll) = *subject {
+            return Ok(Planned { command: next_in_roll(&draft.state, roll), ..Planned::default() });
+        }
         let Subject::Node(id) = *subject else {
             let follow_ups = std::mem::take(&mut self.last).into_iter().map(Subject::Node).collect();
             return Ok(Planned { follow_ups, ..Planned::default() });

@@ -92,7 +92,9 @@ pub fn heading(old: Option<&Record>, new: Option<&Record>) -> Option<Heading> {
         (Record::Policy(it), _) => {
             ("ACLPolicy", either("ACLPolicyUpserted", "ACLPolicyDeleted"), it.name.to_string(), "", vec![])
         }
-        (Record::Namespace(_) | Record::JobVersion(_) | Record::Bootstrap(_), _) => return None,
+        (Record::Namespace(_) | Record::JobVersion(_) | Record::Roll(_) | Record::Bootstrap(_), _) => {
+            return None;
+        }
     };
     Some(Heading { topic, kind, key, namespace: namespace.into(), filter_keys })
 }
@@ -116,6 +118,6 @@ pub fn payload(state: &State, record: &Record, is_gone: bool) -> Value {
         Record::Plugin(it) => json!({ "Plugin": plugin_stub(state, it) }),
         Record::Token(it) => json!({ "ACLToken": token(it, "") }),
         Record::Policy(it) => json!({ "ACLPolicy": policy(it, true) }),
-        Record::Namespace(_) | Record::JobVersion(_) | Record::Bootstrap(_) => Value::Null,
+        Record::Namespace(_) | Record::JobVersion(_) | Record::Roll(_) | Record::Bootstrap(_) => Value::Null,
     }
 }

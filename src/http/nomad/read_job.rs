@@ -107,16 +107,20 @@ fn spec(job: &mut Fields, key: &JobKey, warnings: &mut Vec<String>) -> JobSpec {
             .filter(|names| !names.is_empty())
             .unwrap_or(defaults.datacenters),
         constraints: constraints(job),
-        meta: meta(job),
+        meta: meta(job, &[]),
         ..defaults
     }
 }
 
 /// Keys that start with `unmoor.` are kept for settings, so none may pass for one that has no effect.
-fn meta(fields: &mut Fields) -> Labels {
+fn meta(fields: &mut Fields, settings: &[&str]) -> Labels {
     let meta = fields.labels("Meta");
-    for key in meta.keys().filter(|key| key.starts_with("unmoor.")) {
-        fields.problem(&format!("Meta[{key}]"), "is not supported by this version of unmoor; remove it");
+    for key in meta.keys().filter(|key| key.starts_with("unmoor.") && !settings.contains(&key.as_str())) {
+        let problem = format!(
+            "is not supported here; unmoor's settings are {}, in a group's meta",
+            Group::SETTINGS.join(" and ")
+        );
+        fields.problem(&format!("Meta[{key}]"), &problem);
     }
     meta
 }
@@ -135,7 +139,7 @@ fn constraints(fields: &mut Fields) -> Vec<Constraint> {
 fn group(mut fields: Fields, kind: JobKind, mut group: Group, warnings: &mut Vec<String>) -> Group {
     group.name = fields.text("Name").unwrap_or_default().into();
     group.count = fields.count("Count").unwrap_or(group.count);
-    (group.constraints, group.meta) = (constraints(&mut fields), meta(&mut fields));
+    (group.constraints, group.meta) = (constraints(&mut fields), meta(&mut fields, &Group::SETTINGS));
     group.shutdown_delay = fields.duration("ShutdownDelay").unwrap_or_default();
     policy::blocks(&mut fields, "ReschedulePolicy", kind, &mut group, warnings);
     group.disconnect = policy::disconnect(&mut fields);
@@ -198,7 +202,7 @@ fn task(mut fields: Fields, kind: JobKind, restart: Restart, warnings: &mut Vec<
         env: fields.labels("Env"),
         mounts: read_volume::mounts(&mut fields, warnings),
         plugin: read_volume::plugin(&mut fields),
-        meta: meta(&mut fields),
+        meta: meta(&mut fields, &[]),
         constraints: constraints(&mut fields),
         restart: policy::restart(&mut fields, restart),
         leader: fields.flag("Leader").unwrap_or(false),

@@ -1,13 +1,16 @@
 //! Volumes and plugins as Nomad shows them, with the claims that Nomad would hide.
 
+use std::sync::Arc;
+
 use serde_json::{Map, Value, json};
 use unmoor_state::{
     AllocId, Attachment, Capability, Claim, Labels, Link, Modes, MountOptions, NodeId, Phase, Plugin,
     PluginInstance, State, Timestamp, Topic, Volume,
-    plan::{ClaimReport, RulesFor, explain_attachment},
+    plan::{ClaimReport, RulesFor, Waiter, explain_attachment},
 };
 
 use super::{alloc::id_or_empty, alloc_stub, merged, time};
+use crate::Reason;
 
 pub(super) const REDACTED: &str = "[REDACTED]";
 
@@ -90,36 +93,28 @@ pub fn claim_state(attachment: &Attachment, report: &ClaimReport) -> &'static st
     }
 }
 
-/// When its present wait began.
-pub fn claim_since(state: &State, attachment: &Attachment, report: &ClaimReport) -> Timestamp {
-    let Some((id, claim)) = &report.claim else { return attachment.freed_at };
-    let leaving = state.alloc(*id).filter(|alloc| !alloc.is_active() || alloc.unknown.is_some());
-    let left_at = leaving.map(|alloc| alloc.ended_at.unwrap_or(alloc.modified_at));
-    attachment.lost.map(|loss| loss.since).into_iter().chain(left_at).min().unwrap_or(claim.since)
-}
-
 /// A claim or an owed detach, with what it waits for.
-fn claim(state: &State, attachment: &Attachment, report: &ClaimReport) -> Value {
+pub fn claim(state: &State, attachment: &Arc<Attachment>, report: &ClaimReport) -> Value {
     let (id, claim) = report.claim.as_ref().map(|(id, claim)| (*id, claim)).unzip();
-    let (volume, node) = (&attachment.volume, &attachment.site.name);
     let last_error = attachment.failure.as_ref().map(|failure| {
         json!({ "Call": failure.kind.to_string(), "Code": failure.code.to_string(), "Message": failure.message, "Count": failure.count, "At": time(failure.at) })
     });
+    let reason = Reason::alone(state, &Waiter::Claim(attachment.clone(), report.clone()));
     json!({
-        "Kind": "claim",
-        "ID": id.map_or(attachment.site.node.to_string(), |id| id.to_string()),
-        "Name": claim.map_or(format!("detach of {volume} from {node}"), |claim| format!("claim of {} on {volume}", claim.name())),
+        "Kind": reason.kind,
+        "ID": reason.id,
+        "Name": reason.name,
         "AllocID": id_or_empty(id),
-        "VolumeID": volume.id,
+        "VolumeID": attachment.volume.id,
         "NodeID": attachment.site.node,
-        "NodeName": node,
+        "NodeName": attachment.site.name,
         "ExternalNodeID": attachment.site.external_id,
         "Mode": claim.map(|claim| if claim.writes { "write" } else { "read" }),
         "State": claim_state(attachment, report),
         "NodeLost": attachment.lost.is_some(),
-        "Code": report.wait.snag.code(),
-        "Reason": report.wait.to_string(),
-        "Since": time(claim_since(state, attachment, report)),
+        "Code": reason.code,
+        "Reason": reason.text,
+        "Since": time(report.since(state, attachment)),
         "Until": report.wait.snag.until().map(time),
         "LastError": last_error,
     })
@@ -127,17 +122,17 @@ fn claim(state: &State, attachment: &Attachment, report: &ClaimReport) -> Value 
 
 pub fn claims<'a>(
     state: &State,
-    attachments: impl Iterator<Item = &'a std::sync::Arc<Attachment>>,
+    attachments: impl Iterator<Item = &'a Arc<Attachment>>,
     rules: RulesFor<'_>,
     now: Timestamp,
 ) -> Vec<Value> {
-    let of = |it: &Attachment| {
+    let of = |it: &Arc<Attachment>| {
         explain_attachment(state, it, rules, now)
             .iter()
             .map(|report| claim(state, it, report))
             .collect::<Vec<_>>()
     };
-    attachments.flat_map(|attachment| of(attachment)).collect()
+    attachments.flat_map(of).collect()
 }
 
 pub fn volume_events(volume: &Volume) -> Value {

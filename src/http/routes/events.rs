@@ -4,7 +4,6 @@ use std::{convert::Infallible, time::Duration};
 
 use axum::{
     body::Body,
-    extract::Query,
     response::{IntoResponse, Response},
 };
 use serde_json::{Value, json};
@@ -51,10 +50,8 @@ struct Follower {
 }
 
 fn topics(call: &Call) -> Result<Vec<(String, String)>, Error> {
-    let Query(pairs) = Query::<Vec<(String, String)>>::try_from_uri(&call.uri)
-        .map_err(|error| Error::invalid(error.body_text()))?;
     let mut topics = Vec::new();
-    for (_, asked) in pairs.iter().filter(|(name, _)| name == "topic") {
+    for asked in &call.texts("topic") {
         let (topic, key) = asked.split_once(':').unwrap_or((asked, "*"));
         if topic != "*" && !TOPICS.contains(&topic) {
             let guess = nearest(topic, TOPICS).unwrap_or_default();

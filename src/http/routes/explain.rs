@@ -3,31 +3,35 @@
 use axum::extract::Path;
 use serde_json::{Value, json};
 use unmoor_state::{
-    Alloc, DrainStatus, Node, NodeStatus, Topic,
-    plan::{Snag, Wait, explain_alloc, explain_node},
+    DrainStatus, Node, NodeStatus, State, Topic,
+    plan::{Causes, Chain, Waiter},
 };
 
 use super::{allocs, volumes};
 use crate::{
+    Reason,
     http::{
-        access::READ_VOLUME,
         call::Call,
-        nomad::{self, time},
+        nomad::{self, merged, time},
         reply::{Answer, json},
     },
     lookup,
 };
 
-fn waiting(alloc: &Alloc, wait: &Wait) -> Value {
-    json!({
-        "Kind": "alloc",
-        "ID": alloc.id,
-        "Name": alloc.name(),
-        "Code": wait.code(),
-        "Reason": wait.to_string(),
-        "Since": time(alloc.modified_at),
-        "Until": wait.until().map(time),
-    })
+fn waits(call: &Call, state: &State, ask: impl FnOnce(&mut Causes<'_>) -> Vec<Chain>) -> Vec<Value> {
+    let shown = |chain: &Chain| {
+        let details = match &chain.waiter {
+            Waiter::Claim(attachment, report) => nomad::claim(state, attachment, report),
+            Waiter::Alloc(waiting) => json!({ "Until": waiting.wait.next().map(|(_, at)| time(at)) }),
+            Waiter::Unplaced { .. } => json!({}),
+        };
+        merged(json!(Reason::of(state, chain, &|waiter| call.shows(waiter))), details)
+    };
+    Reason::chains(call.hub(), state, ask)
+        .iter()
+        .filter(|chain| call.shows(&chain.waiter))
+        .map(shown)
+        .collect()
 }
 
 fn summary(node: &Node) -> String {
@@ -41,7 +45,9 @@ fn summary(node: &Node) -> String {
             let deadline = drain.force_at.map_or("no deadline".into(), |at| format!("deadline {at}"));
             format!("draining {} since {}, {deadline}", drain.stage, drain.started_at)
         }
+        _ if node.is_to_be_drained() => "waiting for its turn in a fleet drain".into(),
         _ if node.eligible => "eligible".into(),
+        _ if node.last_drain.as_ref().is_some_and(|last| last.is_spent) => "ineligible".into(),
         (None, Some(DrainStatus::Complete)) => "ineligible; its last drain is complete".into(),
         (None, Some(_)) => "ineligible; its last drain did not complete".into(),
         (None, None) => "ineligible".into(),
@@ -51,33 +57,17 @@ fn summary(node: &Node) -> String {
 
 pub async fn node(Path(typed): Path<String>, call: Call) -> Answer {
     let (state, index) = call.read(Topic::Allocs).await?;
-    let (hub, (id, name)) = (call.hub(), lookup::machine(&state, &typed, lookup::SHORT_PREFIX)?);
-    let (node, rules, now) = (state.node(id), |plugin: &str| hub.claim_rules(plugin), hub.clock.now());
-    let allocs = node.map(|node| explain_node(&state, &*hub.placer, &rules, node, now)).unwrap_or_default();
-    let claims = nomad::claims(
-        &state,
-        state.attachments_on(id).filter(|it| call.caller.may(&it.volume.namespace, READ_VOLUME)),
-        &rules,
-        now,
-    )
-    .into_iter()
-    .filter(|claim| claim["Code"] != Snag::InUse.code());
-    let waits: Vec<Value> = allocs
-        .iter()
-        .filter(|entry| call.may(&entry.alloc.job.namespace))
-        .map(|entry| waiting(&entry.alloc, &entry.wait))
-        .chain(claims)
-        .collect();
-    let summary = node.map_or("purged".into(), |node| summary(node));
+    let (id, name) = lookup::machine(&state, &typed, lookup::SHORT_PREFIX)?;
+    let waits = waits(&call, &state, |causes| causes.of_node(id));
+    let summary = state.node(id).map_or("purged".into(), |node| summary(node));
     json(json!({ "Kind": "node", "ID": id, "Name": name, "Summary": summary, "Waits": waits }), index)
 }
 
 pub async fn volume(Path(id): Path<String>, call: Call) -> Answer {
     let key = call.volume_key(&id);
     let (state, index) = call.read(Topic::Volume(key.clone())).await?;
-    let (hub, volume, tally) = (call.hub(), volumes::find(&state, &key)?, state.volume_tally(&key));
-    let waits =
-        nomad::claims(&state, state.attachments_of(&key), &|plugin| hub.claim_rules(plugin), hub.clock.now());
+    let (volume, tally) = (volumes::find(&state, &key)?, state.volume_tally(&key));
+    let waits = waits(&call, &state, |causes| causes.of_volume(&key));
     let use_ = tally.modes().map_or("free".into(), |modes| {
         format!("{modes}; writers: {}, readers: {}", tally.writers.len(), tally.readers.len())
     });
@@ -90,13 +80,8 @@ pub async fn volume(Path(id): Path<String>, call: Call) -> Answer {
 
 pub async fn alloc(Path(id): Path<String>, call: Call) -> Answer {
     let (state, index) = call.read(Topic::Allocs).await?;
-    let (hub, alloc) = (call.hub(), allocs::find(&call, &state, &id)?);
-    let (rules, now) = (|plugin: &str| hub.claim_rules(plugin), hub.clock.now());
-    let wait = explain_alloc(&state, &*hub.placer, &rules, alloc, now);
-    let claims =
-        nomad::claims(&state, state.attachments_on(alloc.node).filter(|_| alloc.has_ended()), &rules, now);
-    let claims = claims.into_iter().filter(|claim| claim["AllocID"] == alloc.id.to_string());
-    let waits: Vec<Value> = wait.iter().map(|wait| waiting(alloc, wait)).chain(claims).collect();
+    let alloc = allocs::find(&call, &state, &id)?;
+    let waits = waits(&call, &state, |causes| causes.of_alloc(alloc));
     let stop = alloc.stop.map(|reason| format!("; {}", nomad::stop_description(reason))).unwrap_or_default();
     let next = alloc.next.map(|next| format!("; replaced by {}", next.short())).unwrap_or_default();
     let summary = format!("{} on {}{stop}{next}", nomad::client_status(alloc.status), alloc.node_name);

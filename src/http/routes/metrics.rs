@@ -107,7 +107,7 @@ fn claims(page: &mut Page, hub: &Hub, state: &State, now: Timestamp) {
             states.push(nomad::claim_state(attachment, &report));
             if report.wait.snag != Snag::InUse {
                 reasons.push(report.wait.snag.code());
-                times.push(nomad::claim_since(state, attachment, &report));
+                times.push(report.since(state, attachment));
             }
         }
     }

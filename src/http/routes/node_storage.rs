@@ -5,11 +5,7 @@ use std::time::Duration;
 use axum::extract::Path;
 use serde_json::json;
 use tokio::time::Instant;
-use unmoor_actors::SubmitError;
-use unmoor_state::{
-    Command, Refusal, Topic,
-    plan::{Admission, admission, claimant, explain_claiming},
-};
+use unmoor_state::plan::{Admission, Bar, Wait, admission, claimant, explain_claiming};
 
 use crate::{
     Error, ErrorKind, StorageAnswer, StorageCall,
@@ -29,34 +25,17 @@ pub async fn claim(call: Call) -> Answer {
     let (node, hub, wait) = (call.node()?, call.hub(), call.wait()?);
     let ClaimRequest { alloc_id, volume_id } = call.typed_body()?;
     let limit = Instant::now() + wait.unwrap_or(ATTACH_WAIT);
-    loop {
-        let (state, now) = (call.state(), hub.clock.now());
-        let (alloc, key, request) = claimant(&state, node, alloc_id, &volume_id).map_err(Error::refused)?;
-        let verdict = admission(&state, alloc, &key, request, now);
-        let may_wait = match &verdict {
-            Admission::Granted => return json(grant(&state, alloc, &key, request), state.index()),
-            Admission::Open => {
-                match hub.store.submit(Command::Claim { node, alloc: alloc_id, volume: key.id }).await {
-                    Ok(_) | Err(SubmitError::Refused(Refusal::Conflict(_))) => continue,
-                    Err(error) => return Err(Error::unsubmitted(error)),
-                }
-            }
-            Admission::Reserved => true,
-            Admission::Barred(_) => wait.is_some(),
-        };
-        let topics =
-            [Topic::Volume(key.clone()), Topic::Assignments(node), Topic::Node(node), Topic::Plugins];
-        if !may_wait || !call.any_change(&state, &topics, limit).await {
-            let why = explain_claiming(&state, alloc, &key, request, &|plugin| hub.claim_rules(plugin), now);
-            let why = why.map(|wait| wait.to_string()).unwrap_or_default();
-            let start = if matches!(verdict, Admission::Barred(unmoor_state::plan::Bar::Held { .. })) {
-                "volume max claims reached: "
-            } else {
-                ""
-            };
-            return Err(Error::new(ErrorKind::Conflict, format!("{start}{why}")));
-        }
-    }
+    let outcome = call.before(limit, hub.claim(node, alloc_id, &volume_id, wait.is_some())).await;
+    let state = outcome.transpose().map_err(Error::unsubmitted)?.flatten().unwrap_or_else(|| call.state());
+    let (alloc, key, request) = claimant(&state, node, alloc_id, &volume_id).map_err(Error::refused)?;
+    let start = match admission(&state, alloc, &key, request, hub.clock.now()) {
+        Admission::Granted => return json(grant(&state, alloc, &key, request), state.index()),
+        Admission::Barred(Bar::Held { .. }) => "volume max claims reached: ",
+        _ => "",
+    };
+    let why =
+        explain_claiming(&state, alloc, &key, request, &|plugin| hub.claim_rules(plugin), hub.clock.now());
+    Err(Error::new(ErrorKind::Conflict, format!("{start}{}", why.unwrap_or(Wait::InHand))))
 }
 
 pub async fn calls(call: Call) -> Answer {

@@ -12,6 +12,8 @@ use crate::{
 
 /// How many leftovers the event of a failed drain names.
 const NAMED_LEFTOVERS: usize = 20;
+/// In the meta of a drain that an eligible node began by itself, until an operator takes it over.
+const OWN_DRAIN: &str = "self_drain";
 
 fn record_status(node: &mut Node, status: DrainStatus, meta: &Labels, by: Option<TokenId>, now: Timestamp) {
     if let Some(last) = &mut node.last_drain {
@@ -34,8 +36,10 @@ pub(super) fn set(
     let ongoing = node.drain;
     if ongoing.is_none() {
         let (status, meta) = (DrainStatus::Draining, Labels::new());
-        node.last_drain = Some(LastDrain { status, started_at: now, updated_at: now, meta, by });
+        node.last_drain =
+            Some(LastDrain { status, started_at: now, updated_at: now, meta, by, is_spent: false });
     }
+    node.last_drain.iter_mut().for_each(|last| drop(last.meta.remove(OWN_DRAIN)));
     record_status(&mut node, DrainStatus::Draining, meta, by, now);
     let force_at = match spec.deadline {
         Deadline::Never => None,
@@ -49,6 +53,39 @@ pub(super) fn set(
     txn.note(&mut node, if ongoing.is_some() { Happening::DrainUpdated } else { Happening::DrainSet });
     txn.put_node(node);
     Ok(Vec::new())
+}
+
+pub(super) fn set_all(
+    txn: &mut Txn<'_>,
+    nodes: &BTreeSet<NodeId>,
+    spec: DrainSpec,
+    by: Option<TokenId>,
+) -> Applied {
+    nodes.iter().try_for_each(|id| txn.node(*id).map(drop).ok_or(Refusal::NoSuchNode(*id)))?;
+    nodes.iter().try_for_each(|id| set(txn, *id, spec, &Labels::new(), by).map(drop))?;
+    Ok(Vec::new())
+}
+
+/// A drain that is under way keeps its deadline if that is nearer.
+pub(super) fn set_own(txn: &mut Txn<'_>, id: NodeId, within: Duration) -> Applied {
+    let node = txn.node_to_edit(id)?;
+    if node.drain.is_some_and(|drain| {
+        !drain.spec.ignore_system_jobs && drain.force_at.is_some_and(|at| at <= txn.now + within)
+    }) {
+        return Ok(Vec::new());
+    }
+    let meta = node.eligible.then(|| (OWN_DRAIN.into(), "true".into())).into_iter().collect();
+    set(txn, id, DrainSpec { deadline: Deadline::After(within), ignore_system_jobs: false }, &meta, None)
+}
+
+/// A node may undo only what it did itself.
+pub(super) fn undo_own(txn: &mut Txn<'_>, id: NodeId) -> Applied {
+    match txn.node_to_edit(id)?.last_drain {
+        Some(last) if last.meta.contains_key(OWN_DRAIN) && !last.is_spent => {
+            cancel(txn, id, true, &Labels::new(), None)
+        }
+        _ => Ok(Vec::new()),
+    }
 }
 
 pub(super) fn cancel(

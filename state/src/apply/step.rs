@@ -55,7 +55,8 @@ fn check_drain(state: &State, group: &Group, alloc: &Alloc) -> Result<(), Refusa
         alloc.standing == Standing::Holds
             && alloc.is_active()
             && alloc.unknown.is_none()
-            && !plan::is_needed(state, alloc),
+            && !plan::is_needed(state, alloc)
+            && plan::earlier_tier(state, alloc).is_none(),
         "the copy cannot move",
     )?;
     plan::drain_budget(state, group, alloc).map_err(|wait| Refusal::Stale(wait.to_string()))
@@ -186,6 +187,7 @@ fn place(
         score,
         rollout: matches!(replaces, None | Some((_, Cause::Update))),
         is_plugin: group.is_plugin(),
+        tier: group.drain_order(),
         standing: Standing::Holds,
         stop: None,
         skip_shutdown_delay: false,
@@ -210,6 +212,7 @@ fn place(
         modify_index: txn.index,
     };
     if let Some((old, cause)) = replaces {
+        let serves_on = plan::serves_on(txn, group, &old);
         txn.edit_alloc(old.id, |old| {
             old.next = Some(id);
             if old.node == node.id {
@@ -217,6 +220,7 @@ fn place(
             }
             match cause {
                 Cause::Cover(_) => old.standing = Standing::Covered,
+                Cause::Drain if serves_on => old.standing = Standing::Outgoing,
                 Cause::Drain => old.release(StopReason::Drained),
                 Cause::Update => old.release(StopReason::Updated),
                 Cause::Reschedule(_) => old.release(StopReason::Rescheduled),

@@ -3,15 +3,11 @@
 use super::Wait;
 use crate::{Alloc, Group, Job, Readiness, Rollout, State};
 
-fn readiness(state: &State, alloc: &Alloc) -> Readiness {
-    Readiness::of(alloc, state.node(alloc.node).map(|node| &**node))
-}
-
 /// Whether a drain may take this copy now. The budget is the group's, over all nodes.
 pub(crate) fn drain_budget(state: &State, group: &Group, alloc: &Alloc) -> Result<(), Wait> {
     let healthy = state.tally(&alloc.job, &alloc.group).healthy();
     let floor = group.count.saturating_sub(group.migrate.max_parallel);
-    match readiness(state, alloc) {
+    match state.readiness(alloc) {
         Readiness::Unhealthy => Ok(()),
         _ if group.migrate.max_parallel == 0 => Err(Wait::MayNotMigrate),
         // It may be healthy by now, with the report on its way, so the others must suffice.
@@ -37,7 +33,7 @@ pub(super) fn update_budget(state: &State, job: &Job, group: &Group, alloc: &All
     }
     // Copies that never found room are left out: the update may be what makes them fit.
     let (healthy, floor) = (tally.healthy(), tally.holders(|_, _| true).saturating_sub(max_parallel));
-    if readiness(state, alloc) == Readiness::Healthy && healthy <= floor {
+    if state.readiness(alloc) == Readiness::Healthy && healthy <= floor {
         return Err(Wait::TooFewHealthy { healthy, floor });
     }
     Ok(())

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{AttachmentKey, CallKind, Failure, Name, Timestamp};
+use crate::{AttachmentKey, CallKind, Failure, Name, Timestamp, shell_word};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Snag {
@@ -58,13 +58,19 @@ impl Snag {
         }
     }
 
-    /// When time alone changes it.
-    pub fn until(&self) -> Option<Timestamp> {
+    /// What time alone will bring, and when.
+    pub fn next(&self) -> Option<(&'static str, Timestamp)> {
         match self {
-            Self::Patience { until } | Self::Unanswered { until, .. } => Some(*until),
-            Self::Unfenced { until } | Self::Failed { retry_at: until, .. } => *until,
+            Self::Patience { until } => Some(("the release begins", *until)),
+            Self::Unanswered { until, .. } => Some(("the call times out", *until)),
+            Self::Unfenced { until } => until.map(|at| ("the claim is freed", at)),
+            Self::Failed { retry_at, .. } => retry_at.map(|at| ("the call is tried again", at)),
             _ => None,
         }
+    }
+
+    pub fn until(&self) -> Option<Timestamp> {
+        self.next().map(|(_, at)| at)
     }
 }
 
@@ -76,6 +82,27 @@ pub struct ClaimWait {
     pub snag: Snag,
     /// A forced release would end it.
     pub yields_to_force: bool,
+}
+
+impl ClaimWait {
+    /// The safest command that ends it, or that shows what to mend.
+    pub fn fix(&self) -> Option<String> {
+        let node = self.at.node.short();
+        match &self.snag {
+            Snag::Disconnected | Snag::Patience { .. } | Snag::Unfenced { .. } => {
+                Some(format!("unmoor fence {node}"))
+            }
+            Snag::Brake => Some("unmoor brake release".into()),
+            Snag::Manual => Some(format!("nomad volume detach {} {node}", self.at.volume.arguments("-"))),
+            Snag::Failed { .. } => Some("nomad system gc".into()),
+            Snag::NoController { plugin } => Some(format!("nomad plugin status {}", shell_word(plugin))),
+            Snag::InUse
+            | Snag::Stopping
+            | Snag::Due(_)
+            | Snag::Unanswered { .. }
+            | Snag::OwedElsewhere(_) => None,
+        }
+    }
 }
 
 impl fmt::Display for ClaimWait {

@@ -1,6 +1,6 @@
 //! What happens next to a draining node as a whole.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -59,6 +59,12 @@ pub(crate) fn is_needed(state: &State, alloc: &Alloc) -> bool {
     })
 }
 
+/// A copy of a lower tier that must leave the node before this one does.
+pub(crate) fn earlier_tier<'s>(state: &'s State, alloc: &Alloc) -> Option<&'s Alloc> {
+    let first = (alloc.tier > 0).then(|| state.assigned_in(alloc.node, alloc.stage()).next())??;
+    (first.tier < alloc.tier).then_some(first)
+}
+
 pub fn decide_drain(
     state: &State,
     node: &Node,
@@ -91,19 +97,25 @@ pub fn decide_drain(
         let is_due =
             |alloc: &Alloc| alloc.stop.is_none() && (drain.is_overdue(now) || alloc.kind.is_per_node());
         let may_be_due = is_down || drain.is_overdue(now) || drain.stage != Stage::Work;
-        let due = leaving().take_while(|_| may_be_due).filter(|alloc| is_down || is_due(alloc));
-        let due: Vec<AllocId> = due.map(|alloc| alloc.id).collect();
-        if !due.is_empty() {
-            return DrainDecision::Stop(due);
+        let due: Vec<&Arc<Alloc>> =
+            leaving().take_while(|_| may_be_due).filter(|alloc| is_down || is_due(alloc)).collect();
+        let lowest_tier = due.iter().take_while(|alloc| is_down || alloc.tier == due[0].tier);
+        let next = DrainDecision::Stop(lowest_tier.map(|alloc| alloc.id).collect());
+        let is_first = |alloc: &Alloc| leaving().next().is_some_and(|first| first.tier == alloc.tier);
+        if due.first().is_some_and(|alloc| is_down || is_first(alloc)) {
+            return next;
         }
         let Some(force_at) = drain.force_at.filter(|_| drain.is_overdue(now)) else {
             return DrainDecision::Wait { until: drain.force_at };
         };
-        let slowest =
-            leaving().filter_map(|alloc| state.group_of(alloc)).map(|group| group.stop_time()).max();
+        let stopping = leaving().filter(|alloc| alloc.stop.is_some());
+        let slowest = stopping.filter_map(|alloc| state.group_of(alloc)).map(|group| group.stop_time()).max();
         let give_up_at = force_at.max(drain.stage_since) + slowest.unwrap_or_default() + stage_grace;
         if now < give_up_at {
             return DrainDecision::Wait { until: Some(give_up_at) };
+        }
+        if !due.is_empty() {
+            return next;
         }
     }
     match drain.stages().iter().find(|stage| **stage > drain.stage) {

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::{
-    Fate, Placer, RulesFor, Wait, drain::is_needed, drain_budget, explain_claiming, fate, fate::silence,
-    migrate::ask_for,
+    Fate, Placer, RulesFor, Wait, drain::is_needed, drain_budget, earlier_tier, explain_claiming, fate,
+    fate::silence, handover::awaited_by, migrate::ask_for,
 };
 use crate::{Alloc, Drain, JobKind, Node, Readiness, Standing, State, Timestamp};
 
@@ -27,7 +27,7 @@ pub fn explain_node(
     };
     let mut waits: Vec<Waiting> = state.assigned_to(node.id).filter_map(waiting).collect();
     waits.sort_by_cached_key(|Waiting { alloc, .. }| {
-        (alloc.stage(), alloc.job.clone(), alloc.group.clone(), alloc.slot)
+        (alloc.stage(), alloc.tier, alloc.job.clone(), alloc.group.clone(), alloc.slot)
     });
     waits
 }
@@ -54,6 +54,9 @@ pub fn explain_alloc(
     if alloc.stop.is_some() && !alloc.end_confirmed && is_heard {
         return Some(Wait::Stopping);
     }
+    if alloc.standing == Standing::Outgoing && alloc.unknown.is_none() {
+        return Some(awaited_by(state, alloc).map_or(Wait::InHand, |next| Wait::HandingOver { to: next.id }));
+    }
     let drain = node.and_then(|node| node.drain).filter(|drain| drain.stages().contains(&alloc.stage()));
     if let Some(drain) = drain.filter(|_| alloc.is_active() && alloc.unknown.is_none()) {
         let budget = || current.and_then(|(_, group)| drain_budget(state, group, alloc).err());
@@ -76,7 +79,7 @@ pub fn explain_alloc(
         _ if !alloc.is_active() || alloc.standing != Standing::Holds || alloc.kind.runs_to_completion() => {
             None
         }
-        _ => match Readiness::of(alloc, node) {
+        _ => match state.readiness(alloc) {
             Readiness::Healthy => None,
             Readiness::Unproven => Some(Wait::NotYetHealthy),
             Readiness::Unhealthy => Some(Wait::Unhealthy),
@@ -90,6 +93,8 @@ fn held_by_order(state: &State, drain: &Drain, alloc: &Alloc, now: Timestamp) ->
         Some(Wait::EarlierStage(drain.stage))
     } else if is_needed(state, alloc) {
         Some(Wait::NeededByClaim)
+    } else if let Some(first) = earlier_tier(state, alloc) {
+        Some(Wait::EarlierTier { first: first.id })
     } else if drain.is_overdue(now) || alloc.kind.is_per_node() {
         Some(Wait::InHand)
     } else {

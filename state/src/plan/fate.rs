@@ -65,7 +65,7 @@ pub(crate) fn fate(state: &State, job: &Job, group: &Group, alloc: &Alloc, now: 
         })
     };
     match (alloc.standing, alloc.hold) {
-        (Standing::Covered | Standing::Released, _) => return Fate::Keep,
+        (Standing::Covered | Standing::Outgoing | Standing::Released, _) => return Fate::Keep,
         (Standing::Vacated, Some(Hold::UntilConfirmed)) => {
             return Fate::Wait(Wait::EndUnconfirmed { node: alloc.node });
         }

@@ -97,7 +97,7 @@ impl<'a> Ask<'a> {
     }
 
     /// The node's free room, counting that of the copy being replaced.
-    pub(super) fn room_on(&self, state: &State, node: &Node) -> Resources {
+    pub fn room_on(&self, state: &State, node: &Node) -> Resources {
         let handed_over = self.replacing.filter(|old| old.node == node.id && !old.end_confirmed);
         let used = state.used_on(node.id).minus(handed_over.map(|old| old.resources).unwrap_or_default());
         node.profile.capacity.minus(used)

@@ -149,7 +149,7 @@ pub fn is_garbage(state: &State, key: &Key, ages: &Ages) -> bool {
                 && !failure.retry_now
                 && failure.at <= ages.now - ages.claim
         }),
-        Record::Token(_) => is_old,
+        Record::Token(_) | Record::Roll(_) => is_old,
         Record::Namespace(_) | Record::Volume(_) | Record::Policy(_) | Record::Bootstrap(_) => false,
     }
 }

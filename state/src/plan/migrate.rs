@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use super::{Ask, Draft, Wait, WhenNoRoom, draft::Halt, drain_budget, is_needed};
+use super::{Ask, Draft, Wait, WhenNoRoom, draft::Halt, drain_budget, earlier_tier, is_needed};
 use crate::{Alloc, Cause, Command, Group, Job, JobKey, Name, Refusal, Step};
 
 #[derive(Debug)]
@@ -41,14 +41,17 @@ fn move_group(
     let before = draft.state.clone();
     let leaving = before.tally(&job.key, &group.name).leaving().filter_map(|id| before.alloc(id));
     let mut no_room = None;
-    for alloc in leaving.map(Arc::as_ref).filter(|alloc| !is_needed(&before, alloc)) {
+    for alloc in leaving
+        .map(Arc::as_ref)
+        .filter(|alloc| !is_needed(&before, alloc) && earlier_tier(&before, alloc).is_none())
+    {
         // The cheapest copies come first, so no later one would pass either.
         if let Err(wait) = drain_budget(&draft.state, group, alloc) {
             return Ok(no_room.or(Some(wait)));
         }
         let ask = ask_for(job, group, alloc);
         let Some(shortfall) = draft.place(&ask, Some(Cause::Drain))? else { continue };
-        if when_no_room == WhenNoRoom::Stop {
+        if when_no_room == WhenNoRoom::Stop && !group.starts_first() {
             draft.take(&job.key, Step::Vacate { alloc: alloc.id })?;
             continue;
         }

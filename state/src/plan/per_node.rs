@@ -8,9 +8,7 @@ use super::{
     fate, has_expired,
     schedule::{Missing, open_allocs, unsettled_allocs, visit_outdated},
 };
-use crate::{
-    Alloc, AllocId, Group, Job, JobKey, Node, NodeId, Readiness, Shortfall, Standing, State, Step, StopReason,
-};
+use crate::{Alloc, AllocId, Group, Job, JobKey, Node, NodeId, Shortfall, Standing, State, Step, StopReason};
 
 /// The group's copy on a node, running or not, unless it is history.
 pub(crate) fn copy_on<'s>(
@@ -49,7 +47,7 @@ pub(super) fn reconcile(
         );
     }
     // A rollout starts with the copies that serve least.
-    copies.sort_by_cached_key(|alloc| Readiness::of(alloc, before.node(alloc.node).map(Arc::as_ref)));
+    copies.sort_by_cached_key(|alloc| before.readiness(alloc));
     for alloc in &copies {
         fitting.review(alloc)?;
     }

@@ -5,7 +5,9 @@ use std::cmp::Reverse;
 use super::{
     Ask, Draft, Fate, Wait,
     draft::Halt,
-    fate, has_expired, holder_of,
+    fate,
+    handover::awaited_by,
+    has_expired, holder_of,
     migrate::ask_for,
     reconnect::original_stays,
     schedule::{Missing, open_allocs, unsettled_allocs, visit_outdated},
@@ -20,6 +22,7 @@ pub(super) fn reconcile(
 ) -> Result<(), Halt> {
     settle_disconnects(draft, job, group)?;
     trim(draft, job, group)?;
+    finish_handovers(draft, job, group)?;
     let mut filling = Filling { draft, job, group, missing, is_out_of_room: false };
     let is_held_back = filling.replace()?;
     // A new copy could be the second one beside a lost copy that still runs.
@@ -41,6 +44,15 @@ fn settle_disconnects(draft: &mut Draft<'_>, job: &Job, group: &Group) -> Result
                 false => Step::Stop { alloc: id, reason: StopReason::Reconnected },
             };
             draft.take(&job.key, step)?;
+        }
+    }
+    Ok(())
+}
+
+fn finish_handovers(draft: &mut Draft<'_>, job: &Job, group: &Group) -> Result<(), Halt> {
+    for alloc in unsettled_allocs(&draft.state, &job.key, &group.name) {
+        if alloc.standing == Standing::Outgoing && awaited_by(&draft.state, &alloc).is_none() {
+            draft.take(&job.key, Step::Stop { alloc: alloc.id, reason: StopReason::Drained })?;
         }
     }
     Ok(())

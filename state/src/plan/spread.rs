@@ -8,7 +8,7 @@ use crate::{ClientStatus, Node, NodeId, Pool, Shortfall, State};
 /// How many nodes that fit are compared in a pool before the best of them is taken.
 const CANDIDATES: usize = 32;
 
-/// Prefers the node with the fewest copies of the group, then the one with the most free memory.
+/// Prefers a node that no roll is going to drain, then the fewest copies of the group, then the most free memory.
 ///
 /// It asks each pool of like nodes once, and walks a pool from its emptiest node only until one
 /// with no copy fits, so the cost follows the number of pools and not of nodes.
@@ -21,10 +21,13 @@ impl Placer for Spread {
     }
 }
 
+/// Least is best: whether a roll is going to drain the node, the group's copies there, and its free memory.
+type Rank = (bool, u32, Reverse<u64>);
+
 struct Search<'a> {
     state: &'a State,
     ask: &'a Ask<'a>,
-    best: Option<((u32, Reverse<u64>), Choice)>,
+    best: Option<(Rank, Choice)>,
     shortfall: Shortfall,
     seen: BTreeSet<NodeId>,
 }
@@ -61,7 +64,7 @@ impl<'a> Search<'a> {
                     pool.size();
             }
             match (verdict, &pinned) {
-                (Ok(()), None) => search.walk(pool),
+                (Ok(()), None) => search.walk(pool, sample.is_to_be_drained()),
                 (Err(misfit), None) => search.shortfall.note(misfit, pool.size()),
                 (_, Some(_)) => {}
             }
@@ -75,7 +78,7 @@ impl<'a> Search<'a> {
     }
 
     /// Walks both orders in step: once either runs out of room, every node that fits has been seen.
-    fn walk(&mut self, pool: &Pool) {
+    fn walk(&mut self, pool: &Pool, is_to_be_drained: bool) {
         let need = self.ask.group.resources();
         let (mut visited, mut fitting) = (0, 0);
         for ((memory, first), (cpu, second)) in pool.by_free_memory().zip(pool.by_free_cpu()) {
@@ -84,7 +87,7 @@ impl<'a> Search<'a> {
                 return self.shortfall.note(Misfit::Exhausted(resource), pool.size() - visited);
             }
             let is_unbeatable =
-                self.best.is_some_and(|((copies, Reverse(free)), _)| copies == 0 && free >= memory);
+                self.best.is_some_and(|(best, _)| best <= (is_to_be_drained, 0, Reverse(memory)));
             if is_unbeatable || fitting >= CANDIDATES {
                 return;
             }
@@ -112,7 +115,7 @@ impl<'a> Search<'a> {
         let copies = state.tally(&ask.job.key, &ask.group.name).copies_on(node.id) + u32::from(failed_here)
             - u32::from(ask.leaving_from() == Some(node.id));
         let free = ask.room_on(state, node).memory_mb;
-        let rank = (copies, Reverse(free));
+        let rank = (node.is_to_be_drained(), copies, Reverse(free));
         if self.best.is_none_or(|(best, _)| rank < best) {
             // Thousandths of the node's memory that are free, less a whole node for each copy there.
             let score = (free * 1000 / node.profile.capacity.memory_mb.max(1)) as i32

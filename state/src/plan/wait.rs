@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::{Bar, ClaimWait};
-use crate::{NodeId, Shortfall, Stage, Timestamp, VolumeKey};
+use crate::{Alloc, AllocId, DEFAULT_NAMESPACE, NodeId, Shortfall, Stage, Timestamp, VolumeKey, shell_word};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Wait {
@@ -17,6 +17,14 @@ pub enum Wait {
     NoRoom(Shortfall),
     BatchRunning,
     EarlierStage(Stage),
+    /// That allocation has a lower `unmoor.drain_order`, and is still on the node.
+    EarlierTier {
+        first: AllocId,
+    },
+    /// It moves start-first, and that replacement is not healthy yet.
+    HandingOver {
+        to: AllocId,
+    },
     /// It was told to stop, and its node has not reported the end.
     Stopping,
     /// Nothing stands in its way; an actor is about to act.
@@ -71,6 +79,8 @@ impl Wait {
             Self::NoRoom(_) => "no-room",
             Self::BatchRunning => "batch-running",
             Self::EarlierStage(_) => "earlier-stage",
+            Self::EarlierTier { .. } => "earlier-tier",
+            Self::HandingOver { .. } => "handing-over",
             Self::Stopping => "stopping",
             Self::InHand => "in-hand",
             Self::RolloutInFlight { .. } => "rollout-in-flight",
@@ -90,12 +100,54 @@ impl Wait {
         }
     }
 
-    /// When the wait ends by itself, if time alone ends it.
-    pub fn until(&self) -> Option<Timestamp> {
+    /// The command that ends this wait of `alloc`, or that shows what to mend. Its reason says when that is safe.
+    pub fn fix(&self, alloc: &Alloc) -> Option<String> {
+        let within = match &*alloc.job.namespace {
+            DEFAULT_NAMESPACE => String::new(),
+            namespace => format!("-namespace={} ", shell_word(namespace)),
+        };
+        let (id, job) = (alloc.id.short(), shell_word(&alloc.job.id));
         match self {
-            Self::RescheduleDelay { until } | Self::SelfFencing { until, .. } => Some(*until),
-            Self::NodeSilent { lost_at, .. } => *lost_at,
-            Self::Volume { cause, .. } => cause.snag.until(),
+            Self::MayNotMigrate | Self::BatchRunning => Some(format!("nomad alloc stop {within}{id}")),
+            Self::NoRoom(_) => Some("nomad node status".into()),
+            Self::Unhealthy => Some(format!("nomad alloc status {within}{id}")),
+            Self::RolloutFailed => Some(format!("nomad job status {within}{job}")),
+            Self::RescheduleDelay { .. } | Self::NoAttemptsLeft => {
+                Some(format!("nomad job eval -force-reschedule {within}{job}"))
+            }
+            Self::Brake { .. } => Some("unmoor brake release".into()),
+            Self::NodeSilent { node, .. }
+            | Self::SelfFencing { node, .. }
+            | Self::EndUnconfirmed { node }
+            | Self::VolumeBarred { bar: Bar::StaleTwin(node), .. } => {
+                Some(format!("unmoor fence {}", node.short()))
+            }
+            Self::VolumeBarred { volume, .. } => {
+                Some(format!("nomad volume status {}", volume.arguments("-")))
+            }
+            // These end by themselves, or with their causes.
+            Self::TooFewHealthy { .. }
+            | Self::EarlierStage(_)
+            | Self::EarlierTier { .. }
+            | Self::HandingOver { .. }
+            | Self::Stopping
+            | Self::InHand
+            | Self::RolloutInFlight { .. }
+            | Self::NotYetHealthy
+            | Self::Unreported
+            | Self::Volume { .. }
+            | Self::NeededByClaim => None,
+        }
+    }
+
+    /// What time alone will bring, and when.
+    pub fn next(&self) -> Option<(&'static str, Timestamp)> {
+        match self {
+            Self::RescheduleDelay { until } | Self::SelfFencing { until, .. } => {
+                Some(("it is replaced", *until))
+            }
+            Self::NodeSilent { lost_at, .. } => lost_at.map(|at| ("it counts as lost", at)),
+            Self::Volume { cause, .. } => cause.snag.next(),
             _ => None,
         }
     }
@@ -129,6 +181,10 @@ impl fmt::Display for Wait {
             }
             Self::BatchRunning => write!(f, "batch work is left to finish, until the drain's deadline"),
             Self::EarlierStage(stage) => write!(f, "it is stopped once the node is rid of its {stage}"),
+            Self::EarlierTier { .. } => write!(f, "it leaves after the work with a lower unmoor.drain_order"),
+            Self::HandingOver { to } => {
+                write!(f, "it serves until its replacement {} is healthy", to.short())
+            }
             Self::Stopping => write!(f, "it was told to stop, and its node has not yet reported the end"),
             Self::InHand => write!(f, "nothing holds it up; it is about to be handled"),
             Self::RolloutInFlight { unready } => {

@@ -28,6 +28,9 @@ pub struct Alloc {
     /// It runs a storage plugin.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_plugin: bool,
+    /// Its group's [`Group::drain_order`](crate::Group::drain_order).
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub tier: u8,
     pub standing: Standing,
     /// Why it was told to stop. `None` means that it should run.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -71,6 +74,10 @@ pub struct Alloc {
     pub modify_index: Index,
 }
 
+fn is_zero(tier: &u8) -> bool {
+    *tier == 0
+}
+
 impl Alloc {
     /// Such as `web.frontend[2]`.
     pub fn name(&self) -> String {
@@ -101,6 +108,8 @@ pub enum Standing {
     Vacated,
     /// Its node is silent and a replacement holds its slot. It may come back and contest that.
     Covered,
+    /// It moves start-first: a replacement holds its slot, and it serves until that is healthy.
+    Outgoing,
     /// History.
     Released,
 }

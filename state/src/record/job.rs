@@ -93,6 +93,10 @@ impl JobSpec {
         self.groups.iter().any(|group| !group.volumes.is_empty())
     }
 
+    pub fn has_drain_settings(&self) -> bool {
+        self.groups.iter().any(|group| Group::SETTINGS.iter().any(|key| group.meta.contains_key(*key)))
+    }
+
     /// The storage plugins that its tasks are.
     pub fn plugins(&self) -> impl Iterator<Item = &PluginTask> {
         self.groups.iter().flat_map(|group| &group.tasks).filter_map(|task| task.plugin.as_ref())
@@ -165,6 +169,12 @@ pub struct Group {
 }
 
 impl Group {
+    /// Keys of its meta that are settings.
+    pub const MIGRATE: &str = "unmoor.migrate";
+    pub const DRAIN_ORDER: &str = "unmoor.drain_order";
+    pub const SETTINGS: [&str; 2] = [Self::MIGRATE, Self::DRAIN_ORDER];
+    pub const START_FIRST: &str = "start-first";
+
     /// One copy, with the defaults for that kind of job.
     pub fn new(name: &str, kind: JobKind, tasks: Vec<Task>) -> Self {
         Self {
@@ -182,6 +192,21 @@ impl Group {
             tasks,
             volumes: Vec::new(),
         }
+    }
+
+    /// The block that says when a copy is healthy: `update` for one that a rollout placed, or else `migrate`.
+    pub fn health_pace(&self, is_rollout: bool) -> Pace {
+        if is_rollout && self.update.max_parallel > 0 { self.update } else { self.migrate }
+    }
+
+    /// A drain stops a copy only once its replacement is healthy.
+    pub fn starts_first(&self) -> bool {
+        self.meta.get(Self::MIGRATE).is_some_and(|value| value == Self::START_FIRST)
+    }
+
+    /// Within a stage of a drain, a copy leaves its node after all those with a lower number.
+    pub fn drain_order(&self) -> u8 {
+        self.meta.get(Self::DRAIN_ORDER).and_then(|value| value.parse().ok()).unwrap_or(0)
     }
 
     pub fn is_plugin(&self) -> bool {

@@ -150,6 +150,7 @@ impl Checker<'_> {
             "update: healthy_deadline must be shorter than progress_deadline".into()
         });
         self.reschedule(group);
+        self.drain_settings(kind, group);
         self.group_storage(kind, group);
         let (lost_after, stop_after) = (group.disconnect.lost_after, group.disconnect.stop_on_client_after);
         self.require(lost_after.is_none() || stop_after.is_none(), || {
@@ -164,6 +165,24 @@ impl Checker<'_> {
         let leaders = group.tasks.iter().filter(|task| task.leader).count();
         self.require(leaders <= 1, || "only one task may be the leader".into());
         group.tasks.iter().for_each(|task| self.within("task", &task.name).task(task));
+    }
+
+    fn drain_settings(&mut self, kind: JobKind, group: &Group) {
+        let value = |key: &str| group.meta.get(key).map(String::as_str);
+        self.require(matches!(value(Group::MIGRATE), None | Some("stop-first" | Group::START_FIRST)), || {
+            format!("meta: {} must be \"start-first\" or \"stop-first\"", Group::MIGRATE)
+        });
+        self.require(value(Group::DRAIN_ORDER).is_none_or(|order| order.parse::<u8>().is_ok()), || {
+            format!("meta: {} must be a whole number from 0 to 255", Group::DRAIN_ORDER)
+        });
+        if group.starts_first() {
+            self.require(kind == JobKind::Service, || "meta: start-first is for service jobs only".into());
+            for request in group.volumes.iter().filter(|it| it.modes.access.excludes(!it.read_only)) {
+                self.require(false, || {
+                format!("meta: start-first needs two copies at once, and only one can have the volume {:?}; remove it", request.name)
+            });
+            }
+        }
     }
 
     fn reschedule(&mut self, group: &Group) {

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fmt, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{DEFAULT_NAMESPACE, Index, Labels, Name, Site, Timestamp};
+use crate::{DEFAULT_NAMESPACE, Index, Labels, Name, Site, Timestamp, shell_word};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct VolumeKey {
@@ -19,11 +19,10 @@ impl VolumeKey {
 
     /// How a command names it, in words that a shell takes as they are.
     pub fn arguments(&self, dashes: &str) -> String {
-        let is_plain = self.id.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
-        let id = if is_plain { self.id.to_string() } else { format!("'{}'", self.id.replace('\'', r"'\''")) };
+        let id = shell_word(&self.id);
         match &*self.namespace {
             DEFAULT_NAMESPACE => id,
-            namespace => format!("{dashes}namespace={namespace} {id}"),
+            namespace => format!("{dashes}namespace={} {id}", shell_word(namespace)),
         }
     }
 }

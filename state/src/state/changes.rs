@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::tally::Host;
 use crate::{
     Alloc, AllocId, Attachment, DeploymentId, EvalId, Index, JobKey, Key, Name, Node, NodeId, NodeStatus,
-    PluginInstance, Record, State, VolumeKey,
+    PluginInstance, Record, RollId, State, VolumeKey,
 };
 
 /// Something that a blocking query or an actor can wait on.
@@ -19,6 +19,8 @@ pub enum Topic {
     Deployments,
     Plugins,
     Volumes,
+    /// Every roll, and where its nodes stand.
+    Rolls,
     /// Tokens and policies.
     Access,
     Node(NodeId),
@@ -46,6 +48,8 @@ pub struct Changes {
     pub controllers: BTreeSet<Name>,
     /// Work that needs a volume might now be placed.
     pub frees_storage: bool,
+    /// Rolls that have changed, or one of whose nodes has.
+    pub rolls: BTreeSet<RollId>,
 }
 
 impl State {
@@ -81,6 +85,10 @@ impl State {
             None | Some(Record::JobVersion(_)) => Vec::new(),
             Some(Record::Namespace(_)) => vec![Topic::Namespaces],
             Some(Record::Policy(_) | Record::Token(_) | Record::Bootstrap(_)) => vec![Topic::Access],
+            Some(Record::Roll(roll)) => {
+                changes.rolls.insert(roll.id);
+                vec![Topic::Rolls]
+            }
             Some(Record::Node(node)) => self.node_changed(node.id, both!(Node), changes),
             Some(Record::Job(job)) => vec![Topic::Jobs, Topic::Job(job.key.clone())],
             Some(Record::Alloc(alloc)) => alloc_changed(alloc, both!(Alloc), changes),
@@ -122,6 +130,9 @@ impl State {
                 .map(|node| (node.status, &node.profile.plugins[..]))
         }
         let mut topics = vec![Topic::Nodes, Topic::Node(id)];
+        let turns = [old, new].map(|node| node.and_then(|node| node.turn));
+        changes.rolls.extend(turns.iter().flatten().map(|turn| turn.roll));
+        topics.extend((turns[0] != turns[1]).then_some(Topic::Rolls));
         let offer =
             |node: Option<&Node>| node.filter(|node| node.takes_work()).map(|node| node.profile.clone());
         if offer(new).is_some() && offer(new) != offer(old) {

@@ -76,6 +76,7 @@ impl State {
             Record::Node(node) => {
                 (node.status == NodeStatus::Down).then_some((Heap::Nodes, node.status_since))
             }
+            Record::Roll(roll) => (!roll.status.is_open()).then_some((Heap::Nodes, roll.modified_at)),
             Record::Token(token) => token.expires_at.map(|at| (Heap::Tokens, at)),
             _ => None,
         }

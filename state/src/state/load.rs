@@ -1,12 +1,16 @@
 //! Builds a state from stored records.
 
-use std::{collections::HashMap, hash::Hash, sync::Arc};
+use std::{collections::HashMap, hash::Hash, sync::Arc, thread};
 
 use super::{
+    Derived,
     multi::edit,
     tally::{Host, JobTally, NodeTally, Placed},
 };
 use crate::{Alloc, DEFAULT_NAMESPACE, Index, Labels, Namespace, NodeId, Record, State};
+
+/// Allocations.
+const WORTH_A_THREAD: usize = 2000;
 
 fn grouped<'a, K: Eq + Hash>(
     allocs: &'a [Arc<Alloc>],
@@ -46,25 +50,40 @@ impl State {
 
     /// Totals them a job and a node at a time. In the order of their IDs, nearly every step would miss the cache.
     fn load_allocs(&mut self, allocs: Vec<Arc<Alloc>>) {
-        let hosts: HashMap<NodeId, Host> =
-            self.nodes(..).map(|node| (node.id, Host::of(Some(node)))).collect();
-        for (job, allocs) in grouped(&allocs, |alloc| &alloc.job) {
-            edit(&mut self.derived.by_job, job, JobTally::is_empty, |tally| {
-                for alloc in allocs {
-                    let host = hosts.get(&alloc.node).copied().unwrap_or_default();
-                    tally.update_alloc(&alloc.group, None, Some(Placed { alloc, host }));
-                }
-            });
-        }
-        for (id, allocs) in grouped(&allocs, |alloc| alloc.node) {
-            let mut tally = NodeTally::default();
-            allocs.into_iter().for_each(|alloc| tally.update(None, Some(alloc)));
-            self.nodes.get(&id).inspect(|node| self.derived.rooms.update_use(node, tally.used));
-            self.derived.by_node.insert(id, tally);
-        }
-        for alloc in allocs {
-            self.derived.aging.enter(&alloc);
-            self.allocs.insert(alloc.id, alloc);
+        let Self { derived: Derived { by_job, by_node, rooms, aging, .. }, nodes, allocs: table, .. } = self;
+        let (nodes, allocs) = (&*nodes, &allocs);
+        let mut total_jobs = || {
+            let hosts: HashMap<NodeId, Host> =
+                nodes.values().map(|node| (node.id, Host::of(Some(node)))).collect();
+            for (job, allocs) in grouped(allocs, |alloc| &alloc.job) {
+                edit(by_job, job, JobTally::is_empty, |tally| {
+                    for alloc in allocs {
+                        let host = hosts.get(&alloc.node).copied().unwrap_or_default();
+                        tally.update_alloc(&alloc.group, None, Some(Placed { alloc, host }));
+                    }
+                });
+            }
+        };
+        let mut the_rest = || {
+            for (id, allocs) in grouped(allocs, |alloc| alloc.node) {
+                let mut tally = NodeTally::default();
+                allocs.into_iter().for_each(|alloc| tally.update(None, Some(alloc)));
+                nodes.get(&id).inspect(|node| rooms.update_use(node, tally.used));
+                by_node.insert(id, tally);
+            }
+            for alloc in allocs {
+                aging.enter(alloc);
+                table.insert(alloc.id, alloc.clone());
+            }
+        };
+        let is_shared = thread::scope(|scope| {
+            let helper = (allocs.len() >= WORTH_A_THREAD)
+                .then(|| thread::Builder::new().spawn_scoped(scope, &mut total_jobs));
+            the_rest();
+            helper.is_some_and(|helper| helper.is_ok())
+        });
+        if !is_shared {
+            total_jobs();
         }
     }
 }

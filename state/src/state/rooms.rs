@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use imbl::{OrdMap, OrdSet};
 
 use super::multi::{edit, set};
-use crate::{Node, NodeId, Profile, Resources};
+use crate::{Node, NodeId, Resources};
 
 /// Nodes that take work and differ only in their size and their `unique.` values. Any other
 /// constraint gives one answer for all of them.
@@ -38,9 +38,9 @@ pub(super) struct Rooms {
 }
 
 /// A collision only makes the placer suggest a node that `apply` then refuses. It is never stored.
-fn shape(profile: &Profile) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    (&profile.datacenter, &profile.class).hash(&mut hasher);
+fn shape(node: &Node) -> u64 {
+    let (profile, mut hasher) = (&node.profile, DefaultHasher::new());
+    (&profile.datacenter, &profile.class, node.is_to_be_drained()).hash(&mut hasher);
     let mounters = profile.plugins.iter().filter(|plugin| plugin.kind.mounts() && plugin.healthy);
     mounters.for_each(|plugin| plugin.id.hash(&mut hasher));
     for (kind, labels) in [&profile.attributes, &profile.meta].into_iter().enumerate() {
@@ -60,7 +60,7 @@ impl Rooms {
     /// Lists or unlists a node whose record changed.
     pub fn update_node(&mut self, id: NodeId, node: Option<&Node>, used: Resources) {
         let node = node.filter(|node| node.takes_work());
-        self.relist(id, node.map(|node| (shape(&node.profile), node.profile.capacity.minus(used))));
+        self.relist(id, node.map(|node| (shape(node), node.profile.capacity.minus(used))));
     }
 
     pub fn update_use(&mut self, node: &Node, used: Resources) {

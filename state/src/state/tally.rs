@@ -7,7 +7,7 @@ use imbl::{OrdMap, OrdSet};
 use super::multi::{edit, recount, swap};
 use crate::{
     Alloc, AllocId, ClientStatus, DeploymentId, Eval, EvalId, EvalStatus, Index, JobKind, Name, Node, NodeId,
-    NodeStatus, Resources, Stage, Standing, Timestamp,
+    NodeStatus, Resources, Stage, Standing, State, Timestamp,
 };
 
 /// An allocation together with what its totals need to know of its node.
@@ -42,9 +42,9 @@ pub enum Readiness {
     Healthy,
 }
 
-impl Readiness {
-    pub fn of(alloc: &Alloc, node: Option<&Node>) -> Self {
-        Placed { alloc, host: Host::of(node) }.readiness()
+impl State {
+    pub fn readiness(&self, alloc: &Alloc) -> Readiness {
+        Placed { alloc, host: Host::of(self.node(alloc.node).map(Arc::as_ref)) }.readiness()
     }
 }
 
@@ -239,7 +239,7 @@ impl JobTally {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct NodeTally {
     pub allocs: OrdSet<AllocId>,
-    pub assigned: OrdSet<(Stage, AllocId)>,
+    pub assigned: OrdSet<(Stage, u8, AllocId)>,
     pub used: Resources,
 }
 
@@ -247,7 +247,7 @@ impl NodeTally {
     pub fn update(&mut self, old: Option<&Alloc>, new: Option<&Alloc>) {
         swap(&mut self.allocs, old.map(|alloc| alloc.id), new.map(|alloc| alloc.id));
         let (old, new) = (old.filter(|alloc| !alloc.end_confirmed), new.filter(|alloc| !alloc.end_confirmed));
-        let entry = |alloc: &Alloc| (alloc.stage(), alloc.id);
+        let entry = |alloc: &Alloc| (alloc.stage(), alloc.tier, alloc.id);
         swap(&mut self.assigned, old.map(entry), new.map(entry));
         let held = |alloc: Option<&Alloc>| alloc.map(|alloc| alloc.resources).unwrap_or_default();
         self.used = self.used.minus(held(old)).plus(held(new));

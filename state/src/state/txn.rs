@@ -52,7 +52,10 @@ impl<'a> Txn<'a> {
         self.write(Key::Namespace(name.clone()), namespace.map(|it| Record::Namespace(it.into())));
     }
 
-    pub fn put_node(&mut self, node: Node) {
+    pub fn put_node(&mut self, mut node: Node) {
+        if let Some(last) = &mut node.last_drain {
+            last.is_spent |= node.eligible;
+        }
         if self.node(node.id).map(Arc::as_ref) != Some(&node) {
             self.put(Record::Node(Node { modify_index: self.index, ..node }.into()));
         }

@@ -52,6 +52,7 @@ impl State {
             Key::Deployment(id) => state.set_deployment(*id, as_a!(Deployment)),
             Key::Policy(name) => drop(replace(&mut state.policies, name, as_a!(Policy))),
             Key::Token(id) => state.set_token(*id, as_a!(Token)),
+            Key::Roll(id) => drop(replace(&mut state.rolls, id, as_a!(Roll))),
             Key::Bootstrap => state.bootstrapped_at = as_a!(Bootstrap),
         });
     }
@@ -62,8 +63,11 @@ impl State {
         let derived = &mut self.derived;
         for (node, present) in [(old, false), (new, true)] {
             let Some(node) = node else { continue };
-            derived.nodes_by_name.set(&node.profile.name, id, present);
+            set(&mut derived.nodes_by_name, (node.profile.name.clone(), id), present);
             derived.storage.enter_node(node, present);
+            if let Some(turn) = node.turn {
+                derived.turns.set(&(turn.roll, turn.phase), (node.profile.name.clone(), id), present);
+            }
             derived.members.set(&node.profile.datacenter, id, present && node.status != NodeStatus::Down);
         }
         let draining = |node: &Node| node.drain.map(|_| id);

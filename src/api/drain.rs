@@ -1,0 +1,295 @@
+//! Asking for drains, and how far each has come.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    str::FromStr,
+    time::Duration,
+};
+
+use serde::{Deserialize, Serialize};
+use unmoor_actors::Hub;
+use unmoor_state::{
+    Command, Deadline, DrainSpec, DrainStatus, Labels, NewRoll, Node, NodeId, NodeStatus, Selector, State,
+    TokenId, Topic, TurnPhase, plan::Waiter,
+};
+use uuid::Uuid;
+
+use super::Reason;
+use crate::{Engine, Error, ErrorKind, lookup, text::clipped};
+
+/// Which nodes to drain, and how.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Drain {
+    /// Names, IDs, or the first eight digits of IDs.
+    pub nodes: Vec<String>,
+    /// Adds the nodes that are not down and match, such as `class=gpu,meta.rack=r1*`.
+    pub selector: Option<String>,
+    /// Lets the selector take every node of a datacenter.
+    pub whole_datacenter: bool,
+    /// When the budgets lapse, from the start of each node's drain. `None` means never.
+    pub deadline: Option<Duration>,
+    /// Leaves system jobs, their claims and storage plugins running.
+    pub ignore_system_jobs: bool,
+    /// Makes it a [fleet drain](crate::FleetDrain), which has only this many nodes out at once.
+    pub max_nodes: Option<MaxNodes>,
+    /// Makes it a fleet drain in which each empty node waits for a [step](Engine::fleet_step), and then goes back into service.
+    pub has_step: bool,
+}
+
+/// How many nodes of a fleet drain may be out at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum MaxNodes {
+    /// That many.
+    Count(u32),
+    /// That share of the selection, rounded down, but at least one.
+    Percent(u8),
+}
+
+impl FromStr for MaxNodes {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let parsed = text
+            .strip_suffix('%')
+            .map_or(text.parse().map(Self::Count), |share| share.parse().map(Self::Percent));
+        parsed.ok().filter(|max| max.of(1).is_ok()).ok_or_else(Self::wrong)
+    }
+}
+
+impl fmt::Display for MaxNodes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Count(count) => write!(f, "{count}"),
+            Self::Percent(share) => write!(f, "{share}%"),
+        }
+    }
+}
+
+impl MaxNodes {
+    fn wrong() -> Error {
+        Error::invalid("the most nodes at once must be a number from 1, or a share from 1% to 100%")
+    }
+
+    fn of(self, nodes: usize) -> Result<u32, Error> {
+        match self {
+            Self::Count(count @ 1..) => Ok(count),
+            Self::Percent(share @ 1..=100) => {
+                Ok((nodes * usize::from(share) / 100).max(1).try_into().unwrap_or(u32::MAX))
+            }
+            _ => Err(Self::wrong()),
+        }
+    }
+}
+
+/// What [`Engine::drain`] has begun.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+#[non_exhaustive]
+pub struct Started {
+    /// The IDs of the nodes.
+    pub nodes: Vec<String>,
+    /// The ID of the fleet drain, if it is one.
+    pub fleet_drain: Option<String>,
+}
+
+impl Drain {
+    /// These nodes, all at once, with no deadline.
+    pub fn nodes(nodes: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { nodes: nodes.into_iter().map(Into::into).collect(), ..Self::default() }
+    }
+
+    fn selected(&self, state: &State, text: &str) -> Result<Vec<NodeId>, Error> {
+        let selector: Selector = text.parse().map_err(Error::invalid)?;
+        let nodes: Vec<_> = state
+            .nodes(..)
+            .filter(|node| node.status != NodeStatus::Down && selector.matches(&node.profile))
+            .collect();
+        let mut counts: BTreeMap<&str, usize> = BTreeMap::new();
+        nodes.iter().for_each(|node| *counts.entry(&node.profile.datacenter).or_default() += 1);
+        match counts.iter().find(|(name, count)| !self.whole_datacenter && state.members_of(name) == **count)
+        {
+            Some((name, count)) => Err(Error::new(
+                ErrorKind::Conflict,
+                format!(
+                    "the selector matches every node of datacenter {name} ({count}); narrow it, or allow that with --whole-datacenter"
+                ),
+            )),
+            None if nodes.is_empty() => Err(Error::not_found(format!(
+                "the selector {:?} matches no node that is not down; `nomad node status -verbose ID` shows what a node has",
+                clipped(text, 256)
+            ))),
+            None => Ok(nodes.iter().map(|node| node.id).collect()),
+        }
+    }
+
+    /// The command that starts it, and its nodes.
+    pub(crate) fn command(
+        &self,
+        state: &State,
+        by: Option<TokenId>,
+    ) -> Result<(Command, BTreeSet<NodeId>), Error> {
+        let named = self
+            .nodes
+            .iter()
+            .map(|typed| lookup::node(state, typed, lookup::CAREFUL_PREFIX).map(|node| node.id));
+        let mut nodes = named.collect::<Result<BTreeSet<NodeId>, Error>>()?;
+        nodes.extend(
+            self.selector.as_ref().map(|text| self.selected(state, text)).transpose()?.into_iter().flatten(),
+        );
+        if nodes.is_empty() {
+            return Err(Error::invalid("name a node, or give a selector"));
+        }
+        let deadline = self.deadline.map_or(Deadline::Never, |span| {
+            if span.is_zero() { Deadline::Now } else { Deadline::After(span) }
+        });
+        let spec = DrainSpec { deadline, ignore_system_jobs: self.ignore_system_jobs };
+        let Some(max_nodes) = self.max_nodes.or(self.has_step.then_some(MaxNodes::Count(1))) else {
+            return Ok((Command::DrainAll { nodes: nodes.clone(), spec, by }, nodes));
+        };
+        let words: Vec<&str> = self.selector.iter().chain(&self.nodes).map(String::as_str).collect();
+        let roll = NewRoll {
+            id: Uuid::new_v4().into(),
+            title: clipped(&words.join(" "), 128).replace(char::is_control, " "),
+            max_nodes: max_nodes.of(nodes.len())?,
+            nodes: nodes.clone(),
+            spec,
+            has_step: self.has_step,
+            by,
+        };
+        Ok((Command::StartRoll(roll), nodes))
+    }
+
+    pub(crate) async fn start(&self, hub: &Hub, by: Option<TokenId>) -> Result<Started, Error> {
+        let (command, nodes) = self.command(&hub.store.snapshot(), by)?;
+        let fleet_drain =
+            if let Command::StartRoll(roll) = &command { Some(roll.id.to_string()) } else { None };
+        hub.store.submit(command).await.map_err(Error::unsubmitted)?;
+        Ok(Started { nodes: nodes.iter().map(NodeId::to_string).collect(), fleet_drain })
+    }
+}
+
+/// Where a node stands with regard to draining.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum DrainState {
+    /// Its drain is under way.
+    Draining,
+    /// Its drain is complete and it takes no work, so the machine may be powered off.
+    Drained,
+    /// A fleet drain's step is being run for it.
+    InStep,
+    /// Its drain was cancelled or ended with something left, or its step has failed.
+    Failed,
+    /// It is not drained, and not being drained.
+    #[serde(other)]
+    InService,
+}
+
+/// A node, and how far its drain has come.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+#[non_exhaustive]
+pub struct NodeDrain {
+    /// The node's ID.
+    #[serde(rename = "ID")]
+    pub id: String,
+    /// The node's name.
+    pub name: String,
+    /// The node's datacenter.
+    pub datacenter: String,
+    /// The node's class.
+    pub class: String,
+    /// The node's meta.
+    pub meta: BTreeMap<String, String>,
+    /// Where it stands.
+    pub state: DrainState,
+    /// The allocations that are still there, those of system jobs included.
+    pub allocs: usize,
+    /// The volume claims that are still there.
+    pub claims: usize,
+    /// The root cause of what the drain waits for, or what it has left behind.
+    pub reason: Option<Reason>,
+}
+
+impl NodeDrain {
+    /// With `shows`, it also looks for the reason, among the waits that pass that.
+    pub(crate) fn of(hub: &Hub, state: &State, node: &Node, shows: Option<&dyn Fn(&Waiter) -> bool>) -> Self {
+        let phase = node.turn.filter(|_| state.roll_holding(node).is_some()).map(|turn| turn.phase);
+        let last = node.last_drain.as_ref().filter(|last| !last.is_spent).map(|last| last.status);
+        let drain_state = match phase {
+            _ if node.drain.is_some() => DrainState::Draining,
+            Some(TurnPhase::InStep) => DrainState::InStep,
+            Some(TurnPhase::Failed) => DrainState::Failed,
+            _ if node.is_drained() => DrainState::Drained,
+            _ if last == Some(DrainStatus::Canceled) => DrainState::Failed,
+            _ => DrainState::InService,
+        };
+        let reason = shows
+            .filter(|_| matches!(drain_state, DrainState::Draining | DrainState::Failed))
+            .and_then(|shows| {
+                let reasons =
+                    Reason::all(state, &Reason::chains(hub, state, |causes| causes.of_node(node.id)), shows);
+                Reason::root_of(&reasons).cloned()
+            });
+        Self {
+            id: node.id.to_string(),
+            name: node.profile.name.to_string(),
+            datacenter: node.profile.datacenter.to_string(),
+            class: node.profile.class.clone(),
+            meta: node.profile.meta.clone(),
+            state: drain_state,
+            allocs: state
+                .assigned_to(node.id)
+                .filter(|alloc| !(node.status == NodeStatus::Down && alloc.has_ended()))
+                .count(),
+            claims: state.claims_on(node.id).count(),
+            reason,
+        }
+    }
+}
+
+impl Engine {
+    /// Starts the drains, or changes those that are under way. Nothing starts if any part of it is refused.
+    pub async fn drain(&self, drain: &Drain) -> Result<Started, Error> {
+        drain.start(&*self.leading()?, None).await
+    }
+
+    /// Ends a node's drain and makes the node eligible. What has moved stays where it is.
+    pub async fn cancel_drain(&self, node: &str) -> Result<(), Error> {
+        self.submit(Command::CancelDrain {
+            node: self.node_id(node)?,
+            mark_eligible: true,
+            meta: Labels::new(),
+            by: None,
+        })
+        .await
+    }
+
+    /// How far the node's drain has come.
+    pub fn drain_progress(&self, node: &str) -> Result<NodeDrain, Error> {
+        let hub = self.leading()?;
+        let state = hub.store.snapshot();
+        Ok(NodeDrain::of(
+            &hub,
+            &state,
+            &*lookup::node(&state, node, lookup::CAREFUL_PREFIX)?,
+            Some(&|_| true),
+        ))
+    }
+
+    /// Waits until the node is no longer draining. Only [`DrainState::Drained`] means that it may be powered off.
+    pub async fn drain_ended(&self, node: &str) -> Result<NodeDrain, Error> {
+        let (id, mut index) = (self.node_id(node)?, 0);
+        loop {
+            let state = self.changed(Topic::Node(id), index).await?;
+            if state.node(id).is_none_or(|node| node.drain.is_none()) {
+                return self.drain_progress(&id.to_string());
+            }
+            index = state.index_of(&Topic::Node(id));
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! What a drain would do.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use unmoor_actors::Hub;
+use unmoor_state::{
+    State, Timestamp,
+    plan::{Fortune, Leaver, Rules, forecast},
+};
+
+use super::Drain;
+use crate::{Engine, Error};
+
+/// The real planners' work on a copy of the state.
+///
+/// A new copy is taken to be healthy after its `min_healthy_time`, a stop to take its `shutdown_delay`, and storage
+/// and a fleet drain's steps to take no time. Batch work never finishes, and what is broken now stays so.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+#[non_exhaustive]
+pub struct Forecast {
+    /// The names of the nodes.
+    pub nodes: Vec<String>,
+    /// Each copy that would have to leave, in the order of time.
+    pub moves: Vec<Move>,
+    /// The most waves that any group needs.
+    pub waves: u32,
+    /// Until the last node is empty, or `None` if one never would be.
+    #[serde(with = "humantime_serde")]
+    pub takes: Option<Duration>,
+    /// The drain is too large to rehearse, and this is only its beginning.
+    pub is_cut_short: bool,
+}
+
+/// What would become of one copy.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+#[non_exhaustive]
+pub struct Move {
+    /// Such as `web.frontend[2]`.
+    pub name: String,
+    /// Its job's namespace.
+    pub namespace: String,
+    /// The name of the node that it is on.
+    pub from: String,
+    /// The name of the node that its replacement gets, if it gets one.
+    pub to: Option<String>,
+    /// How it leaves.
+    pub outcome: Outcome,
+    /// For a move, which of its group's waves it is in, from 1.
+    pub wave: Option<u32>,
+    /// From the start of the drain.
+    #[serde(with = "humantime_serde")]
+    pub after: Duration,
+    /// Why it could not move.
+    pub reason: Option<String>,
+}
+
+/// How a copy leaves its node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Outcome {
+    /// Within its budget.
+    Moved,
+    /// It is a system job's, and ends with its node.
+    Stopped,
+    /// The deadline stops it, or the lack of room where `when_no_room` is `stop`.
+    Killed,
+    /// It never leaves.
+    Stuck,
+}
+
+impl Move {
+    fn of(Leaver { alloc, fortune, after }: Leaver) -> Self {
+        let (outcome, to, wave, wait) = match fortune {
+            Fortune::Moved { to, wave } => (Outcome::Moved, Some(to), Some(wave), None),
+            Fortune::Stopped => (Outcome::Stopped, None, None, None),
+            Fortune::Killed { despite, replaced_on } => (Outcome::Killed, replaced_on, None, despite),
+            Fortune::Stuck(wait) => (Outcome::Stuck, None, None, Some(wait)),
+        };
+        Self {
+            name: alloc.name(),
+            namespace: alloc.job.namespace.to_string(),
+            from: alloc.node_name.to_string(),
+            to: to.map(|name| name.to_string()),
+            outcome,
+            wave,
+            after,
+            reason: wait.map(|wait| wait.to_string()),
+        }
+    }
+}
+
+impl Forecast {
+    pub(crate) fn by_rules(
+        state: &State,
+        drain: &Drain,
+        rules: &Rules<'_>,
+        now: Timestamp,
+    ) -> Result<Self, Error> {
+        let (start, ids) = drain.command(state, None)?;
+        let forecast = forecast(state, &start, &ids, rules, now).map_err(Error::refused)?;
+        let moves: Vec<Move> = forecast.leavers.into_iter().map(Move::of).collect();
+        let mut nodes: Vec<String> =
+            ids.iter().filter_map(|id| state.node(*id)).map(|node| node.profile.name.to_string()).collect();
+        nodes.sort();
+        let waves = moves.iter().filter_map(|it| it.wave).max().unwrap_or(0);
+        Ok(Self { nodes, moves, waves, takes: forecast.takes, is_cut_short: forecast.is_cut_short })
+    }
+
+    pub(crate) fn of(hub: &Hub, drain: &Drain) -> Result<Self, Error> {
+        let rules = Rules {
+            placer: &*hub.placer,
+            drain: hub.settings().drain.policy(),
+            claims: &|plugin| hub.claim_rules(plugin),
+        };
+        Self::by_rules(&hub.store.snapshot(), drain, &rules, hub.clock.now())
+    }
+}
+
+impl Engine {
+    /// What [`Self::drain`] would do. It changes nothing, and blocks for about a millisecond for each move.
+    pub fn forecast(&self, drain: &Drain) -> Result<Forecast, Error> {
+        Forecast::of(&*self.leading()?, drain)
+    }
+}

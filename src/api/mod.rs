@@ -1,0 +1,78 @@
+//! The typed API: what a host calls, and what unmoor's own routes and commands exchange.
+
+mod cluster;
+mod drain;
+mod events;
+mod fleet;
+mod forecast;
+mod placer;
+mod reason;
+mod work;
+
+pub use cluster::{Assignment, Grant, Node, Report};
+pub use drain::{Drain, DrainState, MaxNodes, NodeDrain, Started};
+pub use events::{Event, Events};
+pub use fleet::{FleetDrain, FleetStatus, Step};
+pub use forecast::{Forecast, Move, Outcome};
+pub(crate) use placer::HostPlacer;
+pub use placer::{Candidate, Placement, Placer};
+pub use reason::{Next, Reason};
+pub use work::{Group, Job, JobKind, Volume};
+
+#[cfg(feature = "server")]
+pub(crate) use fleet::find as find_roll;
+
+use std::{
+    sync::Arc,
+    time::{SystemTime, UNIX_EPOCH},
+};
+
+use unmoor_actors::Hub;
+use unmoor_state::{Command, NodeId, State, Timestamp, Topic};
+
+use crate::{Engine, Error, lookup};
+
+pub(crate) fn system_time(at: Timestamp) -> SystemTime {
+    UNIX_EPOCH + at.since(Timestamp::EPOCH)
+}
+
+impl Engine {
+    /// The hub, if what it knows is surely the latest.
+    fn leading(&self) -> Result<Arc<Hub>, Error> {
+        let seat = self.post.seat();
+        let follows = || Error::unavailable("this server does not lead; ask the one that does, or try again");
+        self.post.is_current(&seat).then(|| seat.hub.clone()).ok_or_else(follows)
+    }
+
+    fn state(&self) -> Result<Arc<State>, Error> {
+        Ok(self.leading()?.store.snapshot())
+    }
+
+    fn node_id(&self, node: &str) -> Result<NodeId, Error> {
+        Ok(lookup::node(&*self.state()?, node, lookup::CAREFUL_PREFIX)?.id)
+    }
+
+    async fn submit(&self, command: Command) -> Result<(), Error> {
+        self.leading()?.store.submit(command).await.map(drop).map_err(Error::unsubmitted)
+    }
+
+    /// Waits for `work` with the hub, and fails unless this server has led throughout.
+    async fn while_leading<T, F: Future<Output = T>>(
+        &self,
+        work: impl FnOnce(Arc<Hub>) -> F,
+    ) -> Result<T, Error> {
+        let seat = self.post.seat();
+        let outcome = tokio::select! {
+            biased;
+            () = self.post.left(&seat) => None,
+            outcome = work(self.leading()?) => Some(outcome),
+        };
+        outcome
+            .filter(|_| self.post.is_current(&seat))
+            .ok_or_else(|| Error::unavailable("the leader has changed; try again"))
+    }
+
+    async fn changed(&self, topic: Topic, index: u64) -> Result<Arc<State>, Error> {
+        self.while_leading(|hub| async move { hub.store.changed(&topic, index).await }).await
+    }
+}

@@ -1,0 +1,132 @@
+//! The port through which a host picks nodes.
+
+use std::{fmt, sync::Arc};
+
+use unmoor_state::{
+    Node, Shortfall, State,
+    plan::{self, Ask, Choice, Spread},
+};
+
+/// Picks the node for each copy of a service or a batch job.
+///
+/// It is also asked for explanations and forecasts, so it must be quick, must not block, and should have no side
+/// effects. If it panics, its job is set aside and tried again later.
+pub trait Placer: Send + Sync + 'static {
+    /// One of [`Placement::candidates`], or `None` to have the copy wait until some node's room changes.
+    fn place<'a>(&self, placement: &Placement<'a>) -> Option<Candidate<'a>>;
+}
+
+/// One copy that needs a node.
+pub struct Placement<'a> {
+    state: &'a State,
+    ask: &'a Ask<'a>,
+    default: Candidate<'a>,
+}
+
+impl<'a> Placement<'a> {
+    /// The job's ID.
+    pub fn job(&self) -> &'a str {
+        &self.ask.job.key.id
+    }
+
+    /// The group's name.
+    pub fn group(&self) -> &'a str {
+        &self.ask.group.name
+    }
+
+    /// The copy's number in its group.
+    pub fn index(&self) -> u32 {
+        self.ask.slot
+    }
+
+    /// A value of the group's meta.
+    pub fn meta(&self, key: &str) -> Option<&'a str> {
+        self.ask.group.meta.get(key).map(String::as_str)
+    }
+
+    /// The node that unmoor would pick. It is found with no pass over the fleet.
+    pub fn default_choice(&self) -> Candidate<'a> {
+        self.default
+    }
+
+    /// Every node that has the room, meets the constraints and can get the volumes. There is at least one.
+    ///
+    /// Nodes that a fleet drain has yet to take are among them only if no other is.
+    pub fn candidates(&self) -> impl Iterator<Item = Candidate<'a>> + use<'a> {
+        let (default, has_no_choice) = (self.default, self.default.node.is_to_be_drained());
+        let nodes = self.state.nodes(..).filter(move |node| has_no_choice || !node.is_to_be_drained());
+        nodes
+            .filter(move |node| default.ask.check(default.state, node).is_ok())
+            .map(move |node| Candidate { node, ..default })
+    }
+}
+
+/// A node that the copy fits on.
+#[derive(Clone, Copy)]
+pub struct Candidate<'a> {
+    state: &'a State,
+    ask: &'a Ask<'a>,
+    node: &'a Node,
+}
+
+impl<'a> Candidate<'a> {
+    /// The node's name.
+    pub fn name(&self) -> &'a str {
+        &self.node.profile.name
+    }
+
+    /// The node's datacenter.
+    pub fn datacenter(&self) -> &'a str {
+        &self.node.profile.datacenter
+    }
+
+    /// A value of the node's meta.
+    pub fn meta(&self, key: &str) -> Option<&'a str> {
+        self.node.profile.meta.get(key).map(String::as_str)
+    }
+
+    /// In MHz.
+    pub fn free_cpu(&self) -> u64 {
+        self.ask.room_on(self.state, self.node).cpu
+    }
+
+    /// In MiB.
+    pub fn free_memory_mb(&self) -> u64 {
+        self.ask.room_on(self.state, self.node).memory_mb
+    }
+
+    /// How many copies of the group it has.
+    pub fn copies(&self) -> u32 {
+        self.state.tally(&self.ask.job.key, &self.ask.group.name).copies_on(self.node.id)
+    }
+}
+
+impl fmt::Debug for Placement<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Placement({}.{}[{}])", self.job(), self.group(), self.index())
+    }
+}
+
+impl fmt::Debug for Candidate<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Candidate({:?})", self.name())
+    }
+}
+
+/// A host's placer, as the planners' port.
+pub(crate) struct HostPlacer(pub Arc<dyn Placer>);
+
+impl plan::Placer for HostPlacer {
+    fn place(&self, state: &State, ask: &Ask<'_>) -> Result<Choice, Shortfall> {
+        let default = Spread.place(state, ask)?;
+        let Some(node) = state.node(default.node) else { return Ok(default) };
+        let placement = Placement { state, ask, default: Candidate { state, ask, node } };
+        let declined = || {
+            let filtered =
+                [("the host's placer".into(), placement.candidates().count().try_into().unwrap_or(u32::MAX))]
+                    .into();
+            Shortfall { copies: 1, filtered, ..Shortfall::default() }
+        };
+        self.0.place(&placement).map(|chosen| Choice { node: chosen.node.id, score: 0 }).ok_or_else(declined)
+    }
+}

@@ -1,0 +1,178 @@
+//! Why something waits.
+
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+use unmoor_actors::Hub;
+use unmoor_state::{
+    Refusal, State, Timestamp,
+    plan::{Causes, Chain, Waiter, Waiting},
+};
+
+use super::{cluster::alloc_id, system_time, work::volume_key};
+use crate::{Engine, Error, lookup};
+
+/// One wait, with the waits behind it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+#[non_exhaustive]
+pub struct Reason {
+    /// What waits: `alloc`, `claim`, or `group` for copies that have found no node.
+    pub kind: String,
+    /// The ID of the allocation or of the job. For a detach that is owed, that of the node.
+    #[serde(rename = "ID")]
+    pub id: String,
+    /// What waits, for a person.
+    pub name: String,
+    /// A stable name for the reason, such as `too-few-healthy`.
+    pub code: String,
+    /// The reason, for a person.
+    #[serde(rename = "Reason")]
+    pub text: String,
+    /// When this wait began.
+    #[serde(with = "humantime_serde")]
+    pub since: SystemTime,
+    /// What time alone will bring.
+    #[serde(default)]
+    pub next: Option<Next>,
+    /// A command that ends the wait, or shows what to mend. The text says when it is safe.
+    #[serde(default)]
+    pub fix: Option<String>,
+    /// Its causes. One that an earlier reason has shown is not repeated.
+    #[serde(default)]
+    pub because: Vec<Reason>,
+}
+
+/// Something that happens at a set time.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+#[non_exhaustive]
+pub struct Next {
+    /// Such as "the call is tried again".
+    pub what: String,
+    /// When it happens.
+    #[serde(with = "humantime_serde")]
+    pub at: SystemTime,
+}
+
+impl Reason {
+    pub(crate) fn of(state: &State, chain: &Chain, shows: &dyn Fn(&Waiter) -> bool) -> Self {
+        Self { because: Self::all(state, &chain.because, shows), ..Self::alone(state, &chain.waiter) }
+    }
+
+    pub(crate) fn all(state: &State, chains: &[Chain], shows: &dyn Fn(&Waiter) -> bool) -> Vec<Self> {
+        chains
+            .iter()
+            .filter(|chain| shows(&chain.waiter))
+            .map(|chain| Self::of(state, chain, shows))
+            .collect()
+    }
+
+    pub(crate) fn alone(state: &State, waiter: &Waiter) -> Self {
+        let new = |[kind, id, name, code, text]: [&str; 5],
+                   since: Timestamp,
+                   next: Option<(&str, Timestamp)>,
+                   fix| Self {
+            kind: kind.into(),
+            id: id.into(),
+            name: name.into(),
+            code: code.into(),
+            text: text.into(),
+            since: system_time(since),
+            next: next.map(|(what, at)| Next { what: what.into(), at: system_time(at) }),
+            fix,
+            because: Vec::new(),
+        };
+        match waiter {
+            Waiter::Alloc(Waiting { alloc, wait }) => {
+                let drain = state.node(alloc.node).and_then(|node| node.drain).filter(|_| alloc.is_active());
+                let since = drain.map_or(alloc.modified_at, |drain| drain.started_at.max(alloc.modified_at));
+                let deadline =
+                    drain.filter(|drain| alloc.stage() == drain.stage).and_then(|drain| drain.force_at);
+                let next = wait.next().or(deadline.map(|at| ("the deadline stops it", at)));
+                new(
+                    ["alloc", &alloc.id.to_string(), &alloc.name(), wait.code(), &wait.to_string()],
+                    since,
+                    next,
+                    wait.fix(alloc),
+                )
+            }
+            Waiter::Claim(attachment, report) => {
+                let (volume, site, wait) = (&attachment.volume, &attachment.site, &report.wait);
+                let (id, name) = match &report.claim {
+                    Some((id, claim)) => (id.to_string(), format!("claim of {} on {volume}", claim.name())),
+                    None => (site.node.to_string(), format!("detach of {volume} from {}", site.name)),
+                };
+                new(
+                    ["claim", &id, &name, wait.snag.code(), &wait.to_string()],
+                    report.since(state, attachment),
+                    wait.snag.next(),
+                    wait.fix(),
+                )
+            }
+            Waiter::Unplaced { job, group, shortfall, since } => {
+                let text = format!(
+                    "no node can take {} of its copies ({shortfall}); add or free one",
+                    shortfall.copies
+                );
+                new(
+                    ["group", &job.id, &format!("{job}.{group}"), "no-room", &text],
+                    *since,
+                    None,
+                    Some("nomad node status".into()),
+                )
+            }
+        }
+    }
+
+    /// The cause at the end of the chain: one with a fix if there is such a one, or else the first.
+    pub fn root(&self) -> &Self {
+        let deepest = Self::root_of(&self.because);
+        deepest.filter(|root| root.fix.is_some() || self.fix.is_none()).unwrap_or(self)
+    }
+
+    pub(crate) fn root_of(reasons: &[Self]) -> Option<&Self> {
+        reasons.iter().map(Self::root).min_by_key(|root| root.fix.is_none())
+    }
+
+    pub(crate) fn chains(
+        hub: &Hub,
+        state: &State,
+        ask: impl FnOnce(&mut Causes<'_>) -> Vec<Chain>,
+    ) -> Vec<Chain> {
+        ask(&mut Causes::new(state, &*hub.placer, &|plugin| hub.claim_rules(plugin), hub.clock.now()))
+    }
+}
+
+impl Engine {
+    fn explain(
+        &self,
+        ask: impl FnOnce(&State, &mut Causes<'_>) -> Result<Vec<Chain>, Error>,
+    ) -> Result<Vec<Reason>, Error> {
+        let hub = self.leading()?;
+        let (state, rules) = (hub.store.snapshot(), |plugin: &str| hub.claim_rules(plugin));
+        let chains = ask(&state, &mut Causes::new(&state, &*hub.placer, &rules, hub.clock.now()))?;
+        Ok(Reason::all(&state, &chains, &|_| true))
+    }
+
+    /// What the node's allocations and claims wait for. For a draining node, that is all that keeps its drain open.
+    pub fn explain_node(&self, node: &str) -> Result<Vec<Reason>, Error> {
+        self.explain(|state, causes| {
+            Ok(causes.of_node(lookup::machine(state, node, lookup::CAREFUL_PREFIX)?.0))
+        })
+    }
+
+    /// Who holds the volume, and what each claim waits for.
+    pub fn explain_volume(&self, id: &str) -> Result<Vec<Reason>, Error> {
+        let key = volume_key(id);
+        let missing = || Error::refused(Refusal::NoSuchVolume(key.clone()));
+        self.explain(|state, causes| state.volume(&key).map(|_| causes.of_volume(&key)).ok_or_else(missing))
+    }
+
+    /// What the allocation waits for. Nothing, if it is as it should be.
+    pub fn explain_alloc(&self, id: &str) -> Result<Vec<Reason>, Error> {
+        let id = alloc_id(id)?;
+        let missing = || Error::refused(Refusal::NoSuchAlloc(id));
+        self.explain(|state, causes| state.alloc(id).map(|alloc| causes.of_alloc(alloc)).ok_or_else(missing))
+    }
+}

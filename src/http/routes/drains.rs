@@ -1,0 +1,120 @@
+//! `/v1/unmoor/drain`, and a node's drain of itself.
+
+use serde::Deserialize;
+use serde_json::json;
+use unmoor_state::{Command, Refusal, Topic};
+
+use crate::{
+    Drain, Error, ErrorKind, FleetDrain, Forecast, NodeDrain,
+    http::{
+        call::Call,
+        reply::{Answer, json},
+    },
+    protocol::Nanos,
+};
+
+/// A forecast can take seconds of one of the operators' threads.
+const FORECASTS_AT_ONCE: usize = 2;
+
+fn asked(call: &Call) -> Result<Drain, Error> {
+    call.take_only(&[
+        "node",
+        "selector",
+        "whole_datacenter",
+        "deadline",
+        "ignore_system_jobs",
+        "max_nodes",
+        "step",
+    ])?;
+    Ok(Drain {
+        nodes: call.texts("node"),
+        selector: call.texts("selector").into_iter().reduce(|all, more| format!("{all},{more}")),
+        whole_datacenter: call.flag("whole_datacenter")?,
+        deadline: call.parsed::<humantime::Duration>("deadline", "a duration such as 1h")?.map(Into::into),
+        ignore_system_jobs: call.flag("ignore_system_jobs")?,
+        max_nodes: call.parsed("max_nodes", "a number from 1, or a share from 1% to 100%")?,
+        has_step: call.flag("step")?,
+    })
+}
+
+pub async fn start(call: Call) -> Answer {
+    if call.body()? != json!({}) {
+        return Err(Error::invalid("this route takes its arguments in the query, and no body"));
+    }
+    json(asked(&call)?.start(call.hub(), call.accessor()).await?, call.state().index())
+}
+
+/// Nodes that have been purged are left out.
+pub async fn progress(call: Call) -> Answer {
+    let (state, shows, mut explained) = (call.state(), |waiter: &_| call.shows(waiter), 0);
+    let mut nodes = Vec::new();
+    for id in call.texts("node") {
+        let id = id.parse().map_err(|_| Error::invalid("each `node` must be a node's full ID"))?;
+        let Some(node) = state.node(id) else { continue };
+        explained += usize::from(!node.is_drained());
+        nodes.push(NodeDrain::of(
+            call.hub(),
+            &state,
+            node,
+            (explained <= FleetDrain::EXPLAINED).then_some(&shows),
+        ));
+    }
+    json(nodes, state.index())
+}
+
+pub async fn forecast(call: Call) -> Answer {
+    let (drain, hub, busy) =
+        (asked(&call)?, call.seat.hub.clone(), "other forecasts are being made; try again in a moment");
+    let turn = call
+        .api
+        .tallies
+        .forecasts
+        .take(1, FORECASTS_AT_ONCE)
+        .ok_or_else(|| Error::new(ErrorKind::Busy, busy))?;
+    let made = tokio::task::spawn_blocking(move || (Forecast::of(&hub, &drain), turn).0).await;
+    let mut forecast =
+        made.map_err(|_| Error::new(ErrorKind::Internal, "the forecast hit a fault; please report this"))??;
+    for hidden in forecast.moves.iter_mut().filter(|it| !call.may(&it.namespace)) {
+        (hidden.name, hidden.namespace, hidden.reason) =
+            ("(a job that this token cannot read)".into(), String::new(), None);
+    }
+    json(forecast, call.state().index())
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct OwnDrain {
+    deadline: Nanos,
+}
+
+pub async fn start_own(call: Call) -> Answer {
+    let command =
+        Command::DrainSelf { node: call.node()?, within: call.typed_body::<OwnDrain>()?.deadline.get() };
+    let index = call.hub().store.submit(command).await.map_err(Error::unsubmitted)?.index;
+    json(json!({ "Index": index }), index)
+}
+
+pub async fn own_progress(call: Call) -> Answer {
+    let (state, index) = call.read(Topic::Node(call.node()?)).await?;
+    let id = call.node()?;
+    json(
+        NodeDrain::of(
+            call.hub(),
+            &state,
+            state.node(id).ok_or(Error::refused(Refusal::NoSuchNode(id)))?,
+            None,
+        ),
+        index,
+    )
+}
+
+pub async fn undo_own(call: Call) -> Answer {
+    let index = call
+        .hub()
+        .store
+        .submit(Command::UndoOwnDrain { node: call.node()? })
+        .await
+        .map_err(Error::unsubmitted)?
+        .index;
+    json(json!({ "Index": index }), index)
+}

@@ -1,0 +1,185 @@
+//! `/v1/unmoor/status`: the cluster in a few figures, and its troubles, worst first.
+
+use std::collections::BTreeMap;
+
+use serde_json::json;
+use unmoor_state::{
+    Area, Happening, JobKind, JobStatus, Level, NodeStatus, RollStatus, State, TurnPhase,
+    plan::{Snag, Waiter, explain_attachment},
+};
+
+use crate::{
+    DrainState, NodeDrain, Reason,
+    api::system_time,
+    http::{
+        call::Call,
+        nomad,
+        reply::{Answer, json},
+    },
+    trouble::{Severity, Trouble},
+};
+
+const MOST_SHOWN: usize = 1000;
+
+fn of_server(call: &Call, state: &State, troubles: &mut Vec<Trouble>) {
+    let health = call.hub().health();
+    let set_aside = health.actors.values().flat_map(|actor| &actor.set_aside);
+    let faults = set_aside.map(|(subject, entry)| format!("{subject} is set aside: {}", entry.error));
+    if call.caller.reaches(Area::Agent, Level::Read) && call.api.post.is_current(&call.seat) {
+        troubles.extend(
+            health
+                .outages()
+                .into_iter()
+                .chain(faults)
+                .map(|text| Trouble::new(Severity::Critical, "server", text)),
+        );
+    }
+    if let Some(first) = state.braked_nodes().next() {
+        let text = format!(
+            "the brake holds {} silent nodes; look at the network first",
+            state.braked_nodes().count()
+        );
+        let since = first.braked_at.map(system_time);
+        troubles.push(
+            Trouble { since, ..Trouble::new(Severity::Critical, "brake", text) }
+                .fixed_by("unmoor brake".into()),
+        );
+    }
+}
+
+fn of_nodes(call: &Call, state: &State, troubles: &mut Vec<Trouble>) {
+    for node in state.nodes(..) {
+        let (name, id) = (&node.profile.name, node.id.short());
+        if node.status == NodeStatus::Disconnected && node.braked_at.is_none() {
+            let text = format!("node {name} is silent, and its work is given time to come back");
+            troubles.push(Trouble {
+                since: Some(system_time(node.status_since)),
+                ..Trouble::new(Severity::Busy, "node-silent", text)
+            });
+        }
+        let gave_up =
+            matches!(node.events.last().map(|event| &event.what), Some(Happening::DrainGaveUp { .. }));
+        if node.drain.is_none() && !gave_up {
+            continue;
+        }
+        let progress = NodeDrain::of(call.hub(), state, node, Some(&|waiter| call.shows(waiter)));
+        let since = node.last_drain.as_ref().map(|last| system_time(last.started_at));
+        let what = format!("node {name} is draining");
+        troubles.push(Trouble {
+            since,
+            ..match (progress.state, &progress.reason) {
+                (DrainState::Draining, Some(root)) => {
+                    Trouble::waiting("drain", &format!("{what}, and waits for "), root)
+                }
+                (DrainState::Draining, None) => Trouble::new(Severity::Busy, "drain", what),
+                _ => Trouble::new(
+                    Severity::Stuck,
+                    "drain-gave-up",
+                    format!("the drain of node {name} ran out of time with something left"),
+                )
+                .fixed_by(format!("unmoor explain node {id}")),
+            }
+        });
+    }
+}
+
+fn of_rolls(state: &State, troubles: &mut Vec<Trouble>) {
+    for roll in state.rolls(..) {
+        let (id, count) = (roll.id.short(), |phase| state.count_in_turn(roll.id, phase));
+        let what = format!("fleet drain {id} has done {} of {} nodes", count(TurnPhase::Done), roll.size);
+        let resume =
+            format!("unmoor fleet resume {id}{}", if roll.has_step { " --exec COMMAND" } else { "" });
+        let trouble = match &roll.status {
+            RollStatus::Paused(why) => {
+                Trouble::new(Severity::Stuck, "fleet-paused", format!("{what}, and is paused: {why}"))
+                    .fixed_by(resume)
+            }
+            RollStatus::Running if count(TurnPhase::Empty) > 0 => {
+                Trouble::new(Severity::Stuck, "fleet-step", format!("{what}, and nobody is running its step"))
+                    .fixed_by(resume)
+            }
+            RollStatus::Running => Trouble::new(Severity::Busy, "fleet", what),
+            RollStatus::Complete | RollStatus::Canceled => continue,
+        };
+        troubles.push(Trouble { since: Some(system_time(roll.modified_at)), ..trouble });
+    }
+}
+
+fn of_jobs(call: &Call, state: &State, troubles: &mut Vec<Trouble>) {
+    for job in state
+        .known_jobs()
+        .filter(|key| call.may(&key.namespace))
+        .filter_map(|key| state.job(key))
+        .filter(|job| !job.stopped)
+    {
+        let blocked = state.blocked_eval(&job.key).filter(|_| job.spec.kind != JobKind::Service);
+        troubles.extend(
+            blocked
+                .into_iter()
+                .flat_map(|eval| Waiter::unplaced(eval))
+                .map(|it| Trouble::waiting("job", "", &Reason::alone(state, &it))),
+        );
+        for group in job.spec.groups.iter().filter(|_| job.spec.kind == JobKind::Service) {
+            let serving = state.serving(&job.key, &group.name);
+            if serving >= group.count {
+                continue;
+            }
+            let chains = Reason::chains(call.hub(), state, |causes| causes.of_group(&job.key, &group.name));
+            let reasons = Reason::all(state, &chains, &|waiter| call.shows(waiter));
+            let what = format!("{}.{} has {serving} of {} copies healthy", job.key, group.name, group.count);
+            let trouble = match Reason::root_of(&reasons) {
+                Some(root) => Trouble::waiting("job", &format!("{what}; "), root),
+                None => Trouble::new(Severity::Busy, "job", what),
+            };
+            let is_down = serving == 0 && trouble.severity == Severity::Stuck;
+            troubles.push(Trouble {
+                severity: if is_down { Severity::Critical } else { trouble.severity },
+                ..trouble
+            });
+        }
+    }
+}
+
+fn of_claims(call: &Call, state: &State, troubles: &mut Vec<Trouble>) {
+    let (hub, now) = (call.hub(), call.hub().clock.now());
+    for attachment in state.attachments() {
+        let reports = explain_attachment(state, attachment, &|plugin| hub.claim_rules(plugin), now);
+        let waiters = reports
+            .into_iter()
+            .filter(|it| it.wait.snag != Snag::InUse)
+            .map(|it| Waiter::Claim(attachment.clone(), it));
+        troubles.extend(
+            waiters
+                .filter(|it| call.shows(it))
+                .map(|it| Trouble::waiting("claim", "", &Reason::alone(state, &it))),
+        );
+    }
+}
+
+pub async fn show(call: Call) -> Answer {
+    let (state, mut troubles) = (call.state(), Vec::new());
+    of_server(&call, &state, &mut troubles);
+    of_nodes(&call, &state, &mut troubles);
+    of_rolls(&state, &mut troubles);
+    of_jobs(&call, &state, &mut troubles);
+    of_claims(&call, &state, &mut troubles);
+    Trouble::sort(&mut troubles);
+    let mut nodes: BTreeMap<&str, usize> = BTreeMap::new();
+    for node in state.nodes(..) {
+        let word = match node.status {
+            NodeStatus::Ready if node.drain.is_some() => "draining",
+            NodeStatus::Ready if node.is_drained() => "drained",
+            NodeStatus::Ready if !node.eligible => "ineligible",
+            status => nomad::node_status(status),
+        };
+        *nodes.entry(word).or_default() += 1;
+    }
+    let jobs = state.known_jobs().filter(|key| call.may(&key.namespace)).filter_map(|key| state.job(key));
+    let body = json!({
+        "Nodes": nodes,
+        "Jobs": jobs.filter(|job| state.job_status(job) != JobStatus::Dead).count(),
+        "Troubles": troubles[..troubles.len().min(MOST_SHOWN)],
+        "MoreTroubles": troubles.len().saturating_sub(MOST_SHOWN),
+    });
+    json(body, state.index())
+}

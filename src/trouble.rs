@@ -1,0 +1,57 @@
+//! One line of `unmoor status` or `unmoor doctor`.
+
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Reason;
+
+/// Worst first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Severity {
+    /// A service is down, or the server is not doing its work.
+    Critical,
+    /// It is unlikely to end unless someone acts.
+    Stuck,
+    Busy,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Trouble {
+    pub severity: Severity,
+    /// A stable name for scripts.
+    pub code: String,
+    pub text: String,
+    #[serde(with = "humantime_serde")]
+    pub since: Option<SystemTime>,
+    pub fix: Option<String>,
+}
+
+impl Trouble {
+    pub fn new(severity: Severity, code: &str, text: String) -> Self {
+        Self { severity, code: code.into(), text, since: None, fix: None }
+    }
+
+    pub fn fixed_by(self, command: String) -> Self {
+        Self { fix: Some(command), ..self }
+    }
+
+    /// Something that waits for `root`. It is stuck if only a command would help.
+    pub fn waiting(code: &str, what: &str, root: &Reason) -> Self {
+        let is_stuck = root.fix.is_some() && !matches!(&*root.code, "batch-running" | "reschedule-delay");
+        Self {
+            severity: if is_stuck { Severity::Stuck } else { Severity::Busy },
+            code: code.into(),
+            text: format!("{what}{}: {}", root.name, root.text),
+            since: Some(root.since),
+            fix: root.fix.clone().filter(|_| is_stuck),
+        }
+    }
+
+    /// Worst first, and of those that are as bad, the oldest.
+    pub fn sort(troubles: &mut [Self]) {
+        troubles.sort_by_key(|trouble| (trouble.severity, trouble.since));
+    }
+}

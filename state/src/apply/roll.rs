@@ -1,0 +1,166 @@
+//! Starting, steering and advancing rolls.
+
+use super::{Applied, drain, node::set_eligibility};
+use crate::{
+    Checker, Labels, NewRoll, NodeId, Refusal, Roll, RollId, RollStatus, Steer, StepNews, Turn, TurnPhase,
+    Txn, limits,
+    plan::{RollDecision, decide_roll},
+};
+
+fn set_phase(txn: &mut Txn<'_>, id: NodeId, phase: TurnPhase) {
+    if let Ok(mut node) = txn.node_to_edit(id) {
+        node.turn = node.turn.map(|turn| Turn { phase, ..turn });
+        txn.put_node(node);
+    }
+}
+
+fn to_edit(txn: &Txn<'_>, id: RollId) -> Result<Roll, Refusal> {
+    txn.roll(id).map(|roll| Roll::clone(roll)).ok_or(Refusal::NoSuchRoll(id))
+}
+
+fn check_text(what: &str, text: &str) -> Result<(), Refusal> {
+    Refusal::unless_empty(Checker::run(|check| check.text(what, text, limits::TEXT_BYTES)))
+}
+
+pub(super) fn start(txn: &mut Txn<'_>, new: &NewRoll) -> Applied {
+    let NewRoll { id, spec, max_nodes, has_step, by, .. } = *new;
+    check_text("the title", &new.title)?;
+    if max_nodes == 0 || new.nodes.is_empty() {
+        return Err(Refusal::Invalid(vec![
+            "a fleet drain needs a node, and must take at least one at a time".into(),
+        ]));
+    }
+    for id in &new.nodes {
+        let node = txn.node(*id).ok_or(Refusal::NoSuchNode(*id))?;
+        if let Some(other) = txn.roll_holding(node) {
+            return Err(Refusal::Conflict(format!(
+                "node {} is part of fleet drain {1}; let that finish, or run `unmoor fleet cancel {1}`",
+                node.profile.name,
+                other.id.short()
+            )));
+        }
+    }
+    txn.put_roll(Roll {
+        id,
+        title: new.title.clone(),
+        spec,
+        max_nodes,
+        has_step,
+        status: RollStatus::Running,
+        size: new.nodes.len().try_into().unwrap_or(u32::MAX),
+        by,
+        created_at: txn.now,
+        modified_at: txn.now,
+        modify_index: txn.index,
+    });
+    for node in &new.nodes {
+        let mut node = txn.node_to_edit(*node)?;
+        node.turn = Some(Turn { roll: id, phase: TurnPhase::Waiting, was_eligible: node.eligible });
+        txn.put_node(node);
+    }
+    advance(txn, id)
+}
+
+/// Follows the planner until it waits.
+pub(super) fn advance(txn: &mut Txn<'_>, id: RollId) -> Applied {
+    while let Ok(roll) = to_edit(txn, id) {
+        match decide_roll(txn, &roll) {
+            RollDecision::Wait => break,
+            RollDecision::Drain(node) => {
+                drain::set(
+                    txn,
+                    node,
+                    roll.spec,
+                    &Labels::from([("fleet_drain".into(), id.to_string())]),
+                    roll.by,
+                )?;
+                set_phase(txn, node, TurnPhase::Draining);
+            }
+            RollDecision::Emptied(node) => {
+                set_phase(txn, node, if roll.has_step { TurnPhase::Empty } else { TurnPhase::Done })
+            }
+            RollDecision::Fail(node, why) => fail(txn, roll, node, why),
+            RollDecision::Finish => txn.put_roll(Roll { status: RollStatus::Complete, ..roll }),
+        }
+    }
+    Ok(Vec::new())
+}
+
+fn fail(txn: &mut Txn<'_>, roll: Roll, node: NodeId, why: &str) {
+    set_phase(txn, node, TurnPhase::Failed);
+    let name = txn.node(node).map_or(node.short(), |node| node.profile.name.to_string());
+    if roll.status == RollStatus::Running {
+        txn.put_roll(Roll { status: RollStatus::Paused(format!("node {name}: {why}")), ..roll });
+    }
+}
+
+fn in_phase(txn: &Txn<'_>, roll: RollId, phase: TurnPhase) -> Vec<(NodeId, bool)> {
+    txn.nodes_in_turn(roll, phase)
+        .map(|node| (node.id, node.turn.is_some_and(|turn| turn.was_eligible)))
+        .collect()
+}
+
+pub(super) fn steer(txn: &mut Txn<'_>, id: RollId, steer: Steer) -> Applied {
+    let (roll, mut evals) = (to_edit(txn, id)?, Vec::new());
+    if !roll.status.is_open() {
+        return Err(Refusal::Conflict(format!("fleet drain {} has ended; start another", id.short())));
+    }
+    let status = match steer {
+        Steer::Pause if roll.status == RollStatus::Running => {
+            RollStatus::Paused("an operator paused it".into())
+        }
+        Steer::Pause => roll.status.clone(),
+        Steer::Resume => RollStatus::Running,
+        Steer::ResumeAndRepeatSteps => {
+            in_phase(txn, id, TurnPhase::InStep)
+                .into_iter()
+                .for_each(|(node, _)| set_phase(txn, node, TurnPhase::Empty));
+            RollStatus::Running
+        }
+        Steer::Cancel => {
+            for (node, was_eligible) in in_phase(txn, id, TurnPhase::Draining) {
+                evals.extend(drain::cancel(txn, node, was_eligible, &Labels::new(), None)?);
+            }
+            for (node, _) in
+                [TurnPhase::Draining, TurnPhase::Waiting].map(|phase| in_phase(txn, id, phase)).concat()
+            {
+                set_phase(txn, node, TurnPhase::Skipped);
+            }
+            RollStatus::Canceled
+        }
+    };
+    txn.put_roll(Roll { status, ..roll });
+    advance(txn, id).map(|_| evals)
+}
+
+pub(super) fn step(txn: &mut Txn<'_>, id: RollId, node: NodeId, news: &StepNews) -> Applied {
+    let (roll, record) = (to_edit(txn, id)?, txn.node(node).cloned());
+    let turn = record.as_ref().and_then(|node| node.turn).filter(|turn| turn.roll == id);
+    let (phase, mut evals) = (turn.map(|turn| turn.phase), Vec::new());
+    let is_drained = record.as_ref().is_some_and(|node| node.is_drained());
+    match (news, phase) {
+        (StepNews::Begun, Some(TurnPhase::Empty)) if is_drained && roll.status == RollStatus::Running => {
+            set_phase(txn, node, TurnPhase::InStep);
+        }
+        (StepNews::Done, Some(TurnPhase::InStep)) => {
+            if turn.is_some_and(|turn| turn.was_eligible) && record.is_some_and(|node| node.drain.is_none()) {
+                evals = set_eligibility(txn, node, true)?;
+            }
+            set_phase(txn, node, TurnPhase::Done);
+        }
+        // The step has replaced the machine and purged its node, or this is said a second time.
+        (StepNews::Done, None | Some(TurnPhase::Done)) | (StepNews::Failed(_), Some(TurnPhase::Failed)) => {}
+        (StepNews::Failed(why), _) if phase == Some(TurnPhase::InStep) || record.is_none() => {
+            check_text("the reason", why)?;
+            fail(txn, roll, node, why);
+        }
+        _ => {
+            return Err(Refusal::Conflict(format!(
+                "node {} is not at that step; see `unmoor fleet status {}`",
+                node.short(),
+                id.short()
+            )));
+        }
+    }
+    advance(txn, id).map(|_| evals)
+}

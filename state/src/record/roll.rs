@@ -1,0 +1,69 @@
+//! A roll: a drain of many nodes, a few at a time. Users know it as a fleet drain.
+//!
+//! Each node's own record says where it stands, so a step costs the same in a roll of any size.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{DrainSpec, Index, RollId, Timestamp, TokenId};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Roll {
+    pub id: RollId,
+    /// What was selected, in the operator's words.
+    pub title: String,
+    pub spec: DrainSpec,
+    /// How many nodes may be out at once.
+    pub max_nodes: u32,
+    /// Each empty node stays out until the operator's step is done, and then goes back into service.
+    pub has_step: bool,
+    pub status: RollStatus,
+    /// How many nodes it began with.
+    pub size: u32,
+    pub by: Option<TokenId>,
+    pub created_at: Timestamp,
+    pub modified_at: Timestamp,
+    pub modify_index: Index,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum RollStatus {
+    Running,
+    /// No further drain or step begins, for this reason.
+    Paused(String),
+    Complete,
+    Canceled,
+}
+
+impl RollStatus {
+    pub fn is_open(&self) -> bool {
+        matches!(self, Self::Running | Self::Paused(_))
+    }
+}
+
+/// A node's part in its latest roll.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Turn {
+    pub roll: RollId,
+    pub phase: TurnPhase,
+    /// A node that an operator had taken out of service is not put back.
+    pub was_eligible: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum TurnPhase {
+    Waiting,
+    Draining,
+    /// It awaits the operator's step.
+    Empty,
+    InStep,
+    /// Its drain or its step failed. Resuming the roll drains it again, before any other.
+    Failed,
+    Done,
+    /// The roll was cancelled first.
+    Skipped,
+}
+
+impl TurnPhase {
+    pub const ALL: [Self; 7] =
+        [Self::Waiting, Self::Draining, Self::Empty, Self::InStep, Self::Failed, Self::Done, Self::Skipped];
+}

@@ -1,0 +1,38 @@
+//! Rolls, and where their nodes stand.
+
+use std::{ops::RangeBounds, sync::Arc};
+
+use crate::{Node, Record, Roll, RollId, State, TurnPhase, Txn};
+
+impl State {
+    pub fn roll(&self, id: RollId) -> Option<&Arc<Roll>> {
+        self.rolls.get(&id)
+    }
+
+    pub fn rolls(&self, range: impl RangeBounds<RollId>) -> impl Iterator<Item = &Arc<Roll>> {
+        self.rolls.range(range).map(|(_, roll)| roll)
+    }
+
+    /// In the order of their names.
+    pub fn nodes_in_turn(&self, roll: RollId, phase: TurnPhase) -> impl Iterator<Item = &Arc<Node>> {
+        self.derived.turns.get(&(roll, phase)).filter_map(|(_, id)| self.node(*id))
+    }
+
+    pub fn count_in_turn(&self, roll: RollId, phase: TurnPhase) -> usize {
+        self.derived.turns.count(&(roll, phase))
+    }
+
+    /// The open roll that is not yet done with the node.
+    pub fn roll_holding(&self, node: &Node) -> Option<&Arc<Roll>> {
+        let turn = node.turn.filter(|turn| turn.phase != TurnPhase::Done)?;
+        self.roll(turn.roll).filter(|roll| roll.status.is_open())
+    }
+}
+
+impl Txn<'_> {
+    pub fn put_roll(&mut self, roll: Roll) {
+        if self.roll(roll.id).map(Arc::as_ref) != Some(&roll) {
+            self.put(Record::Roll(Roll { modified_at: self.now, modify_index: self.index, ..roll }.into()));
+        }
+    }
+}

@@ -4,6 +4,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     convert::Infallible,
     fs,
+    path::PathBuf,
     sync::Arc,
 };
 
@@ -32,11 +33,18 @@ struct Roster {
     runners: JoinSet<()>,
     /// `None` until the server has been heard.
     listed: Option<BTreeSet<AllocId>>,
+    /// Directories that are being removed. That changes their times, so they would pass for the newest.
+    removing: BTreeSet<PathBuf>,
 }
 
 pub async fn run(context: Arc<Context>, mut lists: watch::Receiver<Option<Vec<Assignment>>>) -> Infallible {
-    let mut roster =
-        Roster { context: context.clone(), entries: BTreeMap::new(), runners: JoinSet::new(), listed: None };
+    let mut roster = Roster {
+        context: context.clone(),
+        entries: BTreeMap::new(),
+        runners: JoinSet::new(),
+        listed: None,
+        removing: BTreeSet::new(),
+    };
     let saved = context.layout.saved_allocs().into_iter();
     roster
         .start_all(saved.filter_map(|id| Some((id, disk::read(&context.layout.orders(id))?))).collect(), &[]);
@@ -167,11 +175,14 @@ impl Roster {
                 .and_then(|dir| dir.set_modified(std::time::SystemTime::now()));
         }
         let mut ended = disk::entries(&layout.allocs());
+        self.removing.retain(|dir| dir.exists());
+        ended.retain(|dir| !self.removing.contains(dir));
         ended.retain(|dir| disk::alloc_named_by(dir).is_some_and(|id| !self.entries.contains_key(&id)));
         ended.sort_by_cached_key(|dir| {
             std::cmp::Reverse(dir.metadata().and_then(|metadata| metadata.modified()).ok())
         });
         doomed.extend(ended.into_iter().skip(self.context.config.keep_ended_allocs));
+        self.removing.extend(doomed.iter().cloned());
         tokio::task::spawn_blocking(move || {
             for dir in doomed.iter().filter(|dir| dir.exists()) {
                 let _ = fs::remove_dir_all(dir)

@@ -12,10 +12,11 @@ use arc_swap::ArcSwap;
 
 use reqwest::{Method, Request, RequestBuilder, StatusCode, Url, redirect::Policy};
 use serde::{Serialize, de::DeserializeOwned};
-use serde_json::Value;
+
 use unmoor_state::Index;
 
 use crate::{
+    Drain, Forecast,
     protocol::{INDEX_HEADER, NEXT_HEADER, TOKEN_HEADER},
     text::{clipped, root_cause},
     tls::ClientTls,
@@ -42,7 +43,7 @@ pub enum ClientError {
     Unreachable { server: String, cause: String },
     #[error("{text} ({status})")]
     Refused { status: StatusCode, text: String },
-    #[error("the server's reply is not what unmoor sends: {0}")]
+    #[error("the server's reply cannot be understood: {0}")]
     Garbled(String),
 }
 
@@ -56,6 +57,12 @@ fn advice(cause: &str) -> &'static str {
 impl ClientError {
     pub fn status(&self) -> Option<StatusCode> {
         if let Self::Refused { status, .. } = self { Some(*status) } else { None }
+    }
+
+    /// The server is away or busy, so the same request may work later. A write may have been stored.
+    pub fn is_passing(&self) -> bool {
+        matches!(self, Self::Unreachable { .. })
+            || matches!(self.status(), Some(StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS))
     }
 }
 
@@ -141,12 +148,16 @@ impl Client {
     }
 
     /// Every entry of a listing, a page at a time.
-    pub async fn list(&self, path: &[&str], query: &[(&str, &str)]) -> Result<Vec<Value>, ClientError> {
+    pub async fn list<T: DeserializeOwned>(
+        &self,
+        path: &[&str],
+        query: &[(&str, &str)],
+    ) -> Result<Vec<T>, ClientError> {
         let (mut entries, mut from) = (Vec::new(), None);
         loop {
             let request = self.request(Method::GET, path).query(query).query(&[("per_page", PAGE_SIZE)]);
             let (body, marks) = self.fetch(request.query(&[("next_token", &from)]), MAX_REPLY_BYTES).await?;
-            entries.extend(parse::<Option<Vec<Value>>>(&body)?.unwrap_or_default());
+            entries.extend(parse::<Option<Vec<T>>>(&body)?.unwrap_or_default());
             match marks.next_token {
                 None => return Ok(entries),
                 next if next == from || entries.len() > MAX_ENTRIES => {
@@ -236,5 +247,28 @@ impl Client {
         body: &impl Serialize,
     ) -> Result<T, ClientError> {
         Ok(self.send(self.request(Method::PUT, path).json(body)).await?.0)
+    }
+}
+
+/// Our own routes that both `unmoor drain` and `unmoor doctor` use.
+impl Client {
+    pub fn drain_request(&self, method: Method, path: &[&str], drain: &Drain) -> RequestBuilder {
+        let flags = [
+            ("whole_datacenter", drain.whole_datacenter),
+            ("ignore_system_jobs", drain.ignore_system_jobs),
+            ("step", drain.has_step),
+        ];
+        let query: Vec<(&str, String)> = (drain.nodes.iter().map(|node| ("node", node.clone())))
+            .chain(drain.selector.clone().map(|text| ("selector", text)))
+            .chain(drain.deadline.map(|span| ("deadline", humantime::format_duration(span).to_string())))
+            .chain(drain.max_nodes.map(|most| ("max_nodes", most.to_string())))
+            .chain(flags.into_iter().filter(|(_, is_set)| *is_set).map(|(name, _)| (name, "true".into())))
+            .collect();
+        self.request(method, path).query(&query)
+    }
+
+    pub async fn forecast(&self, drain: &Drain) -> Result<Forecast, ClientError> {
+        let request = self.drain_request(Method::GET, &["unmoor", "drain", "forecast"], drain);
+        Ok(self.send(request.timeout(TIMEOUT * 10)).await?.0)
     }
 }

@@ -42,6 +42,8 @@ mod config;
 #[cfg(feature = "csi")]
 mod csi;
 
+#[cfg(feature = "cli")]
+mod doctor;
 mod engine;
 mod error;
 #[cfg(feature = "etcd")]

@@ -109,6 +109,16 @@ impl Post {
         let _ = self.seat.subscribe().wait_for(|now| !Arc::ptr_eq(now, seat)).await;
     }
 
+    /// Of a run of troubles, only the first is logged.
+    pub fn set_trouble(&self, trouble: Option<String>) {
+        self.news.send_modify(|news| {
+            if let Some(first) = trouble.as_ref().filter(|_| news.trouble.is_none()) {
+                tracing::warn!("{first}");
+            }
+            news.trouble = trouble;
+        });
+    }
+
     pub fn no_leader(&self) -> String {
         let cause = self.news.borrow().trouble.clone();
         format!("{NO_LEADER}: {}", cause.as_deref().unwrap_or("an election is under way; try again"))

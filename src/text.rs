@@ -1,13 +1,25 @@
 //! Helpers for text that comes from outside or goes to a person.
 
-/// The text with control characters spelled out, so that it cannot drive a terminal. Line feeds stay.
+/// A control character, or one that changes the direction of the text after it.
 #[cfg(feature = "server")]
-pub fn printable(text: &str) -> String {
+pub fn is_harmful(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// The text with such characters spelled out, so that it cannot drive a terminal.
+#[cfg(feature = "server")]
+pub fn one_line(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for c in text.chars() {
-        if c.is_control() && c != '\n' { shown.extend(c.escape_default()) } else { shown.push(c) }
+        if is_harmful(c) { shown.extend(c.escape_default()) } else { shown.push(c) }
     }
     shown
+}
+
+/// The same, but line feeds stay.
+#[cfg(feature = "server")]
+pub fn printable(text: &str) -> String {
+    text.split('\n').map(one_line).collect::<Vec<_>>().join("\n")
 }
 
 /// The start of a text, at most `bytes` long.
@@ -46,6 +58,12 @@ pub fn decode(bytes: &[u8]) -> Result<String, String> {
     }
 }
 
+/// What lies at the bottom of an error.
+#[cfg(feature = "etcd")]
+pub fn root_cause(error: &dyn std::error::Error) -> String {
+    error.source().map_or_else(|| error.to_string(), root_cause)
+}
+
 #[cfg(all(test, feature = "server"))]
 mod tests {
     use super::*;
@@ -54,10 +72,4 @@ mod tests {
     fn control_characters_are_spelled_out() {
         assert_eq!(printable("é\u{1b}[2J\r\n"), "é\\u{1b}[2J\\r\n");
     }
-}
-
-/// What lies at the bottom of an error.
-#[cfg(feature = "etcd")]
-pub fn root_cause(error: &dyn std::error::Error) -> String {
-    error.source().map_or_else(|| error.to_string(), root_cause)
 }

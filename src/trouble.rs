@@ -1,10 +1,22 @@
 //! One line of `unmoor status` or `unmoor doctor`.
 
-use std::time::SystemTime;
+use std::{collections::BTreeMap, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 
 use crate::Reason;
+
+/// The reply of `/v1/unmoor/status`.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Overview {
+    /// How many are in each state.
+    pub nodes: BTreeMap<String, usize>,
+    pub jobs: usize,
+    /// Worst first.
+    pub troubles: Vec<Trouble>,
+    pub more_troubles: usize,
+}
 
 /// Worst first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

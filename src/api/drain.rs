@@ -125,12 +125,7 @@ impl Drain {
         }
     }
 
-    /// The command that starts it, and its nodes.
-    pub(crate) fn command(
-        &self,
-        state: &State,
-        by: Option<TokenId>,
-    ) -> Result<(Command, BTreeSet<NodeId>), Error> {
+    pub(crate) fn node_ids(&self, state: &State) -> Result<BTreeSet<NodeId>, Error> {
         let named = self
             .nodes
             .iter()
@@ -142,6 +137,16 @@ impl Drain {
         if nodes.is_empty() {
             return Err(Error::invalid("name a node, or give a selector"));
         }
+        Ok(nodes)
+    }
+
+    /// The command that starts it, and its nodes.
+    pub(crate) fn command(
+        &self,
+        state: &State,
+        by: Option<TokenId>,
+    ) -> Result<(Command, BTreeSet<NodeId>), Error> {
+        let nodes = self.node_ids(state)?;
         let deadline = self.deadline.map_or(Deadline::Never, |span| {
             if span.is_zero() { Deadline::Now } else { Deadline::After(span) }
         });

@@ -39,7 +39,7 @@ pub struct FleetDrain {
     pub waiting: usize,
     /// How many it is done with, purged ones included.
     pub done: usize,
-    /// Once it is complete, how many of its nodes are drained now.
+    /// Once it is complete, how many of its nodes are drained now, and hold no claim.
     pub drained: usize,
     /// The nodes that are out. One that is [`DrainState::Drained`] awaits its step.
     pub out: Vec<NodeDrain>,
@@ -138,7 +138,9 @@ impl FleetDrain {
             nodes: roll.size as usize,
             waiting,
             done: (roll.size as usize).saturating_sub(waiting + out.len()),
-            drained: finished.filter(|node| node.is_drained()).count(),
+            drained: finished
+                .filter(|node| node.is_drained() && state.claims_on(node.id).next().is_none())
+                .count(),
             out,
         }
     }

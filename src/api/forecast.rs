@@ -40,6 +40,8 @@ pub struct Forecast {
 pub struct Move {
     /// Such as `web.frontend[2]`.
     pub name: String,
+    /// Its job's ID.
+    pub job: String,
     /// Its job's namespace.
     pub namespace: String,
     /// The name of the node that it is on.
@@ -55,6 +57,8 @@ pub struct Move {
     pub after: Duration,
     /// Why it could not move.
     pub reason: Option<String>,
+    /// Its service has no healthy copy from then on, until a replacement is healthy.
+    pub is_outage: bool,
 }
 
 /// How a copy leaves its node.
@@ -73,7 +77,7 @@ pub enum Outcome {
 }
 
 impl Move {
-    fn of(Leaver { alloc, fortune, after }: Leaver) -> Self {
+    fn of(Leaver { alloc, fortune, after, is_outage }: Leaver) -> Self {
         let (outcome, to, wave, wait) = match fortune {
             Fortune::Moved { to, wave } => (Outcome::Moved, Some(to), Some(wave), None),
             Fortune::Stopped => (Outcome::Stopped, None, None, None),
@@ -82,6 +86,8 @@ impl Move {
         };
         Self {
             name: alloc.name(),
+            job: alloc.job.id.to_string(),
+            is_outage,
             namespace: alloc.job.namespace.to_string(),
             from: alloc.node_name.to_string(),
             to: to.map(|name| name.to_string()),

@@ -15,7 +15,7 @@ use tokio::{
     signal::unix::{SignalKind, signal},
 };
 
-use super::{logging::Logging, stop_signal, token_from_env, verdict};
+use super::{exit::verdict, logging::Logging, stop_signal, token_from_env};
 use crate::{
     Config, Engine,
     agent::{Agent, Options},

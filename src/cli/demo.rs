@@ -12,7 +12,7 @@ use anyhow::{Context, bail, ensure};
 use serde_json::{Value, json};
 use tokio::{net::TcpListener, task::JoinSet};
 
-use super::{say, stop_signal};
+use super::{exit::INTERRUPTED, output::say, stop_signal};
 use crate::{
     Config, Engine,
     agent::{self, Agent, Options},
@@ -43,7 +43,7 @@ pub async fn run() -> anyhow::Result<ExitCode> {
     let outcome = tokio::select! {
         played = demo.play(&address) => played.map(|()| ExitCode::SUCCESS),
         served = engine.serve(listener, std::future::pending()) => served.map(|()| ExitCode::FAILURE).map_err(Into::into),
-        () = stop => Ok(ExitCode::from(super::INTERRUPTED)),
+        () = stop => Ok(ExitCode::from(INTERRUPTED)),
     };
     for node in NODES {
         demo.power_off(node).await;

@@ -1,6 +1,6 @@
 //! Logs on standard error, at a level that a reload can change.
 
-use std::io::{self, IsTerminal};
+use std::io;
 
 use tracing::Level;
 use tracing_subscriber::{
@@ -23,8 +23,7 @@ fn filter(config: &LogConfig) -> Targets {
 
 impl Logging {
     pub fn start(config: &LogConfig) -> Self {
-        let has_colour =
-            io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+        let has_colour = super::output::has_colour(&io::stderr());
         let format = fmt::layer().with_writer(io::stderr).with_target(false).log_internal_errors(false);
         let format = match config.format {
             LogFormat::Text => format.with_ansi(has_colour).boxed(),

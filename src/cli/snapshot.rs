@@ -12,7 +12,7 @@ use clap::{Args, Subcommand};
 use reqwest::Method;
 use serde_json::{Value, json};
 
-use super::operator::Connection;
+use super::connection::Connection;
 use crate::store::snapshot;
 
 const TRANSFER_TIME: Duration = Duration::from_secs(3600);
@@ -32,6 +32,7 @@ pub enum SnapshotCommand {
 
 #[derive(Args)]
 pub struct SnapshotArgs {
+    /// The snapshot
     file: PathBuf,
     #[command(flatten)]
     connection: Connection,

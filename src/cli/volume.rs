@@ -7,8 +7,8 @@ use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::{
-    operator::{Connection, list, text, titled},
-    say,
+    connection::{Connection, list, text, titled},
+    output::say_line,
 };
 
 #[derive(Subcommand)]
@@ -37,6 +37,7 @@ pub struct ReleaseArgs {
     /// Why, for the record
     #[arg(long, value_name = "TEXT")]
     reason: Option<String>,
+    /// The volume's namespace
     #[arg(long, env = "NOMAD_NAMESPACE", default_value = "default")]
     namespace: String,
     #[command(flatten)]
@@ -56,8 +57,8 @@ pub async fn run(VolumeCommand::Release(args): VolumeCommand) -> anyhow::Result<
     if !args.connection.json {
         list(&reply["Claims"])
             .iter()
-            .for_each(|claim| say(format!("{}: {}", titled(claim), text(&claim["Reason"]))));
-        say(format!("Risk: {}", text(&reply["Risk"])));
+            .for_each(|claim| say_line(format!("{}: {}", titled(claim), text(&claim["Reason"]))));
+        say_line(format!("Risk: {}", text(&reply["Risk"])));
     }
     if args.force {
         // The node is the one just shown, so a claim that has moved on meanwhile is left alone.

@@ -85,11 +85,7 @@ impl Presence {
                     let _ = timeout(self.renewal().saturating_sub(pace), changed.notified()).await;
                 }
                 Err(failure) => {
-                    self.post.news.send_modify(|news| {
-                        if news.trouble.replace(failure.to_string()).is_none() {
-                            tracing::warn!("{failure}");
-                        }
-                    });
+                    self.post.set_trouble(Some(failure.to_string()));
                     sleep(if failure.is_passing { RETRY } else { self.renewal() }).await;
                 }
             }

@@ -102,14 +102,7 @@ impl Server {
         let peer = |it: &Member| Peer { name: it.address.clone(), version: it.version.clone() };
         self.replica.set_peers(sighting.view.members.iter().map(peer).collect());
         let outcome = if self.term.is_some() { self.keep_house(sighting) } else { self.attend(sighting) };
-        let trouble = outcome.err().map(|failure| failure.to_string());
-        self.post.news.send_modify(|news| {
-            trouble
-                .as_ref()
-                .filter(|_| news.trouble.is_none())
-                .inspect(|trouble| tracing::warn!("{trouble}"));
-            news.trouble = trouble;
-        });
+        self.post.set_trouble(outcome.err().map(|failure| failure.to_string()));
     }
 
     fn keep_house(&mut self, Sighting { view, at, .. }: &Sighting) -> Result<(), Failure> {
@@ -218,6 +211,7 @@ impl Server {
 
     fn sit(&self, role: Role, hub: Arc<Hub>) {
         self.post.seat.send_modify(|seat| {
+            // A reload may have come since the hub was made.
             hub.retune(Settings::clone(&seat.hub.settings()));
             *seat = Arc::new(Seat { role, hub });
         });

@@ -34,7 +34,7 @@ fn text(value: &Value) -> String {
 
 /// The namespaces of runs that are under way, or were killed before they could clean up.
 pub async fn other_runs(client: &Client) -> Result<Vec<String>, ClientError> {
-    let namespaces = client.list(&["namespaces"], &[]).await?;
+    let namespaces = client.list::<Value>(&["namespaces"], &[]).await?;
     Ok(namespaces.iter().filter(|it| it["Meta"][MARK] == "true").map(|it| text(&it["Name"])).collect())
 }
 
@@ -61,7 +61,7 @@ impl Load {
         scenario.engine.heartbeat = Metrics::fetch(&client).await?.heartbeat().context(
             "that server does not show its heartbeat settings; it must be unmoor, of this version or later",
         )?;
-        let (runs, nodes) = (other_runs(&client).await?, client.list(&["nodes"], &[]).await?);
+        let (runs, nodes) = (other_runs(&client).await?, client.list::<Value>(&["nodes"], &[]).await?);
         let real: Vec<&Value> =
             nodes.iter().filter(|node| !runs.contains(&text(&node["NodeClass"]))).collect();
         if let Some(first) = real.first().filter(|_| !allow_real_nodes) {
@@ -141,19 +141,19 @@ async fn remove_each(
 /// Removes a run's jobs, nodes, volumes, plugin and namespace. Its ended allocations are left to the collector.
 pub async fn clean_up(client: &Client, namespace: &str) -> Result<(), ClientError> {
     let within = ("namespace", namespace);
-    let jobs = client.list(&["jobs"], &[within]).await?;
+    let jobs = client.list::<Value>(&["jobs"], &[within]).await?;
     remove_each(&jobs, async |id| {
         remove(client, Method::DELETE, &["job", &id], &[within, ("purge", "true")]).await
     })
     .await?;
     // A registration that was on its way when the run ended gets time to land.
     sleep(Duration::from_millis(200)).await;
-    let nodes = client.list(&["nodes"], &[]).await?;
+    let nodes = client.list::<Value>(&["nodes"], &[]).await?;
     remove_each(nodes.iter().filter(|node| node["NodeClass"] == namespace), async |id| {
         remove(client, Method::PUT, &["node", &id, "purge"], &[]).await
     })
     .await?;
-    let volumes = client.list(&["volumes"], &[within, ("type", "csi")]).await?;
+    let volumes = client.list::<Value>(&["volumes"], &[within, ("type", "csi")]).await?;
     remove_each(&volumes, async |id| {
         remove(client, Method::DELETE, &["volume", "csi", &id], &[within, ("force", "true")]).await
     })

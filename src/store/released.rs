@@ -4,7 +4,7 @@
 //! them are built here, apart from the code under test.
 
 use data_encoding::HEXLOWER;
-use redb::{Database, TableDefinition};
+use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
 use rmpv::Value;
 use sha2::{Digest, Sha256};
 use unmoor_actors::Backend;
@@ -14,8 +14,11 @@ use super::{codec, redb::Redb, snapshot};
 
 type Row = (Vec<u8>, Vec<u8>);
 
-pub fn format_1() -> (Index, Vec<Row>) {
-    let mut lines = include_str!("format-1.hex").lines();
+pub const FORMATS: [u64; 2] = [1, 2];
+
+pub fn fixture(format: u64) -> (Index, Vec<Row>) {
+    let texts: [&str; codec::FORMAT as usize] = [include_str!("format-1.hex"), include_str!("format-2.hex")];
+    let mut lines = texts[format as usize - 1].lines();
     let index = lines.next().unwrap().parse().unwrap();
     let bytes = |hex: &str| HEXLOWER.decode(hex.as_bytes()).unwrap();
     (index, lines.map(|line| line.split_once(' ').unwrap()).map(|(k, v)| (bytes(k), bytes(v))).collect())
@@ -44,12 +47,11 @@ pub fn assert_whole((index, records): (Index, Vec<Record>), (stored_index, rows)
     assert!(State::load(index, records).indexes_are_sound());
 }
 
-#[test]
-fn a_store_in_format_1_opens_whole() {
-    let (dir, (index, rows)) = (tempfile::tempdir().unwrap(), format_1());
+fn a_store_opens_whole(format: u64) {
+    let (dir, (index, rows)) = (tempfile::tempdir().unwrap(), fixture(format));
     let database = Database::create(dir.path().join("state.redb")).unwrap();
     let write = database.begin_write().unwrap();
-    for (name, value) in [("format", 1), ("index", index)] {
+    for (name, value) in [("format", format), ("index", index)] {
         write.open_table(TableDefinition::<&str, u64>::new("meta")).unwrap().insert(name, value).unwrap();
     }
     for (key, value) in &rows {
@@ -61,14 +63,39 @@ fn a_store_in_format_1_opens_whole() {
     assert_whole(Redb::claim(dir.path(), 1 << 20).unwrap().load().unwrap(), (index, rows));
 }
 
-#[test]
-fn a_snapshot_in_format_1_opens_whole() {
-    let (index, rows) = format_1();
-    let mut file = [&b"unmoor snapshot\n"[..], &1u64.to_be_bytes(), &index.to_be_bytes()].concat();
+fn a_snapshot_opens_whole(format: u64) {
+    let (index, rows) = fixture(format);
+    let mut file = [&b"unmoor snapshot\n"[..], &format.to_be_bytes(), &index.to_be_bytes()].concat();
     for (_, value) in &rows {
         file.extend([&(value.len() as u64).to_be_bytes()[..], value].concat());
     }
     file.extend([0; 8]);
     file.extend(Sha256::digest(&file));
     assert_whole(snapshot::decode(&file).unwrap(), (index, rows));
+}
+
+#[test]
+fn every_format_opens_whole_as_a_store_and_as_a_snapshot() {
+    FORMATS.into_iter().for_each(a_store_opens_whole);
+    FORMATS.into_iter().for_each(a_snapshot_opens_whole);
+}
+
+#[test]
+fn a_store_takes_a_newer_format_only_with_a_record_that_needs_it_and_then_keeps_it() {
+    let dir = tempfile::tempdir().unwrap();
+    for (given, expected) in [(1, 1), (2, 2), (1, 2)] {
+        let records: Vec<Record> =
+            fixture(given).1.iter().map(|(_, value)| codec::decode(value).unwrap()).collect();
+        let mut backend = Redb::claim(dir.path(), 1 << 20).unwrap();
+        backend.load().unwrap();
+        backend
+            .commit(1, &records.iter().map(|record| (record.key(), Some(record.clone()))).collect::<Vec<_>>())
+            .unwrap();
+        drop(backend);
+        let database = Database::open(dir.path().join("state.redb")).unwrap();
+        let meta =
+            database.begin_read().unwrap().open_table(TableDefinition::<&str, u64>::new("meta")).unwrap();
+        assert_eq!(meta.get("format").unwrap().unwrap().value(), expected);
+        assert_eq!(snapshot::encode(&State::load(1, records)).unwrap()[16..24], given.to_be_bytes());
+    }
 }

@@ -71,8 +71,7 @@ impl Etcd {
                 .unwrap()
                 .contains("ready to serve client requests")
         };
-        let mut tries = (0..6000).inspect(|_| std::thread::sleep(std::time::Duration::from_millis(10)));
-        assert!(tries.any(|_| is_ready()), "etcd did not start");
+        super::polling::until("etcd to start", is_ready);
     }
 
     pub fn kill(&mut self, at: usize) {

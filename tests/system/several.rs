@@ -1,54 +1,12 @@
 //! Three servers on etcd, each behind a link that a test can cut.
 
-use std::{
-    io::{Read, Write},
-    net::{Shutdown, TcpListener, TcpStream},
-    process::Command,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::SeqCst},
-    },
-    thread,
+use std::{process::Command, sync::Arc};
+
+use crate::{
+    etcd_process::Etcd,
+    relay::{Cut, relay},
+    support::*,
 };
-
-use crate::{etcd_process::Etcd, support::*};
-
-/// While one is set, bytes in that direction are held back. They arrive late once it is cleared.
-#[derive(Default)]
-pub struct Cut {
-    pub requests: AtomicBool,
-    pub replies: AtomicBool,
-}
-
-fn pump(mut from: TcpStream, mut to: TcpStream, is_cut: impl Fn() -> bool + Send + 'static) {
-    to.set_nodelay(true).unwrap();
-    thread::spawn(move || {
-        let mut buffer = vec![0; 1 << 16];
-        while let Ok(size @ 1..) = from.read(&mut buffer) {
-            while is_cut() {
-                thread::sleep(Duration::from_millis(10));
-            }
-            if to.write_all(&buffer[..size]).is_err() {
-                break;
-            }
-        }
-        let _ = to.shutdown(Shutdown::Both);
-    });
-}
-
-fn relay(host: &str, target: String, cut: Arc<Cut>) -> String {
-    let listener = TcpListener::bind((host, 0)).unwrap();
-    let address = listener.local_addr().unwrap().to_string();
-    thread::spawn(move || {
-        for near in listener.incoming().flatten() {
-            let Ok(far) = TcpStream::connect(&target) else { continue };
-            let (out, back) = (cut.clone(), cut.clone());
-            pump(near.try_clone().unwrap(), far.try_clone().unwrap(), move || out.requests.load(SeqCst));
-            pump(far, near, move || back.replies.load(SeqCst));
-        }
-    });
-    address
-}
 
 pub struct Several {
     pub servers: [Option<Daemon>; 3],

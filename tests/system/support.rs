@@ -5,7 +5,6 @@ use std::{
     path::{Path, PathBuf},
     process::{Child, Command, Output, Stdio},
     sync::atomic::{AtomicU8, Ordering},
-    time::Instant,
 };
 
 use reqwest::blocking::RequestBuilder;
@@ -13,27 +12,11 @@ pub use rustix::process::Signal;
 use rustix::process::{Pid, kill_process};
 pub use serde_json::{Value, json};
 
+pub use crate::polling::{eventually, until};
+
 pub const UNMOOR: &str = env!("CARGO_BIN_EXE_unmoor");
 pub const SECOND: u64 = 1_000_000_000;
 pub const QUICK_HEARTBEATS: &str = "[heartbeat]\nmin_ttl = \"1s\"\ngrace = \"1s\"\n";
-
-/// Polls until `probe` gives something. The limit only keeps a broken test from hanging.
-#[track_caller]
-pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
-    let limit = Instant::now() + Duration::from_secs(60);
-    loop {
-        if let Some(found) = probe() {
-            return found;
-        }
-        assert!(Instant::now() < limit, "gave up waiting for {what}");
-        std::thread::sleep(Duration::from_millis(10));
-    }
-}
-
-#[track_caller]
-pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
-    eventually(what, || holds().then_some(()));
-}
 
 pub fn signal(pid: u32, signal: Signal) {
     kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
@@ -305,13 +288,38 @@ impl Cluster {
 
     /// Runs one of the operator's commands against this cluster.
     pub fn unmoor(&self, args: &[&str]) -> Output {
-        Command::new(UNMOOR)
-            .args(args)
-            .env("NOMAD_ADDR", self.url())
-            .envs(self.env.clone())
-            .current_dir(&self.dir)
-            .output()
-            .unwrap()
+        self.command(args).output().unwrap()
+    }
+
+    pub fn command(&self, args: &[&str]) -> Command {
+        let mut command = Command::new(UNMOOR);
+        command.args(args).env("NOMAD_ADDR", self.url()).envs(self.env.clone()).current_dir(&self.dir);
+        command
+    }
+
+    /// Starts a command that logs to `name`.
+    pub fn background(&self, name: &str, args: &[&str]) -> Daemon {
+        Daemon::spawn(&mut self.command(args), &self.path(&format!("{name}.log")))
+    }
+
+    /// Runs a command, which must exit with `code` and print `expected`.
+    #[track_caller]
+    pub fn expect(&self, args: &[&str], code: i32, expected: &str) -> String {
+        let output = self.unmoor(args);
+        let text = printed(&output);
+        assert!(
+            output.status.code() == Some(code) && text.contains(expected),
+            "{args:?}: {}\n{text}",
+            output.status
+        );
+        text
+    }
+
+    /// What a command prints with `--json`, whatever its status.
+    #[track_caller]
+    pub fn json(&self, args: &[&str]) -> Value {
+        let output = self.unmoor(&[args, &["--json"]].concat());
+        serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{args:?}: {}", printed(&output)))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 use serde_json::json;
-use unmoor_state::{Command, Refusal, Topic};
+use unmoor_state::{Command, Labels, Refusal, Topic};
 
 use crate::{
     Drain, Error, ErrorKind, FleetDrain, Forecast, NodeDrain,
@@ -44,6 +44,26 @@ pub async fn start(call: Call) -> Answer {
     json(asked(&call)?.start(call.hub(), call.accessor()).await?, call.state().index())
 }
 
+/// Puts back into service those of the nodes that a drain has taken out of it. One that is only ineligible stays so.
+pub async fn cancel(call: Call) -> Answer {
+    let (state, drain) = (call.state(), Drain { whole_datacenter: true, ..asked(&call)? });
+    let nodes = drain.node_ids(&state)?.into_iter().filter_map(|id| state.node(id));
+    let mut names = Vec::new();
+    for node in
+        nodes.filter(|node| !node.eligible && node.last_drain.as_ref().is_some_and(|last| !last.is_spent))
+    {
+        call.write(Command::CancelDrain {
+            node: node.id,
+            mark_eligible: true,
+            meta: Labels::new(),
+            by: call.accessor(),
+        })
+        .await?;
+        names.push(&node.profile.name);
+    }
+    json(json!({ "Canceled": names }), call.state().index())
+}
+
 /// Nodes that have been purged are left out.
 pub async fn progress(call: Call) -> Answer {
     let (state, shows, mut explained) = (call.state(), |waiter: &_| call.shows(waiter), 0);
@@ -75,8 +95,8 @@ pub async fn forecast(call: Call) -> Answer {
     let mut forecast =
         made.map_err(|_| Error::new(ErrorKind::Internal, "the forecast hit a fault; please report this"))??;
     for hidden in forecast.moves.iter_mut().filter(|it| !call.may(&it.namespace)) {
-        (hidden.name, hidden.namespace, hidden.reason) =
-            ("(a job that this token cannot read)".into(), String::new(), None);
+        hidden.name = "(a job that this token cannot read)".into();
+        (hidden.job, hidden.namespace, hidden.reason) = Default::default();
     }
     json(forecast, call.state().index())
 }

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use serde_json::json;
 use unmoor_state::{
     Area, Happening, JobKind, JobStatus, Level, NodeStatus, RollStatus, State, TurnPhase,
     plan::{Snag, Waiter, explain_attachment},
@@ -16,7 +15,7 @@ use crate::{
         nomad,
         reply::{Answer, json},
     },
-    trouble::{Severity, Trouble},
+    trouble::{Overview, Severity, Trouble},
 };
 
 const MOST_SHOWN: usize = 1000;
@@ -164,7 +163,7 @@ pub async fn show(call: Call) -> Answer {
     of_jobs(&call, &state, &mut troubles);
     of_claims(&call, &state, &mut troubles);
     Trouble::sort(&mut troubles);
-    let mut nodes: BTreeMap<&str, usize> = BTreeMap::new();
+    let mut nodes: BTreeMap<String, usize> = BTreeMap::new();
     for node in state.nodes(..) {
         let word = match node.status {
             NodeStatus::Ready if node.drain.is_some() => "draining",
@@ -172,14 +171,11 @@ pub async fn show(call: Call) -> Answer {
             NodeStatus::Ready if !node.eligible => "ineligible",
             status => nomad::node_status(status),
         };
-        *nodes.entry(word).or_default() += 1;
+        *nodes.entry(word.into()).or_default() += 1;
     }
     let jobs = state.known_jobs().filter(|key| call.may(&key.namespace)).filter_map(|key| state.job(key));
-    let body = json!({
-        "Nodes": nodes,
-        "Jobs": jobs.filter(|job| state.job_status(job) != JobStatus::Dead).count(),
-        "Troubles": troubles[..troubles.len().min(MOST_SHOWN)],
-        "MoreTroubles": troubles.len().saturating_sub(MOST_SHOWN),
-    });
-    json(body, state.index())
+    let jobs = jobs.filter(|job| state.job_status(job) != JobStatus::Dead).count();
+    let more_troubles = troubles.len().saturating_sub(MOST_SHOWN);
+    troubles.truncate(MOST_SHOWN);
+    json(Overview { nodes, jobs, troubles, more_troubles }, state.index())
 }

@@ -135,6 +135,7 @@ pub fn routes() -> Vec<Route> {
         route(Method::GET, "/v1/unmoor/status", NODE_READ, status::show),
         route(Method::PUT, "/v1/unmoor/drain", NODE_WRITE, drains::start),
         route(Method::GET, "/v1/unmoor/drain", NODE_READ, drains::progress),
+        route(Method::DELETE, "/v1/unmoor/drain", NODE_WRITE, drains::cancel),
         route(Method::GET, "/v1/unmoor/drain/forecast", NODE_READ, drains::forecast),
         route(Method::GET, "/v1/unmoor/fleet", NODE_READ, fleet::list),
         route(Method::GET, "/v1/unmoor/fleet/{id}", NODE_READ, fleet::show),

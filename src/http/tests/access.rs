@@ -90,6 +90,7 @@ const EXPECTED: &[(&str, Least)] = &[
     ("PUT /v1/unmoor/volume/{id}/release", Writer),
     ("GET /v1/unmoor/status", Reader),
     ("PUT /v1/unmoor/drain", Writer),
+    ("DELETE /v1/unmoor/drain", Writer),
     ("GET /v1/unmoor/drain", Reader),
     ("GET /v1/unmoor/drain/forecast", Reader),
     ("GET /v1/unmoor/fleet", Reader),

@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{DrainPolicy, Placer, RulesFor, Wait, explain_alloc, rehearsal::Rehearsal};
-use crate::{Alloc, AllocId, Command, JobKey, Name, NodeId, Refusal, State, Timestamp};
+use crate::{Alloc, AllocId, Command, JobKey, JobKind, Name, NodeId, Refusal, State, Timestamp};
 
 pub struct Rules<'a> {
     pub placer: &'a dyn Placer,
@@ -33,6 +33,8 @@ pub struct Leaver {
     pub fortune: Fortune,
     /// From the start until that is decided.
     pub after: Duration,
+    /// Its leaving takes the last healthy copy of a service.
+    pub is_outage: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -73,6 +75,7 @@ pub fn forecast(
             alloc: alloc.clone(),
             fortune: Fortune::Stuck(wait),
             after,
+            is_outage: false,
         }));
     }
     let last = notes.drained.values().max().filter(|_| notes.is_over());
@@ -134,6 +137,8 @@ impl Notes<'_> {
             }
         };
         self.places.insert(id, self.leavers.len());
-        self.leavers.push(Leaver { alloc: old.clone(), fortune, after: now.since(self.began) });
+        let [was, is] = [before, after].map(|state| state.serving(&old.job, &old.group));
+        let is_outage = old.kind == JobKind::Service && was > 0 && is == 0;
+        self.leavers.push(Leaver { alloc: old.clone(), fortune, after: now.since(self.began), is_outage });
     }
 }

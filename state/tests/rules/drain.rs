@@ -231,10 +231,8 @@ fn cancelling_no_drain_adds_no_event_and_brings_system_jobs_back() {
     let before = cluster.node(node);
     cluster.pass(secs(30));
     cluster.run(cancel(node, true));
-    assert_eq!(
-        (&cluster.node(node).events, &cluster.node(node).last_drain),
-        (&before.events, &before.last_drain)
-    );
+    let spent = before.last_drain.clone().map(|last| LastDrain { is_spent: true, ..last });
+    assert_eq!((&cluster.node(node).events, &cluster.node(node).last_drain), (&before.events, &spent));
     assert_eq!(cluster.active_on(node), 1);
 }
 

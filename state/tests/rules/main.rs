@@ -7,13 +7,17 @@ mod cost;
 mod deployments;
 mod drain;
 mod drain_storage;
+mod forecast;
 mod garbage;
 mod guard;
+mod handover;
 mod lost;
 mod lost_claims;
 mod placement;
 mod random_drains;
+mod rolls;
 mod scheduler;
+mod tiers;
 mod volumes;
 
 mod prelude {
@@ -45,6 +49,14 @@ mod prelude {
 
     pub fn labels(pairs: &[(&str, &str)]) -> Labels {
         pairs.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect()
+    }
+
+    pub fn start_first(group: &mut Group) {
+        group.meta.insert(Group::MIGRATE.into(), Group::START_FIRST.into());
+    }
+
+    pub fn tier(order: u8) -> impl Fn(&mut Group) {
+        move |group| drop(group.meta.insert(Group::DRAIN_ORDER.into(), order.to_string()))
     }
 
     pub fn last_drain(cluster: &Cluster, node: NodeId) -> DrainStatus {

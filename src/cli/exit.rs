@@ -1,0 +1,13 @@
+//! Exit statuses. 0 is success, 1 an error, and 2 a wrong command line.
+
+use std::process::ExitCode;
+
+/// The command ran, and its news is bad.
+pub const TROUBLE: u8 = 3;
+/// `doctor` found nothing, but could not see everything.
+pub const PARTLY_SEEN: u8 = 4;
+pub const INTERRUPTED: u8 = 130;
+
+pub fn verdict(is_good: bool) -> ExitCode {
+    if is_good { ExitCode::SUCCESS } else { TROUBLE.into() }
+}

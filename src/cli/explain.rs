@@ -1,0 +1,72 @@
+//! `unmoor explain`.
+
+use std::time::SystemTime;
+
+use clap::{Args, ValueEnum};
+use reqwest::Method;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{
+    connection::{Connection, list, text, titled, with_id},
+    output::{age, span},
+};
+use crate::{Reason, client::ClientError, text::clipped};
+
+#[derive(Args)]
+pub struct ExplainArgs {
+    /// What to explain
+    kind: Kind,
+    /// An ID, the start of one, or the name of a node or a volume
+    id: String,
+    /// The volume's namespace
+    #[arg(long, env = "NOMAD_NAMESPACE", default_value = "default")]
+    namespace: String,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Kind {
+    Node,
+    Volume,
+    Alloc,
+}
+
+/// A reason's lines, and below them those of its causes, further in.
+pub(super) fn tree(reason: &Reason, depth: usize, lines: &mut Vec<String>) {
+    let indent = "  ".repeat(depth + 1);
+    let (title, link) = (with_id(&reason.name, &reason.id), if depth == 0 { "" } else { "because of " });
+    lines.push(format!("{indent}{link}{title}, for {}: {}", age(reason.since), reason.text));
+    if let Some(next) = &reason.next {
+        let left = span(next.at.duration_since(SystemTime::now()).unwrap_or_default());
+        lines.push(format!("{indent}  next: {} in {left}", next.what));
+    }
+    lines.extend(reason.fix.as_ref().map(|fix| format!("{indent}  fix: {fix}")));
+    reason.because.iter().for_each(|cause| tree(cause, depth + 1, lines));
+}
+
+pub async fn run(args: ExplainArgs) -> anyhow::Result<()> {
+    let kind = match args.kind {
+        Kind::Node => "node",
+        Kind::Volume => "volume",
+        Kind::Alloc => "alloc",
+    };
+    let client = args.connection.client()?;
+    let request = client.request(Method::GET, &["unmoor", "explain", kind, &args.id]);
+    let (reply, _) = client.send::<Value>(request.query(&[("namespace", &args.namespace)])).await?;
+    let waits = Vec::<Reason>::deserialize(&reply["Waits"])
+        .map_err(|error| ClientError::Garbled(error.to_string()))?;
+    args.connection.show(&reply, |reply| {
+        let mut lines = vec![format!("{kind} {}: {}", titled(reply), text(&reply["Summary"]))];
+        waits.iter().for_each(|reason| tree(reason, 0, &mut lines));
+        lines.extend(waits.is_empty().then(|| "  Nothing is waiting.".into()));
+        lines.extend(list(&reply["Events"]).iter().map(|event| {
+            let [at, message, by, reason] =
+                ["Timestamp", "Message", "By", "Reason"].map(|key| text(&event[key]));
+            format!("  {}Z {message}, by {by}: {reason}", clipped(at, 19))
+        }));
+        lines
+    });
+    Ok(())
+}

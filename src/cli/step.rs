@@ -1,0 +1,108 @@
+//! The operator's command for an empty node, such as a reboot.
+
+use std::{
+    fs::File,
+    io,
+    os::unix::fs::FileExt,
+    process::Stdio,
+    time::{Duration, Instant},
+};
+
+use clap::Args;
+use rustix::process::{Pid, Signal, kill_process_group};
+use tokio::process::{Child, Command};
+
+use super::output::span;
+use crate::{NodeDrain, Step};
+
+/// How much of a step's output is shown at a time.
+const OUTPUT_BYTES: usize = 64 << 10;
+
+#[derive(Args)]
+pub struct StepArgs {
+    /// Run this with `sh -c` for each empty node, then put the node back into service. It gets UNMOOR_NODE_ID, _NAME,
+    /// _DATACENTER, _CLASS and _META_KEY. A failure pauses the fleet drain
+    #[arg(long, value_name = "COMMAND")]
+    pub exec: Option<String>,
+    /// Kill the command, and count it as failed, after this long
+    #[arg(long, value_name = "TIME", default_value = "1h", requires = "exec")]
+    exec_timeout: humantime::Duration,
+}
+
+impl StepArgs {
+    /// An empty command, as from a variable that is not set, would put every node back untouched.
+    pub fn is_given(&self) -> anyhow::Result<bool> {
+        anyhow::ensure!(
+            self.exec.as_ref().is_none_or(|command| !command.trim().is_empty()),
+            "--exec is empty; give a command"
+        );
+        Ok(self.exec.is_some())
+    }
+}
+
+/// It has a process group of its own and writes to a file, so that neither Ctrl-C nor our exit cuts a reboot short.
+pub struct Running {
+    child: Child,
+    output: File,
+    shown: u64,
+    began: Instant,
+    limit: Duration,
+}
+
+impl Running {
+    /// The node's facts go only into the environment, and so never become shell text.
+    pub fn start(args: &StepArgs, fleet_drain: &str, node: &NodeDrain) -> io::Result<Self> {
+        let variable = |key: &String| {
+            key.chars()
+                .map(|c| if c.is_ascii_alphanumeric() { c.to_ascii_uppercase() } else { '_' })
+                .collect::<String>()
+        };
+        let facts = [
+            ("ID", &node.id),
+            ("NAME", &node.name),
+            ("DATACENTER", &node.datacenter),
+            ("CLASS", &node.class),
+        ];
+        let output = tempfile::tempfile()?;
+        let child = Command::new("sh")
+            .arg("-c")
+            .args(&args.exec)
+            .envs(node.meta.iter().map(|(key, value)| (format!("UNMOOR_NODE_META_{}", variable(key)), value)))
+            .envs(facts.map(|(key, value)| (format!("UNMOOR_NODE_{key}"), value)))
+            .env("UNMOOR_FLEET_DRAIN", fleet_drain)
+            .stdin(Stdio::null())
+            .stdout(output.try_clone()?)
+            .stderr(output.try_clone()?)
+            .process_group(0)
+            .spawn()?;
+        Ok(Self { child, output, shown: 0, began: Instant::now(), limit: *args.exec_timeout })
+    }
+
+    /// Its verdict, once it has ended or has been killed for taking too long.
+    pub fn verdict(&mut self) -> Option<Step> {
+        match self.child.try_wait() {
+            Ok(Some(status)) if status.success() => Some(Step::Done),
+            Ok(Some(status)) => Some(Step::Failed(format!("its step failed ({status})"))),
+            Ok(None) if self.began.elapsed() < self.limit => None,
+            _ => {
+                // An error means that it has just ended.
+                let group = self.child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
+                let _ = group.map(|group| kill_process_group(group, Signal::KILL));
+                Some(Step::Failed(format!("its step was killed after {}", span(self.began.elapsed()))))
+            }
+        }
+    }
+
+    /// The whole lines that it has written since the last call. Once it has ended, the last of the rest.
+    pub fn news(&mut self, has_ended: bool) -> String {
+        if let Some(size) = self.output.metadata().ok().filter(|_| has_ended).map(|file| file.len()) {
+            self.shown = self.shown.max(size.saturating_sub(OUTPUT_BYTES as u64));
+        }
+        let mut bytes = vec![0; OUTPUT_BYTES];
+        let read = self.output.read_at(&mut bytes, self.shown).unwrap_or(0);
+        let whole_lines = bytes[..read].iter().rposition(|byte| *byte == b'\n').map_or(0, |end| end + 1);
+        bytes.truncate(if has_ended || read == OUTPUT_BYTES { read } else { whole_lines });
+        self.shown += bytes.len() as u64;
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+}

@@ -1,0 +1,69 @@
+//! Claims in a Nomad cluster that nobody is using.
+
+use std::time::Duration;
+
+use unmoor_state::{Timestamp, VolumeKey, shell_word};
+
+use super::{by_age, survey::Survey};
+use crate::{
+    api::system_time,
+    http::nomad::seen,
+    text::clipped,
+    trouble::{Severity, Trouble},
+};
+
+/// A node gets this long to release the claim of an allocation that has ended.
+const RELEASE_TIME: Duration = Duration::from_secs(60);
+
+fn of_holder(survey: &Survey, volume: &VolumeKey, alloc: &seen::Alloc, now: Timestamp) -> Option<Trouble> {
+    let (node, since) = (survey.node(&alloc.node), Timestamp(alloc.modify_time));
+    let held = format!("volume {volume} is held by {} ({})", alloc.name, clipped(&alloc.id, 8));
+    let (name, if_off) = (&alloc.node_name, "detach it only if that machine is off");
+    let trouble = match node {
+        None if survey.nodes.is_some() => Trouble::new(
+            Severity::Stuck,
+            "claim-node-missing",
+            format!("{held}, whose node {name} no longer exists; {if_off}"),
+        ),
+        Some(node) if node.is_down() => Trouble::new(
+            Severity::Stuck,
+            "claim-node-down",
+            format!("{held}, whose node {name} is down; {if_off}"),
+        ),
+        _ if alloc.has_ended() => Trouble::new(
+            by_age(since, RELEASE_TIME, now),
+            "claim-alloc-ended",
+            format!("{held}, which has ended on node {name}"),
+        ),
+        _ => return None,
+    };
+    let detach = format!("nomad volume detach {} {}", volume.arguments("-"), shell_word(&alloc.node));
+    Some(Trouble { since: Some(system_time(since)), ..trouble }.fixed_by(detach))
+}
+
+pub fn stale(survey: &Survey, now: Timestamp) -> Vec<(VolumeKey, Trouble)> {
+    let mut found = Vec::new();
+    for volume in &survey.claimed {
+        let key = VolumeKey::new(&volume.namespace, &volume.id);
+        for (id, alloc) in volume.holders() {
+            let gone = || {
+                let text = format!(
+                    "volume {key} is held by allocation {}, which no longer exists; if a collection does not free it, \
+                     detach the disk at the provider, run `nomad volume deregister -force {}` and register it again",
+                    clipped(id, 8),
+                    key.arguments("-")
+                );
+                Some(
+                    Trouble::new(Severity::Stuck, "claim-alloc-missing", text)
+                        .fixed_by("nomad system gc".into()),
+                )
+            };
+            found.extend(
+                alloc
+                    .map_or_else(gone, |alloc| of_holder(survey, &key, alloc, now))
+                    .map(|trouble| (key.clone(), trouble)),
+            );
+        }
+    }
+    found
+}

@@ -1,0 +1,101 @@
+//! Finds what is stuck in a Nomad cluster, or in one of ours, by GET requests alone.
+//!
+//! Our server gives its planners' reasons itself. A Nomad cluster is read into a state, and the same planners run here.
+
+mod claims;
+mod drains;
+mod plugins;
+mod reader;
+mod survey;
+#[cfg(test)]
+mod tests;
+
+use std::time::Duration;
+
+use reader::Reader;
+use serde::Serialize;
+use survey::Survey;
+use unmoor_actors::{Clock, SystemClock};
+use unmoor_state::Timestamp;
+
+use crate::{
+    Drain, Forecast,
+    client::{Client, ClientError},
+    trouble::{Overview, Severity, Trouble},
+};
+
+/// What `nomad node drain` gives a drain unless told otherwise.
+const USUAL_DEADLINE: Duration = Duration::from_secs(3600);
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Diagnosis {
+    /// `nomad` or `unmoor`.
+    pub server: &'static str,
+    /// Worst first.
+    pub troubles: Vec<Trouble>,
+    /// What the token could not read.
+    pub unseen: Vec<String>,
+    /// Of draining the nodes that were asked about.
+    pub forecast: Option<Forecast>,
+}
+
+/// Something that ends by itself is stuck only once it has gone on for longer than `patience`.
+fn by_age(since: Timestamp, patience: Duration, now: Timestamp) -> Severity {
+    if now.since(since) > patience { Severity::Stuck } else { Severity::Busy }
+}
+
+fn of_nomad(
+    survey: &Survey,
+    drain: Option<&Drain>,
+    now: Timestamp,
+) -> Result<(Vec<Trouble>, Option<Forecast>), crate::Error> {
+    let (state, claims) = (survey.state(now), claims::stale(survey, now));
+    let mut troubles = drains::open(survey, &state, &claims, now);
+    troubles.extend(claims.into_iter().map(|(_, trouble)| trouble));
+    troubles.extend(plugins::miscounted(survey));
+    let forecast = drain.filter(|_| survey.nodes.is_some()).map(|drain| drains::forecast(&state, drain, now));
+    Ok((troubles, forecast.transpose()?))
+}
+
+/// With `nodes`, it also says what draining those would break.
+pub async fn examine(client: &Client, nodes: &[String]) -> anyhow::Result<Diagnosis> {
+    let (reader, drain) =
+        (Reader::new(client), Drain { deadline: Some(USUAL_DEADLINE), ..Drain::nodes(nodes) });
+    let drain = Some(&drain).filter(|_| !nodes.is_empty());
+    let is_whole = reader.probe_token().await?;
+    let (server, (mut troubles, forecast)) = match client.get::<Overview>(&["unmoor", "status"]).await {
+        Err(error) if error.status().is_some_and(|status| status == 404) => {
+            let survey = Survey::take(&reader, nodes, is_whole).await?;
+            ("nomad", of_nomad(&survey, drain, SystemClock.now())?)
+        }
+        overview => ("unmoor", of_unmoor(&reader, overview, drain).await?),
+    };
+    troubles.extend(forecast.iter().flat_map(drains::breakage));
+    Trouble::sort(&mut troubles);
+    Ok(Diagnosis { server, troubles, unseen: reader.unseen(), forecast })
+}
+
+async fn of_unmoor(
+    reader: &Reader<'_>,
+    overview: Result<Overview, ClientError>,
+    drain: Option<&Drain>,
+) -> Result<(Vec<Trouble>, Option<Forecast>), ClientError> {
+    let Some(overview) = reader.permitted("the nodes, and so the drains and claims", overview)? else {
+        return Ok(Default::default());
+    };
+    let mut troubles = overview.troubles;
+    if overview.more_troubles > 0 {
+        troubles.push(Trouble::new(
+            Severity::Busy,
+            "more",
+            format!("{} lesser troubles are left out", overview.more_troubles),
+        ));
+    }
+    troubles.extend(plugins::miscounted(&Survey::of_our_plugins(reader).await?));
+    let forecast = match drain {
+        Some(drain) => Some(reader.client.forecast(drain).await?),
+        None => None,
+    };
+    Ok((troubles, forecast))
+}

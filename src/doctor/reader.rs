@@ -1,0 +1,105 @@
+//! GET requests that note what they were not allowed to see.
+
+use std::{cell::RefCell, collections::BTreeSet};
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use reqwest::{Method, StatusCode};
+use serde::de::{DeserializeOwned, IgnoredAny};
+
+use crate::{
+    client::{Client, ClientError},
+    http::nomad::seen,
+};
+
+/// Far below the 100 connections that Nomad allows one client.
+const AT_ONCE: usize = 8;
+
+pub struct Reader<'a> {
+    pub client: &'a Client,
+    unseen: RefCell<BTreeSet<String>>,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(client: &'a Client) -> Self {
+        Self { client, unseen: RefCell::default() }
+    }
+
+    pub fn unseen(&self) -> Vec<String> {
+        self.unseen.borrow().iter().cloned().collect()
+    }
+
+    /// `None` if the token may not read `what`.
+    pub fn permitted<T>(&self, what: &str, reply: Result<T, ClientError>) -> Result<Option<T>, ClientError> {
+        match reply {
+            Err(error) if error.status() == Some(StatusCode::FORBIDDEN) => {
+                self.unseen.borrow_mut().insert(what.into());
+                Ok(None)
+            }
+            reply => reply.map(Some),
+        }
+    }
+
+    /// Of all namespaces.
+    pub async fn list<T: DeserializeOwned>(
+        &self,
+        what: &str,
+        filters: &[(&str, &str)],
+    ) -> Result<Option<Vec<T>>, ClientError> {
+        self.permitted(
+            &format!("the {what}"),
+            self.client.list(&[what], &[filters, &[("namespace", "*")]].concat()).await,
+        )
+    }
+
+    /// The records with these namespaces and IDs, less any that have gone meanwhile.
+    pub async fn each<T: DeserializeOwned>(
+        &self,
+        path: &[&str],
+        keys: impl Iterator<Item = (&str, &str)>,
+    ) -> Result<Vec<T>, ClientError> {
+        let one = async |(namespace, id): (&str, &str)| {
+            let request =
+                self.client.request(Method::GET, &[path, &[id]].concat()).query(&[("namespace", namespace)]);
+            match self.client.send(request).await {
+                Err(error) if error.status() == Some(StatusCode::NOT_FOUND) => Ok(None),
+                reply => self.permitted(
+                    &format!("some {}s in namespace {namespace}", path[0]),
+                    reply.map(|(record, _)| record),
+                ),
+            }
+        };
+        let found: Vec<Option<T>> = stream::iter(keys).map(one).buffered(AT_ONCE).try_collect().await?;
+        Ok(found.into_iter().flatten().collect())
+    }
+
+    /// Listings leave out silently what a token may not read, so this asks of each namespace. Returns whether nothing is hidden.
+    pub async fn probe_token(&self) -> Result<bool, ClientError> {
+        match self.client.get::<seen::Token>(&["acl", "token", "self"]).await {
+            Ok(token) if token.sees_everything() => return Ok(true),
+            Err(ClientError::Refused { status, .. }) if status == StatusCode::BAD_REQUEST => return Ok(true),
+            Ok(_) | Err(ClientError::Refused { .. }) => {}
+            Err(error) => return Err(error),
+        }
+        let namespaces: Vec<seen::Namespace> =
+            self.permitted("the namespaces", self.client.get(&["namespaces"]).await)?.unwrap_or_default();
+        let names: Vec<&str> = namespaces.iter().map(|namespace| &*namespace.name).collect();
+        for (name, what) in names.iter().flat_map(|name| [(name, "allocations"), (name, "volumes")]) {
+            let request = self.client.request(Method::GET, &[what]).query(&[
+                ("namespace", *name),
+                ("type", "csi"),
+                ("per_page", "1"),
+            ]);
+            self.permitted(
+                &format!("the {what} in namespace {name}"),
+                self.client.send::<IgnoredAny>(request).await,
+            )?;
+        }
+        let others = if names.is_empty() {
+            "any namespace".into()
+        } else {
+            format!("any namespace besides {}", names.join(", "))
+        };
+        self.unseen.borrow_mut().insert(others);
+        Ok(false)
+    }
+}

@@ -1,0 +1,114 @@
+//! What a cluster's API shows. It is read over some seconds, and so is not one instant.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use unmoor_state::{JobKey, Record, State, Timestamp};
+
+use super::reader::Reader;
+use crate::{
+    client::ClientError,
+    http::nomad::{import, seen},
+};
+
+#[derive(Default)]
+pub struct Survey {
+    /// By ID. `None` if the token may not read them.
+    pub nodes: Option<BTreeMap<String, seen::Node>>,
+    pub allocs: Vec<seen::Alloc>,
+    /// Only those with work on a node that drains, or that was asked about.
+    pub jobs: Vec<seen::Job>,
+    pub blocked_evals: Vec<seen::Eval>,
+    pub volumes: Vec<seen::Volume>,
+    /// The volumes that are claimed, in full.
+    pub claimed: Vec<seen::Volume>,
+    pub plugins: Vec<seen::Plugin>,
+    /// The token hides nothing.
+    pub is_whole: bool,
+    /// The server is unmoor.
+    pub is_ours: bool,
+}
+
+const CSI: &[(&str, &str)] = &[("type", "csi")];
+
+impl Survey {
+    /// Reading every node in full takes a request for each, so it is done only if `needs_details` or a plugin needs it.
+    async fn of_nodes(
+        reader: &Reader<'_>,
+        needs_details: impl Fn(&seen::Node) -> bool,
+    ) -> Result<Self, ClientError> {
+        let plugins: Vec<seen::Plugin> = reader.list("plugins", CSI).await?.unwrap_or_default();
+        let mut nodes: Option<Vec<seen::Node>> = reader.list("nodes", &[]).await?;
+        if let Some(stubs) =
+            nodes.as_ref().filter(|nodes| !plugins.is_empty() || nodes.iter().any(needs_details))
+        {
+            nodes = Some(reader.each(&["node"], stubs.iter().map(|node| ("default", &*node.id))).await?);
+        }
+        let nodes = nodes.map(|nodes| nodes.into_iter().map(|node| (node.id.clone(), node)).collect());
+        Ok(Self { nodes, plugins, ..Self::default() })
+    }
+
+    /// Our server says the rest itself.
+    pub async fn of_our_plugins(reader: &Reader<'_>) -> Result<Self, ClientError> {
+        Ok(Self { is_ours: true, ..Self::of_nodes(reader, |_| false).await? })
+    }
+
+    /// `asked` has names or IDs of nodes.
+    pub async fn take(reader: &Reader<'_>, asked: &[String], is_whole: bool) -> Result<Self, ClientError> {
+        let leaves = |node: &seen::Node| {
+            node.drain
+                || asked.iter().any(|typed| node.name == *typed || node.id.starts_with(&typed.to_lowercase()))
+        };
+        let mut survey = Self { is_whole, ..Self::of_nodes(reader, leaves).await? };
+        survey.volumes = reader.list("volumes", CSI).await?.unwrap_or_default();
+        let claimed =
+            survey.volumes.iter().filter(|volume| volume.current_readers > 0 || volume.current_writers > 0);
+        survey.claimed =
+            reader.each(&["volume", "csi"], claimed.map(|volume| (&*volume.namespace, &*volume.id))).await?;
+        if survey.nodes().any(leaves) {
+            survey.allocs = reader
+                .list("allocations", &[("resources", "true"), ("task_states", "false")])
+                .await?
+                .unwrap_or_default();
+            survey.blocked_evals =
+                reader.list("evaluations", &[("status", "blocked")]).await?.unwrap_or_default();
+            let leaving = survey
+                .allocs
+                .iter()
+                .filter(|alloc| !alloc.has_ended() && survey.node(&alloc.node).is_some_and(leaves));
+            let jobs: BTreeSet<(&str, &str)> =
+                leaving.map(|alloc| (&*alloc.namespace, &*alloc.job)).collect();
+            survey.jobs = reader.each(&["job"], jobs.into_iter()).await?;
+        }
+        Ok(survey)
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = &seen::Node> {
+        self.nodes.iter().flat_map(BTreeMap::values)
+    }
+
+    pub fn node(&self, id: &str) -> Option<&seen::Node> {
+        self.nodes.as_ref()?.get(id)
+    }
+
+    pub fn state(&self, now: Timestamp) -> State {
+        let jobs: BTreeMap<_, _> =
+            self.jobs.iter().filter_map(import::job).map(|job| (job.key.clone(), job)).collect();
+        let job = |namespace: &str, id: &str| jobs.get(&JobKey::new(namespace, id));
+        let records = (self.nodes().filter_map(|node| import::node(node, now)))
+            .chain(
+                self.allocs
+                    .iter()
+                    .filter_map(|alloc| import::alloc(alloc, job(&alloc.namespace, &alloc.job))),
+            )
+            .chain(
+                self.blocked_evals
+                    .iter()
+                    .filter_map(|eval| import::blocked_eval(eval, job(&eval.namespace, &eval.job)?)),
+            )
+            .chain(jobs.values().cloned().map(Record::Job))
+            .chain(self.volumes.iter().map(import::volume))
+            .chain(self.plugins.iter().map(import::plugin));
+        // A record may show on two pages of a listing that changes.
+        State::load(1, records.map(|record| (record.key(), record)).collect::<BTreeMap<_, _>>().into_values())
+    }
+}

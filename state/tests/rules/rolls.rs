@@ -1,0 +1,153 @@
+//! Fleet drains, and a node's drain of itself.
+
+use TurnPhase::*;
+
+use crate::prelude::*;
+
+const ROLL: RollId = RollId::MAX;
+
+/// Three nodes with a copy each, and a roll over them. The nodes come in the roll's order.
+fn rolling(
+    max_nodes: u32,
+    has_step: bool,
+    prepare: impl FnOnce(&mut Cluster, &[NodeId]),
+) -> (Cluster, Vec<NodeId>) {
+    let mut cluster = Cluster::default();
+    let nodes = cluster.add_nodes(3, 9);
+    cluster.start("web", service(3, |_| {}));
+    prepare(&mut cluster, &nodes);
+    let spec = DrainSpec { deadline: Deadline::Never, ignore_system_jobs: false };
+    let all = nodes.iter().copied().collect();
+    cluster.run(Command::StartRoll(NewRoll {
+        id: ROLL,
+        title: String::new(),
+        nodes: all,
+        spec,
+        max_nodes,
+        has_step,
+        by: None,
+    }));
+    (cluster, nodes)
+}
+
+fn phases(cluster: &Cluster, nodes: &[NodeId]) -> Vec<TurnPhase> {
+    nodes.iter().map(|node| cluster.node(*node).turn.unwrap().phase).collect()
+}
+
+fn status(cluster: &Cluster) -> RollStatus {
+    cluster.state.roll(ROLL).unwrap().status.clone()
+}
+
+fn news(node: NodeId, news: StepNews) -> Command {
+    Command::RollStep { roll: ROLL, node, news }
+}
+
+fn steer(steer: Steer) -> Command {
+    Command::SteerRoll { roll: ROLL, steer }
+}
+
+#[test]
+fn work_goes_to_a_node_outside_the_roll_while_that_has_room_however_full_it_is() {
+    for (room, moves) in [(3, 3), (2, 2)] {
+        let (mut cluster, _) = rolling(1, false, |cluster, _| _ = cluster.add_node(room));
+        cluster.obey();
+        let landed_outside =
+            cluster.allocs("web").into_iter().filter(|alloc| cluster.node(alloc.node).turn.is_none()).count();
+        assert_eq!((landed_outside, cluster.stopped("web")), (moves, moves));
+        assert_eq!(status(&cluster) == RollStatus::Complete, room == 3);
+    }
+}
+
+#[test]
+fn a_node_stays_out_until_its_step_is_done_and_a_step_begins_once() {
+    let (mut cluster, nodes) = rolling(2, true, |cluster, nodes| {
+        drop(cluster.run(Command::SetEligibility { node: nodes[1], eligible: false }))
+    });
+    assert!(cluster.try_apply(&news(nodes[0], StepNews::Begun)).is_err());
+    cluster.obey();
+    assert_eq!(phases(&cluster, &nodes), [Empty, Empty, Waiting]);
+    for (node, was_eligible) in [(nodes[0], true), (nodes[1], false), (nodes[2], true)] {
+        assert!(cluster.try_apply(&news(node, StepNews::Done)).is_err());
+        cluster.run(news(node, StepNews::Begun));
+        assert!(cluster.try_apply(&news(node, StepNews::Begun)).is_err() && !cluster.node(node).eligible);
+        (0..2).for_each(|_| drop(cluster.run(news(node, StepNews::Done))));
+        assert_eq!(cluster.node(node).eligible, was_eligible);
+        cluster.obey();
+    }
+    assert_eq!(status(&cluster), RollStatus::Complete);
+    assert!(cluster.state.indexes_are_sound());
+}
+
+#[test]
+fn whatever_leaves_a_node_in_doubt_pauses_the_roll_and_resuming_takes_that_node_first() {
+    let mishaps: [fn(&mut Cluster, NodeId); 3] = [
+        |cluster, node| drop(cluster.run(cancel(node, true))),
+        |cluster, node| {
+            cluster.obey();
+            cluster.run(Command::SetEligibility { node, eligible: true });
+        },
+        |cluster, node| {
+            cluster.obey();
+            cluster.run(news(node, StepNews::Begun));
+            cluster.run(news(node, StepNews::Failed("no".into())));
+        },
+    ];
+    for mishap in mishaps {
+        let (mut cluster, nodes) = rolling(1, true, |_, _| {});
+        mishap(&mut cluster, nodes[0]);
+        cluster.obey();
+        assert!(matches!(status(&cluster), RollStatus::Paused(_)));
+        assert_eq!(phases(&cluster, &nodes), [TurnPhase::Failed, Waiting, Waiting]);
+        cluster.run(steer(Steer::Resume));
+        cluster.obey();
+        assert_eq!(phases(&cluster, &nodes), [Empty, Waiting, Waiting]);
+    }
+}
+
+#[test]
+fn a_step_may_replace_its_machine() {
+    let (mut cluster, nodes) = rolling(1, true, |_, _| {});
+    cluster.obey();
+    for command in [
+        news(nodes[0], StepNews::Begun),
+        Command::PurgeNode { node: nodes[0] },
+        news(nodes[0], StepNews::Done),
+    ] {
+        cluster.run(command);
+    }
+    assert_eq!(phases(&cluster, &nodes[1..]), [Draining, Waiting]);
+}
+
+#[test]
+fn a_cancelled_roll_gives_its_nodes_back() {
+    let (mut cluster, nodes) = rolling(1, false, |_, _| {});
+    cluster.run(steer(Steer::Cancel));
+    assert!(
+        nodes
+            .iter()
+            .map(|node| cluster.node(*node))
+            .all(|node| node.takes_work() && !node.is_to_be_drained())
+    );
+    assert!(cluster.try_apply(&steer(Steer::Resume)).is_err());
+}
+
+#[test]
+fn a_node_undoes_only_its_own_drain_and_never_puts_off_a_deadline() {
+    let own = |node| Command::DrainSelf { node, within: secs(120) };
+    type Script<'a> = &'a dyn Fn(NodeId) -> Vec<Command>;
+    let cases: [(Script, u64, bool); 4] = [
+        (&|node| vec![own(node), own(node)], 120, true),
+        (&|node| vec![drain(node, Deadline::After(HOUR)), own(node)], 120, false),
+        (&|node| vec![drain(node, Deadline::After(secs(5))), own(node)], 5, false),
+        (&|node| vec![own(node), drain(node, Deadline::After(secs(9)))], 9, false),
+    ];
+    for (commands, deadline, comes_back) in cases {
+        let mut cluster = Cluster::default();
+        let node = cluster.add_node(1);
+        cluster.start("web", service(1, |_| {}));
+        commands(node).into_iter().for_each(|command| drop(cluster.run(command)));
+        assert_eq!(cluster.node(node).drain.unwrap().force_at, Some(cluster.now + secs(deadline)));
+        cluster.run(Command::UndoOwnDrain { node });
+        assert_eq!(cluster.node(node).eligible, comes_back);
+    }
+}

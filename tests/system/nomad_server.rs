@@ -1,0 +1,105 @@
+//! A real Nomad server on loopback, never a client, with nodes that only the test speaks for.
+
+use std::{io::Write, net::TcpStream};
+
+use crate::{nomad_cli::Nomad, support::*};
+
+const CONFIG: &str = r#"
+bind_addr = "HOST"
+disable_update_check = true
+log_level = "warn"
+advertise {
+  http = "HOST"
+  rpc = "HOST"
+  serf = "HOST"
+}
+consul {
+  address = "HOST:1"
+  auto_advertise = false
+  server_auto_join = false
+  client_auto_join = false
+}
+acl {
+  enabled = true
+}
+server {
+  enabled = true
+  bootstrap_expect = 1
+  min_heartbeat_ttl = "1h"
+}
+"#;
+
+pub fn node_id(number: u8) -> String {
+    format!("{number:08}-0000-4000-8000-000000000000")
+}
+
+fn secret(node: &str) -> String {
+    node.replace("-8000-", "-9000-")
+}
+
+impl Cluster {
+    /// The cluster's own requests and commands get a management token.
+    pub fn start_nomad() -> Option<Self> {
+        let mut cluster = Self::prepare("");
+        let nomad = Nomad::find(&cluster)?;
+        let (config, data) = (cluster.path("server.hcl"), cluster.path("nomad"));
+        fs::write(&config, CONFIG.replace("HOST", cluster.host())).unwrap();
+        let mut server =
+            nomad.command(&format!("agent -config {} -data-dir {}", config.display(), data.display()));
+        cluster.server = Some(Daemon::spawn(&mut server, &cluster.path("server.log")));
+        let root = eventually("Nomad", || {
+            cluster.request("PUT", "/v1/acl/bootstrap").send().ok()?.json::<Value>().ok()
+        });
+        cluster.use_token(root["SecretID"].as_str().unwrap());
+        Some(cluster)
+    }
+
+    pub fn host(&self) -> &str {
+        self.address.split(':').next().unwrap()
+    }
+
+    pub fn use_token(&mut self, secret: &str) {
+        let headers = [("x-nomad-token".parse().unwrap(), secret.parse().unwrap())].into_iter().collect();
+        self.http = reqwest::blocking::Client::builder().no_proxy().default_headers(headers).build().unwrap();
+        self.env = vec![("NOMAD_TOKEN", secret.into())];
+    }
+
+    /// One call of Nomad's RPC: a byte that picks it, then a head and a body in MessagePack. It is repeated while Nomad starts.
+    pub fn rpc(&self, node: &str, method: &str, changes: Value) {
+        let mut body =
+            json!({ "Region": "global", "Namespace": "default", "AuthToken": secret(node), "NodeID": node });
+        merge(&mut body, changes);
+        let packed = [json!({ "ServiceMethod": method, "Seq": 1 }), body]
+            .map(|part| rmp_serde::to_vec(&part).unwrap());
+        until(method, || {
+            let mut stream = TcpStream::connect((self.host(), 4647)).unwrap();
+            stream.write_all(&[&[1], &packed[0][..], &packed[1]].concat()).unwrap();
+            let head = rmpv::decode::read_value(&mut stream).unwrap();
+            let error = head["Error"].as_str().unwrap_or_default();
+            assert!(error.is_empty() || error.contains("keyring"), "{method}: {error}");
+            error.is_empty()
+        });
+    }
+
+    /// It has the plugin `disks`.
+    pub fn nomad_node(&self, id: &str, name: &str, slots: u64) {
+        let node = json!({
+            "ID": id, "SecretID": secret(id), "Name": name, "Datacenter": "dc1", "Status": "ready",
+            "Attributes": { "kernel.name": "linux", "nomad.version": "1.11.3", "driver.raw_exec": "1" },
+            "Drivers": { "raw_exec": { "Detected": true, "Healthy": true } },
+            "CSINodePlugins": { "disks": { "PluginID": "disks", "AllocID": id, "Healthy": true, "NodeInfo": { "ID": name, "MaxVolumes": 9 } } },
+            "NodeResources": {
+                "Cpu": { "CpuShares": slots * 100, "TotalCpuCores": 1 }, "Memory": { "MemoryMB": slots * 100 }, "Disk": { "DiskMB": 99_999 },
+                "Networks": [{ "Mode": "host", "Device": "lo", "IP": "127.0.0.1" }],
+            },
+            "ReservedResources": {},
+        });
+        self.rpc(id, "Node.Register", json!({ "AuthToken": "", "Node": node }));
+        self.rpc(id, "Node.UpdateStatus", json!({ "Status": "ready" }));
+    }
+
+    pub fn nomad_report(&self, alloc: &Value, status: &str) {
+        let update = json!({ "ID": alloc["ID"], "NodeID": alloc["NodeID"], "ClientStatus": status, "DeploymentStatus": { "Healthy": true } });
+        self.rpc(alloc["NodeID"].as_str().unwrap(), "Node.UpdateAlloc", json!({ "Alloc": [update] }));
+    }
+}

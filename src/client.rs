@@ -232,6 +232,12 @@ impl Client {
         if !reply.status().is_success() {
             let text = clipped(String::from_utf8_lossy(&body).trim(), 4096).to_owned();
             *was_sent = !text.starts_with(crate::seat::NO_LEADER);
+            let is_no_route = text.is_empty() && reply.status() == StatusCode::NOT_FOUND;
+            let text = if is_no_route {
+                "this server has no such route; if it is Nomad, use `unmoor doctor`".into()
+            } else {
+                text
+            };
             return Err(ClientError::Refused { status: reply.status(), text });
         }
         Ok((body, marks))

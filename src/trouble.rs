@@ -39,11 +39,13 @@ pub struct Trouble {
     #[serde(with = "humantime_serde")]
     pub since: Option<SystemTime>,
     pub fix: Option<String>,
+    /// The wait that its text ends with.
+    pub cause: Option<Reason>,
 }
 
 impl Trouble {
     pub fn new(severity: Severity, code: &str, text: String) -> Self {
-        Self { severity, code: code.into(), text, since: None, fix: None }
+        Self { severity, code: code.into(), text, since: None, fix: None, cause: None }
     }
 
     pub fn fixed_by(self, command: String) -> Self {
@@ -59,6 +61,7 @@ impl Trouble {
             text: format!("{what}{}: {}", root.name, root.text),
             since: Some(root.since),
             fix: root.fix.clone().filter(|_| is_stuck),
+            cause: Some(root.clone()),
         }
     }
 

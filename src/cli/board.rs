@@ -45,7 +45,8 @@ fn new_bar(all: &MultiProgress, prefix: String) -> ProgressBar {
 
 fn describe(node: &NodeDrain) -> String {
     let left = format!("{} and {} left", count(node.allocs, "allocation"), count(node.claims, "claim"));
-    let why = node.reason.as_ref().map(|root| format!("; {}: {}", root.name, root.text)).unwrap_or_default();
+    let root = node.reason.as_ref().filter(|root| root.code != "in-hand");
+    let why = root.map(|root| format!("; {}: {}", root.name, root.text)).unwrap_or_default();
     let is_empty = node.allocs + node.claims == 0;
     match node.state {
         DrainState::Draining => format!("{left}{why}"),

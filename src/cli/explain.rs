@@ -37,8 +37,13 @@ enum Kind {
 pub(super) fn tree(reason: &Reason, depth: usize, lines: &mut Vec<String>) {
     let indent = "  ".repeat(depth + 1);
     let (title, link) = (with_id(&reason.name, &reason.id), if depth == 0 { "" } else { "because of " });
-    lines.push(format!("{indent}{link}{title}, for {}: {}", age(reason.since), reason.text));
-    if let Some(next) = &reason.next {
+    // Where the text ends with that of its cause, the next line has that.
+    let own =
+        reason.because.first().and_then(|cause| reason.text.strip_suffix(&cause.text)?.strip_suffix(": "));
+    lines.push(format!("{indent}{link}{title}, for {}: {}", age(reason.since), own.unwrap_or(&reason.text)));
+    if let Some(next) =
+        reason.next.as_ref().filter(|_| reason.because.iter().all(|cause| cause.next != reason.next))
+    {
         let left = span(next.at.duration_since(SystemTime::now()).unwrap_or_default());
         lines.push(format!("{indent}  next: {} in {left}", next.what));
     }

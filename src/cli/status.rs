@@ -1,6 +1,6 @@
 //! `unmoor status` and `unmoor doctor`, which both list troubles.
 
-use std::process::ExitCode;
+use std::{collections::BTreeSet, process::ExitCode};
 
 use clap::{
     Args,
@@ -38,16 +38,28 @@ pub struct DoctorArgs {
     connection: Connection,
 }
 
+/// A cause that several troubles share is spelled out once.
 fn show(troubles: &[Trouble]) {
+    let mut causes = BTreeSet::new();
     for trouble in troubles {
+        let repeated = trouble.cause.as_ref().filter(|cause| !causes.insert((&cause.id, &cause.name)));
+        if repeated.is_some_and(|cause| trouble.text.starts_with(&cause.name)) {
+            continue;
+        }
+        let start = repeated.and_then(|cause| trouble.text.strip_suffix(&cause.text));
+        let text = start.map_or(trouble.text.clone(), |start| format!("{start}as above"));
         let (label, style) = match trouble.severity {
             Severity::Critical => ("CRITICAL  ", AnsiColor::Red.on_default().bold()),
             Severity::Stuck => ("STUCK     ", AnsiColor::Yellow.on_default().bold()),
             Severity::Busy => ("busy      ", Style::new().dimmed()),
         };
         let since = trouble.since.map(|since| format!(" [{}]", age(since))).unwrap_or_default();
-        say_labelled(label, style, &format!("{}{since}", trouble.text));
-        trouble.fix.iter().for_each(|fix| say_line(format!("          fix: {fix}")));
+        say_labelled(label, style, &format!("{text}{since}"));
+        trouble
+            .fix
+            .iter()
+            .filter(|_| start.is_none())
+            .for_each(|fix| say_line(format!("          fix: {fix}")));
     }
     if troubles.is_empty() {
         say("Nothing is stuck.");

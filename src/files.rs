@@ -22,6 +22,12 @@ pub fn read_text(path: &Path) -> Result<String, Error> {
     decode(&bytes).map_err(unreadable)
 }
 
+/// Whether a name from outside can stand for one directory, and no other place.
+#[cfg(feature = "cli")]
+pub fn is_plain_name(name: &str) -> bool {
+    !matches!(name, "" | "." | "..") && !name.contains(['/', '\0'])
+}
+
 /// Creates a directory, and any missing parents, that only this user can enter.
 pub fn create_private_dir(path: &Path) -> io::Result<()> {
     let mut builder = DirBuilder::new();

@@ -67,9 +67,9 @@ mod tls;
 mod trouble;
 
 pub use api::{
-    Assignment, Candidate, Drain, DrainState, Event, Events, FleetDrain, FleetStatus, Forecast, Grant, Group,
-    Job, JobKind, MaxNodes, Move, Next, Node, NodeDrain, Outcome, Placement, Placer, Reason, Report, Started,
-    Step, Volume,
+    Allocation, Assignment, Candidate, Drain, DrainState, Event, Events, FleetDrain, FleetStatus, Forecast,
+    Grant, Group, Job, JobKind, Liveness, MaxNodes, Move, Next, Node, NodeDrain, NodeSummary, Outcome,
+    Placement, Placer, Reason, Report, Started, Step, Volume,
 };
 pub use config::Config;
 #[cfg(feature = "csi")]

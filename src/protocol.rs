@@ -68,7 +68,7 @@ pub struct PluginReport {
 }
 
 pub fn plugin_kind(spelling: &str) -> Option<PluginKind> {
-    PluginKind::SPELLINGS.into_iter().find(|(known, _)| *known == spelling).map(|(_, kind)| kind)
+    crate::text::named(&PluginKind::SPELLINGS, spelling)
 }
 
 impl PluginReport {

@@ -27,6 +27,16 @@ pub fn clipped(text: &str, bytes: usize) -> &str {
     &text[..text.floor_char_boundary(bytes)]
 }
 
+/// The same with spaces for control characters, for outside text that is stored.
+pub fn flattened(text: &str, bytes: usize) -> String {
+    clipped(text, bytes).replace(char::is_control, " ")
+}
+
+/// What a word stands for in a table of spellings.
+pub fn named<T: Copy>(spellings: &[(&str, T)], word: &str) -> Option<T> {
+    spellings.iter().find(|(known, _)| *known == word).map(|(_, value)| *value)
+}
+
 /// The candidate that is fewest edits away.
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = clipped(word, 128).to_lowercase();

@@ -9,7 +9,7 @@ use unmoor_actors::{Clock, SystemClock};
 use unmoor_state::{AllocId, Timestamp, VolumeMount};
 
 use super::{
-    Context, disk, lease,
+    Context, lease,
     rules::{self, Progress},
     storage::Storage,
     task::{Directive, TaskRunner},
@@ -37,7 +37,7 @@ impl Orders {
     /// Whether all that it names stays inside the allocation's directory.
     pub fn is_safe(&self) -> bool {
         let mut mounts = self.spec.tasks.iter().flat_map(|task| &task.volume_mounts);
-        self.spec.tasks.iter().all(|task| disk::is_plain_name(&task.name))
+        self.spec.tasks.iter().all(|task| crate::files::is_plain_name(&task.name))
             && mounts.all(|mount| VolumeMount::parts(&mount.destination).is_some())
     }
 }

@@ -104,11 +104,6 @@ pub fn alloc_named_by(path: &Path) -> Option<AllocId> {
     path.file_name()?.to_str()?.parse().ok()
 }
 
-/// Whether a name from the server can stand for one directory, and no other place.
-pub fn is_plain_name(name: &str) -> bool {
-    !matches!(name, "" | "." | "..") && !name.contains(['/', '\0'])
-}
-
 /// The directories in a directory; none if it is missing.
 pub fn entries(dir: &Path) -> Vec<PathBuf> {
     fs::read_dir(dir)

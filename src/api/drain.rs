@@ -16,7 +16,10 @@ use unmoor_state::{
 use uuid::Uuid;
 
 use super::Reason;
-use crate::{Engine, Error, ErrorKind, lookup, text::clipped};
+use crate::{
+    Engine, Error, ErrorKind, lookup,
+    text::{clipped, flattened},
+};
 
 /// Which nodes to drain, and how.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -157,7 +160,7 @@ impl Drain {
         let words: Vec<&str> = self.selector.iter().chain(&self.nodes).map(String::as_str).collect();
         let roll = NewRoll {
             id: Uuid::new_v4().into(),
-            title: clipped(&words.join(" "), 128).replace(char::is_control, " "),
+            title: flattened(&words.join(" "), 128),
             max_nodes: max_nodes.of(nodes.len())?,
             nodes: nodes.clone(),
             spec,
@@ -187,6 +190,8 @@ pub enum DrainState {
     Drained,
     /// A fleet drain's step is being run for it.
     InStep,
+    /// Its step is done, and the fleet drain waits until it is ready again, or is fenced or purged.
+    Returning,
     /// Its drain was cancelled or ended with something left, or its step has failed.
     Failed,
     /// It is not drained, and not being drained.
@@ -228,8 +233,9 @@ impl NodeDrain {
         let drain_state = match phase {
             _ if node.drain.is_some() => DrainState::Draining,
             Some(TurnPhase::InStep) => DrainState::InStep,
+            Some(TurnPhase::Returning) => DrainState::Returning,
             Some(TurnPhase::Failed) => DrainState::Failed,
-            _ if node.is_drained() => DrainState::Drained,
+            _ if state.is_emptied(node) => DrainState::Drained,
             _ if last == Some(DrainStatus::Canceled) => DrainState::Failed,
             _ => DrainState::InService,
         };

@@ -10,7 +10,7 @@ use unmoor_state::{
 };
 
 use super::{DrainState, NodeDrain, system_time};
-use crate::{Engine, Error, lookup, text::clipped};
+use crate::{Engine, Error, lookup, text::flattened};
 
 /// A stored drain of many nodes, a few at a time. It goes on after a restart or a failover.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,6 +39,8 @@ pub struct FleetDrain {
     pub waiting: usize,
     /// How many it is done with, purged ones included.
     pub done: usize,
+    /// How many steps have begun and are not reported, also of nodes that they have purged.
+    pub steps: usize,
     /// Once it is complete, how many of its nodes are drained now, and hold no claim.
     pub drained: usize,
     /// The nodes that are out. One that is [`DrainState::Drained`] awaits its step.
@@ -66,20 +68,24 @@ pub enum FleetStatus {
 pub enum Step {
     /// Say this first, and run the step only if it is accepted.
     Begun,
-    /// The node goes back into service.
+    /// The node goes back into service once it is ready.
     Done,
     /// The fleet drain pauses, for this reason.
     Failed(String),
 }
 
 impl Step {
-    pub(crate) fn command(self, state: &State, roll: &str, node: &str) -> Result<Command, Error> {
+    pub(crate) fn command(
+        self,
+        state: &State,
+        roll: &str,
+        node: &str,
+        runner: u64,
+    ) -> Result<Command, Error> {
         let news = match self {
-            Self::Begun => StepNews::Begun,
+            Self::Begun => StepNews::Begun { runner },
             Self::Done => StepNews::Done,
-            Self::Failed(why) => {
-                StepNews::Failed(clipped(&why, limits::TEXT_BYTES).replace(char::is_control, " "))
-            }
+            Self::Failed(why) => StepNews::Failed(flattened(&why, limits::TEXT_BYTES)),
         };
         // The step may have purged the node.
         let node: NodeId = node
@@ -107,7 +113,13 @@ impl FleetDrain {
             RollStatus::Complete => (FleetStatus::Complete, None),
             RollStatus::Canceled => (FleetStatus::Canceled, None),
         };
-        let phases = [TurnPhase::Failed, TurnPhase::InStep, TurnPhase::Empty, TurnPhase::Draining];
+        let phases = [
+            TurnPhase::Failed,
+            TurnPhase::Returning,
+            TurnPhase::InStep,
+            TurnPhase::Empty,
+            TurnPhase::Draining,
+        ];
         let nodes = phases
             .into_iter()
             .flat_map(|phase| state.nodes_in_turn(roll.id, phase).map(move |node| (phase, node)));
@@ -137,9 +149,10 @@ impl FleetDrain {
             has_step: roll.has_step,
             nodes: roll.size as usize,
             waiting,
+            steps: roll.steps.len(),
             done: (roll.size as usize).saturating_sub(waiting + out.len()),
             drained: finished
-                .filter(|node| node.is_drained() && state.claims_on(node.id).next().is_none())
+                .filter(|node| state.is_emptied(node) && state.claims_on(node.id).next().is_none())
                 .count(),
             out,
         }
@@ -182,7 +195,7 @@ impl Engine {
 
     /// Tells a fleet drain about the step for one of its nodes.
     pub async fn fleet_step(&self, id: &str, node: &str, step: Step) -> Result<(), Error> {
-        let command = step.command(&*self.state()?, id, node)?;
+        let command = step.command(&*self.state()?, id, node, 0)?;
         self.submit(command).await
     }
 }

@@ -9,7 +9,7 @@ use unmoor_state::{
 };
 
 use super::cluster::alloc_id;
-use crate::{Engine, Error, lookup};
+use crate::{Engine, Error, lookup, text::named};
 
 /// How a job's copies are run and drained.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,6 +65,7 @@ pub struct Group {
     /// As in a job file, such as `["${meta.rack}", "!=", "r1"]`.
     pub constraints: Vec<[String; 3]>,
     /// How many copies a drain or an update may have away at once. 1 at first.
+    /// With 0, a drain waits for its deadline, and an update takes one at a time.
     pub max_parallel: u32,
     /// How long a copy takes to get healthy, for forecasts. 10 s at first.
     pub min_healthy_time: Duration,
@@ -136,7 +137,10 @@ impl Group {
             healthy_deadline,
         };
         if !kind.runs_to_completion() {
-            (group.update, group.progress_deadline) = (group.migrate, healthy_deadline.saturating_mul(2));
+            (group.update, group.progress_deadline) = (
+                Pace { max_parallel: self.max_parallel.max(1), ..group.migrate },
+                healthy_deadline.saturating_mul(2),
+            );
         }
         (group.disconnect.lost_after, group.disconnect.stop_on_client_after) =
             (self.lost_after, self.stop_on_client_after);
@@ -156,14 +160,14 @@ impl Group {
 }
 
 fn constraint([left, operator, right]: &[String; 3]) -> Result<Constraint, Error> {
-    let known = Operator::SPELLINGS.iter().find(|(name, _)| name == operator);
+    let known = named(&Operator::SPELLINGS, operator);
     let unknown = || {
         Error::invalid(format!(
             "{operator:?} is not an operator; use one of {}",
             Operator::SPELLINGS.map(|(name, _)| name).join(", ")
         ))
     };
-    Ok(Constraint::new(left, known.ok_or_else(unknown)?.1, right))
+    Ok(Constraint::new(left, known.ok_or_else(unknown)?, right))
 }
 
 /// A disk that exists at the provider, for [`Engine::register_volume`]. Its `Debug` leaves out the secrets.
@@ -263,6 +267,15 @@ impl Engine {
     /// Forgets a volume that is free. The disk is left as it is.
     pub async fn deregister_volume(&self, id: &str) -> Result<(), Error> {
         self.submit(Command::DeregisterVolume { volume: volume_key(id), force: false }).await
+    }
+
+    /// Has the volume detached from a node whose work has ended, or that is lost and surely does not write.
+    ///
+    /// That is the word that `release = "manual"` waits for. [`Event::ClaimFreed`](crate::Event::ClaimFreed) follows.
+    pub async fn detach(&self, volume: &str, node: &str) -> Result<(), Error> {
+        let (node, _) = lookup::machine(&*self.state()?, node, lookup::CAREFUL_PREFIX)?;
+        let word = Override { by: "the host".into(), reason: "Engine::detach".into() };
+        self.submit(Command::Detach { at: AttachmentKey { volume: volume_key(volume), node }, word }).await
     }
 
     /// Frees the volume's claims on a node whatever the plugin says. If that node still writes, the data may be corrupted.

@@ -53,6 +53,9 @@ fn describe(node: &NodeDrain) -> String {
         DrainState::Drained if is_empty => "drained".into(),
         DrainState::Drained => format!("drained, with {left}"),
         DrainState::InStep => "its step is running".into(),
+        DrainState::Returning => {
+            format!("waiting for it to come back; if it is gone for good, run `unmoor fence {}`", node.id)
+        }
         DrainState::Failed if is_empty => "failed".into(),
         DrainState::Failed => format!("NOT drained, with {left}{why}"),
         DrainState::InService => "in service, and NOT drained".into(),

@@ -98,6 +98,7 @@ fn details(fleet: &FleetDrain) -> Vec<String> {
             (DrainState::Draining, None) => "draining".into(),
             (DrainState::Drained, _) => "empty, and awaits its step".into(),
             (DrainState::InStep, _) => "its step has begun".into(),
+            (DrainState::Returning, _) => "its step is done, and it is not back yet".into(),
             (DrainState::Failed | DrainState::InService, _) => "failed".into(),
         };
         lines.push(format!("  {}: {state}", node.name));

@@ -2,12 +2,9 @@
 //!
 //! The server never runs a command. It only keeps which node is at which step, so that none is run twice.
 
-use std::{
-    cell::Cell,
-    collections::{BTreeMap, BTreeSet},
-};
+use std::{cell::Cell, collections::BTreeMap};
 
-use reqwest::{Method, RequestBuilder, StatusCode};
+use reqwest::{Method, StatusCode};
 use serde::de::IgnoredAny;
 use serde_json::json;
 
@@ -32,23 +29,13 @@ pub struct Roller<'a> {
     board: Board,
     /// By node ID, with the node's name.
     running: BTreeMap<String, (String, Running)>,
-    /// Nodes whose step we asked to begin, with no answer.
-    in_doubt: BTreeSet<String>,
-    /// Nodes whose step someone else has begun.
-    foreign: BTreeSet<String>,
+    /// Tells our steps from those of another command. Never 0.
+    runner: u64,
 }
 
 impl<'a> Roller<'a> {
     pub fn new(client: &'a Client, id: &'a str, step: &'a StepArgs, board: Board) -> Self {
-        Self {
-            client,
-            id,
-            step,
-            board,
-            running: BTreeMap::new(),
-            in_doubt: BTreeSet::new(),
-            foreign: BTreeSet::new(),
-        }
+        Self { client, id, step, board, running: BTreeMap::new(), runner: fastrand::u64(1..) }
     }
 
     /// `None` if it was stopped. The steps that run by then are waited for, unless a second signal comes.
@@ -71,7 +58,7 @@ impl<'a> Roller<'a> {
     }
 
     async fn follow(&mut self, is_stopping: &Cell<bool>) -> Result<Option<FleetDrain>, ClientError> {
-        let (mut index, mut is_told) = (0, false);
+        let (mut index, mut is_told, mut had_foreign) = (0, false, false);
         loop {
             self.report_steps().await?;
             let query = [("index", &*index.to_string()), ("wait", REFRESH)]
@@ -81,52 +68,49 @@ impl<'a> Roller<'a> {
             index = next;
             self.board.keep(&fleet.out);
             self.board.count(fleet.done, fleet.nodes);
+            let has_foreign = self.step.exec.is_some() && fleet.steps > self.running.len();
+            if !std::mem::replace(&mut had_foreign, has_foreign) && has_foreign {
+                self.board.tell(
+                    "another command has begun a step; if that command is gone, resume with --repeat-steps",
+                );
+            }
             for node in &fleet.out {
                 self.board.show(node);
-                self.begin_step(node, fleet.status == FleetStatus::Running && !is_stopping.get()).await?;
+                if self.step.exec.is_some()
+                    && node.state == DrainState::Drained
+                    && fleet.status == FleetStatus::Running
+                    && !is_stopping.get()
+                {
+                    self.begin_step(node).await?;
+                }
             }
-            match (self.running.is_empty() && self.in_doubt.is_empty(), is_stopping.get()) {
+            match (self.running.is_empty(), is_stopping.get()) {
                 (true, _) if fleet.status != FleetStatus::Running => return Ok(Some(fleet)),
                 (true, true) => return Ok(None),
                 (false, true) if !std::mem::replace(&mut is_told, true) => {
                     self.board.tell("waiting for the steps that have begun; a second Ctrl-C leaves them");
                 }
-                _ => self.in_doubt.retain(|id| fleet.out.iter().any(|node| node.id == *id)),
+                _ => {}
             }
         }
     }
 
-    fn news(&self, node: &str, step: &Step) -> RequestBuilder {
-        self.client
-            .request(Method::PUT, &["unmoor", "fleet", self.id, "step", node])
-            .json(&json!({ "Step": step }))
+    /// Returns whether the server took it. If not, another command has the step.
+    async fn tell_server(&self, node: &str, step: &Step) -> Result<bool, ClientError> {
+        let request = || {
+            self.client
+                .request(Method::PUT, &["unmoor", "fleet", self.id, "step", node])
+                .json(&json!({ "Step": step, "Runner": self.runner }))
+        };
+        match self.board.insist::<IgnoredAny>(self.client, request).await {
+            Err(error) if error.status() == Some(StatusCode::CONFLICT) => Ok(false),
+            reply => reply.map(|_| true),
+        }
     }
 
-    async fn begin_step(&mut self, node: &NodeDrain, may_begin: bool) -> Result<(), ClientError> {
-        let was_asked = self.in_doubt.remove(&node.id);
-        match node.state {
-            _ if self.step.exec.is_none() || self.running.contains_key(&node.id) => return Ok(()),
-            DrainState::InStep if was_asked => {}
-            DrainState::InStep => {
-                if self.foreign.insert(node.id.clone()) {
-                    self.board.tell(&format!(
-                        "{}: another command began its step; if that is gone, resume with --repeat-steps",
-                        node.name
-                    ));
-                }
-                return Ok(());
-            }
-            DrainState::Drained if may_begin => {
-                match self.client.send::<IgnoredAny>(self.news(&node.id, &Step::Begun)).await {
-                    Ok(_) => {}
-                    Err(error) if error.is_passing() || error.status() == Some(StatusCode::CONFLICT) => {
-                        self.in_doubt.extend(error.is_passing().then(|| node.id.clone()));
-                        return Ok(());
-                    }
-                    Err(error) => return Err(error),
-                }
-            }
-            _ => return Ok(()),
+    async fn begin_step(&mut self, node: &NodeDrain) -> Result<(), ClientError> {
+        if self.running.contains_key(&node.id) || !self.tell_server(&node.id, &Step::Begun).await? {
+            return Ok(());
         }
         match Running::start(self.step, self.id, node) {
             Ok(running) => drop(self.running.insert(node.id.clone(), (node.name.clone(), running))),
@@ -160,10 +144,6 @@ impl<'a> Roller<'a> {
     async fn report(&self, id: &str, name: &str, verdict: Step) -> Result<(), ClientError> {
         let what = if let Step::Failed(why) = &verdict { why } else { "its step is done" };
         self.board.tell(&format!("{name}: {what}"));
-        match self.board.insist::<IgnoredAny>(self.client, || self.news(id, &verdict)).await {
-            // Someone has had the step repeated, and reports on it.
-            Err(error) if error.status() == Some(StatusCode::CONFLICT) => Ok(()),
-            reply => reply.map(drop),
-        }
+        self.tell_server(id, &verdict).await.map(drop)
     }
 }

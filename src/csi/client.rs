@@ -9,7 +9,7 @@ use tonic_prost::ProstCodec;
 use unmoor_state::{Capability, Code, PluginInstance, PluginKind, limits};
 
 use super::messages::{Empty, NodeInfo, Offers, PluginInfo, Probed, offers};
-use crate::{Error, text::clipped};
+use crate::{Error, text::flattened};
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -55,7 +55,7 @@ impl Client {
     pub async fn describe(&self, id: &str, kind: PluginKind) -> PluginInstance {
         let unhealthy = |cause: &str| PluginInstance {
             healthy: false,
-            description: clipped(cause, limits::TEXT_BYTES).replace(char::is_control, " "),
+            description: flattened(cause, limits::TEXT_BYTES),
             ..PluginInstance::new(id, kind, "")
         };
         match self.ask_about(id, kind).await {

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use unmoor_state::{
-    Drain, Node, Stage, State, Timestamp, VolumeKey,
+    Drain, Node, NodeStatus, Stage, State, Timestamp, VolumeKey,
     plan::{Causes, ClaimRules, DrainPolicy, Release, Rules, Spread, WhenNoRoom},
     shell_word,
 };
@@ -103,8 +103,19 @@ pub fn open(survey: &Survey, state: &State, claims: &[(VolumeKey, Trouble)], now
                 "node {} is draining, but is silent, so it cannot report that its work has stopped",
                 node.profile.name
             );
-            Trouble::new(Severity::Stuck, "drain-node-silent", text)
-                .fixed_by(set_again(node, drain, "-force"))
+            match node.status {
+                NodeStatus::Down => Trouble::new(
+                    Severity::Stuck,
+                    "drain-node-silent",
+                    format!("{text}; force the drain only if the machine is off"),
+                )
+                .fixed_by(set_again(node, drain, "-force")),
+                _ => Trouble::new(
+                    Severity::Busy,
+                    "drain-node-silent",
+                    format!("{text}; that work is still given time"),
+                ),
+            }
         };
         Some(Trouble { since: Some(system_time(drain.started_at)), ..trouble })
     };

@@ -77,13 +77,18 @@ fn assert_first(found: &[String], expected: &[&str]) {
 fn an_open_drain_is_traced_to_its_cause() {
     let ended = |at: i64| json!({ "ClientStatus": "complete", "ModifyTime": at });
     let starting = |at: i64| json!({ "ClientStatus": "pending", "DeploymentStatus": null, "ModifyTime": at });
-    let cases: [(&str, Vec<Value>, &[&str]); 5] = [
+    let cases: [(&str, Vec<Value>, &[&str]); 6] = [
         ("ready", vec![alloc(0, 1, ended(HOUR_AGO))], &["Stuck drain-hung", "=> nomad node drain -enable"]),
         ("ready", vec![alloc(0, 1, ended(NOW.0))], &["Busy drain-hung"]),
         (
             "disconnected",
             vec![alloc(0, 1, json!({ "ClientStatus": "unknown" }))],
-            &["Stuck drain-node-silent", "-force"],
+            &["Busy drain-node-silent"],
+        ),
+        (
+            "down",
+            vec![alloc(0, 1, json!({}))],
+            &["Stuck drain-node-silent", "only if the machine is off", "-force"],
         ),
         ("ready", vec![alloc(0, 1, json!({})), alloc(1, 2, starting(NOW.0))], &["Busy drain", "db.main[1]"]),
         (

@@ -1,10 +1,10 @@
 //! Which of several servers answers a request.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use axum::{
     body::{Body, HttpBody},
-    extract::Request,
+    extract::{Query, Request},
     http::{HeaderValue, Method},
     response::Response,
 };
@@ -50,15 +50,17 @@ fn changed_leader() -> Error {
 
 impl Api {
     fn takes_stale(&self, request: &Request, service: Service) -> bool {
-        let query = request.uri().query().unwrap_or_default();
-        let is_asked =
-            query.split('&').any(|pair| matches!(pair, "stale" | "stale=" | "stale=true" | "stale=1"));
-
+        let is_asked = || {
+            let query = Query::<BTreeMap<String, String>>::try_from_uri(request.uri());
+            query.is_ok_and(|query| {
+                query.get("stale").is_some_and(|value| matches!(&**value, "" | "true" | "1"))
+            })
+        };
         let knows_tokens = || {
             !self.tuning.load().config.acl.enabled
                 || self.post.news.borrow().caught_up.is_some_and(|at| at.elapsed() < OLDEST_TOKENS)
         };
-        service == Service::Here || (service == Service::StaleIfAsked && is_asked && knows_tokens())
+        service == Service::Here || (service == Service::StaleIfAsked && is_asked() && knows_tokens())
     }
 
     pub(super) fn way<'a>(

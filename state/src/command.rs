@@ -241,8 +241,11 @@ pub enum Steer {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum StepNews {
-    /// It is accepted once, so that two operators cannot both run the step.
-    Begun,
+    /// It is accepted from one runner only, so that two operators cannot both run the step. A runner
+    /// other than 0 may say it again, as after a lost reply.
+    Begun {
+        runner: u64,
+    },
     Done,
     Failed(String),
 }

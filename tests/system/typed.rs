@@ -3,11 +3,26 @@
 use std::process::Command;
 
 use unmoor::{
-    Drain, DrainState, Engine, ErrorKind, Event, Events, FleetStatus, Group, Job, JobKind, Node, Outcome,
-    Report, Step,
+    Drain, DrainState, Engine, ErrorKind, Event, Events, FleetStatus, Group, Job, JobKind, Liveness, Node,
+    Outcome, Report, Step, Volume,
 };
 
 use crate::support::*;
+
+/// A controller that does all it is asked.
+struct Obliging;
+
+impl unmoor::Nodes for Obliging {
+    fn controllers(&self) -> Vec<unmoor::Controller> {
+        let mut controller = unmoor::Controller::default();
+        (controller.plugin_id, controller.capabilities) = ("disks".into(), vec!["attach".into()]);
+        vec![controller]
+    }
+
+    fn call(&self, _: unmoor::StorageCall) -> Option<unmoor::PendingAnswer> {
+        Some(Box::pin(async { unmoor::StorageAnswer::new("OK", "") }))
+    }
+}
 
 fn in_memory() -> Engine {
     Engine::start("[store]\nkind = 'memory'".parse().unwrap(), "unused").unwrap()
@@ -71,8 +86,46 @@ async fn a_single_copy_moves_start_first_in_a_fleet_drain() {
     }
     assert_eq!(engine.fleet_drains().unwrap()[0].status, FleetStatus::Complete);
     assert_eq!(engine.drain_progress("a").unwrap().state, DrainState::InService);
+    let running: Vec<_> =
+        engine.allocations("web").unwrap().into_iter().filter(|it| !it.has_ended).map(|it| it.node).collect();
+    assert_eq!((engine.jobs().unwrap(), running), (vec!["web".into()], vec!["b".into()]));
+    engine.fence("a", "gone").await.unwrap();
+    let down: Vec<_> = engine
+        .nodes()
+        .unwrap()
+        .into_iter()
+        .filter(|it| it.liveness == Liveness::Down)
+        .map(|it| it.name)
+        .collect();
+    assert_eq!(down, ["a"]);
     drop(engine);
     while events.next().await.is_some() {}
+}
+
+#[tokio::test]
+async fn a_host_frees_the_claim_of_a_lost_node_by_its_word() {
+    for is_forced in [false, true] {
+        let config = "store.kind = 'memory'\nvolumes.lost.release = 'manual'\nheartbeat = { min_ttl = '1s', grace = '1s' }";
+        let engine = Engine::builder(config.parse().unwrap()).nodes(Obliging).start("unused").unwrap();
+        let (mut events, mut node) = (engine.events(), Node::new("a", 1000, 1000));
+        node.plugins.insert("disks".into(), "i-1".into());
+        engine.register_node(node).await.unwrap();
+        engine.register_volume(Volume::new("data", "disks", "vol-1")).await.unwrap();
+        let mut group = Group::new("main", 1, ["db"]);
+        group.volumes.push("data".into());
+        engine.run_job(Job::new("db", JobKind::Service, [group])).await.unwrap();
+        engine.claim("a", &placed(&mut events).await.0, "data").await.unwrap();
+        next(&mut events, |event| matches!(event, Event::NodeLost { is_down: true, .. }).then_some(())).await;
+        assert_eq!(engine.explain_volume("data").unwrap()[0].code, "claim-manual");
+        assert_eq!(engine.deregister_volume("data").await.unwrap_err().kind(), ErrorKind::Conflict);
+        if is_forced {
+            engine.force_release("data", "a", "checked").await
+        } else {
+            engine.detach("data", "a").await
+        }
+        .unwrap();
+        next(&mut events, |event| matches!(event, Event::ClaimFreed { .. }).then_some(())).await;
+    }
 }
 
 /// It counts the process's threads, so it runs itself again in a process of its own.

@@ -20,7 +20,10 @@ fn next_in_roll(state: &State, roll: RollId) -> Option<Command> {
     match decide_roll(state, state.roll(roll)?) {
         RollDecision::Wait => return None,
         RollDecision::Fail(node, why) => tracing::warn!(%node, "the fleet drain pauses: {why}"),
-        RollDecision::Drain(_) | RollDecision::Emptied(_) | RollDecision::Finish => {}
+        RollDecision::Drain(_)
+        | RollDecision::Emptied(_)
+        | RollDecision::Returned(_)
+        | RollDecision::Finish => {}
     }
     Some(Command::AdvanceRoll { roll })
 }

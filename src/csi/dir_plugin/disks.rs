@@ -37,8 +37,7 @@ struct Attached {
 }
 
 fn plain(name: &str) -> Result<&str, Status> {
-    let is_plain = !matches!(name, "" | "." | "..") && !name.contains(['/', '\0']);
-    is_plain
+    crate::files::is_plain_name(name)
         .then_some(name)
         .ok_or_else(|| Status::invalid_argument(format!("{name:?} cannot name a volume or a node")))
 }

@@ -8,7 +8,7 @@ use unmoor_state::Labels;
 
 use crate::{
     Error,
-    text::{clipped, nearest},
+    text::{clipped, named, nearest},
 };
 
 /// More problems than this would only bury the first ones.
@@ -145,7 +145,7 @@ impl Fields {
 
     pub fn choice<T: Copy>(&mut self, key: &'static str, options: &[(&str, T)]) -> Option<T> {
         let text = self.text(key)?;
-        let chosen = options.iter().find(|(name, _)| *name == text).map(|(_, value)| *value);
+        let chosen = named(options, &text);
         if chosen.is_none() {
             let names: Vec<String> = options.iter().map(|(name, _)| format!("{name:?}")).collect();
             self.problem(

@@ -7,14 +7,11 @@ use std::{sync::Arc, time::Duration};
 use unmoor_state::*;
 
 use super::{KINDS, client_status, seen};
+use crate::text::named;
 
 const POOL: &str = "${attr.nomad.pool}";
 /// Every record has this index, so that every copy runs its job's present version.
 const INDEX: Index = 1;
-
-fn named<T: Copy>(spellings: &[(&str, T)], text: &str) -> Option<T> {
-    spellings.iter().find(|(name, _)| *name == text).map(|(_, value)| *value)
-}
 
 /// Go's zero time, in the year 1, is none.
 fn timestamp(text: Option<&String>) -> Option<Timestamp> {

@@ -52,10 +52,13 @@ pub async fn cancel(Path(id): Path<String>, call: Call) -> Answer {
 #[serde(rename_all = "PascalCase")]
 struct News {
     step: Step,
+    #[serde(default)]
+    runner: u64,
 }
 
 pub async fn step(Path((id, node)): Path<(String, String)>, call: Call) -> Answer {
-    let command = call.typed_body::<News>()?.step.command(&call.state(), &id, &node)?;
+    let News { step, runner } = call.typed_body()?;
+    let command = step.command(&call.state(), &id, &node, runner)?;
     call.write(command).await?;
     shown(&call, &id)
 }

@@ -97,7 +97,25 @@ fn of_rolls(state: &State, troubles: &mut Vec<Trouble>) {
                 Trouble::new(Severity::Stuck, "fleet-step", format!("{what}, and nobody is running its step"))
                     .fixed_by(resume)
             }
-            RollStatus::Running => Trouble::new(Severity::Busy, "fleet", what),
+            RollStatus::Running => {
+                match state.nodes_in_turn(roll.id, TurnPhase::Returning).find(|node| !node.status.is_heard())
+                {
+                    Some(node) => {
+                        let text = format!(
+                            "{what}, and waits for node {} to come back; fence it if it is gone for good",
+                            node.profile.name
+                        );
+                        Trouble::new(Severity::Stuck, "fleet-node-away", text)
+                            .fixed_by(format!("unmoor fence {}", node.id.short()))
+                    }
+                    None if roll.steps.is_empty() => Trouble::new(Severity::Busy, "fleet", what),
+                    None => Trouble::new(
+                        Severity::Busy,
+                        "fleet",
+                        format!("{what}, and awaits the word on {} of its steps", roll.steps.len()),
+                    ),
+                }
+            }
             RollStatus::Complete | RollStatus::Canceled => continue,
         };
         troubles.push(Trouble { since: Some(system_time(roll.modified_at)), ..trouble });

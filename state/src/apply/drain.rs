@@ -12,8 +12,6 @@ use crate::{
 
 /// How many leftovers the event of a failed drain names.
 const NAMED_LEFTOVERS: usize = 20;
-/// In the meta of a drain that an eligible node began by itself, until an operator takes it over.
-const OWN_DRAIN: &str = "self_drain";
 
 fn record_status(node: &mut Node, status: DrainStatus, meta: &Labels, by: Option<TokenId>, now: Timestamp) {
     if let Some(last) = &mut node.last_drain {
@@ -39,13 +37,9 @@ pub(super) fn set(
         node.last_drain =
             Some(LastDrain { status, started_at: now, updated_at: now, meta, by, is_spent: false });
     }
-    node.last_drain.iter_mut().for_each(|last| drop(last.meta.remove(OWN_DRAIN)));
+    node.disown_drain();
     record_status(&mut node, DrainStatus::Draining, meta, by, now);
-    let force_at = match spec.deadline {
-        Deadline::Never => None,
-        Deadline::After(span) => Some(now + span),
-        Deadline::Now => Some(now),
-    };
+    let force_at = spec.deadline.reached_from(now);
     // An update starts from the first stage again: a longer deadline brings back the full order.
     let started_at = ongoing.map_or(now, |drain| drain.started_at);
     node.drain = Some(Drain { spec, started_at, force_at, stage: Stage::Work, stage_since: now });
@@ -68,23 +62,21 @@ pub(super) fn set_all(
 
 /// A drain that is under way keeps its deadline if that is nearer.
 pub(super) fn set_own(txn: &mut Txn<'_>, id: NodeId, within: Duration) -> Applied {
-    let node = txn.node_to_edit(id)?;
-    if node.drain.is_some_and(|drain| {
-        !drain.spec.ignore_system_jobs && drain.force_at.is_some_and(|at| at <= txn.now + within)
-    }) {
+    let (node, spec) =
+        (txn.node_to_edit(id)?, DrainSpec { deadline: Deadline::After(within), ignore_system_jobs: false });
+    if node.drain.is_some_and(|drain| drain.outdoes(spec, txn.now)) {
         return Ok(Vec::new());
     }
-    let meta = node.eligible.then(|| (OWN_DRAIN.into(), "true".into())).into_iter().collect();
-    set(txn, id, DrainSpec { deadline: Deadline::After(within), ignore_system_jobs: false }, &meta, None)
+    let is_own = node.eligible || node.has_drained_itself();
+    set(txn, id, spec, &is_own.then(|| (LastDrain::OWN.into(), "true".into())).into_iter().collect(), None)
 }
 
 /// A node may undo only what it did itself.
 pub(super) fn undo_own(txn: &mut Txn<'_>, id: NodeId) -> Applied {
-    match txn.node_to_edit(id)?.last_drain {
-        Some(last) if last.meta.contains_key(OWN_DRAIN) && !last.is_spent => {
-            cancel(txn, id, true, &Labels::new(), None)
-        }
-        _ => Ok(Vec::new()),
+    if txn.node_to_edit(id)?.has_drained_itself() {
+        cancel(txn, id, true, &Labels::new(), None)
+    } else {
+        Ok(Vec::new())
     }
 }
 
@@ -105,6 +97,7 @@ pub(super) fn cancel(
         node.eligible = true;
         return Ok(txn.put_node_and_evaluate(node));
     }
+    node.disown_drain();
     txn.put_node(node);
     Ok(Vec::new())
 }

@@ -39,6 +39,15 @@ pub(super) fn start(txn: &mut Txn<'_>, new: &NewRoll) -> Applied {
                 other.id.short()
             )));
         }
+        if node.turn.is_some_and(|turn| txn.roll(turn.roll).is_some_and(|roll| roll.steps.contains_key(id)))
+            && !node.eligible
+        {
+            return Err(Refusal::Conflict(format!(
+                "node {} is in the step of a cancelled fleet drain; once that is over, run `unmoor drain --cancel {}`",
+                node.profile.name,
+                id.short()
+            )));
+        }
     }
     txn.put_roll(Roll {
         id,
@@ -47,6 +56,7 @@ pub(super) fn start(txn: &mut Txn<'_>, new: &NewRoll) -> Applied {
         max_nodes,
         has_step,
         status: RollStatus::Running,
+        steps: Default::default(),
         size: new.nodes.len().try_into().unwrap_or(u32::MAX),
         by,
         created_at: txn.now,
@@ -55,26 +65,45 @@ pub(super) fn start(txn: &mut Txn<'_>, new: &NewRoll) -> Applied {
     });
     for node in &new.nodes {
         let mut node = txn.node_to_edit(*node)?;
-        node.turn = Some(Turn { roll: id, phase: TurnPhase::Waiting, was_eligible: node.eligible });
+        // What a cancelled roll has left out of service, this one brings back.
+        let is_left_out =
+            |turn: Turn| turn.was_eligible && !matches!(turn.phase, TurnPhase::Done | TurnPhase::Skipped);
+        let was_eligible = node.turn.is_some_and(is_left_out) && !node.eligible;
+        node.turn = Some(Turn { roll: id, phase: TurnPhase::Waiting, was_eligible });
         txn.put_node(node);
     }
     advance(txn, id)
 }
 
+/// A drain that is under way keeps its deadline if that is nearer.
+fn take_out(txn: &mut Txn<'_>, roll: &Roll, id: NodeId) -> Applied {
+    let mut node = txn.node_to_edit(id)?;
+    let (was_in_service, ongoing) = (node.eligible || node.has_drained_itself(), node.drain);
+    node.turn = node.turn.map(|turn| Turn {
+        phase: TurnPhase::Draining,
+        was_eligible: turn.was_eligible || was_in_service,
+        ..turn
+    });
+    node.disown_drain();
+    txn.put_node(node);
+    if ongoing.is_some_and(|drain| drain.outdoes(roll.spec, txn.now)) {
+        return Ok(Vec::new());
+    }
+    drain::set(txn, id, roll.spec, &Labels::from([("fleet_drain".into(), roll.id.to_string())]), roll.by)
+}
+
 /// Follows the planner until it waits.
 pub(super) fn advance(txn: &mut Txn<'_>, id: RollId) -> Applied {
+    let mut evals = Vec::new();
     while let Ok(roll) = to_edit(txn, id) {
         match decide_roll(txn, &roll) {
             RollDecision::Wait => break,
-            RollDecision::Drain(node) => {
-                drain::set(
-                    txn,
-                    node,
-                    roll.spec,
-                    &Labels::from([("fleet_drain".into(), id.to_string())]),
-                    roll.by,
-                )?;
-                set_phase(txn, node, TurnPhase::Draining);
+            RollDecision::Drain(node) => evals.extend(take_out(txn, &roll, node)?),
+            RollDecision::Returned(node) => {
+                if txn.node_to_edit(node)?.turn.is_some_and(|turn| turn.was_eligible) {
+                    evals.extend(set_eligibility(txn, node, true)?);
+                }
+                set_phase(txn, node, TurnPhase::Done);
             }
             RollDecision::Emptied(node) => {
                 set_phase(txn, node, if roll.has_step { TurnPhase::Empty } else { TurnPhase::Done })
@@ -83,11 +112,13 @@ pub(super) fn advance(txn: &mut Txn<'_>, id: RollId) -> Applied {
             RollDecision::Finish => txn.put_roll(Roll { status: RollStatus::Complete, ..roll }),
         }
     }
-    Ok(Vec::new())
+    Ok(evals)
 }
 
 fn fail(txn: &mut Txn<'_>, roll: Roll, node: NodeId, why: &str) {
-    set_phase(txn, node, TurnPhase::Failed);
+    if txn.node(node).and_then(|node| node.turn).is_some_and(|turn| turn.roll == roll.id) {
+        set_phase(txn, node, TurnPhase::Failed);
+    }
     let name = txn.node(node).map_or(node.short(), |node| node.profile.name.to_string());
     if roll.status == RollStatus::Running {
         txn.put_roll(Roll { status: RollStatus::Paused(format!("node {name}: {why}")), ..roll });
@@ -101,7 +132,7 @@ fn in_phase(txn: &Txn<'_>, roll: RollId, phase: TurnPhase) -> Vec<(NodeId, bool)
 }
 
 pub(super) fn steer(txn: &mut Txn<'_>, id: RollId, steer: Steer) -> Applied {
-    let (roll, mut evals) = (to_edit(txn, id)?, Vec::new());
+    let (mut roll, mut evals) = (to_edit(txn, id)?, Vec::new());
     if !roll.status.is_open() {
         return Err(Refusal::Conflict(format!("fleet drain {} has ended; start another", id.short())));
     }
@@ -112,6 +143,7 @@ pub(super) fn steer(txn: &mut Txn<'_>, id: RollId, steer: Steer) -> Applied {
         Steer::Pause => roll.status.clone(),
         Steer::Resume => RollStatus::Running,
         Steer::ResumeAndRepeatSteps => {
+            roll.steps.clear();
             in_phase(txn, id, TurnPhase::InStep)
                 .into_iter()
                 .for_each(|(node, _)| set_phase(txn, node, TurnPhase::Empty));
@@ -134,26 +166,30 @@ pub(super) fn steer(txn: &mut Txn<'_>, id: RollId, steer: Steer) -> Applied {
 }
 
 pub(super) fn step(txn: &mut Txn<'_>, id: RollId, node: NodeId, news: &StepNews) -> Applied {
-    let (roll, record) = (to_edit(txn, id)?, txn.node(node).cloned());
-    let turn = record.as_ref().and_then(|node| node.turn).filter(|turn| turn.roll == id);
-    let (phase, mut evals) = (turn.map(|turn| turn.phase), Vec::new());
-    let is_drained = record.as_ref().is_some_and(|node| node.is_drained());
-    match (news, phase) {
-        (StepNews::Begun, Some(TurnPhase::Empty)) if is_drained && roll.status == RollStatus::Running => {
+    let (mut roll, record) = (to_edit(txn, id)?, txn.node(node).cloned());
+    // The step may have purged its node, which may then have joined again as a stranger to the roll.
+    let phase =
+        record.as_ref().and_then(|node| node.turn).filter(|turn| turn.roll == id).map(|turn| turn.phase);
+    let is_due = phase == Some(TurnPhase::Empty) && record.is_some_and(|node| txn.is_emptied(&node));
+    match (news, roll.steps.remove(&node)) {
+        (StepNews::Begun { runner }, Some(holder)) if *runner == holder && holder != 0 => {}
+        (StepNews::Begun { runner }, None) if is_due && roll.status == RollStatus::Running => {
+            roll.steps.insert(node, *runner);
+            txn.put_roll(roll);
             set_phase(txn, node, TurnPhase::InStep);
         }
-        (StepNews::Done, Some(TurnPhase::InStep)) => {
-            if turn.is_some_and(|turn| turn.was_eligible) && record.is_some_and(|node| node.drain.is_none()) {
-                evals = set_eligibility(txn, node, true)?;
-            }
-            set_phase(txn, node, TurnPhase::Done);
+        (StepNews::Done, Some(_)) => {
+            txn.put_roll(roll);
+            phase.inspect(|_| set_phase(txn, node, TurnPhase::Returning));
         }
-        // The step has replaced the machine and purged its node, or this is said a second time.
-        (StepNews::Done, None | Some(TurnPhase::Done)) | (StepNews::Failed(_), Some(TurnPhase::Failed)) => {}
-        (StepNews::Failed(why), _) if phase == Some(TurnPhase::InStep) || record.is_none() => {
+        (StepNews::Failed(why), Some(_)) => {
             check_text("the reason", why)?;
+            txn.put_roll(roll.clone());
             fail(txn, roll, node, why);
         }
+        // It is said a second time.
+        (StepNews::Done, None) if matches!(phase, None | Some(TurnPhase::Returning | TurnPhase::Done)) => {}
+        (StepNews::Failed(_), None) if matches!(phase, None | Some(TurnPhase::Failed)) => {}
         _ => {
             return Err(Refusal::Conflict(format!(
                 "node {} is not at that step; see `unmoor fleet status {}`",
@@ -162,5 +198,5 @@ pub(super) fn step(txn: &mut Txn<'_>, id: RollId, node: NodeId, news: &StepNews)
             )));
         }
     }
-    advance(txn, id).map(|_| evals)
+    advance(txn, id)
 }

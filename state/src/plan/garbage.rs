@@ -136,7 +136,10 @@ pub fn is_garbage(state: &State, key: &Key, ages: &Ages) -> bool {
         Record::Node(node) => {
             let has_work =
                 state.assigned_to(node.id).any(|alloc| !alloc.has_ended() || is_held(alloc, ages.now));
-            is_old && !has_work && state.claims_on(node.id).next().is_none()
+            is_old
+                && !has_work
+                && state.roll_holding(node).is_none()
+                && state.claims_on(node.id).next().is_none()
         }
         Record::Plugin(plugin) => {
             !plugin.hosted

@@ -246,7 +246,7 @@ impl<'a> Rehearsal<'a> {
     fn play_operator(&mut self, roll: RollId) {
         self.try_apply(Some(Command::AdvanceRoll { roll }));
         for node in self.state.nodes_in_turn(roll, TurnPhase::Empty).map(|node| node.id).collect::<Vec<_>>() {
-            [StepNews::Begun, StepNews::Done]
+            [StepNews::Begun { runner: 0 }, StepNews::Done]
                 .into_iter()
                 .for_each(|news| self.try_apply(Some(Command::RollStep { roll, node, news })));
         }

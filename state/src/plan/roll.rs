@@ -1,6 +1,8 @@
 //! What happens next in a roll.
 
-use crate::{NodeId, Roll, RollStatus, State, TurnPhase};
+use std::sync::Arc;
+
+use crate::{Node, NodeId, NodeStatus, Roll, RollStatus, State, TurnPhase};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum RollDecision {
@@ -8,6 +10,8 @@ pub enum RollDecision {
     Drain(NodeId),
     /// The node's drain is complete.
     Emptied(NodeId),
+    /// The node is back after its step, or is declared off.
+    Returned(NodeId),
     /// The node is not empty, although it should be. The roll pauses.
     Fail(NodeId, &'static str),
     Finish,
@@ -17,6 +21,11 @@ pub enum RollDecision {
 pub fn decide_roll(state: &State, roll: &Roll) -> RollDecision {
     let (nodes, count) =
         (|phase| state.nodes_in_turn(roll.id, phase), |phase| state.count_in_turn(roll.id, phase));
+    let is_back =
+        |node: &&Arc<Node>| node.drain.is_none() && (node.status == NodeStatus::Ready || node.fenced);
+    if let Some(node) = nodes(TurnPhase::Returning).find(is_back) {
+        return RollDecision::Returned(node.id);
+    }
     if !roll.status.is_open() {
         return RollDecision::Wait;
     }
@@ -29,7 +38,8 @@ pub fn decide_roll(state: &State, roll: &Roll) -> RollDecision {
     if let Some(node) = nodes(TurnPhase::Empty).find(|node| !node.is_drained()) {
         return RollDecision::Fail(node.id, "it was put back into service before its step");
     }
-    let out = count(TurnPhase::Draining) + count(TurnPhase::Empty) + count(TurnPhase::InStep);
+    let out =
+        count(TurnPhase::Draining) + count(TurnPhase::Empty) + roll.steps.len() + count(TurnPhase::Returning);
     match nodes(TurnPhase::Failed).chain(nodes(TurnPhase::Waiting)).next() {
         _ if roll.status != RollStatus::Running => RollDecision::Wait,
         Some(next) if out < roll.max_nodes as usize => RollDecision::Drain(next.id),

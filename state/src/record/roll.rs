@@ -2,9 +2,11 @@
 //!
 //! Each node's own record says where it stands, so a step costs the same in a roll of any size.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
-use crate::{DrainSpec, Index, RollId, Timestamp, TokenId};
+use crate::{DrainSpec, Index, NodeId, RollId, Timestamp, TokenId};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Roll {
@@ -17,6 +19,8 @@ pub struct Roll {
     /// Each empty node stays out until the operator's step is done, and then goes back into service.
     pub has_step: bool,
     pub status: RollStatus,
+    /// The steps that have begun and are not reported, each with its runner. One may outlast its node.
+    pub steps: BTreeMap<NodeId, u64>,
     /// How many nodes it began with.
     pub size: u32,
     pub by: Option<TokenId>,
@@ -45,7 +49,7 @@ impl RollStatus {
 pub struct Turn {
     pub roll: RollId,
     pub phase: TurnPhase,
-    /// A node that an operator had taken out of service is not put back.
+    /// It was a roll that took it out of service. One that an operator had taken out is not put back.
     pub was_eligible: bool,
 }
 
@@ -56,6 +60,8 @@ pub enum TurnPhase {
     /// It awaits the operator's step.
     Empty,
     InStep,
+    /// Its step is done, and it is not yet ready for work.
+    Returning,
     /// Its drain or its step failed. Resuming the roll drains it again, before any other.
     Failed,
     Done,
@@ -64,6 +70,14 @@ pub enum TurnPhase {
 }
 
 impl TurnPhase {
-    pub const ALL: [Self; 7] =
-        [Self::Waiting, Self::Draining, Self::Empty, Self::InStep, Self::Failed, Self::Done, Self::Skipped];
+    pub const ALL: [Self; 8] = [
+        Self::Waiting,
+        Self::Draining,
+        Self::Empty,
+        Self::InStep,
+        Self::Returning,
+        Self::Failed,
+        Self::Done,
+        Self::Skipped,
+    ];
 }

@@ -2,7 +2,7 @@
 
 use std::{ops::RangeBounds, sync::Arc};
 
-use crate::{Node, Record, Roll, RollId, State, TurnPhase, Txn};
+use crate::{Alloc, Node, NodeStatus, Record, Roll, RollId, Stage, State, TurnPhase, Txn};
 
 impl State {
     pub fn roll(&self, id: RollId) -> Option<&Arc<Roll>> {
@@ -20,6 +20,12 @@ impl State {
 
     pub fn count_in_turn(&self, roll: RollId, phase: TurnPhase) -> usize {
         self.derived.turns.count(&(roll, phase))
+    }
+
+    /// It is drained, and no work has turned up on it since, as lost copies do when their node returns.
+    pub fn is_emptied(&self, node: &Node) -> bool {
+        let is_gone = |alloc: &Arc<Alloc>| node.status == NodeStatus::Down && alloc.has_ended();
+        node.is_drained() && self.assigned_in(node.id, Stage::Work).all(is_gone)
     }
 
     /// The open roll that is not yet done with the node.

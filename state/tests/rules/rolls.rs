@@ -5,6 +5,7 @@ use TurnPhase::*;
 use crate::prelude::*;
 
 const ROLL: RollId = RollId::MAX;
+const BEGUN: StepNews = StepNews::Begun { runner: 0 };
 
 /// Three nodes with a copy each, and a roll over them. The nodes come in the roll's order.
 fn rolling(
@@ -63,13 +64,13 @@ fn a_node_stays_out_until_its_step_is_done_and_a_step_begins_once() {
     let (mut cluster, nodes) = rolling(2, true, |cluster, nodes| {
         drop(cluster.run(Command::SetEligibility { node: nodes[1], eligible: false }))
     });
-    assert!(cluster.try_apply(&news(nodes[0], StepNews::Begun)).is_err());
+    assert!(cluster.try_apply(&news(nodes[0], BEGUN)).is_err());
     cluster.obey();
     assert_eq!(phases(&cluster, &nodes), [Empty, Empty, Waiting]);
     for (node, was_eligible) in [(nodes[0], true), (nodes[1], false), (nodes[2], true)] {
         assert!(cluster.try_apply(&news(node, StepNews::Done)).is_err());
-        cluster.run(news(node, StepNews::Begun));
-        assert!(cluster.try_apply(&news(node, StepNews::Begun)).is_err() && !cluster.node(node).eligible);
+        cluster.run(news(node, BEGUN));
+        assert!(cluster.try_apply(&news(node, BEGUN)).is_err() && !cluster.node(node).eligible);
         (0..2).for_each(|_| drop(cluster.run(news(node, StepNews::Done))));
         assert_eq!(cluster.node(node).eligible, was_eligible);
         cluster.obey();
@@ -88,7 +89,7 @@ fn whatever_leaves_a_node_in_doubt_pauses_the_roll_and_resuming_takes_that_node_
         },
         |cluster, node| {
             cluster.obey();
-            cluster.run(news(node, StepNews::Begun));
+            cluster.run(news(node, BEGUN));
             cluster.run(news(node, StepNews::Failed("no".into())));
         },
     ];
@@ -104,18 +105,128 @@ fn whatever_leaves_a_node_in_doubt_pauses_the_roll_and_resuming_takes_that_node_
     }
 }
 
-#[test]
-fn a_step_may_replace_its_machine() {
+/// The first node of a roll that takes one at a time, in its step.
+fn in_step() -> (Cluster, Vec<NodeId>) {
     let (mut cluster, nodes) = rolling(1, true, |_, _| {});
     cluster.obey();
-    for command in [
-        news(nodes[0], StepNews::Begun),
-        Command::PurgeNode { node: nodes[0] },
-        news(nodes[0], StepNews::Done),
-    ] {
-        cluster.run(command);
+    cluster.run(news(nodes[0], StepNews::Begun { runner: 7 }));
+    (cluster, nodes)
+}
+
+#[test]
+fn only_its_own_runner_may_begin_a_step_again() {
+    let (mut cluster, nodes) = in_step();
+    assert_eq!(
+        [7, 8, 0].map(|runner| cluster.try_apply(&news(nodes[0], StepNews::Begun { runner })).is_ok()),
+        [true, false, false]
+    );
+    assert_eq!(cluster.state.roll(ROLL).unwrap().steps.len(), 1);
+}
+
+#[test]
+fn a_step_that_purges_its_node_holds_its_place_until_it_is_reported() {
+    for (verdict, next) in [(StepNews::Done, Draining), (StepNews::Failed("no".into()), Waiting)] {
+        let (mut cluster, nodes) = in_step();
+        cluster.run(Command::PurgeNode { node: nodes[0] });
+        assert_eq!(phases(&cluster, &nodes[1..]), [Waiting, Waiting]);
+        cluster.run(news(nodes[0], verdict));
+        assert_eq!(
+            (phases(&cluster, &nodes[1..])[0], status(&cluster) == RollStatus::Running),
+            (next, next == Draining)
+        );
     }
-    assert_eq!(phases(&cluster, &nodes[1..]), [Draining, Waiting]);
+}
+
+#[test]
+fn the_next_node_waits_until_the_last_is_back_or_is_declared_gone() {
+    let ways: [fn(NodeId) -> Command; 3] =
+        [|node| Command::Heartbeat { node }, fence, |node| Command::PurgeNode { node }];
+    for way in ways {
+        let (mut cluster, nodes) = in_step();
+        cluster.run(silent(nodes[0]));
+        cluster.run(news(nodes[0], StepNews::Done));
+        cluster.pass(1000 * HOUR);
+        cluster.collect(Ages::default());
+        assert_eq!(phases(&cluster, &nodes), [Returning, Waiting, Waiting]);
+        cluster.run(way(nodes[0]));
+        assert_eq!(phases(&cluster, &nodes[1..]), [Draining, Waiting]);
+        assert!(cluster.state.node(nodes[0]).is_none_or(|node| node.eligible));
+    }
+}
+
+#[test]
+fn no_step_begins_while_a_returned_node_still_runs_lost_work() {
+    let (mut cluster, nodes) = rolling(1, true, |_, _| {});
+    cluster.run(silent(nodes[0]));
+    cluster.run(Command::Heartbeat { node: nodes[0] });
+    assert!(phases(&cluster, &nodes)[0] == Empty && cluster.try_apply(&news(nodes[0], BEGUN)).is_err());
+    cluster.obey();
+    cluster.run(news(nodes[0], BEGUN));
+}
+
+#[test]
+fn a_node_is_taken_as_it_is_at_its_turn() {
+    let cordon = |node| Command::SetEligibility { node, eligible: false };
+    let leave = |node| Command::DrainSelf { node, within: secs(120) };
+    for (change, deadline, comes_back) in
+        [(&cordon as &dyn Fn(_) -> _, None, false), (&leave, Some(secs(120)), true)]
+    {
+        let (mut cluster, nodes) = in_step();
+        cluster.run(change(nodes[1]));
+        cluster.run(news(nodes[0], StepNews::Done));
+        assert_eq!(cluster.node(nodes[1]).drain.unwrap().force_at, deadline.map(|span| cluster.now + span));
+        cluster.obey();
+        cluster.run(Command::UndoOwnDrain { node: nodes[1] });
+        [BEGUN, StepNews::Done].into_iter().for_each(|it| drop(cluster.run(news(nodes[1], it))));
+        assert_eq!(cluster.node(nodes[1]).eligible, comes_back);
+    }
+}
+
+#[test]
+fn a_new_roll_waits_for_the_step_of_a_cancelled_one_and_brings_back_what_that_left_out() {
+    let again = |node| {
+        let spec = DrainSpec { deadline: Deadline::Never, ignore_system_jobs: false };
+        Command::StartRoll(NewRoll {
+            id: RollId::MIN,
+            title: String::new(),
+            nodes: [node].into(),
+            spec,
+            max_nodes: 1,
+            has_step: true,
+            by: None,
+        })
+    };
+    let (mut cluster, nodes) = in_step();
+    cluster.run(steer(Steer::Cancel));
+    assert!(cluster.try_apply(&again(nodes[0])).is_err());
+    cluster.run(news(nodes[0], StepNews::Failed("no".into())));
+    cluster.run(again(nodes[0]));
+    for news in [BEGUN, StepNews::Done] {
+        cluster.run(Command::RollStep { roll: RollId::MIN, node: nodes[0], news });
+    }
+    assert!(cluster.node(nodes[0]).eligible);
+}
+
+#[test]
+fn a_restored_roll_is_paused_and_trusts_no_node_to_be_empty() {
+    let (mut cluster, nodes) = rolling(1, true, |_, _| {});
+    cluster.obey();
+    cluster.state = cluster.state.restored(1, cluster.state.records());
+    cluster.settle();
+    assert!(
+        matches!(status(&cluster), RollStatus::Paused(_)) && phases(&cluster, &nodes)[0] == TurnPhase::Failed
+    );
+}
+
+#[test]
+fn a_node_that_an_earlier_version_put_back_into_service_does_not_pass_for_drained() {
+    let mut cluster = Cluster::default();
+    let node = cluster.add_node(1);
+    cluster.run(drain(node, Deadline::Never));
+    cluster.state =
+        State::load(9, [Record::Node(Node { eligible: true, ..Node::clone(&cluster.node(node)) }.into())]);
+    cluster.run(Command::SetEligibility { node, eligible: false });
+    assert!(!cluster.node(node).is_drained());
 }
 
 #[test]
@@ -135,7 +246,9 @@ fn a_cancelled_roll_gives_its_nodes_back() {
 fn a_node_undoes_only_its_own_drain_and_never_puts_off_a_deadline() {
     let own = |node| Command::DrainSelf { node, within: secs(120) };
     type Script<'a> = &'a dyn Fn(NodeId) -> Vec<Command>;
-    let cases: [(Script, u64, bool); 4] = [
+    let cases: [(Script, u64, bool); 6] = [
+        (&|node| vec![own(node), Command::DrainSelf { node, within: secs(119) }], 119, true),
+        (&|node| vec![own(node), Command::SetEligibility { node, eligible: false }], 120, false),
         (&|node| vec![own(node), own(node)], 120, true),
         (&|node| vec![drain(node, Deadline::After(HOUR)), own(node)], 120, false),
         (&|node| vec![drain(node, Deadline::After(secs(5))), own(node)], 5, false),

@@ -1,0 +1,106 @@
+//! What there is now, for a host that starts or that has missed events.
+
+use unmoor_state::{Alloc, DEFAULT_NAMESPACE, JobKey, NodeStatus, Refusal};
+
+use crate::{Engine, Error};
+
+/// Whether a node is heard.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Liveness {
+    /// It sends heartbeats.
+    Ready,
+    /// It is back after a silence, and has yet to report on its allocations.
+    Returning,
+    /// Its work is still given time, by a disconnect window or the brake.
+    Silent,
+    /// Its work has been given up.
+    Down,
+}
+
+/// A node as the engine knows it. [`Engine::drain_progress`] has more.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct NodeSummary {
+    /// Its ID.
+    pub id: String,
+    /// Its name.
+    pub name: String,
+    /// Whether it is heard.
+    pub liveness: Liveness,
+    /// It may be given new work while it is ready.
+    pub is_eligible: bool,
+    /// Its drain is under way.
+    pub is_draining: bool,
+}
+
+/// One copy of a job's group, running or ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Allocation {
+    /// Its ID.
+    pub id: String,
+    /// Its group's name.
+    pub group: String,
+    /// Its number in the group.
+    pub index: u32,
+    /// Its node's name.
+    pub node: String,
+    /// It has not been told to stop.
+    pub should_run: bool,
+    /// Its node has reported its end, or it counts as lost.
+    pub has_ended: bool,
+    /// Its node's latest verdict.
+    pub healthy: Option<bool>,
+}
+
+impl Allocation {
+    fn of(alloc: &Alloc) -> Self {
+        Self {
+            id: alloc.id.to_string(),
+            group: alloc.group.to_string(),
+            index: alloc.slot,
+            node: alloc.node_name.to_string(),
+            should_run: alloc.stop.is_none(),
+            has_ended: alloc.has_ended(),
+            healthy: alloc.healthy,
+        }
+    }
+}
+
+impl Engine {
+    /// Every node.
+    pub fn nodes(&self) -> Result<Vec<NodeSummary>, Error> {
+        let state = self.state()?;
+        let nodes = state.nodes(..).map(|node| NodeSummary {
+            id: node.id.to_string(),
+            name: node.profile.name.to_string(),
+            liveness: match node.status {
+                NodeStatus::Ready => Liveness::Ready,
+                NodeStatus::Initializing => Liveness::Returning,
+                NodeStatus::Disconnected => Liveness::Silent,
+                NodeStatus::Down => Liveness::Down,
+            },
+            is_eligible: node.eligible,
+            is_draining: node.drain.is_some(),
+        });
+        Ok(nodes.collect())
+    }
+
+    /// The IDs of the jobs that are not stopped.
+    pub fn jobs(&self) -> Result<Vec<String>, Error> {
+        Ok(self
+            .state()?
+            .jobs_in(DEFAULT_NAMESPACE)
+            .filter(|job| !job.stopped)
+            .map(|job| job.key.id.to_string())
+            .collect())
+    }
+
+    /// A job's allocations, less those that have been collected.
+    pub fn allocations(&self, job: &str) -> Result<Vec<Allocation>, Error> {
+        let (state, key) = (self.state()?, JobKey::new(DEFAULT_NAMESPACE, job));
+        state.job(&key).ok_or_else(|| Error::refused(Refusal::NoSuchJob(key.clone())))?;
+        Ok(state.allocs_of(&key).map(|alloc| Allocation::of(alloc)).collect())
+    }
+}

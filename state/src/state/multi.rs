@@ -58,8 +58,9 @@ pub(super) fn edit<K: Ord + Clone, V: Clone + Default>(
 pub(super) fn set<V: Ord + Clone>(values: &mut OrdSet<V>, value: V, present: bool) {
     if present {
         values.insert(value);
-    } else {
-        values.remove(&value);
+    } else if values.remove(&value).is_some() && values.is_empty() {
+        // An emptied set keeps room for 16 values, and each job has several that are nearly always empty.
+        *values = OrdSet::new();
     }
 }
 

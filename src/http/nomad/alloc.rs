@@ -66,7 +66,7 @@ pub fn alloc_stub(state: &State, alloc: &Alloc) -> Value {
         "TaskStates": tasks,
         "PreviousAllocation": id_or_empty(alloc.previous),
         "NextAllocation": id_or_empty(alloc.next),
-        "FollowupEvalID": id_or_empty(alloc.followup),
+        "FollowupEvalID": id_or_empty(alloc.followup.as_deref().copied()),
         "RescheduleTracker": (!alloc.attempts.is_empty()).then(|| json!({ "Events": alloc.attempts.iter().map(attempt).collect::<Value>() })),
         "CreateTime": alloc.created_at,
         "ModifyTime": alloc.modified_at,

@@ -210,7 +210,7 @@ pub fn alloc(alloc: &seen::Alloc, job: Option<&Arc<Job>>) -> Option<Record> {
         next: None,
         followup: None,
         force_reschedule: false,
-        attempts: Vec::new(),
+        attempts: Box::default(),
         tasks: None,
         started_at: (status != ClientStatus::Pending).then_some(Timestamp(alloc.create_time)),
         ended_at: None,

@@ -140,7 +140,9 @@ fn evict(txn: &mut Txn<'_>, node: &Node, allocs: &[AllocId]) -> Vec<EvalId> {
         if node.status == NodeStatus::Down {
             // Only a copy that must never run twice outlives its node, so its replacement waits.
             lost::lose(txn, id);
-            txn.edit_alloc(id, |alloc| alloc.hold = alloc.hold.or(Some(Hold::UntilConfirmed)));
+            txn.edit_alloc(id, |alloc| {
+                alloc.hold.get_or_insert(Box::new(Hold::UntilConfirmed));
+            });
         }
         txn.edit_alloc(id, |alloc| {
             if alloc.kind == JobKind::Batch && alloc.standing == Standing::Holds && alloc.started_at.is_some()

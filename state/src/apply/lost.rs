@@ -19,8 +19,8 @@ fn assigned(state: &State, node: NodeId) -> Vec<Arc<Alloc>> {
 }
 
 /// When a copy that is cut off from now on has surely been stopped by its own node.
-fn countdown(txn: &Txn<'_>, alloc: &Alloc) -> Option<Hold> {
-    txn.group_of(alloc)?.self_fence_time().map(|span| Hold::Until(txn.now + span))
+fn countdown(txn: &Txn<'_>, alloc: &Alloc) -> Option<Box<Hold>> {
+    txn.group_of(alloc)?.self_fence_time().map(|span| Box::new(Hold::Until(txn.now + span)))
 }
 
 /// Gives up on an allocation. Of one that is already lost, a voided countdown starts again.
@@ -31,8 +31,8 @@ pub(super) fn lose(txn: &mut Txn<'_>, id: AllocId) {
             (alloc.status, alloc.ended_at, alloc.hold) = (ClientStatus::Lost, Some(now), countdown);
             (alloc.healthy, alloc.unknown) = (None, None);
             alloc.vacate(StopReason::Lost);
-        } else if alloc.hold == Some(Hold::UntilConfirmed) {
-            alloc.hold = countdown.or(alloc.hold);
+        } else if alloc.hold.as_deref() == Some(&Hold::UntilConfirmed) {
+            alloc.hold = countdown.or(alloc.hold.take());
         }
     });
 }
@@ -40,8 +40,8 @@ pub(super) fn lose(txn: &mut Txn<'_>, id: AllocId) {
 /// A node that is heard again no longer fences itself, so only its own report will do.
 pub(super) fn void_countdowns(txn: &mut Txn<'_>, node: NodeId) {
     for alloc in assigned(txn, node) {
-        if let Some(Hold::Until(at)) = alloc.hold {
-            let hold = (txn.now < at).then_some(Hold::UntilConfirmed);
+        if let Some(&Hold::Until(at)) = alloc.hold.as_deref() {
+            let hold = (txn.now < at).then(|| Box::new(Hold::UntilConfirmed));
             txn.edit_alloc(alloc.id, |alloc| alloc.hold = hold);
         }
     }
@@ -50,7 +50,7 @@ pub(super) fn void_countdowns(txn: &mut Txn<'_>, node: NodeId) {
 /// What a silent node's copy is given instead of being lost, if anything.
 fn reprieve(state: &State, alloc: &Alloc, now: Timestamp) -> Option<(Unknown, bool)> {
     let policy = state.group_of(alloc)?.disconnect;
-    let since = alloc.unknown.map_or(now, |unknown| unknown.since);
+    let since = alloc.unknown.as_ref().map_or(now, |unknown| unknown.since);
     let expires = policy.lost_after.map(|span| since + span);
     let has_time = expires.map_or(!policy.replace, |at| now < at);
     (alloc.is_active() && alloc.started_at.is_some() && has_time)
@@ -66,7 +66,7 @@ fn has_open_window(state: &State, node: NodeId, now: Timestamp) -> bool {
 
 fn mark_unknown(txn: &mut Txn<'_>, id: AllocId, unknown: Unknown) {
     txn.edit_alloc(id, |alloc| {
-        (alloc.status, alloc.unknown, alloc.healthy) = (ClientStatus::Unknown, Some(unknown), None)
+        (alloc.status, alloc.unknown, alloc.healthy) = (ClientStatus::Unknown, Some(Box::new(unknown)), None)
     });
 }
 
@@ -110,7 +110,7 @@ pub(super) fn silent(txn: &mut Txn<'_>, id: NodeId, brake: bool) -> Applied {
     set_status(&mut node, NodeStatus::Disconnected, txn.now);
     node.braked_at = Some(txn.now);
     for alloc in assigned(txn, id).iter().filter(|alloc| !alloc.has_ended()) {
-        let since = alloc.unknown.map_or(txn.now, |unknown| unknown.since);
+        let since = alloc.unknown.as_ref().map_or(txn.now, |unknown| unknown.since);
         mark_unknown(txn, alloc.id, Unknown { since, expires: None });
     }
     txn.put_node(node);
@@ -175,7 +175,7 @@ pub(super) fn purge(txn: &mut Txn<'_>, id: NodeId) -> Applied {
     for alloc in assigned(txn, id) {
         lose(txn, alloc.id);
         txn.edit_alloc(alloc.id, |alloc| {
-            alloc.hold = alloc.hold.filter(|hold| *hold != Hold::UntilConfirmed)
+            alloc.hold = alloc.hold.take().filter(|hold| **hold != Hold::UntilConfirmed)
         });
     }
     txn.delete_node(id);

@@ -91,7 +91,7 @@ pub(crate) fn take_step(txn: &mut Txn<'_>, key: &JobKey, eval: EvalId, step: &St
             // One that is due by now may be among those that this very plan settles.
             let from = (until - SHARED_WAIT).max(txn.now + plan::DUE_WITHIN).min(until);
             let followup = txn.ask_eval_at(key, Trigger::AllocFailure, from, until);
-            txn.edit_alloc(alloc, |alloc| alloc.followup = followup);
+            txn.edit_alloc(alloc, |alloc| alloc.followup = followup.map(Box::new));
         }
         Step::Lose { alloc } => {
             let alloc = txn.alloc(alloc).cloned().ok_or(Refusal::NoSuchAlloc(alloc))?;
@@ -141,16 +141,16 @@ fn check_cause(
     }
 }
 
-fn attempts_after(old: &Alloc, cause: Cause, group: &Group, now: Timestamp) -> Vec<Attempt> {
+fn attempts_after(old: &Alloc, cause: Cause, group: &Group, now: Timestamp) -> Box<[Attempt]> {
     let mut attempts = match cause {
-        Cause::Drain | Cause::Update => return Vec::new(),
-        Cause::Vacancy | Cause::Reschedule(_) | Cause::Cover(_) => old.attempts.clone(),
+        Cause::Drain | Cause::Update => return Box::default(),
+        Cause::Vacancy | Cause::Reschedule(_) | Cause::Cover(_) => old.attempts.to_vec(),
     };
     if let Cause::Reschedule(delay) | Cause::Cover(delay) = cause {
         attempts.push(Attempt { at: now, delay, alloc: old.id, node: old.node });
     }
     let kept = SHOWN_ATTEMPTS.max(group.reschedule.attempts as usize);
-    attempts.split_off(attempts.len().saturating_sub(kept))
+    attempts[attempts.len().saturating_sub(kept)..].into()
 }
 
 fn place(
@@ -202,7 +202,7 @@ fn place(
         force_reschedule: false,
         attempts: replaces
             .as_ref()
-            .map_or_else(Vec::new, |(old, cause)| attempts_after(old, *cause, group, txn.now)),
+            .map_or_else(Box::default, |(old, cause)| attempts_after(old, *cause, group, txn.now)),
         tasks: None,
         started_at: None,
         ended_at: None,

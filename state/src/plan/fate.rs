@@ -31,7 +31,7 @@ pub(crate) fn holder_of<'s>(
 }
 
 pub(crate) fn has_expired(alloc: &Alloc, now: Timestamp) -> bool {
-    alloc.unknown.and_then(|unknown| unknown.expires).is_some_and(|at| at <= now)
+    alloc.unknown.as_ref().and_then(|unknown| unknown.expires).is_some_and(|at| at <= now)
 }
 
 /// Why nothing is known of an unknown copy.
@@ -39,9 +39,10 @@ pub(super) fn silence(state: &State, alloc: &Alloc) -> Wait {
     match state.node(alloc.node) {
         Some(node) if node.braked_at.is_some() => Wait::Brake { node: alloc.node },
         Some(node) if node.status.is_heard() => Wait::Unreported,
-        _ => {
-            Wait::NodeSilent { node: alloc.node, lost_at: alloc.unknown.and_then(|unknown| unknown.expires) }
-        }
+        _ => Wait::NodeSilent {
+            node: alloc.node,
+            lost_at: alloc.unknown.as_ref().and_then(|unknown| unknown.expires),
+        },
     }
 }
 
@@ -64,7 +65,7 @@ pub(crate) fn fate(state: &State, job: &Job, group: &Group, alloc: &Alloc, now: 
             Fate::Wait(Wait::RescheduleDelay { until })
         })
     };
-    match (alloc.standing, alloc.hold) {
+    match (alloc.standing, alloc.hold.as_deref().copied()) {
         (Standing::Covered | Standing::Outgoing | Standing::Released, _) => return Fate::Keep,
         (Standing::Vacated, Some(Hold::UntilConfirmed)) => {
             return Fate::Wait(Wait::EndUnconfirmed { node: alloc.node });
@@ -75,7 +76,7 @@ pub(crate) fn fate(state: &State, job: &Job, group: &Group, alloc: &Alloc, now: 
         (Standing::Vacated, _) => return Fate::Replace(Cause::Vacancy),
         (Standing::Holds, _) => {}
     }
-    if let Some(unknown) = alloc.unknown.filter(|_| alloc.stop.is_none()) {
+    if let Some(unknown) = alloc.unknown.as_ref().filter(|_| alloc.stop.is_none()) {
         let wait = silence(state, alloc);
         let may_cover =
             matches!(wait, Wait::NodeSilent { .. }) && group.disconnect.replace && !alloc.kind.is_per_node();

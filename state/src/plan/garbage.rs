@@ -93,7 +93,7 @@ fn is_at_rest(state: &State, alloc: &Alloc) -> bool {
 /// A lost copy's hold keeps its slot empty, even while its job is stopped.
 fn is_held(alloc: &Alloc, now: Timestamp) -> bool {
     alloc.standing != Standing::Released
-        && alloc.hold.is_some_and(|hold| !matches!(hold, crate::Hold::Until(at) if at <= now))
+        && alloc.hold.as_deref().is_some_and(|hold| !matches!(*hold, crate::Hold::Until(at) if at <= now))
 }
 
 fn is_finished(state: &State, job: &Job, ages: &Ages) -> bool {

@@ -117,7 +117,7 @@ impl Filling<'_, '_> {
         let (Wait::RescheduleDelay { until } | Wait::SelfFencing { until, .. }) = *wait else {
             return Ok(());
         };
-        let followup = alloc.followup.and_then(|id| self.draft.state.eval(id));
+        let followup = alloc.followup.as_deref().and_then(|id| self.draft.state.eval(*id));
         let comes_in_time = followup
             .filter(|eval| eval.status == EvalStatus::Pending)
             .and_then(|eval| eval.wait_until)

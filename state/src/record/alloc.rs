@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{AllocId, EvalId, Index, JobKey, JobKind, Name, NodeId, Resources, Stage, Timestamp};
 
+/// Allocations are most of a state's memory, so the fields that few of them use are boxed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Alloc {
     pub id: AllocId,
@@ -45,23 +46,23 @@ pub struct Alloc {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub end_confirmed: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub unknown: Option<Unknown>,
+    pub unknown: Option<Box<Unknown>>,
     /// What must happen before a lost copy may be replaced.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub hold: Option<Hold>,
+    pub hold: Option<Box<Hold>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub previous: Option<AllocId>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub next: Option<AllocId>,
     /// The delayed evaluation that will replace it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub followup: Option<EvalId>,
+    pub followup: Option<Box<EvalId>>,
     /// An operator asked for it to be replaced whatever its reschedule policy says.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub force_reschedule: bool,
     /// The reschedules that led to it, oldest first.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub attempts: Vec<Attempt>,
+    #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
+    pub attempts: Box<[Attempt]>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tasks: Option<Arc<TaskStates>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -79,7 +79,7 @@ fn a_failure_is_rescheduled_elsewhere_after_its_delay_until_the_attempts_are_spe
     let until = cluster.now + secs(15);
     assert_eq!(cluster.wait_of(&first), Some(Wait::RescheduleDelay { until }));
     assert_eq!(
-        cluster.state.eval(cluster.current(&first).followup.unwrap()).unwrap().wait_until,
+        cluster.state.eval(**cluster.current(&first).followup.as_ref().unwrap()).unwrap().wait_until,
         Some(until)
     );
     cluster.pass(secs(13));

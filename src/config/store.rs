@@ -37,7 +37,7 @@ impl Default for StoreConfig {
     fn default() -> Self {
         Self {
             kind: StoreKind::Redb,
-            cache_mb: count(16),
+            cache_mb: count(2),
             queue_size: count(8192),
             endpoints: Vec::new(),
             prefix: "/unmoor/".into(),

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use axum::{
     body::{Body, HttpBody},
     extract::{Query, Request},
-    http::{HeaderValue, Method},
+    http::HeaderValue,
     response::Response,
 };
 use futures_util::StreamExt;
@@ -112,8 +112,10 @@ impl Api {
         request: Request,
     ) -> Result<Response, Error> {
         let tuning = self.tuning.load_full();
-        let (forwarder, is_read) =
-            (tuning.forwarder.as_ref().ok_or_else(changed_leader)?, request.method() == Method::GET);
+        let (forwarder, is_read) = (
+            tuning.forwarder.as_ref().ok_or_else(changed_leader)?,
+            request.method() == axum::http::Method::GET,
+        );
         tokio::select! {
             biased;
             response = forwarder.send(leader, request) => Ok(self.while_in(seat, response?)),

@@ -55,7 +55,7 @@ fn next_snag(snag: &Snag, at: &AttachmentKey) -> Option<Snag> {
         Snag::Manual => Snag::Unfenced { until: Some(until) },
         Snag::Unfenced { .. } => Snag::Due(kind),
         Snag::Due(_) => Snag::Unanswered { kind, until },
-        Snag::Unanswered { .. } => Snag::Failed { failure, retry_at: Some(until) },
+        Snag::Unanswered { .. } => Snag::Failed { failure, retry: Retry::At(until) },
         Snag::Failed { .. } => Snag::NoController { plugin: PLUGIN.into() },
         Snag::NoController { .. } => Snag::OwedElsewhere(at.clone()),
         Snag::OwedElsewhere(_) => return None,

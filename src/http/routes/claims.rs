@@ -6,7 +6,7 @@ use tokio::time::Instant;
 use unmoor_state::{
     AllocId, Attachment, AttachmentKey, CallKind, Capability, Command, Override, State, Topic, VolumeKey,
     ids_starting_with,
-    plan::{ClaimWait, Snag, explain_attachment},
+    plan::{ClaimWait, Retry, Snag, explain_attachment},
 };
 
 use super::volumes::find;
@@ -33,6 +33,7 @@ fn attachment_on(state: &State, volume: &VolumeKey, typed: &str) -> Result<Attac
 fn is_under_way(state: &State, attachment: &Attachment, wait: &ClaimWait) -> bool {
     let can_locate = state.plugin(&attachment.plugin).is_some_and(|plugin| plugin.can(Capability::Locate));
     match &wait.snag {
+        Snag::Failed { retry: Retry::Out { .. }, .. } => true,
         Snag::Failed { failure, .. } => {
             failure.retry_now || (failure.kind == CallKind::Unpublish && can_locate && !failure.located)
         }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, ops::Bound};
 
 use super::{
-    ClaimRules, Snag,
+    ClaimRules, Retry, Snag,
     release::{Position, Surroundings, may_free, position, self_fenced_at, silence, unmount_position},
 };
 use crate::{AllocId, Attachment, AttachmentKey, CallKind, Capability, Failure, NodeId, State, Timestamp};
@@ -60,8 +60,7 @@ pub fn review(state: &State, attachment: &Attachment, rules: &ClaimRules, now: T
     match case.needed_call(&positions).and_then(|kind| kind.map(|kind| case.route(kind)).transpose()) {
         Ok(call) => {
             review.call = call;
-            review.link =
-                call.map(|(kind, _)| case.unanswered(kind).unwrap_or_else(|| case.last_failure(kind)));
+            review.link = call.map(|(kind, _)| case.under_way(kind));
         }
         Err(snag) => review.link = Some(snag),
     }
@@ -93,9 +92,15 @@ impl Case<'_> {
         self.attachment.in_doubt(kind, self.now).map(|until| Snag::Unanswered { kind, until })
     }
 
-    fn last_failure(&self, kind: CallKind) -> Snag {
-        let failure = self.failure_of(kind).cloned();
-        failure.map_or(Snag::Due(kind), |failure| Snag::Failed { failure, retry_at: Some(self.now) })
+    /// The wait for a call that is due or out. An earlier failure says more than that, so it stays in view.
+    fn under_way(&self, kind: CallKind) -> Snag {
+        let step = if kind == CallKind::Locate { CallKind::Unpublish } else { kind };
+        match (self.failure_of(step).cloned(), self.attachment.in_doubt(kind, self.now)) {
+            (None, None) => Snag::Due(kind),
+            (None, Some(until)) => Snag::Unanswered { kind, until },
+            (Some(failure), None) => Snag::Failed { failure, retry: Retry::At(self.now) },
+            (Some(failure), Some(until)) => Snag::Failed { failure, retry: Retry::Out { until } },
+        }
     }
 
     fn failure_of(&self, kind: CallKind) -> Option<&Failure> {
@@ -166,10 +171,12 @@ impl Case<'_> {
         // A fault such as bad credentials may be one controller's own, so a few get a try.
         let is_final = failure.code.is_final() && failure.count as usize >= choices.min(3);
         let pause = self.rules.min_retry.saturating_mul(2u32.saturating_pow(failure.count.saturating_sub(1)));
-        match Some(failure.at + pause.min(self.rules.max_retry)).filter(|_| !is_final) {
-            Some(at) if at <= self.now => Ok((kind, via)),
-            retry_at => Err(Snag::Failed { failure: failure.clone(), retry_at }),
-        }
+        let retry = match failure.at + pause.min(self.rules.max_retry) {
+            _ if is_final => Retry::OnRequest,
+            at if self.now < at => Retry::At(at),
+            _ => return Ok((kind, via)),
+        };
+        Err(Snag::Failed { failure: failure.clone(), retry })
     }
 }
 

@@ -28,15 +28,28 @@ pub enum Snag {
         kind: CallKind,
         until: Timestamp,
     },
+    /// It stays the reason through every retry, until a call succeeds.
     Failed {
         failure: Failure,
-        retry_at: Option<Timestamp>,
+        retry: Retry,
     },
     NoController {
         plugin: Name,
     },
     /// Its detach from that other node is not confirmed.
     OwedElsewhere(AttachmentKey),
+}
+
+/// What follows a failed call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Retry {
+    At(Timestamp),
+    /// Another call has gone out, and has no answer yet.
+    Out {
+        until: Timestamp,
+    },
+    /// The error is final, until something changes or an operator asks.
+    OnRequest,
 }
 
 impl Snag {
@@ -62,9 +75,11 @@ impl Snag {
     pub fn next(&self) -> Option<(&'static str, Timestamp)> {
         match self {
             Self::Patience { until } => Some(("the release begins", *until)),
-            Self::Unanswered { until, .. } => Some(("the call times out", *until)),
+            Self::Unanswered { until, .. } | Self::Failed { retry: Retry::Out { until }, .. } => {
+                Some(("the call times out", *until))
+            }
             Self::Unfenced { until } => until.map(|at| ("the claim is freed", at)),
-            Self::Failed { retry_at, .. } => retry_at.map(|at| ("the call is tried again", at)),
+            Self::Failed { retry: Retry::At(at), .. } => Some(("the call is tried again", *at)),
             _ => None,
         }
     }
@@ -132,16 +147,17 @@ impl fmt::Display for ClaimWait {
             Snag::Unanswered { kind, until } => {
                 write!(f, "its {kind} on {name} is not answered yet, and may land until {until}")
             }
-            Snag::Failed { failure: Failure { kind, code, message, count, .. }, retry_at } => {
+            Snag::Failed { failure: Failure { kind, code, message, count, .. }, retry } => {
                 let times = if *count == 1 { "once".into() } else { format!("{count} times") };
                 write!(
                     f,
                     "its {kind} on {name} failed {times}: {code}{}{message}; ",
                     if message.is_empty() { "" } else { ": " }
                 )?;
-                match retry_at {
-                    Some(at) => write!(f, "the next try is at {at}, or at once with `nomad system gc`")?,
-                    None => write!(f, "fix that, then try again with `nomad system gc`")?,
+                match retry {
+                    Retry::At(at) => write!(f, "the next try is at {at}, or at once with `nomad system gc`")?,
+                    Retry::Out { until } => write!(f, "another call is out, and may land until {until}")?,
+                    Retry::OnRequest => write!(f, "fix that, then try again with `nomad system gc`")?,
                 }
                 f.write_str(force)
             }

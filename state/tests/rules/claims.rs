@@ -176,7 +176,7 @@ fn a_final_error_is_tried_again_once_something_has_changed() {
         let Db { mut cluster, old, .. } = db(&[Attach], |_| {});
         cluster.run(silent(old));
         cluster.call(Code::PermissionDenied);
-        assert!(matches!(cluster.snag_on(old), Some(Snag::Failed { retry_at: None, .. })));
+        assert!(matches!(cluster.snag_on(old), Some(Snag::Failed { retry: Retry::OnRequest, .. })));
         match change {
             0 => drop(cluster.run(new_secrets.clone())),
             1 => drop(cluster.run(Command::RetryCalls)),
@@ -184,6 +184,29 @@ fn a_final_error_is_tried_again_once_something_has_changed() {
             _ => assert_ne!(cluster.add_controller(&[Attach]), old),
         }
         assert_eq!(cluster.serve_calls(), [(Unpublish, old)], "change {change}");
+    }
+}
+
+#[test]
+fn a_failure_stays_the_reason_through_every_retry_until_a_call_succeeds() {
+    for capabilities in [&[Attach][..], &[Attach, Capability::Locate]] {
+        let Db { mut cluster, old, .. } = db(capabilities, |_| {});
+        cluster.run(silent(old));
+        let shown = |cluster: &Cluster| match cluster.snag_on(old) {
+            Some(Snag::Failed { failure, retry }) => (failure.kind, failure.code, retry),
+            other => panic!("{capabilities:?}: {other:?}"),
+        };
+        cluster.call(Code::Internal);
+        for _ in 0..4 {
+            cluster.pass(HOUR);
+            assert_eq!(shown(&cluster), (Unpublish, Code::Internal, Retry::At(cluster.now)));
+            let (at, call) = cluster.issue();
+            assert_eq!(shown(&cluster), (Unpublish, Code::Internal, Retry::Out { until: call.expires }));
+            cluster.answer((at, call), Answer::failed(Code::Internal, ""));
+        }
+        cluster.pass(HOUR);
+        cluster.serve_calls();
+        assert_eq!(cluster.snag_on(old), None);
     }
 }
 

@@ -23,6 +23,7 @@ use unmoor_state::{AllocId, Capability, Index, PluginInstance, PluginKind};
 use super::{
     Context,
     alloc::Orders,
+    aside,
     disk::{self, Digest},
     lease::BOOT_ID,
 };
@@ -32,7 +33,7 @@ use crate::{csi::Client, files::create_private_dir, protocol::Grant};
 const TIMEOUT: Duration = Duration::from_secs(120);
 const SWEEP_AGAIN: Duration = Duration::from_secs(10);
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Record {
     plugin: String,
     external_id: String,
@@ -133,12 +134,16 @@ impl Context {
             .into_iter()
             .flatten()
             .try_for_each(create_private_dir)?;
-        disk::write_durably(&path, &record)?;
+        let save = |record: Record| {
+            let path = path.clone();
+            aside(move || disk::write_durably(&path, &record))
+        };
+        save(record.clone()).await?;
         if stages {
             client.stage(grant, &staging, deadline).await?;
         }
         client.publish(grant, stages.then_some(&staging), &target, deadline).await?;
-        Ok(disk::write_durably(&path, &Record { is_complete: true, ..record })?)
+        Ok(save(Record { is_complete: true, ..record }).await?)
     }
 
     /// Succeeds if there is nothing to undo.

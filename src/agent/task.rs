@@ -9,7 +9,7 @@ use unmoor_state::{AllocId, limits};
 use super::{
     Context,
     alloc::Orders,
-    disk,
+    aside, disk,
     keeper::{Ending, Exit},
     launch::{self, kill_for},
     process::Process,
@@ -86,32 +86,35 @@ impl TaskRunner {
     }
 
     /// Adds an event with the change that it stands for, and saves both before anyone hears of them.
-    fn record(&self, kind: &str, message: String, change: impl FnOnce(&mut Progress)) {
+    async fn record(&self, kind: &str, message: String, change: impl FnOnce(&mut Progress)) {
         tracing::info!(
             alloc = self.alloc.short(),
             job = self.orders.borrow().job_id,
             task = self.first_spec.name,
             "{kind}: {message}"
         );
-        let (mut progress, path) = (self.current(), self.dir().join(PROGRESS_FILE));
+        let (mut progress, dir) = (self.current(), self.dir());
         let events = &mut progress.report.events;
         events.drain(..events.len().saturating_sub(limits::EVENTS - 1));
         events.push(EventReport { r#type: kind.into(), time: SystemClock.now().0, display_message: message });
         change(&mut progress);
         // Finished work must not run again, even after a power cut.
         let write = if progress.is(TaskStatus::Dead) { disk::write_durably } else { disk::write };
-        if let Err(error) = create_private_dir(&self.dir()).and_then(|()| write(&path, &progress)) {
-            tracing::error!(%error, "cannot write {}", path.display());
+        let saved = progress.clone();
+        let save = move || create_private_dir(&dir).and_then(|()| write(&dir.join(PROGRESS_FILE), &saved));
+        if let Err(error) = aside(save).await {
+            tracing::error!(%error, "cannot write {}", self.dir().join(PROGRESS_FILE).display());
         }
         self.progress.send_modify(|tasks| tasks[self.at] = progress);
     }
 
-    fn finish(&self, kind: &str, message: String, failed: bool, is_fenced: bool) {
+    async fn finish(&self, kind: &str, message: String, failed: bool, is_fenced: bool) {
         self.record(kind, message, |progress| {
             (progress.report.state, progress.report.finish_time) =
                 (TaskStatus::Dead, Some(SystemClock.now().0));
             (progress.report.failed, progress.is_fenced) = (failed, is_fenced);
-        });
+        })
+        .await;
     }
 
     pub async fn run(mut self) {
@@ -124,14 +127,15 @@ impl TaskRunner {
                 },
             };
             let exit = self.watch(&process).await;
-            self.settle(exit);
+            self.settle(exit).await;
             if let Err(error) = process.clear() {
                 self.finish(
                     "Driver Failure",
                     format!("cannot clear away the last run: {error}"),
                     true,
                     false,
-                );
+                )
+                .await;
             }
         }
     }
@@ -142,13 +146,23 @@ impl TaskRunner {
         let _ = tokio::time::timeout(pause, self.directive.wait_for(|directive| directive.is_stop())).await;
         let directive = *self.directive.wait_for(|directive| *directive != Directive::Hold).await.ok()?;
         if let Directive::Stop { is_fenced, is_failure, .. } = directive {
-            self.finish("Killed", "Stopped while it was not running".into(), is_failure, is_fenced);
+            self.finish("Killed", "Stopped while it was not running".into(), is_failure, is_fenced).await;
             return None;
         }
-        let orders = self.orders.borrow().clone();
-        let launched = launch::prepare(&self.context, self.alloc, &orders, &self.spec())
-            .and_then(|launch| Process::launch(&self.dir(), &launch, &self.context.config.env_denylist));
-        launched.inspect_err(|error| self.finish("Setup Failure", error.to_string(), true, false)).ok()
+        let (context, alloc, orders) = (self.context.clone(), self.alloc, self.orders.borrow().clone());
+        let (spec, dir) = (self.spec(), self.dir());
+        let launched = aside(move || {
+            Process::launch(
+                &dir,
+                &launch::prepare(&context, alloc, &orders, &spec)?,
+                &context.config.env_denylist,
+            )
+        })
+        .await;
+        if let Err(error) = &launched {
+            self.finish("Setup Failure", error.to_string(), true, false).await;
+        }
+        launched.ok()
     }
 
     async fn watch(&self, process: &Process) -> Exit {
@@ -158,67 +172,60 @@ impl TaskRunner {
             self.record("Started", format!("Running as process {}", started.pid), |progress| {
                 (progress.report.state, progress.report.start_time) =
                     (TaskStatus::Running, Some(started.at.0));
-            });
+            })
+            .await;
         }
         let mut directive = self.directive.clone();
-        let stop = async {
+        let stop_is_due = async {
             directive.wait_for(|directive| directive.is_stop()).await.ok()?;
             tokio::select! {
                 () = sleep(self.spec().shutdown_delay.get()) => {}
                 _ = directive.wait_for(|directive| matches!(directive, Directive::Stop { is_prompt: true, .. })) => {}
             }
-            let kill = kill_for(&self.spec());
-            self.record(
-                "Killing",
-                format!("Sent {}; SIGKILL follows after {:?}", kill.signal, kill.timeout),
-                |_| {},
-            );
-            process.stop(&kill).await;
-            std::future::pending::<Option<()>>().await
+            Some(())
         };
-        tokio::select! { biased; exit = process.ended() => exit, Some(()) = stop => unreachable!("it never ends") }
+        tokio::select! { biased; exit = process.ended() => return exit, Some(()) = stop_is_due => {} }
+        let kill = kill_for(&self.spec());
+        self.record(
+            "Killing",
+            format!("Sent {}; SIGKILL follows after {:?}", kill.signal, kill.timeout),
+            |_| {},
+        )
+        .await;
+        process.stop(&kill).await;
+        process.ended().await
     }
 
     /// Decides what an exit means: the end of the task, or a restart.
-    fn settle(&self, Exit { ending, was_stopped, is_fenced }: Exit) {
+    async fn settle(&self, Exit { ending, was_stopped, is_fenced }: Exit) {
         let is_done = ending == Ending::Code(0) && self.orders.borrow().spec.runs_to_completion;
-        match (*self.directive.borrow(), &ending) {
-            _ if is_done && !was_stopped => {
-                return self.finish("Terminated", ending.to_string(), false, false);
-            }
-            _ if is_fenced => {
-                return self.finish(
-                    "Killed",
-                    format!("Out of contact with the server: {ending}"),
-                    false,
-                    true,
-                );
-            }
-            (Directive::Stop { is_fenced, is_failure, .. }, _) => {
-                return self.finish("Killed", ending.to_string(), is_failure, is_fenced);
-            }
+        let (directive, is_told_to_stop) = (*self.directive.borrow(), self.orders.borrow().stop);
+        let how = ending.to_string();
+        let (kind, message, failed, is_fenced) = match (directive, &ending) {
+            _ if is_done && !was_stopped => ("Terminated", how, false, false),
+            _ if is_fenced => ("Killed", format!("Out of contact with the server: {how}"), false, true),
+            (Directive::Stop { is_fenced, is_failure, .. }, _) => ("Killed", how, is_failure, is_fenced),
             // The stop was asked for before the agent restarted.
-            _ if was_stopped && self.orders.borrow().stop => {
-                return self.finish("Killed", ending.to_string(), false, false);
-            }
-            (_, Ending::NotStarted(_)) => {
-                return self.finish("Driver Failure", ending.to_string(), true, false);
-            }
-            _ => {}
-        }
+            _ if was_stopped && is_told_to_stop => ("Killed", how, false, false),
+            (_, Ending::NotStarted(_)) => ("Driver Failure", how, true, false),
+            _ => return self.restart(&how).await,
+        };
+        self.finish(kind, message, failed, is_fenced).await;
+    }
+
+    /// Sets the time of the next start, unless the policy allows none.
+    async fn restart(&self, how: &str) {
         let (mut restarts, now) = (self.current().restarts, SystemClock.now());
         let Some(at) = restarts.after_exit(&self.spec().restart, now) else {
-            return self.finish(
-                "Not Restarting",
-                format!("{ending}, with no restart attempt left"),
-                true,
-                false,
-            );
+            return self
+                .finish("Not Restarting", format!("{how}, with no restart attempt left"), true, false)
+                .await;
         };
-        self.record("Restarting", format!("{ending}; it starts again in {:?}", at.since(now)), |progress| {
+        self.record("Restarting", format!("{how}; it starts again in {:?}", at.since(now)), |progress| {
             (progress.report.state, progress.report.restarts) =
                 (TaskStatus::Pending, progress.report.restarts + 1);
             (progress.restarts, progress.restart_at) = (restarts, Some(at));
-        });
+        })
+        .await;
     }
 }

@@ -1,8 +1,11 @@
 //! Real agents and servers that are killed, frozen or out of disk.
 
-use rustix::process::{Pid, Resource, Rlimit, prlimit};
+use rustix::{
+    fs::{CWD, Mode, mkfifoat},
+    process::{Pid, Resource, Rlimit, prlimit},
+};
 
-use crate::support::*;
+use crate::{nomad_server::node_id, support::*};
 
 /// One copy on node `a`, and an empty node `b`. Returns the ID of `a`.
 fn one_copy(disconnect: Value) -> (Cluster, String) {
@@ -85,6 +88,26 @@ fn a_frozen_server_marks_only_the_dead_node_down() {
     cluster.until_status("b", "down");
     assert_eq!(cluster.get(&format!("/v1/node/{live}"))["Events"].as_array().unwrap().len(), 1);
     assert_eq!(cluster.allocs("web").len(), 1);
+}
+
+#[test]
+fn an_agent_keeps_its_heartbeats_up_while_a_start_or_a_record_hangs() {
+    for draft in ["launch.new", "progress.new"] {
+        let mut cluster = Cluster::start(QUICK_HEARTBEATS);
+        let node = cluster.agent("a", "");
+        cluster.run(sleeper("web", json!({ "RestartPolicy": { "Delay": 0 } })));
+        let alloc = cluster.alloc_where("web", |alloc| alloc["ClientStatus"] == "running");
+        // The restart writes to this file, and waits there for a reader.
+        let pipe = cluster.path(&format!("a/state/{}/main.d/{draft}", alloc["ID"].as_str().unwrap()));
+        mkfifoat(CWD, pipe, Mode::RWXU).unwrap();
+        signal(cluster.processes("web")[0].pid, Signal::KILL);
+        for witness in [1, 2].map(node_id) {
+            cluster.fake_node(&witness, "witness");
+            cluster.until_status(&witness, "down");
+        }
+        assert_eq!(cluster.processes("web"), [], "{draft} did not hold the restart up");
+        assert_eq!(cluster.get(&format!("/v1/node/{node}"))["Status"], "ready", "{draft}");
+    }
 }
 
 #[test]

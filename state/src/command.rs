@@ -331,6 +331,8 @@ pub struct Placement {
     pub slot: u32,
     pub node: NodeId,
     pub score: i32,
+    /// [`State::returns_before`](crate::State::returns_before) for the node, as the planner saw it.
+    pub returns_before: Option<usize>,
     /// The allocation that this one takes over from, and why.
     pub replaces: Option<(AllocId, Cause)>,
 }

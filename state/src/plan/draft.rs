@@ -83,6 +83,7 @@ impl<'a> Draft<'a> {
             slot: ask.slot,
             node: choice.node,
             score: choice.score,
+            returns_before: self.state.returns_before(choice.node),
             replaces: ask.replacing.map(|old| old.id).zip(cause),
         };
         self.take(&ask.job.key, Step::Place(placement))

@@ -17,18 +17,14 @@ fn rolling(
     let nodes = cluster.add_nodes(3, 9);
     cluster.start("web", service(3, |_| {}));
     prepare(&mut cluster, &nodes);
-    let spec = DrainSpec { deadline: Deadline::Never, ignore_system_jobs: false };
-    let all = nodes.iter().copied().collect();
-    cluster.run(Command::StartRoll(NewRoll {
-        id: ROLL,
-        title: String::new(),
-        nodes: all,
-        spec,
-        max_nodes,
-        has_step,
-        by: None,
-    }));
+    cluster.run(start_roll(&nodes, max_nodes, has_step));
     (cluster, nodes)
+}
+
+fn start_roll(nodes: &[NodeId], max_nodes: u32, has_step: bool) -> Command {
+    let spec = DrainSpec { deadline: Deadline::Never, ignore_system_jobs: false };
+    let nodes = nodes.iter().copied().collect();
+    Command::StartRoll(NewRoll { id: ROLL, title: String::new(), nodes, spec, max_nodes, has_step, by: None })
 }
 
 fn phases(cluster: &Cluster, nodes: &[NodeId]) -> Vec<TurnPhase> {
@@ -57,6 +53,33 @@ fn work_goes_to_a_node_outside_the_roll_while_that_has_room_however_full_it_is()
         assert_eq!((landed_outside, cluster.stopped("web")), (moves, moves));
         assert_eq!(status(&cluster) == RollStatus::Complete, room == 3);
     }
+}
+
+#[test]
+fn a_move_to_a_waiting_node_is_planned_again_if_another_node_came_back_meanwhile() {
+    let (mut cluster, nodes) = rolling(1, true, |_, _| {});
+    cluster.obey();
+    cluster.run(news(nodes[0], BEGUN));
+    cluster.try_apply(&drain(nodes[1], Deadline::Never)).unwrap();
+    let stale = cluster.moves(&key("web")).command.unwrap();
+    cluster.try_apply(&news(nodes[0], StepNews::Done)).unwrap();
+    assert_eq!(cluster.try_apply(&stale).unwrap().stale_steps, 1);
+    let fresh = cluster.moves(&key("web")).command.unwrap();
+    assert_eq!(cluster.try_apply(&fresh).unwrap().stale_steps, 0);
+    assert_eq!(cluster.state.assigned_to(nodes[0]).count(), 1);
+}
+
+#[test]
+fn a_copy_is_not_placed_by_a_plan_from_before_its_nodes_roll_began() {
+    let mut cluster = Cluster::default();
+    let nodes = [0, 9].map(|slots| cluster.add_node(slots));
+    cluster.try_apply(&Command::RegisterJob(Submission::new(key("web"), spec(Service, 1)))).unwrap();
+    let stale = plan_job(&mut cluster.draft(), &key("web")).unwrap().command.unwrap();
+    cluster.try_apply(&start_roll(&nodes, 1, true)).unwrap();
+    assert_eq!(phases(&cluster, &nodes)[1], Waiting);
+    assert_eq!(cluster.try_apply(&stale).unwrap().stale_steps, 1);
+    cluster.settle();
+    assert_eq!(cluster.active("web").len(), 1, "it is still the last resort");
 }
 
 #[test]

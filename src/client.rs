@@ -147,6 +147,16 @@ impl Client {
         Ok((parse(&body)?, marks.index))
     }
 
+    /// The same for a reply that may be large. Another thread parses it, so that it holds up no heartbeat.
+    pub async fn send_for_large<T: DeserializeOwned + Send + 'static>(
+        &self,
+        request: RequestBuilder,
+    ) -> Result<(T, Index), ClientError> {
+        let (body, marks) = self.fetch(request, MAX_REPLY_BYTES).await?;
+        let parsed = tokio::task::spawn_blocking(move || parse(&body)).await;
+        Ok((parsed.map_err(|error| ClientError::Garbled(error.to_string()))??, marks.index))
+    }
+
     /// Every entry of a listing, a page at a time.
     pub async fn list<T: DeserializeOwned>(
         &self,

@@ -126,7 +126,7 @@ impl Link {
         let (mut contacts, mut index) = (self.contacts.subscribe(), 0);
         loop {
             let query = [("index", index.to_string()), ("wait", format!("{}s", POLL.as_secs()))];
-            let poll = self.context.client.send(
+            let poll = self.context.client.send_for_large(
                 self.context.request(Method::GET, &["allocations"]).query(&query).timeout(POLL + POLL / 4),
             );
             // After any break the server may be another one, whose indexes mean something else.

@@ -15,7 +15,7 @@ use unmoor_state::AllocId;
 use super::{
     Context,
     alloc::{Orders, Runner},
-    disk,
+    aside, disk,
 };
 use crate::{
     files::create_private_dir,
@@ -52,7 +52,7 @@ pub async fn run(context: Arc<Context>, mut lists: watch::Receiver<Option<Vec<As
         tokio::select! {
             Ok(()) = lists.changed() => {
                 let list = lists.borrow_and_update().clone();
-                roster.obey(list.unwrap_or_default());
+                roster.obey(list.unwrap_or_default()).await;
             }
             Some(_) = roster.runners.join_next() => {}
             else => std::future::pending().await,
@@ -91,40 +91,43 @@ impl Roster {
         }
     }
 
-    fn save(&self, id: AllocId, orders: &Orders) -> bool {
-        let layout = &self.context.layout;
-        let saved = create_private_dir(&layout.alloc_state(id))
-            .and_then(|()| disk::write(&layout.orders(id), orders));
-        saved
+    async fn save(&self, id: AllocId, orders: &Orders) -> bool {
+        let (layout, orders) = (&self.context.layout, orders.clone());
+        let (dir, path) = (layout.alloc_state(id), layout.orders(id));
+        aside(move || create_private_dir(&dir).and_then(|()| disk::write(&path, &orders)))
+            .await
             .inspect_err(|error| tracing::error!(alloc = %id, %error, "cannot write to the data directory"))
             .is_ok()
     }
 
-    fn change(&self, id: AllocId, change: impl FnOnce(&mut Orders)) {
-        self.entries[&id].orders.send_if_modified(|orders| {
-            let before = orders.clone();
-            change(orders);
-            let has_changed = *orders != before;
-            if has_changed {
-                self.save(id, orders);
-            }
-            has_changed
-        });
+    /// The allocation's orders after that change, saved. `None` if they stay as they are.
+    async fn revise(&self, id: AllocId, change: impl FnOnce(&mut Orders)) -> Option<(AllocId, Orders)> {
+        let current = &self.entries[&id].orders;
+        let mut orders = current.borrow().clone();
+        change(&mut orders);
+        if orders == *current.borrow() {
+            return None;
+        }
+        self.save(id, &orders).await;
+        Some((id, orders))
     }
 
-    fn obey(&mut self, list: Vec<Assignment>) {
-        let (listed, mut new): (BTreeSet<AllocId>, _) =
-            (list.iter().map(|assignment| assignment.id).collect(), Vec::new());
+    /// The whole list is saved before any of it takes effect: a plugin that is told to stop
+    /// must see that its users were told so too.
+    async fn obey(&mut self, list: Vec<Assignment>) {
+        let listed: BTreeSet<AllocId> = list.iter().map(|assignment| assignment.id).collect();
+        let (mut new, mut revised) = (Vec::new(), Vec::new());
         for Assignment { id, job_id, desired_status, no_shutdown_delay, spec, volumes, .. } in list {
             let spec = spec.filter(|_| desired_status == "run");
             if self.entries.contains_key(&id) {
-                self.change(id, |orders| {
+                let change = |orders: &mut Orders| {
                     (orders.is_confirmed, orders.no_shutdown_delay) = (true, no_shutdown_delay);
                     match spec {
                         Some(spec) => orders.spec = spec,
                         None => orders.stop = true,
                     }
-                });
+                };
+                revised.extend(self.revise(id, change).await);
                 continue;
             }
             // What never started has nothing to stop, and what cannot be recorded must not start.
@@ -137,7 +140,7 @@ impl Roster {
                 is_confirmed: true,
             }) {
                 None => ReportedStatus::Complete,
-                Some(orders) if orders.is_safe() && self.save(id, &orders) => {
+                Some(orders) if orders.is_safe() && self.save(id, &orders).await => {
                     new.push((id, orders));
                     continue;
                 }
@@ -146,10 +149,13 @@ impl Roster {
             self.context.outbox.put(AllocReport { id, client_status, healthy: None, task_states: None });
         }
         let strays: Vec<AllocId> = self.entries.keys().filter(|id| !listed.contains(id)).copied().collect();
-        self.start_all(new, &strays);
         for id in &strays {
-            self.change(*id, |orders| orders.stop = true);
+            revised.extend(self.revise(*id, |orders| orders.stop = true).await);
         }
+        for (id, orders) in revised {
+            self.entries[&id].orders.send_replace(orders);
+        }
+        self.start_all(new, &strays);
         let dropped =
             self.listed.iter().flatten().filter(|id| !listed.contains(id) && !self.entries.contains_key(id));
         dropped.for_each(|id| self.context.outbox.forget(*id));

@@ -92,20 +92,26 @@ fn a_frozen_server_marks_only_the_dead_node_down() {
 
 #[test]
 fn an_agent_keeps_its_heartbeats_up_while_a_start_or_a_record_hangs() {
-    for draft in ["launch.new", "progress.new"] {
+    for (draft, is_stop) in
+        [("main.d/launch.new", false), ("main.d/progress.new", false), ("orders.new", true)]
+    {
         let mut cluster = Cluster::start(QUICK_HEARTBEATS);
         let node = cluster.agent("a", "");
         cluster.run(sleeper("web", json!({ "RestartPolicy": { "Delay": 0 } })));
         let alloc = cluster.alloc_where("web", |alloc| alloc["ClientStatus"] == "running");
-        // The restart writes to this file, and waits there for a reader.
-        let pipe = cluster.path(&format!("a/state/{}/main.d/{draft}", alloc["ID"].as_str().unwrap()));
+        // The stop or the restart writes to this file, and waits there for a reader.
+        let pipe = cluster.path(&format!("a/state/{}/{draft}", alloc["ID"].as_str().unwrap()));
         mkfifoat(CWD, pipe, Mode::RWXU).unwrap();
-        signal(cluster.processes("web")[0].pid, Signal::KILL);
+        if is_stop {
+            cluster.ok(cluster.request("DELETE", "/v1/job/web"));
+        } else {
+            signal(cluster.processes("web")[0].pid, Signal::KILL);
+        }
         for witness in [1, 2].map(node_id) {
             cluster.fake_node(&witness, "witness");
             cluster.until_status(&witness, "down");
         }
-        assert_eq!(cluster.processes("web"), [], "{draft} did not hold the restart up");
+        assert_eq!(cluster.processes("web").len(), usize::from(is_stop), "{draft} held nothing up");
         assert_eq!(cluster.get(&format!("/v1/node/{node}"))["Status"], "ready", "{draft}");
     }
 }

@@ -168,10 +168,10 @@ fn place(
         Some((old, cause)) => check_cause(txn, job, group, old, *cause, txn.now)?,
     }
     require(txn.alloc(id).is_none(), "the allocation exists")?;
-    // A node that is still to be drained is a last resort, and a better one may have come back since.
-    let is_as_planned = txn.returns_before(node).is_none_or(|count| placement.returns_before == Some(count));
-    require(is_as_planned, "the node's fleet drain has moved on")?;
     let node = txn.node(node).cloned().ok_or(Refusal::NoSuchNode(node))?;
+    // A node that is still to be drained is a last resort, and a better one may have come back since.
+    let is_as_planned = txn.returns_before(&node).is_none_or(|count| placement.returns_before == Some(count));
+    require(is_as_planned, "the node's fleet drain has moved on")?;
     let ask = Ask { job, group, slot, replacing: replaces.as_ref().map(|(old, _)| &**old) };
     ask.check(txn, &node)
         .map_err(|misfit| Refusal::Stale(format!("node {}: {misfit}", node.profile.name)))?;

@@ -83,7 +83,7 @@ impl<'a> Draft<'a> {
             slot: ask.slot,
             node: choice.node,
             score: choice.score,
-            returns_before: self.state.returns_before(choice.node),
+            returns_before: self.state.node(choice.node).and_then(|node| self.state.returns_before(node)),
             replaces: ask.replacing.map(|old| old.id).zip(cause),
         };
         self.take(&ask.job.key, Step::Place(placement))

@@ -2,7 +2,7 @@
 
 use std::{ops::RangeBounds, sync::Arc};
 
-use crate::{Alloc, Node, NodeId, NodeStatus, Record, Roll, RollId, Stage, State, TurnPhase, Txn};
+use crate::{Alloc, Node, NodeStatus, Record, Roll, RollId, Stage, State, TurnPhase, Txn};
 
 impl State {
     pub fn roll(&self, id: RollId) -> Option<&Arc<Roll>> {
@@ -23,8 +23,8 @@ impl State {
     }
 
     /// If a roll is going to drain the node, how many nodes that roll has brought back.
-    pub fn returns_before(&self, node: NodeId) -> Option<usize> {
-        let turn = self.node(node).filter(|node| node.is_to_be_drained())?.turn?;
+    pub fn returns_before(&self, node: &Node) -> Option<usize> {
+        let turn = node.turn.filter(|_| node.is_to_be_drained())?;
         // With no step, a node that is done stays out.
         Some(if self.roll(turn.roll)?.has_step { self.count_in_turn(turn.roll, TurnPhase::Done) } else { 0 })
     }

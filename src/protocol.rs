@@ -5,12 +5,15 @@ use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use unmoor_state::{AllocId, CallId, Capability, Index, Labels, PluginInstance, PluginKind};
+use uuid::Uuid;
 
 use crate::{StorageCall, VolumeMode};
 
 pub const TOKEN_HEADER: &str = "x-nomad-token";
 /// Carries the token that lets a node join, beside the node's own secret.
 pub const JOIN_HEADER: &str = "x-unmoor-join-token";
+/// Carries the `ID` of the agent's [`Session`] on every request.
+pub const SESSION_HEADER: &str = "x-unmoor-session";
 pub const INDEX_HEADER: &str = "x-nomad-index";
 pub const NEXT_HEADER: &str = "x-nomad-nexttoken";
 
@@ -45,6 +48,50 @@ pub struct Registration {
     pub memory_mb: u64,
     #[serde(rename = "CSIPlugins")]
     pub plugins: Vec<PluginReport>,
+    /// The cluster that this node last belonged to. Empty if it has never been told of one.
+    #[serde(rename = "ClusterID", skip_serializing_if = "String::is_empty")]
+    pub cluster_id: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub session: Option<Session>,
+    /// Why the node can take no new work, such as a full disk. Empty if it can.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub problem: String,
+}
+
+/// One run of an agent. Only one session at a time is a given node.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Session {
+    /// Random, and saved in the data directory before it is first sent.
+    #[serde(rename = "ID")]
+    pub id: Uuid,
+    /// The earlier sessions of this data directory that the server may still hold, newest first.
+    #[serde(default)]
+    pub previous: Vec<Uuid>,
+    /// Names this boot and this data directory. Two agents never run at once with the same value.
+    #[serde(default)]
+    pub instance: String,
+}
+
+/// Why the server will not take an agent as its node. The reply is a 409 that starts with the code and a colon.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum IdentityRefusal {
+    /// The node belongs to another cluster, and this one does not know it.
+    OtherCluster,
+    /// Another agent is this node.
+    DuplicateAgent,
+    /// The node's last agent may still run. Register again shortly.
+    SessionPending,
+}
+
+impl IdentityRefusal {
+    pub fn code(self) -> &'static str {
+        match self {
+            Self::OtherCluster => "other-cluster",
+            Self::DuplicateAgent => "duplicate-agent",
+            Self::SessionPending => "session-pending",
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -166,6 +213,9 @@ pub struct ContactReply {
     /// Calls of an older term are to be dropped.
     #[serde(default)]
     pub term: u64,
+    /// Empty while the cluster has no ID, as during an upgrade from 0.2.
+    #[serde(default, rename = "ClusterID")]
+    pub cluster_id: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -293,6 +343,9 @@ pub struct AllocReport {
     pub healthy: Option<bool>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub task_states: Option<BTreeMap<String, TaskReport>>,
+    /// Rises with every report, across restarts too. The server drops a report that comes after a newer one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sequence: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -157,7 +157,13 @@ impl Runner {
         };
         let reports = tasks.into_iter().map(|task| self.storage.annotate(task.report));
         let task_states = Some(self.names.iter().cloned().zip(reports).collect());
-        self.context.outbox.put(AllocReport { id: self.id, client_status, healthy, task_states });
+        self.context.outbox.put(AllocReport {
+            id: self.id,
+            client_status,
+            healthy,
+            task_states,
+            sequence: None,
+        });
 
         let pauses = [stop_at, verdict_at, plugin_due_at]
             .into_iter()

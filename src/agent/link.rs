@@ -49,6 +49,7 @@ impl Link {
                 cpu: profile.capacity.cpu,
                 memory_mb: profile.capacity.memory_mb,
                 plugins: self.context.plugins.reports(),
+                ..Registration::default()
             },
         )
     }

@@ -146,7 +146,13 @@ impl Roster {
                 }
                 Some(_) => ReportedStatus::Failed,
             };
-            self.context.outbox.put(AllocReport { id, client_status, healthy: None, task_states: None });
+            self.context.outbox.put(AllocReport {
+                id,
+                client_status,
+                healthy: None,
+                task_states: None,
+                sequence: None,
+            });
         }
         let strays: Vec<AllocId> = self.entries.keys().filter(|id| !listed.contains(id)).copied().collect();
         for id in &strays {

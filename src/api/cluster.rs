@@ -182,7 +182,7 @@ impl Engine {
                 Report::Failed => (ClientStatus::Failed, Some(false)),
                 Report::Lost => (ClientStatus::Lost, None),
             };
-            Ok(AllocUpdate { id: alloc_id(id)?, status, healthy, tasks: None })
+            Ok(AllocUpdate { id: alloc_id(id)?, status, healthy, tasks: None, sequence: None })
         };
         let (id, updates) = (self.node_id(node)?, reports.iter().map(update).collect::<Result<_, Error>>()?);
         self.leading()?.report(id, updates).await.map(drop).map_err(Error::unsubmitted)

@@ -133,7 +133,7 @@ pub(super) fn alloc_update(report: AllocReport) -> Result<AllocUpdate, Error> {
     };
     let named = |(name, task): (String, TaskReport)| (shown(&name, limits::NAME_BYTES), task_state(&task));
     let tasks = report.task_states.map(|tasks| Arc::new(tasks.into_iter().map(named).collect()));
-    Ok(AllocUpdate { id: report.id, status, healthy: report.healthy, tasks })
+    Ok(AllocUpdate { id: report.id, status, healthy: report.healthy, tasks, sequence: report.sequence })
 }
 
 /// A node's words end up in an operator's terminal. Too many of them is no reason to lose the report.

@@ -44,7 +44,7 @@ impl Handle {
     pub fn news(&self) -> Option<(AllocUpdate, Option<Event>)> {
         let (status, healthy) = self.status.get()?;
         let on_ack = self.has_finished.get().then_some(Event::FinishAcknowledged(self.copy));
-        Some((AllocUpdate { id: self.copy.id, status, healthy, tasks: None }, on_ack))
+        Some((AllocUpdate { id: self.copy.id, status, healthy, tasks: None, sequence: None }, on_ack))
     }
 }
 

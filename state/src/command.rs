@@ -280,6 +280,8 @@ pub struct AllocUpdate {
     pub status: ClientStatus,
     pub healthy: Option<bool>,
     pub tasks: Option<Arc<TaskStates>>,
+    /// Rises with each of the node's reports, so that a late one can be told from a new one.
+    pub sequence: Option<u64>,
 }
 
 /// Changes to one job's allocations. `apply` checks each step anew and skips those that no longer hold.

@@ -203,6 +203,7 @@ pub fn alloc(alloc: &seen::Alloc, job: Option<&Arc<Job>>) -> Option<Record> {
         status,
         // Nomad's drainer counts a copy as healthy once it has any verdict.
         healthy: alloc.deployment_status.as_ref().and_then(|it| it.healthy).map(|_| true),
+        report_sequence: None,
         end_confirmed: false,
         unknown: None,
         hold: None,

@@ -23,6 +23,7 @@ fn contact(call: &Call, contact: Contact) -> Answer {
             heartbeat_ttl: Nanos::of(contact.ttl),
             status: nomad::node_status(contact.status).into(),
             term: call.hub().term,
+            cluster_id: String::new(),
         },
         call.state().index(),
     )

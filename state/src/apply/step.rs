@@ -196,6 +196,7 @@ fn place(
         skip_shutdown_delay: false,
         status: ClientStatus::Pending,
         healthy: None,
+        report_sequence: None,
         end_confirmed: false,
         unknown: None,
         hold: None,

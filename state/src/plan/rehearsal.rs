@@ -97,6 +97,7 @@ impl<'a> Rehearsal<'a> {
                     status,
                     healthy: (!status.is_final()).then_some(true),
                     tasks: None,
+                    sequence: None,
                 }];
                 self.try_apply(
                     self.state.alloc(id).map(|alloc| Command::Report { node: alloc.node, updates }),

@@ -1,6 +1,6 @@
 //! An allocation: one copy of a job's group on one node.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, num::NonZeroU64, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -42,6 +42,9 @@ pub struct Alloc {
     /// The verdict in the node's latest report.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub healthy: Option<bool>,
+    /// The sequence number of that report, if it had one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub report_sequence: Option<NonZeroU64>,
     /// The node itself said that it ended. Being `lost` is only the server's guess.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub end_confirmed: bool,

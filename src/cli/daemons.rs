@@ -3,7 +3,9 @@
 use std::{
     io,
     net::{SocketAddr, ToSocketAddrs},
-    path::PathBuf,
+    path::{Path, PathBuf},
+    pin::pin,
+    thread,
 };
 
 use anyhow::Context;
@@ -12,10 +14,12 @@ use rustix::process::Signal;
 use tokio::{
     net::{TcpListener, TcpSocket},
     signal::unix::{SignalKind, signal},
+    sync::oneshot,
 };
 
+pub use super::hangup::on_hangup;
 use super::{logging::Logging, stop_signal};
-use crate::{Config, Engine, csi::dir_plugin, http, text::printable};
+use crate::{Config, Engine, Error, csi::dir_plugin, http, store::restore};
 
 /// A whole fleet may connect at once after a restart.
 const BACKLOG: u32 = 4096;
@@ -34,27 +38,13 @@ pub struct ServerArgs {
     /// Serve beyond loopback with no access control, so that anyone on the network can run commands on every node
     #[arg(long)]
     insecure: bool,
+    /// Load this snapshot before serving, if the store is empty, missing or damaged; ignored at later starts
+    #[arg(long, value_name = "FILE")]
+    restore: Option<PathBuf>,
 }
 
 pub fn load(path: Option<&PathBuf>) -> anyhow::Result<Config> {
     Ok(path.map(Config::load).transpose()?.unwrap_or_default())
-}
-
-/// Catches SIGHUP from now on, and calls `reload` at each.
-pub fn on_hangup(reload: impl Fn() -> anyhow::Result<()>) -> io::Result<impl Future<Output = ()>> {
-    let mut hangups = signal(SignalKind::hangup())?;
-    Ok(async move {
-        while hangups.recv().await.is_some() {
-            match reload() {
-                Ok(()) => tracing::info!("reloaded the configuration"),
-                Err(error) => tracing::error!(
-                    "the old configuration stays in force: {}",
-                    printable(&format!("{error:#}"))
-                ),
-            }
-        }
-        std::future::pending().await
-    })
 }
 
 fn listen(address: SocketAddr) -> io::Result<TcpListener> {
@@ -62,6 +52,29 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;
     socket.listen(BACKLOG)
+}
+
+fn start_engine(config: Config, data_dir: &Path, snapshot: Option<&Path>) -> Result<Engine, Error> {
+    if let Some(snapshot) = snapshot {
+        restore::before_start(&config, data_dir, snapshot)?;
+        return Engine::start(config, data_dir);
+    }
+    let store = config.store.clone();
+    let engine = Engine::start(config, data_dir)?;
+    restore::forget(&store, data_dir);
+    Ok(engine)
+}
+
+/// Starts the engine on a thread of its own, so that a slow or hung disk cannot hold up SIGTERM.
+async fn start_in_background(config: Config, args: &ServerArgs) -> anyhow::Result<Engine> {
+    let data_dir = args.data_dir.clone();
+    let snapshot = args.restore.clone();
+    let (sender, started) = oneshot::channel();
+    thread::Builder::new()
+        .name("unmoor-start".into())
+        .spawn(move || drop(sender.send(start_engine(config, &data_dir, snapshot.as_deref()))))
+        .context("cannot start a thread")?;
+    Ok(started.await.context("the server panicked while it started")??)
 }
 
 pub async fn server(args: ServerArgs) -> anyhow::Result<()> {
@@ -81,7 +94,7 @@ pub async fn server(args: ServerArgs) -> anyhow::Result<()> {
 
     // Caught, a limit on file size is a failed commit like a full disk, and not the end of the process.
     drop(signal(SignalKind::from_raw(Signal::XFSZ.as_raw()))?);
-    let stop = stop_signal()?;
+    let mut stop = pin!(stop_signal()?);
     let listener = listen(address).map_err(|error| {
         anyhow::anyhow!("cannot listen on {address}: {error}; stop what uses it, or pass another --listen")
     })?;
@@ -92,7 +105,14 @@ pub async fn server(args: ServerArgs) -> anyhow::Result<()> {
         }
         config
     };
-    let engine = Engine::start(advertised(config), &args.data_dir)?;
+    let engine = tokio::select! {
+        started = start_in_background(advertised(config), &args) => started?,
+        () = &mut stop => {
+            // Every step of a start is safe against a crash.
+            tracing::info!("stopped while starting");
+            return Ok(());
+        }
+    };
     let reloads = on_hangup(|| {
         let config = advertised(read()?);
         Ok(engine.reload(&config).map(|()| logging.reload(&config.log))?)

@@ -3,14 +3,17 @@
 use std::{
     error::Error as _,
     path::Path,
-    sync::atomic::{AtomicUsize, Ordering::SeqCst},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
     time::Duration,
 };
 
 use arc_swap::ArcSwapOption;
 use futures_util::{StreamExt, stream};
 use prost::Message;
-use tokio::time::timeout;
+use tokio::{sync::oneshot, time::timeout};
 use tonic::{
     Code, Request, Status, Streaming,
     client::Grpc,
@@ -44,6 +47,10 @@ impl Failure {
         Self { is_passing: false, text: text.into() }
     }
 
+    pub fn passing(text: impl Into<String>) -> Self {
+        Self { is_passing: true, text: text.into() }
+    }
+
     fn of(endpoint: &str, status: &Status) -> Self {
         let cause = status.source().map_or_else(|| status.message().into(), root_cause);
         let says = |words: &str| cause.to_lowercase().contains(words);
@@ -65,10 +72,31 @@ impl Failure {
     }
 }
 
+/// What a member answered to the login.
+enum Session {
+    Token(AsciiMetadataValue),
+    /// etcd takes calls from anyone, until its authentication is turned on.
+    AuthDisabled,
+}
+
+/// An open watch. Dropping it cancels the watch in etcd.
+pub struct Changes {
+    replies: Streaming<Ignored>,
+    /// Ends the stream of requests. While that is open, the call outlives its replies.
+    _requests: oneshot::Sender<()>,
+}
+
+impl Changes {
+    /// Waits for the watch to begin, and then for each change. `None` once the watch has ended.
+    pub async fn next(&mut self) -> Option<Ignored> {
+        self.replies.message().await.ok().flatten()
+    }
+}
+
 struct Link {
     url: String,
     channel: Channel,
-    token: ArcSwapOption<AsciiMetadataValue>,
+    session: ArcSwapOption<Session>,
 }
 
 pub struct Client {
@@ -104,7 +132,7 @@ impl Client {
                 endpoint = endpoint.tls_config(tls(config)?).map_err(unusable)?;
             }
             let endpoint = endpoint.connect_timeout(config.lease_ttl).http2_keep_alive_interval(PING);
-            Ok(Link { url: url.clone(), channel: endpoint.connect_lazy(), token: ArcSwapOption::empty() })
+            Ok(Link { url: url.clone(), channel: endpoint.connect_lazy(), session: ArcSwapOption::empty() })
         };
         let login = (!config.username.is_empty()).then(|| {
             let password = read_text(Path::new(&config.password_file))?.trim_matches(['\r', '\n']).into();
@@ -128,9 +156,13 @@ impl Client {
         timeout(patience, exchange(link)).await.unwrap_or_else(late).map_err(|status| {
             // etcd forgets tokens, and has several ways to say so.
             if !matches!(status.code(), Code::Unavailable | Code::DeadlineExceeded) {
-                link.token.store(None);
+                link.session.store(None);
             }
-            let failure = Failure::of(&link.url, &status);
+            let mut failure = Failure::of(&link.url, &status);
+            if self.login.is_some() && status.message().contains("user name is empty") {
+                // Authentication has been turned on since the login. The next try logs in again.
+                failure.is_passing = true;
+            }
             if failure.is_passing {
                 // An error means that another call has moved on already.
                 let _ = self.at.compare_exchange(at, at.wrapping_add(1), SeqCst, SeqCst);
@@ -140,15 +172,14 @@ impl Client {
     }
 
     async fn request<T>(&self, link: &Link, message: T) -> Result<Request<T>, Status> {
-        if let Some(login) = self.login.clone().filter(|_| link.token.load().is_none()) {
-            let LoggedIn { token } = unary(link, "Auth/Authenticate", Request::new(login)).await?;
-            let token = token.parse().map_err(|_| Status::internal("its token is no text"))?;
-            link.token.store(Some(std::sync::Arc::new(token)));
-        }
         let mut request = Request::new(message);
         // A member that is cut off from the others then says so at once.
         request.metadata_mut().insert("hasleader", AsciiMetadataValue::from_static("true"));
-        link.token.load_full().map(|token| request.metadata_mut().insert("token", (*token).clone()));
+        if let Some(login) = &self.login
+            && let Session::Token(token) = &*session(link, login).await?
+        {
+            request.metadata_mut().insert("token", token.clone());
+        }
         Ok(request)
     }
 
@@ -165,17 +196,33 @@ impl Client {
         .await
     }
 
-    /// Gives a message when it has begun, and one for each change from then on.
-    pub async fn watch(&self, create: Span, patience: Duration) -> Result<Streaming<Ignored>, Failure> {
+    pub async fn watch(&self, create: Span, patience: Duration) -> Result<Changes, Failure> {
         self.attempt(patience, async move |link| {
-            let request =
-                self.request(link, stream::iter([Watch { create }]).chain(stream::pending())).await?;
+            let (keep_open, dropped) = oneshot::channel();
+            let requests = stream::iter([Watch { create }]).chain(stream::pending()).take_until(dropped);
+            let request = self.request(link, requests).await?;
             let replies =
-                ready(link).await?.streaming(request, path("Watch/Watch")?, ProstCodec::default()).await;
-            replies.map(tonic::Response::into_inner)
+                ready(link).await?.streaming(request, path("Watch/Watch")?, ProstCodec::default()).await?;
+            Ok(Changes { replies: replies.into_inner(), _requests: keep_open })
         })
         .await
     }
+}
+
+/// Logs in to the member, unless that has been done.
+async fn session(link: &Link, login: &Login) -> Result<Arc<Session>, Status> {
+    if let Some(session) = link.session.load_full() {
+        return Ok(session);
+    }
+    let session = Arc::new(match unary(link, "Auth/Authenticate", Request::new(login.clone())).await {
+        Ok(LoggedIn { token }) => {
+            Session::Token(token.parse().map_err(|_| Status::internal("its token is no text"))?)
+        }
+        Err(status) if status.message().contains("authentication is not enabled") => Session::AuthDisabled,
+        Err(status) => return Err(status),
+    });
+    link.session.store(Some(session.clone()));
+    Ok(session)
 }
 
 fn path(method: &str) -> Result<axum::http::uri::PathAndQuery, Status> {

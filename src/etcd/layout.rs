@@ -7,19 +7,23 @@
 //! | `now/leader`, `now/member/LEASE` | A server's address and version, for as long as its lease lasts |
 //! | `base/INDEX/…` | A checkpoint: every record |
 //! | `log/INDEX/…` | A commit since then |
+//! | `restored-from` | The snapshot that `--restore` has loaded here |
 //!
 //! A checkpoint or a commit is a run of MessagePack [`Change`]s, cut into parts that etcd can take. The
 //! parts are numbered, but the last is named `end-N`, after the number before it, and is written in one
 //! transaction with the head or the base. Parts with no end are left over from a failure, and are ignored.
 
-use std::time::Duration;
+use std::{
+    sync::atomic::{AtomicI64, Ordering::SeqCst},
+    time::Duration,
+};
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use unmoor_state::{Index, Key, Record};
 
 use super::{
     client::{Client, Failure},
-    messages::{Entry, Found, Range, Span},
+    messages::{Deleted, Entry, Found, Range, Span},
 };
 use crate::{seat::Member, store::codec};
 
@@ -79,6 +83,8 @@ pub enum Shelf {
 pub struct Space {
     pub client: Client,
     pub prefix: String,
+    /// The newest revision that this server has read or written.
+    newest_revision: AtomicI64,
 }
 
 pub fn json(value: &impl Serialize) -> Result<Vec<u8>, Failure> {
@@ -86,6 +92,14 @@ pub fn json(value: &impl Serialize) -> Result<Vec<u8>, Failure> {
 }
 
 impl Space {
+    pub fn new(client: Client, prefix: String) -> Self {
+        Self { client, prefix, newest_revision: AtomicI64::new(0) }
+    }
+
+    pub fn note_revision(&self, revision: i64) {
+        self.newest_revision.fetch_max(revision, SeqCst);
+    }
+
     pub fn key(&self, name: &str) -> Vec<u8> {
         format!("{}{name}", self.prefix).into()
     }
@@ -114,15 +128,41 @@ impl Space {
         serde_json::from_slice(&entry.value).map_err(|error| self.damaged(error))
     }
 
+    /// Reads all under `now/`. The result is older than an earlier one only if etcd itself has gone back.
+    ///
+    /// Before 3.4.42, 3.5.28 and 3.6.9, a member that was paused can answer a linearizable read from old data.
+    async fn read_current(&self, patience: Duration) -> Result<Found, Failure> {
+        let Span { from, to } = self.now();
+        let range = Range { from, to, ..Range::default() };
+        let known = self.newest_revision.load(SeqCst);
+        let found: Found = self.client.call("KV/Range", range.clone(), patience).await?;
+        if found.header.revision >= known {
+            self.note_revision(found.header.revision);
+            return Ok(found);
+        }
+        // A write goes through etcd's log, so its revision is the true one. This one changes nothing.
+        let nothing = Span { from: self.key("never-written"), to: Vec::new() };
+        let barrier: Deleted = self.client.call("KV/DeleteRange", nothing, patience).await?;
+        if barrier.header.revision < known {
+            self.newest_revision.store(barrier.header.revision, SeqCst);
+        }
+        let found: Found = self.client.call("KV/Range", range, patience).await?;
+        if found.header.revision < barrier.header.revision {
+            return Err(Failure::passing(
+                "etcd answers reads with old data; upgrade it to at least 3.4.42, 3.5.28 or 3.6.9",
+            ));
+        }
+        self.note_revision(found.header.revision);
+        Ok(found)
+    }
+
     /// The latest that a majority of etcd has. Refuses a newer format.
     pub async fn view(&self, patience: Duration) -> Result<View, Failure> {
         #[derive(Deserialize)]
         struct AnyHead {
             format: u64,
         }
-        let Span { from, to } = self.now();
-        let found: Found =
-            self.client.call("KV/Range", Range { from, to, ..Range::default() }, patience).await?;
+        let found = self.read_current(patience).await?;
         let named = |name| found.entries.iter().find(|entry| entry.key == self.key(name));
         let mut view = View { revision: found.header.revision, ..View::default() };
         if let Some(entry) = named("now/head") {

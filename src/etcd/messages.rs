@@ -126,6 +126,12 @@ pub struct Verdict {
 }
 
 #[derive(Clone, Message)]
+pub struct Deleted {
+    #[prost(message, required, tag = "1")]
+    pub header: Header,
+}
+
+#[derive(Clone, Message)]
 pub struct Watch {
     #[prost(message, required, tag = "1")]
     pub create: Span,

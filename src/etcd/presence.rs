@@ -67,7 +67,7 @@ impl Presence {
     async fn watch(&self, changed: &Notify) -> Infallible {
         loop {
             if let Ok(mut events) = self.space.client.watch(self.space.now(), self.patience()).await {
-                while let Ok(Ok(Some(Ignored {}))) = timeout(WATCH_SILENCE, events.message()).await {
+                while let Ok(Some(Ignored {})) = timeout(WATCH_SILENCE, events.next()).await {
                     changed.notify_one();
                 }
             }

@@ -60,18 +60,19 @@ impl Pen {
     }
 
     /// Gives the revision, or `None` if the term is over or `guard` no longer holds.
-    async fn run(&self, guard: &Compare, then: Vec<Op>) -> Result<Option<i64>, Failure> {
+    pub async fn run(&self, guard: &Compare, then: Vec<Op>) -> Result<Option<i64>, Failure> {
         let txn = Txn {
             when: vec![Compare::created_at(self.space.key("now/leader"), self.term), guard.clone()],
             then,
         };
         let verdict: Verdict =
             self.insist(async || self.space.client.call("KV/Txn", txn.clone(), TXN_TIME).await).await?;
+        self.space.note_revision(verdict.header.revision);
         Ok(verdict.succeeded.then_some(verdict.header.revision))
     }
 
     /// Stores all parts but the last. Gives the write of that one, and the size of them all.
-    async fn stage(
+    pub async fn stage(
         &self,
         guard: &Compare,
         (shelf, index): (Shelf, Index),

@@ -49,6 +49,5 @@ pub fn encode(record: &Record) -> Result<Vec<u8>, rmp_serde::encode::Error> {
 }
 
 pub fn decode(bytes: &[u8]) -> Result<Record, String> {
-    rmp_serde::from_slice(bytes)
-        .map_err(|error| format!("a record is damaged ({error}); restore the file from a backup"))
+    rmp_serde::from_slice(bytes).map_err(|error| format!("a record cannot be read: {error}"))
 }

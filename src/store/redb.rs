@@ -1,74 +1,197 @@
 //! The back end for one server: a redb file, synced at every commit.
 
 use std::{
-    fs::File,
-    path::{Path, PathBuf},
+    fs, io,
+    panic::{AssertUnwindSafe, catch_unwind},
+    path::Path,
     thread,
 };
 
-use redb::{Database, ReadTransaction, ReadableDatabase, ReadableTable, TableDefinition, TableError};
+use redb::{
+    Database, DatabaseError, ReadTransaction, ReadableDatabase, ReadableTable, TableDefinition, TableError,
+};
 use unmoor_actors::{Backend, BackendError};
 use unmoor_state::{Index, Key, Record};
 
-use super::codec;
-use crate::{Error, files};
+use super::{
+    codec,
+    data_dir::{DataDir, remove_if_present},
+};
+use crate::Error;
 
 const META: TableDefinition<&str, u64> = TableDefinition::new("meta");
 const RECORDS: TableDefinition<&[u8], &[u8]> = TableDefinition::new("records");
+const RECOVERY: &str = "start the server with `--restore FILE` to load a snapshot, \
+    or give it an empty data directory to start a new cluster";
 
 type Fallible<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    #[error("it is missing, though this directory has been used; put the file back, {RECOVERY}")]
+    Missing,
+    #[error("it is damaged ({0}); {RECOVERY}")]
+    Damaged(String),
+    /// The file may be sound: its format is newer, or the machine has failed to read it.
+    #[error("{0}")]
+    Unusable(String),
+}
+
+impl<E: Into<redb::Error>> From<E> for OpenError {
+    fn from(error: E) -> Self {
+        use io::ErrorKind::{InvalidData, UnexpectedEof};
+        match error.into() {
+            redb::Error::Io(error) if !matches!(error.kind(), InvalidData | UnexpectedEof) => {
+                Self::Unusable(format!("{error}; check the disk, its free space and the file's permissions"))
+            }
+            redb::Error::DatabaseAlreadyOpen => {
+                Self::Unusable("another process has it open; stop that".into())
+            }
+            error => Self::Damaged(error.to_string()),
+        }
+    }
+}
+
+fn damaged(cause: &str) -> OpenError {
+    OpenError::Damaged(cause.into())
+}
+
 pub struct Redb {
-    path: PathBuf,
-    cache_bytes: usize,
+    // Before `dir`, so that the file is closed while the directory is still locked.
     database: Option<Database>,
-    /// redb's own lock lapses while the file is reopened after a failure. This one does not.
-    _lock: File,
+    pub(super) dir: DataDir,
+    cache_bytes: usize,
 }
 
 /// The index of the last commit, or `None` in a file that has had none. Refuses a newer format.
-fn stored_index(read: &ReadTransaction) -> Fallible<Option<Index>> {
+fn stored_index(read: &ReadTransaction) -> Result<Option<Index>, OpenError> {
     let meta = match read.open_table(META) {
         Err(TableError::TableDoesNotExist(_)) => return Ok(None),
         other => other?,
     };
-    codec::check_format(meta.get("format")?.ok_or("it has no format version")?.value())?;
-    Ok(Some(meta.get("index")?.ok_or("it has no index")?.value()))
+    let format = meta.get("format")?.ok_or_else(|| damaged("it has no format version"))?;
+    codec::check_format(format.value()).map_err(OpenError::Unusable)?;
+    Ok(Some(meta.get("index")?.ok_or_else(|| damaged("it has no index"))?.value()))
+}
+
+fn decode_row(key: &[u8], value: &[u8]) -> Result<Record, OpenError> {
+    let record = codec::decode(value).map_err(OpenError::Damaged)?;
+    if codec::encode_key(&record.key()) != key {
+        return Err(damaged("a record is under another's key"));
+    }
+    Ok(record)
 }
 
 /// Decoding is most of a start's work, and allocations are most of the records, so two threads share those.
-fn read_all(read: &ReadTransaction) -> Fallible<Vec<Record>> {
+fn read_all(read: &ReadTransaction) -> Result<Vec<Record>, OpenError> {
     const MIDDLE: &[u8] = b"a\xa0";
     let table = read.open_table(RECORDS)?;
-    let decode = |is_first: bool| -> Fallible<Vec<Record>> {
+    let decode = |is_first: bool| -> Result<Vec<Record>, OpenError> {
         let entries = if is_first { table.range(..MIDDLE) } else { table.range(MIDDLE..) }?;
-        entries.map(|entry| Ok(codec::decode(entry?.1.value())?)).collect()
+        entries
+            .map(|entry| {
+                let (key, value) = entry?;
+                decode_row(key.value(), value.value())
+            })
+            .collect()
     };
     thread::scope(|scope| {
         let rest = thread::Builder::new().spawn_scoped(scope, || decode(false))?;
         let mut records = decode(true)?;
-        records.extend(rest.join().or(Err("the thread that read it has panicked"))??);
+        records.extend(rest.join().map_err(|_| damaged("redb cannot make sense of it"))??);
         Ok(records)
     })
+}
+
+fn write(database: &Database, index: Index, writes: &[(Key, Option<Record>)]) -> Fallible<()> {
+    let write = database.begin_write()?;
+    {
+        let (mut meta, mut records) = (write.open_table(META)?, write.open_table(RECORDS)?);
+        let format = meta.get("format")?.map_or(0, |stored| stored.value());
+        meta.insert(
+            "format",
+            format.max(codec::format_of(writes.iter().filter_map(|(_, record)| record.as_ref()))),
+        )?;
+        meta.insert("index", index)?;
+        for (key, record) in writes {
+            let key = codec::encode_key(key);
+            match record {
+                Some(record) => records.insert(&*key, &*codec::encode(record)?)?,
+                None => records.remove(&*key)?,
+            };
+        }
+    }
+    Ok(write.commit()?)
 }
 
 impl Redb {
     /// Takes the directory. The file is opened by `load`.
     pub fn claim(dir: &Path, cache_bytes: usize) -> Result<Self, Error> {
-        Ok(Self { _lock: files::claim_dir(dir)?, path: dir.join("state.redb"), cache_bytes, database: None })
+        Ok(Self::in_dir(DataDir::claim(dir)?, cache_bytes))
     }
 
-    fn reopen(&mut self) -> Fallible<(Index, Vec<Record>)> {
-        self.database = None;
+    pub(super) fn in_dir(dir: DataDir, cache_bytes: usize) -> Self {
+        Self { database: None, dir, cache_bytes }
+    }
+
+    fn builder(&self) -> redb::Builder {
         let mut builder = Database::builder();
         builder.set_cache_size(self.cache_bytes);
-        // Opening for writing changes the file, so look first. This fails if the file needs repair.
-        if let Ok(database) = builder.open_read_only(&self.path) {
-            stored_index(&database.begin_read()?)?;
+        builder
+    }
+
+    /// Writes a whole store under the draft's name, and syncs it.
+    pub(super) fn write_draft(&self, index: Index, writes: &[(Key, Option<Record>)]) -> Fallible<()> {
+        remove_if_present(&self.dir.draft())?;
+        let database = self.builder().create(self.dir.draft())?;
+        write(&database, index, writes)?;
+        database.close()?;
+        Ok(self.dir.sync()?)
+    }
+
+    fn create_at_first_start(&self) -> Fallible<()> {
+        if self.dir.is_first_start()? {
+            self.write_draft(0, &[])?;
+            self.dir.install_draft()?;
         }
-        let database = builder.create(&self.path)?;
-        #[cfg(unix)]
-        File::open(self.path.parent().unwrap_or(Path::new(".")))?.sync_all()?;
+        Ok(self.dir.end_first_start()?)
+    }
+
+    /// Opens the file once the checksum of every page in use holds. By default redb checks them only after a crash.
+    fn open_verified(&self) -> Result<Database, OpenError> {
+        let path = self.dir.store();
+        match fs::metadata(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Err(OpenError::Missing),
+            Ok(file) if file.len() == 0 => return Err(damaged("it is empty")),
+            other => other?,
+        };
+        // Opening for writing changes the file, so look first.
+        match self.builder().set_check_integrity_on_open(true).open_read_only(&path) {
+            Err(DatabaseError::RepairAborted) => return self.open_after_crash(),
+            looked => stored_index(&looked?.begin_read()?)?,
+        };
+        Ok(self.builder().open(&path)?)
+    }
+
+    /// redb takes damage to the last commit for a commit that the crash cut short, and goes back to the one before.
+    fn open_after_crash(&self) -> Result<Database, OpenError> {
+        let database = self.builder().set_check_integrity_on_open(true).open(self.dir.store())?;
+        let found = stored_index(&database.begin_read()?)?.unwrap_or(0);
+        let acknowledged = self.dir.last_commit();
+        if found >= acknowledged {
+            return Ok(database);
+        }
+        // The repaired file looks sound, so the next start would accept it.
+        let kept = self.dir.keep_store_aside()?;
+        Err(OpenError::Damaged(format!(
+            "it ends at index {found}, but index {acknowledged} was acknowledged; it is now {}, \
+             and renaming it back accepts that loss",
+            kept.display()
+        )))
+    }
+
+    fn open_and_read(&mut self) -> Result<(Index, Vec<Record>), OpenError> {
+        let database = self.open_verified()?;
         let read = database.begin_read()?;
         let index = stored_index(&read)?;
         let records = if index.is_some() { read_all(&read)? } else { Vec::new() };
@@ -76,47 +199,55 @@ impl Redb {
         Ok((index.unwrap_or(0), records))
     }
 
-    fn write(&self, index: Index, writes: &[(Key, Option<Record>)]) -> Fallible<()> {
-        let write = self.database.as_ref().ok_or("it is not open")?.begin_write()?;
-        {
-            let (mut meta, mut records) = (write.open_table(META)?, write.open_table(RECORDS)?);
-            let format = meta.get("format")?.map_or(0, |stored| stored.value());
-            meta.insert(
-                "format",
-                format.max(codec::format_of(writes.iter().filter_map(|(_, record)| record.as_ref()))),
-            )?;
-            meta.insert("index", index)?;
-            for (key, record) in writes {
-                let key = codec::encode_key(key);
-                match record {
-                    Some(record) => records.insert(&*key, &*codec::encode(record)?)?,
-                    None => records.remove(&*key)?,
-                };
-            }
+    pub(super) fn reopen(&mut self) -> Result<(Index, Vec<Record>), OpenError> {
+        self.close();
+        catch_unwind(AssertUnwindSafe(|| self.open_and_read()))
+            .unwrap_or_else(|_| Err(damaged("redb cannot make sense of it")))
+    }
+
+    pub(super) fn close(&mut self) {
+        self.database = None;
+    }
+
+    pub(super) fn cannot_open(&self, error: &OpenError) -> String {
+        format!("cannot open {}: {error}", self.dir.store().display())
+    }
+
+    pub(super) fn cannot_write(&self, error: impl std::fmt::Display) -> String {
+        format!("cannot write {}: {error}; check the disk's free space", self.dir.store().display())
+    }
+
+    fn note_commit(&self, index: Index) {
+        // The commit is stored all the same. A note that lags only detects less.
+        if let Err(error) = self.dir.note_commit(index) {
+            tracing::debug!(%error, "cannot note the last commit");
         }
-        Ok(write.commit()?)
     }
 }
 
 impl Backend for Redb {
     fn load(&mut self) -> Result<(Index, Vec<Record>), BackendError> {
-        self.reopen().map_err(|error| BackendError(format!("cannot open {}: {error}", self.path.display())))
+        self.create_at_first_start().map_err(|error| BackendError(self.cannot_write(error)))?;
+        let (index, records) = self.reopen().map_err(|error| BackendError(self.cannot_open(&error)))?;
+        self.note_commit(index);
+        Ok((index, records))
     }
 
     fn commit(&mut self, index: Index, writes: &[(Key, Option<Record>)]) -> Result<(), BackendError> {
-        self.write(index, writes).map_err(|error| {
-            BackendError(format!(
-                "cannot write {}: {error}; check the disk's free space",
-                self.path.display()
-            ))
-        })
+        let database =
+            self.database.as_ref().ok_or_else(|| BackendError(self.cannot_write("it is not open")))?;
+        write(database, index, writes).map_err(|error| BackendError(self.cannot_write(error)))?;
+        self.note_commit(index);
+        Ok(())
     }
 }
 
 #[cfg(test)]
-mod tests {
-    use std::fs;
+#[cfg(feature = "server")]
+mod damage_tests;
 
+#[cfg(test)]
+mod tests {
     use super::*;
 
     #[test]
@@ -133,11 +264,11 @@ mod tests {
         {
             let dir = tempfile::tempdir().unwrap();
             let mut backend = Redb::claim(dir.path(), 1 << 20).unwrap();
-            prepare(&backend.path);
-            let before = fs::read(&backend.path).unwrap();
+            prepare(&backend.dir.store());
+            let before = fs::read(&backend.dir.store()).unwrap();
             let error = backend.load().unwrap_err();
             assert!(error.0.contains(expected), "{error}");
-            assert!(fs::read(&backend.path).unwrap() == before);
+            assert!(fs::read(&backend.dir.store()).unwrap() == before);
         }
     }
 

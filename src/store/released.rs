@@ -47,8 +47,10 @@ pub fn assert_whole((index, records): (Index, Vec<Record>), (stored_index, rows)
     assert!(State::load(index, records).indexes_are_sound());
 }
 
-fn a_store_opens_whole(format: u64) {
+/// A data directory as the release of that format left it after a clean stop.
+pub fn data_dir(format: u64) -> tempfile::TempDir {
     let (dir, (index, rows)) = (tempfile::tempdir().unwrap(), fixture(format));
+    std::fs::write(dir.path().join("lock"), "").unwrap();
     let database = Database::create(dir.path().join("state.redb")).unwrap();
     let write = database.begin_write().unwrap();
     for (name, value) in [("format", format), ("index", index)] {
@@ -59,8 +61,12 @@ fn a_store_opens_whole(format: u64) {
         table.insert(&key[..], &value[..]).unwrap();
     }
     write.commit().unwrap();
-    drop(database);
-    assert_whole(Redb::claim(dir.path(), 1 << 20).unwrap().load().unwrap(), (index, rows));
+    dir
+}
+
+fn a_store_opens_whole(format: u64) {
+    let dir = data_dir(format);
+    assert_whole(Redb::claim(dir.path(), 1 << 20).unwrap().load().unwrap(), fixture(format));
 }
 
 fn a_snapshot_opens_whole(format: u64) {

@@ -121,7 +121,7 @@ fn run_round(all: &mut Several, round: usize, fault: Fault, dead: &mut BTreeSet<
     let (path, dies, is_over) = (format!("/v1/node/{id}"), round % 3 == 2, AtomicBool::new(false));
     if dies {
         all.cluster.power_off(&name);
-        all.cluster.spawn_plugin(&format!("r{round}"), &[]);
+        all.cluster.spawn_plugin(&format!("r{round}"), &["--strict"]);
         all.cluster
             .spawn_agent(&format!("r{round}"), &all.cluster.plugin_config(&format!("r{round}"), "monolith"));
         dead.insert(name.clone());
@@ -172,7 +172,7 @@ fn every_promise_holds_while_servers_and_etcd_fail() {
         "[heartbeat]\nmin_ttl = '2s'\ngrace = '3s'\nfailover_ttl = '6s'\n[volumes]\ncall_timeout = '3s'";
     let mut all = Several::start(Cluster::prepare(""), Etcd::start(3, &[]), config);
     for name in ["a", "b", "c"] {
-        all.cluster.storage_node(name, &[]);
+        all.cluster.storage_node(name, &["--strict"]);
     }
     all.cluster.create_volume("data", SINGLE, json!({}));
     all.cluster.run(writer("db", SINGLE, json!({})));

@@ -5,18 +5,19 @@ use std::{sync::Arc, time::Duration};
 use serde::{Deserialize, Serialize};
 use tokio::{sync::watch, task::JoinSet};
 use tokio_util::sync::CancellationToken;
-use unmoor_actors::{Clock, SystemClock};
-use unmoor_state::{AllocId, Timestamp, VolumeMount};
+use unmoor_state::{AllocId, VolumeMount};
 
 use super::{
-    Context, lease,
+    Context,
+    clock::{self, Uptime},
+    lease,
     rules::{self, Progress},
     storage::Storage,
     task::{Directive, TaskRunner},
 };
 use crate::protocol::{AllocReport, AllocSpec, Nanos, ReportedStatus, TaskStatus, VolumeAssignment};
 
-/// Timers stand still during a suspend and know nothing of the time of day, so both are rechecked.
+/// How long a runner waits when nothing is due.
 const LONGEST_SLEEP: Duration = Duration::from_secs(5);
 
 /// What the server last asked of an allocation.
@@ -59,8 +60,8 @@ pub struct Runner {
     is_fenced: bool,
     /// A task has been seen running since the agent started.
     has_run: bool,
-    stopping_since: Option<Timestamp>,
-    trying_since: Timestamp,
+    stopping_since: Option<Uptime>,
+    trying_since: Uptime,
     was_healthy: bool,
 }
 
@@ -100,7 +101,7 @@ impl Runner {
             is_fenced: false,
             has_run: false,
             stopping_since: None,
-            trying_since: SystemClock.now(),
+            trying_since: Uptime::now(),
             was_healthy: false,
         };
         runner.check_lease(&spec);
@@ -123,7 +124,7 @@ impl Runner {
                 () = self.storage.changed() => {}
                 Ok(()) = renewals.changed(), if span.is_some() => {}
                 () = previous.cancelled(), if !self.previous.is_empty() => drop(self.previous.pop()),
-                () = tokio::time::sleep(pause.min(LONGEST_SLEEP)) => {}
+                () = clock::sleep(pause.min(LONGEST_SLEEP)) => {}
             }
         }
         context.lease.spans.send_if_modified(|spans| spans.remove(&id).is_some());
@@ -143,7 +144,7 @@ impl Runner {
     fn step(&mut self) -> Option<Duration> {
         let (orders, tasks) =
             (self.orders.borrow_and_update().clone(), self.progress.borrow_and_update().clone());
-        let (now, lease_left) = (SystemClock.now(), self.check_lease(&orders.spec));
+        let (now, lease_left) = (Uptime::now(), self.check_lease(&orders.spec));
         self.is_fenced |= tasks.iter().any(|task| task.is_fenced);
         let plugin_due_at = self.storage.review(&tasks, now);
         let stop_at = self.direct(&orders, &tasks, !lease_left.is_zero(), now);
@@ -174,12 +175,7 @@ impl Runner {
         matches!(client_status, ReportedStatus::Pending | ReportedStatus::Running).then_some(pause)
     }
 
-    fn judge(
-        &mut self,
-        spec: &AllocSpec,
-        tasks: &[Progress],
-        now: Timestamp,
-    ) -> (Option<bool>, Option<Timestamp>) {
+    fn judge(&mut self, spec: &AllocSpec, tasks: &[Progress], now: Uptime) -> (Option<bool>, Option<Uptime>) {
         if self.was_healthy || !self.previous.is_empty() || !self.storage.is_ready() {
             self.trying_since = now;
         }
@@ -197,8 +193,8 @@ impl Runner {
         orders: &Orders,
         tasks: &[Progress],
         has_lease: bool,
-        now: Timestamp,
-    ) -> Option<Timestamp> {
+        now: Uptime,
+    ) -> Option<Uptime> {
         let is_running = tasks.iter().any(|task| task.is(TaskStatus::Running));
         self.has_run |= is_running;
         let leader =

@@ -7,17 +7,13 @@ use std::{
 
 use reqwest::Method;
 use serde::de::IgnoredAny;
-use tokio::{
-    sync::watch,
-    task::JoinSet,
-    time::{Instant, sleep, timeout_at},
-};
+use tokio::{sync::watch, task::JoinSet, time::Instant};
 use unmoor_state::{CallId, Code, PluginKind};
 
 use super::{
     Context,
+    clock::{Uptime, sleep, timeout_at},
     disk::Digest,
-    lease::uptime,
     link::{POLL, RETRY},
 };
 use crate::{CallKind, StorageAnswer, StorageCall, csi::code_of, protocol::HandedCall};
@@ -29,7 +25,7 @@ pub async fn serve(context: &Arc<Context>, mut contacts: watch::Receiver<u64>) -
         while tasks.try_join_next().is_some() {}
         let query = [("wait", format!("{}s", POLL.as_secs())), ("restarted", is_first.to_string())];
         let (request, sent_at) =
-            (context.request(Method::GET, &["calls"]).query(&query).timeout(POLL + POLL / 4), uptime());
+            (context.request(Method::GET, &["calls"]).query(&query).timeout(POLL + POLL / 4), Uptime::now());
         let calls: Vec<HandedCall> = tokio::select! {
             biased;
             reply = context.client.send(request) => match reply {
@@ -44,16 +40,17 @@ pub async fn serve(context: &Arc<Context>, mut contacts: watch::Receiver<u64>) -
         is_first = false;
         for HandedCall { id, term, held, call } in calls {
             // The reply may have lain in a buffer while this process was frozen, so the time counts from the request.
-            let left = (sent_at + held.get()).saturating_add(call.timeout).saturating_sub(uptime());
-            if context.term.fetch_max(term, Ordering::SeqCst) <= term && !left.is_zero() {
-                tasks.spawn(carry_out(context.clone(), id, call, Instant::now() + left));
+            let expires_at = sent_at + held.get() + call.timeout;
+            if context.term.fetch_max(term, Ordering::SeqCst) <= term {
+                tasks.spawn(carry_out(context.clone(), id, call, expires_at));
             }
         }
     }
 }
 
-async fn carry_out(context: Arc<Context>, id: CallId, call: StorageCall, deadline: Instant) {
+async fn carry_out(context: Arc<Context>, id: CallId, call: StorageCall, expires_at: Uptime) {
     let work = async {
+        let deadline = Instant::now() + expires_at.since(Uptime::now());
         let answer = perform(&context, &call, deadline).await;
         let send = || {
             context
@@ -65,7 +62,7 @@ async fn carry_out(context: Arc<Context>, id: CallId, call: StorageCall, deadlin
         }
     };
     // Past the deadline, the server no longer listens.
-    let _ = timeout_at(deadline, work).await;
+    let _ = timeout_at(expires_at, work).await;
 }
 
 async fn perform(context: &Context, call: &StorageCall, deadline: Instant) -> StorageAnswer {

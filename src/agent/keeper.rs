@@ -21,10 +21,12 @@ use tokio::{
     signal::unix::{SignalKind, signal},
     time::sleep,
 };
-use unmoor_actors::{Clock, SystemClock};
-use unmoor_state::{Labels, Timestamp};
+use unmoor_state::Labels;
 
-use super::{disk, lease, logs};
+use super::{
+    clock::{self, BOOT_ID, TimeOfDay, Uptime},
+    disk, lease, logs,
+};
 use crate::protocol::LogRule;
 
 pub const SUBCOMMAND: &str = "keeper";
@@ -69,7 +71,10 @@ pub struct Started {
     /// Also the number of the task's process group.
     pub pid: i32,
     pub boot_id: String,
-    pub at: Timestamp,
+    pub at: TimeOfDay,
+    /// Missing if a keeper of release 0.2.0 wrote the file.
+    #[serde(default)]
+    pub uptime: Option<Uptime>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -191,8 +196,9 @@ impl Keeping {
         let started = Started {
             keeper,
             pid: task.as_raw_nonzero().get(),
-            boot_id: lease::BOOT_ID.clone(),
-            at: SystemClock.now(),
+            boot_id: BOOT_ID.clone(),
+            at: TimeOfDay::now(),
+            uptime: Some(Uptime::now()),
         };
         disk::write(&dir.join(STARTED), &started)?;
         let pumps = launch
@@ -239,7 +245,7 @@ impl Keeping {
                 let _ = tokio::time::timeout(LEASE_CHECK, self.children.recv()).await;
             }
         };
-        if tokio::time::timeout(kill.timeout, ended).await.is_err() {
+        if clock::timeout_at(Uptime::now() + kill.timeout, ended).await.is_none() {
             let _ = process::kill_process_group(task, Signal::KILL);
         }
     }

@@ -5,10 +5,10 @@ use std::{sync::Arc, time::Duration};
 use reqwest::Method;
 use serde::de::IgnoredAny;
 use serde_json::json;
-use tokio::time::{sleep, timeout};
 
 use super::{
     Context,
+    clock::{Uptime, sleep, timeout_at},
     link::{POLL, RETRY},
 };
 use crate::{DrainState, NodeDrain, protocol::Nanos};
@@ -28,9 +28,10 @@ impl Door {
 
     /// Returns whether the node is empty. The agent must go on running meanwhile.
     pub async fn leave(&self, deadline: Duration) -> bool {
-        let (context, began) = (&self.0, tokio::time::Instant::now());
+        let (context, began) = (&self.0, Uptime::now());
         let drain = async {
-            let body = || json!({ "Deadline": Nanos::of(deadline.saturating_sub(began.elapsed())) });
+            let body =
+                || json!({ "Deadline": Nanos::of(deadline.saturating_sub(Uptime::now().since(began))) });
             while let Err(error) = context
                 .client
                 .send::<IgnoredAny>(context.request(Method::PUT, &["drain"]).json(&body()))
@@ -55,6 +56,6 @@ impl Door {
                 }
             }
         };
-        timeout(deadline + OVERTIME, drain).await.unwrap_or(false)
+        timeout_at(began + deadline + OVERTIME, drain).await.unwrap_or(false)
     }
 }

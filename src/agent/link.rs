@@ -8,9 +8,12 @@ use std::{
 
 use reqwest::{Method, RequestBuilder, StatusCode};
 use serde::de::IgnoredAny;
-use tokio::{sync::watch, time::sleep};
+use tokio::sync::watch;
 
-use super::{Context, lease::uptime};
+use super::{
+    Context,
+    clock::{Uptime, sleep},
+};
 use crate::{
     client::ClientError,
     protocol::{Assignment, ContactReply, JOIN_HEADER, Registration},
@@ -70,7 +73,7 @@ impl Link {
             } else {
                 self.registration()
             };
-            let sent_at = uptime();
+            let sent_at = Uptime::now();
             let pause = match self
                 .context
                 .client
@@ -94,7 +97,7 @@ impl Link {
                     }
                     (is_registered, is_in_touch, has_warned, ttl) =
                         (true, true, false, reply.heartbeat_ttl.get());
-                    period(ttl).saturating_sub(uptime() - sent_at)
+                    period(ttl).saturating_sub(Uptime::now().since(sent_at))
                 }
                 Err(error) if is_registered && error.status() == Some(StatusCode::NOT_FOUND) => {
                     (is_registered, is_in_touch) = (false, false);

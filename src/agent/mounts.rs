@@ -24,8 +24,8 @@ use super::{
     Context,
     alloc::Orders,
     aside,
+    clock::BOOT_ID,
     disk::{self, Digest},
-    lease::BOOT_ID,
 };
 use crate::{csi::Client, files::create_private_dir, protocol::Grant};
 

@@ -16,9 +16,9 @@ use rustix::process::{Pid, PidfdFlags, Signal, kill_process, kill_process_group,
 use tokio::{io::unix::AsyncFd, process::Command, time::sleep};
 
 use super::{
+    clock::BOOT_ID,
     disk,
     keeper::{self, EXIT, Ending, Exit, KILL, Kill, LAUNCH, Launch, STARTED, Started},
-    lease::BOOT_ID,
 };
 use crate::files::create_private_dir;
 

@@ -1,8 +1,8 @@
 //! The agent's decisions, as pure functions.
 
 use serde::{Deserialize, Serialize};
-use unmoor_state::Timestamp;
 
+use super::clock::{BOOT_ID, TimeOfDay, Uptime};
 use crate::protocol::{HealthRule, ReportedStatus, RestartRule, TaskReport, TaskStatus};
 
 /// How far one task has come. It is saved at each change.
@@ -12,27 +12,60 @@ pub struct Progress {
     pub report: TaskReport,
     /// It was stopped because the node was out of contact.
     pub is_fenced: bool,
+    pub timers: RestartTimers,
+    /// When the present run began.
+    #[serde(skip)]
+    pub running_since: Option<Uptime>,
+    /// Release 0.2.0 stored these two in place of `timers`.
+    #[serde(rename = "restarts", skip_serializing)]
+    old_restarts: Option<OldRestarts>,
+    #[serde(rename = "restart_at", skip_serializing)]
+    old_restart_at: Option<TimeOfDay>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct RestartTimers {
+    boot_id: String,
     pub restarts: Restarts,
-    pub restart_at: Option<Timestamp>,
+    pub restart_at: Option<Uptime>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+struct OldRestarts {
+    since: TimeOfDay,
+    count: u32,
 }
 
 impl Progress {
     pub fn is(&self, status: TaskStatus) -> bool {
         self.report.state == status
     }
+
+    /// Puts timers that were read from disk on this boot's clock.
+    pub fn resume_timers(&mut self) {
+        if self.timers.boot_id != *BOOT_ID {
+            // The attempts still count after a reboot, in an interval that begins with the boot.
+            self.timers.restarts.since = Uptime::BOOT;
+            self.timers.restart_at = self.old_restart_at.take().map(TimeOfDay::estimate_uptime);
+            self.timers.boot_id = BOOT_ID.clone();
+        }
+        if let Some(OldRestarts { since, count }) = self.old_restarts.take() {
+            self.timers.restarts = Restarts { since: since.estimate_uptime().min(Uptime::now()), count };
+        }
+    }
 }
 
 /// The restarts made in the current interval.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Restarts {
-    since: Timestamp,
+    since: Uptime,
     count: u32,
 }
 
 impl Restarts {
     /// Counts an exit. Returns when to start the task again, or `None` if it has failed for good.
-    pub fn after_exit(&mut self, rule: &RestartRule, now: Timestamp) -> Option<Timestamp> {
-        if self.since + rule.interval.get() <= now {
+    pub fn after_exit(&mut self, rule: &RestartRule, now: Uptime) -> Option<Uptime> {
+        if self.count == 0 || self.since + rule.interval.get() <= now {
             *self = Self { since: now, count: 0 };
         }
         self.count = self.count.saturating_add(1);
@@ -62,15 +95,17 @@ pub fn status(tasks: &[Progress]) -> ReportedStatus {
 pub fn health(
     rule: &HealthRule,
     tasks: &[Progress],
-    trying_since: Timestamp,
-    now: Timestamp,
-) -> (Option<bool>, Option<Timestamp>) {
+    trying_since: Uptime,
+    now: Uptime,
+) -> (Option<bool>, Option<Uptime>) {
     if tasks.iter().any(|task| task.report.failed) {
         return (Some(false), None);
     }
-    let starts = tasks.iter().map(|task| task.report.start_time.filter(|_| task.is(TaskStatus::Running)));
-    let last_start = starts.collect::<Option<Vec<i64>>>().and_then(|starts| starts.into_iter().max());
-    let healthy_at = last_start.map(|start| Timestamp(start) + rule.min_healthy_time.get());
+    let running_since =
+        |task: &Progress| if task.is(TaskStatus::Running) { task.running_since } else { None };
+    let starts: Option<Vec<Uptime>> = tasks.iter().map(running_since).collect();
+    let last_start = starts.and_then(|starts| starts.into_iter().max());
+    let healthy_at = last_start.map(|start| start + rule.min_healthy_time.get());
     let deadline = trying_since + rule.healthy_deadline.get();
     match healthy_at {
         Some(at) if at <= now => (Some(true), None),
@@ -86,13 +121,14 @@ mod tests {
     use super::{TaskStatus::*, *};
     use crate::protocol::Nanos;
 
-    fn at(seconds: u64) -> Timestamp {
-        Timestamp::EPOCH + secs(1000 + seconds)
+    fn at(seconds: u64) -> Uptime {
+        Uptime::BOOT + secs(1000 + seconds)
     }
 
     fn task(state: TaskStatus, started: u64, failed: bool) -> Progress {
         Progress {
-            report: TaskReport { state, failed, start_time: Some(at(started).0), ..Default::default() },
+            report: TaskReport { state, failed, ..Default::default() },
+            running_since: Some(at(started)),
             ..Default::default()
         }
     }
@@ -138,6 +174,22 @@ mod tests {
                 "{name}"
             );
         }
+    }
+
+    #[test]
+    fn timers_from_release_0_2_0_and_from_another_boot_are_carried_over() {
+        let now = TimeOfDay::now().for_report();
+        let old = serde_json::json!({ "restarts": { "since": now, "count": 2 }, "restart_at": now + 600_000_000_000 });
+        let mut progress: Progress = serde_json::from_value(old).unwrap();
+        progress.resume_timers();
+        let wait = progress.timers.restart_at.unwrap().since(Uptime::now());
+        assert!(secs(540) < wait && wait < secs(601), "{wait:?}");
+        assert_eq!(progress.timers.restarts.count, 2);
+
+        progress.timers.boot_id = "another".into();
+        progress.resume_timers();
+        assert_eq!(progress.timers.restart_at, None);
+        assert_eq!(progress.timers.restarts, Restarts { since: Uptime::BOOT, count: 2 });
     }
 
     #[test]

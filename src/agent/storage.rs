@@ -3,11 +3,12 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use tokio::{sync::watch, task::JoinSet};
-use unmoor_state::{AllocId, PluginInstance, Timestamp};
+use unmoor_state::{AllocId, PluginInstance};
 
 use super::{
     Context,
     alloc::Orders,
+    clock::{TimeOfDay, Uptime},
     plugins::Source,
     rules::Progress,
     volumes::{self, Setup},
@@ -28,7 +29,7 @@ struct PluginTask {
     socket: String,
     health_timeout: Duration,
     /// When it was first seen running, until it has been healthy.
-    unproven_since: Option<Timestamp>,
+    unproven_since: Option<Uptime>,
     was_healthy: bool,
 }
 
@@ -97,13 +98,13 @@ impl Storage {
     }
 
     /// When to ask again, if a stop that was asked for at `since` has to wait.
-    pub fn lingers(&self, since: Timestamp, now: Timestamp) -> Option<Timestamp> {
+    pub fn lingers(&self, since: Uptime, now: Uptime) -> Option<Uptime> {
         (now < since + LINGER && self.plugins.iter().any(|plugin| self.context.owes_unmount(&plugin.id)))
             .then_some(now + LINGER_CHECK)
     }
 
     /// Takes in what has happened. Returns when a plugin's time to get healthy runs out.
-    pub fn review(&mut self, tasks: &[Progress], now: Timestamp) -> Option<Timestamp> {
+    pub fn review(&mut self, tasks: &[Progress], now: Uptime) -> Option<Uptime> {
         let mut due = Vec::new();
         for plugin in &mut self.plugins {
             plugin.was_healthy |= self.context.plugins.is_healthy(&plugin.socket);
@@ -124,8 +125,11 @@ impl Storage {
         if self.notice.as_ref().map(|event| (&*event.r#type, &event.display_message))
             != text.as_ref().map(|text| (kind, text))
         {
-            self.notice =
-                text.map(|display_message| EventReport { r#type: kind.into(), time: now.0, display_message });
+            self.notice = text.map(|display_message| EventReport {
+                r#type: kind.into(),
+                time: TimeOfDay::now().for_report(),
+                display_message,
+            });
         }
         due.into_iter().min()
     }

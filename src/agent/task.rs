@@ -2,14 +2,15 @@
 
 use std::{path::PathBuf, sync::Arc};
 
-use tokio::{sync::watch, time::sleep};
-use unmoor_actors::{Clock, SystemClock};
+use tokio::sync::watch;
 use unmoor_state::{AllocId, limits};
 
 use super::{
     Context,
     alloc::Orders,
-    aside, disk,
+    aside,
+    clock::{self, TimeOfDay, Uptime, sleep},
+    disk,
     keeper::{Ending, Exit},
     launch::{self, kill_for},
     process::Process,
@@ -62,6 +63,10 @@ impl TaskRunner {
         {
             progress.report.state = TaskStatus::Pending;
         }
+        progress.resume_timers();
+        let started = disk::read::<super::keeper::Started>(&dir.join(super::keeper::STARTED));
+        progress.running_since =
+            started.map(|started| started.uptime.unwrap_or(started.at.estimate_uptime()));
         progress
     }
 
@@ -96,7 +101,11 @@ impl TaskRunner {
         let (mut progress, dir) = (self.current(), self.dir());
         let events = &mut progress.report.events;
         events.drain(..events.len().saturating_sub(limits::EVENTS - 1));
-        events.push(EventReport { r#type: kind.into(), time: SystemClock.now().0, display_message: message });
+        events.push(EventReport {
+            r#type: kind.into(),
+            time: TimeOfDay::now().for_report(),
+            display_message: message,
+        });
         change(&mut progress);
         // Finished work must not run again, even after a power cut.
         let write = if progress.is(TaskStatus::Dead) { disk::write_durably } else { disk::write };
@@ -111,7 +120,7 @@ impl TaskRunner {
     async fn finish(&self, kind: &str, message: String, failed: bool, is_fenced: bool) {
         self.record(kind, message, |progress| {
             (progress.report.state, progress.report.finish_time) =
-                (TaskStatus::Dead, Some(SystemClock.now().0));
+                (TaskStatus::Dead, Some(TimeOfDay::now().for_report()));
             (progress.report.failed, progress.is_fenced) = (failed, is_fenced);
         })
         .await;
@@ -142,8 +151,9 @@ impl TaskRunner {
 
     /// Waits until the task may start, and starts it. `None` means that the task has ended instead.
     async fn start(&mut self) -> Option<Process> {
-        let pause = self.current().restart_at.map(|at| at.since(SystemClock.now())).unwrap_or_default();
-        let _ = tokio::time::timeout(pause, self.directive.wait_for(|directive| directive.is_stop())).await;
+        if let Some(restart_at) = self.current().timers.restart_at {
+            clock::timeout_at(restart_at, self.directive.wait_for(|directive| directive.is_stop())).await;
+        }
         let directive = *self.directive.wait_for(|directive| *directive != Directive::Hold).await.ok()?;
         if let Directive::Stop { is_fenced, is_failure, .. } = directive {
             self.finish("Killed", "Stopped while it was not running".into(), is_failure, is_fenced).await;
@@ -166,12 +176,15 @@ impl TaskRunner {
     }
 
     async fn watch(&self, process: &Process) -> Exit {
-        if let Some(started) =
-            process.started().await.filter(|started| self.current().report.start_time != Some(started.at.0))
+        if let Some(started) = process
+            .started()
+            .await
+            .filter(|started| self.current().report.start_time != Some(started.at.for_report()))
         {
             self.record("Started", format!("Running as process {}", started.pid), |progress| {
                 (progress.report.state, progress.report.start_time) =
-                    (TaskStatus::Running, Some(started.at.0));
+                    (TaskStatus::Running, Some(started.at.for_report()));
+                progress.running_since = Some(started.uptime.unwrap_or_else(Uptime::now));
             })
             .await;
         }
@@ -215,7 +228,7 @@ impl TaskRunner {
 
     /// Sets the time of the next start, unless the policy allows none.
     async fn restart(&self, how: &str) {
-        let (mut restarts, now) = (self.current().restarts, SystemClock.now());
+        let (mut restarts, now) = (self.current().timers.restarts, Uptime::now());
         let Some(at) = restarts.after_exit(&self.spec().restart, now) else {
             return self
                 .finish("Not Restarting", format!("{how}, with no restart attempt left"), true, false)
@@ -224,7 +237,7 @@ impl TaskRunner {
         self.record("Restarting", format!("{how}; it starts again in {:?}", at.since(now)), |progress| {
             (progress.report.state, progress.report.restarts) =
                 (TaskStatus::Pending, progress.report.restarts + 1);
-            (progress.restarts, progress.restart_at) = (restarts, Some(at));
+            (progress.timers.restarts, progress.timers.restart_at) = (restarts, Some(at));
         })
         .await;
     }

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use unmoor_state::{
     Drain, Node, NodeStatus, Stage, State, Timestamp, VolumeKey,
     plan::{Causes, ClaimRules, DrainPolicy, Release, Rules, Spread, WhenNoRoom},
-    shell_word,
+    shell_operand, shell_word,
 };
 
 use super::{by_age, survey::Survey};
@@ -162,7 +162,7 @@ pub fn breakage(forecast: &Forecast) -> Vec<Trouble> {
         };
         let trouble = Trouble::new(severity, code, format!("draining {} would {what}{why}", first.from));
         let status =
-            format!("nomad job status -namespace={} {}", shell_word(namespace), shell_word(&first.job));
+            format!("nomad job status -namespace={} {}", shell_word(namespace), shell_operand(&first.job));
         // The job of a move is hidden from a token that may not read it.
         if namespace.is_empty() { trouble } else { trouble.fixed_by(status) }
     };

@@ -1,6 +1,6 @@
 //! Storage plugins whose counts disagree with what the nodes say.
 
-use unmoor_state::shell_word;
+use unmoor_state::shell_operand;
 
 use super::survey::Survey;
 use crate::{
@@ -14,7 +14,7 @@ pub fn miscounted(survey: &Survey) -> Vec<Trouble> {
     let mut troubles = Vec::new();
     for plugin in survey.plugins.iter().filter(|_| survey.nodes.is_some()) {
         let (id, status) =
-            (&plugin.id, format!("nomad plugin status -type=csi -verbose {}", shell_word(&plugin.id)));
+            (&plugin.id, format!("nomad plugin status -type=csi -verbose {}", shell_operand(&plugin.id)));
         let parts: [(&str, Instances, usize, usize); 2] = [
             (
                 "controllers",

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{AttachmentKey, CallKind, Failure, Name, Timestamp, shell_word};
+use crate::{AttachmentKey, CallKind, Failure, Name, Timestamp, shell_operand};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Snag {
@@ -110,7 +110,7 @@ impl ClaimWait {
             Snag::Brake => Some("unmoor brake release".into()),
             Snag::Manual => Some(format!("nomad volume detach {} {node}", self.at.volume.arguments("-"))),
             Snag::Failed { .. } => Some("nomad system gc".into()),
-            Snag::NoController { plugin } => Some(format!("nomad plugin status {}", shell_word(plugin))),
+            Snag::NoController { plugin } => Some(format!("nomad plugin status {}", shell_operand(plugin))),
             Snag::InUse
             | Snag::Stopping
             | Snag::Due(_)
@@ -126,7 +126,7 @@ impl fmt::Display for ClaimWait {
         let fence = format!("if the machine is off, run `unmoor fence {node}`");
         let detach = format!("`nomad volume detach {} {node}`", volume.arguments("-"));
         let force =
-            format!("; `unmoor volume release {} --node {node}` goes on without it", volume.arguments("--"));
+            format!("; `unmoor volume release --node {node} {}` goes on without it", volume.arguments("--"));
         let force = if self.yields_to_force { &*force } else { "" };
         match &self.snag {
             Snag::InUse => write!(f, "it is in use on {name}"),

@@ -3,7 +3,10 @@
 use std::fmt;
 
 use super::{Bar, ClaimWait};
-use crate::{Alloc, AllocId, DEFAULT_NAMESPACE, NodeId, Shortfall, Stage, Timestamp, VolumeKey, shell_word};
+use crate::{
+    Alloc, AllocId, DEFAULT_NAMESPACE, NodeId, Shortfall, Stage, Timestamp, VolumeKey, shell_operand,
+    shell_word,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Wait {
@@ -106,7 +109,7 @@ impl Wait {
             DEFAULT_NAMESPACE => String::new(),
             namespace => format!("-namespace={} ", shell_word(namespace)),
         };
-        let (id, job) = (alloc.id.short(), shell_word(&alloc.job.id));
+        let (id, job) = (alloc.id.short(), shell_operand(&alloc.job.id));
         match self {
             Self::MayNotMigrate | Self::BatchRunning => Some(format!("nomad alloc stop {within}{id}")),
             Self::NoRoom(_) => Some("nomad node status".into()),

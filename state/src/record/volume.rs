@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fmt, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{DEFAULT_NAMESPACE, Index, Labels, Name, Site, Timestamp, shell_word};
+use crate::{DEFAULT_NAMESPACE, Index, Labels, Name, Site, Timestamp, shell_operand, shell_word};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct VolumeKey {
@@ -17,9 +17,9 @@ impl VolumeKey {
         Self { namespace: namespace.into(), id: id.into() }
     }
 
-    /// How a command names it, in words that a shell takes as they are.
+    /// How a command names it, in words that a shell takes as they are. No flag may follow them.
     pub fn arguments(&self, dashes: &str) -> String {
-        let id = shell_word(&self.id);
+        let id = shell_operand(&self.id);
         match &*self.namespace {
             DEFAULT_NAMESPACE => id,
             namespace => format!("{dashes}namespace={} {id}", shell_word(namespace)),

@@ -1,15 +1,15 @@
 //! Finding a record by what a person typed.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeSet, sync::Arc};
 
-use unmoor_state::{Name, Node, NodeId, Site, State, ids_starting_with};
+use unmoor_state::{Name, Node, NodeId, NodeStatus, State, ids_starting_with};
 
-use crate::{Error, ErrorKind, text::clipped};
+use crate::{Error, text::clipped};
 
 /// The fewest digits that stand for an ID.
 #[cfg(feature = "server")]
 pub const SHORT_PREFIX: usize = 2;
-/// As many digits as the `nomad` CLI shows. A request that is hard to undo needs that many.
+/// As many digits as the `nomad` CLI shows. A request that changes something needs that many.
 pub const CAREFUL_PREFIX: usize = 8;
 
 /// The one match, or an error that says whether there were none or several.
@@ -30,65 +30,108 @@ pub fn only<T>(
     found.pop().ok_or_else(|| Error::not_found(format!("{kind} not found: {typed:?}")))
 }
 
+/// How many digits of an ID this is, if it is the start of one.
+pub fn digits_in(typed: &str) -> usize {
+    typed.chars().filter(|c| *c != '-').count()
+}
+
+/// Refuses to act on the start of an ID that is so short that it may match by chance.
+#[cfg(feature = "server")]
+pub fn require_careful_prefix(kind: &str, typed: &str) -> Result<(), Error> {
+    if digits_in(typed) >= CAREFUL_PREFIX {
+        return Ok(());
+    }
+    Err(Error::invalid(format!(
+        "{:?} is too short to act on; give at least {CAREFUL_PREFIX} digits of the {kind}'s ID",
+        clipped(typed, 128)
+    )))
+}
+
+/// A node, or a purged one that a volume still remembers.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Machine {
+    pub id: NodeId,
+    pub name: Name,
+}
+
+impl Machine {
+    pub fn of(node: &Node) -> Self {
+        Self { id: node.id, name: node.profile.name.clone() }
+    }
+
+    /// All that tells it from another of the same name.
+    pub fn label(&self, state: &State) -> String {
+        let status = match state.node(self.id).map(|node| node.status) {
+            Some(NodeStatus::Initializing) => "initializing",
+            Some(NodeStatus::Ready) => "ready",
+            Some(NodeStatus::Disconnected) => "disconnected",
+            Some(NodeStatus::Down) => "down",
+            None => "purged",
+        };
+        format!("{} ({}, {status})", self.id, self.name)
+    }
+}
+
+/// The purged nodes that volumes still remember.
+pub fn purged_machines(state: &State) -> BTreeSet<Machine> {
+    let sites = state.attachments().map(|attachment| &attachment.site);
+    sites
+        .filter(|site| state.node(site.node).is_none())
+        .map(|site| Machine { id: site.node, name: site.name.clone() })
+        .collect()
+}
+
+/// The one of all nodes and these purged ones that is meant. A name outranks the start of an ID.
+fn one_machine(
+    state: &State,
+    purged: &BTreeSet<Machine>,
+    typed: &str,
+    shortest: usize,
+) -> Result<Machine, Error> {
+    let label = |machine: &Machine| machine.label(state);
+    let mut named = state
+        .nodes_named(typed)
+        .map(|node| Machine::of(node))
+        .chain(purged.iter().filter(|machine| *machine.name == *typed).cloned())
+        .peekable();
+    if named.peek().is_some() {
+        return only("node", typed, named, label);
+    }
+    let by_id = ids_starting_with::<NodeId>(typed).into_iter().flat_map(|ids| {
+        let nodes = state.nodes(ids.clone()).map(|node| Machine::of(node));
+        nodes.chain(purged.iter().filter(move |machine| ids.contains(&machine.id)).cloned())
+    });
+    let found = only("node", typed, by_id, label)?;
+    if digits_in(typed) < shortest {
+        return Err(Error::invalid(format!(
+            "no node is named {:?}; give a name, or at least {shortest} digits of an ID",
+            clipped(typed, 128)
+        )));
+    }
+    Ok(found)
+}
+
 /// A node by its name, its ID, or at least `shortest` digits from the start of its ID.
 pub fn node(state: &State, typed: &str, shortest: usize) -> Result<Arc<Node>, Error> {
-    let label = |node: &&Arc<Node>| format!("{} ({})", node.id, node.profile.name);
     if let Some(node) = typed.parse().ok().and_then(|id| state.node(id)) {
         return Ok(node.clone());
     }
-    if state.nodes_named(typed).next().is_some() {
-        return only("node", typed, state.nodes_named(typed), label).cloned();
-    }
-    let node = only(
-        "node",
-        typed,
-        ids_starting_with::<NodeId>(typed).into_iter().flat_map(|ids| state.nodes(ids)),
-        label,
-    )?;
-    if typed.chars().filter(|c| *c != '-').count() < shortest {
-        return Err(Error::invalid(format!(
-            "no node is named {typed:?}; give a name, or at least {shortest} digits of an ID"
-        )));
-    }
-    Ok(node.clone())
+    let id = one_machine(state, &BTreeSet::new(), typed, shortest)?.id;
+    state.node(id).cloned().ok_or_else(|| Error::not_found(format!("node not found: {id}")))
 }
 
-/// The one of these nodes that has that name, or else whose ID starts with at least `shortest` digits of that.
-pub fn site<'s>(
-    sites: impl Iterator<Item = &'s Site>,
-    typed: &str,
-    shortest: usize,
-) -> Result<(NodeId, Name), Error> {
-    let ids = ids_starting_with::<NodeId>(typed)
-        .filter(|_| typed.chars().filter(|c| *c != '-').count() >= shortest);
-    let is_meant =
-        |site: &&Site| *site.name == *typed || ids.as_ref().is_some_and(|ids| ids.contains(&site.node));
-    let (named, by_id): (BTreeMap<NodeId, Name>, _) = sites
-        .filter(is_meant)
-        .map(|site| (site.node, site.name.clone()))
-        .partition(|(_, name)| **name == *typed);
-    let found = if named.is_empty() { by_id } else { named };
-    only("node", typed, found.into_iter(), |(id, name)| format!("{id} ({name})"))
-}
-
-/// A node, or a purged one that a volume still remembers. The name of either outranks the start of an ID.
+/// The same, or a purged node that a volume or an allocation still remembers.
 pub fn machine(state: &State, typed: &str, shortest: usize) -> Result<(NodeId, Name), Error> {
-    let sites = || state.attachments().map(|attachment| &attachment.site);
-    let is_exact =
-        typed.parse().is_ok_and(|id| state.node(id).is_some()) || state.nodes_named(typed).next().is_some();
-    if !is_exact && sites().any(|site| *site.name == *typed) {
-        return site(sites(), typed, shortest);
-    }
-    match node(state, typed, shortest) {
-        Err(error) if error.kind() == ErrorKind::NotFound => {
-            let of_alloc = typed.parse().ok().and_then(|id| state.assigned_to(id).next());
-            of_alloc.map_or_else(
-                || site(sites(), typed, shortest),
-                |alloc| Ok((alloc.node, alloc.node_name.clone())),
-            )
+    if let Ok(id) = typed.parse() {
+        if let Some(node) = state.node(id) {
+            return Ok((id, node.profile.name.clone()));
         }
-        found => found.map(|node| (node.id, node.profile.name.clone())),
+        if let Some(alloc) = state.assigned_to(id).next() {
+            return Ok((id, alloc.node_name.clone()));
+        }
     }
+    let found = one_machine(state, &purged_machines(state), typed, shortest)?;
+    Ok((found.id, found.name))
 }
 
 #[cfg(test)]
@@ -113,13 +156,26 @@ mod tests {
             cluster.run(Command::PurgeNode { node: purged });
             let found = |typed: &str| machine(&cluster.state, typed, 2).unwrap().0;
             assert_eq!([name, &other.to_string(), &purged.to_string()].map(found), [purged, other, purged]);
-
-            let sites = [(other, "other"), (purged, name)].map(|(node, name)| Site {
-                node,
-                name: name.into(),
-                external_id: String::new(),
-            });
-            assert_eq!(site(sites.iter(), name, 2).unwrap().0, purged);
         }
+    }
+
+    #[test]
+    fn a_name_that_nodes_share_gives_the_id_and_state_of_each() {
+        let mut cluster = Cluster::default();
+        cluster.add_controller(&[Capability::Attach]);
+        let old = cluster.add_node_with(1, |profile| {
+            profile.name = "web".into();
+            profile.plugins.push(node_plugin("web"));
+        });
+        cluster.run(register_volume("data", disk("data")));
+        cluster.register("db", database(|_| {}));
+        cluster.mount(&cluster.active("db")[0], "data");
+        cluster.run(Command::PurgeNode { node: old });
+        let new = cluster.add_node_with(1, |profile| profile.name = "web".into());
+
+        let message = machine(&cluster.state, "web", CAREFUL_PREFIX).unwrap_err().to_string();
+        assert!(message.contains(&format!("{new} (web, ready), {old} (web, purged)")), "{message}");
+        // Only a node that exists can be drained, so there the name is clear.
+        assert_eq!(node(&cluster.state, "web", CAREFUL_PREFIX).unwrap().id, new);
     }
 }

@@ -17,9 +17,9 @@ use crate::{Reason, client::ClientError, text::clipped};
 pub struct ExplainArgs {
     /// What to explain
     kind: Kind,
-    /// An ID, the start of one, or the name of a node or a volume
+    /// An ID, the start of one, or a name, such as worker-3 or 'web.app[0]'
     id: String,
-    /// The volume's namespace
+    /// The namespace of the volume, the job or the allocation
     #[arg(long, env = "NOMAD_NAMESPACE", default_value = "default")]
     namespace: String,
     #[command(flatten)]
@@ -31,6 +31,7 @@ enum Kind {
     Node,
     Volume,
     Alloc,
+    Job,
 }
 
 /// A reason's lines, and below them those of its causes, further in.
@@ -56,6 +57,7 @@ pub async fn run(args: ExplainArgs) -> anyhow::Result<()> {
         Kind::Node => "node",
         Kind::Volume => "volume",
         Kind::Alloc => "alloc",
+        Kind::Job => "job",
     };
     let client = args.connection.client()?;
     let request = client.request(Method::GET, &["unmoor", "explain", kind, &args.id]);

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use axum::http::{HeaderMap, header};
 use unmoor_state::{ANONYMOUS, Area, Grants, Level, SecretHash, State, Timestamp, Token, TokenKind};
 
+use super::policy;
 use crate::{Error, ErrorKind, protocol::TOKEN_HEADER};
 
 /// Any one of these capabilities will do.
@@ -70,14 +71,15 @@ impl Caller {
         let Some(secret) = secret.filter(|_| is_guarded) else {
             return Ok(Self {
                 token: None,
-                grants: is_guarded.then(|| state.grants_of(&[ANONYMOUS.into()]).into()),
+                grants: is_guarded.then(|| policy::grants_of(state, &[ANONYMOUS.into()]).into()),
             });
         };
         let token = state.token_with(&SecretHash::of(secret)).ok_or_else(|| denied("ACL token not found"))?;
         if token.expires_at.is_some_and(|at| at <= now) {
             return Err(denied("ACL token expired"));
         }
-        let grants = (token.kind != TokenKind::Management).then(|| state.grants_of(&token.policies).into());
+        let grants =
+            (token.kind != TokenKind::Management).then(|| policy::grants_of(state, &token.policies).into());
         Ok(Self { token: Some(token.clone()), grants })
     }
 
@@ -99,7 +101,7 @@ impl Caller {
 
     /// Whether it holds any capability at all there.
     pub fn knows(&self, namespace: &str) -> bool {
-        self.may(namespace, &super::policy::CAPABILITIES)
+        self.may(namespace, &policy::capabilities::all())
     }
 
     pub fn require(&self, namespace: &str, wanted: &[&str]) -> Result<(), Error> {

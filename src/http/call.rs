@@ -21,8 +21,8 @@ use super::{
     Api,
     access::{Caller, Need, READ_JOB, READ_VOLUME, denied, secret_in},
     gate::{Pass, busy},
-    reply::{Answer, Reply, json},
     throttle::Share,
+    unsupported,
 };
 use crate::{
     Error, ErrorKind, lookup,
@@ -74,6 +74,19 @@ impl FromRequest<Arc<Api>> for Call {
     type Rejection = Error;
 
     async fn from_request(request: Request, api: &Arc<Api>) -> Result<Self, Error> {
+        let AnyRegion(call) = AnyRegion::from_request(request, api).await?;
+        call.check_region()?;
+        Ok(call)
+    }
+}
+
+/// A request whose `region` its handler has yet to check.
+pub(super) struct AnyRegion(pub Call);
+
+impl FromRequest<Arc<Api>> for AnyRegion {
+    type Rejection = Error;
+
+    async fn from_request(request: Request, api: &Arc<Api>) -> Result<Self, Error> {
         let (Parts { uri, headers, mut extensions, .. }, body) = request.into_parts();
         let Pass { caller, need, node, query } =
             extensions.remove().ok_or_else(|| denied("this route declares no need"))?;
@@ -92,24 +105,20 @@ impl FromRequest<Arc<Api>> for Call {
         let body = read_body(body, MAX_BODY_BYTES, patience).await?;
         let seat = extensions.remove().ok_or_else(|| denied("this route declares no need"))?;
         let call =
-            Self { seat, api: api.clone(), caller, uri, need, node, query, headers, body, _room: room };
-        if call.text("filter").is_some() {
-            return Err(Error::invalid(
-                "`filter` is not supported; use `prefix`, or filter the JSON yourself",
-            ));
+            Call { seat, api: api.clone(), caller, uri, need, node, query, headers, body, _room: room };
+        if let Some(expression) = call.text("filter") {
+            return Err(unsupported::filter(expression));
         }
-        check_region(call.text("region"))?;
-        Ok(call)
+        Ok(Self(call))
     }
 }
 
-fn check_region(region: Option<&str>) -> Result<(), Error> {
-    match region {
-        None | Some("global") => Ok(()),
-        Some(other) => Err(Error::invalid(format!(
-            "Region {:?} does not exist; the only one is \"global\"",
-            clipped(other, 128)
-        ))),
+/// A truth value in a query, in any spelling that Nomad takes.
+pub(super) fn boolean(text: &str) -> Option<bool> {
+    match text {
+        "1" | "t" | "T" | "true" | "True" | "TRUE" => Some(true),
+        "0" | "f" | "F" | "false" | "False" | "FALSE" => Some(false),
+        _ => None,
     }
 }
 
@@ -132,6 +141,25 @@ impl Call {
 
     pub fn state(&self) -> Arc<State> {
         self.hub().store.snapshot()
+    }
+
+    pub fn path(&self) -> &str {
+        self.uri.path()
+    }
+
+    pub fn check_region(&self) -> Result<(), Error> {
+        match self.text("region") {
+            None | Some("global") => Ok(()),
+            Some(other) => Err(Error::invalid(format!(
+                "Region {:?} does not exist; the only one is \"global\"",
+                clipped(other, 128)
+            ))),
+        }
+    }
+
+    /// Whether the `nomad` CLI may have sent this. It has the default user agent of every Go program.
+    pub fn may_be_from_nomad_cli(&self) -> bool {
+        self.header("user-agent").is_some_and(|agent| agent.starts_with("Go-http-client/"))
     }
 
     pub fn token(&self) -> Option<&str> {
@@ -218,12 +246,18 @@ impl Call {
         self.text(name).map(parse).transpose()
     }
 
+    /// A truth value that is false unless it is given.
     pub fn flag(&self, name: &str) -> Result<bool, Error> {
-        match self.text(name) {
-            Some("1") => Ok(true),
-            Some("0") => Ok(false),
-            _ => Ok(self.parsed(name, "true or false")?.unwrap_or(false)),
-        }
+        Ok(self.optional_flag(name)?.unwrap_or(false))
+    }
+
+    pub fn optional_flag(&self, name: &str) -> Result<Option<bool>, Error> {
+        let parse = |text: &str| {
+            boolean(text).ok_or_else(|| {
+                Error::invalid(format!("`{name}` must be true or false, not {:?}", clipped(text, 64)))
+            })
+        };
+        self.text(name).map(parse).transpose()
     }
 
     /// Refuses any other query parameter, where a misspelled one would do harm.
@@ -332,36 +366,5 @@ impl Call {
 
     pub async fn write(&self, command: Command) -> Result<Outcome, Error> {
         self.hub().store.try_submit(command).await.map_err(Error::unsubmitted)
-    }
-
-    /// One page of a listing. `items` must begin at `next_token`, which `token` makes.
-    pub fn page<T>(
-        &self,
-        index: Index,
-        items: impl Iterator<Item = T>,
-        token: impl Fn(&T) -> String,
-        show: impl Fn(T) -> Value,
-    ) -> Answer {
-        let size = self.parsed("per_page", "a whole number")?.filter(|size| *size > 0).unwrap_or(usize::MAX);
-        let mut items = items.fuse();
-        // Each entry becomes text at once, since a tree of values takes many times the memory.
-        let shown = items.by_ref().take(size).map(|item| serde_json::value::to_raw_value(&show(item)));
-        let shown: Vec<_> = shown
-            .collect::<Result<_, _>>()
-            .map_err(|error| Error::new(ErrorKind::Internal, error.to_string()))?;
-        Ok(Reply { next_token: items.next().as_ref().map(token), ..json(shown, index)? })
-    }
-
-    /// The IDs that a listing covers: those with the prefix, from the page's token on.
-    pub fn id_range<Id: From<uuid::Uuid> + FromStr + Ord + Copy>(
-        &self,
-    ) -> Result<Option<std::ops::RangeInclusive<Id>>, Error> {
-        let from: Option<Id> = self.parsed("next_token", "the token of an earlier page")?;
-        let Some((first, last)) =
-            unmoor_state::ids_starting_with::<Id>(self.prefix()).map(|ids| ids.into_inner())
-        else {
-            return Ok(None);
-        };
-        Ok(Some(from.map_or(first, |from| from.max(first))..=last).filter(|ids| !ids.is_empty()))
     }
 }

@@ -22,7 +22,7 @@ use tokio_rustls::TlsAcceptor;
 use tower::ServiceExt;
 use unmoor_state::NodeId;
 
-use super::{Api, throttle::Share};
+use super::{Api, bad_head::ExplainedStream, throttle::Share};
 use crate::config::HttpConfig;
 
 /// How long a shutdown waits for requests that are still open.
@@ -186,7 +186,8 @@ async fn speak_http(
     });
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(read_timeout).max_buf_size(HEAD_BYTES);
-    let mut stream = pin!(stream);
+    let stream = pin!(stream);
+    let mut stream = ExplainedStream::new(stream);
     {
         let mut exchange = pin!(builder.serve_connection(TokioIo::new(&mut stream), service));
         // An error here is the client's: it went away, was too slow, or did not speak HTTP.
@@ -195,6 +196,7 @@ async fn speak_http(
             let _ = exchange.await;
         }
     }
+    api.closing.run_until_cancelled(stream.send_refusal()).await;
     api.closing.run_until_cancelled(linger(stream)).await;
 }
 

@@ -53,7 +53,9 @@ impl Api {
         let is_asked = || {
             let query = Query::<BTreeMap<String, String>>::try_from_uri(request.uri());
             query.is_ok_and(|query| {
-                query.get("stale").is_some_and(|value| matches!(&**value, "" | "true" | "1"))
+                query
+                    .get("stale")
+                    .is_some_and(|value| value.is_empty() || super::call::boolean(value) == Some(true))
             })
         };
         let knows_tokens = || {

@@ -88,6 +88,8 @@ fn each_mistake_is_refused_by_name_and_changes_nothing() {
         ("GET", "/v1/job/nothing", String::new(), 404, "job not found"),
         ("DELETE", "/v1/job/nothing%1b", String::new(), 404, "nothing\\u{1b}"),
         ("GET", "/v1/allocation/12345678", String::new(), 404, "alloc not found"),
+        ("PUT", "/v1/allocation/-/stop", String::new(), 400, "at least 8 digits"),
+        ("PUT", "/v1/deployment/fail/a", String::new(), 400, "at least 8 digits"),
         ("GET", "/v1/evaluation/zz", String::new(), 404, "eval not found"),
         ("PUT", "/v1/node/aaaaaaaa/drain", "{\"DrainSpec\":{}}".into(), 400, "ambiguous"),
         ("PUT", "/v1/unmoor/fence/twin", String::new(), 400, "ambiguous"),
@@ -129,6 +131,33 @@ fn each_mistake_is_refused_by_name_and_changes_nothing() {
     let verdict = cluster.ok(cluster.request("PUT", "/v1/validate/job").body(group(json!({ "Count": -1 }))));
     assert!(verdict["Error"].as_str().unwrap().contains("cannot be negative"));
     assert_eq!(cluster.index_of("/v1/status/leader"), index);
+}
+
+#[test]
+fn a_head_that_cannot_be_read_gets_a_message() {
+    use std::io::{Read, Write};
+
+    let cluster = Cluster::start("");
+    let long = "a".repeat(70 << 10);
+    let cases = [
+        (format!("GET /v1/nodes?prefix={long} HTTP/1.1\r\n\r\n"), "64 KiB"),
+        (format!("GET /v1/nodes?prefix={} HTTP/1.1\r\n\r\n", long.repeat(10)), "64 KiB"),
+        (format!("GET /v1/nodes HTTP/1.1\r\nx-long: {}\r\n\r\n", long.repeat(3)), "64 KiB"),
+        (format!("GET /v1/nodes HTTP/1.1\r\n{}\r\n", "x: y\r\n".repeat(101)), "100 headers"),
+        ("GET /v1/job/a b HTTP/1.1\r\n\r\n".into(), "not valid HTTP"),
+    ];
+    // Each is sent on a new connection, and on one that has served a request before.
+    let earlier = format!("GET /v1/nodes HTTP/1.1\r\nhost: {}\r\n\r\n", cluster.address);
+    for (head, expected) in cases {
+        for before in ["", &earlier] {
+            let mut stream = std::net::TcpStream::connect(&cluster.address).unwrap();
+            stream.write_all(format!("{before}{head}").as_bytes()).unwrap();
+            let mut replies = String::new();
+            stream.read_to_string(&mut replies).unwrap();
+            let (_, body) = replies.rsplit_once("\r\n\r\n").unwrap();
+            assert!(replies.contains("HTTP/1.1 4") && body.contains(expected), "{replies}");
+        }
+    }
 }
 
 #[test]

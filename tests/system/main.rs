@@ -18,6 +18,7 @@ mod fleet;
 mod limits;
 mod load;
 mod lost_nodes;
+mod node_names;
 mod nomad_cli;
 mod nomad_server;
 mod operating;

@@ -151,6 +151,34 @@ fn the_clis_other_commands_work() {
 }
 
 #[test]
+fn a_command_that_is_not_supported_says_so_by_its_own_name() {
+    let cluster = Cluster::start("");
+    let Some(nomad) = Nomad::find(&cluster) else { return };
+    let node = crate::api::NODE;
+    cluster.fake_node(node, "a");
+    cluster.run(sleeper("web", json!({})));
+    let alloc = cluster.alloc_where("web", |_| true);
+    let alloc = alloc["ID"].as_str().unwrap();
+    let cases = [
+        ("node pool list".to_owned(), "node pools are not supported"),
+        ("node pool info default".into(), "node pools are not supported"),
+        (format!("node meta read -node-id {node}"), "`node meta` is not supported"),
+        (format!("alloc restart {alloc}"), "`alloc restart` and"),
+        (format!("alloc signal {alloc}"), "`alloc signal` is not supported"),
+        ("job dispatch web".into(), "`job dispatch` are not supported"),
+        ("job periodic force web".into(), "periodic jobs are not supported"),
+        ("job scale web 2".into(), "`job scale` and scaling policies are not supported"),
+        ("job revert web 0".into(), "`job revert` is not supported"),
+        ("var list".into(), "variables are not supported"),
+        ("job validate -region=eu shop.nomad.hcl".into(), "Region \"eu\" does not exist"),
+        ("job validate -namespace=nope shop.nomad.hcl".into(), "namespace not found"),
+    ];
+    for (line, expected) in cases {
+        nomad.expect(&line, 1, expected);
+    }
+}
+
+#[test]
 fn the_cli_follows_a_deployment_to_its_failure_and_its_rollback() {
     let mut cluster = Cluster::start("");
     let Some(nomad) = Nomad::find(&cluster) else { return };

@@ -18,9 +18,12 @@ pub fn client_status(status: ClientStatus) -> &'static str {
     }
 }
 
-pub fn stop_description(reason: StopReason) -> &'static str {
-    match reason {
-        StopReason::Drained => "alloc is being migrated",
+/// Why it was told to stop, if it was.
+pub fn stop_description(alloc: &Alloc) -> Option<&'static str> {
+    let description = match alloc.stop? {
+        StopReason::Drained if alloc.kind == JobKind::Service => "alloc is being migrated",
+        // Work on every node has nowhere to go, and batch work that has begun is not run again.
+        StopReason::Drained => "alloc was stopped by a drain of its node",
         StopReason::Operator => "alloc was stopped by an operator",
         StopReason::Lost => "alloc is lost since its node is down",
         StopReason::Updated => "alloc is being replaced by a new job version",
@@ -28,7 +31,8 @@ pub fn stop_description(reason: StopReason) -> &'static str {
         StopReason::NotNeeded => "alloc is no longer needed by its job",
         StopReason::JobStopped => "alloc's job was stopped",
         StopReason::Reconnected => "alloc gave way to another copy after a reconnect",
-    }
+    };
+    Some(description)
 }
 
 /// Nomad leaves out an ID that is not set by making it empty.
@@ -53,7 +57,7 @@ pub fn alloc_stub(state: &State, alloc: &Alloc) -> Value {
         "NodeName": alloc.node_name,
         "EvalID": alloc.eval,
         "DesiredStatus": if alloc.stop.is_none() { "run" } else { "stop" },
-        "DesiredDescription": alloc.stop.map_or("", stop_description),
+        "DesiredDescription": stop_description(alloc).unwrap_or_default(),
         "DesiredTransition": {
             "Migrate": is_drained.then_some(true),
             "MigrateDisablePlacement": (is_drained && alloc.kind == JobKind::Batch).then_some(true),
@@ -75,23 +79,25 @@ pub fn alloc_stub(state: &State, alloc: &Alloc) -> Value {
     })
 }
 
+fn by_task(state: &State, alloc: &Alloc, show: impl Fn(Resources) -> Value) -> Map<String, Value> {
+    let tasks = state.group_of(alloc).into_iter().flat_map(|group| &group.tasks);
+    tasks.map(|task| (task.name.to_string(), show(task.resources))).collect()
+}
+
+pub fn allocated_resources(state: &State, alloc: &Alloc) -> Value {
+    let nested = |resources: Resources| json!({ "Cpu": { "CpuShares": resources.cpu }, "Memory": { "MemoryMB": resources.memory_mb } });
+    json!({ "Tasks": by_task(state, alloc, nested), "Shared": { "DiskMB": 0 } })
+}
+
 pub fn alloc(state: &State, alloc: &Alloc) -> Value {
     let flat =
         |resources: Resources| json!({ "CPU": resources.cpu, "MemoryMB": resources.memory_mb, "DiskMB": 0 });
-    let nested = |resources: Resources| json!({ "Cpu": { "CpuShares": resources.cpu }, "Memory": { "MemoryMB": resources.memory_mb } });
     let (group, score) = (state.group_of(alloc), f64::from(alloc.score) / 1000.0);
-    let by_task = |show: &dyn Fn(Resources) -> Value| {
-        group
-            .iter()
-            .flat_map(|group| &group.tasks)
-            .map(|task| (task.name.to_string(), show(task.resources)))
-            .collect::<Map<_, _>>()
-    };
     let more = json!({
         "Job": state.job_at(&alloc.job, alloc.revision).map(|job| super::job(state, job)),
         "Resources": flat(group.map_or(alloc.resources, |group| group.resources())),
-        "TaskResources": by_task(&flat),
-        "AllocatedResources": { "Tasks": by_task(&nested), "Shared": { "DiskMB": 0 } },
+        "TaskResources": by_task(state, alloc, flat),
+        "AllocatedResources": allocated_resources(state, alloc),
         "Metrics": { "ScoreMetaData": [{ "NodeID": alloc.node, "NormScore": score, "Scores": { "placer": score } }] },
         "AllocModifyIndex": alloc.modify_index,
     });

@@ -6,6 +6,7 @@ use std::{cell::RefCell, rc::Rc, time::Duration};
 use serde_json::{Map, Value};
 use unmoor_state::Labels;
 
+use super::job_file;
 use crate::{
     Error,
     text::{clipped, named, nearest},
@@ -216,6 +217,10 @@ impl Drop for Fields {
         for key in
             self.unread.iter().filter(|(_, value)| !is_blank(value)).map(|(key, _)| key).take(MOST_PROBLEMS)
         {
+            if let Some(advice) = job_file::advice_for(&format!("{}{key}", self.path)) {
+                self.problem(key, &format!("is not supported by unmoor; {advice}"));
+                continue;
+            }
             let is_close = |known: &&str| {
                 strsim::damerau_levenshtein(&known.to_lowercase(), &clipped(key, 128).to_lowercase()) <= 2
             };

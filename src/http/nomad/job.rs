@@ -19,18 +19,21 @@ fn heading(id: &str, spec: &JobSpec) -> Value {
     })
 }
 
-fn common(state: &State, job: &Job) -> Value {
-    let status = match state.job_status(job) {
+pub fn job_status(state: &State, job: &Job) -> &'static str {
+    match state.job_status(job) {
         JobStatus::Pending => "pending",
         JobStatus::Running => "running",
         JobStatus::Dead => "dead",
-    };
+    }
+}
+
+fn common(state: &State, job: &Job) -> Value {
     json!({
         "Namespace": job.key.namespace,
         "NodePool": "default",
         "ParentID": "",
         "Stop": job.stopped,
-        "Status": status,
+        "Status": job_status(state, job),
         "StatusDescription": "",
         "SubmitTime": job.submitted_at,
         "CreateIndex": job.create_index,

@@ -16,10 +16,12 @@ const DEFAULT_DISK_MB: u64 = 300;
 
 pub struct JobRequest {
     pub submission: Submission,
+    /// The namespace that the job itself names, which may have been outranked.
+    pub own_namespace: Option<String>,
     pub warnings: Vec<String>,
 }
 
-/// The query's namespace outranks the job's own, which outranks the request's.
+/// The query's namespace outranks the request's, which outranks the job's own.
 pub fn read_job(
     body: Value,
     query_namespace: Option<&str>,
@@ -34,8 +36,12 @@ pub fn read_job(
         for fields in [&mut *request, &mut job] {
             fields.choice("Region", &[("global", ())]);
         }
-        let own_namespace = [job.text("Namespace"), request.text("Namespace")].into_iter().flatten().next();
-        let namespace = query_namespace.or(own_namespace.as_deref()).unwrap_or(DEFAULT_NAMESPACE);
+        let own_namespace = job.text("Namespace");
+        let request_namespace = request.text("Namespace");
+        let namespace = query_namespace
+            .or(request_namespace.as_deref())
+            .or(own_namespace.as_deref())
+            .unwrap_or(DEFAULT_NAMESPACE);
         let key = JobKey::new(namespace, &job.text("ID").unwrap_or_default());
         let stopped = job.flag("Stop").unwrap_or(false);
         let mut spec = spec(&mut job, &key, &mut warnings);
@@ -55,6 +61,7 @@ pub fn read_job(
         let source = request.object("Submission").and_then(|fields| source(fields, &mut warnings));
         Some(JobRequest {
             submission: Submission { job: key, spec: Arc::new(spec), source, stopped, expect_revision },
+            own_namespace,
             warnings,
         })
     })?;
@@ -90,7 +97,12 @@ fn spec(job: &mut Fields, key: &JobKey, warnings: &mut Vec<String>) -> JobSpec {
         "NomadTokenID",
         "UI",
     ]);
-    job.choice("NodePool", &[("default", ()), ("all", ())]);
+    if job.text("NodePool").is_some_and(|pool| !matches!(&*pool, "default" | "all")) {
+        job.problem(
+            "NodePool",
+            "is not supported by unmoor; remove `node_pool`, and pick nodes with a `constraint`",
+        );
+    }
     let kind = job.choice("Type", &KINDS).unwrap_or(JobKind::Service);
     // The job's own blocks are the defaults of its groups.
     let mut template = Group::new("", kind, Vec::new());

@@ -25,9 +25,11 @@ pub(super) fn blocks(
         block => block.filter(|_| applies),
     };
     if let Some(mut migrate) = block("Migrate", kind == JobKind::Service, "service") {
+        health_check(&mut migrate, "migrate", warnings);
         group.migrate = pace(&mut migrate, group.migrate);
     }
     if let Some(mut update) = block("Update", !kind.runs_to_completion(), "service and system") {
+        health_check(&mut update, "update", warnings);
         group.update = pace(&mut update, group.update);
         if update.positive_duration("Stagger").is_some_and(|stagger| stagger != DEFAULT_STAGGER) {
             warnings.push(
@@ -51,9 +53,22 @@ pub(super) fn blocks(
     }
 }
 
+/// The CLI leaves it unset unless the file sets it, so Nomad's default of `checks` gives no warning.
+fn health_check(fields: &mut Fields, block: &str, warnings: &mut Vec<String>) {
+    let asks_for_checks = fields.choice("HealthCheck", &[("checks", true), ("task_states", false)]);
+    if asks_for_checks != Some(true) {
+        return;
+    }
+    let warning = format!(
+        "{block}.health_check = \"checks\": unmoor runs no service checks, so only the process is checked. \
+         Set it to \"task_states\", and make min_healthy_time cover the start-up."
+    );
+    if !warnings.contains(&warning) {
+        warnings.push(warning);
+    }
+}
+
 fn pace(fields: &mut Fields, inherited: Pace) -> Pace {
-    // With no services there are no checks, so both mean the tasks' states.
-    fields.choice("HealthCheck", &[("checks", ()), ("task_states", ())]);
     Pace {
         max_parallel: fields.count("MaxParallel").unwrap_or(inherited.max_parallel),
         min_healthy_time: fields.duration("MinHealthyTime").unwrap_or(inherited.min_healthy_time),

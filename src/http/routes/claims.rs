@@ -4,12 +4,12 @@ use axum::extract::Path;
 use serde_json::json;
 use tokio::time::Instant;
 use unmoor_state::{
-    AllocId, Attachment, AttachmentKey, CallKind, Capability, Command, Override, State, Topic, VolumeKey,
-    ids_starting_with,
+    AllocId, Attachment, AttachmentKey, CallKind, Capability, Command, NodeId, Override, State, Topic,
+    VolumeKey, ids_starting_with,
     plan::{ClaimWait, Retry, Snag, explain_attachment},
 };
 
-use super::volumes::find;
+use super::{cut_names, volumes::find};
 use crate::{
     Error, ErrorKind,
     http::{
@@ -17,16 +17,26 @@ use crate::{
         nomad::{self, Fields},
         reply::{Answer, json},
     },
-    lookup,
+    lookup::{self, Machine},
 };
 
-fn attachment_on(state: &State, volume: &VolumeKey, typed: &str) -> Result<AttachmentKey, Error> {
-    let (node, _) = lookup::site(
-        state.attachments_of(volume).map(|attachment| &attachment.site),
-        typed,
-        lookup::SHORT_PREFIX,
-    )?;
-    Ok(AttachmentKey { volume: volume.clone(), node })
+/// The node that a detach names, or `None` for an ID that nothing remembers.
+fn node_to_detach(call: &Call, state: &State) -> Result<Option<NodeId>, Error> {
+    let typed =
+        call.text("node").ok_or_else(|| Error::invalid("`node` is missing; give a node's name or ID"))?;
+    let is_id =
+        ids_starting_with::<NodeId>(typed).is_some() && lookup::digits_in(typed) >= lookup::CAREFUL_PREFIX;
+    match lookup::machine(state, typed, lookup::CAREFUL_PREFIX) {
+        Ok((id, name)) => {
+            if *name == *typed && typed.parse() != Ok(id) {
+                cut_names::check_name(call, state, Machine { id, name })?;
+            }
+            Ok(Some(id))
+        }
+        Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
+        Err(_) if is_id => Ok(None),
+        Err(error) => Err(Error::not_found(format!("{error}; give the node's ID, from `nomad node status`"))),
+    }
 }
 
 /// Whether the engine is still at work on it, with nothing new for the operator to decide.
@@ -41,36 +51,71 @@ fn is_under_way(state: &State, attachment: &Attachment, wait: &ClaimWait) -> boo
     }
 }
 
-/// Answers once the volume is off the node, or says what keeps it there. A node that does not have it needs nothing.
-pub async fn detach(Path(id): Path<String>, call: Call) -> Answer {
-    let (hub, volume) = (call.hub(), call.volume_key(&id));
-    let timeout = hub.claim_rules(&find(&call.state(), &volume)?.spec.plugin).call_timeout;
-    let typed =
-        call.text("node").ok_or_else(|| Error::invalid("`node` is missing; give a node's name or ID"))?;
-    let at = match attachment_on(&call.state(), &volume, typed) {
-        Err(error) if error.kind() == ErrorKind::NotFound => {
-            return json(json!({ "Detached": false }), call.state().index());
-        }
-        at => at?,
-    };
-    let word = Override { by: call.caller.name(None), reason: "nomad volume detach".into() };
-    call.write(Command::Detach { at: at.clone(), word }).await?;
-    let limit = Instant::now() + timeout * 2;
+/// What keeps the volume on the node. Nothing, once it is off.
+fn waits(call: &Call, state: &State, at: &AttachmentKey) -> Vec<ClaimWait> {
+    let Some(attachment) = state.attachment(&at.volume, at.node) else { return Vec::new() };
+    let hub = call.hub();
+    let reports = explain_attachment(state, attachment, &|plugin| hub.claim_rules(plugin), hub.clock.now());
+    reports.into_iter().map(|report| report.wait).collect()
+}
+
+/// How a detach that was accepted has gone.
+enum Progress {
+    Done,
+    Stuck(ClaimWait),
+    /// The request's time is up, and the plugin may yet do it.
+    UnderWay(ClaimWait),
+}
+
+async fn follow(call: &Call, at: &AttachmentKey, limit: Instant) -> Progress {
     loop {
         let state = call.state();
-        let Some(attachment) = state.attachment(&volume, at.node) else { break };
-        let reports =
-            explain_attachment(&state, attachment, &|plugin| hub.claim_rules(plugin), hub.clock.now());
-        let Some(first) = reports.first() else { break };
-        let is_busy = reports.iter().any(|report| is_under_way(&state, attachment, &report.wait));
-        if !is_busy || !call.any_change(&state, &[Topic::Volume(volume.clone())], limit).await {
-            let advice =
-                if first.wait.snag == Snag::InUse { "; stop its allocation, or drain the node" } else { "" };
-            return Err(Error::new(
-                ErrorKind::Conflict,
-                format!("could not detach volume {volume}: {}{advice}", first.wait),
-            ));
+        let Some(attachment) = state.attachment(&at.volume, at.node) else { return Progress::Done };
+        let waits = waits(call, &state, at);
+        let Some(first) = waits.first() else { return Progress::Done };
+        let Some(busy) = waits.iter().find(|wait| is_under_way(&state, attachment, wait)) else {
+            return Progress::Stuck(first.clone());
+        };
+        if !call.any_change(&state, &[Topic::Volume(at.volume.clone())], limit).await {
+            return Progress::UnderWay(busy.clone());
         }
+    }
+}
+
+fn refusal(wait: &ClaimWait) -> Error {
+    let advice = if wait.snag == Snag::InUse { "; stop its allocation, or drain the node" } else { "" };
+    Error::new(ErrorKind::Conflict, format!("could not detach volume {}: {wait}{advice}", wait.at.volume))
+}
+
+fn still_approved(wait: &ClaimWait) -> Error {
+    let volume = &wait.at.volume;
+    Error::unavailable(format!(
+        "the detach of volume {volume} was accepted and goes on, but has not finished: {wait}; \
+         follow it with `unmoor explain volume {}`",
+        volume.arguments("--")
+    ))
+}
+
+/// Answers once the volume is off the node. A node that does not have it needs nothing.
+///
+/// After a 409 no approval of the operator's is stored. After a 503 the detach may go on.
+pub async fn detach(Path(id): Path<String>, call: Call) -> Answer {
+    let state = call.state();
+    let volume = call.volume_key(&id);
+    let timeout = call.hub().claim_rules(&find(&state, &volume)?.spec.plugin).call_timeout;
+    let holder = node_to_detach(&call, &state)?.filter(|node| state.attachment(&volume, *node).is_some());
+    let Some(node) = holder else { return json(json!({ "Detached": false }), state.index()) };
+    let at = AttachmentKey { volume, node };
+    if let Some(in_use) = waits(&call, &state, &at).iter().find(|wait| wait.snag == Snag::InUse) {
+        return Err(refusal(in_use));
+    }
+    drop(state);
+
+    let word = Override { by: call.caller.name(None), reason: "nomad volume detach".into() };
+    call.write(Command::Detach { at: at.clone(), word }).await?;
+    match follow(&call, &at, Instant::now() + timeout * 2).await {
+        Progress::Done => {}
+        Progress::UnderWay(wait) | Progress::Stuck(wait) => return Err(still_approved(&wait)),
     }
     json(json!({ "Detached": true }), call.state().index())
 }
@@ -82,13 +127,14 @@ fn target(
     node: Option<&str>,
     alloc: Option<&str>,
 ) -> Result<(AttachmentKey, Option<AllocId>), Error> {
-    let node = node.map(|typed| attachment_on(state, volume, typed)).transpose()?;
+    let node = node.map(|typed| lookup::machine(state, typed, lookup::CAREFUL_PREFIX)).transpose()?;
     let open = state
         .attachments_of(volume)
         .filter(|it| !it.claims.is_empty() || (it.owes_detach() && !it.overridden));
     let attachments: Vec<_> =
-        open.filter(|it| node.as_ref().is_none_or(|at| at.node == it.site.node)).collect();
+        open.filter(|it| node.as_ref().is_none_or(|(id, _)| *id == it.site.node)).collect();
     if let Some(typed) = alloc {
+        lookup::require_careful_prefix("alloc", typed)?;
         let ids = ids_starting_with::<AllocId>(typed);
         let claims = attachments.iter().flat_map(|it| it.claims.keys().map(|id| (it.key(), Some(*id))));
         let meant = claims.filter(|(_, id)| ids.as_ref().zip(*id).is_some_and(|(ids, id)| ids.contains(&id)));

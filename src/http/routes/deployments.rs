@@ -11,9 +11,11 @@ use crate::{
     Error,
     http::{
         call::Call,
+        listing::ByAge,
         nomad,
         reply::{Answer, json},
     },
+    lookup,
 };
 
 fn find<'s>(call: &Call, state: &'s State, typed: &str) -> Result<&'s Arc<Deployment>, Error> {
@@ -27,11 +29,11 @@ fn find<'s>(call: &Call, state: &'s State, typed: &str) -> Result<&'s Arc<Deploy
 
 pub async fn list(call: Call) -> Answer {
     let (state, index) = call.read(Topic::Deployments).await?;
-    let all = call.id_range::<DeploymentId>()?.into_iter().flat_map(|ids| state.deployments(ids));
-    call.page(
+    let all = call.id_range::<DeploymentId>().into_iter().flat_map(|ids| state.deployments(ids));
+    call.page_by_age(
         index,
         all.filter(|it| call.lists(&it.job.namespace)),
-        |it| it.id.to_string(),
+        |it| ByAge { create_index: it.create_index, id: it.id.0 },
         |it| nomad::deployment(it),
     )
 }
@@ -49,6 +51,7 @@ pub async fn allocations(Path(id): Path<String>, call: Call) -> Answer {
 }
 
 pub async fn fail(Path(id): Path<String>, call: Call) -> Answer {
+    lookup::require_careful_prefix("deployment", &id)?;
     let deployment = find(&call, &call.state(), &id)?.id;
     let outcome = call.write(Command::FailDeployment { deployment }).await?;
     let reverted_to = match call.state().deployment(deployment).map(|it| it.status) {
@@ -62,12 +65,13 @@ pub async fn fail(Path(id): Path<String>, call: Call) -> Answer {
     )
 }
 
-/// Those since the job was last purged, newest first.
+/// Newest first. Those from before the job was last purged come only with `all`.
 async fn history(call: &Call, id: &str) -> Result<(Vec<Arc<Deployment>>, Index), Error> {
     let key = call.job_key(id);
     let (state, index) = call.read(Topic::Job(key.clone())).await?;
     let born = jobs::find(&state, &key)?.create_index;
-    Ok((state.deployments_of(&key).take_while(|it| it.revision >= born).cloned().collect(), index))
+    let since = if call.flag("all")? { 0 } else { born };
+    Ok((state.deployments_of(&key).take_while(|it| it.revision >= since).cloned().collect(), index))
 }
 
 pub async fn latest(Path(id): Path<String>, call: Call) -> Answer {

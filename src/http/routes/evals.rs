@@ -10,6 +10,7 @@ use crate::{
     Error,
     http::{
         call::Call,
+        listing::ByAge,
         nomad,
         reply::{Answer, json},
     },
@@ -34,8 +35,13 @@ pub async fn list(call: Call) -> Answer {
             && call.text("job").is_none_or(|job| *job == *eval.job.id)
             && call.text("status").is_none_or(|status| status == nomad::eval_status(eval.status))
     };
-    let evals = call.id_range::<EvalId>()?.into_iter().flat_map(|ids| state.evals(ids)).filter(matches);
-    call.page(index, evals, |eval| eval.id.to_string(), |eval| nomad::eval(eval))
+    let evals = call.id_range::<EvalId>().into_iter().flat_map(|ids| state.evals(ids)).filter(matches);
+    call.page_by_age(
+        index,
+        evals,
+        |eval| ByAge { create_index: eval.create_index, id: eval.id.0 },
+        |eval| nomad::eval(eval),
+    )
 }
 
 pub async fn show(Path(id): Path<String>, call: Call) -> Answer {

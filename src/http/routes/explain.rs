@@ -1,22 +1,29 @@
 //! `/v1/unmoor/explain`: what something is waiting for.
 
+use std::{cmp::Reverse, sync::Arc};
+
 use axum::extract::Path;
 use serde_json::{Value, json};
 use unmoor_state::{
-    DrainStatus, Node, NodeStatus, State, Topic,
+    Alloc, ClientStatus, DrainStatus, JobKey, Node, NodeStatus, State, Topic,
     plan::{Causes, Chain, Waiter},
 };
 
-use super::{allocs, volumes};
+use super::{allocs, jobs, volumes};
 use crate::{
-    Reason,
+    Error, Reason,
     http::{
         call::Call,
         nomad::{self, merged, time},
         reply::{Answer, json},
     },
     lookup,
+    text::clipped,
 };
+
+/// How many allocations' waits one answer holds.
+const MOST_ALLOCS: usize = 50;
+const LONGEST_JOB_ID: usize = 128;
 
 fn waits(call: &Call, state: &State, ask: impl FnOnce(&mut Causes<'_>) -> Vec<Chain>) -> Vec<Value> {
     let shown = |chain: &Chain| {
@@ -78,15 +85,99 @@ pub async fn volume(Path(id): Path<String>, call: Call) -> Answer {
     )
 }
 
-pub async fn alloc(Path(id): Path<String>, call: Call) -> Answer {
+fn waits_of_allocs<'s>(causes: &mut Causes<'_>, allocs: impl Iterator<Item = &'s Arc<Alloc>>) -> Vec<Chain> {
+    let waiting = allocs.map(|alloc| causes.of_alloc(alloc)).filter(|chains| !chains.is_empty());
+    waiting.take(MOST_ALLOCS).flatten().collect()
+}
+
+/// The allocations of that name. A job's ID and a group's name may both hold dots, so each dot is tried.
+fn named_in<'s>(state: &'s State, namespace: &str, name: &str) -> Vec<&'s Arc<Alloc>> {
+    let dots = name.match_indices('.').map(|(at, _)| at).take_while(|at| *at <= LONGEST_JOB_ID);
+    dots.flat_map(|at| state.allocs_of(&JobKey::new(namespace, &name[..at])))
+        .filter(|alloc| alloc.name() == name)
+        .collect()
+}
+
+/// The allocations with a name such as `web.app[0]`, newest first. A name is printed without its
+/// namespace, so if the request's has none of that name, any other that the caller may read will do.
+fn find_by_name<'s>(call: &Call, state: &'s State, name: &str) -> Result<Vec<&'s Arc<Alloc>>, Error> {
+    let readable = state.namespaces().filter(|namespace| call.may(&namespace.name));
+    let mut by_namespace: Vec<_> = readable
+        .map(|namespace| (&*namespace.name, named_in(state, &namespace.name, name)))
+        .filter(|(_, allocs)| !allocs.is_empty())
+        .collect();
+    if by_namespace.iter().any(|(namespace, _)| *namespace == call.namespace()) {
+        by_namespace.retain(|(namespace, _)| *namespace == call.namespace());
+    }
+    if let [(one, _), (other, _), ..] = by_namespace[..] {
+        return Err(Error::invalid(format!(
+            "{name:?} is in several namespaces, such as {one:?} and {other:?}; name one with --namespace"
+        )));
+    }
+    let mut allocs = by_namespace.pop().map(|(_, allocs)| allocs).unwrap_or_default();
+    allocs.sort_by_key(|alloc| Reverse(alloc.create_index));
+    Ok(allocs)
+}
+
+/// Replacements inherit a name, and a system job has one name on every node. So a name gets the waits of all.
+pub async fn alloc(Path(typed): Path<String>, call: Call) -> Answer {
     let (state, index) = call.read(Topic::Allocs).await?;
-    let alloc = allocs::find(&call, &state, &id)?;
-    let waits = waits(&call, &state, |causes| causes.of_alloc(alloc));
-    let stop = alloc.stop.map(|reason| format!("; {}", nomad::stop_description(reason))).unwrap_or_default();
-    let next = alloc.next.map(|next| format!("; replaced by {}", next.short())).unwrap_or_default();
-    let summary = format!("{} on {}{stop}{next}", nomad::client_status(alloc.status), alloc.node_name);
+    let is_name = typed.ends_with(']');
+    let found = if is_name {
+        find_by_name(&call, &state, &typed)?
+    } else {
+        vec![allocs::find(&call, &state, &typed)?]
+    };
+    let Some(alloc) = found.first() else {
+        return Err(Error::not_found(format!(
+            "alloc not found: {:?}; `unmoor explain job` says why a job lacks one",
+            clipped(&typed, 128)
+        )));
+    };
+    let waits = waits(&call, &state, |causes| waits_of_allocs(causes, found.iter().copied()));
+    let mut summary = vec![format!("{} on {}", nomad::client_status(alloc.status), alloc.node_name)];
+    summary.extend(nomad::stop_description(alloc).map(String::from));
+    summary.extend(alloc.next.map(|next| format!("replaced by {}", next.short())));
+    if found.len() > 1 {
+        summary.push(format!("the newest of {} with this name", found.len()));
+    }
+    let summary = summary.join("; ");
     json(
         json!({ "Kind": "alloc", "ID": alloc.id, "Name": alloc.name(), "Summary": summary, "Waits": waits }),
         index,
     )
+}
+
+/// A job by its ID, or as `NAMESPACE/ID`, which is how one outside the default namespace is printed.
+fn job_key(call: &Call, state: &State, typed: &str) -> JobKey {
+    let key = call.job_key(typed);
+    match typed.split_once('/') {
+        Some((namespace, id)) if state.job(&key).is_none() && call.may(namespace) => {
+            JobKey::new(namespace, id)
+        }
+        _ => key,
+    }
+}
+
+pub async fn job(Path(typed): Path<String>, call: Call) -> Answer {
+    let (state, index) = call.read(Topic::Job(job_key(&call, &call.state(), &typed))).await?;
+    let key = job_key(&call, &state, &typed);
+    call.require(&key.namespace)?;
+    let job = jobs::find(&state, &key)?;
+    let waits = waits(&call, &state, |causes| {
+        let mut chains = waits_of_allocs(causes, state.allocs_of(&key));
+        for group in &job.spec.groups {
+            chains.extend(causes.of_group(&key, &group.name));
+        }
+        chains
+    });
+    let mut summary = vec![if job.stopped { "stopped" } else { nomad::job_status(&state, job) }.to_owned()];
+    for group in &job.spec.groups {
+        let running = state.tally(&key, &group.name).with_status(ClientStatus::Running);
+        let has_count = !job.stopped && !job.spec.kind.is_per_node();
+        let wanted = if has_count { format!(" of {}", group.count) } else { String::new() };
+        summary.push(format!("{} has {running}{wanted} running", group.name));
+    }
+    let summary = summary.join("; ");
+    json(json!({ "Kind": "job", "ID": key.id, "Name": key.id, "Summary": summary, "Waits": waits }), index)
 }

@@ -12,7 +12,8 @@ use crate::{
     Error, ErrorKind,
     http::{
         access::{MOUNT_VOLUME, Need},
-        call::Call,
+        call::{AnyRegion, Call},
+        listing::ByName,
         nomad::{self, Fields, JobRequest},
         reply::{Answer, json},
     },
@@ -47,15 +48,21 @@ fn written(call: &Call, key: &JobKey, outcome: &Outcome, warnings: &[String]) ->
 pub async fn list(call: Call) -> Answer {
     let (state, index) = call.read(Topic::Jobs).await?;
     let first = JobKey::new(if call.namespace() == "*" { "" } else { call.namespace() }, call.prefix());
-    let resume = call.text("next_token").map(|token| token.split_once('.').unwrap_or((token, "")));
-    let from = resume.map(|(namespace, id)| JobKey::new(namespace, id)).into_iter().fold(first, JobKey::max);
     let matches = |job: &&Arc<Job>| call.lists(&job.key.namespace) && job.key.id.starts_with(call.prefix());
-    let jobs = state.jobs(from..).take_while(|job| call.namespace() == "*" || matches(job)).filter(matches);
+    let jobs = state.jobs(first..).take_while(|job| call.namespace() == "*" || matches(job)).filter(matches);
+    let with_meta = call.optional_flag("meta")?.unwrap_or(true);
+    let show = |job: &Arc<Job>| {
+        let mut stub = nomad::job_stub(&state, job);
+        if !with_meta {
+            stub["Meta"] = Value::Null;
+        }
+        stub
+    };
     call.page(
         index,
         jobs,
-        |job| format!("{}.{}", job.key.namespace, job.key.id),
-        |job| nomad::job_stub(&state, job),
+        |job| ByName { namespace: job.key.namespace.clone(), id: job.key.id.clone() },
+        show,
     )
 }
 
@@ -68,7 +75,7 @@ pub async fn update(Path(id): Path<String>, call: Call) -> Answer {
 }
 
 async fn submit(call: &Call, path_id: Option<&str>) -> Answer {
-    let JobRequest { submission, warnings } =
+    let JobRequest { submission, warnings, .. } =
         nomad::read_job(call.body()?, call.text("namespace"), &call.state())
             .map_err(|problems| Error::invalid(problems.join("; ")))?;
     let key = submission.job.clone();
@@ -94,14 +101,27 @@ async fn submit(call: &Call, path_id: Option<&str>) -> Answer {
 }
 
 /// Mistakes go into a 200: after any other status the CLI validates by Nomad's rules instead.
-pub async fn validate(call: Call) -> Answer {
+pub async fn validate(AnyRegion(call): AnyRegion) -> Answer {
     let state = call.state();
-    let (problems, warnings) = match nomad::read_job(call.body()?, call.text("namespace"), &state) {
-        Ok(request) => {
-            call.require(&request.submission.job.namespace).map(|()| (Vec::new(), request.warnings))?
+    let mut problems = Vec::new();
+    let mut warnings = Vec::new();
+    if let Err(error) = call.check_region() {
+        problems.push(error.to_string());
+    }
+    match nomad::read_job(call.body()?, call.text("namespace"), &state) {
+        Ok(JobRequest { mut submission, own_namespace, warnings: found }) => {
+            // `nomad job run` sends a job to the namespace that its file names, whatever `-namespace` says.
+            if let Some(namespace) = own_namespace {
+                submission.job.namespace = namespace.into();
+            }
+            call.require(&submission.job.namespace)?;
+            warnings = found;
+            if let Err(error) = call.rehearse(&Command::RegisterJob(submission)) {
+                problems.push(error.to_string());
+            }
         }
-        Err(problems) => (problems, Vec::new()),
-    };
+        Err(found) => problems.extend(found),
+    }
     let body = json!({
         "DriverConfigValidated": true,
         "Error": crate::text::printable(&problems.join("\n")),

@@ -26,12 +26,9 @@ fn shown(namespace: &Namespace) -> Value {
 
 pub async fn list(call: Call) -> Answer {
     let (state, index) = call.read(Topic::Namespaces).await?;
-    let from = call.text("next_token").unwrap_or_default();
-    let namespaces = state.namespaces().filter(|namespace| {
-        namespace.name.starts_with(call.prefix())
-            && &*namespace.name >= from
-            && call.caller.knows(&namespace.name)
-    });
+    let namespaces = state
+        .namespaces()
+        .filter(|namespace| namespace.name.starts_with(call.prefix()) && call.caller.knows(&namespace.name));
     call.page(index, namespaces, |namespace| namespace.name.to_string(), |namespace| shown(namespace))
 }
 

@@ -1,23 +1,27 @@
 //! `/v1/nodes` and `/v1/node/{id}`.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use axum::extract::Path;
 use serde_json::{Value, json};
-use unmoor_state::{Command, Deadline, DrainSpec, NodeId, Refusal, Topic};
+use unmoor_state::{Command, Deadline, DrainSpec, Node, NodeId, Refusal, Topic};
 
+use super::cut_names;
 use crate::{
     Error,
     http::{
         call::Call,
         nomad::{self, Fields},
         reply::{Answer, json},
+        unsupported,
     },
     lookup,
 };
 
-fn find(call: &Call, typed: &str) -> Result<NodeId, Error> {
-    lookup::node(&call.state(), typed, lookup::SHORT_PREFIX).map(|node| node.id)
+fn find(call: &Call, typed: &str, shortest: usize) -> Result<NodeId, Error> {
+    let found = lookup::node(&call.state(), typed, shortest);
+    // Nomad's routes for node pools look like those of a node named "pool" or "pools".
+    found.map(|node| node.id).map_err(|error| unsupported::feature_at(call.path()).unwrap_or(error))
 }
 
 /// The reply's index is this command's. What an actor does next has a later one, so a monitor that
@@ -33,18 +37,31 @@ async fn write(call: &Call, command: Command) -> Answer {
 
 pub async fn list(call: Call) -> Answer {
     let (state, index) = call.read(Topic::Nodes).await?;
-    let nodes = call.id_range::<NodeId>()?.into_iter().flat_map(|ids| state.nodes(ids));
-    call.page(index, nodes, |node| node.id.to_string(), |node| nomad::node_stub(node))
+    cut_names::check_prefix(&call, &state)?;
+    let with_resources = call.flag("resources")?;
+    let with_os = call.flag("os")?;
+    let show = |node: &Arc<Node>| {
+        let mut stub = nomad::node_stub(node);
+        if with_resources {
+            stub = nomad::merged(stub, nomad::node_resources(node));
+        }
+        if with_os {
+            stub = nomad::merged(stub, nomad::node_os(node));
+        }
+        stub
+    };
+    let nodes = call.id_range::<NodeId>().into_iter().flat_map(|ids| state.nodes(ids));
+    call.page(index, nodes, |node| node.id, show)
 }
 
 pub async fn show(Path(id): Path<String>, call: Call) -> Answer {
-    let id = find(&call, &id)?;
+    let id = find(&call, &id, lookup::SHORT_PREFIX)?;
     let (state, index) = call.read(Topic::Node(id)).await?;
     json(nomad::node(state.node(id).ok_or(Refusal::NoSuchNode(id)).map_err(Error::refused)?), index)
 }
 
 pub async fn allocations(Path(id): Path<String>, call: Call) -> Answer {
-    let id = find(&call, &id)?;
+    let id = find(&call, &id, lookup::SHORT_PREFIX)?;
     let (state, index) = call.read(Topic::NodeAllocs(id)).await?;
     json(
         state
@@ -57,7 +74,7 @@ pub async fn allocations(Path(id): Path<String>, call: Call) -> Answer {
 }
 
 pub async fn drain(Path(id): Path<String>, call: Call) -> Answer {
-    let node = find(&call, &id)?;
+    let node = find(&call, &id, lookup::CAREFUL_PREFIX)?;
     let command = Fields::read(call.body()?, |body| {
         body.ignore(&["NodeID", "Region", "Namespace", "SecretID"]);
         // The CLI sends `MarkEligible` with a new drain too, where it means nothing.
@@ -77,7 +94,7 @@ pub async fn drain(Path(id): Path<String>, call: Call) -> Answer {
 }
 
 pub async fn eligibility(Path(id): Path<String>, call: Call) -> Answer {
-    let node = find(&call, &id)?;
+    let node = find(&call, &id, lookup::CAREFUL_PREFIX)?;
     let eligible = Fields::read(call.body()?, |body| {
         body.ignore(&["NodeID", "Region", "Namespace", "SecretID"]);
         body.choice("Eligibility", &[("eligible", true), ("ineligible", false)])
@@ -88,10 +105,10 @@ pub async fn eligibility(Path(id): Path<String>, call: Call) -> Answer {
 }
 
 pub async fn evaluate(Path(id): Path<String>, call: Call) -> Answer {
-    write(&call, Command::EvaluateNode { node: find(&call, &id)? }).await
+    write(&call, Command::EvaluateNode { node: find(&call, &id, lookup::CAREFUL_PREFIX)? }).await
 }
 
 pub async fn purge(Path(id): Path<String>, call: Call) -> Answer {
-    let node = lookup::node(&call.state(), &id, lookup::CAREFUL_PREFIX)?.id;
+    let node = find(&call, &id, lookup::CAREFUL_PREFIX)?;
     write(&call, Command::PurgeNode { node }).await
 }

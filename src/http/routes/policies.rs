@@ -26,11 +26,9 @@ fn may_see(call: &Call, name: &str) -> bool {
 
 pub async fn list(call: Call) -> Answer {
     check_enabled(&call)?;
-    let ((state, index), from) =
-        (call.read(Topic::Access).await?, call.text("next_token").unwrap_or_default());
-    let policies = state
-        .policies()
-        .filter(|it| it.name.starts_with(call.prefix()) && &*it.name >= from && may_see(&call, &it.name));
+    let (state, index) = call.read(Topic::Access).await?;
+    let policies =
+        state.policies().filter(|it| it.name.starts_with(call.prefix()) && may_see(&call, &it.name));
     call.page(index, policies, |policy| policy.name.to_string(), |policy| nomad::policy(policy, false))
 }
 

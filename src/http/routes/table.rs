@@ -145,6 +145,7 @@ pub fn routes() -> Vec<Route> {
         route(Method::PUT, "/v1/unmoor/fleet/{id}/step/{node}", NODE_WRITE, fleet::step),
         route(Method::GET, "/v1/unmoor/explain/node/{id}", NODE_READ, explain::node),
         route(Method::GET, "/v1/unmoor/explain/alloc/{id}", InRecord(READ_JOB), explain::alloc),
+        route(Method::GET, "/v1/unmoor/explain/job/{id}", InQuery(READ_JOB), explain::job),
         route(Method::GET, "/v1/unmoor/explain/volume/{id}", InQuery(READ_VOLUME), explain::volume),
         route(Method::PUT, "/v1/unmoor/node/{id}", Joining, node_protocol::register),
         route(Method::PUT, "/v1/unmoor/node/{id}/heartbeat", OwnNode, node_protocol::heartbeat).served(Service::Heartbeat),

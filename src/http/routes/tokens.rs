@@ -12,6 +12,7 @@ use crate::{
     http::{
         access::Need,
         call::Call,
+        listing::ByAge,
         nomad::{self, Fields},
         reply::{Answer, json},
     },
@@ -124,8 +125,14 @@ pub async fn delete(Path(id): Path<String>, call: Call) -> Answer {
 pub async fn list(call: Call) -> Answer {
     check_enabled(&call)?;
     let (state, index) = call.read(Topic::Access).await?;
-    let tokens = call.id_range::<TokenId>()?.into_iter().flat_map(|ids| state.tokens(ids));
-    call.page(index, tokens, |token| token.accessor.to_string(), |token| nomad::token(token, ""))
+    let only_global = call.flag("global")?;
+    let tokens = call.id_range::<TokenId>().into_iter().flat_map(|ids| state.tokens(ids));
+    call.page_by_age(
+        index,
+        tokens.filter(|token| token.global || !only_global),
+        |token| ByAge { create_index: token.create_index, id: token.accessor.0 },
+        |token| nomad::token(token, ""),
+    )
 }
 
 pub async fn own(call: Call) -> Answer {

@@ -104,6 +104,7 @@ const EXPECTED: &[(&str, Least)] = &[
     ("DELETE /v1/unmoor/node/{id}/drain", TheNode),
     ("GET /v1/unmoor/explain/node/{id}", Reader),
     ("GET /v1/unmoor/explain/alloc/{id}", Reader),
+    ("GET /v1/unmoor/explain/job/{id}", Reader),
     ("GET /v1/unmoor/explain/volume/{id}", Reader),
     ("PUT /v1/unmoor/node/{id}", Joiner),
     ("PUT /v1/unmoor/node/{id}/heartbeat", TheNode),
@@ -273,6 +274,34 @@ async fn listings_show_only_what_the_token_may_read() {
         server.send(&Method::GET, &format!("/v1/allocation/{}", own.short()), "stranger", "").await.0,
         404
     );
+}
+
+#[tokio::test]
+async fn a_right_is_checked_in_the_namespace_that_is_used() {
+    let (server, _) = Server::guarded().await;
+    for (of_request, of_job, expected) in [("default", "other", 403), ("other", "default", 200)] {
+        let mut body = job("theirs");
+        body["Namespace"] = json!(of_request);
+        body["Job"]["Namespace"] = json!(of_job);
+        assert_eq!(server.send(&Method::PUT, "/v1/jobs", "stranger", body.to_string()).await.0, expected);
+    }
+    assert_eq!(server.send(&Method::GET, "/v1/job/theirs", ROOT, "").await.0, 404);
+    for path in ["alloc/web.main%5B0%5D", "job/web", "job/default%2Fweb"] {
+        let path = format!("/v1/unmoor/explain/{path}?namespace=other");
+        assert_eq!(server.send(&Method::GET, &path, "stranger", "").await.0, 404, "{path}");
+    }
+}
+
+#[tokio::test]
+async fn tokens_are_listed_oldest_first_and_can_be_narrowed_to_global_ones() {
+    let (server, _) = Server::guarded().await;
+    server.ok(Method::PUT, "/v1/acl/token", ROOT, json!({ "Name": "local", "Type": "management" })).await;
+    let newest = async |query: &str| {
+        let path = format!("/v1/acl/tokens?reverse=true{query}");
+        server.ok(Method::GET, &path, ROOT, json!({})).await[0]["Global"].clone()
+    };
+    assert_eq!(newest("").await, false);
+    assert_eq!(newest("&global=true").await, true);
 }
 
 #[tokio::test]

@@ -1,0 +1,139 @@
+//! The order and the pages of a listing.
+
+use std::{fmt, ops::RangeInclusive, str::FromStr};
+
+use serde_json::Value;
+use unmoor_state::{Index, Name, ids_starting_with};
+use uuid::Uuid;
+
+use super::{
+    call::Call,
+    reply::{Answer, Reply, json},
+};
+use crate::{Error, ErrorKind};
+
+/// Where a job or a volume stands in a listing. Its token is `NAMESPACE.ID`.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct ByName {
+    pub namespace: Name,
+    pub id: Name,
+}
+
+impl fmt::Display for ByName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.namespace, self.id)
+    }
+}
+
+impl FromStr for ByName {
+    type Err = std::convert::Infallible;
+
+    fn from_str(token: &str) -> Result<Self, Self::Err> {
+        let (namespace, id) = token.split_once('.').unwrap_or((token, ""));
+        Ok(Self { namespace: namespace.into(), id: id.into() })
+    }
+}
+
+/// Where a record stands in a listing that shows the oldest first. Its token is `INDEX.ID`.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct ByAge {
+    pub create_index: Index,
+    pub id: Uuid,
+}
+
+impl fmt::Display for ByAge {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.create_index, self.id)
+    }
+}
+
+impl FromStr for ByAge {
+    type Err = ();
+
+    fn from_str(token: &str) -> Result<Self, ()> {
+        let (create_index, id) = token.split_once('.').ok_or(())?;
+        Ok(Self { create_index: create_index.parse().map_err(drop)?, id: id.parse().map_err(drop)? })
+    }
+}
+
+impl Call {
+    /// The IDs that start with the listing's `prefix`.
+    pub fn id_range<Id: From<Uuid>>(&self) -> Option<RangeInclusive<Id>> {
+        ids_starting_with(self.prefix())
+    }
+
+    /// The page that `next_token`, `per_page` and `reverse` ask for. `items` is the whole listing, by
+    /// ascending position. A token is the position at which a page begins, so it outlives that record.
+    pub fn page<T, Position: Ord + fmt::Display + FromStr>(
+        &self,
+        index: Index,
+        items: impl Iterator<Item = T>,
+        position: impl Fn(&T) -> Position,
+        show: impl Fn(T) -> Value,
+    ) -> Answer {
+        let start: Option<Position> = self.page_start()?;
+        if self.flag("reverse")? {
+            let is_left = |item: &T| start.as_ref().is_none_or(|start| position(item) <= *start);
+            let left: Vec<T> = items.take_while(is_left).collect();
+            return self.first_page(index, left.into_iter().rev(), position, show);
+        }
+        let was_shown = |item: &T| start.as_ref().is_some_and(|start| position(item) < *start);
+        self.first_page(index, items.skip_while(was_shown), &position, show)
+    }
+
+    /// The same for `items` in the order of their IDs. As in Nomad, they keep that order if the request
+    /// has a `prefix`, and otherwise the oldest comes first.
+    pub fn page_by_age<T>(
+        &self,
+        index: Index,
+        items: impl Iterator<Item = T>,
+        position: impl Fn(&T) -> ByAge,
+        show: impl Fn(T) -> Value,
+    ) -> Answer {
+        if !self.prefix().is_empty() {
+            return self.page(index, items, |item| position(item).id, show);
+        }
+        let is_reversed = self.flag("reverse")?;
+        let order = |a: &ByAge, b: &ByAge| if is_reversed { b.cmp(a) } else { a.cmp(b) };
+        let start: Option<ByAge> = self.page_start()?;
+        let mut left: Vec<(ByAge, T)> = items
+            .map(|item| (position(&item), item))
+            .filter(|(at, _)| start.is_none_or(|start| order(at, &start).is_ge()))
+            .collect();
+        // Only this page and the first entry of the next are sorted.
+        let size = self.page_size()?;
+        if size < left.len() {
+            left.select_nth_unstable_by(size, |(a, _), (b, _)| order(a, b));
+            left.truncate(size + 1);
+        }
+        left.sort_unstable_by(|(a, _), (b, _)| order(a, b));
+        self.first_page(index, left.into_iter().map(|(_, item)| item), position, show)
+    }
+
+    fn page_start<Position: FromStr>(&self) -> Result<Option<Position>, Error> {
+        self.parsed("next_token", "the token of an earlier page of this listing")
+    }
+
+    fn page_size(&self) -> Result<usize, Error> {
+        Ok(self.parsed("per_page", "a whole number")?.filter(|size| *size > 0).unwrap_or(usize::MAX))
+    }
+
+    fn first_page<T, Position: fmt::Display>(
+        &self,
+        index: Index,
+        items: impl Iterator<Item = T>,
+        position: impl Fn(&T) -> Position,
+        show: impl Fn(T) -> Value,
+    ) -> Answer {
+        let mut items = items.fuse();
+        // Each entry becomes text at once, since a tree of values takes many times the memory.
+        let shown: Vec<_> = items
+            .by_ref()
+            .take(self.page_size()?)
+            .map(|item| serde_json::value::to_raw_value(&show(item)))
+            .collect::<Result<_, _>>()
+            .map_err(|error| Error::new(ErrorKind::Internal, error.to_string()))?;
+        let next_token = items.next().map(|item| position(&item).to_string());
+        Ok(Reply { next_token, ..json(shown, index)? })
+    }
+}

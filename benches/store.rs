@@ -18,7 +18,7 @@ fn open(fleet: &Cluster) -> (Runtime, Store) {
     let (writer, store) =
         Writer::open(Box::new(memory), Arc::new(SystemClock), IdSource::new(2), 1024).unwrap();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
-    runtime.spawn(writer.run_as_task(std::time::Duration::ZERO));
+    runtime.spawn(writer.run_as_task(async || {}));
     (runtime, store)
 }
 

@@ -273,6 +273,7 @@ impl Client {
             ("whole_datacenter", drain.whole_datacenter),
             ("ignore_system_jobs", drain.ignore_system_jobs),
             ("step", drain.has_step),
+            ("override_budgets", drain.override_budgets),
         ];
         let query: Vec<(&str, String)> = (drain.nodes.iter().map(|node| ("node", node.clone())))
             .chain(drain.selector.clone().map(|text| ("selector", text)))

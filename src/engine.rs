@@ -151,6 +151,7 @@ impl Engine {
 
     /// Serves the HTTP API on `listener` until `shutdown` resolves and the open requests are answered.
     ///
+    /// If the engine gives up, as when a placer keeps hanging, this ends with an error, and the process should restart.
     /// An address other than loopback is refused unless access control is on or [`Config::insecure`] allows it.
     #[cfg(feature = "server")]
     pub async fn serve(
@@ -158,7 +159,15 @@ impl Engine {
         listener: tokio::net::TcpListener,
         shutdown: impl Future<Output = ()>,
     ) -> Result<(), Error> {
-        crate::http::serve(self.post.clone(), self.tuning.clone(), listener, shutdown).await
+        let mut failure = None;
+        let stop = async {
+            tokio::select! {
+                () = shutdown => {}
+                cause = self.post.failed() => failure = Some(cause),
+            }
+        };
+        crate::http::serve(self.post.clone(), self.tuning.clone(), listener, stop).await?;
+        failure.map_or(Ok(()), |cause| Err(Error::unavailable(cause)))
     }
 
     /// The routes under `/v1`, to merge into the host's own axum 0.8 router, which it serves on `address`.

@@ -64,7 +64,10 @@ impl Error {
             | Refusal::NoSuchNamespace(_) => ErrorKind::NotFound,
             Refusal::Invalid(_) => ErrorKind::Invalid,
             Refusal::WrongSecret(_) => ErrorKind::Denied,
-            Refusal::WrongRevision { .. } | Refusal::Conflict(_) | Refusal::Stale(_) => ErrorKind::Conflict,
+            Refusal::Identity(_)
+            | Refusal::WrongRevision { .. }
+            | Refusal::Conflict(_)
+            | Refusal::Stale(_) => ErrorKind::Conflict,
         };
         Self::new(kind, refusal.to_string())
     }

@@ -4,14 +4,20 @@ use std::{
     pin::Pin,
     sync::Arc,
     thread::{self, JoinHandle},
+    time::{Duration, Instant},
 };
 
 use unmoor_actors::{Hub, StorageCall, Watchdog, Writer};
-use unmoor_state::{Answer, Code, Command};
+use unmoor_state::{Answer, Command};
 
 use crate::{Controller, Error, Nodes, nodes::Hosted};
 
-/// Dropping it stops the actors and finishes the writes that are queued.
+/// How long a shutdown waits for the writer, at most.
+const LONGEST_STOP: Duration = Duration::from_secs(5);
+/// How often a shutdown looks at the writer.
+const STOP_POLL: Duration = Duration::from_millis(1);
+
+/// Dropping it stops the actors and finishes the writes that are queued, unless a commit hangs.
 pub struct Leadership {
     pub hub: Arc<Hub>,
     actors: Option<Watchdog>,
@@ -26,10 +32,7 @@ impl<F: Fn() -> bool + Send + Sync> unmoor_actors::Nodes for WhileCurrent<F> {
         if (self.1)() {
             return self.0.deliver(call);
         }
-        Some(Box::pin(std::future::ready(Answer::failed(
-            Code::Unavailable,
-            "this server may no longer lead",
-        ))))
+        Some(Box::pin(std::future::ready(Answer::not_sent("this server may no longer lead"))))
     }
 }
 
@@ -56,10 +59,11 @@ impl Leadership {
         Ok(leadership)
     }
 
-    /// Whether the writer has ended, or the watchdog has given up on the actors.
+    /// Whether the writer has ended or hangs, or the watchdog has given up on the actors.
     #[cfg(feature = "etcd")]
     pub fn has_failed(&self) -> bool {
         self.writer.as_ref().is_none_or(JoinHandle::is_finished)
+            || self.hub.store.is_unresponsive()
             || self.actors.as_ref().is_none_or(Watchdog::has_ended)
     }
 }
@@ -68,7 +72,17 @@ impl Drop for Leadership {
     fn drop(&mut self) {
         self.actors = None;
         self.hub.store.close();
-        if self.writer.take().is_some_and(|writer| writer.join().is_err()) {
+        let Some(writer) = self.writer.take() else { return };
+        let began = Instant::now();
+        let timeout = self.hub.settings().supervisor.commit_timeout().min(LONGEST_STOP);
+        while !writer.is_finished() {
+            if began.elapsed() > timeout {
+                // Nothing was acknowledged that is not stored, so this loses no more than a crash would.
+                return self.hub.store.fail("stopping without the store's writer, whose commit hangs".into());
+            }
+            thread::sleep(STOP_POLL);
+        }
+        if writer.join().is_err() {
             tracing::error!("the store's writer had panicked");
         }
     }
@@ -78,7 +92,7 @@ impl Drop for Leadership {
 mod tests {
     use unmoor_actors::Nodes as _;
     use unmoor_state::{
-        CallId, CallKind,
+        CallId, CallKind, Code, Timestamp,
         testing::{disk, volume},
     };
 
@@ -95,6 +109,7 @@ mod tests {
             attachment: None,
             term: 1,
             deadline: tokio::time::Instant::now(),
+            expires: Timestamp::EPOCH,
         };
         assert!(
             WhileCurrent(Hosted(Vec::new()), || true).deliver(&call).is_none(),

@@ -208,6 +208,7 @@ impl StorageAnswer {
                 external_id: self.external_id,
                 capacity_bytes: self.capacity_bytes,
                 topologies: self.topologies,
+                was_not_sent: false,
             },
         }
     }

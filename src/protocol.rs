@@ -4,6 +4,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
+pub use unmoor_state::plan::IdentityRefusal;
 use unmoor_state::{AllocId, CallId, Capability, Index, Labels, PluginInstance, PluginKind};
 use uuid::Uuid;
 
@@ -71,27 +72,6 @@ pub struct Session {
     /// Names this boot and this data directory. Two agents never run at once with the same value.
     #[serde(default)]
     pub instance: String,
-}
-
-/// Why the server will not take an agent as its node. The reply is a 409 that starts with the code and a colon.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum IdentityRefusal {
-    /// The node belongs to another cluster, and this one does not know it.
-    OtherCluster,
-    /// Another agent is this node.
-    DuplicateAgent,
-    /// The node's last agent may still run. Register again shortly.
-    SessionPending,
-}
-
-impl IdentityRefusal {
-    pub fn code(self) -> &'static str {
-        match self {
-            Self::OtherCluster => "other-cluster",
-            Self::DuplicateAgent => "duplicate-agent",
-            Self::SessionPending => "session-pending",
-        }
-    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

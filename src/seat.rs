@@ -3,12 +3,12 @@
 
 use std::{
     sync::Arc,
-    time::{Duration, Instant, SystemTime},
+    time::{Duration, Instant},
 };
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
-use unmoor_actors::Hub;
+use unmoor_actors::{Clock, Hub, SystemClock};
 
 /// Starts the refusal of a request that nothing has acted on.
 pub const NO_LEADER: &str = "No cluster leader";
@@ -36,17 +36,17 @@ pub struct Member {
     pub version: String,
 }
 
-/// A time by both clocks, since the monotonic one stands still while a machine is suspended.
+/// A reading of the monotonic clock. Unlike `Instant`, it counts time in which the machine is suspended.
 #[derive(Clone, Copy, Debug)]
-pub struct Moment(Instant, SystemTime);
+pub struct Moment(Duration);
 
 impl Moment {
     pub fn now() -> Self {
-        Self(Instant::now(), SystemTime::now())
+        Self(SystemClock.monotonic())
     }
 
     pub fn elapsed(&self) -> Duration {
-        self.0.elapsed().max(self.1.elapsed().unwrap_or_default())
+        SystemClock.monotonic().saturating_sub(self.0)
     }
 }
 
@@ -107,6 +107,19 @@ impl Post {
     pub async fn left(&self, seat: &Arc<Seat>) {
         // The sender is `self`'s, so the wait cannot fail.
         let _ = self.seat.subscribe().wait_for(|now| !Arc::ptr_eq(now, seat)).await;
+    }
+
+    /// Resolves once the engine has given up, with the cause.
+    #[cfg(feature = "server")]
+    pub async fn failed(&self) -> String {
+        loop {
+            let seat = self.seat();
+            tokio::select! {
+                biased;
+                cause = seat.hub.store.failed() => return cause,
+                () = self.left(&seat) => {}
+            }
+        }
     }
 
     /// Of a run of troubles, only the first is logged.

@@ -26,6 +26,8 @@ pub enum Severity {
     Critical,
     /// It is unlikely to end unless someone acts.
     Stuck,
+    /// Nothing waits, but something puts a promise at risk.
+    Warning,
     Busy,
 }
 

@@ -9,11 +9,13 @@ use std::{
 };
 
 use actix::{Actor, ActorContext, AsyncContext, Context, Message, Recipient, fut};
+use futures_util::future::join_all;
 use parking_lot::Mutex;
 use unmoor_state::{AttachmentKey, Changes, EvalStatus, Key, State, Topic};
 
 use crate::{
-    Hub, Role, Subject, deadlines::Alarms, inbox::Inbox, storage::Couriers, store::Listener, supervisor,
+    ActorGroup, Hub, Role, Subject, deadlines::Alarms, inbox::Inbox, storage::Couriers, store::Listener,
+    supervisor,
 };
 
 pub struct Crew {
@@ -68,9 +70,14 @@ impl Crew {
         crew
     }
 
-    /// Runs the actors under their supervisor until the future is dropped. It needs a `LocalSet`.
+    /// Runs every group of actors on this one thread, as [`Self::run_group`] does.
     pub async fn run(self: Arc<Self>) {
-        supervisor::supervise(self).await;
+        join_all(ActorGroup::ALL.map(|group| self.clone().run_group(group))).await;
+    }
+
+    /// Runs a group of actors under their supervisor until the future is dropped. It needs a `LocalSet`.
+    pub async fn run_group(self: Arc<Self>, group: ActorGroup) {
+        supervisor::supervise(self, group).await;
     }
 
     pub fn inject(&self, role: Role, fault: Fault) {

@@ -12,7 +12,7 @@ use unmoor_state::Timestamp;
 
 use crate::{Crew, Role, Subject, crew::Probe, inbox::Wake, timer::Timer};
 
-/// The timer is monotonic and deadlines are not, so it is checked this often against the time of day.
+/// Timers stand still while the machine is suspended and the cluster's time does not, so they are this short.
 const LONGEST_SLEEP: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
@@ -49,6 +49,12 @@ impl Alarms {
         }
         queue.by_time.extend(at.map(|at| (at, subject.clone())));
         old != at
+    }
+
+    /// Whether the owner is about to be told of this key.
+    pub fn is_due(&self, owner: Role, subject: &Subject, by: Timestamp) -> bool {
+        let queues = self.queues.lock();
+        queues.get(&owner).and_then(|queue| queue.by_subject.get(subject)).is_some_and(|at| *at <= by)
     }
 
     /// Removes the alarms that are due, and says when the next one is.

@@ -28,6 +28,8 @@ fn tick_for(min_ttl: Duration) -> Duration {
 pub(crate) struct Beat {
     pub overdue_at: Attended,
     pub expires_at: Attended,
+    /// `None` if this server has not heard it yet.
+    pub heard_at: Option<Attended>,
     /// The datacenter in whose count of overdue nodes it is.
     counted_in: Option<Name>,
     /// A verdict on the node may be on its way into the store.
@@ -72,6 +74,10 @@ impl Heartbeats {
         attention.at_tick
     }
 
+    pub fn now(&self) -> Attended {
+        self.read(&self.attention.lock())
+    }
+
     pub fn last_heard(&self) -> Option<Attended> {
         self.attention.lock().last_heard
     }
@@ -86,6 +92,7 @@ impl Heartbeats {
         let fresh = Beat {
             overdue_at: now + ttl,
             expires_at: now + ttl + grace,
+            heard_at: Some(now),
             counted_in: None,
             is_on_trial: false,
         };
@@ -100,9 +107,14 @@ impl Heartbeats {
         self.beats.entry(node).or_insert(Beat {
             overdue_at,
             expires_at,
+            heard_at: None,
             counted_in: None,
             is_on_trial: false,
         });
+    }
+
+    pub fn last_beat(&self, node: NodeId) -> Option<Beat> {
+        self.beats.get(&node).map(|beat| beat.clone())
     }
 
     pub fn forget(&self, node: NodeId) {

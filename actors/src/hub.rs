@@ -10,24 +10,23 @@ use std::{
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
-use unmoor_state::{
-    AllocUpdate, Command, IdSource, NodeId, NodeStatus, Outcome, Profile, Refusal, SecretHash, plan::Placer,
-};
+use unmoor_state::{AllocUpdate, Command, IdSource, NodeId, NodeStatus, Outcome, Refusal, plan::Placer};
 
 use crate::{
-    Clock, Health, Role, Settings, Store, SubmitError, heartbeats::Heartbeats, status::Board,
-    storage::Switchboard,
+    Clock, ClusterClock, Health, Role, Settings, Store, SubmitError, heartbeats::Heartbeats,
+    registration::RefusedAgents, status::Board, storage::Switchboard, store::TakeoverRules,
 };
 
 pub struct Hub {
     pub store: Store,
-    pub clock: Arc<dyn Clock>,
+    pub clock: ClusterClock,
     pub placer: Arc<dyn Placer>,
     settings: ArcSwap<Settings>,
     /// Greater for each server that takes over, so that nodes can tell a former one's calls.
     pub term: u64,
     pub(crate) calls: Switchboard,
     pub(crate) heartbeats: Heartbeats,
+    pub(crate) refused_agents: RefusedAgents,
     pub(crate) board: Board,
     pub(crate) ids: Mutex<IdSource>,
     pub(crate) abandoned_threads: AtomicU32,
@@ -38,6 +37,14 @@ pub struct Hub {
 pub struct Contact {
     pub ttl: Duration,
     pub status: NodeStatus,
+}
+
+fn takeover_rules(settings: &Settings) -> TakeoverRules {
+    let of_plugins = settings.volumes.plugin.values().filter_map(|plugin| plugin.call_timeout);
+    TakeoverRules {
+        failover_ttl: settings.heartbeat.failover_ttl,
+        call_timeout: of_plugins.fold(settings.volumes.call_timeout, Duration::max),
+    }
 }
 
 impl Hub {
@@ -62,14 +69,16 @@ impl Hub {
     ) -> Arc<Self> {
         let heartbeats = Heartbeats::new(settings.heartbeat.min_ttl);
         let (board, ids, abandoned_threads) = (Board::default(), Mutex::new(ids), AtomicU32::new(0));
+        store.writer.set_takeover_rules(takeover_rules(&settings));
         Arc::new(Self {
             term,
             calls: Switchboard::default(),
+            clock: ClusterClock::new(clock, store.clone()),
             store,
-            clock,
             placer,
             settings: ArcSwap::from_pointee(settings),
             heartbeats,
+            refused_agents: RefusedAgents::default(),
             board,
             ids,
             abandoned_threads,
@@ -83,6 +92,7 @@ impl Hub {
     /// Puts new settings in force, and has every actor look at its whole share by them.
     pub fn retune(&self, settings: Settings) {
         self.heartbeats.retune(settings.heartbeat.min_ttl);
+        self.store.writer.set_takeover_rules(takeover_rules(&settings));
         self.settings.store(Arc::new(settings));
         self.store.listener().inspect(|crew| crew.reloaded());
     }
@@ -99,21 +109,14 @@ impl Hub {
         self.store.snapshot().node(node).map(|node| node.status).ok_or(Refusal::NoSuchNode(node))
     }
 
-    pub async fn register(
-        &self,
-        node: NodeId,
-        secret: SecretHash,
-        profile: Profile,
-    ) -> Result<Contact, SubmitError> {
-        self.store.submit(Command::RegisterNode { node, secret, profile: Arc::new(profile) }).await?;
-        self.heartbeat(node).await
-    }
-
     /// Touches the store only if the node is, or may be about to be, marked silent.
     ///
     /// A node that gets `Ok` renews its self-fencing lease, so no verdict made before this call
     /// may go unnoticed: hence the beat is recorded first, and the status read after it.
     pub async fn heartbeat(&self, node: NodeId) -> Result<Contact, SubmitError> {
+        if let Some(failure) = self.store.failure() {
+            return Err(SubmitError::Unavailable(failure));
+        }
         self.status_of(node)?;
         let ttl = self.ttl();
         let is_on_trial = self.heartbeats.beat(node, ttl, self.settings().heartbeat.grace);

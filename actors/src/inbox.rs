@@ -36,6 +36,32 @@ impl Role {
     ];
 }
 
+/// The actors that share a thread. Only their own group can hold them up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ActorGroup {
+    /// Deadlines, liveness and the watch on the writer. It runs no placer and no code of a host's.
+    Timing,
+    Planning,
+    /// Volume claims, and the calls to storage plugins.
+    Storage,
+}
+
+impl ActorGroup {
+    pub const ALL: [Self; 3] = [Self::Timing, Self::Planning, Self::Storage];
+}
+
+impl Role {
+    pub fn group(self) -> ActorGroup {
+        match self {
+            Self::DrainWatcher | Self::DeadlineNotifier | Self::Liveness => ActorGroup::Timing,
+            Self::JobWatcher | Self::Scheduler | Self::DeploymentWatcher | Self::Collector => {
+                ActorGroup::Planning
+            }
+            Self::VolumeWatcher => ActorGroup::Storage,
+        }
+    }
+}
+
 impl fmt::Display for Role {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
@@ -141,6 +167,16 @@ impl Inbox {
                 contents.wake();
             }
         }
+    }
+
+    /// Wakes the actor with no key.
+    pub fn wake(&self) {
+        self.0.lock().wake();
+    }
+
+    pub fn is_idle(&self) -> bool {
+        let contents = self.0.lock();
+        contents.order.is_empty() && !contents.wants_rescan
     }
 
     pub fn ask_rescan(&self) {

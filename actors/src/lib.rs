@@ -2,6 +2,7 @@
 //!
 //! This crate is internal. Its items change without notice; use the `unmoor` crate.
 
+mod clock;
 mod crew;
 mod deadlines;
 mod heartbeats;
@@ -9,6 +10,7 @@ mod hub;
 mod inbox;
 mod limiter;
 mod ports;
+mod registration;
 mod settings;
 mod status;
 mod storage;
@@ -17,10 +19,12 @@ mod supervisor;
 mod timer;
 mod watchers;
 
+pub use clock::{Clock, ClusterClock, SystemClock, VirtualClock};
 pub use crew::{Crew, Fault};
 pub use hub::{Contact, Hub};
-pub use inbox::{Role, Subject};
+pub use inbox::{ActorGroup, Role, Subject};
 pub use ports::*;
+pub use registration::{RefusedAgent, Registration};
 pub use settings::*;
 pub use status::{ActorStatus, Health, SetAside};
 pub use storage::{LostSettings, PluginSettings, StorageCall, VolumeSettings};

@@ -1,47 +1,10 @@
 //! What the engine needs from outside. The placer's port is in `unmoor_state::plan`.
 
-use std::{
-    pin::Pin,
-    time::{SystemTime, UNIX_EPOCH},
-};
+use std::pin::Pin;
 
-use tokio::time::Instant;
-use unmoor_state::{Answer, Index, Key, Record, Timestamp};
+use unmoor_state::{Answer, Index, Key, Record};
 
 use crate::StorageCall;
-
-/// The time of day, for deadlines and records. Heartbeats use the runtime's monotonic clock.
-pub trait Clock: Send + Sync {
-    fn now(&self) -> Timestamp;
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct SystemClock;
-
-impl Clock for SystemClock {
-    fn now(&self) -> Timestamp {
-        Timestamp::EPOCH + SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
-    }
-}
-
-/// Follows tokio's clock, so it stands still and jumps ahead when that is paused.
-#[derive(Clone, Copy, Debug)]
-pub struct VirtualClock {
-    origin: Timestamp,
-    started: Instant,
-}
-
-impl VirtualClock {
-    pub fn starting_at(origin: Timestamp) -> Self {
-        Self { origin, started: Instant::now() }
-    }
-}
-
-impl Clock for VirtualClock {
-    fn now(&self) -> Timestamp {
-        self.origin + self.started.elapsed()
-    }
-}
 
 /// Carries calls to storage plugins.
 pub trait Nodes: Send + Sync {

@@ -50,6 +50,8 @@ impl Settings {
                 "limiter.passes_per_second",
                 "must be at most 1000000",
             ),
+            (is_period(limiter.pass_time), "limiter.pass_time", period),
+            (is_period(supervisor.resync_interval), "supervisor.resync_interval", period),
             (is_period(supervisor.min_backoff), "supervisor.min_backoff", period),
             (is_period(supervisor.max_backoff), "supervisor.max_backoff", period),
             (
@@ -169,6 +171,8 @@ pub struct LimiterSettings {
     pub burst: NonZeroU32,
     pub keys_per_pass: NonZeroU32,
     pub changes_per_pass: NonZeroU32,
+    #[serde(with = "humantime_serde")]
+    pub pass_time: Duration,
 }
 
 impl LimiterSettings {
@@ -184,6 +188,7 @@ impl Default for LimiterSettings {
             burst: count(100),
             keys_per_pass: count(512),
             changes_per_pass: count(2048),
+            pass_time: Duration::from_millis(20),
         }
     }
 }
@@ -202,10 +207,12 @@ pub struct SupervisorSettings {
     pub set_aside_after: NonZeroU32,
     #[serde(with = "humantime_serde")]
     pub retry_set_aside: Duration,
+    #[serde(with = "humantime_serde")]
+    pub resync_interval: Duration,
 }
 
 impl SupervisorSettings {
-    /// An actor answers no ping while it waits for a commit, so it gives up well before that matters.
+    /// After this a commit counts as hung. An actor answers no ping while it waits for one, so it is well below that.
     pub fn commit_timeout(&self) -> Duration {
         self.ping_timeout / 2
     }
@@ -225,6 +232,7 @@ impl Default for SupervisorSettings {
             ping_timeout: Duration::from_secs(30),
             set_aside_after: count(3),
             retry_set_aside: Duration::from_secs(60),
+            resync_interval: Duration::from_secs(60),
         }
     }
 }

@@ -16,6 +16,8 @@ pub struct ActorStatus {
     pub passes: u64,
     /// Passes that the limiter held back.
     pub limited: u64,
+    /// Keys that needed work although nothing had woken the actor for them. Each is a fault in unmoor.
+    pub resync_found: u64,
     /// The most keys that were dirty at once.
     pub peak_queue: usize,
     pub set_aside: BTreeMap<Subject, SetAside>,

@@ -60,6 +60,7 @@ pub fn profile(name: Option<String>, config: &AgentConfig) -> Profile {
         ("unmoor.version", Some(env!("CARGO_PKG_VERSION").into())),
     ];
     Profile {
+        problem: String::new(),
         name: name.unwrap_or(hostname).into(),
         datacenter: config.datacenter.as_str().into(),
         class: config.class.clone(),

@@ -39,6 +39,8 @@ pub struct Drain {
     pub max_nodes: Option<MaxNodes>,
     /// Makes it a fleet drain in which each empty node waits for a [step](Engine::fleet_step), and then goes back into service.
     pub has_step: bool,
+    /// Lets a fleet drain's deadline take a service below its floor. Otherwise the fleet drain pauses there.
+    pub override_budgets: bool,
 }
 
 /// How many nodes of a fleet drain may be out at once.
@@ -165,6 +167,7 @@ impl Drain {
             nodes: nodes.clone(),
             spec,
             has_step: self.has_step,
+            overrides_budgets: self.override_budgets,
             by,
         };
         Ok((Command::StartRoll(roll), nodes))
@@ -223,13 +226,17 @@ pub struct NodeDrain {
     pub claims: usize,
     /// The root cause of what the drain waits for, or what it has left behind.
     pub reason: Option<Reason>,
+    /// For a person: each service that the deadline of this drain took below its floor.
+    #[serde(default)]
+    pub overridden_budgets: Vec<String>,
 }
 
 impl NodeDrain {
     /// With `shows`, it also looks for the reason, among the waits that pass that.
     pub(crate) fn of(hub: &Hub, state: &State, node: &Node, shows: Option<&dyn Fn(&Waiter) -> bool>) -> Self {
         let phase = node.turn.filter(|_| state.roll_holding(node).is_some()).map(|turn| turn.phase);
-        let last = node.last_drain.as_ref().filter(|last| !last.is_spent).map(|last| last.status);
+        let last_drain = node.last_drain.as_ref().filter(|last| !last.is_spent);
+        let last = last_drain.map(|last| last.status);
         let drain_state = match phase {
             _ if node.drain.is_some() => DrainState::Draining,
             Some(TurnPhase::InStep) => DrainState::InStep,
@@ -259,6 +266,11 @@ impl NodeDrain {
                 .count(),
             claims: state.claims_on(node.id).count(),
             reason,
+            overridden_budgets: last_drain
+                .iter()
+                .flat_map(|last| &last.overridden_budgets)
+                .map(ToString::to_string)
+                .collect(),
         }
     }
 }

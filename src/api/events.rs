@@ -175,13 +175,14 @@ pub struct Events {
 }
 
 impl Events {
-    /// Waits for the next one, or gives `None` once the engine has stopped. Cancelling it loses nothing.
+    /// Waits for the next one, or gives `None` once the engine has stopped or given up. Cancelling it loses nothing.
     pub async fn next(&mut self) -> Option<Event> {
         while self.ready.is_empty() {
             let commit = tokio::select! {
                 biased;
                 commit = self.store.commit_after(self.at) => commit,
                 _ = self.alive.changed() => return None,
+                _ = self.store.failed() => return None,
             };
             self.ready.extend((commit.after > self.at).then_some(Event::Missed));
             commit.changes.iter().for_each(|change| of_change(change, &mut self.ready));

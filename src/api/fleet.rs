@@ -45,6 +45,12 @@ pub struct FleetDrain {
     pub drained: usize,
     /// The nodes that are out. One that is [`DrainState::Drained`] awaits its step.
     pub out: Vec<NodeDrain>,
+    /// Whether a deadline has come and is held back, since it would take a service below its floor.
+    #[serde(default)]
+    pub is_held_by_budget: bool,
+    /// For a person: each service that a deadline did take below its floor.
+    #[serde(default)]
+    pub overridden_budgets: Vec<String>,
 }
 
 /// Whether a fleet drain goes on.
@@ -144,7 +150,7 @@ impl FleetDrain {
             title: roll.title.clone(),
             status,
             pause_reason,
-            started_at: system_time(roll.created_at),
+            started_at: system_time(state, roll.created_at),
             max_nodes: roll.max_nodes,
             has_step: roll.has_step,
             nodes: roll.size as usize,
@@ -155,6 +161,8 @@ impl FleetDrain {
                 .filter(|node| state.is_emptied(node) && state.claims_on(node.id).next().is_none())
                 .count(),
             out,
+            is_held_by_budget: state.is_held_by_budget(roll.id),
+            overridden_budgets: roll.overridden_budgets.iter().map(ToString::to_string).collect(),
         }
     }
 
@@ -183,9 +191,14 @@ impl Engine {
         self.steer(id, Steer::Pause).await
     }
 
-    /// Goes on, first with the nodes that have failed.
+    /// Goes on, first with the nodes that have failed. A drain whose deadline was held back gets a new one.
     pub async fn resume_fleet_drain(&self, id: &str) -> Result<(), Error> {
         self.steer(id, Steer::Resume).await
+    }
+
+    /// Goes on, and from now on lets deadlines take services below their floor. One that was held back strikes at once.
+    pub async fn resume_fleet_drain_overriding_budgets(&self, id: &str) -> Result<(), Error> {
+        self.steer(id, Steer::ResumeAndOverrideBudgets).await
     }
 
     /// Ends it and the drains that are under way. Nodes that are empty stay out of service.

@@ -77,7 +77,7 @@ pub enum Outcome {
 }
 
 impl Move {
-    fn of(Leaver { alloc, fortune, after, is_outage }: Leaver) -> Self {
+    fn of(state: &State, Leaver { alloc, fortune, after, is_outage }: Leaver) -> Self {
         let (outcome, to, wave, wait) = match fortune {
             Fortune::Moved { to, wave } => (Outcome::Moved, Some(to), Some(wave), None),
             Fortune::Stopped => (Outcome::Stopped, None, None, None),
@@ -94,7 +94,7 @@ impl Move {
             outcome,
             wave,
             after,
-            reason: wait.map(|wait| wait.to_string()),
+            reason: wait.map(|wait| wait.text(state.clock_offset()).to_string()),
         }
     }
 }
@@ -108,7 +108,7 @@ impl Forecast {
     ) -> Result<Self, Error> {
         let (start, ids) = drain.command(state, None)?;
         let forecast = forecast(state, &start, &ids, rules, now).map_err(Error::refused)?;
-        let moves: Vec<Move> = forecast.leavers.into_iter().map(Move::of).collect();
+        let moves: Vec<Move> = forecast.leavers.into_iter().map(|leaver| Move::of(state, leaver)).collect();
         let mut nodes: Vec<String> =
             ids.iter().filter_map(|id| state.node(*id)).map(|node| node.profile.name.to_string()).collect();
         nodes.sort();

@@ -24,24 +24,24 @@ pub use work::{Group, Job, JobKind, Volume};
 #[cfg(feature = "server")]
 pub(crate) use fleet::find as find_roll;
 
-use std::{
-    sync::Arc,
-    time::{SystemTime, UNIX_EPOCH},
-};
+use std::{sync::Arc, time::SystemTime};
 
 use unmoor_actors::Hub;
 use unmoor_state::{Command, NodeId, State, Timestamp, Topic};
 
 use crate::{Engine, Error, lookup};
 
-pub(crate) fn system_time(at: Timestamp) -> SystemTime {
-    UNIX_EPOCH + at.since(Timestamp::EPOCH)
+pub(crate) fn system_time(state: &State, at: Timestamp) -> SystemTime {
+    state.time_of_day(at).into()
 }
 
 impl Engine {
     /// The hub, if what it knows is surely the latest.
     fn leading(&self) -> Result<Arc<Hub>, Error> {
         let seat = self.post.seat();
+        if let Some(cause) = seat.hub.store.failure() {
+            return Err(Error::unavailable(cause));
+        }
         let follows = || Error::unavailable("this server does not lead; ask the one that does, or try again");
         self.post.is_current(&seat).then(|| seat.hub.clone()).ok_or_else(follows)
     }
@@ -66,6 +66,7 @@ impl Engine {
         let seat = self.post.seat();
         let outcome = tokio::select! {
             biased;
+            cause = seat.hub.store.failed() => return Err(Error::unavailable(cause)),
             () = self.post.left(&seat) => None,
             outcome = work(self.leading()?) => Some(outcome),
         };

@@ -78,8 +78,8 @@ impl Reason {
             name: name.into(),
             code: code.into(),
             text: text.into(),
-            since: system_time(since),
-            next: next.map(|(what, at)| Next { what: what.into(), at: system_time(at) }),
+            since: system_time(state, since),
+            next: next.map(|(what, at)| Next { what: what.into(), at: system_time(state, at) }),
             fix,
             because: Vec::new(),
         };
@@ -91,7 +91,13 @@ impl Reason {
                     drain.filter(|drain| alloc.stage() == drain.stage).and_then(|drain| drain.force_at);
                 let next = wait.next().or(deadline.map(|at| ("the deadline stops it", at)));
                 new(
-                    ["alloc", &alloc.id.to_string(), &alloc.name(), wait.code(), &wait.to_string()],
+                    [
+                        "alloc",
+                        &alloc.id.to_string(),
+                        &alloc.name(),
+                        wait.code(),
+                        &wait.text(state.clock_offset()).to_string(),
+                    ],
                     since,
                     next,
                     wait.fix(alloc),
@@ -104,7 +110,7 @@ impl Reason {
                     None => (site.node.to_string(), format!("detach of {volume} from {}", site.name)),
                 };
                 new(
-                    ["claim", &id, &name, wait.snag.code(), &wait.to_string()],
+                    ["claim", &id, &name, wait.snag.code(), &wait.text(state.clock_offset()).to_string()],
                     report.since(state, attachment),
                     wait.snag.next(),
                     wait.fix(),

@@ -52,6 +52,9 @@ pub struct DrainArgs {
     /// Roll through the nodes with only this many out at once, as a fleet drain that the server keeps
     #[arg(long, value_name = "N|P%")]
     max_nodes: Option<MaxNodes>,
+    /// In a fleet drain, let a deadline take a service below its floor. Without this, the fleet drain pauses there
+    #[arg(long, conflicts_with_all = ["no_deadline", "cancel"])]
+    override_budgets: bool,
     #[command(flatten)]
     step: StepArgs,
     /// Change nothing, and show what would move where, and what would be stuck or killed
@@ -80,6 +83,7 @@ impl DrainArgs {
             ignore_system_jobs: self.ignore_system,
             max_nodes: self.max_nodes,
             has_step: self.step.is_given()?,
+            override_budgets: self.override_budgets,
             ..Drain::nodes(&self.nodes)
         })
     }
@@ -150,7 +154,12 @@ fn conclude(args: &DrainArgs, asked: usize, nodes: &[NodeDrain]) -> ExitCode {
                 if let [node] = nodes { node.name.clone() } else { format!("all {asked} nodes") }
             )
         });
-        unsafe_nodes.iter().map(advice).chain(purged).chain(safe).collect()
+        let overridden = nodes.iter().flat_map(|node| {
+            node.overridden_budgets
+                .iter()
+                .map(|breach| format!("The deadline of {} took {breach}.", node.name))
+        });
+        overridden.chain(unsafe_nodes.iter().map(advice)).chain(purged).chain(safe).collect()
     });
     exit::verdict(is_safe)
 }

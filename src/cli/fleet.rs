@@ -52,6 +52,9 @@ enum Action {
         /// Run again the steps that were begun and never reported, as after `kill -9`
         #[arg(long, requires = "exec")]
         repeat_steps: bool,
+        /// Let deadlines take services below their floor, beginning with any that was held back
+        #[arg(long, conflicts_with = "repeat_steps")]
+        override_budgets: bool,
         /// Resume it and exit
         #[arg(long, conflicts_with = "exec")]
         detach: bool,
@@ -103,6 +106,13 @@ fn details(fleet: &FleetDrain) -> Vec<String> {
         };
         lines.push(format!("  {}: {state}", node.name));
     }
+    lines.extend(fleet.overridden_budgets.iter().map(|breach| format!("A deadline took {breach}.")));
+    if fleet.is_held_by_budget {
+        lines.push(
+            "Its drains go on within the budgets. Mend the service, or resume with --override-budgets."
+                .into(),
+        );
+    }
     lines.extend(match fleet.status {
         FleetStatus::Paused => Some(format!("To go on: {}", way_to_resume(&fleet.id, fleet.has_step))),
         FleetStatus::Complete if fleet.has_step => None,
@@ -146,10 +156,8 @@ pub async fn follow(
 
 pub async fn run(FleetArgs { action, connection }: FleetArgs) -> anyhow::Result<ExitCode> {
     let client = connection.client()?;
-    let steer = async |id: &str, how: &str, repeat_steps: bool| {
-        let request = client
-            .request(Method::PUT, &["unmoor", "fleet", id, how])
-            .query(&[("repeat_steps", repeat_steps)]);
+    let steer = async |id: &str, how: &str, options: &[(&str, bool)]| {
+        let request = client.request(Method::PUT, &["unmoor", "fleet", id, how]).query(options);
         client.send::<FleetDrain>(request).await.map(|(fleet, _)| fleet)
     };
     match action.unwrap_or(Action::List) {
@@ -159,12 +167,11 @@ pub async fn run(FleetArgs { action, connection }: FleetArgs) -> anyhow::Result<
         Action::Status(Which { id }) => {
             connection.show(&client.get(&["unmoor", "fleet", &id]).await?, details)
         }
-        Action::Pause(Which { id }) => connection.show(&steer(&id, "pause", false).await?, details),
-        Action::Cancel(Which { id }) => connection.show(&steer(&id, "cancel", false).await?, details),
-        Action::Resume { which, detach: true, .. } => {
-            connection.show(&steer(&which.id, "resume", false).await?, details)
-        }
-        Action::Resume { which, step, repeat_steps, .. } => {
+        Action::Pause(Which { id }) => connection.show(&steer(&id, "pause", &[]).await?, details),
+        Action::Cancel(Which { id }) => connection.show(&steer(&id, "cancel", &[]).await?, details),
+        Action::Resume { which, override_budgets, detach: true, .. } => connection
+            .show(&steer(&which.id, "resume", &[("override_budgets", override_budgets)]).await?, details),
+        Action::Resume { which, step, repeat_steps, override_budgets, .. } => {
             let (stop, fleet) =
                 (stop_signal()?, client.get::<FleetDrain>(&["unmoor", "fleet", &which.id]).await?);
             ensure!(
@@ -175,7 +182,12 @@ pub async fn run(FleetArgs { action, connection }: FleetArgs) -> anyhow::Result<
                 !step.is_given()? || fleet.has_step,
                 "this fleet drain was started with no step; leave out --exec, or cancel it and start another"
             );
-            steer(&fleet.id, "resume", repeat_steps).await?;
+            steer(
+                &fleet.id,
+                "resume",
+                &[("repeat_steps", repeat_steps), ("override_budgets", override_budgets)],
+            )
+            .await?;
             return follow(&connection, &client, &fleet.id, &step, stop).await;
         }
     }

@@ -51,6 +51,7 @@ fn show(troubles: &[Trouble]) {
         let (label, style) = match trouble.severity {
             Severity::Critical => ("CRITICAL  ", AnsiColor::Red.on_default().bold()),
             Severity::Stuck => ("STUCK     ", AnsiColor::Yellow.on_default().bold()),
+            Severity::Warning => ("warning   ", AnsiColor::Yellow.on_default()),
             Severity::Busy => ("busy      ", Style::new().dimmed()),
         };
         let since = trouble.since.map(|since| format!(" [{}]", age(since))).unwrap_or_default();
@@ -67,7 +68,7 @@ fn show(troubles: &[Trouble]) {
 }
 
 fn is_well(troubles: &[Trouble]) -> bool {
-    troubles.iter().all(|trouble| trouble.severity == Severity::Busy)
+    troubles.iter().all(|trouble| trouble.severity >= Severity::Warning)
 }
 
 pub async fn status(args: StatusArgs) -> anyhow::Result<ExitCode> {

@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
-use unmoor_state::{Timestamp, VolumeKey, shell_word};
+use unmoor_state::{ClockOffset, Timestamp, VolumeKey, shell_word};
 
 use super::{by_age, survey::Survey};
 use crate::{
-    api::system_time,
     http::nomad::seen,
     text::clipped,
     trouble::{Severity, Trouble},
@@ -38,7 +37,7 @@ fn of_holder(survey: &Survey, volume: &VolumeKey, alloc: &seen::Alloc, now: Time
         _ => return None,
     };
     let detach = format!("nomad volume detach {} {}", volume.arguments("-"), shell_word(&alloc.node));
-    Some(Trouble { since: Some(system_time(since)), ..trouble }.fixed_by(detach))
+    Some(Trouble { since: Some(ClockOffset::ZERO.time_of_day(since).into()), ..trouble }.fixed_by(detach))
 }
 
 pub fn stale(survey: &Survey, now: Timestamp) -> Vec<(VolumeKey, Trouble)> {

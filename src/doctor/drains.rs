@@ -79,7 +79,7 @@ fn of_busy_node(state: &State, node: &Node, claims: &[(VolumeKey, Trouble)], now
         Some((_, claim)) => {
             Trouble { text: format!("{}; {}", trouble.text, claim.text), code: trouble.code, ..claim.clone() }
         }
-        None if root.since + START_OR_STOP_TIME < system_time(now) => {
+        None if root.since + START_OR_STOP_TIME < system_time(state, now) => {
             let status = format!(
                 "nomad alloc status -namespace={} {}",
                 shell_word(&alloc.job.namespace),
@@ -117,7 +117,7 @@ pub fn open(survey: &Survey, state: &State, claims: &[(VolumeKey, Trouble)], now
                 ),
             }
         };
-        Some(Trouble { since: Some(system_time(drain.started_at)), ..trouble })
+        Some(Trouble { since: Some(system_time(state, drain.started_at)), ..trouble })
     };
     state.draining_nodes().filter_map(|id| of_node(state.node(id)?)).collect()
 }

@@ -16,7 +16,7 @@ use reader::Reader;
 use serde::Serialize;
 use survey::Survey;
 use unmoor_actors::{Clock, SystemClock};
-use unmoor_state::Timestamp;
+use unmoor_state::{ClockOffset, Timestamp};
 
 use crate::{
     Drain, Forecast,
@@ -67,7 +67,7 @@ pub async fn examine(client: &Client, nodes: &[String]) -> anyhow::Result<Diagno
     let (server, (mut troubles, forecast)) = match client.get::<Overview>(&["unmoor", "status"]).await {
         Err(error) if error.status().is_some_and(|status| status == 404) => {
             let survey = Survey::take(&reader, nodes, is_whole).await?;
-            ("nomad", of_nomad(&survey, drain, SystemClock.now())?)
+            ("nomad", of_nomad(&survey, drain, ClockOffset::ZERO.timestamp(SystemClock.time_of_day()))?)
         }
         overview => ("unmoor", of_unmoor(&reader, overview, drain).await?),
     };

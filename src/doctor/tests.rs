@@ -26,7 +26,10 @@ fn node(number: u8, changes: Value) -> Value {
 }
 
 fn draining(status: &str) -> Value {
-    node(1, json!({ "Status": status, "DrainStrategy": { "StartedAt": Timestamp(HOUR_AGO).to_string() } }))
+    node(
+        1,
+        json!({ "Status": status, "DrainStrategy": { "StartedAt": unmoor_state::TimeOfDay(HOUR_AGO).to_string() } }),
+    )
 }
 
 fn alloc(slot: u8, on: u8, changes: Value) -> Value {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use unmoor_state::{
     Alloc, AllocUpdate, ClientStatus, Group, JobSpec, Link, State, Task, TaskEvent, TaskPhase, TaskState,
-    Timestamp, VolumeKey, VolumeRequest, limits,
+    TimeOfDay, VolumeKey, VolumeRequest, limits,
 };
 
 use crate::{
@@ -137,14 +137,14 @@ pub(super) fn alloc_update(report: AllocReport) -> Result<AllocUpdate, Error> {
 }
 
 /// A node's words end up in an operator's terminal. Too many of them is no reason to lose the report.
-fn shown(text: &str, bytes: usize) -> String {
+pub(super) fn shown(text: &str, bytes: usize) -> String {
     printable(clipped(text, bytes))
 }
 
 fn task_state(task: &TaskReport) -> TaskState {
     let latest = &task.events[task.events.len().saturating_sub(limits::EVENTS)..];
     let event = |event: &EventReport| TaskEvent {
-        at: Timestamp(event.time),
+        at: TimeOfDay(event.time),
         kind: shown(&event.r#type, limits::NAME_BYTES),
         message: shown(&event.display_message, limits::TEXT_BYTES),
     };
@@ -156,8 +156,8 @@ fn task_state(task: &TaskReport) -> TaskState {
         },
         failed: task.failed,
         restarts: task.restarts,
-        started_at: task.start_time.map(Timestamp),
-        finished_at: task.finish_time.map(Timestamp),
+        started_at: task.start_time.map(TimeOfDay),
+        finished_at: task.finish_time.map(TimeOfDay),
         events: latest.iter().map(event).collect(),
     }
 }

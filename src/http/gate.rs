@@ -9,7 +9,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use tokio_util::task::AbortOnDropHandle;
-use unmoor_state::{DEFAULT_NAMESPACE, NodeId, SecretHash};
+use unmoor_state::{DEFAULT_NAMESPACE, Node, NodeId, Refusal, SecretHash};
 
 use super::{
     Api,
@@ -18,7 +18,12 @@ use super::{
     relay::{Service, Way},
     throttle::Asker,
 };
-use crate::{Error, ErrorKind, protocol::JOIN_HEADER, seat::Role, text::clipped};
+use crate::{
+    Error, ErrorKind,
+    protocol::{IdentityRefusal, JOIN_HEADER, SESSION_HEADER},
+    seat::Role,
+    text::clipped,
+};
 
 /// What the gate has found out, for the handler.
 #[derive(Clone)]
@@ -48,10 +53,15 @@ impl Api {
         let id: NodeId = typed.parse().map_err(|_| {
             Error::invalid(format!("a node's ID must be a UUID, not {:?}", clipped(typed, 64)))
         })?;
-        let (known, secret) =
-            (self.post.hub().store.snapshot().node(id).map(|node| node.secret), secret_in(headers));
-        match (known, need) {
-            (Some(known), _) if secret.map(SecretHash::of) == Some(known) => Ok(id),
+        let state = self.post.hub().store.snapshot();
+        let secret = secret_in(headers);
+        match (state.node(id), need) {
+            (Some(node), _) if secret.map(SecretHash::of) == Some(node.secret) => {
+                if need != Need::Joining {
+                    check_session(node, headers)?;
+                }
+                Ok(id)
+            }
             (_, Need::Joining) => {
                 let token = headers.get(JOIN_HEADER).and_then(|token| token.to_str().ok()).or(secret);
                 let caller = self.caller(token).map_err(|error| {
@@ -85,6 +95,16 @@ impl Api {
         )?;
         Ok(Pass { caller, need, node: None, query })
     }
+}
+
+/// Refuses the request of any agent but the one that is the node now.
+fn check_session(node: &Node, headers: &HeaderMap) -> Result<(), Error> {
+    let Some(session) = &node.session else { return Ok(()) };
+    let given = headers.get(SESSION_HEADER).and_then(|value| value.to_str().ok()?.parse().ok());
+    if given != Some(session.id) {
+        return Err(Error::refused(Refusal::Identity(IdentityRefusal::DuplicateAgent)));
+    }
+    Ok(())
 }
 
 fn node_in_path(params: Option<&RawPathParams>) -> &str {

@@ -76,7 +76,12 @@ impl Server {
         };
         let hub = Hub::new(store, clock, Arc::new(Spread), scenario.engine.clone(), ids);
         let (crew, tasks) = (Crew::new(hub.clone()), Tasks::default());
-        tasks.spawn(writer.run_as_task(scenario.commit_time));
+        let commit_time = scenario.commit_time;
+        tasks.spawn(writer.run_as_task(async move || {
+            if !commit_time.is_zero() {
+                tokio::time::sleep(commit_time).await;
+            }
+        }));
         tasks.spawn(crew.clone().run());
         Self { hub, crew, injected_faults: 0, _tasks: tasks }
     }

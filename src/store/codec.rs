@@ -5,7 +5,7 @@ use std::borrow::Borrow;
 use unmoor_state::{JobKey, Key, Record, VolumeKey};
 
 /// Raised when a release stores something that the one before it would misread or lose.
-pub const FORMAT: u64 = 2;
+pub const FORMAT: u64 = 3;
 
 /// A store is marked with the oldest format that holds all it has been given, so that an older
 /// version can read it until a newer feature is used.
@@ -38,6 +38,7 @@ pub fn encode_key(key: &Key) -> Vec<u8> {
         Key::Token(id) => [&b"t"[..], id.0.as_bytes()].concat(),
         Key::Roll(id) => [&b"f"[..], id.0.as_bytes()].concat(),
         Key::Bootstrap => b"b".into(),
+        Key::Cluster => b"i".into(),
         Key::Plugin(id) => [b"p", id.as_bytes()].concat(),
         Key::Volume(key) => [&b"d"[..], &volume(key)].concat(),
         Key::Attachment(key) => [&b"c"[..], &volume(&key.volume), b"\0", key.node.0.as_bytes()].concat(),

@@ -17,7 +17,7 @@ type Row = (Vec<u8>, Vec<u8>);
 pub const FORMATS: [u64; 2] = [1, 2];
 
 pub fn fixture(format: u64) -> (Index, Vec<Row>) {
-    let texts: [&str; codec::FORMAT as usize] = [include_str!("format-1.hex"), include_str!("format-2.hex")];
+    let texts: [&str; 2] = [include_str!("format-1.hex"), include_str!("format-2.hex")];
     let mut lines = texts[format as usize - 1].lines();
     let index = lines.next().unwrap().parse().unwrap();
     let bytes = |hex: &str| HEXLOWER.decode(hex.as_bytes()).unwrap();

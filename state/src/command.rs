@@ -3,9 +3,10 @@
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use crate::{
-    AllocId, Answer, AttachmentKey, Call, CallId, ClientStatus, DeploymentId, DrainSpec, EvalId, IdSource,
-    Index, JobKey, JobSpec, Key, Labels, Name, NodeId, PluginInstance, Policy, Profile, RollId, SecretHash,
-    Source, StopReason, TaskStates, Timestamp, Token, TokenId, TokenKind, Unplaced, VolumeKey, VolumeSpec,
+    AgentSession, AllocId, Answer, AttachmentKey, Call, CallId, ClientStatus, ClockOffset, DeploymentId,
+    DrainSpec, EvalId, IdSource, Index, JobKey, JobSpec, Key, Labels, Name, NodeId, PluginInstance, Policy,
+    Profile, RollId, SecretHash, SessionId, Source, StopReason, TaskStates, Timestamp, Token, TokenId,
+    TokenKind, Unplaced, VolumeKey, VolumeSpec,
     plan::{Ages, ClaimRules},
 };
 
@@ -18,6 +19,17 @@ pub struct Stamp {
 
 #[derive(Clone, Debug)]
 pub enum Command {
+    /// A server has begun to lead. It restarts every safety wait, since it cannot know how much of one has passed.
+    RestartSafetyWaits {
+        /// For calls that were stored with no time-out of their own.
+        call_timeout: Duration,
+    },
+    /// The server has been unable to hear from nodes, so no `lost_after` window ends sooner than this from now.
+    ExtendDisconnectWindows {
+        at_least: Duration,
+    },
+    /// Stores the offset, and gives the cluster an ID if it has none.
+    SetClockOffset(ClockOffset),
     PutNamespace {
         name: Name,
         description: String,
@@ -47,6 +59,7 @@ pub enum Command {
         node: NodeId,
         secret: SecretHash,
         profile: Arc<Profile>,
+        session: SessionChange,
     },
     /// A heartbeat that may change the node's status. Others never reach the store.
     Heartbeat {
@@ -163,6 +176,10 @@ pub enum Command {
         at: AttachmentKey,
         word: Override,
     },
+    /// Takes back an operator's approval of a detach, for the claims that it has not freed.
+    WithdrawDetach {
+        at: AttachmentKey,
+    },
     ForceRelease {
         at: AttachmentKey,
         alloc: Option<AllocId>,
@@ -218,6 +235,13 @@ pub enum Command {
     },
 }
 
+/// It is refused unless the node's session is still `from`, or is `to` already.
+#[derive(Clone, Debug, Default)]
+pub struct SessionChange {
+    pub from: Option<SessionId>,
+    pub to: Option<Arc<AgentSession>>,
+}
+
 #[derive(Clone, Debug)]
 pub struct NewRoll {
     pub id: RollId,
@@ -226,6 +250,7 @@ pub struct NewRoll {
     pub spec: DrainSpec,
     pub max_nodes: u32,
     pub has_step: bool,
+    pub overrides_budgets: bool,
     pub by: Option<TokenId>,
 }
 
@@ -235,6 +260,8 @@ pub enum Steer {
     Resume,
     /// Whoever began the steps that are under way is gone.
     ResumeAndRepeatSteps,
+    /// From now on, its deadlines stop work even if that takes a service below its floor.
+    ResumeAndOverrideBudgets,
     /// Also cancels the drains that are under way. Nodes that are empty stay out of service.
     Cancel,
 }

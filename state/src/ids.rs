@@ -52,7 +52,7 @@ macro_rules! uuid_ids {
     )*};
 }
 
-uuid_ids!(NodeId, AllocId, EvalId, CallId, DeploymentId, TokenId, RollId);
+uuid_ids!(NodeId, AllocId, EvalId, CallId, DeploymentId, TokenId, RollId, ClusterId, SessionId);
 
 impl NodeId {
     /// The same ID for the same name, for a host that knows its nodes by name alone.

@@ -1,6 +1,6 @@
 //! Why a command was not applied.
 
-use crate::{AllocId, Index, JobKey, Name, NodeId, RollId, TokenId, VolumeKey};
+use crate::{AllocId, Index, JobKey, Name, NodeId, RollId, TokenId, VolumeKey, plan::IdentityRefusal};
 
 /// A refused command changes nothing.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -27,6 +27,8 @@ pub enum Refusal {
     Invalid(Vec<String>),
     #[error("node {0} is registered with another secret; use its own data directory, or purge the node")]
     WrongSecret(NodeId),
+    #[error("{}: {}", .0.code(), .0.text())]
+    Identity(IdentityRefusal),
     #[error("the job is at index {actual}, not {expected}; read it again before you change it")]
     WrongRevision { expected: Index, actual: Index },
     /// The request is sound, but something stands in its way. The text says what, and what to do.

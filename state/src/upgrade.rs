@@ -20,6 +20,7 @@ impl Command {
             Self::PutPolicy { .. } | Self::Bootstrap { .. } | Self::CreateToken { .. } => {
                 Some(("access control", Version::new(0, 1, 0)))
             }
+            Self::SetClockOffset(_) => Some(("a cluster ID", Version::new(0, 3, 0))),
             Self::StartRoll(_) => Some(("fleet drains", Version::new(0, 2, 0))),
             Self::RegisterJob(submission) if submission.spec.has_drain_settings() => {
                 Some(("unmoor.* meta", Version::new(0, 2, 0)))

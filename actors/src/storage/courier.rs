@@ -2,8 +2,9 @@
 //!
 //! It is a task of its own, so a slow plugin holds up no actor and a restarted actor loses no answer.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::{task::JoinSet, time::Instant};
 use tracing::Instrument;
@@ -12,7 +13,7 @@ use unmoor_state::{
 };
 
 use super::StorageCall;
-use crate::{Crew, Hub, Role, Subject, SubmitError};
+use crate::{Crew, Hub, Role, Subject, SubmitError, supervisor::panic_text};
 
 /// The pause after the store has refused a write.
 const STORE_RETRY: Duration = Duration::from_secs(1);
@@ -24,6 +25,10 @@ pub(crate) struct Couriers {
 }
 
 impl Couriers {
+    pub fn is_out(&self, at: &AttachmentKey) -> bool {
+        self.out.lock().contains(at)
+    }
+
     pub fn recall(&self) {
         self.tasks.lock().abort_all();
     }
@@ -31,6 +36,26 @@ impl Couriers {
 
 /// Has the watcher look again when the courier ends, however it does.
 struct Errand(Arc<Crew>, AttachmentKey);
+
+impl Errand {
+    fn clear_failures(&self) {
+        let subject = Subject::Attachment(self.1.clone());
+        self.0.hub.board.with(Role::VolumeWatcher, |status| status.acquit(&subject));
+    }
+
+    /// Counts it against the attachment, as for a watcher's panic. Returns the pause before the next try.
+    fn record_panic(&self, error: &str) -> Duration {
+        let hub = &self.0.hub;
+        let subject = Subject::Attachment(self.1.clone());
+        tracing::error!(%subject, "a call to a storage plugin {error}");
+        let rules = &hub.settings().supervisor;
+        let pause = hub.board.with(Role::VolumeWatcher, |status| {
+            status.last_failure = Some(format!("the call for {subject} {error}"));
+            status.blame(&subject, error, rules, hub.clock.now())
+        });
+        pause.max(STORE_RETRY)
+    }
+}
 
 impl Drop for Errand {
     fn drop(&mut self) {
@@ -50,11 +75,12 @@ impl Crew {
         tasks.spawn_local(async move {
             let errand = errand;
             let span = tracing::error_span!("call", volume = %errand.1.volume, node_id = %errand.1.node);
-            if !matches!(
-                carry(&errand.0.hub, &errand.1).instrument(span).await,
-                Ok(()) | Err(SubmitError::Refused(_))
-            ) {
-                tokio::time::sleep(STORE_RETRY).await;
+            let carried =
+                AssertUnwindSafe(carry(&errand.0.hub, &errand.1).instrument(span)).catch_unwind().await;
+            match carried {
+                Ok(Ok(()) | Err(SubmitError::Refused(_))) => errand.clear_failures(),
+                Ok(Err(_)) => tokio::time::sleep(STORE_RETRY).await,
+                Err(payload) => tokio::time::sleep(errand.record_panic(&panic_text(payload))).await,
             }
         });
     }
@@ -93,13 +119,22 @@ async fn carry(hub: &Hub, at: &AttachmentKey) -> Result<(), SubmitError> {
     };
 
     let (rules, id) = (hub.claim_rules(&spec.plugin), hub.ids.lock().fresh());
-    let (deadline, expires) = (Instant::now() + rules.call_timeout, hub.clock.now() + rules.call_timeout);
-    hub.store
-        .submit(Command::IssueCall { at: at.clone(), call: Call { id, kind, via, expires }, rules })
-        .await?;
+    let deadline = Instant::now() + rules.call_timeout;
+    let call = Call::new(id, kind, via, rules.call_timeout, hub.clock.now());
+    let expires = call.expires;
+    hub.store.submit(Command::IssueCall { at: at.clone(), call, rules }).await?;
     let (volume, node) = (at.volume.clone(), attachment.site.name.clone());
-    let call =
-        StorageCall { id, kind, via, volume, spec, attachment: Some(attachment), term: hub.term, deadline };
+    let call = StorageCall {
+        id,
+        kind,
+        via,
+        volume,
+        spec,
+        attachment: Some(attachment),
+        term: hub.term,
+        deadline,
+        expires,
+    };
     let Some(answer) = hub.deliver(call).await else { return Ok(()) };
     drop(lane);
     match answer.code {

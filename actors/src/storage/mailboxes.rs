@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
-use unmoor_state::{Answer, CallId, Code, NodeId};
+use unmoor_state::{Answer, CallId, NodeId};
 
 use super::StorageCall;
 
@@ -53,10 +53,7 @@ impl Mailboxes {
             return answer.ok();
         }
         match self.with(node, |mailbox| mailbox.letters.get_mut(&id).and_then(|(call, _)| call.take())) {
-            Some(_) => Some(Answer::failed(
-                Code::Unavailable,
-                format!("node {} is not fetching calls", node.short()),
-            )),
+            Some(_) => Some(Answer::not_sent(format!("node {} is not fetching calls", node.short()))),
             None => answer.await.ok(),
         }
     }

@@ -24,7 +24,7 @@ impl Replica {
     /// A store that shows the copy and refuses writes. The last writer must have ended.
     pub fn follow(&self) -> Store {
         self.0.fault.store(None);
-        Store { shared: self.0.clone(), queue: crossbeam_channel::bounded(0).0 }
+        Store { shared: self.0.clone(), queue: crossbeam_channel::bounded(0).0, writer: Arc::default() }
     }
 
     pub fn replace(&self, index: Index, records: Vec<Record>) {

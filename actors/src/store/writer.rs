@@ -2,16 +2,21 @@
 
 use std::{
     collections::BTreeMap,
-    iter,
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::SeqCst},
     time::Duration,
 };
 
 use crossbeam_channel::{Receiver, RecvTimeoutError};
-use unmoor_state::{Changes, Command, IdSource, Index, Key, Record, Stamp, State, apply};
+use unmoor_state::{
+    Changes, ClockOffset, Command, IdSource, Index, Key, Outcome, Record, Refusal, Stamp, State, Timestamp,
+    apply,
+};
 
-use super::{Message, Outcomes, Request, Shared, Store, SubmitError};
+use super::{
+    Message, Outcomes, Queued, Request, Shared, Store, SubmitError,
+    writer_status::{Takeover, WriterStatus},
+};
 use crate::{Backend, BackendError, Clock, supervisor::panic_text};
 
 /// The most requests in one commit.
@@ -21,7 +26,8 @@ const RECOVERY_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct Writer {
     shared: Arc<Shared>,
-    queue: Receiver<Message>,
+    status: Arc<WriterStatus>,
+    queue: Receiver<Queued>,
     backend: Box<dyn Backend>,
     clock: Arc<dyn Clock>,
     ids: IdSource,
@@ -47,7 +53,19 @@ impl Writer {
         queue_size: usize,
     ) -> (Self, Store) {
         let (sender, queue) = crossbeam_channel::bounded(queue_size);
-        (Self { shared: shared.clone(), queue, backend, clock, ids }, Store { shared, queue: sender })
+        let status = Arc::<WriterStatus>::default();
+        let store = Store { shared: shared.clone(), queue: sender, writer: status.clone() };
+        let writer = Self { shared, status, queue, backend, clock, ids };
+        writer.set_clock(writer.shared.snapshot.load().time_at(writer.clock.time_of_day()));
+        (writer, store)
+    }
+
+    fn set_clock(&self, now: Timestamp) {
+        *self.status.clock_origin.lock() = Some(now - self.clock.monotonic());
+    }
+
+    fn now(&self) -> Timestamp {
+        self.status.clock_origin.lock().unwrap_or_default() + self.clock.monotonic()
     }
 
     /// Applies and commits one command before the writer serves anyone else.
@@ -63,21 +81,24 @@ impl Writer {
                 false => self.queue.recv().map_err(RecvTimeoutError::from),
                 true => self.queue.recv_deadline(retry_at),
             };
+            self.status.begin_step();
             let now = std::time::Instant::now();
             if self.is_faulty() && retry_at <= now {
                 self.recover();
                 retry_at = now + RECOVERY_INTERVAL.max(now.elapsed() * 2);
             }
-            if matches!(first, Err(RecvTimeoutError::Disconnected)) || !self.serve(first.ok()) {
+            let is_abandoned = matches!(first, Err(RecvTimeoutError::Disconnected));
+            self.finish_step(first.ok());
+            if is_abandoned || self.is_closed() {
                 return;
             }
         }
     }
 
     /// The same as a task, for a paused clock, which would jump ahead while another thread works.
-    /// Each commit takes `latency`.
-    pub async fn run_as_task(mut self, latency: Duration) {
-        loop {
+    /// `before_commit` stands for the time that a commit takes.
+    pub async fn run_as_task(mut self, mut before_commit: impl AsyncFnMut()) {
+        while !self.is_closed() {
             if self.is_faulty() {
                 tokio::time::sleep(RECOVERY_INTERVAL).await;
                 self.recover();
@@ -85,11 +106,29 @@ impl Writer {
                 self.shared.bell.notified().await;
                 continue;
             }
-            if !latency.is_zero() {
-                tokio::time::sleep(latency).await;
-            }
-            if !self.serve(None) {
-                return;
+            self.status.begin_step();
+            before_commit().await;
+            self.finish_step(None);
+        }
+    }
+
+    fn is_closed(&self) -> bool {
+        self.status.is_closing.load(SeqCst) && self.queue.is_empty()
+    }
+
+    /// Serves what is waiting. A panic counts as a failed commit, after which the state is read again.
+    fn finish_step(&mut self, first: Option<Queued>) {
+        if let Err(payload) = catch_unwind(AssertUnwindSafe(|| self.serve(first))) {
+            let fault = format!("the writer {}", panic_text(payload));
+            tracing::error!("{fault}; writes are refused until it has read the store again");
+            self.status.give_back(Some(Takeover::NewLeader));
+            self.shared.fault.store(Some(Arc::new(fault)));
+        }
+        if self.status.end_step() {
+            tracing::info!("the store answers again");
+            // The actors' commands were refused meanwhile.
+            if let Some(listener) = self.shared.listener() {
+                listener.reloaded();
             }
         }
     }
@@ -98,14 +137,17 @@ impl Writer {
         self.shared.fault.load().is_some()
     }
 
-    /// Takes all that is waiting as one group. Returns false once the store is closed.
-    fn serve(&mut self, first: Option<Message>) -> bool {
-        let (mut requests, mut restores, mut is_open) = (Vec::new(), Vec::new(), true);
-        for message in first.into_iter().chain(self.queue.try_iter()).take(GROUP) {
+    /// Takes all that is waiting as one group.
+    fn serve(&mut self, first: Option<Queued>) {
+        let mut requests = Vec::new();
+        let mut restores = Vec::new();
+        for Queued { message, stalls } in first.into_iter().chain(self.queue.try_iter()).take(GROUP) {
+            let was_refused = stalls != self.status.stalls.load(SeqCst);
             match message {
+                _ if was_refused => {}
                 Message::Write(request) => requests.push(request),
                 Message::Restore(index, records, reply) => restores.push((index, records, reply)),
-                Message::Close => is_open = false,
+                Message::Close => {}
             }
         }
         let commands: Vec<&Command> = requests.iter().flat_map(|request| &request.commands).collect();
@@ -121,13 +163,20 @@ impl Writer {
         for (index, records, reply) in restores {
             let _ = reply.send(self.restore(index, records));
         }
-        is_open
     }
 
     fn restore(&mut self, index: Index, records: Vec<Record>) -> Result<Index, SubmitError> {
         self.check_fault()?;
         let old = self.shared.snapshot.load_full();
-        let state = old.restored(index, records);
+        let mut state = old.restored(index, records);
+        // The saved timestamps go with the saved clock offset.
+        let now = state.time_at(self.clock.time_of_day());
+        for command in self.takeover_commands(Takeover::NewLeader, &state, now) {
+            if command.check_known_to(&self.shared.peers.load()).is_ok() {
+                apply(&mut state, &command, Stamp { now, ids: self.ids.fork() }, &mut Changes::default())?;
+            }
+        }
+        let began = self.clock.monotonic();
         let gone = old.records().map(|record| record.key()).filter(|key| state.record(key).is_none());
         let writes: Vec<_> = gone
             .map(|key| (key, None))
@@ -135,8 +184,17 @@ impl Writer {
             .collect();
         let index = state.index();
         self.commit(index, &writes)?;
+        self.set_clock(now + self.clock.monotonic().saturating_sub(began));
         self.shared.publish_whole(state);
         Ok(index)
+    }
+
+    fn takeover_commands(&self, takeover: Takeover, state: &State, now: Timestamp) -> Vec<Command> {
+        let mut commands = self.status.commands_of(takeover);
+        if takeover == Takeover::NewLeader && state.cluster_id().is_none() {
+            commands.push(Command::SetClockOffset(ClockOffset::between(now, self.clock.time_of_day())));
+        }
+        commands
     }
 
     fn check_fault(&self) -> Result<(), SubmitError> {
@@ -161,50 +219,33 @@ impl Writer {
     /// Applies the commands, commits their changes together, and only then lets anyone see them.
     fn step(&mut self, commands: &[&Command]) -> Result<Outcomes, SubmitError> {
         self.check_fault()?;
-        let (state, changes, outcomes) = self.apply_all(commands);
+        let takeover = self.status.take_takeover(self.clock.monotonic());
+        let first = match takeover {
+            Some(takeover) => self.takeover_commands(takeover, &self.shared.snapshot.load(), self.now()),
+            None => Vec::new(),
+        };
+        let all: Vec<&Command> = first.iter().chain(commands.iter().copied()).collect();
+        let (state, changes, mut outcomes) = self.apply_all(&all);
+        outcomes.drain(..first.len());
         if changes.records.is_empty() {
             return Ok(outcomes);
         }
         let writes: Vec<_> = changes.records.iter().map(|key| (key.clone(), state.record(key))).collect();
-        self.commit(state.index(), &writes)?;
+        if let Err(error) = self.commit(state.index(), &writes) {
+            self.status.give_back(takeover);
+            return Err(error);
+        }
         self.shared.publish(state, &changes);
         Ok(outcomes)
     }
 
-    /// A command that panics may leave the working state half changed, so the group starts over without it.
     fn apply_all(&mut self, commands: &[&Command]) -> (State, Changes, Outcomes) {
-        let mut panics: BTreeMap<usize, String> = BTreeMap::new();
         let peers = self.shared.peers.load_full();
-        'group: loop {
-            let (mut state, mut changes) = (State::clone(&self.shared.snapshot.load()), Changes::default());
-            let mut outcomes = Vec::with_capacity(commands.len());
-            for (at, command) in iter::zip(0.., commands) {
-                if let Some(text) = panics.get(&at) {
-                    outcomes.push(Err(SubmitError::Panicked(text.clone())));
-                    continue;
-                }
-                if let Err(refusal) = command.check_known_to(&peers) {
-                    outcomes.push(Err(refusal.into()));
-                    continue;
-                }
-                let attempt = catch_unwind(AssertUnwindSafe(|| {
-                    apply(
-                        &mut state,
-                        command,
-                        Stamp { now: self.clock.now(), ids: self.ids.fork() },
-                        &mut changes,
-                    )
-                }));
-                match attempt {
-                    Ok(outcome) => outcomes.push(outcome.map_err(SubmitError::from)),
-                    Err(payload) => {
-                        panics.insert(at, panic_text(payload));
-                        continue 'group;
-                    }
-                }
-            }
-            return (state, changes, outcomes);
-        }
+        let stored = self.shared.snapshot.load_full();
+        apply_each_or_not_at_all(&stored, commands, |state, command, changes| {
+            command.check_known_to(&peers)?;
+            apply(state, command, Stamp { now: self.now(), ids: self.ids.fork() }, changes)
+        })
     }
 
     /// A failed commit may have landed, so the state is read back. An empty commit proves that writes work.
@@ -224,6 +265,43 @@ impl Writer {
     }
 }
 
+/// Applies commands to a copy of `stored`, so that one that is refused or panics changes nothing.
+///
+/// If such a command has written something, the group starts over without it. A copy of the state for each command
+/// would do the same, but would slow down every command for the sake of a rare one.
+fn apply_each_or_not_at_all(
+    stored: &State,
+    commands: &[&Command],
+    mut apply: impl FnMut(&mut State, &Command, &mut Changes) -> Result<Outcome, Refusal>,
+) -> (State, Changes, Outcomes) {
+    let mut rolled_back: BTreeMap<usize, SubmitError> = BTreeMap::new();
+    'group: loop {
+        let mut state = stored.clone();
+        let mut changes = Changes::default();
+        let mut outcomes = Vec::with_capacity(commands.len());
+        for (position, command) in commands.iter().enumerate() {
+            if let Some(error) = rolled_back.get(&position) {
+                outcomes.push(Err(error.clone()));
+                continue;
+            }
+            let index_before = state.index();
+            match catch_unwind(AssertUnwindSafe(|| apply(&mut state, command, &mut changes))) {
+                Ok(Ok(outcome)) => outcomes.push(Ok(outcome)),
+                Ok(Err(refusal)) if state.index() == index_before => outcomes.push(Err(refusal.into())),
+                Ok(Err(refusal)) => {
+                    rolled_back.insert(position, refusal.into());
+                    continue 'group;
+                }
+                Err(payload) => {
+                    rolled_back.insert(position, SubmitError::Panicked(panic_text(payload)));
+                    continue 'group;
+                }
+            }
+        }
+        return (state, changes, outcomes);
+    }
+}
+
 /// A back end that panics has failed, like any other.
 fn guarded<T>(call: impl FnOnce() -> Result<T, BackendError>) -> Result<T, BackendError> {
     catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|payload| Err(BackendError(panic_text(payload))))
@@ -233,5 +311,38 @@ impl Drop for Writer {
     /// The channel keeps its messages while any handle lives, and their senders would wait for ever.
     fn drop(&mut self) {
         self.queue.try_iter().for_each(drop);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use unmoor_state::{Labels, testing::Cluster};
+
+    use super::*;
+
+    #[test]
+    fn a_command_that_is_refused_after_a_write_is_rolled_back_alone() {
+        let commands = ["first", "refused", "last"].map(|name| Command::PutNamespace {
+            name: name.into(),
+            description: String::new(),
+            meta: Labels::new(),
+        });
+        let refusal = Refusal::Conflict("too late".into());
+        let write_then_refuse = |state: &mut State, command: &Command, changes: &mut Changes| {
+            let outcome =
+                apply(state, command, Stamp { now: Timestamp::EPOCH, ids: IdSource::new(0) }, changes);
+            match command {
+                Command::PutNamespace { name, .. } if &**name == "refused" => Err(refusal.clone()),
+                _ => outcome,
+            }
+        };
+        let (state, changes, outcomes) =
+            apply_each_or_not_at_all(&Cluster::default().state, &commands.each_ref(), write_then_refuse);
+        assert_eq!(state.namespaces().map(|it| &*it.name).collect::<Vec<_>>(), ["default", "first", "last"]);
+        assert_eq!(changes.records, ["first", "last"].map(|name| Key::Namespace(name.into())).into());
+        assert_eq!(
+            outcomes.into_iter().map(Result::err).collect::<Vec<_>>(),
+            [None, Some(refusal.into()), None]
+        );
     }
 }

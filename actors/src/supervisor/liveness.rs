@@ -142,6 +142,10 @@ impl Liveness {
         if hub.heartbeats.last_heard().is_none_or(|at| at + ttl < now) {
             self.deaf_at = now;
         }
+        // A new leader cannot be sure how long the brake has held, and nodes need time to find it.
+        if now < hub.settings().heartbeat.failover_ttl.min(hub.settings().brake.hold) {
+            return None;
+        }
         // When contact returns, every node gets a full period in which to be heard.
         let node = state.braked_nodes().next().filter(|_| self.deaf_at + patience <= now)?;
         node.braked_at.filter(|at| *at + hub.settings().brake.hold <= hub.clock.now()).map(|_| node.id)

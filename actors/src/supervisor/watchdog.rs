@@ -1,4 +1,4 @@
-//! Gives the actors their thread, and replaces it if one of them never lets go of it.
+//! Gives each group of actors its thread, and replaces the threads if an actor never lets go of one.
 
 use std::{
     io,
@@ -13,7 +13,7 @@ use std::{
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 use tokio::sync::oneshot;
 
-use crate::{Crew, Hub, Role, SetAside};
+use crate::{ActorGroup, Crew, Hub, Role, SetAside};
 
 /// A stuck thread cannot be stopped and keeps a core busy, so only this many are replaced.
 const MOST_REPLACED: u32 = 3;
@@ -31,10 +31,10 @@ pub struct Watchdog {
 impl Watchdog {
     pub fn start(hub: Arc<Hub>) -> io::Result<Self> {
         let (stop, stopped) = crossbeam_channel::bounded(1);
-        let shift = Shift::start(&hub)?;
+        let threads = ActorThreads::start(&hub)?;
         let thread = thread::Builder::new()
             .name("unmoor-watchdog".into())
-            .spawn(move || watch(&hub, shift, &stopped))?;
+            .spawn(move || watch(&hub, threads, &stopped))?;
         Ok(Self { stop, thread: Some(thread) })
     }
 
@@ -52,77 +52,123 @@ impl Drop for Watchdog {
     }
 }
 
-/// One thread of actors.
-struct Shift {
-    crew: Arc<Crew>,
+/// The thread of one group.
+struct ActorThread {
+    group: ActorGroup,
     /// Set by the thread whenever it gets round to it.
-    pulse: Arc<AtomicBool>,
-    /// Dropping this ends the shift.
-    running: oneshot::Sender<()>,
+    is_responsive: Arc<AtomicBool>,
+    /// How many looks in a row have not found that set.
+    missed_looks: u32,
+    /// Dropping this asks the thread to end.
+    keep_running: Option<oneshot::Sender<()>>,
     /// Disconnects when the thread ends.
     ended: Receiver<()>,
     thread: JoinHandle<()>,
 }
 
-impl Shift {
-    fn start(hub: &Arc<Hub>) -> io::Result<Self> {
-        let (crew, pulse) = (Crew::new(hub.clone()), Arc::new(AtomicBool::new(false)));
-        let ((running, dismissed), (ending, ended)) =
-            (oneshot::channel(), crossbeam_channel::bounded::<()>(0));
-        let (own_crew, own_pulse, hub) = (crew.clone(), pulse.clone(), hub.clone());
-        let thread = thread::Builder::new().name("unmoor-actors".into()).spawn(move || {
+impl ActorThread {
+    fn start(crew: Arc<Crew>, group: ActorGroup) -> io::Result<Self> {
+        let is_responsive = Arc::new(AtomicBool::new(false));
+        let (keep_running, stop) = oneshot::channel();
+        let (ending, ended) = crossbeam_channel::bounded::<()>(0);
+        let show_responsiveness = show_responsiveness(crew.hub.clone(), is_responsive.clone());
+        let name = format!("unmoor-{group:?}").to_lowercase();
+        let thread = thread::Builder::new().name(name).spawn(move || {
             let _ending = ending;
-            let beat = async {
-                loop {
-                    own_pulse.store(true, Ordering::Relaxed);
-
-                    tokio::time::sleep(
-                        (hub.settings().supervisor.ping_timeout / LOOKS / 2).min(Duration::from_secs(1)),
-                    )
-                    .await;
-                }
-            };
             actix::System::new().block_on(async {
-                tokio::select! { biased; _ = dismissed => {}, () = own_crew.run() => {}, () = beat => {} }
+                tokio::select! {
+                    biased;
+                    _ = stop => {}
+                    () = crew.run_group(group) => {}
+                    () = show_responsiveness => {}
+                }
             });
         })?;
-        Ok(Self { crew, pulse, running, ended, thread })
+        Ok(Self { group, is_responsive, missed_looks: 0, keep_running: Some(keep_running), ended, thread })
     }
 
-    fn end(self, wait: Duration) {
+    fn look(&mut self) {
+        let is_responsive = self.is_responsive.swap(false, Ordering::Relaxed);
+        self.missed_looks = if is_responsive { 0 } else { self.missed_looks + 1 };
+    }
+
+    fn is_stuck(&self) -> bool {
+        self.missed_looks >= LOOKS
+    }
+}
+
+async fn show_responsiveness(hub: Arc<Hub>, is_responsive: Arc<AtomicBool>) {
+    loop {
+        is_responsive.store(true, Ordering::Relaxed);
+        let twice_a_look = hub.settings().supervisor.ping_timeout / LOOKS / 2;
+        tokio::time::sleep(twice_a_look.min(Duration::from_secs(1))).await;
+    }
+}
+
+/// One generation of actors, on their threads.
+struct ActorThreads {
+    crew: Arc<Crew>,
+    threads: Vec<ActorThread>,
+}
+
+impl ActorThreads {
+    fn start(hub: &Arc<Hub>) -> io::Result<Self> {
+        let crew = Crew::new(hub.clone());
+        let threads = ActorGroup::ALL.into_iter().map(|group| ActorThread::start(crew.clone(), group));
+        Ok(Self { threads: threads.collect::<io::Result<_>>()?, crew })
+    }
+
+    /// Leaves behind any thread that is stuck, or does not end soon.
+    fn end(mut self) {
         self.crew.dismiss();
-        drop(self.running);
-        if self.ended.recv_timeout(wait) == Err(RecvTimeoutError::Disconnected) {
-            let _ = self.thread.join();
+        for thread in &mut self.threads {
+            thread.keep_running = None;
+        }
+        for thread in self.threads.into_iter().filter(|thread| !thread.is_stuck()) {
+            if thread.ended.recv_timeout(STOP_WAIT) == Err(RecvTimeoutError::Disconnected) {
+                let _ = thread.thread.join();
+            }
         }
     }
 }
 
-fn watch(hub: &Arc<Hub>, mut shift: Shift, stop: &Receiver<()>) {
-    let (timeout, mut missed) = (|| hub.settings().supervisor.ping_timeout, 0);
+fn watch(hub: &Arc<Hub>, mut actors: ActorThreads, stop: &Receiver<()>) {
+    let timeout = || hub.settings().supervisor.ping_timeout;
     while stop.recv_timeout(timeout() / LOOKS) == Err(RecvTimeoutError::Timeout) {
-        missed = if shift.pulse.swap(false, Ordering::Relaxed) { 0 } else { missed + 1 };
-        if missed < LOOKS {
+        actors.threads.iter_mut().for_each(ActorThread::look);
+        let Some(stuck) = actors.threads.iter().find(|thread| thread.is_stuck()).map(|it| it.group) else {
             continue;
-        }
-        shift.end(Duration::ZERO);
-        blame_stuck(hub, &format!("held the actors' thread for {:?}", timeout()));
-        let abandoned = hub.abandoned_threads.fetch_add(1, Ordering::Relaxed) + 1;
-        let Some(Ok(next)) = (abandoned <= MOST_REPLACED).then(|| Shift::start(hub)) else {
-            return tracing::error!(abandoned, "no actors are running any more; restart the server");
         };
-        (shift, missed) = (next, 0);
+        actors.end();
+        blame_stuck(hub, stuck, &format!("held the actors' thread for {:?}", timeout()));
+        let abandoned = hub.abandoned_threads.fetch_add(1, Ordering::Relaxed) + 1;
+        if abandoned > MOST_REPLACED {
+            return hub.store.fail(format!(
+                "the engine has given up, since its actors got stuck {abandoned} times; see the log, and restart it"
+            ));
+        }
+        match ActorThreads::start(hub) {
+            Ok(next) => actors = next,
+            Err(error) => {
+                return hub.store.fail(format!(
+                    "the engine has given up, since it cannot start a thread ({error}); restart it"
+                ));
+            }
+        }
     }
-    shift.end(STOP_WAIT);
+    actors.end();
 }
 
 /// The key that was being planned is not tried again, since each try could cost another thread.
-fn blame_stuck(hub: &Hub, error: &str) {
+fn blame_stuck(hub: &Hub, stuck: ActorGroup, error: &str) {
     for role in Role::ALL {
         hub.board.with(role, |status| {
-            (status.is_running, status.restarts) = (false, status.restarts + 1);
-            status.last_failure = Some("shared a thread with an actor that was stuck".into());
-            if let Some(subject) = status.current.take() {
+            status.is_running = false;
+            status.restarts += 1;
+            status.last_failure = Some("was restarted along with an actor that was stuck".into());
+            if let Some(subject) = status.current.take()
+                && role.group() == stuck
+            {
                 tracing::error!(actor = %role, %subject, "abandoning a thread: the actor {error}");
                 status.last_failure = Some(error.into());
                 status.set_aside.insert(subject, SetAside { error: error.into(), retry_at: None });

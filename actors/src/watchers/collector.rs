@@ -84,11 +84,12 @@ impl GcSettings {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Collector;
 
 impl Watcher for Collector {
     const ROLE: Role = Role::Collector;
+    const IS_WOKEN_BY_CHANGES: bool = false;
 
     fn share(_: &State) -> Vec<Subject> {
         Sweep::ALL.map(Subject::Garbage).into()

@@ -8,7 +8,7 @@ use unmoor_state::{
 use super::{Planned, RECHECK, Watcher};
 use crate::{Hub, Role, Subject};
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct DeploymentWatcher;
 
 impl Watcher for DeploymentWatcher {

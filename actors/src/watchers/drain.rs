@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 
 use unmoor_state::{
     Command, NodeId, Refusal, RollId, Stage, State,
-    plan::{Draft, DrainDecision, RollDecision, decide_drain, decide_roll},
+    plan::{Draft, DrainDecision, RollDecision, budget_breaches, decide_drain, decide_roll},
 };
 
 use super::{Planned, RECHECK, Watcher};
 use crate::{Hub, Role, Subject};
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct DrainWatcher {
     /// Drains that wait with their plugins, which another node's claim may need.
     last: BTreeSet<NodeId>,
@@ -54,7 +54,18 @@ impl Watcher for DrainWatcher {
                 return Ok(Planned { revisit_at: until, ..Planned::default() });
             }
             DrainDecision::Stop(allocs) => {
-                tracing::info!(node = name, count = allocs.len(), "stopping {}", drain.stage)
+                tracing::info!(node = name, count = allocs.len(), "stopping {}", drain.stage);
+                for breach in budget_breaches(&draft.state, &allocs) {
+                    tracing::warn!(node = name, "the deadline takes {breach}");
+                }
+            }
+            DrainDecision::SuspendDeadline(breaches) => {
+                for breach in breaches {
+                    tracing::warn!(
+                        node = name,
+                        "the fleet drain pauses, since the deadline would take {breach}"
+                    );
+                }
             }
             DrainDecision::Enter(stage) => tracing::debug!(node = name, "the drain turns to {stage}"),
             DrainDecision::Finish { left } if left.is_empty() => {

@@ -1,14 +1,14 @@
 //! The scheduler: settles evaluations, and tries blocked ones again when room appears.
 
 use unmoor_state::{
-    Refusal, State,
-    plan::{Draft, plan_job, room_may_help},
+    Refusal, State, Timestamp,
+    plan::{Draft, plan_job, room_may_help, waiting_system_jobs},
 };
 
 use super::{Planned, Watcher};
 use crate::{Hub, Role, Subject};
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Scheduler;
 
 impl Watcher for Scheduler {
@@ -18,6 +18,11 @@ impl Watcher for Scheduler {
         let has_work =
             |job: &&_| state.pending_evals(job).next().is_some() || state.blocked_eval(job).is_some();
         state.known_jobs().filter(has_work).cloned().map(Subject::Job).collect()
+    }
+
+    /// The snapshot may hold a new node whose system jobs are not among the dirty keys yet.
+    fn urgent_keys(state: &State, now: Timestamp) -> Vec<Subject> {
+        waiting_system_jobs(state, now).into_iter().map(Subject::Job).collect()
     }
 
     fn plan(&mut self, draft: &mut Draft<'_>, subject: &Subject, _: &Hub) -> Result<Planned, Refusal> {

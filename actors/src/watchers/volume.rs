@@ -10,7 +10,7 @@ use unmoor_state::{
 use super::{Planned, RECHECK, Watcher};
 use crate::{Hub, Role, Subject};
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct VolumeWatcher {
     /// By plugin, the attachments that wait for it to have a controller.
     stranded: BTreeMap<Name, BTreeSet<AttachmentKey>>,

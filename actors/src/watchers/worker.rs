@@ -1,12 +1,18 @@
 //! The shell of a watcher: wait for the limiter, take the dirty keys, plan, commit, re-arm.
 
-use std::{cmp::Reverse, sync::Arc, time::Duration};
+use std::{cmp::Reverse, collections::BTreeSet, mem, sync::Arc, time::Duration};
 
 use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, WrapFuture};
-use unmoor_state::{Command, IdSource, Outcome, State, plan::Draft};
+use unmoor_state::{
+    Command, IdSource, JobKind, Outcome, State,
+    plan::{Draft, FailedPlacements},
+};
 
-use super::{Planned, Watcher};
-use crate::{Crew, Subject, SubmitError, crew::Probe, inbox::Wake, limiter::Limiter};
+use super::{
+    Planned, Watcher,
+    resync::{CONFIRM_AFTER, Resync},
+};
+use crate::{Crew, Hub, Subject, SubmitError, crew::Probe, inbox::Wake, limiter::Limiter, timer::Timer};
 
 /// How long keys wait after a commit that failed. A store that recovers wakes them sooner.
 const STORE_RETRY: Duration = Duration::from_secs(1);
@@ -15,13 +21,54 @@ pub(crate) struct Worker<W> {
     crew: Arc<Crew>,
     watcher: W,
     limiter: Limiter,
+    failed_placements: FailedPlacements,
+    resync: Resync,
+    resync_timer: Timer,
+}
+
+/// A key that was planned in a pass.
+struct PlannedKey {
+    subject: Subject,
+    has_command: bool,
+    /// It took steps in the draft, which the later keys of the pass have counted on.
+    took_steps: bool,
+}
+
+/// Runs `plan` on a draft of the latest state, with the limits of one pass.
+fn with_draft<T>(hub: &Hub, failed: &mut FailedPlacements, plan: impl FnOnce(&mut Draft<'_>) -> T) -> T {
+    let limits = &hub.settings().limiter;
+    let began = hub.clock.source.monotonic();
+    let elapsed = || hub.clock.source.monotonic().saturating_sub(began);
+    let mut ids: IdSource = hub.ids.lock().fork();
+    let state = State::clone(&hub.store.snapshot());
+    let max_steps = limits.changes_per_pass.get() as usize;
+    let mut draft = Draft::new(state, hub.clock.now(), &mut ids, &*hub.placer, max_steps)
+        .with_time_limit(limits.pass_time, &elapsed);
+    draft.failed_placements = mem::take(failed);
+    let result = plan(&mut draft);
+    *failed = draft.failed_placements;
+    result
+}
+
+/// System jobs get the room first, then the other jobs by priority.
+fn sort_by_precedence(subjects: &mut [Subject], state: &State) {
+    subjects.sort_by_cached_key(|subject| {
+        let job = if let Subject::Job(job) = subject { state.job(job) } else { None };
+        Reverse(job.map(|job| (job.spec.kind == JobKind::System, job.spec.priority)))
+    });
 }
 
 impl<W: Watcher> Worker<W> {
     pub fn new(crew: Arc<Crew>) -> Self {
         let rate = &crew.hub.settings().limiter;
-        let limiter = Limiter::new(rate.period(), rate.burst);
-        Self { crew, watcher: W::default(), limiter }
+        Self {
+            limiter: Limiter::new(rate.period(), rate.burst),
+            crew,
+            watcher: W::default(),
+            failed_placements: FailedPlacements::default(),
+            resync: Resync::default(),
+            resync_timer: Timer::default(),
+        }
     }
 
     fn pass(&mut self, ctx: &mut Context<Self>) {
@@ -35,71 +82,104 @@ impl<W: Watcher> Worker<W> {
             ctx.run_later(wait, Self::pass);
             return;
         }
-        let (subjects, commands): (Vec<Subject>, Vec<Command>) = self.plan_dirty().into_iter().unzip();
+        let (keys, commands) = if self.crew.inbox(W::ROLE).is_idle() {
+            self.continue_resync(ctx);
+            Default::default()
+        } else {
+            self.plan_dirty()
+        };
         let commit = async move {
             if commands.is_empty() {
                 tokio::task::yield_now().await;
-                return Ok(Vec::new());
+                return Vec::new();
             }
-            let outcomes = tokio::time::timeout(
-                hub.settings().supervisor.commit_timeout(),
-                hub.store.submit_all(commands),
-            );
-            outcomes
+            let count = commands.len();
+            let timeout = hub.settings().supervisor.commit_timeout();
+            tokio::time::timeout(timeout, hub.store.submit_all(commands))
                 .await
                 .unwrap_or_else(|_| Err(SubmitError::Unavailable("a commit is taking too long".into())))
+                .unwrap_or_else(|error| vec![Err(error); count])
         };
         // Not `spawn`: the next plan must see this write, or it spends the budget twice.
         ctx.wait(commit.into_actor(self).map(move |outcomes, this, _| {
-            let outcomes = outcomes.unwrap_or_else(|error| vec![Err(error); subjects.len()]);
-            subjects
-                .into_iter()
-                .zip(outcomes)
-                .for_each(|(subject, outcome)| this.follow_up(subject, outcome));
-            this.crew.inbox(W::ROLE).finish_pass();
+            this.follow_up_all(keys, outcomes);
+            let inbox = this.crew.inbox(W::ROLE);
+            inbox.finish_pass();
+            if this.resync.has_unchecked_keys() {
+                inbox.wake();
+            }
         }));
     }
 
-    fn plan_dirty(&mut self) -> Vec<(Subject, Command)> {
+    fn plan_dirty(&mut self) -> (Vec<PlannedKey>, Vec<Command>) {
         let crew = self.crew.clone();
-        let (hub, inbox) = (&crew.hub, crew.inbox(W::ROLE));
+        let hub = &crew.hub;
+        let inbox = crew.inbox(W::ROLE);
         if inbox.take_rescan() {
+            self.failed_placements = FailedPlacements::default();
             inbox.mark(W::share(&hub.store.snapshot()));
         }
         let queued = inbox.len();
         hub.board.with(W::ROLE, |status| {
-            (status.passes, status.peak_queue) = (status.passes + 1, status.peak_queue.max(queued))
+            status.passes += 1;
+            status.peak_queue = status.peak_queue.max(queued);
         });
-        let mut subjects = inbox.take(hub.settings().limiter.keys_per_pass.get() as usize);
-        let state = State::clone(&hub.store.snapshot());
-        // Jobs of higher priority get the room first.
-        subjects.sort_by_cached_key(|subject| match subject {
-            Subject::Job(job) => Reverse(state.job(job).map(|job| job.spec.priority)),
-            _ => Reverse(None),
-        });
+        let dirty = inbox.take(hub.settings().limiter.keys_per_pass.get() as usize);
+        let mut failed_placements = mem::take(&mut self.failed_placements);
+        let planned = with_draft(hub, &mut failed_placements, |draft| self.plan_keys(draft, dirty));
+        self.failed_placements = failed_placements;
+        planned
+    }
 
-        let mut ids: IdSource = hub.ids.lock().fork();
-        let max_steps = hub.settings().limiter.changes_per_pass.get() as usize;
-        let mut draft = Draft::new(state, hub.clock.now(), &mut ids, &*hub.placer, max_steps);
-        let (mut commands, mut later) = (Vec::new(), Vec::new());
-        for subject in subjects {
-            if draft.is_full() {
+    fn plan_keys(
+        &mut self,
+        draft: &mut Draft<'_>,
+        mut subjects: Vec<Subject>,
+    ) -> (Vec<PlannedKey>, Vec<Command>) {
+        let crew = self.crew.clone();
+        let inbox = crew.inbox(W::ROLE);
+        let dirty: BTreeSet<&Subject> = subjects.iter().collect();
+        let mut urgent = W::urgent_keys(&draft.state, draft.now);
+        urgent.retain(|subject| !dirty.contains(subject));
+        subjects.extend(urgent);
+        sort_by_precedence(&mut subjects, &draft.state);
+
+        let mut keys = Vec::new();
+        let mut commands = Vec::new();
+        let mut later = Vec::new();
+        for (position, subject) in subjects.into_iter().enumerate() {
+            // The first key always gets its turn, however short a pass is.
+            if position > 0 && draft.is_full() {
                 inbox.mark([subject]);
-            } else if let Some(Planned { command, revisit_at, follow_ups, courier }) =
-                self.plan_one(&mut draft, &subject)
-            {
-                crew.set_alarm(W::ROLE, &subject, revisit_at);
-                later.extend(follow_ups);
-                courier.into_iter().for_each(|at| crew.send_courier(at));
-                match command {
-                    Some(command) => commands.push((subject, command)),
-                    None => hub.board.with(W::ROLE, |status| status.acquit(&subject)),
-                }
+                continue;
             }
+            if matches!(subject, Subject::Room(_) | Subject::Storage) {
+                draft.failed_placements.room_may_have_appeared();
+            }
+            self.resync.was_planned(&subject);
+            let steps_left = draft.steps_left();
+            let planned = self.plan_one(draft, &subject);
+            let took_steps = draft.steps_left() < steps_left;
+            let Some(planned) = planned else {
+                if took_steps {
+                    // The draft holds steps that will never be committed.
+                    draft.close();
+                }
+                continue;
+            };
+            crew.set_alarm(W::ROLE, &subject, planned.revisit_at);
+            later.extend(planned.follow_ups);
+            if let Some(at) = planned.courier {
+                crew.send_courier(at);
+            } else if planned.command.is_none() {
+                crew.hub.board.with(W::ROLE, |status| status.acquit(&subject));
+            }
+            keys.push(PlannedKey { subject, has_command: planned.command.is_some(), took_steps });
+            commands.extend(planned.command);
         }
         // After the keys that got no turn, so that one huge job cannot hold up the others.
         inbox.mark(later);
-        commands
+        (keys, commands)
     }
 
     fn plan_one(&mut self, draft: &mut Draft<'_>, subject: &Subject) -> Option<Planned> {
@@ -120,6 +200,27 @@ impl<W: Watcher> Worker<W> {
         }
         hub.board.with(W::ROLE, |status| status.current = None);
         planned.inspect_err(|refusal| self.blame(subject, &refusal.to_string())).ok()
+    }
+
+    fn follow_up_all(&mut self, keys: Vec<PlannedKey>, outcomes: Vec<Result<Outcome, SubmitError>>) {
+        let mut outcomes = outcomes.into_iter();
+        // Once steps of the draft are not stored, every later key was planned on a state that never came about.
+        let mut is_draft_void = false;
+        for key in keys {
+            if is_draft_void {
+                self.crew.inbox(W::ROLE).mark([key.subject.clone()]);
+            }
+            if key.has_command
+                && let Some(outcome) = outcomes.next()
+            {
+                let is_stored = matches!(outcome, Ok(Outcome { stale_steps: 0, .. }));
+                is_draft_void |= key.took_steps && !is_stored;
+                self.follow_up(key.subject, outcome);
+            }
+        }
+        if is_draft_void {
+            self.failed_placements.room_may_have_appeared();
+        }
     }
 
     fn follow_up(&self, subject: Subject, outcome: Result<Outcome, SubmitError>) {
@@ -143,8 +244,80 @@ impl<W: Watcher> Worker<W> {
     }
 }
 
+impl<W: Watcher> Worker<W> {
+    fn schedule_resync(&mut self, ctx: &mut Context<Self>) {
+        let interval = self.crew.hub.settings().supervisor.resync_interval;
+        self.resync_timer.set(ctx, Some(interval), |this, ctx| {
+            this.resync.begin(W::share(&this.crew.hub.store.snapshot()));
+            this.wake_for_resync(ctx);
+        });
+    }
+
+    fn wake_for_resync(&mut self, ctx: &mut Context<Self>) {
+        if self.resync.has_unchecked_keys() {
+            self.crew.inbox(W::ROLE).wake();
+        } else {
+            self.schedule_resync(ctx);
+        }
+    }
+
+    /// Checks as many keys as fit into a pass.
+    fn continue_resync(&mut self, ctx: &mut Context<Self>) {
+        if !self.resync.has_unchecked_keys() {
+            return;
+        }
+        let hub = self.crew.hub.clone();
+        let mut failed_placements = FailedPlacements::default();
+        with_draft(&hub, &mut failed_placements, |draft| self.check_keys(draft));
+        if self.resync.has_unchecked_keys() {
+            return;
+        }
+        if !self.resync.needs_second_look() {
+            return self.schedule_resync(ctx);
+        }
+        self.resync_timer.set(ctx, Some(CONFIRM_AFTER), |this, ctx| {
+            this.resync.confirm();
+            this.wake_for_resync(ctx);
+        });
+    }
+
+    fn check_keys(&mut self, draft: &mut Draft<'_>) {
+        let crew = self.crew.clone();
+        // The plans are thrown away, so the watcher must not remember them.
+        let watcher = self.watcher.clone();
+        while let Some(subject) = self.resync.next_key() {
+            let steps_left = draft.steps_left();
+            if self.has_unnoticed_work(draft, &subject) && self.resync.needs_work(&subject) {
+                tracing::error!(actor = %W::ROLE, %subject, "the resync found a missed wake-up; please report this");
+                crew.hub.board.with(W::ROLE, |status| status.resync_found += 1);
+                crew.inbox(W::ROLE).mark([subject]);
+            }
+            if draft.is_full() || draft.steps_left() < steps_left {
+                break;
+            }
+        }
+        self.watcher = watcher;
+    }
+
+    fn has_unnoticed_work(&mut self, draft: &mut Draft<'_>, subject: &Subject) -> bool {
+        let crew = self.crew.clone();
+        let soon = draft.now + CONFIRM_AFTER;
+        if crew.hub.store.fault().is_some() || crew.alarms.is_due(W::ROLE, subject, soon) {
+            return false;
+        }
+        let Some(planned) = self.plan_one(draft, subject) else { return false };
+        planned.command.is_some() || planned.courier.is_some_and(|at| !crew.couriers.is_out(&at))
+    }
+}
+
 impl<W: Watcher> Actor for Worker<W> {
     type Context = Context<Self>;
+
+    fn started(&mut self, ctx: &mut Context<Self>) {
+        if W::IS_WOKEN_BY_CHANGES {
+            self.schedule_resync(ctx);
+        }
+    }
 }
 
 impl<W: Watcher> Handler<Wake> for Worker<W> {

@@ -95,7 +95,7 @@ impl Rig {
         let (writer, store) = Writer::open(Box::new(disk.clone()), clock.clone(), ids.fork(), 64).unwrap();
         let hub = Hub::new(store, clock, placer, settings, ids.fork());
         let (crew, mut tasks) = (Crew::new(hub.clone()), JoinSet::new());
-        tasks.spawn_local(writer.run_as_task(Duration::ZERO));
+        tasks.spawn_local(writer.run_as_task(async || {}));
         tasks.spawn_local(crew.clone().run());
         Self { hub, crew, disk, ids, _tasks: tasks }
     }
@@ -103,7 +103,7 @@ impl Rig {
     /// Stops dead, and starts again from what is stored.
     pub fn restart(self) -> Self {
         let Self { hub, disk, ids, .. } = self;
-        Self::boot(disk, hub.clock.clone(), hub.placer.clone(), Settings::clone(&hub.settings()), ids)
+        Self::boot(disk, hub.clock.source.clone(), hub.placer.clone(), Settings::clone(&hub.settings()), ids)
     }
 
     pub fn state(&self) -> Arc<State> {

@@ -20,7 +20,7 @@ fn waiting_commands_share_a_commit_and_a_full_queue_refuses() {
         }
         pass(MS).await;
         assert_eq!(store.try_submit(namespace("d")).await, Err(SubmitError::Busy));
-        tokio::task::spawn_local(writer.run_as_task(MS));
+        tokio::task::spawn_local(writer.run_as_task(async || pass(MS).await));
         assert_eq!(callers.join_all().await, [true, false, true]);
         assert_eq!((disk.commits.load(SeqCst), store.snapshot().namespaces().count()), (1, 3));
     });
@@ -68,18 +68,22 @@ fn a_doubtful_commit_that_landed_is_found_and_acted_on() {
 
 #[test]
 fn a_command_that_panics_fails_alone() {
-    /// Panics the second time that it is read, which is in the middle of the group.
+    /// Panics when it is read for the second command. The writer reads it once as it opens, and once for each step.
     struct Cracked(AtomicUsize);
     impl Clock for Cracked {
-        fn now(&self) -> Timestamp {
-            assert_ne!(self.0.fetch_add(1, SeqCst), 1, "cracked");
-            Timestamp::EPOCH
+        fn monotonic(&self) -> Duration {
+            assert_ne!(self.0.fetch_add(1, SeqCst), 3, "cracked");
+            Duration::ZERO
+        }
+
+        fn time_of_day(&self) -> TimeOfDay {
+            TimeOfDay::UNIX_EPOCH
         }
     }
     paused(async {
         let clock = Arc::new(Cracked(AtomicUsize::new(0)));
         let (writer, store) = Writer::open(Box::new(Memory::default()), clock, IdSource::new(0), 3).unwrap();
-        tokio::task::spawn_local(writer.run_as_task(MS));
+        tokio::task::spawn_local(writer.run_as_task(async || pass(MS).await));
         let outcomes = store.submit_all(["a", "b", "c"].map(namespace).into()).await.unwrap();
         assert!(matches!(outcomes[..], [Ok(_), Err(SubmitError::Panicked(_)), Ok(_)]), "{outcomes:?}");
         assert_eq!(

@@ -1,7 +1,7 @@
 //! Tokens and policies as Nomad shows them.
 
 use serde_json::{Value, json};
-use unmoor_state::{Policy, Token, TokenKind};
+use unmoor_state::{Policy, State, Token, TokenKind};
 
 use super::{spelled, time};
 
@@ -9,7 +9,7 @@ pub const TOKEN_KINDS: [(&str, TokenKind); 3] =
     [("client", TokenKind::Client), ("management", TokenKind::Management), ("node", TokenKind::Node)];
 
 /// The secret is not stored, so only a caller who has it can have it shown.
-pub fn token(token: &Token, secret: &str) -> Value {
+pub fn token(state: &State, token: &Token, secret: &str) -> Value {
     json!({
         "AccessorID": token.accessor,
         "SecretID": secret,
@@ -17,8 +17,8 @@ pub fn token(token: &Token, secret: &str) -> Value {
         "Type": spelled(&TOKEN_KINDS, token.kind),
         "Policies": token.policies,
         "Global": token.global,
-        "CreateTime": time(token.created_at),
-        "ExpirationTime": token.expires_at.map(time),
+        "CreateTime": time(state, token.created_at),
+        "ExpirationTime": token.expires_at.map(|at| time(state, at)),
         "CreateIndex": token.create_index,
         "ModifyIndex": token.modify_index,
     })

@@ -5,7 +5,7 @@ use unmoor_state::{
     Alloc, Attempt, ClientStatus, JobKind, Resources, State, StopReason, TaskPhase, TaskState, nanos,
 };
 
-use super::{KINDS, merged, spelled, time};
+use super::{KINDS, merged, rfc3339, spelled};
 
 pub fn client_status(status: ClientStatus) -> &'static str {
     match status {
@@ -71,9 +71,9 @@ pub fn alloc_stub(state: &State, alloc: &Alloc) -> Value {
         "PreviousAllocation": id_or_empty(alloc.previous),
         "NextAllocation": id_or_empty(alloc.next),
         "FollowupEvalID": id_or_empty(alloc.followup.as_deref().copied()),
-        "RescheduleTracker": (!alloc.attempts.is_empty()).then(|| json!({ "Events": alloc.attempts.iter().map(attempt).collect::<Value>() })),
-        "CreateTime": alloc.created_at,
-        "ModifyTime": alloc.modified_at,
+        "RescheduleTracker": (!alloc.attempts.is_empty()).then(|| json!({ "Events": alloc.attempts.iter().map(|it| attempt(state, it)).collect::<Value>() })),
+        "CreateTime": state.time_of_day(alloc.created_at),
+        "ModifyTime": state.time_of_day(alloc.modified_at),
         "CreateIndex": alloc.create_index,
         "ModifyIndex": alloc.modify_index,
     })
@@ -104,8 +104,8 @@ pub fn alloc(state: &State, alloc: &Alloc) -> Value {
     merged(alloc_stub(state, alloc), more)
 }
 
-fn attempt(attempt: &Attempt) -> Value {
-    json!({ "RescheduleTime": attempt.at, "Delay": nanos(attempt.delay), "PrevAllocID": attempt.alloc, "PrevNodeID": attempt.node })
+fn attempt(state: &State, attempt: &Attempt) -> Value {
+    json!({ "RescheduleTime": state.time_of_day(attempt.at), "Delay": nanos(attempt.delay), "PrevAllocID": attempt.alloc, "PrevNodeID": attempt.node })
 }
 
 fn task_state(task: &TaskState) -> Value {
@@ -121,8 +121,8 @@ fn task_state(task: &TaskState) -> Value {
         },
         "Failed": task.failed,
         "Restarts": task.restarts,
-        "StartedAt": task.started_at.map(time),
-        "FinishedAt": task.finished_at.map(time),
+        "StartedAt": task.started_at.map(rfc3339),
+        "FinishedAt": task.finished_at.map(rfc3339),
         "Events": events.collect::<Value>(),
     })
 }

@@ -1,11 +1,11 @@
 //! A deployment as Nomad shows it.
 
 use serde_json::{Map, Value, json};
-use unmoor_state::{Deployment, DeploymentStatus, GroupProgress, Setback, nanos};
+use unmoor_state::{Deployment, DeploymentStatus, GroupProgress, Setback, State, nanos};
 
 use super::time;
 
-fn progress(group: &GroupProgress) -> Value {
+fn progress(state: &State, group: &GroupProgress) -> Value {
     json!({
         "AutoRevert": group.auto_revert,
         "DesiredTotal": group.desired,
@@ -13,11 +13,11 @@ fn progress(group: &GroupProgress) -> Value {
         "HealthyAllocs": group.healthy,
         "UnhealthyAllocs": group.unhealthy,
         "ProgressDeadline": nanos(group.progress_deadline),
-        "RequireProgressBy": group.progress_by.map(time),
+        "RequireProgressBy": group.progress_by.map(|at| time(state, at)),
     })
 }
 
-pub fn deployment(deployment: &Deployment) -> Value {
+pub fn deployment(state: &State, deployment: &Deployment) -> Value {
     let (status, description) = match deployment.status {
         DeploymentStatus::Running => ("running", "Deployment is running".into()),
         DeploymentStatus::Successful => ("successful", "Deployment completed successfully".into()),
@@ -50,9 +50,9 @@ pub fn deployment(deployment: &Deployment) -> Value {
         "JobSpecModifyIndex": deployment.revision,
         "Status": status,
         "StatusDescription": description,
-        "TaskGroups": deployment.groups.iter().map(|(name, group)| (name.to_string(), progress(group))).collect::<Map<_, _>>(),
-        "CreateTime": deployment.created_at,
-        "ModifyTime": deployment.modified_at,
+        "TaskGroups": deployment.groups.iter().map(|(name, group)| (name.to_string(), progress(state, group))).collect::<Map<_, _>>(),
+        "CreateTime": state.time_of_day(deployment.created_at),
+        "ModifyTime": state.time_of_day(deployment.modified_at),
         "CreateIndex": deployment.create_index,
         "ModifyIndex": deployment.modify_index,
     })

@@ -1,7 +1,7 @@
 //! An evaluation as Nomad shows it.
 
 use serde_json::{Map, Value, json};
-use unmoor_state::{Eval, EvalStatus, Shortfall, Trigger};
+use unmoor_state::{Eval, EvalStatus, Shortfall, State, Trigger};
 
 use super::{KINDS, alloc::id_or_empty, spelled, time};
 
@@ -43,7 +43,7 @@ fn failure(shortfall: &Shortfall) -> Value {
     })
 }
 
-pub fn eval(eval: &Eval) -> Value {
+pub fn eval(state: &State, eval: &Eval) -> Value {
     let by_group = |show: fn(&Shortfall) -> Value| {
         let groups = eval.unplaced.iter().map(|(group, shortfall)| (group.to_string(), show(shortfall)));
         (!eval.unplaced.is_empty()).then(|| groups.collect::<Map<_, _>>())
@@ -59,14 +59,14 @@ pub fn eval(eval: &Eval) -> Value {
         "NodeID": id_or_empty(eval.node),
         "Status": eval_status(eval.status),
         "StatusDescription": if eval.status == EvalStatus::Blocked { "waiting for room" } else { "" },
-        "WaitUntil": eval.wait_until.map(time),
+        "WaitUntil": eval.wait_until.map(|at| time(state, at)),
         "PreviousEval": id_or_empty(eval.previous),
         "DeploymentID": id_or_empty(eval.deployment),
         "BlockedEval": id_or_empty(eval.blocked),
         "FailedTGAllocs": by_group(failure),
         "QueuedAllocations": by_group(|shortfall| shortfall.copies.into()),
-        "CreateTime": eval.created_at,
-        "ModifyTime": eval.modified_at,
+        "CreateTime": state.time_of_day(eval.created_at),
+        "ModifyTime": state.time_of_day(eval.modified_at),
         "CreateIndex": eval.create_index,
         "ModifyIndex": eval.modify_index,
     })

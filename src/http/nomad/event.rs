@@ -92,7 +92,14 @@ pub fn heading(old: Option<&Record>, new: Option<&Record>) -> Option<Heading> {
         (Record::Policy(it), _) => {
             ("ACLPolicy", either("ACLPolicyUpserted", "ACLPolicyDeleted"), it.name.to_string(), "", vec![])
         }
-        (Record::Namespace(_) | Record::JobVersion(_) | Record::Roll(_) | Record::Bootstrap(_), _) => {
+        (
+            Record::Namespace(_)
+            | Record::JobVersion(_)
+            | Record::Roll(_)
+            | Record::Bootstrap(_)
+            | Record::Cluster(_),
+            _,
+        ) => {
             return None;
         }
     };
@@ -102,13 +109,13 @@ pub fn heading(old: Option<&Record>, new: Option<&Record>) -> Option<Heading> {
 /// The record is as it was then. What is derived from others, such as a job's status, is as `state` has it now.
 pub fn payload(state: &State, record: &Record, is_gone: bool) -> Value {
     match record {
-        Record::Node(it) => json!({ "Node": node(it) }),
+        Record::Node(it) => json!({ "Node": node(state, it) }),
         Record::Job(it) => json!({ "Job": job(state, it), "Deleted": is_gone }),
         Record::Alloc(it) => json!({ "Allocation": alloc_stub(state, it) }),
-        Record::Eval(it) => json!({ "Evaluation": eval(it) }),
-        Record::Deployment(it) => json!({ "Deployment": deployment(it) }),
+        Record::Eval(it) => json!({ "Evaluation": eval(state, it) }),
+        Record::Deployment(it) => json!({ "Deployment": deployment(state, it) }),
         Record::Volume(it) => {
-            json!({ "Volume": merged(volume_stub(state, it), json!({ "Events": volume_events(it) })) })
+            json!({ "Volume": merged(volume_stub(state, it), json!({ "Events": volume_events(state, it) })) })
         }
         Record::Attachment(it) => json!({
             "Volume": state.volume(&it.volume).map(|volume| volume_stub(state, volume)),
@@ -116,8 +123,12 @@ pub fn payload(state: &State, record: &Record, is_gone: bool) -> Value {
             "AllocIDs": it.claims.keys().filter(|_| !is_gone).collect::<Vec<_>>(),
         }),
         Record::Plugin(it) => json!({ "Plugin": plugin_stub(state, it) }),
-        Record::Token(it) => json!({ "ACLToken": token(it, "") }),
+        Record::Token(it) => json!({ "ACLToken": token(state, it, "") }),
         Record::Policy(it) => json!({ "ACLPolicy": policy(it, true) }),
-        Record::Namespace(_) | Record::JobVersion(_) | Record::Roll(_) | Record::Bootstrap(_) => Value::Null,
+        Record::Namespace(_)
+        | Record::JobVersion(_)
+        | Record::Roll(_)
+        | Record::Bootstrap(_)
+        | Record::Cluster(_) => Value::Null,
     }
 }

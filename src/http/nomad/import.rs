@@ -54,6 +54,7 @@ pub fn node(node: &seen::Node, now: Timestamp) -> Option<Record> {
     attributes.insert("nomad.pool".into(), node.node_pool.clone());
     let room = |room: &Option<seen::Room>| room.as_ref().map(resources).unwrap_or_default();
     let profile = Profile {
+        problem: String::new(),
         name: node.name.as_str().into(),
         datacenter: node.datacenter.as_str().into(),
         class: node.node_class.clone(),
@@ -74,11 +75,19 @@ pub fn node(node: &seen::Node, now: Timestamp) -> Option<Record> {
         let spec = DrainSpec { deadline, ignore_system_jobs: drain.ignore_system_jobs };
         let force_at =
             timestamp(drain.force_deadline.as_ref()).or((deadline == Deadline::Now).then_some(started_at));
-        Drain { spec, started_at, force_at, stage: Stage::Work, stage_since: started_at }
+        Drain {
+            spec,
+            started_at,
+            force_at,
+            stage: Stage::Work,
+            stage_since: started_at,
+            keeps_budgets: false,
+        }
     });
     Some(Record::Node(Arc::new(Node {
         id: node.id.parse().ok()?,
         secret: SecretHash::of(""),
+        session: None,
         profile: Arc::new(profile),
         status: [NodeStatus::Ready, NodeStatus::Down, NodeStatus::Disconnected]
             .into_iter()

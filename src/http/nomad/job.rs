@@ -35,7 +35,7 @@ fn common(state: &State, job: &Job) -> Value {
         "Stop": job.stopped,
         "Status": job_status(state, job),
         "StatusDescription": "",
-        "SubmitTime": job.submitted_at,
+        "SubmitTime": state.time_of_day(job.submitted_at),
         "CreateIndex": job.create_index,
         "JobModifyIndex": job.revision,
         "ModifyIndex": state.index_of(&Topic::Job(job.key.clone())),

@@ -54,8 +54,8 @@ pub fn volume_stub(state: &State, volume: &Volume) -> Value {
         "CurrentReaders": tally.readers.len(),
         "CurrentWriters": tally.writers.len(),
         "Schedulable": is_schedulable,
-        "CreateTime": volume.created_at,
-        "ModifyTime": volume.modified_at,
+        "CreateTime": state.time_of_day(volume.created_at),
+        "ModifyTime": state.time_of_day(volume.modified_at),
         "CreateIndex": volume.create_index,
         "ModifyIndex": state.index_of(&Topic::Volume(volume.key.clone())),
     });
@@ -77,7 +77,7 @@ fn holder(state: &State, attachment: &Attachment, id: AllocId, claim: &Claim) ->
             "ClientStatus": "lost",
             "ClientDescription": "only its claim is left",
             "CreateTime": claim.since,
-            "ModifyTime": attachment.modified_at,
+            "ModifyTime": state.time_of_day(attachment.modified_at),
         })
     })
 }
@@ -97,7 +97,7 @@ pub fn claim_state(attachment: &Attachment, report: &ClaimReport) -> &'static st
 pub fn claim(state: &State, attachment: &Arc<Attachment>, report: &ClaimReport) -> Value {
     let (id, claim) = report.claim.as_ref().map(|(id, claim)| (*id, claim)).unzip();
     let last_error = attachment.failure.as_ref().map(|failure| {
-        json!({ "Call": failure.kind.to_string(), "Code": failure.code.to_string(), "Message": failure.message, "Count": failure.count, "At": time(failure.at) })
+        json!({ "Call": failure.kind.to_string(), "Code": failure.code.to_string(), "Message": failure.message, "Count": failure.count, "At": time(state, failure.at) })
     });
     let reason = Reason::alone(state, &Waiter::Claim(attachment.clone(), report.clone()));
     json!({
@@ -114,8 +114,8 @@ pub fn claim(state: &State, attachment: &Arc<Attachment>, report: &ClaimReport) 
         "NodeLost": attachment.lost.is_some(),
         "Code": reason.code,
         "Reason": reason.text,
-        "Since": time(report.since(state, attachment)),
-        "Until": report.wait.snag.until().map(time),
+        "Since": time(state, report.since(state, attachment)),
+        "Until": report.wait.snag.until().map(|at| time(state, at)),
         "LastError": last_error,
     })
 }
@@ -135,9 +135,9 @@ pub fn claims<'a>(
     attachments.flat_map(of).collect()
 }
 
-pub fn volume_events(volume: &Volume) -> Value {
+pub fn volume_events(state: &State, volume: &Volume) -> Value {
     let events = volume.events.iter();
-    events.map(|it| json!({ "Message": it.what, "By": it.by, "Reason": it.reason, "Timestamp": time(it.at), "CreateIndex": it.index })).collect()
+    events.map(|it| json!({ "Message": it.what, "By": it.by, "Reason": it.reason, "Timestamp": time(state, it.at), "CreateIndex": it.index })).collect()
 }
 
 pub fn volume(state: &State, volume: &Volume, rules: RulesFor<'_>, now: Timestamp) -> Value {
@@ -166,7 +166,7 @@ pub fn volume(state: &State, volume: &Volume, rules: RulesFor<'_>, now: Timestam
         "WriteAllocs": ids(&mut tally.writers.iter()),
         "Allocations": holders.collect::<Value>(),
         "Claims": claims(state, state.attachments_of(&volume.key), rules, now),
-        "Events": volume_events(volume),
+        "Events": volume_events(state, volume),
     });
     merged(volume_stub(state, volume), more)
 }
@@ -205,8 +205,8 @@ pub(super) fn instance(instance: &PluginInstance, is_ready: bool) -> Value {
 pub fn plugin_stub(state: &State, plugin: &Plugin) -> Value {
     let own = json!({
         "ID": plugin.id,
-        "CreateTime": plugin.created_at,
-        "ModifyTime": plugin.modified_at,
+        "CreateTime": state.time_of_day(plugin.created_at),
+        "ModifyTime": state.time_of_day(plugin.modified_at),
         "CreateIndex": plugin.create_index,
         "ModifyIndex": plugin.modify_index,
     });

@@ -82,13 +82,17 @@ async fn follow(call: &Call, at: &AttachmentKey, limit: Instant) -> Progress {
     }
 }
 
-fn refusal(wait: &ClaimWait) -> Error {
+fn refusal(state: &State, wait: &ClaimWait) -> Error {
     let advice = if wait.snag == Snag::InUse { "; stop its allocation, or drain the node" } else { "" };
-    Error::new(ErrorKind::Conflict, format!("could not detach volume {}: {wait}{advice}", wait.at.volume))
+    Error::new(
+        ErrorKind::Conflict,
+        format!("could not detach volume {}: {}{advice}", wait.at.volume, wait.text(state.clock_offset())),
+    )
 }
 
-fn still_approved(wait: &ClaimWait) -> Error {
+fn still_approved(state: &State, wait: &ClaimWait) -> Error {
     let volume = &wait.at.volume;
+    let wait = wait.text(state.clock_offset());
     Error::unavailable(format!(
         "the detach of volume {volume} was accepted and goes on, but has not finished: {wait}; \
          follow it with `unmoor explain volume {}`",
@@ -107,7 +111,7 @@ pub async fn detach(Path(id): Path<String>, call: Call) -> Answer {
     let Some(node) = holder else { return json(json!({ "Detached": false }), state.index()) };
     let at = AttachmentKey { volume, node };
     if let Some(in_use) = waits(&call, &state, &at).iter().find(|wait| wait.snag == Snag::InUse) {
-        return Err(refusal(in_use));
+        return Err(refusal(&state, in_use));
     }
     drop(state);
 
@@ -115,7 +119,7 @@ pub async fn detach(Path(id): Path<String>, call: Call) -> Answer {
     call.write(Command::Detach { at: at.clone(), word }).await?;
     match follow(&call, &at, Instant::now() + timeout * 2).await {
         Progress::Done => {}
-        Progress::UnderWay(wait) | Progress::Stuck(wait) => return Err(still_approved(&wait)),
+        Progress::UnderWay(wait) | Progress::Stuck(wait) => return Err(still_approved(&call.state(), &wait)),
     }
     json(json!({ "Detached": true }), call.state().index())
 }

@@ -34,13 +34,13 @@ pub async fn list(call: Call) -> Answer {
         index,
         all.filter(|it| call.lists(&it.job.namespace)),
         |it| ByAge { create_index: it.create_index, id: it.id.0 },
-        |it| nomad::deployment(it),
+        |it| nomad::deployment(&state, it),
     )
 }
 
 pub async fn show(Path(id): Path<String>, call: Call) -> Answer {
     let (state, index) = call.read(Topic::Deployment(find(&call, &call.state(), &id)?.id)).await?;
-    json(nomad::deployment(find(&call, &state, &id)?), index)
+    json(nomad::deployment(&state, find(&call, &state, &id)?), index)
 }
 
 pub async fn allocations(Path(id): Path<String>, call: Call) -> Answer {
@@ -76,10 +76,12 @@ async fn history(call: &Call, id: &str) -> Result<(Vec<Arc<Deployment>>, Index),
 
 pub async fn latest(Path(id): Path<String>, call: Call) -> Answer {
     let (all, index) = history(&call, &id).await?;
-    json(all.first().map(|it| nomad::deployment(it)), index)
+    let state = call.state();
+    json(all.first().map(|it| nomad::deployment(&state, it)), index)
 }
 
 pub async fn of_job(Path(id): Path<String>, call: Call) -> Answer {
     let (all, index) = history(&call, &id).await?;
-    json(all.iter().map(|it| nomad::deployment(it)).collect::<Vec<Value>>(), index)
+    let state = call.state();
+    json(all.iter().map(|it| nomad::deployment(&state, it)).collect::<Vec<Value>>(), index)
 }

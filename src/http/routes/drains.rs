@@ -25,6 +25,7 @@ fn asked(call: &Call) -> Result<Drain, Error> {
         "ignore_system_jobs",
         "max_nodes",
         "step",
+        "override_budgets",
     ])?;
     Ok(Drain {
         nodes: call.texts("node"),
@@ -34,6 +35,7 @@ fn asked(call: &Call) -> Result<Drain, Error> {
         ignore_system_jobs: call.flag("ignore_system_jobs")?,
         max_nodes: call.parsed("max_nodes", "a number from 1, or a share from 1% to 100%")?,
         has_step: call.flag("step")?,
+        override_budgets: call.flag("override_budgets")?,
     })
 }
 

@@ -40,7 +40,7 @@ pub async fn list(call: Call) -> Answer {
         index,
         evals,
         |eval| ByAge { create_index: eval.create_index, id: eval.id.0 },
-        |eval| nomad::eval(eval),
+        |eval| nomad::eval(&state, eval),
     )
 }
 
@@ -55,10 +55,10 @@ pub async fn show(Path(id): Path<String>, call: Call) -> Answer {
     }
     let (state, index) = call.read(Topic::Eval(asked.id)).await?;
     let eval = find(&call, &state, &id)?;
-    let mut body = nomad::eval(eval);
+    let mut body = nomad::eval(&state, eval);
     if call.flag("related")? {
         let related = eval.previous.into_iter().chain(eval.blocked).filter_map(|id| state.eval(id));
-        body["RelatedEvals"] = related.map(|eval| nomad::eval(eval)).collect();
+        body["RelatedEvals"] = related.map(|eval| nomad::eval(&state, eval)).collect();
     }
     json(body, index)
 }

@@ -29,7 +29,7 @@ fn waits(call: &Call, state: &State, ask: impl FnOnce(&mut Causes<'_>) -> Vec<Ch
     let shown = |chain: &Chain| {
         let details = match &chain.waiter {
             Waiter::Claim(attachment, report) => nomad::claim(state, attachment, report),
-            Waiter::Alloc(waiting) => json!({ "Until": waiting.wait.next().map(|(_, at)| time(at)) }),
+            Waiter::Alloc(waiting) => json!({ "Until": waiting.wait.next().map(|(_, at)| time(state, at)) }),
             Waiter::Unplaced { .. } => json!({}),
         };
         merged(json!(Reason::of(state, chain, &|waiter| call.shows(waiter))), details)
@@ -41,7 +41,7 @@ fn waits(call: &Call, state: &State, ask: impl FnOnce(&mut Causes<'_>) -> Vec<Ch
         .collect()
 }
 
-fn summary(node: &Node) -> String {
+fn summary(state: &State, node: &Node) -> String {
     let status = match node.status {
         NodeStatus::Down if node.fenced => "down, declared powered off".into(),
         NodeStatus::Disconnected if node.braked_at.is_some() => "disconnected, held by the brake".into(),
@@ -49,8 +49,12 @@ fn summary(node: &Node) -> String {
     };
     let drain = match (node.drain, node.last_drain.as_ref().map(|last| last.status)) {
         (Some(drain), _) => {
-            let deadline = drain.force_at.map_or("no deadline".into(), |at| format!("deadline {at}"));
-            format!("draining {} since {}, {deadline}", drain.stage, drain.started_at)
+            let deadline = match drain.force_at {
+                Some(at) => format!("deadline {}", state.time_of_day(at)),
+                None if drain.is_deadline_suspended() => "deadline suspended to keep a budget".into(),
+                None => "no deadline".into(),
+            };
+            format!("draining {} since {}, {deadline}", drain.stage, state.time_of_day(drain.started_at))
         }
         _ if node.is_to_be_drained() => "waiting for its turn in a fleet drain".into(),
         _ if node.eligible => "eligible".into(),
@@ -59,14 +63,17 @@ fn summary(node: &Node) -> String {
         (None, Some(_)) => "ineligible; its last drain did not complete".into(),
         (None, None) => "ineligible".into(),
     };
-    format!("{status}, {drain}")
+    match &*node.profile.problem {
+        "" => format!("{status}, {drain}"),
+        problem => format!("{status}, {drain}; it takes no new work: {problem}"),
+    }
 }
 
 pub async fn node(Path(typed): Path<String>, call: Call) -> Answer {
     let (state, index) = call.read(Topic::Allocs).await?;
     let (id, name) = lookup::machine(&state, &typed, lookup::SHORT_PREFIX)?;
     let waits = waits(&call, &state, |causes| causes.of_node(id));
-    let summary = state.node(id).map_or("purged".into(), |node| summary(node));
+    let summary = state.node(id).map_or("purged".into(), |node| summary(&state, node));
     json(json!({ "Kind": "node", "ID": id, "Name": name, "Summary": summary, "Waits": waits }), index)
 }
 
@@ -80,7 +87,7 @@ pub async fn volume(Path(id): Path<String>, call: Call) -> Answer {
     });
     let summary = format!("on plugin {}, {use_}", volume.spec.plugin);
     json(
-        json!({ "Kind": "volume", "ID": id, "Name": id, "Summary": summary, "Waits": waits, "Events": nomad::volume_events(volume) }),
+        json!({ "Kind": "volume", "ID": id, "Name": id, "Summary": summary, "Waits": waits, "Events": nomad::volume_events(&state, volume) }),
         index,
     )
 }

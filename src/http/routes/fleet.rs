@@ -5,7 +5,7 @@ use serde::Deserialize;
 use unmoor_state::{Command, Steer, Topic};
 
 use crate::{
-    FleetDrain, Step,
+    Error, FleetDrain, Step,
     api::find_roll,
     http::{
         call::Call,
@@ -40,8 +40,15 @@ pub async fn pause(Path(id): Path<String>, call: Call) -> Answer {
 }
 
 pub async fn resume(Path(id): Path<String>, call: Call) -> Answer {
-    steer(&call, &id, if call.flag("repeat_steps")? { Steer::ResumeAndRepeatSteps } else { Steer::Resume })
-        .await
+    let how = match (call.flag("repeat_steps")?, call.flag("override_budgets")?) {
+        (false, false) => Steer::Resume,
+        (true, false) => Steer::ResumeAndRepeatSteps,
+        (false, true) => Steer::ResumeAndOverrideBudgets,
+        (true, true) => {
+            return Err(Error::invalid("give `repeat_steps` and `override_budgets` in two requests"));
+        }
+    };
+    steer(&call, &id, how).await
 }
 
 pub async fn cancel(Path(id): Path<String>, call: Call) -> Answer {

@@ -169,7 +169,7 @@ pub async fn allocations(Path(id): Path<String>, call: Call) -> Answer {
 pub async fn evaluations(Path(id): Path<String>, call: Call) -> Answer {
     let (state, index, key) = read(&call, &id).await?;
     state.job_history(&key).next().map_or_else(|| find(&state, &key), Ok)?;
-    json(state.evals_of(&key).map(|eval| nomad::eval(eval)).collect::<Vec<Value>>(), index)
+    json(state.evals_of(&key).map(|eval| nomad::eval(&state, eval)).collect::<Vec<Value>>(), index)
 }
 
 pub async fn summary(Path(id): Path<String>, call: Call) -> Answer {

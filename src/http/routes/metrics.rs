@@ -138,6 +138,12 @@ fn engine(page: &mut Page, hub: &Hub) {
     );
     page.by("actor_passes_total", "actor", "Passes over dirty keys.", each(|it| it.passes));
     page.by("limiter_waits_total", "actor", "Passes that the limiter held back.", each(|it| it.limited));
+    page.by(
+        "resync_found_total",
+        "actor",
+        "Missed wake-ups that the resync found.",
+        each(|it| it.resync_found),
+    );
     page.by("keys_set_aside", "actor", "Keys that keep failing.", each(|it| it.set_aside.len() as u64));
     page.by(
         "dirty_keys",

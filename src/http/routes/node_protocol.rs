@@ -3,19 +3,23 @@
 use std::sync::Arc;
 
 use serde_json::json;
-use unmoor_actors::Contact;
-use unmoor_state::{Profile, Resources, SecretHash, Topic, limits};
+use unmoor_actors::{Contact, SubmitError};
+use unmoor_state::{
+    AgentSession, Profile, Refusal, Resources, SecretHash, Topic, limits, plan::AgentCandidate,
+};
 
 use crate::{
     Error,
     http::{
-        assignment::{alloc_update, assignment},
+        assignment::{alloc_update, assignment, shown},
         call::Call,
         nomad,
         reply::{Answer, json},
     },
-    protocol::{AllocReport, ContactReply, Nanos, PluginReport, Registration},
+    protocol::{AllocReport, ContactReply, IdentityRefusal, Nanos, PluginReport, Registration, Session},
 };
+
+const MOST_PREVIOUS_SESSIONS: usize = 32;
 
 fn contact(call: &Call, contact: Contact) -> Answer {
     json(
@@ -23,7 +27,7 @@ fn contact(call: &Call, contact: Contact) -> Answer {
             heartbeat_ttl: Nanos::of(contact.ttl),
             status: nomad::node_status(contact.status).into(),
             term: call.hub().term,
-            cluster_id: String::new(),
+            cluster_id: call.state().cluster_id().map(|id| id.to_string()).unwrap_or_default(),
         },
         call.state().index(),
     )
@@ -53,11 +57,44 @@ pub async fn register(call: Call) -> Answer {
         attributes: body.attributes,
         meta: body.meta,
         capacity: Resources { cpu: body.cpu, memory_mb: body.memory_mb },
+        problem: shown(&body.problem, limits::TEXT_BYTES),
     };
-    contact(
-        &call,
-        call.hub().register(id, SecretHash::of(secret), profile).await.map_err(Error::unsubmitted)?,
-    )
+    let has_session = body.session.is_some();
+    let registration = unmoor_actors::Registration {
+        node: id,
+        secret: SecretHash::of(secret),
+        profile,
+        agent: body.session.map(agent_candidate).transpose()?.unwrap_or_default(),
+        cluster: Some(body.cluster_id).filter(|cluster| !cluster.is_empty()),
+    };
+    match call.hub().register_agent(registration).await {
+        Ok(reply) => contact(&call, reply),
+        // An agent that knows nothing of sessions tries again only after a 503.
+        Err(SubmitError::Refused(refusal @ Refusal::Identity(IdentityRefusal::SessionPending)))
+            if !has_session =>
+        {
+            Err(Error::unavailable(refusal.to_string()))
+        }
+        Err(error) => Err(Error::unsubmitted(error)),
+    }
+}
+
+fn agent_candidate(session: Session) -> Result<AgentCandidate, Error> {
+    if session.previous.len() > MOST_PREVIOUS_SESSIONS {
+        return Err(Error::invalid(format!(
+            "Session.Previous is over the limit of {MOST_PREVIOUS_SESSIONS} IDs; keep the newest"
+        )));
+    }
+    if session.instance.len() > limits::NAME_BYTES {
+        return Err(Error::invalid(format!(
+            "Session.Instance is over the limit of {} bytes",
+            limits::NAME_BYTES
+        )));
+    }
+    Ok(AgentCandidate {
+        session: Some(AgentSession { id: session.id.into(), instance: session.instance }),
+        previous: session.previous.into_iter().map(Into::into).collect(),
+    })
 }
 
 pub async fn heartbeat(call: Call) -> Answer {

@@ -35,7 +35,10 @@ pub async fn claim(call: Call) -> Answer {
     };
     let why =
         explain_claiming(&state, alloc, &key, request, &|plugin| hub.claim_rules(plugin), hub.clock.now());
-    Err(Error::new(ErrorKind::Conflict, format!("{start}{}", why.unwrap_or(Wait::InHand))))
+    Err(Error::new(
+        ErrorKind::Conflict,
+        format!("{start}{}", why.unwrap_or(Wait::InHand).text(state.clock_offset())),
+    ))
 }
 
 pub async fn calls(call: Call) -> Answer {

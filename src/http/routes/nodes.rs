@@ -41,7 +41,7 @@ pub async fn list(call: Call) -> Answer {
     let with_resources = call.flag("resources")?;
     let with_os = call.flag("os")?;
     let show = |node: &Arc<Node>| {
-        let mut stub = nomad::node_stub(node);
+        let mut stub = nomad::node_stub(&state, node);
         if with_resources {
             stub = nomad::merged(stub, nomad::node_resources(node));
         }
@@ -57,7 +57,7 @@ pub async fn list(call: Call) -> Answer {
 pub async fn show(Path(id): Path<String>, call: Call) -> Answer {
     let id = find(&call, &id, lookup::SHORT_PREFIX)?;
     let (state, index) = call.read(Topic::Node(id)).await?;
-    json(nomad::node(state.node(id).ok_or(Refusal::NoSuchNode(id)).map_err(Error::refused)?), index)
+    json(nomad::node(&state, state.node(id).ok_or(Refusal::NoSuchNode(id)).map_err(Error::refused)?), index)
 }
 
 pub async fn allocations(Path(id): Path<String>, call: Call) -> Answer {

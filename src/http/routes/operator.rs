@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use axum::{extract::Path, http::StatusCode};
 use serde_json::{Value, json};
 use unmoor_actors::ActorStatus;
-use unmoor_state::{Area, Level, Node, Topic};
+use unmoor_state::{Area, Level, Node, State, Topic};
 
 use crate::{
     Error, engine,
@@ -17,15 +17,16 @@ use crate::{
     seat::Role,
 };
 
-fn actor(status: &ActorStatus) -> Value {
+fn actor(state: &State, status: &ActorStatus) -> Value {
     let set_aside = status.set_aside.iter().map(|(subject, entry)| {
-        json!({ "Key": subject.to_string(), "Error": entry.error, "RetryAt": entry.retry_at.map(time) })
+        json!({ "Key": subject.to_string(), "Error": entry.error, "RetryAt": entry.retry_at.map(|at| time(state, at)) })
     });
     json!({
         "Running": status.is_running,
         "Restarts": status.restarts,
         "LastFailure": status.last_failure,
         "Passes": status.passes,
+        "ResyncFound": status.resync_found,
         "SetAside": set_aside.collect::<Vec<Value>>(),
     })
 }
@@ -51,7 +52,7 @@ pub async fn health(call: Call) -> Answer {
         counts.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!("{what}: {count}")),
     );
     let actors: BTreeMap<String, Value> =
-        health.actors.iter().map(|(role, status)| (role.to_string(), actor(status))).collect();
+        health.actors.iter().map(|(role, status)| (role.to_string(), actor(&state, status))).collect();
     let body = json!({
         "server": { "ok": is_ok, "message": if troubles.is_empty() { "ok".into() } else { troubles.join("; ") } },
                 "Leader": call.api.post.is_current(&call.seat),
@@ -81,8 +82,8 @@ pub async fn brake(call: Call) -> Answer {
         let since = nodes.first().and_then(|node| node.braked_at);
         json!({
             "Name": name,
-            "Since": since.map(time),
-            "HoldUntil": since.map(|at| time(at + settings.hold)),
+            "Since": since.map(|at| time(&state, at)),
+            "HoldUntil": since.map(|at| time(&state, at + settings.hold)),
             "Members": state.members_of(name),
             "Nodes": nodes.iter().map(|node| json!({ "ID": node.id, "Name": node.profile.name })).collect::<Vec<Value>>(),
         })

@@ -38,11 +38,21 @@ fn of_server(call: &Call, state: &State, troubles: &mut Vec<Trouble>) {
             "the brake holds {} silent nodes; look at the network first",
             state.braked_nodes().count()
         );
-        let since = first.braked_at.map(system_time);
+        let since = first.braked_at.map(|at| system_time(state, at));
         troubles.push(
             Trouble { since, ..Trouble::new(Severity::Critical, "brake", text) }
                 .fixed_by("unmoor brake".into()),
         );
+    }
+}
+
+fn of_refused_agents(call: &Call, state: &State, troubles: &mut Vec<Trouble>) {
+    for agent in call.hub().refused_agents() {
+        let refusal = agent.refusal;
+        let text =
+            format!("agent {} is refused as node {}: {}", agent.name, agent.node.short(), refusal.text());
+        let since = Some(system_time(state, agent.since));
+        troubles.push(Trouble { since, ..Trouble::new(Severity::Stuck, refusal.code(), text) });
     }
 }
 
@@ -52,9 +62,13 @@ fn of_nodes(call: &Call, state: &State, troubles: &mut Vec<Trouble>) {
         if node.status == NodeStatus::Disconnected && node.braked_at.is_none() {
             let text = format!("node {name} is silent, and its work is given time to come back");
             troubles.push(Trouble {
-                since: Some(system_time(node.status_since)),
+                since: Some(system_time(state, node.status_since)),
                 ..Trouble::new(Severity::Busy, "node-silent", text)
             });
+        }
+        if node.status.is_heard() && !node.profile.problem.is_empty() {
+            let text = format!("node {name} takes no new work: {}", node.profile.problem);
+            troubles.push(Trouble::new(Severity::Stuck, "node-problem", text));
         }
         let gave_up =
             matches!(node.events.last().map(|event| &event.what), Some(Happening::DrainGaveUp { .. }));
@@ -62,7 +76,7 @@ fn of_nodes(call: &Call, state: &State, troubles: &mut Vec<Trouble>) {
             continue;
         }
         let progress = NodeDrain::of(call.hub(), state, node, Some(&|waiter| call.shows(waiter)));
-        let since = node.last_drain.as_ref().map(|last| system_time(last.started_at));
+        let since = node.last_drain.as_ref().map(|last| system_time(state, last.started_at));
         let what = format!("node {name} is draining");
         troubles.push(Trouble {
             since,
@@ -89,6 +103,12 @@ fn of_rolls(state: &State, troubles: &mut Vec<Trouble>) {
         let resume =
             format!("unmoor fleet resume {id}{}", if roll.has_step { " --exec COMMAND" } else { "" });
         let trouble = match &roll.status {
+            RollStatus::Paused(why) if state.is_held_by_budget(roll.id) => {
+                let text = format!(
+                    "{what}, and is paused: {why}; mend the service first, or add --override-budgets"
+                );
+                Trouble::new(Severity::Stuck, "fleet-paused", text).fixed_by(resume)
+            }
             RollStatus::Paused(why) => {
                 Trouble::new(Severity::Stuck, "fleet-paused", format!("{what}, and is paused: {why}"))
                     .fixed_by(resume)
@@ -118,7 +138,7 @@ fn of_rolls(state: &State, troubles: &mut Vec<Trouble>) {
             }
             RollStatus::Complete | RollStatus::Canceled => continue,
         };
-        troubles.push(Trouble { since: Some(system_time(roll.modified_at)), ..trouble });
+        troubles.push(Trouble { since: Some(system_time(state, roll.modified_at)), ..trouble });
     }
 }
 
@@ -176,6 +196,7 @@ fn of_claims(call: &Call, state: &State, troubles: &mut Vec<Trouble>) {
 pub async fn show(call: Call) -> Answer {
     let (state, mut troubles) = (call.state(), Vec::new());
     of_server(&call, &state, &mut troubles);
+    of_refused_agents(&call, &state, &mut troubles);
     of_nodes(&call, &state, &mut troubles);
     of_rolls(&state, &mut troubles);
     of_jobs(&call, &state, &mut troubles);

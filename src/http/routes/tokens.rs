@@ -1,10 +1,12 @@
 //! `/v1/acl/bootstrap`, `/v1/acl/tokens` and `/v1/acl/token`.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use axum::extract::Path;
 use serde_json::json;
-use unmoor_state::{Command, Name, Refusal, SecretHash, Timestamp, Token, TokenId, TokenKind, Topic};
+use unmoor_state::{
+    ClockOffset, Command, Name, Refusal, SecretHash, Timestamp, Token, TokenId, TokenKind, Topic,
+};
 use uuid::Uuid;
 
 use crate::{
@@ -50,7 +52,8 @@ fn new_token(secret: &str, name: String, kind: TokenKind) -> Token {
 
 async fn written(call: &Call, command: Command, id: TokenId, secret: &str) -> Answer {
     let index = call.write(command).await?.index;
-    json(call.state().token(id).map(|token| nomad::token(token, secret)), index)
+    let state = call.state();
+    json(state.token(id).map(|token| nomad::token(&state, token, secret)), index)
 }
 
 pub async fn bootstrap(call: Call) -> Answer {
@@ -74,16 +77,12 @@ fn described(body: &mut Fields) -> (String, TokenKind, Vec<Name>) {
     (name, kind, body.texts("Policies").into_iter().map(Name::from).collect())
 }
 
-fn expiry(body: &mut Fields, now: Timestamp) -> Option<Timestamp> {
+fn expiry(body: &mut Fields, offset: ClockOffset, now: Timestamp) -> Option<Timestamp> {
     let span =
         body.text("ExpirationTTL").map(|text| humantime::parse_duration(&text).ok().map(|span| now + span));
-    let time = body.text("ExpirationTime").map(|text| {
-        let since_epoch = humantime::parse_rfc3339(&text)
-            .ok()?
-            .duration_since(std::time::UNIX_EPOCH)
-            .unwrap_or(Duration::ZERO);
-        Some(Timestamp::EPOCH + since_epoch)
-    });
+    let time = body
+        .text("ExpirationTime")
+        .map(|text| humantime::parse_rfc3339(&text).ok().map(|time| offset.timestamp(time.into())));
     let at = span.or(time)?.filter(|at| now < *at);
     if at.is_none() {
         body.problem(
@@ -99,8 +98,10 @@ pub async fn create(call: Call) -> Answer {
     let secret = Uuid::new_v4().to_string();
     let token = Fields::read(call.body()?, |body| {
         let (name, kind, policies) = described(body);
-        let (global, expires_at) =
-            (body.flag("Global").unwrap_or(false), expiry(body, call.hub().clock.now()));
+        let (global, expires_at) = (
+            body.flag("Global").unwrap_or(false),
+            expiry(body, call.state().clock_offset(), call.hub().clock.now()),
+        );
         Token { policies, global, expires_at, ..new_token(&secret, name, kind) }
     })?;
     let id = token.accessor;
@@ -131,15 +132,16 @@ pub async fn list(call: Call) -> Answer {
         index,
         tokens.filter(|token| token.global || !only_global),
         |token| ByAge { create_index: token.create_index, id: token.accessor.0 },
-        |token| nomad::token(token, ""),
+        |token| nomad::token(&state, token, ""),
     )
 }
 
 pub async fn own(call: Call) -> Answer {
     check_enabled(&call)?;
+    let state = call.state();
     json(
-        call.caller.token.as_ref().map(|token| nomad::token(token, call.token().unwrap_or_default())),
-        call.state().index(),
+        call.caller.token.as_ref().map(|token| nomad::token(&state, token, call.token().unwrap_or_default())),
+        state.index(),
     )
 }
 
@@ -149,5 +151,8 @@ pub async fn show(Path(id): Path<String>, call: Call) -> Answer {
         call.caller.check(Need::Management, "")?;
     }
     let (state, index) = call.read(Topic::Access).await?;
-    json(nomad::token(state.token(id).ok_or(Refusal::NoSuchToken(id)).map_err(Error::refused)?, ""), index)
+    json(
+        nomad::token(&state, state.token(id).ok_or(Refusal::NoSuchToken(id)).map_err(Error::refused)?, ""),
+        index,
+    )
 }

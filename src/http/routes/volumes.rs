@@ -217,7 +217,7 @@ pub async fn delete(Path(id): Path<String>, call: Call) -> Answer {
     let (answer, outcome) = ask(&call, CallKind::Delete, &volume, &Arc::new(spec), deadline).await;
     let next = match outcome {
         Ok(()) => Command::DeregisterVolume { volume, force: false },
-        Err(error) if answer.code.leaves_doubt() => return Err(error),
+        Err(error) if answer.code.is_timeout() => return Err(error),
         Err(_) => Command::MarkDeleting { volume, span: None },
     };
     let index = call.hub().store.submit(next).await.map_err(Error::unsubmitted)?.index;

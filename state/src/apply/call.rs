@@ -6,7 +6,7 @@ use crate::{
     plan::{self, ClaimRules},
 };
 
-/// How many nodes with an unanswered publish are remembered for one volume.
+/// How many nodes whose publish stayed in doubt are remembered for one volume.
 const SUSPECTS: usize = 8;
 
 pub(super) fn issue(txn: &mut Txn<'_>, key: &AttachmentKey, call: Call, rules: &ClaimRules) -> Applied {
@@ -24,10 +24,7 @@ pub(super) fn issue(txn: &mut Txn<'_>, key: &AttachmentKey, call: Call, rules: &
             volume.suspects.push(attachment.site.clone());
         });
     }
-    // Only the controller's two calls can do harm by landing late.
-    attachment
-        .calls
-        .retain(|old| now < old.expires && matches!(old.kind, CallKind::Publish | CallKind::Unpublish));
+    attachment.calls.retain(|old| now < old.expires && old.kind.is_harmful_when_late());
     attachment.calls.push(call);
     match call.kind {
         CallKind::Publish => attachment.link = Link::Attaching,
@@ -45,7 +42,7 @@ pub(super) fn answered(txn: &mut Txn<'_>, key: &AttachmentKey, id: CallId, answe
     let Some(call) = attachment.calls.iter().find(|call| call.id == id).copied() else {
         return Ok(Vec::new());
     };
-    attachment.calls.retain(|call| call.id != id || answer.code.leaves_doubt());
+    settle_doubt(&mut attachment.calls, call, answer);
     let is_absent =
         answer.published_on.as_ref().is_some_and(|nodes| !nodes.contains(&attachment.site.external_id));
     let failure = attachment.failure.take();
@@ -85,14 +82,31 @@ pub(super) fn answered(txn: &mut Txn<'_>, key: &AttachmentKey, id: CallId, answe
             });
         }
     }
-    if (call.kind, answer.code) == (CallKind::Publish, Code::FailedPrecondition) {
+    // Drivers do not agree on the code for "attached elsewhere": some answer INTERNAL.
+    if call.kind == CallKind::Publish && answer.code != Code::Ok && !answer.was_not_sent {
         detach_suspects(txn, &attachment);
     }
     txn.set_attachment(key, Some(attachment));
     Ok(Vec::new())
 }
 
-/// The volume is attached elsewhere. If that may be a publish of ours that landed late, it is undone.
+/// Takes an answered call off the list, unless it may still land.
+fn settle_doubt(calls: &mut Vec<Call>, answered: Call, answer: &Answer) {
+    if answer.code.is_timeout() {
+        return;
+    }
+    calls.retain(|call| call.id != answered.id);
+    if answered.kind != CallKind::Publish || answer.was_not_sent || answer.code.is_refusal() {
+        return;
+    }
+    // An OK ends the provider's work on the earlier tries. Another error takes their place, since it expires later.
+    calls.retain(|call| !call.is_answered);
+    if answer.code != Code::Ok {
+        calls.push(Call { is_answered: true, ..answered });
+    }
+}
+
+/// The volume may be attached elsewhere. If that may be a publish of ours that landed late, it is undone.
 fn detach_suspects(txn: &mut Txn<'_>, refused: &Attachment) {
     let Some(volume) = txn.volume(&refused.volume).cloned() else { return };
     for site in &volume.suspects {

@@ -187,6 +187,13 @@ pub(super) fn detach(txn: &mut Txn<'_>, key: &AttachmentKey, word: &Override) ->
     let Some(mut attachment) = txn.attachment(&key.volume, key.node).map(|old| Attachment::clone(old)) else {
         return Ok(Vec::new());
     };
+    let needs_controller = !attachment.link.is_gone();
+    if needs_controller && plan::pick_controller(txn, &attachment.plugin, None).is_none() {
+        return Err(Refusal::Conflict(format!(
+            "could not detach volume {}: plugin {} has no healthy controller; start one and ask again",
+            key.volume, attachment.plugin
+        )));
+    }
     let is_new = |id: &AllocId, claim: &Claim| {
         claim.word.is_none() && txn.alloc(*id).is_none_or(|alloc| alloc.has_ended())
     };
@@ -203,6 +210,17 @@ pub(super) fn detach(txn: &mut Txn<'_>, key: &AttachmentKey, word: &Override) ->
     if is_override {
         audit(txn, &key.volume, key.node, what, word);
     }
+    Ok(Vec::new())
+}
+
+pub(super) fn withdraw_detach(txn: &mut Txn<'_>, key: &AttachmentKey) -> Applied {
+    txn.edit_attachment(key, |attachment| {
+        for claim in attachment.claims.values_mut() {
+            if claim.word == Some(Word::Detach) {
+                claim.word = None;
+            }
+        }
+    });
     Ok(Vec::new())
 }
 

@@ -2,12 +2,12 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use super::{Applied, lost};
+use super::{Applied, lost, roll};
 use crate::{
     AllocId, Checker, Deadline, Drain, DrainSpec, DrainStatus, EvalId, Happening, Hold, JobKind, Labels,
-    LastDrain, Node, NodeId, NodeStatus, Refusal, Stage, Standing, StopReason, Timestamp, TokenId, Trigger,
-    Txn,
-    plan::{DrainDecision, decide_drain},
+    LastDrain, Node, NodeId, NodeStatus, Refusal, Roll, Stage, Standing, StopReason, Timestamp, TokenId,
+    Trigger, Txn,
+    plan::{DrainDecision, budget_breaches, decide_drain},
 };
 
 /// How many leftovers the event of a failed drain names.
@@ -34,15 +34,29 @@ pub(super) fn set(
     let ongoing = node.drain;
     if ongoing.is_none() {
         let (status, meta) = (DrainStatus::Draining, Labels::new());
-        node.last_drain =
-            Some(LastDrain { status, started_at: now, updated_at: now, meta, by, is_spent: false });
+        node.last_drain = Some(LastDrain {
+            status,
+            started_at: now,
+            updated_at: now,
+            meta,
+            by,
+            is_spent: false,
+            overridden_budgets: Vec::new(),
+        });
     }
     node.disown_drain();
     record_status(&mut node, DrainStatus::Draining, meta, by, now);
     let force_at = spec.deadline.reached_from(now);
     // An update starts from the first stage again: a longer deadline brings back the full order.
     let started_at = ongoing.map_or(now, |drain| drain.started_at);
-    node.drain = Some(Drain { spec, started_at, force_at, stage: Stage::Work, stage_since: now });
+    node.drain = Some(Drain {
+        spec,
+        started_at,
+        force_at,
+        stage: Stage::Work,
+        stage_since: now,
+        keeps_budgets: false,
+    });
     node.eligible = false;
     txn.note(&mut node, if ongoing.is_some() { Happening::DrainUpdated } else { Happening::DrainSet });
     txn.put_node(node);
@@ -109,7 +123,12 @@ pub(super) fn advance(txn: &mut Txn<'_>, id: NodeId, stage_grace: Duration) -> A
         let Some(drain) = node.drain else { break };
         match decide_drain(txn, &node, &drain, stage_grace, txn.now) {
             DrainDecision::Wait { .. } => break,
+            DrainDecision::SuspendDeadline(breaches) => {
+                node.drain = Some(Drain { force_at: None, ..drain });
+                roll::pause_for_budget(txn, &node, &breaches);
+            }
             DrainDecision::Stop(allocs) => {
+                record_overridden_budgets(txn, &mut node, &allocs);
                 evals.extend(evict(txn, &node, &allocs));
                 node.drain = Some(Drain { stage_since: txn.now, ..drain });
             }
@@ -132,6 +151,22 @@ pub(super) fn advance(txn: &mut Txn<'_>, id: NodeId, stage_grace: Duration) -> A
         txn.put_node(node);
     }
     Ok(evals)
+}
+
+fn record_overridden_budgets(txn: &mut Txn<'_>, node: &mut Node, stopping: &[AllocId]) {
+    // A down node's work has stopped serving already.
+    if node.status == NodeStatus::Down {
+        return;
+    }
+    for breach in budget_breaches(txn, stopping) {
+        if let Some(last) = &mut node.last_drain {
+            breach.record_in(&mut last.overridden_budgets);
+        }
+        if let Some(mut roll) = txn.roll_holding(node).map(|roll| Roll::clone(roll)) {
+            breach.record_in(&mut roll.overridden_budgets);
+            txn.put_roll(roll);
+        }
+    }
 }
 
 fn evict(txn: &mut Txn<'_>, node: &Node, allocs: &[AllocId]) -> Vec<EvalId> {

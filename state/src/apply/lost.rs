@@ -51,7 +51,9 @@ pub(super) fn void_countdowns(txn: &mut Txn<'_>, node: NodeId) {
 fn reprieve(state: &State, alloc: &Alloc, now: Timestamp) -> Option<(Unknown, bool)> {
     let policy = state.group_of(alloc)?.disconnect;
     let since = alloc.unknown.as_ref().map_or(now, |unknown| unknown.since);
-    let expires = policy.lost_after.map(|span| since + span);
+    // The window may have been extended while the server was away.
+    let extended_to = alloc.unknown.as_ref().and_then(|unknown| unknown.expires).unwrap_or(since);
+    let expires = policy.lost_after.map(|span| extended_to.max(since + span));
     let has_time = expires.map_or(!policy.replace, |at| now < at);
     (alloc.is_active() && alloc.started_at.is_some() && has_time)
         .then_some((Unknown { since, expires }, policy.replace))

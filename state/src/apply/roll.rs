@@ -2,8 +2,8 @@
 
 use super::{Applied, drain, node::set_eligibility};
 use crate::{
-    Checker, Labels, NewRoll, NodeId, Refusal, Roll, RollId, RollStatus, Steer, StepNews, Turn, TurnPhase,
-    Txn, limits,
+    BudgetBreach, Checker, Deadline, Drain, Labels, NewRoll, Node, NodeId, Refusal, Roll, RollId, RollStatus,
+    Steer, StepNews, Turn, TurnPhase, Txn, limits,
     plan::{RollDecision, decide_roll},
 };
 
@@ -55,6 +55,8 @@ pub(super) fn start(txn: &mut Txn<'_>, new: &NewRoll) -> Applied {
         spec,
         max_nodes,
         has_step,
+        overrides_budgets: new.overrides_budgets,
+        overridden_budgets: Vec::new(),
         status: RollStatus::Running,
         steps: Default::default(),
         size: new.nodes.len().try_into().unwrap_or(u32::MAX),
@@ -89,7 +91,41 @@ fn take_out(txn: &mut Txn<'_>, roll: &Roll, id: NodeId) -> Applied {
     if ongoing.is_some_and(|drain| drain.outdoes(roll.spec, txn.now)) {
         return Ok(Vec::new());
     }
-    drain::set(txn, id, roll.spec, &Labels::from([("fleet_drain".into(), roll.id.to_string())]), roll.by)
+    start_drain(txn, roll, id)
+}
+
+fn start_drain(txn: &mut Txn<'_>, roll: &Roll, id: NodeId) -> Applied {
+    let meta = Labels::from([("fleet_drain".into(), roll.id.to_string())]);
+    let evals = drain::set(txn, id, roll.spec, &meta, roll.by)?;
+    // To force a drain is to ask that budgets be ignored.
+    let keeps_budgets = !roll.overrides_budgets && roll.spec.deadline != Deadline::Now;
+    let mut node = txn.node_to_edit(id)?;
+    node.drain = node.drain.map(|drain| Drain { keeps_budgets, ..drain });
+    txn.put_node(node);
+    Ok(evals)
+}
+
+/// Pauses the roll of a node whose deadline would break these budgets.
+pub(super) fn pause_for_budget(txn: &mut Txn<'_>, node: &Node, breaches: &[BudgetBreach]) {
+    let Some(roll) = txn.roll_holding(node).filter(|roll| roll.status == RollStatus::Running) else { return };
+    let Some(first) = breaches.first() else { return };
+    let why = format!("node {}: its deadline would take {first}", node.profile.name);
+    txn.put_roll(Roll { status: RollStatus::Paused(why), ..Roll::clone(roll) });
+}
+
+/// Gives each drain whose deadline was suspended a new one. If the roll now overrides budgets, that is at once.
+fn resume_deadlines(txn: &mut Txn<'_>, roll: &Roll) -> Result<(), Refusal> {
+    for (id, _) in in_phase(txn, roll.id, TurnPhase::Draining) {
+        let mut node = txn.node_to_edit(id)?;
+        let Some(drain) = node.drain.as_mut().filter(|drain| drain.keeps_budgets) else { continue };
+        drain.keeps_budgets = !roll.overrides_budgets;
+        if drain.is_deadline_suspended() {
+            let deadline = if roll.overrides_budgets { Deadline::Now } else { drain.spec.deadline };
+            drain.force_at = deadline.reached_from(txn.now);
+        }
+        txn.put_node(node);
+    }
+    Ok(())
 }
 
 /// Follows the planner until it waits.
@@ -142,6 +178,10 @@ pub(super) fn steer(txn: &mut Txn<'_>, id: RollId, steer: Steer) -> Applied {
         }
         Steer::Pause => roll.status.clone(),
         Steer::Resume => RollStatus::Running,
+        Steer::ResumeAndOverrideBudgets => {
+            roll.overrides_budgets = true;
+            RollStatus::Running
+        }
         Steer::ResumeAndRepeatSteps => {
             roll.steps.clear();
             in_phase(txn, id, TurnPhase::InStep)
@@ -161,6 +201,9 @@ pub(super) fn steer(txn: &mut Txn<'_>, id: RollId, steer: Steer) -> Applied {
             RollStatus::Canceled
         }
     };
+    if status == RollStatus::Running {
+        resume_deadlines(txn, &roll)?;
+    }
     txn.put_roll(Roll { status, ..roll });
     advance(txn, id).map(|_| evals)
 }

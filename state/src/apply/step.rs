@@ -59,7 +59,23 @@ fn check_drain(state: &State, group: &Group, alloc: &Alloc) -> Result<(), Refusa
             && plan::earlier_tier(state, alloc).is_none(),
         "the copy cannot move",
     )?;
-    plan::drain_budget(state, group, alloc).map_err(|wait| Refusal::Stale(wait.to_string()))
+    plan::drain_budget(state, group, alloc).map_err(|wait| Refusal::Stale(wait.code().into()))
+}
+
+/// Health may have changed since the stop was planned.
+fn check_stop(state: &State, job: Option<&Job>, alloc: &Alloc, reason: StopReason) -> Result<(), Refusal> {
+    let job = job.filter(|job| job.spec.kind == alloc.kind);
+    let Some(group) = job.and_then(|job| job.wanted_group(&alloc.group)) else { return Ok(()) };
+    match reason {
+        StopReason::Drained => {
+            require(plan::handover_wait(state, group, alloc).is_none(), "the allocation must go on serving")
+        }
+        StopReason::NotNeeded => require(
+            !plan::would_keep_a_worse_one(state, group, alloc),
+            "a less healthy allocation stops first",
+        ),
+        _ => Ok(()),
+    }
 }
 
 /// Takes one step, or changes nothing and says why it does not hold.
@@ -72,8 +88,9 @@ pub(crate) fn take_step(txn: &mut Txn<'_>, key: &JobKey, eval: EvalId, step: &St
             place(txn, job, group, eval, placement)?;
         }
         Step::Stop { alloc, reason } => {
-            open_alloc(txn, key, alloc)?;
-            txn.edit_alloc(alloc, |alloc| alloc.release(reason));
+            let alloc = open_alloc(txn, key, alloc)?;
+            check_stop(txn, job, &alloc, reason)?;
+            txn.edit_alloc(alloc.id, |alloc| alloc.release(reason));
         }
         Step::Vacate { alloc } => {
             let alloc = open_alloc(txn, key, alloc)?;
@@ -82,9 +99,12 @@ pub(crate) fn take_step(txn: &mut Txn<'_>, key: &JobKey, eval: EvalId, step: &St
         }
         Step::Update { alloc } => {
             let alloc = open_alloc(txn, key, alloc)?;
-            let (job, _) = wanted(job, &alloc.group)?;
+            let (job, group) = wanted(job, &alloc.group)?;
             require(alloc.is_active(), "the copy has ended")?;
-            txn.edit_alloc(alloc.id, |alloc| alloc.revision = job.revision);
+            txn.edit_alloc(alloc.id, |alloc| {
+                alloc.revision = job.revision;
+                alloc.tier = group.drain_order();
+            });
         }
         Step::Defer { alloc, until } => {
             open_alloc(txn, key, alloc)?;
@@ -136,7 +156,7 @@ fn check_cause(
     }
     match plan::fate(state, job, group, old, now) {
         Fate::Replace(due) if due == cause => Ok(()),
-        Fate::Wait(wait) => Err(Refusal::Stale(wait.to_string())),
+        Fate::Wait(wait) => Err(Refusal::Stale(wait.code().into())),
         _ => require(false, "the copy needs no such replacement"),
     }
 }

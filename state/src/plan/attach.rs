@@ -95,7 +95,7 @@ impl Case<'_> {
     /// The wait for a call that is due or out. An earlier failure says more than that, so it stays in view.
     fn under_way(&self, kind: CallKind) -> Snag {
         let step = if kind == CallKind::Locate { CallKind::Unpublish } else { kind };
-        match (self.failure_of(step).cloned(), self.attachment.in_doubt(kind, self.now)) {
+        match (self.failure_of(step).cloned(), self.attachment.awaited_until(kind, self.now)) {
             (None, None) => Snag::Due(kind),
             (None, Some(until)) => Snag::Unanswered { kind, until },
             (Some(failure), None) => Snag::Failed { failure, retry: Retry::At(self.now) },

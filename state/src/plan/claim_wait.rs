@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{AttachmentKey, CallKind, Failure, Name, Timestamp, shell_operand};
+use crate::{AttachmentKey, CallKind, ClockOffset, Failure, Name, Timestamp, shell_operand};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Snag {
@@ -120,8 +120,14 @@ impl ClaimWait {
     }
 }
 
-impl fmt::Display for ClaimWait {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+impl ClaimWait {
+    /// The reason, for a person.
+    pub fn text(&self, offset: ClockOffset) -> impl fmt::Display {
+        fmt::from_fn(move |f| self.write_text(f, offset))
+    }
+
+    fn write_text(&self, f: &mut fmt::Formatter<'_>, offset: ClockOffset) -> fmt::Result {
+        let time = |at: &Timestamp| offset.time_of_day(*at);
         let (name, node, volume) = (&self.node_name, self.at.node.short(), &self.at.volume);
         let fence = format!("if the machine is off, run `unmoor fence {node}`");
         let detach = format!("`nomad volume detach {} {node}`", volume.arguments("-"));
@@ -135,17 +141,17 @@ impl fmt::Display for ClaimWait {
             }
             Snag::Disconnected => write!(f, "{name} is silent, and its work has not been given up; {fence}"),
             Snag::Brake => write!(f, "the brake holds {name}; see `unmoor brake`, or {fence}"),
-            Snag::Patience { until } => write!(f, "{name} has until {until} to come back; {fence}"),
+            Snag::Patience { until } => write!(f, "{name} has until {} to come back; {fence}", time(until)),
             Snag::Manual => write!(f, "{name} is lost, and release = \"manual\"; run {detach}, or {fence}"),
             Snag::Unfenced { until: Some(at) } => {
-                write!(f, "{name} may write to it until it fences itself at {at}; {fence}")
+                write!(f, "{name} may write to it until it fences itself at {}; {fence}", time(at))
             }
             Snag::Unfenced { until: None } => {
                 write!(f, "{name} is lost, and no detach proves that it cannot write; {fence}")
             }
             Snag::Due(kind) => write!(f, "its {kind} on {name} is next, within the plugin's rate limit"),
             Snag::Unanswered { kind, until } => {
-                write!(f, "its {kind} on {name} is not answered yet, and may land until {until}")
+                write!(f, "its {kind} on {name} has no final answer yet, and may land until {}", time(until))
             }
             Snag::Failed { failure: Failure { kind, code, message, count, .. }, retry } => {
                 let times = if *count == 1 { "once".into() } else { format!("{count} times") };
@@ -155,8 +161,12 @@ impl fmt::Display for ClaimWait {
                     if message.is_empty() { "" } else { ": " }
                 )?;
                 match retry {
-                    Retry::At(at) => write!(f, "the next try is at {at}, or at once with `nomad system gc`")?,
-                    Retry::Out { until } => write!(f, "another call is out, and may land until {until}")?,
+                    Retry::At(at) => {
+                        write!(f, "the next try is at {}, or at once with `nomad system gc`", time(at))?
+                    }
+                    Retry::Out { until } => {
+                        write!(f, "another call is out, and may land until {}", time(until))?
+                    }
                     Retry::OnRequest => write!(f, "fix that, then try again with `nomad system gc`")?,
                 }
                 f.write_str(force)

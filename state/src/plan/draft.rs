@@ -1,8 +1,8 @@
 //! A private copy of the state, on which a planner tries its steps.
 
-use std::mem;
+use std::{collections::BTreeSet, mem, time::Duration};
 
-use super::{Ask, Placer};
+use super::{Ask, Choice, FailedPlacements, Placer, plan_job};
 use crate::{
     Cause, Changes, EvalId, IdSource, JobKey, Placement, Plan, Refusal, Shortfall, State, Step, Timestamp,
     Txn, apply::take_step,
@@ -13,10 +13,32 @@ use crate::{
 pub struct Draft<'a> {
     pub state: State,
     pub now: Timestamp,
+    /// The caller may carry these from one draft to the next.
+    pub failed_placements: FailedPlacements,
     ids: &'a mut IdSource,
     placer: &'a dyn Placer,
     steps_left: usize,
     steps: Vec<Step>,
+    time_limit: Option<TimeLimit<'a>>,
+    reserved: BTreeSet<JobKey>,
+}
+
+struct TimeLimit<'a> {
+    /// The time since the draft was made.
+    elapsed: &'a dyn Fn() -> Duration,
+    limit: Duration,
+    plan_began: Duration,
+    /// Set once the current plan has done something that the next one need not repeat.
+    plan_ends: Option<Duration>,
+}
+
+/// What a planner made of one job.
+pub(super) struct Drafted {
+    pub plan: Plan,
+    /// It looked at all of the job.
+    pub is_whole: bool,
+    /// The job should be planned again at once.
+    pub has_more: bool,
 }
 
 impl<'a> Draft<'a> {
@@ -28,11 +50,50 @@ impl<'a> Draft<'a> {
         placer: &'a dyn Placer,
         max_steps: usize,
     ) -> Self {
-        Self { state, now, ids, placer, steps_left: max_steps, steps: Vec::new() }
+        Self {
+            state,
+            now,
+            failed_placements: FailedPlacements::default(),
+            ids,
+            placer,
+            steps_left: max_steps,
+            steps: Vec::new(),
+            time_limit: None,
+            reserved: BTreeSet::new(),
+        }
+    }
+
+    /// Also has it fill up after about `limit`. `elapsed` gives the time since now.
+    pub fn with_time_limit(self, limit: Duration, elapsed: &'a dyn Fn() -> Duration) -> Self {
+        let time_limit = TimeLimit { elapsed, limit, plan_began: Duration::ZERO, plan_ends: None };
+        Self { time_limit: Some(time_limit), ..self }
     }
 
     pub fn is_full(&self) -> bool {
-        self.steps_left == 0
+        self.steps_left == 0 || self.time_limit.as_ref().is_some_and(|time| (time.elapsed)() >= time.limit)
+    }
+
+    /// Has it count as full.
+    pub fn close(&mut self) {
+        self.steps_left = 0;
+    }
+
+    /// How many more steps it takes.
+    pub fn steps_left(&self) -> usize {
+        self.steps_left
+    }
+
+    /// Plans a system job only to take its room in this draft. That counts against no limit, since it is not committed.
+    pub fn reserve_room_for(&mut self, job: &JobKey) {
+        if !self.reserved.insert(job.clone()) {
+            return;
+        }
+        let steps_left = mem::replace(&mut self.steps_left, usize::MAX);
+        let time_limit = self.time_limit.take();
+        // The scheduler reports a job that cannot be planned.
+        let _ = plan_job(self, job);
+        self.steps_left = steps_left;
+        self.time_limit = time_limit;
     }
 
     /// Runs a planner, and returns the steps that it took as a plan.
@@ -40,21 +101,46 @@ impl<'a> Draft<'a> {
         &mut self,
         job: &JobKey,
         planner: impl FnOnce(&mut Self) -> Result<(), Halt>,
-    ) -> Result<(Plan, bool), Refusal> {
+    ) -> Result<Drafted, Refusal> {
         self.steps.clear();
+        if let Some(time) = &mut self.time_limit {
+            time.plan_began = (time.elapsed)();
+            time.plan_ends = None;
+        }
         let is_whole = match planner(self) {
             Ok(()) => true,
             Err(Halt::Full) => false,
             Err(Halt::Refused(refusal)) => return Err(refusal),
         };
+        let has_more = if is_whole { self.failed_placements.finish(job) } else { true };
         let revision = self.state.job(job).map(|job| job.revision);
-        Ok((
-            Plan { job: job.clone(), revision, eval: self.ids.fresh(), steps: mem::take(&mut self.steps) },
-            is_whole,
-        ))
+        let plan =
+            Plan { job: job.clone(), revision, eval: self.ids.fresh(), steps: mem::take(&mut self.steps) };
+        Ok(Drafted { plan, is_whole, has_more })
+    }
+
+    /// Call this before work that gets the job further. The first such work in a plan is always allowed.
+    fn check_time(&mut self) -> Result<(), Halt> {
+        let Some(time) = &mut self.time_limit else { return Ok(()) };
+        let now = (time.elapsed)();
+        match time.plan_ends {
+            Some(end) if now >= end => return Err(Halt::Full),
+            Some(_) => {}
+            None => {
+                // The next plan repeats the search for where to go on, so this one works for at least as long as that took.
+                let search_time = now.saturating_sub(time.plan_began);
+                time.plan_ends = Some(time.limit.max(now + search_time));
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn take(&mut self, job: &JobKey, step: Step) -> Result<(), Halt> {
+        self.check_time()?;
+        self.add_step(job, step)
+    }
+
+    fn add_step(&mut self, job: &JobKey, step: Step) -> Result<(), Halt> {
         self.steps_left = self.steps_left.checked_sub(1).ok_or(Halt::Full)?;
         let mut changes = Changes::default();
         let mut txn = Txn::new(&mut self.state, &mut changes, self.ids, self.now);
@@ -65,9 +151,19 @@ impl<'a> Draft<'a> {
 
     /// Places a copy where the placer says, or returns why it found no node.
     pub(super) fn place(&mut self, ask: &Ask<'_>, cause: Option<Cause>) -> Result<Option<Shortfall>, Halt> {
+        if let Some(shortfall) = self.failed_placements.get(ask) {
+            return Ok(Some(shortfall.clone()));
+        }
+        self.check_time()?;
         match self.placer.place(&self.state, ask) {
-            Ok(choice) => self.place_on(ask, cause, choice).map(|()| None),
-            Err(shortfall) => Ok(Some(shortfall)),
+            Ok(choice) => {
+                let step = self.placement(ask, cause, choice);
+                self.add_step(&ask.job.key, step).map(|()| None)
+            }
+            Err(shortfall) => {
+                self.failed_placements.insert(ask, shortfall.clone());
+                Ok(Some(shortfall))
+            }
         }
     }
 
@@ -75,9 +171,14 @@ impl<'a> Draft<'a> {
         &mut self,
         ask: &Ask<'_>,
         cause: Option<Cause>,
-        choice: super::Choice,
+        choice: Choice,
     ) -> Result<(), Halt> {
-        let placement = Placement {
+        let step = self.placement(ask, cause, choice);
+        self.take(&ask.job.key, step)
+    }
+
+    fn placement(&mut self, ask: &Ask<'_>, cause: Option<Cause>, choice: Choice) -> Step {
+        Step::Place(Placement {
             id: self.ids.fresh(),
             group: ask.group.name.clone(),
             slot: ask.slot,
@@ -85,8 +186,7 @@ impl<'a> Draft<'a> {
             score: choice.score,
             returns_before: self.state.node(choice.node).and_then(|node| self.state.returns_before(node)),
             replaces: ask.replacing.map(|old| old.id).zip(cause),
-        };
-        self.take(&ask.job.key, Step::Place(placement))
+        })
     }
 }
 

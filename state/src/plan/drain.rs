@@ -4,7 +4,8 @@ use std::{sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Alloc, AllocId, Claim, Drain, Name, Node, NodeStatus, Stage, State, Timestamp};
+use super::budget_breaches;
+use crate::{Alloc, AllocId, BudgetBreach, Claim, Drain, Name, Node, NodeStatus, Stage, State, Timestamp};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DrainPolicy {
@@ -29,6 +30,8 @@ pub enum DrainDecision {
     },
     /// Stop these, whatever their budgets.
     Stop(Vec<AllocId>),
+    /// The deadline would take these services below their floor, so the roll pauses and the deadline is dropped.
+    SuspendDeadline(Vec<BudgetBreach>),
     Enter(Stage),
     /// End the drain. It is complete only if nothing is left.
     Finish {
@@ -66,6 +69,28 @@ pub(crate) fn earlier_tier<'s>(state: &'s State, alloc: &Alloc) -> Option<&'s Al
 }
 
 pub fn decide_drain(
+    state: &State,
+    node: &Node,
+    drain: &Drain,
+    stage_grace: Duration,
+    now: Timestamp,
+) -> DrainDecision {
+    let decision = next_in_order(state, node, drain, stage_grace, now);
+    if let DrainDecision::Stop(allocs) = &decision
+        && drain.keeps_budgets
+        && drain.is_overdue(now)
+        && node.status != NodeStatus::Down
+    {
+        let breaches = budget_breaches(state, allocs);
+        if !breaches.is_empty() {
+            return DrainDecision::SuspendDeadline(breaches);
+        }
+    }
+    decision
+}
+
+/// What the stages and the deadline call for.
+fn next_in_order(
     state: &State,
     node: &Node,
     drain: &Drain,

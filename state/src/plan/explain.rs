@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{
     Fate, Placer, RulesFor, Wait, drain::is_needed, drain_budget, earlier_tier, explain_claiming, fate,
-    fate::silence, handover::awaited_by, migrate::ask_for,
+    fate::silence, handover_wait, migrate::ask_for,
 };
 use crate::{Alloc, Drain, JobKind, Node, Readiness, Standing, State, Timestamp};
 
@@ -55,7 +55,9 @@ pub fn explain_alloc(
         return Some(Wait::Stopping);
     }
     if alloc.standing == Standing::Outgoing && alloc.unknown.is_none() {
-        return Some(awaited_by(state, alloc).map_or(Wait::InHand, |next| Wait::HandingOver { to: next.id }));
+        return Some(
+            current.and_then(|(_, group)| handover_wait(state, group, alloc)).unwrap_or(Wait::InHand),
+        );
     }
     let drain = node.and_then(|node| node.drain).filter(|drain| drain.stages().contains(&alloc.stage()));
     if let Some(drain) = drain.filter(|_| alloc.is_active() && alloc.unknown.is_none()) {

@@ -154,7 +154,7 @@ impl<'a> Ask<'a> {
 
     /// Whether another copy of the group might find a node where this one found none.
     pub(super) fn depends_on_the_copy(&self) -> bool {
-        self.group.volumes.iter().any(|request| request.per_alloc) || self.depends_on_other_nodes()
+        self.group.has_per_alloc_volume() || (self.leaving_from().is_some() && self.depends_on_other_nodes())
     }
 
     fn depends_on_other_nodes(&self) -> bool {

@@ -153,6 +153,10 @@ pub fn is_garbage(state: &State, key: &Key, ages: &Ages) -> bool {
                 && failure.at <= ages.now - ages.claim
         }),
         Record::Token(_) | Record::Roll(_) => is_old,
-        Record::Namespace(_) | Record::Volume(_) | Record::Policy(_) | Record::Bootstrap(_) => false,
+        Record::Namespace(_)
+        | Record::Volume(_)
+        | Record::Policy(_)
+        | Record::Bootstrap(_)
+        | Record::Cluster(_) => false,
     }
 }

@@ -1,12 +1,10 @@
 //! Start-first moves: the old copy serves until the new one is healthy.
 
-use std::sync::Arc;
-
-use super::holder_of;
+use super::{Wait, holder_of};
 use crate::{Alloc, Group, Readiness, Standing, State};
 
 /// Whether a copy in this one's slot waits to be relieved.
-pub(crate) fn has_outgoing(state: &State, alloc: &Alloc) -> bool {
+fn has_outgoing(state: &State, alloc: &Alloc) -> bool {
     let mut open = state.tally(&alloc.job, &alloc.group).open_in(alloc.slot).filter_map(|id| state.alloc(id));
     // A system job's copies share one slot, and none of them moves.
     !alloc.kind.is_per_node() && open.any(|other| other.standing == Standing::Outgoing)
@@ -22,8 +20,26 @@ pub(crate) fn serves_on(state: &State, group: &Group, alloc: &Alloc) -> bool {
         }
 }
 
-/// The replacement that an outgoing copy waits for, or `None` once it may stop.
-pub(super) fn awaited_by<'s>(state: &'s State, outgoing: &Alloc) -> Option<&'s Arc<Alloc>> {
-    holder_of(state, &outgoing.job, &outgoing.group, outgoing.slot)
-        .filter(|holder| outgoing.is_active() && state.readiness(holder) != Readiness::Healthy)
+/// Why an outgoing allocation keeps running, or `None` once it may stop.
+pub(crate) fn handover_wait(state: &State, group: &Group, outgoing: &Alloc) -> Option<Wait> {
+    if !outgoing.is_active() {
+        return None;
+    }
+    let replacement = holder_of(state, &outgoing.job, &outgoing.group, outgoing.slot);
+    if let Some(replacement) = replacement
+        && state.readiness(replacement) != Readiness::Healthy
+    {
+        return Some(Wait::HandingOver { to: replacement.id });
+    }
+    // Other allocations may have turned unhealthy since the move began.
+    let tally = state.tally(&outgoing.job, &outgoing.group);
+    let excess = tally.filled().saturating_sub(group.count);
+    let healthy = tally.serving().saturating_sub(excess);
+    let floor = group.floor();
+    match state.readiness(outgoing) {
+        Readiness::Unhealthy => None,
+        Readiness::Unproven if healthy >= floor => None,
+        Readiness::Healthy if healthy > floor => None,
+        Readiness::Unproven | Readiness::Healthy => Some(Wait::TooFewHealthy { healthy, floor }),
+    }
 }

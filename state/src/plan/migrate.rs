@@ -2,7 +2,11 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use super::{Ask, Draft, Wait, WhenNoRoom, draft::Halt, drain_budget, earlier_tier, is_needed};
+use super::{
+    Ask, Draft, Wait, WhenNoRoom,
+    draft::{Drafted, Halt},
+    drain_budget, earlier_tier, is_needed,
+};
 use crate::{Alloc, Cause, Command, Group, Job, JobKey, Name, Refusal, Step};
 
 #[derive(Debug)]
@@ -16,7 +20,7 @@ pub struct Moves {
 
 pub fn plan_moves(draft: &mut Draft<'_>, key: &JobKey, when_no_room: WhenNoRoom) -> Result<Moves, Refusal> {
     let mut waits = BTreeMap::new();
-    let (plan, is_whole) = draft.plan(key, |draft| {
+    let Drafted { plan, has_more, .. } = draft.plan(key, |draft| {
         // A stopped job's copies are the scheduler's to stop.
         let Some(job) = draft.state.job(key).filter(|job| !job.stopped).cloned() else { return Ok(()) };
         for group in &job.spec.groups {
@@ -28,7 +32,7 @@ pub fn plan_moves(draft: &mut Draft<'_>, key: &JobKey, when_no_room: WhenNoRoom)
     Ok(Moves {
         command: (!plan.steps.is_empty()).then_some(Command::Migrate(plan)),
         waits,
-        cut_short: !is_whole,
+        cut_short: has_more,
     })
 }
 

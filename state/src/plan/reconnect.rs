@@ -1,13 +1,13 @@
 //! Who keeps a slot when a copy comes back from a disconnect and finds a replacement.
 
 use super::holder_of;
-use crate::{Alloc, ClientStatus, Group, Job, Reconcile, State, Timestamp};
+use crate::{Alloc, ClientStatus, Group, Job, Reconcile, State, TimeOfDay};
 
 /// By the node's own account if it gave one, since a report can be long delayed.
-fn started_at(alloc: &Alloc) -> Option<Timestamp> {
+fn started_at(state: &State, alloc: &Alloc) -> Option<TimeOfDay> {
     let of_tasks =
         alloc.tasks.iter().flat_map(|tasks| tasks.values()).filter_map(|task| task.started_at).min();
-    of_tasks.or(alloc.started_at)
+    of_tasks.or(alloc.started_at.map(|at| state.time_of_day(at)))
 }
 
 pub(super) fn original_stays(state: &State, job: &Job, group: &Group, original: &Alloc) -> bool {
@@ -29,7 +29,7 @@ pub(super) fn original_stays(state: &State, job: &Job, group: &Group, original: 
     }
     let rival_scores_better = rival.score > original.score
         && (rival.status == ClientStatus::Running || original.status != ClientStatus::Running);
-    match (group.disconnect.reconcile, started_at(original), started_at(rival)) {
+    match (group.disconnect.reconcile, started_at(state, original), started_at(state, rival)) {
         (Reconcile::KeepOriginal, ..) => true,
         (Reconcile::KeepReplacement, ..) => false,
         (Reconcile::LongestRunning, Some(ours), Some(theirs)) => ours <= theirs,

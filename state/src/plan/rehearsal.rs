@@ -192,7 +192,7 @@ impl<'a> Rehearsal<'a> {
         if next.is_over || !next.free.is_empty() {
             self.try_apply(Some(Command::AdvanceClaims { at: at.clone(), rules }));
         } else if let Some((kind, via)) = next.call.filter(|_| !is_failing) {
-            let call = Call { id: self.ids.fresh(), kind, via, expires: self.now + rules.call_timeout };
+            let call = Call::new(self.ids.fresh(), kind, via, rules.call_timeout, self.now);
             self.try_apply(Some(Command::IssueCall { at: at.clone(), call, rules }));
             self.try_apply(Some(Command::CallAnswered {
                 at: at.clone(),

@@ -1,16 +1,13 @@
 //! Brings one group of a service or batch job to its count.
 
-use std::cmp::Reverse;
-
 use super::{
     Ask, Draft, Fate, Wait,
     draft::Halt,
-    fate,
-    handover::awaited_by,
-    has_expired, holder_of,
+    fate, handover_wait, has_expired, holder_of,
     migrate::ask_for,
     reconnect::original_stays,
-    schedule::{Missing, open_allocs, unsettled_allocs, visit_outdated},
+    scale_in::excess_allocs,
+    schedule::{Missing, unsettled_allocs, visit_outdated},
 };
 use crate::{Alloc, Cause, EvalStatus, Group, Job, Shortfall, Standing, Step, StopReason};
 
@@ -51,27 +48,17 @@ fn settle_disconnects(draft: &mut Draft<'_>, job: &Job, group: &Group) -> Result
 
 fn finish_handovers(draft: &mut Draft<'_>, job: &Job, group: &Group) -> Result<(), Halt> {
     for alloc in unsettled_allocs(&draft.state, &job.key, &group.name) {
-        if alloc.standing == Standing::Outgoing && awaited_by(&draft.state, &alloc).is_none() {
+        if alloc.standing == Standing::Outgoing && handover_wait(&draft.state, group, &alloc).is_none() {
             draft.take(&job.key, Step::Stop { alloc: alloc.id, reason: StopReason::Drained })?;
         }
     }
     Ok(())
 }
 
-/// Above the count, copies that are gone leave first, then those on draining nodes, then the highest slots.
+/// Stops the allocations above the count.
 fn trim(draft: &mut Draft<'_>, job: &Job, group: &Group) -> Result<(), Halt> {
-    let excess = draft.state.tally(&job.key, &group.name).filled().saturating_sub(group.count) as usize;
-    if excess == 0 {
-        return Ok(());
-    }
-    let mut allocs = open_allocs(&draft.state, &job.key, &group.name);
-    allocs.retain(|alloc| alloc.standing.fills_slot());
-    allocs.sort_by_cached_key(|alloc| {
-        let is_leaving = draft.state.node(alloc.node).is_none_or(|node| node.drain.is_some());
-        Reverse((alloc.standing == Standing::Vacated, is_leaving, alloc.slot))
-    });
-    for alloc in &allocs[..excess] {
-        draft.take(&job.key, Step::Stop { alloc: alloc.id, reason: StopReason::NotNeeded })?;
+    for alloc in excess_allocs(&draft.state, job, group) {
+        draft.take(&job.key, Step::Stop { alloc, reason: StopReason::NotNeeded })?;
     }
     Ok(())
 }

@@ -2,7 +2,12 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use super::{Draft, draft::Halt, fate::starts_alike, per_node, replicated};
+use super::{
+    Draft,
+    draft::{Drafted, Halt},
+    fate::starts_alike,
+    per_node, replicated,
+};
 use crate::{
     Alloc, Command, Eval, Group, Job, JobKey, Name, NodeId, Plan, Refusal, Shortfall, State, Step,
     StopReason, Timestamp, Trigger, Unplaced, Verdict,
@@ -39,7 +44,7 @@ pub fn plan_job(draft: &mut Draft<'_>, key: &JobKey) -> Result<Scheduled, Refusa
     let of_nodes = evals.iter().filter(|eval| eval.trigger != Trigger::Rollout);
     let nodes = of_nodes.map(|eval| eval.node).collect::<Option<BTreeSet<NodeId>>>().filter(|_| is_local);
     let mut unplaced = Unplaced::new();
-    let (plan, is_whole) = draft.plan(key, |draft| {
+    let Drafted { plan, is_whole, has_more } = draft.plan(key, |draft| {
         if nodes.is_none() {
             stop_unwanted(draft, key, job.map(Arc::as_ref))?;
         }
@@ -57,11 +62,20 @@ pub fn plan_job(draft: &mut Draft<'_>, key: &JobKey) -> Result<Scheduled, Refusa
     })?;
 
     let is_still_blocked = is_retry && is_whole && plan.steps.is_empty() && !unplaced.is_empty();
+    let has_nothing_yet = !is_whole && plan.steps.is_empty();
     let verdict =
         Verdict { evals: evals.iter().map(|eval| eval.id).collect(), unplaced, whole_job: nodes.is_none() };
     let command =
         Command::Schedule { plan: Plan { eval: main.id, ..plan }, verdict: is_whole.then_some(verdict) };
-    Ok(Scheduled { command: (!is_still_blocked).then_some(command), revisit_at, cut_short: !is_whole })
+    let is_worth_a_commit = !is_still_blocked && !has_nothing_yet;
+    Ok(Scheduled { command: is_worth_a_commit.then_some(command), revisit_at, cut_short: has_more })
+}
+
+/// The system jobs with an evaluation that is due. They get the room on a node before any other work.
+pub fn waiting_system_jobs(state: &State, now: Timestamp) -> Vec<JobKey> {
+    let is_due = |eval: &Arc<Eval>| eval.wait_until.is_none_or(|at| at <= now);
+    let waiting = state.system_jobs().filter(|job| state.pending_evals(&job.key).next().is_some_and(is_due));
+    waiting.map(|job| job.key.clone()).collect()
 }
 
 /// The copies of one group that found no node, with the reason of the first.

@@ -3,12 +3,13 @@
 use std::{cmp::Reverse, collections::BTreeSet};
 
 use super::{Ask, Choice, Misfit, Placer};
-use crate::{ClientStatus, Node, NodeId, Pool, Shortfall, State};
+use crate::{ClientStatus, Node, NodeId, Pool, Shortfall, State, Timestamp};
 
 /// How many nodes that fit are compared in a pool before the best of them is taken.
 const CANDIDATES: usize = 32;
 
-/// Prefers a node that no roll is going to drain, then the fewest copies of the group, then the most free memory.
+/// Prefers a node where the allocation has not failed, then one that no roll is going to drain, then the fewest
+/// copies of the group, then the most free memory.
 ///
 /// It asks each pool of like nodes once, and walks a pool from its emptiest node only until one
 /// with no copy fits, so the cost follows the number of pools and not of nodes.
@@ -21,8 +22,24 @@ impl Placer for Spread {
     }
 }
 
-/// Least is best: whether a roll is going to drain the node, the group's copies there, and its free memory.
-type Rank = (bool, u32, Reverse<u64>);
+/// How good a node is, by each field in turn. Least is best.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Rank {
+    /// When an earlier try of this allocation last failed there.
+    failed_at: Option<Timestamp>,
+    is_to_be_drained: bool,
+    copies: u32,
+    most_free_memory: Reverse<u64>,
+}
+
+/// When an earlier try of the allocation last failed on that node.
+fn last_failure_on(ask: &Ask<'_>, node: NodeId) -> Option<Timestamp> {
+    let old = ask.replacing?;
+    if old.node == node && old.status == ClientStatus::Failed {
+        return Some(Timestamp::MAX);
+    }
+    old.attempts.iter().rfind(|attempt| attempt.node == node).map(|attempt| attempt.at)
+}
 
 struct Search<'a> {
     state: &'a State,
@@ -86,8 +103,9 @@ impl<'a> Search<'a> {
                 let resource = if memory < need.memory_mb { "memory" } else { "cpu" };
                 return self.shortfall.note(Misfit::Exhausted(resource), pool.size() - visited);
             }
-            let is_unbeatable =
-                self.best.is_some_and(|(best, _)| best <= (is_to_be_drained, 0, Reverse(memory)));
+            let best_left =
+                Rank { failed_at: None, is_to_be_drained, copies: 0, most_free_memory: Reverse(memory) };
+            let is_unbeatable = self.best.is_some_and(|(best, _)| best <= best_left);
             if is_unbeatable || fitting >= CANDIDATES {
                 return;
             }
@@ -110,12 +128,15 @@ impl<'a> Search<'a> {
             self.shortfall.note(misfit, 1);
             return Some(false);
         }
-        let failed_here =
-            ask.replacing.is_some_and(|old| old.node == node.id && old.status == ClientStatus::Failed);
-        let copies = state.tally(&ask.job.key, &ask.group.name).copies_on(node.id) + u32::from(failed_here)
+        let copies = state.tally(&ask.job.key, &ask.group.name).copies_on(node.id)
             - u32::from(ask.leaving_from() == Some(node.id));
         let free = ask.room_on(state, node).memory_mb;
-        let rank = (node.is_to_be_drained(), copies, Reverse(free));
+        let rank = Rank {
+            failed_at: last_failure_on(ask, node.id),
+            is_to_be_drained: node.is_to_be_drained(),
+            copies,
+            most_free_memory: Reverse(free),
+        };
         if self.best.is_none_or(|(best, _)| rank < best) {
             // Thousandths of the node's memory that are free, less a whole node for each copy there.
             let score = (free * 1000 / node.profile.capacity.memory_mb.max(1)) as i32

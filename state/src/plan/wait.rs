@@ -4,8 +4,8 @@ use std::fmt;
 
 use super::{Bar, ClaimWait};
 use crate::{
-    Alloc, AllocId, DEFAULT_NAMESPACE, NodeId, Shortfall, Stage, Timestamp, VolumeKey, shell_operand,
-    shell_word,
+    Alloc, AllocId, ClockOffset, DEFAULT_NAMESPACE, NodeId, Shortfall, Stage, Timestamp, VolumeKey,
+    shell_operand, shell_word,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -156,8 +156,13 @@ impl Wait {
     }
 }
 
-impl fmt::Display for Wait {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+impl Wait {
+    /// The reason, for a person.
+    pub fn text(&self, offset: ClockOffset) -> impl fmt::Display {
+        fmt::from_fn(move |f| self.write_text(f, offset))
+    }
+
+    fn write_text(&self, f: &mut fmt::Formatter<'_>, offset: ClockOffset) -> fmt::Result {
         let if_off = |node: &NodeId| format!("if the machine is off, run `unmoor fence {}`", node.short());
         match self {
             Self::TooFewHealthy { healthy, floor } => {
@@ -167,10 +172,15 @@ impl fmt::Display for Wait {
                 )
             }
             Self::Volume { holder: Some(holder), cause } => {
-                write!(f, "it waits for volume {}, which {holder} holds: {cause}", cause.at.volume)
+                write!(
+                    f,
+                    "it waits for volume {}, which {holder} holds: {}",
+                    cause.at.volume,
+                    cause.text(offset)
+                )
             }
             Self::Volume { holder: None, cause } => {
-                write!(f, "it waits for volume {}: {cause}", cause.at.volume)
+                write!(f, "it waits for volume {}: {}", cause.at.volume, cause.text(offset))
             }
             Self::VolumeBarred { volume, bar } => write!(f, "it waits for volume {volume}: {bar}"),
             Self::NeededByClaim => {
@@ -201,7 +211,9 @@ impl fmt::Display for Wait {
             Self::Unhealthy => {
                 write!(f, "its node reports it unhealthy; `nomad alloc status` shows its tasks")
             }
-            Self::RescheduleDelay { until } => write!(f, "its reschedule policy replaces it at {until}"),
+            Self::RescheduleDelay { until } => {
+                write!(f, "its reschedule policy replaces it at {}", offset.time_of_day(*until))
+            }
             Self::NoAttemptsLeft => {
                 write!(
                     f,
@@ -214,6 +226,7 @@ impl fmt::Display for Wait {
                 if_off(node)
             ),
             Self::NodeSilent { node, lost_at: Some(at) } => {
+                let at = offset.time_of_day(*at);
                 write!(f, "its node is silent, and it counts as lost at {at}; {}", if_off(node))
             }
             Self::NodeSilent { node, lost_at: None } => {
@@ -225,6 +238,7 @@ impl fmt::Display for Wait {
             }
             Self::Unreported => write!(f, "its node is back, but has not yet reported on it"),
             Self::SelfFencing { node, until } => {
+                let until = offset.time_of_day(*until);
                 write!(f, "it is replaced at {until}, when its node has surely stopped it; {}", if_off(node))
             }
             Self::EndUnconfirmed { node } => {

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, num::NonZeroU64, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{AllocId, EvalId, Index, JobKey, JobKind, Name, NodeId, Resources, Stage, Timestamp};
+use crate::{AllocId, EvalId, Index, JobKey, JobKind, Name, NodeId, Resources, Stage, TimeOfDay, Timestamp};
 
 /// Allocations are most of a state's memory, so the fields that few of them use are boxed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -179,14 +179,14 @@ pub struct Attempt {
 
 pub type TaskStates = BTreeMap<String, TaskState>;
 
-/// A node's account of one task.
+/// A node's account of one task. Its times are by that node's clock.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TaskState {
     pub phase: TaskPhase,
     pub failed: bool,
     pub restarts: u32,
-    pub started_at: Option<Timestamp>,
-    pub finished_at: Option<Timestamp>,
+    pub started_at: Option<TimeOfDay>,
+    pub finished_at: Option<TimeOfDay>,
     pub events: Vec<TaskEvent>,
 }
 
@@ -199,7 +199,7 @@ pub enum TaskPhase {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TaskEvent {
-    pub at: Timestamp,
+    pub at: TimeOfDay,
     pub kind: String,
     pub message: String,
 }

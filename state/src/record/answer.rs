@@ -65,8 +65,13 @@ impl Code {
     }
 
     /// The caller stopped waiting, so the plugin may still be at work.
-    pub fn leaves_doubt(self) -> bool {
+    pub fn is_timeout(self) -> bool {
         matches!(self, Self::Cancelled | Self::DeadlineExceeded)
+    }
+
+    /// The plugin has turned the call down, so nothing comes of it. After any other error the provider may still act.
+    pub fn is_refusal(self) -> bool {
+        self.is_final() || matches!(self, Self::NotFound | Self::FailedPrecondition | Self::ResourceExhausted)
     }
 }
 
@@ -87,9 +92,15 @@ pub struct Answer {
     pub external_id: String,
     pub capacity_bytes: u64,
     pub topologies: Vec<Labels>,
+    /// The call never left this server, so it cannot land.
+    pub was_not_sent: bool,
 }
 
 impl Answer {
+    pub fn not_sent(why: impl Into<String>) -> Self {
+        Self { was_not_sent: true, ..Self::failed(Code::Unavailable, why) }
+    }
+
     pub fn failed(code: Code, message: impl Into<String>) -> Self {
         Self { code, message: message.into(), ..Self::default() }
     }

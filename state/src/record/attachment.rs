@@ -48,7 +48,7 @@ pub struct Attachment {
     pub claims: BTreeMap<AllocId, Claim>,
     /// Claims that were freed while the node was lost. If it returns before the detach, it unmounts them first.
     pub unmounts: BTreeSet<AllocId>,
-    /// Calls that have not been answered, oldest first.
+    /// Calls whose outcome is not known, oldest first.
     pub calls: Vec<Call>,
     pub failure: Option<Failure>,
     /// Set while the node is down or purged.
@@ -72,7 +72,13 @@ impl Attachment {
         self.claims.is_empty() && !self.link.is_gone()
     }
 
-    /// Until when an unanswered call of that kind may still land.
+    /// When the call of that kind that is out, with no answer yet, times out.
+    pub fn awaited_until(&self, kind: CallKind, now: Timestamp) -> Option<Timestamp> {
+        let latest = self.calls.iter().rfind(|call| call.kind == kind)?;
+        (!latest.is_answered && now < latest.expires).then_some(latest.expires)
+    }
+
+    /// Until when a call of that kind may still land.
     pub fn in_doubt(&self, kind: CallKind, now: Timestamp) -> Option<Timestamp> {
         self.calls
             .iter()
@@ -159,6 +165,18 @@ pub struct Call {
     /// The node that carries it out; `None` for a controller that the host reaches.
     pub via: Option<NodeId>,
     pub expires: Timestamp,
+    /// How long it was given. Format 2 and earlier did not store this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timeout: Option<Duration>,
+    /// The plugin has answered, but in a way that leaves open whether the storage still carries it out.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_answered: bool,
+}
+
+impl Call {
+    pub fn new(id: CallId, kind: CallKind, via: Option<NodeId>, timeout: Duration, now: Timestamp) -> Self {
+        Self { id, kind, via, expires: now + timeout, timeout: Some(timeout), is_answered: false }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -171,6 +189,13 @@ pub enum CallKind {
     Validate,
     Create,
     Delete,
+}
+
+impl CallKind {
+    /// Whether it could undo the opposite call by landing after it.
+    pub fn is_harmful_when_late(self) -> bool {
+        matches!(self, Self::Publish | Self::Unpublish)
+    }
 }
 
 impl fmt::Display for CallKind {

@@ -119,6 +119,17 @@ impl Constraint {
         matches!(self.operator, Operator::DistinctHosts | Operator::DistinctProperty)
     }
 
+    /// Whether this distinct rule is at least as strict as the other.
+    pub fn implies_distinct(&self, other: &Self) -> bool {
+        match (self.operator, other.operator) {
+            (Operator::DistinctHosts, Operator::DistinctHosts) => true,
+            (Operator::DistinctProperty, Operator::DistinctProperty) => {
+                self.left == other.left && self.share_limit() <= other.share_limit()
+            }
+            _ => false,
+        }
+    }
+
     /// It reads a `unique.` value, so nodes that are otherwise alike may give different answers.
     pub fn reads_unique_value(&self) -> bool {
         let is_unique = |name: &str| name.split_once('.').is_some_and(|(_, key)| key.starts_with("unique."));

@@ -115,13 +115,26 @@ impl JobSpec {
             |group: &Group| group.disconnect.stop_on_client_after.map(|_| group.self_fence_time());
         let same_tasks = old.tasks.len() == new.tasks.len()
             && old.tasks.iter().all(|task| new.tasks.iter().any(|other| task.starts_like(other)));
-        let old_rules = self.constraints_on(old).filter(|rule| rule.is_distinct());
-        same_tasks
-            && (&self.meta, &old.meta, &old.volumes) == (&newer.meta, &new.meta, &new.volumes)
-            // A node that is cut off would go on fencing itself by the old figures.
-            && self_fence(old) == self_fence(new)
-            && old_rules.eq(newer.constraints_on(new).filter(|rule| rule.is_distinct()))
+        if !same_tasks || old.volumes != new.volumes {
+            return false;
+        }
+        if self.meta != newer.meta || !old.meta_for_tasks().eq(new.meta_for_tasks()) {
+            return false;
+        }
+        // A node that is cut off would go on fencing itself by the old figures.
+        if self_fence(old) != self_fence(new) {
+            return false;
+        }
+        let job_rules_hold = keeps_distinct_rules(&newer.constraints, &[&self.constraints]);
+        let group_rules_hold = keeps_distinct_rules(&new.constraints, &[&self.constraints, &old.constraints]);
+        job_rules_hold && group_rules_hold
     }
+}
+
+/// Whether allocations that were placed under the `old` constraints surely meet the distinct ones among the `new`.
+fn keeps_distinct_rules(new: &[Constraint], old: &[&Vec<Constraint>]) -> bool {
+    let is_implied = |rule: &Constraint| old.iter().copied().flatten().any(|old| old.implies_distinct(rule));
+    new.iter().filter(|rule| rule.is_distinct()).all(is_implied)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -197,6 +210,21 @@ impl Group {
     /// The block that says when a copy is healthy: `update` for one that a rollout placed, or else `migrate`.
     pub fn health_pace(&self, is_rollout: bool) -> Pace {
         if is_rollout && self.update.max_parallel > 0 { self.update } else { self.migrate }
+    }
+
+    /// The fewest healthy allocations that a drain may leave.
+    pub fn floor(&self) -> u32 {
+        self.count.saturating_sub(self.migrate.max_parallel)
+    }
+
+    /// Whether each index has a volume of its own.
+    pub fn has_per_alloc_volume(&self) -> bool {
+        self.volumes.iter().any(|request| request.per_alloc)
+    }
+
+    /// Its meta, less the keys that are settings for drains.
+    fn meta_for_tasks(&self) -> impl Iterator<Item = (&String, &String)> {
+        self.meta.iter().filter(|(key, _)| !Self::SETTINGS.contains(&key.as_str()))
     }
 
     /// A drain stops a copy only once its replacement is healthy.

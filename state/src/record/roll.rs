@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{DrainSpec, Index, NodeId, RollId, Timestamp, TokenId};
+use crate::{BudgetBreach, DrainSpec, Index, NodeId, RollId, Timestamp, TokenId};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Roll {
@@ -18,6 +18,12 @@ pub struct Roll {
     pub max_nodes: u32,
     /// Each empty node stays out until the operator's step is done, and then goes back into service.
     pub has_step: bool,
+    /// The operator has asked that deadlines stop work even if that takes a service below its floor.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub overrides_budgets: bool,
+    /// The first few services that they did take below it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub overridden_budgets: Vec<BudgetBreach>,
     pub status: RollStatus,
     /// The steps that have begun and are not reported, each with its runner. One may outlast its node.
     pub steps: BTreeMap<NodeId, u64>,

@@ -82,7 +82,7 @@ impl State {
             };
         }
         let topics = match new.as_ref().or(old.as_ref()) {
-            None | Some(Record::JobVersion(_)) => Vec::new(),
+            None | Some(Record::JobVersion(_) | Record::Cluster(_)) => Vec::new(),
             Some(Record::Namespace(_)) => vec![Topic::Namespaces],
             Some(Record::Policy(_) | Record::Token(_) | Record::Bootstrap(_)) => vec![Topic::Access],
             Some(Record::Roll(roll)) => {

@@ -36,6 +36,7 @@ impl State {
         })));
         let (mut allocs, mut evals) = (Vec::new(), Vec::new());
         for record in records {
+            state.last_write = state.last_write.max(record.last_write());
             match record {
                 Record::Alloc(alloc) => allocs.push(alloc),
                 Record::Eval(_) => evals.push(record),

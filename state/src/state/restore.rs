@@ -1,6 +1,11 @@
 //! Going back to a saved state while the machines carry on.
 
-use crate::{Index, Key, Node, Record, Roll, RollStatus, State, Turn, TurnPhase};
+use std::sync::Arc;
+
+use crate::{
+    Alloc, AllocId, Attachment, ClockOffset, ClusterInfo, Index, Key, Loss, Node, NodeStatus, Record, Roll,
+    RollStatus, Standing, State, StopReason, Timestamp, Turn, TurnPhase,
+};
 
 /// A saved roll may have gone on since, and a node that was empty then may have work now.
 fn halted(record: Record) -> Record {
@@ -20,17 +25,29 @@ fn halted(record: Record) -> Record {
     }
 }
 
+/// Forgets what may have changed on the machine since: that it is off, and which agent runs there.
+fn without_outdated_facts(record: Record) -> Record {
+    match record {
+        Record::Node(node) => {
+            Record::Node(Node { fenced: false, session: None, ..Node::clone(&node) }.into())
+        }
+        record => record,
+    }
+}
+
 impl State {
     /// The state that holds the saved records, at an index past both theirs and this one's.
     ///
     /// The disks are where they are now, not where they were then. So for each volume that this state
     /// knows, its attachments replace the saved ones, and what releasing them takes is kept.
+    ///
+    /// Apply [`Command::RestartSafetyWaits`](crate::Command::RestartSafetyWaits) before anything else.
     pub fn restored(&self, index: Index, saved: impl IntoIterator<Item = Record>) -> Self {
         let is_outdated =
             |record: &Record| matches!(record, Record::Attachment(old) if self.volume(&old.volume).is_some());
         let mut state = Self::load(
             self.index.max(index) + 1,
-            saved.into_iter().filter(|record| !is_outdated(record)).map(halted),
+            saved.into_iter().filter(|record| !is_outdated(record)).map(halted).map(without_outdated_facts),
         );
         for attachment in self.attachments() {
             let (volume, plugin) = (attachment.volume.clone(), attachment.plugin.clone());
@@ -40,7 +57,51 @@ impl State {
             let kept: Vec<Key> =
                 lacking.chain([Key::Volume(volume), Key::Attachment(attachment.key())]).collect();
             kept.iter().for_each(|key| state.set(key, self.record(key)));
+            for alloc in attachment.claims.keys().chain(&attachment.unmounts) {
+                state.keep_until_ended(self, *alloc);
+            }
+        }
+        // A snapshot from before clusters had IDs says nothing against this one's.
+        if state.cluster.is_none() {
+            state.cluster =
+                self.cluster.map(|cluster| ClusterInfo { clock_offset: ClockOffset::ZERO, ..cluster });
+        }
+        let attachments: Vec<Arc<Attachment>> = state.attachments().cloned().collect();
+        for attachment in attachments {
+            state.reset_loss(&attachment);
         }
         state
+    }
+
+    /// Keeps an allocation that the snapshot lacks, so that its volume is unmounted only after its node has stopped it.
+    fn keep_until_ended(&mut self, current: &Self, id: AllocId) {
+        let Some(alloc) = current.alloc(id) else { return };
+        if self.alloc(id).is_some() {
+            return;
+        }
+        if let Some(job) = current.job_at(&alloc.job, alloc.revision)
+            && self.job_at(&alloc.job, alloc.revision).is_none()
+        {
+            self.insert(Record::JobVersion(job.clone()));
+        }
+        let stopping = Alloc {
+            standing: Standing::Released,
+            stop: alloc.stop.or(Some(StopReason::NotNeeded)),
+            ..Alloc::clone(alloc)
+        };
+        self.insert(Record::Alloc(stopping.into()));
+    }
+
+    /// Makes an attachment agree with its node's restored record. The node may be alive whatever that says, so it is
+    /// given time to be heard, and no earlier loss or operator's word on it counts.
+    fn reset_loss(&mut self, attachment: &Attachment) {
+        let is_lost = self.node(attachment.site.node).is_none_or(|node| node.status == NodeStatus::Down);
+        let mut attachment = attachment.clone();
+        // `Command::RestartSafetyWaits` sets the time.
+        attachment.lost = is_lost.then_some(Loss { since: Timestamp::MAX, was_heard: true });
+        for claim in attachment.claims.values_mut() {
+            claim.word = None;
+        }
+        self.insert(Record::Attachment(attachment.into()));
     }
 }

@@ -22,6 +22,12 @@ impl State {
         self.derived.turns.count(&(roll, phase))
     }
 
+    /// Whether the deadline of one of the roll's drains is suspended, to keep a budget.
+    pub fn is_held_by_budget(&self, roll: RollId) -> bool {
+        let mut drains = self.nodes_in_turn(roll, TurnPhase::Draining).filter_map(|node| node.drain);
+        drains.any(|drain| drain.is_deadline_suspended())
+    }
+
     /// If a roll is going to drain the node, how many nodes that roll has brought back.
     pub fn returns_before(&self, node: &Node) -> Option<usize> {
         let turn = node.turn.filter(|_| node.is_to_be_drained())?;

@@ -64,6 +64,10 @@ impl Placed<'_> {
         }
     }
 
+    fn is_outgoing(self) -> bool {
+        self.alloc.standing == Standing::Outgoing
+    }
+
     fn holding(self) -> Option<(Index, Readiness)> {
         let readiness =
             if self.alloc.status == ClientStatus::Failed { Readiness::Unhealthy } else { self.readiness() };
@@ -100,6 +104,9 @@ pub struct GroupTally {
     settled: OrdSet<Settled>,
     unsettled: OrdSet<(u32, AllocId)>,
     filled: u32,
+    /// Allocations that serve until their replacement does, and how many of those are healthy.
+    outgoing: u32,
+    healthy_outgoing: u32,
     /// Holders of a slot, by revision and readiness.
     holding: OrdMap<(Index, Readiness), u32>,
     leaving: OrdSet<Leaving>,
@@ -123,6 +130,12 @@ impl GroupTally {
         swap(&mut self.unsettled, old.and_then(Placed::unsettled), new.and_then(Placed::unsettled));
         let fills = |alloc: Option<&Alloc>| u32::from(alloc.is_some_and(|alloc| alloc.standing.fills_slot()));
         self.filled = self.filled + fills(is) - fills(was);
+        let outgoing = |placed: Option<Placed<'_>>| u32::from(placed.is_some_and(Placed::is_outgoing));
+        self.outgoing = self.outgoing + outgoing(new) - outgoing(old);
+        let healthy_outgoing = |placed: Option<Placed<'_>>| {
+            outgoing(placed.filter(|placed| placed.readiness() == Readiness::Healthy))
+        };
+        self.healthy_outgoing = self.healthy_outgoing + healthy_outgoing(new) - healthy_outgoing(old);
         recount(&mut self.holding, old.and_then(Placed::holding), new.and_then(Placed::holding));
         swap(&mut self.leaving, old.and_then(Placed::leaving), new.and_then(Placed::leaving));
         let node = |alloc: &Alloc| (!alloc.has_ended()).then_some(alloc.node);
@@ -134,6 +147,11 @@ impl GroupTally {
     /// Allocations that are not yet history, in slot order.
     pub fn open(&self) -> impl Iterator<Item = AllocId> {
         self.open.iter().map(|(_, id)| *id)
+    }
+
+    /// The open allocations in that slot and the higher ones.
+    pub fn open_from(&self, slot: u32) -> impl Iterator<Item = AllocId> {
+        self.open.range((slot, AllocId::MIN)..).map(|(_, id)| *id)
     }
 
     pub fn open_in(&self, slot: u32) -> impl Iterator<Item = AllocId> {
@@ -173,6 +191,16 @@ impl GroupTally {
     /// Copies that count towards the budget.
     pub fn healthy(&self) -> u32 {
         self.holders(|_, readiness| readiness == Readiness::Healthy)
+    }
+
+    /// The healthy allocations, with those that serve until their replacement does.
+    pub fn serving(&self) -> u32 {
+        self.healthy() + self.healthy_outgoing
+    }
+
+    /// Whether a start-first move is under way.
+    pub fn has_outgoing(&self) -> bool {
+        self.outgoing > 0
     }
 
     /// Copies that a drain is waiting to move, in the order in which they should.

@@ -37,6 +37,7 @@ impl State {
                 if let Some(Record::$kind(record)) = &new { Some(record.clone()) } else { None }
             };
         }
+        self.last_write = self.last_write.max(new.as_ref().and_then(Record::last_write));
         self.aging(key, new.as_ref(), |state| match key {
             Key::Namespace(name) => drop(replace(&mut state.namespaces, name, as_a!(Namespace))),
             Key::Node(id) => state.set_node(*id, as_a!(Node)),
@@ -54,6 +55,7 @@ impl State {
             Key::Token(id) => state.set_token(*id, as_a!(Token)),
             Key::Roll(id) => drop(replace(&mut state.rolls, id, as_a!(Roll))),
             Key::Bootstrap => state.bootstrapped_at = as_a!(Bootstrap),
+            Key::Cluster => state.cluster = as_a!(Cluster),
         });
     }
 

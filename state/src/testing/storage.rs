@@ -71,7 +71,7 @@ impl Cluster {
     /// Sends the call that is due, and leaves it unanswered.
     pub fn issue(&mut self) -> (AttachmentKey, Call) {
         let (at, kind, via) = self.due().expect("a call is due");
-        let call = Call { id: self.ids.fresh(), kind, via, expires: self.now + self.rules.call_timeout };
+        let call = Call::new(self.ids.fresh(), kind, via, self.rules.call_timeout, self.now);
         self.run(Command::IssueCall { at: at.clone(), call, rules: self.rules });
         (at, call)
     }

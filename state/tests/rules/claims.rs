@@ -276,7 +276,7 @@ fn a_node_is_not_attached_again_while_its_detach_may_still_land() {
 #[test]
 fn apply_refuses_a_call_that_is_not_due_and_a_claim_that_is_not_the_nodes() {
     let Db { mut cluster, old, spare, controller, writer } = db(&[Attach], |_| {});
-    let call = Call { id: CallId::MIN, kind: Unpublish, via: Some(controller), expires: Timestamp::MAX };
+    let call = Call::new(CallId::MIN, Unpublish, Some(controller), HOUR, cluster.now);
     let refusals = [
         (Command::IssueCall { at: data_on(old), call, rules: cluster.rules }, "no detach"),
         (Command::Claim { node: spare, alloc: writer.id, volume: "data".into() }, "alloc not found"),

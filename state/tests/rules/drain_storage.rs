@@ -110,7 +110,14 @@ fn a_writer_is_not_moved_while_no_controller_could_move_its_disk() {
     let Db { mut cluster, old, controller, writer, .. } = db(&[Attach], |_| {});
     cluster.run(silent(controller));
     cluster.run(drain(old, Deadline::Never));
-    assert!(cluster.wait_of(&writer).unwrap().to_string().contains("plugin disks has no healthy controller"));
+    assert!(
+        cluster
+            .wait_of(&writer)
+            .unwrap()
+            .text(ClockOffset::ZERO)
+            .to_string()
+            .contains("plugin disks has no healthy controller")
+    );
     cluster.run(Command::Heartbeat { node: controller });
     assert_eq!(told(&cluster, old), ["db"]);
 }

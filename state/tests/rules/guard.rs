@@ -80,8 +80,12 @@ fn a_foreign_late_or_repeated_report_changes_nothing() {
 fn a_known_node_needs_its_secret() {
     let mut cluster = Cluster::default();
     let node = cluster.add_node(1);
-    let intruder =
-        Command::RegisterNode { node, secret: SecretHash::of("other"), profile: profile("x", 1).into() };
+    let intruder = Command::RegisterNode {
+        node,
+        secret: SecretHash::of("other"),
+        profile: profile("x", 1).into(),
+        session: SessionChange::default(),
+    };
     assert_eq!(cluster.try_apply(&intruder), Err(Refusal::WrongSecret(node)));
 }
 

@@ -126,6 +126,7 @@ fn self_fencing_frees_the_claim_but_the_next_node_waits_for_the_detach() {
         cluster
             .wait_of(&next)
             .unwrap()
+            .text(ClockOffset::ZERO)
             .to_string()
             .contains("its detach on node-1 failed 2 times: UNAVAILABLE")
     );

@@ -24,7 +24,16 @@ fn rolling(
 fn start_roll(nodes: &[NodeId], max_nodes: u32, has_step: bool) -> Command {
     let spec = DrainSpec { deadline: Deadline::Never, ignore_system_jobs: false };
     let nodes = nodes.iter().copied().collect();
-    Command::StartRoll(NewRoll { id: ROLL, title: String::new(), nodes, spec, max_nodes, has_step, by: None })
+    Command::StartRoll(NewRoll {
+        id: ROLL,
+        title: String::new(),
+        nodes,
+        spec,
+        max_nodes,
+        has_step,
+        overrides_budgets: false,
+        by: None,
+    })
 }
 
 fn phases(cluster: &Cluster, nodes: &[NodeId]) -> Vec<TurnPhase> {
@@ -210,6 +219,7 @@ fn a_new_roll_waits_for_the_step_of_a_cancelled_one_and_brings_back_what_that_le
     let again = |node| {
         let spec = DrainSpec { deadline: Deadline::Never, ignore_system_jobs: false };
         Command::StartRoll(NewRoll {
+            overrides_budgets: false,
             id: RollId::MIN,
             title: String::new(),
             nodes: [node].into(),

@@ -1,0 +1,148 @@
+//! Takes an agent as its node, or remembers for a while that it was refused, so that an operator can see it.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use unmoor_state::{
+    Command, Name, Node, NodeId, Profile, Refusal, SecretHash, SessionChange, SessionId, Timestamp,
+    plan::{AgentCandidate, CurrentAgent, IdentityRefusal, admit_agent},
+};
+
+use crate::{Contact, Hub, SubmitError, heartbeats::Attended};
+
+/// A refused agent asks again every few seconds. One that has not for this long is gone.
+const REMEMBERED_FOR: Duration = Duration::from_secs(30);
+const MOST_REMEMBERED: usize = 1024;
+
+pub struct Registration {
+    pub node: NodeId,
+    pub secret: SecretHash,
+    pub profile: Profile,
+    pub agent: AgentCandidate,
+    /// The ID of the cluster that the node last belonged to, if it knows one.
+    pub cluster: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RefusedAgent {
+    pub node: NodeId,
+    /// The name that it gave.
+    pub name: Name,
+    pub refusal: IdentityRefusal,
+    pub since: Timestamp,
+    first_asked: Attended,
+    last_asked: Attended,
+}
+
+type AgentKey = (NodeId, Option<SessionId>);
+
+#[derive(Default)]
+pub(crate) struct RefusedAgents(Mutex<BTreeMap<AgentKey, RefusedAgent>>);
+
+impl Registration {
+    fn agent_key(&self) -> AgentKey {
+        (self.node, self.agent.session.as_ref().map(|session| session.id))
+    }
+}
+
+impl Hub {
+    /// Registers a node whose agent has no session and knows no cluster ID.
+    pub async fn register(
+        &self,
+        node: NodeId,
+        secret: SecretHash,
+        profile: Profile,
+    ) -> Result<Contact, SubmitError> {
+        let agent = AgentCandidate::default();
+        self.register_agent(Registration { node, secret, profile, agent, cluster: None }).await
+    }
+
+    pub async fn register_agent(&self, registration: Registration) -> Result<Contact, SubmitError> {
+        // The name is about to be logged and shown.
+        let problems = registration.profile.problems();
+        if !problems.is_empty() {
+            return Err(Refusal::Invalid(problems).into());
+        }
+        let known = self.store.snapshot().node(registration.node).cloned();
+        if known.as_ref().is_some_and(|node| node.secret != registration.secret) {
+            return Err(Refusal::WrongSecret(registration.node).into());
+        }
+        let verdict = match &known {
+            Some(node) => self.check_session(node, &registration),
+            None => self.check_cluster(&registration),
+        };
+        if let Err(refusal) = verdict {
+            self.remember_refusal(&registration, refusal);
+            return Err(Refusal::Identity(refusal).into());
+        }
+        self.refused_agents.0.lock().remove(&registration.agent_key());
+
+        let Registration { node, secret, profile, agent, .. } = registration;
+        let from = known.and_then(|node| Some(node.session.as_ref()?.id));
+        let session = SessionChange { from, to: agent.session.map(Arc::new) };
+        self.store
+            .submit(Command::RegisterNode { node, secret, profile: Arc::new(profile), session })
+            .await?;
+        self.heartbeat(node).await
+    }
+
+    /// Only a node that is not known here can be another cluster's. One that is known has proved itself by its secret,
+    /// and may have another ID only because the cluster was restored from a snapshot that had none.
+    fn check_cluster(&self, registration: &Registration) -> Result<(), IdentityRefusal> {
+        let Some(theirs) = &registration.cluster else { return Ok(()) };
+        match self.store.snapshot().cluster_id() {
+            Some(ours) if theirs.parse() == Ok(ours) => Ok(()),
+            _ => Err(IdentityRefusal::OtherCluster),
+        }
+    }
+
+    fn check_session(&self, node: &Node, registration: &Registration) -> Result<(), IdentityRefusal> {
+        let earlier_refusal = self.refused_agents.0.lock().get(&registration.agent_key()).cloned();
+        let first_asked = earlier_refusal.map(|refused| refused.first_asked);
+        admit_agent(node.session.as_deref(), self.current_agent(node, first_asked), &registration.agent)
+    }
+
+    fn current_agent(&self, node: &Node, candidate_first_asked: Option<Attended>) -> CurrentAgent {
+        if !node.status.is_heard() {
+            return CurrentAgent::Silent;
+        }
+        let Some(beat) = self.heartbeats.last_beat(node.id) else { return CurrentAgent::Undecided };
+        if let (Some(heard_at), Some(first_asked)) = (beat.heard_at, candidate_first_asked)
+            && heard_at > first_asked
+            && self.heartbeats.now() < beat.overdue_at
+        {
+            return CurrentAgent::Alive;
+        }
+        if beat.overdue_at <= self.heartbeats.now() { CurrentAgent::Silent } else { CurrentAgent::Undecided }
+    }
+
+    fn remember_refusal(&self, registration: &Registration, refusal: IdentityRefusal) {
+        let now = self.heartbeats.now();
+        let mut refused = self.refused_agents.0.lock();
+        refused.retain(|_, agent| now < agent.last_asked + REMEMBERED_FOR);
+        let key = registration.agent_key();
+        let earlier = refused.remove(&key);
+        if refused.len() >= MOST_REMEMBERED {
+            return;
+        }
+        let name = registration.profile.name.clone();
+        let is_news = earlier.as_ref().is_none_or(|earlier| earlier.refusal != refusal);
+        if is_news && refusal != IdentityRefusal::SessionPending {
+            tracing::warn!(node_id = %registration.node, agent = &*name, "refusing an agent: {}", refusal.text());
+        }
+        let since = earlier.as_ref().map_or(self.clock.now(), |earlier| earlier.since);
+        let first_asked = earlier.map_or(now, |earlier| earlier.first_asked);
+        refused.insert(
+            key,
+            RefusedAgent { node: registration.node, name, refusal, since, first_asked, last_asked: now },
+        );
+    }
+
+    /// The agents that were refused lately, and that someone has to see to.
+    pub fn refused_agents(&self) -> Vec<RefusedAgent> {
+        let now = self.heartbeats.now();
+        let refused = self.refused_agents.0.lock();
+        let recent = refused.values().filter(|agent| now < agent.last_asked + REMEMBERED_FOR);
+        recent.filter(|agent| agent.refusal != IdentityRefusal::SessionPending).cloned().collect()
+    }
+}

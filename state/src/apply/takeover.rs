@@ -1,0 +1,80 @@
+//! What a server owes the cluster when it begins to lead, or comes back from a stall.
+//!
+//! The time between two leaders is known only from the time of day, which may have jumped. A deadline may rest on
+//! that, but a wait that keeps two writers apart may not.
+
+use std::{sync::Arc, time::Duration};
+
+use super::Applied;
+use crate::{
+    Alloc, Attachment, AttachmentKey, ClockOffset, ClusterInfo, Hold, NodeId, Record, Standing, Timestamp,
+    Trigger, Txn, Unknown, VolumeKey,
+};
+
+pub(super) fn set_clock_offset(txn: &mut Txn<'_>, clock_offset: ClockOffset) -> Applied {
+    let id = match txn.cluster_id() {
+        Some(id) => id,
+        None => txn.ids.fresh(),
+    };
+    txn.put(Record::Cluster(ClusterInfo { id, clock_offset }));
+    Ok(Vec::new())
+}
+
+pub(super) fn restart_safety_waits(txn: &mut Txn<'_>, call_timeout: Duration) -> Applied {
+    restart_self_fencing(txn);
+    let now = txn.now;
+    let attachments: Vec<AttachmentKey> = txn.attachments().map(|attachment| attachment.key()).collect();
+    for key in attachments {
+        txn.edit_attachment(&key, |attachment| restart_attachment_waits(attachment, call_timeout, now));
+    }
+    let volumes = txn.volumes(VolumeKey::new("", "")..);
+    let deleting: Vec<VolumeKey> =
+        volumes.filter(|volume| volume.deleting_until.is_some()).map(|volume| volume.key.clone()).collect();
+    for key in deleting {
+        txn.edit_volume(&key, |volume| volume.deleting_until = Some(now + call_timeout));
+    }
+    Ok(Vec::new())
+}
+
+/// Restarts the countdown of each lost allocation that has not been replaced yet.
+fn restart_self_fencing(txn: &mut Txn<'_>) {
+    let is_silent = |node: &NodeId| txn.node(*node).is_none_or(|node| !node.status.is_heard());
+    let silent_nodes = txn.nodes_with_allocs().filter(is_silent);
+    let allocs: Vec<Arc<Alloc>> = silent_nodes.flat_map(|node| txn.assigned_to(node)).cloned().collect();
+    for alloc in allocs {
+        let is_counting_down = matches!(alloc.hold.as_deref(), Some(Hold::Until(_)));
+        if !is_counting_down || alloc.standing == Standing::Released {
+            continue;
+        }
+        if let Some(span) = txn.group_of(&alloc).and_then(|group| group.self_fence_time()) {
+            let hold = Hold::Until(txn.now + span);
+            txn.edit_alloc(alloc.id, |alloc| alloc.hold = Some(Box::new(hold)));
+        }
+    }
+}
+
+fn restart_attachment_waits(attachment: &mut Attachment, call_timeout: Duration, now: Timestamp) {
+    if let Some(loss) = &mut attachment.lost {
+        loss.since = now;
+    }
+    for call in &mut attachment.calls {
+        if call.kind.is_harmful_when_late() {
+            call.expires = now + call.timeout.unwrap_or(call_timeout);
+        }
+    }
+}
+
+pub(super) fn extend_disconnect_windows(txn: &mut Txn<'_>, at_least: Duration) -> Applied {
+    let earliest_end = txn.now + at_least;
+    let allocs: Vec<Arc<Alloc>> =
+        txn.disconnected_nodes().flat_map(|node| txn.assigned_to(node)).cloned().collect();
+    for alloc in allocs {
+        let Some(&unknown) = alloc.unknown.as_deref() else { continue };
+        if unknown.expires.is_some_and(|end| end < earliest_end) {
+            let extended = Unknown { expires: Some(earliest_end), ..unknown };
+            txn.edit_alloc(alloc.id, |alloc| alloc.unknown = Some(Box::new(extended)));
+            txn.ask_eval_at(&alloc.job, Trigger::DisconnectTimeout, earliest_end, earliest_end);
+        }
+    }
+    Ok(Vec::new())
+}

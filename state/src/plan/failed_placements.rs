@@ -1,0 +1,60 @@
+//! Placements that found no node, remembered while a job is planned over several passes.
+//!
+//! A pass ends when its time is up. With a slow placer, each pass would otherwise spend all its time on the same
+//! failures, and never reach the allocations behind them.
+
+use std::collections::BTreeMap;
+
+use super::Ask;
+use crate::{AllocId, Index, JobKey, Name, Shortfall};
+
+#[derive(Debug, Default)]
+pub struct FailedPlacements(BTreeMap<JobKey, OfJob>);
+
+#[derive(Debug, Default)]
+struct OfJob {
+    failures: BTreeMap<RequestKey, Shortfall>,
+    /// Room may have appeared since the first of them.
+    is_outdated: bool,
+}
+
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct RequestKey {
+    revision: Index,
+    group: Name,
+    slot: u32,
+    replacing: Option<AllocId>,
+}
+
+impl RequestKey {
+    fn of(ask: &Ask<'_>) -> Self {
+        Self {
+            revision: ask.job.revision,
+            group: ask.group.name.clone(),
+            slot: ask.slot,
+            replacing: ask.replacing.map(|old| old.id),
+        }
+    }
+}
+
+impl FailedPlacements {
+    /// Has each job that is partly planned be planned once more when it is through.
+    pub fn room_may_have_appeared(&mut self) {
+        for job in self.0.values_mut() {
+            job.is_outdated = true;
+        }
+    }
+
+    pub(super) fn get(&self, ask: &Ask<'_>) -> Option<&Shortfall> {
+        self.0.get(&ask.job.key)?.failures.get(&RequestKey::of(ask))
+    }
+
+    pub(super) fn insert(&mut self, ask: &Ask<'_>, shortfall: Shortfall) {
+        self.0.entry(ask.job.key.clone()).or_default().failures.insert(RequestKey::of(ask), shortfall);
+    }
+
+    /// Forgets the job's failures. Returns whether they were outdated.
+    pub(super) fn finish(&mut self, job: &JobKey) -> bool {
+        self.0.remove(job).is_some_and(|job| job.is_outdated)
+    }
+}

@@ -1,0 +1,121 @@
+//! Which agent may be a node. Two machines can hold one identity, as when both boot from an image with a data directory.
+
+use crate::{AgentSession, SessionId};
+
+/// An agent that asks to be a node.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct AgentCandidate {
+    /// An agent of 0.2, or a host's own, may have none.
+    pub session: Option<AgentSession>,
+    /// The earlier sessions of its data directory.
+    pub previous: Vec<SessionId>,
+}
+
+/// What is known of the agent that is the node now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CurrentAgent {
+    /// It has been heard since the candidate first asked.
+    Alive,
+    /// It has missed its heartbeat.
+    Silent,
+    Undecided,
+}
+
+/// Why the server will not take an agent as its node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum IdentityRefusal {
+    /// The node belongs to another cluster, and this one does not know it.
+    OtherCluster,
+    /// Another agent is this node.
+    DuplicateAgent,
+    /// The node's last agent may still run. Register again shortly.
+    SessionPending,
+}
+
+impl IdentityRefusal {
+    /// In the node protocol, the refusal is a 409 that starts with this and a colon.
+    pub fn code(self) -> &'static str {
+        match self {
+            Self::OtherCluster => "other-cluster",
+            Self::DuplicateAgent => "duplicate-agent",
+            Self::SessionPending => "session-pending",
+        }
+    }
+
+    pub fn text(self) -> &'static str {
+        match self {
+            Self::OtherCluster => {
+                "the node belongs to another cluster; restore this server with `unmoor server --restore FILE`, \
+                 give the agent its own server, or start the agent with --new-identity"
+            }
+            Self::DuplicateAgent => {
+                "another agent is this node, so this one has a copy of its data directory; \
+                 start it with --new-identity to join as a node of its own"
+            }
+            Self::SessionPending => "the node's last agent may still run; try again in a moment",
+        }
+    }
+}
+
+/// Whether the candidate may take the place of the node's `current` session.
+pub fn admit_agent(
+    current: Option<&AgentSession>,
+    current_agent: CurrentAgent,
+    candidate: &AgentCandidate,
+) -> Result<(), IdentityRefusal> {
+    let Some(current) = current else { return Ok(()) };
+    if let Some(session) = &candidate.session {
+        if session.id == current.id {
+            return Ok(());
+        }
+        // The directory was copied before the current agent started.
+        if !candidate.previous.contains(&current.id) {
+            return Err(IdentityRefusal::DuplicateAgent);
+        }
+        // The directory's lock proves that the current agent has ended.
+        if !session.instance.is_empty() && session.instance == current.instance {
+            return Ok(());
+        }
+    }
+    // The machine has rebooted, or this is a copy. Only the current agent's heartbeats can tell.
+    match current_agent {
+        CurrentAgent::Silent => Ok(()),
+        CurrentAgent::Alive => Err(IdentityRefusal::DuplicateAgent),
+        CurrentAgent::Undecided => Err(IdentityRefusal::SessionPending),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use uuid::Uuid;
+
+    use super::{CurrentAgent::*, IdentityRefusal::*, *};
+
+    fn id(number: u128) -> SessionId {
+        Uuid::from_u128(number).into()
+    }
+
+    fn candidate(number: u128, previous: u128, instance: &str) -> AgentCandidate {
+        let session = AgentSession { id: id(number), instance: instance.into() };
+        AgentCandidate { session: Some(session), previous: vec![id(previous)] }
+    }
+
+    #[test]
+    fn only_a_successor_takes_over_and_only_from_an_agent_that_is_gone() {
+        let current = AgentSession { id: id(2), instance: "here".into() };
+        let cases = [
+            ("the same run", candidate(2, 1, "here"), Alive, Ok(())),
+            ("a restart", candidate(3, 2, "here"), Undecided, Ok(())),
+            ("a quick reboot", candidate(3, 2, "rebooted"), Undecided, Err(SessionPending)),
+            ("a reboot", candidate(3, 2, "rebooted"), Silent, Ok(())),
+            ("a copy of a running agent", candidate(3, 2, "there"), Alive, Err(DuplicateAgent)),
+            ("an older copy", candidate(3, 1, "there"), Silent, Err(DuplicateAgent)),
+            ("a downgrade", AgentCandidate::default(), Silent, Ok(())),
+            ("a copy with no session", AgentCandidate::default(), Alive, Err(DuplicateAgent)),
+        ];
+        for (name, candidate, current_agent, expected) in cases {
+            assert_eq!(admit_agent(Some(&current), current_agent, &candidate), expected, "{name}");
+            assert_eq!(admit_agent(None, current_agent, &candidate), Ok(()), "{name}, after an upgrade");
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! Which allocations stop when a group's count is lowered.
+
+use std::cmp::Reverse;
+
+use super::schedule::open_allocs;
+use crate::{Alloc, AllocId, ClientStatus, Group, Job, JobKind, Readiness, Standing, State};
+
+/// What is lost by stopping an allocation, least first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Worth {
+    /// It was stopped or lost, and has no replacement yet.
+    Gone,
+    Unhealthy,
+    Unproven,
+    Healthy,
+}
+
+/// The order in which allocations stop: by each field in turn.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct StopOrder {
+    worth: Worth,
+    /// Its node is not draining.
+    may_stay: bool,
+    highest_index_first: Reverse<u32>,
+}
+
+fn worth(state: &State, alloc: &Alloc) -> Worth {
+    if alloc.standing == Standing::Vacated {
+        return Worth::Gone;
+    }
+    // Nobody judges the health of batch work.
+    if alloc.kind != JobKind::Service {
+        return Worth::Healthy;
+    }
+    if alloc.status == ClientStatus::Failed {
+        return Worth::Unhealthy;
+    }
+    match state.readiness(alloc) {
+        Readiness::Unhealthy => Worth::Unhealthy,
+        Readiness::Unproven => Worth::Unproven,
+        Readiness::Healthy => Worth::Healthy,
+    }
+}
+
+pub(super) fn excess_allocs(state: &State, job: &Job, group: &Group) -> Vec<AllocId> {
+    let tally = state.tally(&job.key, &group.name);
+    let excess = tally.filled().saturating_sub(group.count) as usize;
+    if group.has_per_alloc_volume() {
+        // The index names the disk, so a count of N means the disks below N, whatever their health.
+        let above_count = tally.open_from(group.count).filter_map(|id| state.alloc(id));
+        let holders = above_count.filter(|alloc| alloc.standing.fills_slot());
+        // One that an earlier release left above the count stays until the job changes.
+        return holders.filter(|it| excess > 0 || it.revision != job.revision).map(|it| it.id).collect();
+    }
+    if excess == 0 {
+        return Vec::new();
+    }
+    let mut allocs = open_allocs(state, &job.key, &group.name);
+    allocs.retain(|alloc| alloc.standing.fills_slot());
+    allocs.sort_by_cached_key(|alloc| StopOrder {
+        worth: worth(state, alloc),
+        may_stay: state.node(alloc.node).is_some_and(|node| node.drain.is_none()),
+        highest_index_first: Reverse(alloc.slot),
+    });
+    allocs.iter().take(excess).map(|alloc| alloc.id).collect()
+}
+
+/// Whether stopping this healthy allocation for a lower count would keep a worse one in its place.
+pub(crate) fn would_keep_a_worse_one(state: &State, group: &Group, alloc: &Alloc) -> bool {
+    let tally = state.tally(&alloc.job, &alloc.group);
+    let is_chosen_by_health = alloc.kind == JobKind::Service && !group.has_per_alloc_volume();
+    is_chosen_by_health
+        && alloc.standing == Standing::Holds
+        && state.readiness(alloc) == Readiness::Healthy
+        && tally.filled() > group.count
+        && tally.healthy() < tally.filled()
+}

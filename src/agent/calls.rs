@@ -15,6 +15,7 @@ use super::{
     clock::{Uptime, sleep, timeout_at},
     disk::Digest,
     link::{POLL, RETRY},
+    mounts::MountSource,
 };
 use crate::{CallKind, StorageAnswer, StorageCall, csi::code_of, protocol::HandedCall};
 
@@ -75,8 +76,13 @@ async fn perform(context: &Context, call: &StorageCall, deadline: Instant) -> St
     let Ok(alloc) = call.alloc_id.parse() else {
         return StorageAnswer::new(Code::InvalidArgument, "the call names no allocation");
     };
-    match context.unmount(&Digest::of(&call.namespace, &call.volume_id), alloc, deadline).await {
+    let named = MountSource { plugin: call.plugin_id.clone(), external_id: call.external_id.clone() };
+    match context.unmount(&Digest::of(&call.namespace, &call.volume_id), alloc, Some(named), deadline).await {
         Ok(()) => StorageAnswer::new(Code::Ok, ""),
+        // The server would take NOT_FOUND to mean that nothing is mounted.
+        Err(status) if code_of(&status) == Code::NotFound => {
+            StorageAnswer::new(Code::Internal, status.message())
+        }
         Err(status) => StorageAnswer::new(code_of(&status), status.message()),
     }
 }

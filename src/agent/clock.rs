@@ -1,14 +1,19 @@
 //! The agent's two clocks. Every span and every wait uses [`Uptime`]; [`TimeOfDay`] is for display.
 
 use std::{
-    fs,
+    fs, io,
     ops::Add,
+    os::fd::OwnedFd,
     sync::LazyLock,
     time::{Duration, SystemTime},
 };
 
-use rustix::time::{ClockId, clock_gettime};
+use rustix::time::{
+    ClockId, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, clock_gettime,
+    timerfd_create, timerfd_settime,
+};
 use serde::{Deserialize, Serialize};
+use tokio::io::{Interest, unix::AsyncFd};
 
 /// Tokio's timers stand still during a suspend, so a long wait reads the uptime again this often.
 const RECHECK: Duration = Duration::from_millis(250);
@@ -76,6 +81,28 @@ pub async fn sleep_until(deadline: Uptime) {
         }
         tokio::time::sleep(left.min(RECHECK)).await;
     }
+}
+
+/// Like [`sleep_until`], but wakes at the very moment that a suspend ends. That takes a descriptor.
+pub async fn sleep_exactly_until(deadline: Uptime) {
+    if let Ok(timer) = kernel_timer(deadline) {
+        let _ = timer.ready(Interest::READABLE).await;
+    }
+    sleep_until(deadline).await;
+}
+
+#[allow(unsafe_code, reason = "tokio has no safe way to wait on a descriptor of this kind")]
+fn kernel_timer(deadline: Uptime) -> io::Result<AsyncFd<OwnedFd>> {
+    let timer = timerfd_create(TimerfdClockId::Boottime, TimerfdFlags::NONBLOCK | TimerfdFlags::CLOEXEC)?;
+    // A time of zero would switch the timer off.
+    let it_value = deadline.0.max(Duration::from_nanos(1)).try_into().map_err(io::Error::other)?;
+    timerfd_settime(
+        &timer,
+        TimerfdTimerFlags::ABSTIME,
+        &Itimerspec { it_interval: Timespec::default(), it_value },
+    )?;
+    // SAFETY: an `OwnedFd` stays open and unchanged for as long as the `AsyncFd` owns it.
+    Ok(unsafe { AsyncFd::register(timer) }?)
 }
 
 pub async fn sleep(span: Duration) {

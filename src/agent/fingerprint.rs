@@ -56,6 +56,7 @@ pub fn profile(name: Option<String>, config: &AgentConfig) -> Profile {
         ("memory.totalbytes", Some((capacity.memory_mb << 20).to_string())),
         ("driver.raw_exec", Some("1".into())),
         ("unique.hostname", Some(hostname.clone())),
+        ("unique.network.ip-address", Some(super::address::detect().to_string())),
         ("unique.boot_id", Some(super::clock::BOOT_ID.clone()).filter(|id| !id.is_empty())),
         ("unmoor.version", Some(env!("CARGO_PKG_VERSION").into())),
     ];

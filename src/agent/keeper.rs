@@ -1,10 +1,11 @@
 //! The keeper: a process of its own that is a task's parent for one run.
 //!
 //! It collects the task's output and exit status, stops it when asked, and stops it unasked when
-//! the node's lease runs out. None of that needs the agent, which may be dead or frozen.
+//! the node's lease runs out or the task's directory or identity is gone.
+//! None of that needs the agent, which may be dead or frozen.
 
 use std::{
-    fmt, fs, io,
+    fmt, io,
     os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
@@ -14,29 +15,36 @@ use std::{
 
 use rustix::{
     io::Errno,
-    process::{self, Pid, Signal, WaitOptions},
+    process::{self, Pid, Resource, Rlimit, Signal, WaitOptions},
 };
 use serde::{Deserialize, Serialize};
 use tokio::{
     signal::unix::{SignalKind, signal},
     time::sleep,
 };
-use unmoor_state::Labels;
+use unmoor_state::{Labels, NodeId};
 
 use super::{
     clock::{self, BOOT_ID, TimeOfDay, Uptime},
-    disk, lease, logs,
+    disk, file_limit, identity,
+    lease::{self, Hold},
+    logs,
+    mark::TaskMark,
+    procfs,
 };
 use crate::protocol::LogRule;
 
 pub const SUBCOMMAND: &str = "keeper";
+pub(super) const LOCK: &str = "lock";
 pub(super) const LAUNCH: &str = "launch.json";
 pub(super) const KILL: &str = "kill.json";
 pub(super) const STARTED: &str = "started.json";
 pub(super) const EXIT: &str = "exit.json";
 
-/// Timers stand still during a suspend, so the lease is read at least this often.
+/// The lease is read at least this often.
 const LEASE_CHECK: Duration = Duration::from_millis(250);
+const OWNER_CHECK: Duration = Duration::from_secs(1);
+const WRITE_AGAIN: Duration = Duration::from_millis(250);
 const KILL_AGAIN: Duration = Duration::from_millis(20);
 /// A process outside the task may hold its output open, so the logs get only this long to end.
 const LOG_FLUSH: Duration = Duration::from_secs(2);
@@ -51,6 +59,20 @@ pub struct Launch {
     pub logs: Option<(PathBuf, LogRule)>,
     pub kill: Kill,
     pub self_fence: Option<SelfFence>,
+    /// Missing if release 0.2.0 wrote the file.
+    #[serde(default)]
+    pub owner: Option<Owner>,
+    /// The task's soft limit on open files.
+    #[serde(default)]
+    pub open_files: Option<u64>,
+}
+
+/// What must stay in place for the task to go on.
+#[derive(Serialize, Deserialize)]
+pub struct Owner {
+    pub node: NodeId,
+    pub identity: PathBuf,
+    pub task_dir: PathBuf,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -82,6 +104,15 @@ pub struct Exit {
     pub ending: Ending,
     pub was_stopped: bool,
     pub is_fenced: bool,
+    /// It was stopped because its directory or its node's identity was gone.
+    #[serde(default)]
+    pub is_abandoned: bool,
+}
+
+impl Exit {
+    pub fn of(ending: Ending) -> Self {
+        Self { ending, was_stopped: false, is_fenced: false, is_abandoned: false }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -118,135 +149,220 @@ fn signal_named(name: &str) -> Signal {
     }
 }
 
-pub(super) struct Listed {
-    pub pid: Pid,
-    parent: i32,
-    pub group: i32,
-}
-
-pub(super) fn processes() -> impl Iterator<Item = Listed> {
-    fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(|entry| {
-        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
-        let stat = fs::read(entry.path().join("stat")).ok()?;
-        // After the name, which may hold anything, come the state, the parent and the group.
-        let stat = String::from_utf8_lossy(&stat);
-        let mut numbers = stat.rsplit_once(')')?.1.split_whitespace().skip(1).map(str::parse);
-        Some(Listed { pid, parent: numbers.next()?.ok()?, group: numbers.next()?.ok()? })
-    })
-}
-
-impl SelfFence {
-    fn left(&self) -> Duration {
-        lease::left(lease::read(&self.lease), self.after)
-    }
-}
-
-#[allow(unsafe_code, reason = "only `pre_exec` can tie the child's life to the keeper's")]
+#[allow(unsafe_code, reason = "only `pre_exec` can tie the child's life to the keeper's, and mark it")]
 fn spawn(launch: &Launch) -> io::Result<Child> {
     let output = || if launch.logs.is_some() { Stdio::piped() } else { Stdio::null() };
     let mut command = Command::new(&launch.command);
     command.args(&launch.args).envs(&launch.env).current_dir(&launch.work_dir).process_group(0);
     command.stdin(Stdio::null()).stdout(output()).stderr(output());
-    // SAFETY: the closure makes one system call, which neither allocates nor takes a lock.
-    unsafe { command.pre_exec(|| Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?)) };
+    let mark = Rlimit {
+        current: TaskMark::in_env(&launch.env).map(|mark| mark.number()),
+        ..process::getrlimit(Resource::Locks)
+    };
+    let prepare = move || {
+        // This fails under a hard limit. The task is then known by its environment alone.
+        let _ = process::setrlimit(Resource::Locks, mark);
+        Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?)
+    };
+    // SAFETY: the closure makes two system calls, which neither allocate nor take a lock.
+    unsafe { command.pre_exec(prepare) };
     command.spawn()
 }
 
 /// Runs the task that `dir` describes, and leaves its exit there.
 pub async fn run(dir: &Path) -> io::Result<()> {
-    let launch: Launch =
-        disk::read(&dir.join(LAUNCH)).ok_or_else(|| io::Error::other("only the agent starts a keeper"))?;
+    let not_from_agent = || io::Error::other("only the agent starts a keeper");
+    let launch: Launch = disk::try_read(&dir.join(LAUNCH))?.ok_or_else(not_from_agent)?;
+    let owner = launch.owner.as_ref().ok_or_else(not_from_agent)?;
     // Signals for the agent's terminal or group are not for the task, and its orphans become ours.
     process::setsid()?;
     process::set_child_subreaper(Some(process::getpid()))?;
-    let mut keeping = Keeping {
+    if let Some(limit) = launch.open_files {
+        file_limit::restore(limit);
+    }
+    let mut keeper = Keeper {
+        dir,
+        launch: &launch,
+        owner,
+        hold: launch
+            .self_fence
+            .as_ref()
+            .map(|fence| Hold::new(lease::read(&fence.lease, owner.node), fence.after)),
         stop: signal(SignalKind::terminate())?,
         children: signal(SignalKind::child())?,
         ending: None,
     };
     // A signal that is handled here is back at its default in the task, even if the agent ignored it.
-    for kind in [SignalKind::interrupt(), SignalKind::quit(), SignalKind::hangup()] {
-        drop(signal(kind)?);
+    for which in [Signal::INT, Signal::QUIT, Signal::HUP, Signal::XFSZ] {
+        drop(signal(SignalKind::from_raw(which.as_raw()))?);
     }
-    let not_started =
-        |cause: String, is_fenced| Exit { ending: Ending::NotStarted(cause), was_stopped: false, is_fenced };
-    let exit = if launch.self_fence.as_ref().is_some_and(|fence| fence.left().is_zero()) {
-        not_started("It was not started".into(), true)
+    let exit = if keeper.lapsed_at().is_some() {
+        Exit { is_fenced: true, ..Exit::of(Ending::NotStarted("It was not started".into())) }
     } else {
         match spawn(&launch) {
-            Ok(child) => keeping.keep(dir, &launch, child).await?,
-            Err(error) => not_started(
-                format!("Cannot run {} in {}: {error}", launch.command.display(), launch.work_dir.display()),
-                false,
-            ),
+            Ok(child) => keeper.keep(child).await,
+            Err(error) => Exit::of(Ending::NotStarted(format!(
+                "Cannot run {} in {}: {error}",
+                launch.command.display(),
+                launch.work_dir.display()
+            ))),
         }
     };
-    disk::write(&dir.join(EXIT), &exit)
+    keeper.leave_exit(&exit).await;
+    Ok(())
 }
 
-struct Keeping {
+#[derive(Clone, Copy, PartialEq)]
+enum StopCause {
+    Asked,
+    LeaseLapsed(Uptime),
+    Abandoned,
+}
+
+struct Keeper<'a> {
+    dir: &'a Path,
+    launch: &'a Launch,
+    owner: &'a Owner,
+    hold: Option<Hold>,
     stop: tokio::signal::unix::Signal,
     children: tokio::signal::unix::Signal,
     ending: Option<Ending>,
 }
 
-impl Keeping {
-    async fn keep(&mut self, dir: &Path, launch: &Launch, mut child: Child) -> io::Result<Exit> {
-        let (task, keeper) = (Pid::from_child(&child), process::getpid().as_raw_nonzero().get());
+impl Keeper<'_> {
+    /// Reads the lease. Returns when it ran out, if it has.
+    fn lapsed_at(&mut self) -> Option<Uptime> {
+        let fence = self.launch.self_fence.as_ref()?;
+        let hold = self.hold.as_mut()?;
+        let now = Uptime::now();
+        hold.extend(lease::read(&fence.lease, self.owner.node), fence.after);
+        (hold.ends_at() <= now).then_some(hold.ends_at())
+    }
+
+    /// The lock is this process's standard input. Without it in place, no agent can find the task.
+    fn has_lost_state_dir(&self) -> bool {
+        disk::is_replaced(&self.dir.join(LOCK), io::stdin())
+    }
+
+    fn is_abandoned(&self) -> bool {
+        self.has_lost_state_dir()
+            || identity::is_gone(&self.owner.identity, self.owner.node)
+            || matches!(self.owner.task_dir.try_exists(), Ok(false))
+    }
+
+    /// Returns once every descendant is gone.
+    async fn keep(&mut self, mut child: Child) -> Exit {
+        let task = Pid::from_child(&child);
         let started = Started {
-            keeper,
+            keeper: process::getpid().as_raw_nonzero().get(),
             pid: task.as_raw_nonzero().get(),
             boot_id: BOOT_ID.clone(),
             at: TimeOfDay::now(),
             uptime: Some(Uptime::now()),
         };
-        disk::write(&dir.join(STARTED), &started)?;
-        let pumps = launch
-            .logs
-            .as_ref()
-            .map(|(start, rule)| logs::collect(&mut child, start, *rule))
-            .unwrap_or_default();
+        if let Err(error) = disk::write(&self.dir.join(STARTED), &started) {
+            self.kill_descendants(task).await;
+            return Exit::of(Ending::NotStarted(format!("Cannot record the start: {error}")));
+        }
+        let pumps = match &self.launch.logs {
+            Some((start, rule)) => logs::collect(&mut child, start, *rule),
+            None => Vec::new(),
+        };
 
-        let (mut was_stopped, mut is_fenced) = (false, false);
-        while self.reap(task) && self.ending.is_none() && !was_stopped {
-            let left = launch.self_fence.as_ref().map(SelfFence::left);
-            is_fenced = left.is_some_and(|left| left.is_zero());
-            was_stopped = is_fenced
-                || tokio::select! {
-                    _ = self.stop.recv() => true,
-                    _ = self.children.recv() => false,
-                    () = sleep(left.unwrap_or_default().min(LEASE_CHECK)), if left.is_some() => false,
-                };
+        let cause = self.watch(task).await;
+        if let Some(cause) = cause {
+            self.stop_task(task, cause).await;
         }
-        if was_stopped {
-            self.ask_to_stop(task, &disk::read(&dir.join(KILL)).unwrap_or_else(|| launch.kill.clone())).await;
-        }
-        // Whatever is left becomes our child once its parent is gone, even if it left the group.
-        while self.reap(task) {
-            for process in processes().filter(|process| process.parent == keeper) {
-                let _ = process::kill_process(process.pid, Signal::KILL);
-            }
-            let _ = tokio::time::timeout(KILL_AGAIN, self.children.recv()).await;
-        }
+        self.kill_descendants(task).await;
         let flushed = async {
             while !pumps.iter().all(JoinHandle::is_finished) {
                 sleep(Duration::from_millis(1)).await;
             }
         };
-        let _ = tokio::time::timeout(LOG_FLUSH, flushed).await;
-        Ok(Exit { ending: self.ending.take().unwrap_or(Ending::Vanished), was_stopped, is_fenced })
+        clock::timeout_at(Uptime::now() + LOG_FLUSH, flushed).await;
+        Exit {
+            ending: self.ending.take().unwrap_or(Ending::Vanished),
+            was_stopped: cause.is_some(),
+            is_fenced: matches!(cause, Some(StopCause::LeaseLapsed(_))),
+            is_abandoned: cause == Some(StopCause::Abandoned),
+        }
+    }
+
+    /// Waits until the task has to be stopped. `None` means that it has exited by itself.
+    async fn watch(&mut self, task: Pid) -> Option<StopCause> {
+        let interval =
+            self.launch.self_fence.as_ref().map_or(OWNER_CHECK, |fence| LEASE_CHECK.min(fence.after / 3));
+        let mut is_asked = false;
+        while self.reap(task) && self.ending.is_none() {
+            // The lease goes first, since a lapse may leave no time for a graceful stop.
+            if let Some(at) = self.lapsed_at() {
+                return Some(StopCause::LeaseLapsed(at));
+            }
+            if is_asked {
+                return Some(StopCause::Asked);
+            }
+            if self.is_abandoned() {
+                return Some(StopCause::Abandoned);
+            }
+            let next_check = Uptime::now() + interval;
+            let wake_at = self.hold.map_or(next_check, |hold| hold.ends_at().min(next_check));
+            tokio::select! {
+                _ = self.stop.recv() => is_asked = true,
+                _ = self.children.recv() => {}
+                () = clock::sleep_exactly_until(wake_at) => {}
+            }
+        }
+        None
     }
 
     /// Signals the task's whole group, and waits for all of it to end or for the timeout.
-    async fn ask_to_stop(&mut self, task: Pid, kill: &Kill) {
-        let _ = process::kill_process_group(task, signal_named(&kill.signal));
-        let ended = async {
-            while self.reap(task) && process::test_kill_process_group(task).is_ok() {
-                let _ = tokio::time::timeout(LEASE_CHECK, self.children.recv()).await;
-            }
+    async fn stop_task(&mut self, task: Pid, cause: StopCause) {
+        let kill = disk::read(&self.dir.join(KILL)).unwrap_or_else(|| self.launch.kill.clone());
+        let now = Uptime::now();
+        let timeout = match cause {
+            StopCause::LeaseLapsed(at) => lease::time_to_stop(at, now, kill.timeout),
+            StopCause::Asked | StopCause::Abandoned => kill.timeout,
         };
-        if clock::timeout_at(Uptime::now() + kill.timeout, ended).await.is_none() {
-            let _ = process::kill_process_group(task, Signal::KILL);
+        if !timeout.is_zero() {
+            let _ = process::kill_process_group(task, signal_named(&kill.signal));
+        }
+        let deadline = now + timeout;
+        while self.reap(task) && process::test_kill_process_group(task).is_ok() {
+            if deadline <= Uptime::now() {
+                let _ = process::kill_process_group(task, Signal::KILL);
+                return;
+            }
+            let wake_at = deadline.min(Uptime::now() + LEASE_CHECK);
+            tokio::select! {
+                _ = self.children.recv() => {}
+                () = clock::sleep_exactly_until(wake_at) => {}
+            }
+        }
+    }
+
+    /// Whatever is left becomes our child once its parent is gone, even if it left the group.
+    async fn kill_descendants(&mut self, task: Pid) {
+        let keeper = process::getpid().as_raw_nonzero().get();
+        while self.reap(task) {
+            // The kernel says when no child is left, so a scan that fails is only tried again.
+            let all = procfs::list().unwrap_or_default();
+            let children = all.iter().copied().filter(|process| process.parent == keeper).collect();
+            for descendant in procfs::with_descendants(children, &all) {
+                descendant.signal(Signal::KILL);
+            }
+            let _ = tokio::time::timeout(KILL_AGAIN, self.children.recv()).await;
+        }
+    }
+
+    /// Without its exit on disk, a task that has finished would run again. So this waits for a full disk.
+    async fn leave_exit(&mut self, exit: &Exit) {
+        while !self.has_lost_state_dir() && disk::write(&self.dir.join(EXIT), exit).is_err() {
+            if exit.was_stopped || matches!(exit.ending, Ending::NotStarted(_)) {
+                return;
+            }
+            if tokio::time::timeout(WRITE_AGAIN, self.stop.recv()).await.is_ok() {
+                return;
+            }
         }
     }
 

@@ -1,6 +1,6 @@
 //! Makes a task's directories, environment and command line.
 
-use std::{fs, io, os::unix::fs::symlink, path::Path};
+use std::{cell::RefCell, collections::BTreeSet, fs, io, os::unix::fs::symlink, path::Path};
 
 use unmoor_state::{AllocId, Labels, VolumeMount};
 
@@ -8,7 +8,8 @@ use super::{
     Context,
     alloc::Orders,
     disk::Digest,
-    keeper::{Kill, Launch, SelfFence},
+    file_limit,
+    keeper::{Kill, Launch, Owner, SelfFence},
 };
 use crate::{files::create_private_dir, protocol::TaskSpec};
 
@@ -30,6 +31,22 @@ fn interpolate(text: &str, value_of: impl Fn(&str) -> Option<String>) -> String 
         }
     }
     done
+}
+
+/// The references to the node that it has no value for. No shell could fill these in either.
+pub fn unresolved_references(context: &Context, task: &TaskSpec) -> BTreeSet<String> {
+    let unresolved = RefCell::new(BTreeSet::new());
+    let texts = [&task.command].into_iter().chain(&task.args).chain(&task.work_dir);
+    for text in texts.chain(task.env.values()).chain(task.meta.values()) {
+        interpolate(text, |name| {
+            let is_about_node = matches!(name.split_once('.'), Some(("attr" | "meta" | "node", _)));
+            if is_about_node && context.profile.variable(context.id, name).is_none() {
+                unresolved.borrow_mut().insert(format!("${{{name}}}"));
+            }
+            None
+        });
+    }
+    unresolved.into_inner()
 }
 
 fn standard_env(context: &Context, alloc: AllocId, orders: &Orders, task: &TaskSpec, dir: &Path) -> Labels {
@@ -138,6 +155,8 @@ pub fn prepare(context: &Context, alloc: AllocId, orders: &Orders, task: &TaskSp
     Ok(Launch {
         command: local.unwrap_or(command.into()),
         args: task.args.iter().map(|arg| fill(arg, &env)).collect(),
+        owner: Some(Owner { node: context.id, identity: context.layout.identity(), task_dir: own.clone() }),
+        open_files: file_limit::inherited(),
         work_dir: task.work_dir.as_ref().map_or(own, |dir| fill(dir, &env).into()),
         env,
         logs: task.logs.map(|rule| (shared.join("logs").join(&task.name), rule)),

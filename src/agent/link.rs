@@ -11,15 +11,18 @@ use serde::de::IgnoredAny;
 use tokio::sync::watch;
 
 use super::{
-    Context,
+    Context, Standing,
     clock::{Uptime, sleep},
 };
 use crate::{
     client::ClientError,
-    protocol::{Assignment, ContactReply, JOIN_HEADER, Registration},
+    protocol::{Assignment, ContactReply, IdentityRefusal, JOIN_HEADER, Registration},
 };
 
 pub const RETRY: Duration = Duration::from_millis(250);
+/// How often an agent that was refused as its node asks again.
+const REFUSED_RETRY: Duration = Duration::from_secs(2);
+const DUPLICATE_RETRY: Duration = Duration::from_secs(10);
 const SHORTEST_BEAT: Duration = Duration::from_millis(20);
 const SHORTEST_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long one blocking query lasts, and so the longest that a dead connection goes unnoticed.
@@ -27,32 +30,86 @@ pub const POLL: Duration = Duration::from_secs(60);
 
 pub struct Link {
     context: Arc<Context>,
-    secret: String,
     join_token: Option<String>,
     /// Counts the times that contact was made or regained. Open connections may be dead by then.
     pub contacts: watch::Sender<u64>,
 }
 
+fn identity_refusal(error: &ClientError) -> Option<IdentityRefusal> {
+    let ClientError::Refused { status: StatusCode::CONFLICT, text } = error else { return None };
+    let (code, _) = text.split_once(':')?;
+    [IdentityRefusal::OtherCluster, IdentityRefusal::DuplicateAgent, IdentityRefusal::SessionPending]
+        .into_iter()
+        .find(|refusal| refusal.code() == code)
+}
+
+fn advice(refusal: IdentityRefusal) -> &'static str {
+    match refusal {
+        IdentityRefusal::OtherCluster => {
+            "this node belongs to another cluster. Its tasks keep running, and the agent keeps trying. If the server \
+             lost its data, restore it with `unmoor server --restore FILE`. If it is the wrong server, correct \
+             --server. To stop the tasks and join this cluster, start the agent once with --new-identity"
+        }
+        IdentityRefusal::DuplicateAgent => {
+            "another agent is this node, so this one runs nothing. Its data directory is probably a copy, as from a \
+             machine image. To join as a node of its own, start this agent once with --new-identity"
+        }
+        IdentityRefusal::SessionPending => "waiting until the node's last agent is known to be gone",
+    }
+}
+
 impl Link {
-    pub fn new(context: Arc<Context>, secret: String, join_token: Option<String>) -> Self {
-        Self { context, secret, join_token, contacts: watch::Sender::new(0) }
+    /// Acts on the server's refusal of a registration. Returns how long to wait before the next one.
+    async fn take_refusal(&self, refusal: IdentityRefusal, error: &ClientError) -> Duration {
+        if *self.context.standing.borrow() != Standing::Refused(refusal) {
+            if refusal == IdentityRefusal::DuplicateAgent {
+                self.context.identity.update(|identity| identity.note_duplicate());
+                // The watcher of the data directory tries again.
+                let _ = self.context.identity.save().await;
+            }
+            tracing::warn!("{}; the server says: {error}", advice(refusal));
+            self.context.standing.send_replace(Standing::Refused(refusal));
+        }
+        match refusal {
+            IdentityRefusal::OtherCluster => REFUSED_RETRY,
+            IdentityRefusal::DuplicateAgent => DUPLICATE_RETRY,
+            IdentityRefusal::SessionPending => RETRY * 2,
+        }
+    }
+
+    fn take_acceptance(&self, reply: &ContactReply, sent_at: Uptime) {
+        // The path may hold the lease of a new node by now.
+        if !self.context.has_lost_identity() {
+            self.context.lease.renew(sent_at);
+        }
+        self.context.identity.update(|identity| identity.note_accepted(&reply.cluster_id));
+        self.context.standing.send_if_modified(|standing| {
+            std::mem::replace(standing, Standing::Accepted) != Standing::Accepted
+        });
+    }
+
+    pub fn new(context: Arc<Context>, join_token: Option<String>) -> Self {
+        Self { context, join_token, contacts: watch::Sender::new(0) }
     }
 
     fn registration(&self) -> RequestBuilder {
         let profile = &self.context.profile;
+        let identity = self.context.identity.get();
         let request = self.context.request(Method::PUT, &[]);
         self.join_token.iter().fold(request, |request, token| request.header(JOIN_HEADER, token)).json(
             &Registration {
                 name: profile.name.to_string(),
                 datacenter: profile.datacenter.to_string(),
-                secret: self.secret.clone(),
+                secret: identity.secret,
                 node_class: profile.class.clone(),
                 attributes: profile.attributes.clone(),
                 meta: profile.meta.clone(),
                 cpu: profile.capacity.cpu,
                 memory_mb: profile.capacity.memory_mb,
                 plugins: self.context.plugins.reports(),
-                ..Registration::default()
+                cluster_id: identity.cluster_id,
+                session: identity.session,
+                problem: self.context.problem.borrow().clone(),
             },
         )
     }
@@ -62,8 +119,11 @@ impl Link {
         let (mut is_registered, mut is_in_touch, mut has_warned) = (false, false, false);
         let (mut spans, mut ttl) = (self.context.lease.spans.subscribe(), Duration::from_secs(10));
         let (mut plugins, mut turn) = (self.context.plugins.known.subscribe(), 0);
+        let mut problem = self.context.problem.subscribe();
         loop {
             is_registered &= !plugins.has_changed().unwrap_or(false);
+            is_registered &= !problem.has_changed().unwrap_or(false);
+            problem.mark_unchanged();
             plugins.mark_unchanged();
             let shortest_lease =
                 spans.borrow_and_update().values().min().map_or(Duration::MAX, |span| *span / 3);
@@ -81,7 +141,7 @@ impl Link {
                 .await
             {
                 Ok((reply, _)) => {
-                    self.context.lease.renew(sent_at);
+                    self.take_acceptance(&reply, sent_at);
                     // With another leader or another server, the open polls may wait on one that is frozen.
                     let (old_term, new_turn) =
                         (self.context.term.swap(reply.term, Ordering::SeqCst), self.context.client.turn());
@@ -99,9 +159,17 @@ impl Link {
                         (true, true, false, reply.heartbeat_ttl.get());
                     period(ttl).saturating_sub(Uptime::now().since(sent_at))
                 }
-                Err(error) if is_registered && error.status() == Some(StatusCode::NOT_FOUND) => {
+                // Only a registration shows the earlier sessions, which a server that was restored may need.
+                Err(error)
+                    if is_registered
+                        && matches!(error.status(), Some(StatusCode::NOT_FOUND | StatusCode::CONFLICT)) =>
+                {
                     (is_registered, is_in_touch) = (false, false);
                     Duration::ZERO
+                }
+                Err(error) if let Some(refusal) = identity_refusal(&error) => {
+                    is_in_touch = false;
+                    self.take_refusal(refusal, &error).await
                 }
                 Err(error)
                     if matches!(error.status(), Some(StatusCode::BAD_REQUEST | StatusCode::FORBIDDEN)) =>
@@ -121,12 +189,13 @@ impl Link {
                 () = sleep(pause) => {}
                 _ = spans.changed() => {}
                 _ = plugins.changed() => is_registered = false,
+                _ = problem.changed() => is_registered = false,
             }
         }
     }
 
     /// Publishes each new list of what this node should run.
-    pub async fn follow(&self, lists: watch::Sender<Option<Vec<Assignment>>>) -> Infallible {
+    pub async fn follow(&self, lists: &watch::Sender<Option<Vec<Assignment>>>) -> Infallible {
         let (mut contacts, mut index) = (self.contacts.subscribe(), 0);
         loop {
             let query = [("index", index.to_string()), ("wait", format!("{}s", POLL.as_secs()))];

@@ -1,34 +1,49 @@
-//! The agent's hold on a keeper, through the files in the task's state directory.
+//! The agent's hold on one run of a task, through its keeper and the files in its state directory.
 //!
 //! The lock file is locked before the keeper is spawned and handed to it, so there is no moment at
-//! which a task runs and a restarted agent could miss it.
+//! which a task runs and a restarted agent could miss it. Whatever fails here is an error, never an exit.
 
 use std::{
     fs::{self, File, TryLockError},
     io,
-    os::fd::OwnedFd,
+    os::{fd::OwnedFd, unix::process::CommandExt},
     path::{Path, PathBuf},
-    process::Stdio,
+    process::{Child, Command, Stdio},
+    sync::OnceLock,
     time::Duration,
 };
 
-use rustix::process::{Pid, PidfdFlags, Signal, kill_process, kill_process_group, pidfd_open};
-use tokio::{io::unix::AsyncFd, process::Command, time::sleep};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open};
+use tokio::io::unix::AsyncFd;
+use unmoor_state::AllocId;
 
 use super::{
-    clock::BOOT_ID,
-    disk,
-    keeper::{self, EXIT, Ending, Exit, KILL, Kill, LAUNCH, Launch, STARTED, Started},
+    aside,
+    clock::{BOOT_ID, Uptime, sleep},
+    disk::{self, Layout},
+    file_limit,
+    keeper::{self, EXIT, Ending, Exit, KILL, Kill, LAUNCH, LOCK, Launch, STARTED, Started},
+    mark::TaskMark,
+    procfs::{self, ProcessInfo},
 };
 use crate::files::create_private_dir;
 
-const LOCK: &str = "lock";
 /// A keeper takes a few milliseconds to start its task, and to exit.
-const BRIEF: Duration = Duration::from_millis(2);
-/// For kernels older than 5.3, which cannot wait for a process that is not a child.
-const POLL: Duration = Duration::from_millis(100);
+const BRIEF: Duration = Duration::from_millis(5);
+/// For when no descriptor is to spare, and for kernels older than 5.3.
+const POLL: Duration = Duration::from_millis(500);
+/// A process that outlasts SIGKILL by this long is reported.
+const KILL_WAIT: Duration = Duration::from_secs(2);
 
-pub struct Process(PathBuf);
+pub struct Process {
+    dir: PathBuf,
+    mark: TaskMark,
+    /// The state directory is a copy, and the run belongs to the agent of the original.
+    is_foreign: bool,
+    /// Kept in memory, since the directory may be deleted under a running task.
+    keeper: OnceLock<ProcessInfo>,
+    child: Option<Child>,
+}
 
 /// Becomes readable when the process exits.
 #[allow(unsafe_code, reason = "tokio has no safe way to wait on a descriptor of this kind")]
@@ -38,105 +53,218 @@ fn exit_handle(process: Pid) -> Option<AsyncFd<OwnedFd>> {
     unsafe { AsyncFd::register(descriptor) }.ok()
 }
 
+fn launched_with(dir: &Path) -> io::Result<Option<TaskMark>> {
+    Ok(disk::try_read::<Launch>(&dir.join(LAUNCH))?.and_then(|launch| TaskMark::in_env(&launch.env)))
+}
+
+/// The data directory whose agent started this allocation, if that is another one on this machine.
+pub fn foreign_owner(layout: &Layout, alloc: AllocId) -> io::Result<Option<PathBuf>> {
+    for dir in disk::try_entries(&layout.alloc_state(alloc))? {
+        let Some(mark) = launched_with(&dir)? else { continue };
+        if let Some(root) = Layout::root_of_shared_dir(&mark.alloc_dir)
+            && layout.is_other_than(root)?
+        {
+            return Ok(Some(root.into()));
+        }
+    }
+    Ok(None)
+}
+
 impl Process {
     /// The run that was last launched here, whether it still goes on or not.
-    pub fn adopt(dir: &Path) -> Option<Self> {
-        Some(Self(dir.into()))
-            .filter(|process| process.is_alive() || dir.join(STARTED).exists() || dir.join(EXIT).exists())
+    pub fn adopt(layout: &Layout, alloc: AllocId, task: &str) -> io::Result<Option<Self>> {
+        let dir = layout.task_state(alloc, task);
+        let expected = TaskMark { alloc_dir: layout.shared_dir(alloc), task: task.into() };
+        let mark = launched_with(&dir)?.unwrap_or(expected);
+        let is_foreign = match Layout::root_of_shared_dir(&mark.alloc_dir) {
+            Some(root) => layout.is_other_than(root)?,
+            None => false,
+        };
+        let process = Self { dir, mark, is_foreign, keeper: OnceLock::new(), child: None };
+        let was_launched = process.is_locked()?
+            || process.dir.join(STARTED).try_exists()?
+            || process.dir.join(EXIT).try_exists()?;
+        Ok(was_launched.then_some(process))
     }
 
     pub fn launch(dir: &Path, launch: &Launch, env_denylist: &[String]) -> io::Result<Self> {
+        let mark = TaskMark::in_env(&launch.env).ok_or_else(|| io::Error::other("the task has no mark"))?;
         create_private_dir(dir)?;
         disk::write(&dir.join(LAUNCH), launch)?;
+        // If the disk fills up, a task that has finished must still be known to have done so.
+        disk::reserve(&dir.join(STARTED))?;
+        disk::reserve(&dir.join(EXIT))?;
         let lock = File::create(dir.join(LOCK))?;
         lock.lock()?;
         // This path still works after an upgrade has replaced the binary.
         let mut command = Command::new("/proc/self/exe");
-        command
-            .arg0("unmoor")
-            .arg(keeper::SUBCOMMAND)
-            .arg(dir)
-            .stdin(lock)
-            .stdout(Stdio::null())
-            .stderr(Stdio::null());
+        command.arg0("unmoor").arg(keeper::SUBCOMMAND).arg(dir);
+        command.stdin(lock).stdout(Stdio::null()).stderr(Stdio::null());
         for name in env_denylist {
             command.env_remove(name);
         }
-        let mut child = command.spawn()?;
-        tokio::spawn(async move { child.wait().await });
-        Ok(Self(dir.into()))
+        let child = command.spawn()?;
+        let keeper = match procfs::inspect(Pid::from_child(&child)) {
+            Ok(Some(keeper)) => OnceLock::from(keeper),
+            _ => OnceLock::new(),
+        };
+        Ok(Self { dir: dir.into(), mark, is_foreign: false, keeper, child: Some(child) })
     }
 
-    pub fn is_alive(&self) -> bool {
-        let Ok(lock) = File::open(self.0.join(LOCK)) else { return false };
-        // Closing alone would not unlock it while a child that is being spawned shares the descriptor.
-        matches!(lock.try_lock_shared().inspect(|()| drop(lock.unlock())), Err(TryLockError::WouldBlock))
+    fn is_locked(&self) -> io::Result<bool> {
+        let Some(lock) = disk::if_present(File::open(self.dir.join(LOCK)))? else { return Ok(false) };
+        match lock.try_lock_shared() {
+            // Closing alone would not unlock it while a child that is being spawned shares the descriptor.
+            Ok(()) => lock.unlock().map(|()| false),
+            Err(TryLockError::WouldBlock) => Ok(true),
+            Err(TryLockError::Error(error)) => Err(error),
+        }
     }
 
-    /// Waits until the task has started; `None` if it never did.
-    pub async fn started(&self) -> Option<Started> {
+    pub fn has_keeper(&self) -> io::Result<bool> {
+        if self.is_foreign {
+            return Ok(false);
+        }
+        match self.keeper.get() {
+            Some(keeper) => keeper.is_alive(),
+            None => self.is_locked(),
+        }
+    }
+
+    fn read_started(&self) -> io::Result<Option<Started>> {
+        disk::try_read(&self.dir.join(STARTED))
+    }
+
+    /// When the run began, if that is known.
+    pub fn running_since(&self) -> Option<Uptime> {
+        let started = self.read_started().ok()??;
+        started.uptime.or_else(|| Some(procfs::inspect(Pid::from_raw(started.keeper)?).ok()??.started_at))
+    }
+
+    /// Waits until the task has started; `None` if it never did here.
+    pub async fn started(&self) -> io::Result<Option<Started>> {
+        if self.is_foreign {
+            return Ok(None);
+        }
         loop {
-            let was_alive = self.is_alive();
-            match disk::read(&self.0.join(STARTED)) {
-                None if was_alive => sleep(BRIEF).await,
-                started => return started,
+            let had_keeper = self.has_keeper()?;
+            if let Some(started) = self.read_started()? {
+                self.identify_keeper(&started)?;
+                return Ok(Some(started));
             }
+            if !had_keeper || !self.dir.join(LOCK).try_exists()? {
+                return Ok(None);
+            }
+            sleep(BRIEF).await;
         }
     }
 
-    /// The keeper's process ID, which is its own for as long as it holds the lock.
-    async fn keeper(&self) -> Option<Pid> {
-        Pid::from_raw(self.started().await?.keeper).filter(|_| self.is_alive())
+    /// The ID in the file is the keeper's own for as long as the keeper holds the lock.
+    fn identify_keeper(&self, started: &Started) -> io::Result<()> {
+        let Some(pid) = Pid::from_raw(started.keeper) else { return Ok(()) };
+        if let Some(keeper) = procfs::inspect(pid)?
+            && self.is_locked()?
+        {
+            self.keeper.get_or_init(|| keeper);
+        }
+        Ok(())
     }
 
-    pub async fn stop(&self, kill: &Kill) {
+    pub fn stop(&self, kill: &Kill) {
+        let Some(keeper) = self.keeper.get() else { return };
         // Without the file, the keeper goes by the figures that it was launched with.
-        let _ = disk::write(&self.0.join(KILL), kill);
-        if let Some(keeper) = self.keeper().await {
-            let _ = kill_process(keeper, Signal::TERM);
-        }
+        let _ = disk::write(&self.dir.join(KILL), kill);
+        keeper.signal(Signal::TERM);
     }
 
-    /// Waits until the task and all that it spawned are gone.
-    pub async fn ended(&self) -> Exit {
-        let handle = self.keeper().await.and_then(exit_handle);
-        while self.is_alive() {
+    /// Kills the task without the help of its keeper, which may be frozen.
+    pub async fn kill(&self) -> io::Result<()> {
+        if let Some(keeper) = self.keeper.get() {
+            keeper.signal(Signal::TERM);
+            keeper.signal(Signal::CONT);
+        }
+        self.kill_marked().await
+    }
+
+    /// Waits until the task and all that it spawned are gone. An error says why that is not certain.
+    pub async fn ended(&self) -> io::Result<Exit> {
+        self.wait_for_keeper().await?;
+        // A keeper writes this file only once it has no descendant left.
+        if let Some(exit) = disk::try_read(&self.dir.join(EXIT))? {
+            return Ok(exit);
+        }
+        self.kill_marked().await?;
+        Ok(Exit::of(Ending::Vanished))
+    }
+
+    async fn wait_for_keeper(&self) -> io::Result<()> {
+        let spare = file_limit::take_spare();
+        let handle = match (&spare, self.keeper.get()) {
+            (Some(_), Some(keeper)) => exit_handle(keeper.pid),
+            _ => None,
+        };
+        while self.has_keeper()? {
             match &handle {
-                Some(handle) if handle.readable().await.is_ok() && !self.is_alive() => break,
-                Some(_) => sleep(BRIEF).await,
+                Some(handle) => {
+                    let _ready = handle.readable().await?;
+                    if self.has_keeper()? {
+                        sleep(BRIEF).await;
+                    }
+                }
                 None => sleep(POLL).await,
             }
         }
-        disk::read(&self.0.join(EXIT)).unwrap_or_else(|| {
-            self.kill_orphans();
-            Exit { ending: Ending::Vanished, was_stopped: false, is_fenced: false }
-        })
+        Ok(())
     }
 
-    /// The task dies with its keeper, but the rest of its group does not. The group's number may
-    /// have been given out again, so a member must first be seen to carry this allocation's ID.
-    fn kill_orphans(&self) {
-        let started =
-            disk::read::<Started>(&self.0.join(STARTED)).filter(|started| started.boot_id == *BOOT_ID);
-        let Some((started, launch)) = started.zip(disk::read::<Launch>(&self.0.join(LAUNCH))) else { return };
-        let Some(mark) = launch.env.get("NOMAD_ALLOC_ID").map(|id| format!("NOMAD_ALLOC_ID={id}")) else {
-            return;
-        };
-        let is_ours = |pid: Pid| {
-            let environment = fs::read(format!("/proc/{}/environ", pid.as_raw_nonzero())).unwrap_or_default();
-            environment.split(|byte| *byte == 0).any(|entry| entry == mark.as_bytes())
-        };
-        if keeper::processes().any(|process| process.group == started.pid && is_ours(process.pid)) {
-            let _ = Pid::from_raw(started.pid).map(|group| kill_process_group(group, Signal::KILL));
+    async fn kill_marked(&self) -> io::Result<()> {
+        let started = self.read_started()?;
+        if started.as_ref().is_some_and(|started| started.boot_id != *BOOT_ID) {
+            return Ok(());
         }
+        let keeper = started.map(|started| started.keeper).or(self.keeper.get().map(ProcessInfo::id));
+        let report_at = Uptime::now() + KILL_WAIT;
+        // A process that forks and exits during a scan can hide its child from that one scan.
+        let mut empty_scans = 0;
+        while empty_scans < 2 {
+            let mark = self.mark.clone();
+            let left = aside(move || mark.find(keeper)).await?;
+            if left.is_empty() {
+                empty_scans += 1;
+                continue;
+            }
+            empty_scans = 0;
+            let names = procfs::describe(&left);
+            if self.is_foreign {
+                return Err(io::Error::other(format!(
+                    "the task runs as {names} for the agent whose data directory this one is a copy of"
+                )));
+            }
+            left.iter().for_each(|process| process.signal(Signal::KILL));
+            if report_at <= Uptime::now() {
+                return Err(io::Error::other(format!(
+                    "SIGKILL has not ended {names}; look for a hung disk or mount, or for a change of user"
+                )));
+            }
+            sleep(BRIEF * 4).await;
+        }
+        Ok(())
     }
 
     /// Forgets the run, so that another can be launched.
-    pub fn clear(self) -> io::Result<()> {
-        let remove = |name| {
-            fs::remove_file(self.0.join(name))
-                .or_else(|error| (error.kind() == io::ErrorKind::NotFound).then_some(()).ok_or(error))
-        };
-        [KILL, STARTED, EXIT].into_iter().try_for_each(remove)
+    pub fn clear(&self) -> io::Result<()> {
+        for name in [KILL, STARTED, EXIT] {
+            disk::if_present(fs::remove_file(self.dir.join(name)))?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        // Collects a keeper that has exited. One that still runs is meant to outlive the agent.
+        if let Some(child) = &mut self.child {
+            let _ = child.try_wait();
+        }
     }
 }

@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     convert::Infallible,
-    fs,
+    fs, io,
     path::PathBuf,
     sync::Arc,
 };
@@ -14,17 +14,22 @@ use unmoor_state::AllocId;
 
 use super::{
     Context,
-    alloc::{Orders, Runner},
-    aside, disk,
+    alloc::{Orders, Runner, report_end},
+    aside,
+    clock::TimeOfDay,
+    disk,
 };
 use crate::{
     files::create_private_dir,
-    protocol::{AllocReport, Assignment, ReportedStatus},
+    protocol::{AllocReport, Assignment, EventReport, ReportedStatus, TaskReport, TaskStatus},
 };
 
 struct Entry {
     orders: watch::Sender<Orders>,
+    /// Its processes are gone.
     ended: CancellationToken,
+    /// Its mounts are gone too, and its end is in the outbox.
+    reported: CancellationToken,
 }
 
 struct Roster {
@@ -37,7 +42,19 @@ struct Roster {
     removing: BTreeSet<PathBuf>,
 }
 
-pub async fn run(context: Arc<Context>, mut lists: watch::Receiver<Option<Vec<Assignment>>>) -> Infallible {
+pub fn saved_orders(layout: &disk::Layout) -> io::Result<Vec<(AllocId, Orders)>> {
+    let mut saved = Vec::new();
+    for id in layout.saved_allocs()? {
+        saved.extend(disk::try_read(&layout.orders(id))?.map(|orders| (id, orders)));
+    }
+    Ok(saved)
+}
+
+pub async fn run(
+    context: Arc<Context>,
+    saved: Vec<(AllocId, Orders)>,
+    mut lists: watch::Receiver<Option<Vec<Assignment>>>,
+) -> Infallible {
     let mut roster = Roster {
         context: context.clone(),
         entries: BTreeMap::new(),
@@ -45,9 +62,7 @@ pub async fn run(context: Arc<Context>, mut lists: watch::Receiver<Option<Vec<As
         listed: None,
         removing: BTreeSet::new(),
     };
-    let saved = context.layout.saved_allocs().into_iter();
-    roster
-        .start_all(saved.filter_map(|id| Some((id, disk::read(&context.layout.orders(id))?))).collect(), &[]);
+    roster.start_all(saved, &[]);
     loop {
         tokio::select! {
             Ok(()) = lists.changed() => {
@@ -61,6 +76,25 @@ pub async fn run(context: Arc<Context>, mut lists: watch::Receiver<Option<Vec<As
     }
 }
 
+/// The report on an allocation that this node will not start.
+fn refusal(id: AllocId, orders: &Orders, reason: &str) -> AllocReport {
+    let event = EventReport {
+        r#type: "Setup Failure".into(),
+        time: TimeOfDay::now().for_report(),
+        display_message: reason.into(),
+    };
+    let state =
+        TaskReport { state: TaskStatus::Dead, failed: true, events: vec![event], ..TaskReport::default() };
+    let task_states = orders.spec.tasks.iter().map(|task| (task.name.clone(), state.clone())).collect();
+    AllocReport {
+        id,
+        client_status: ReportedStatus::Failed,
+        healthy: None,
+        task_states: Some(task_states),
+        sequence: None,
+    }
+}
+
 impl Roster {
     /// All are entered before any starts, since one may have to wait for another.
     /// All wait for the `strays`: the server has forgotten those, and counts their room as free.
@@ -69,35 +103,52 @@ impl Roster {
             self.context.mounts.live.send_modify(|live| live.extend([*id]));
             self.entries.insert(
                 *id,
-                Entry { orders: watch::Sender::new(orders.clone()), ended: CancellationToken::new() },
+                Entry {
+                    orders: watch::Sender::new(orders.clone()),
+                    ended: CancellationToken::new(),
+                    reported: CancellationToken::new(),
+                },
             );
         }
         for (id, orders) in new {
-            let (entry, previous) = (
-                &self.entries[&id],
-                orders.spec.after.iter().chain(strays).filter_map(|id| self.entries.get(id)),
-            );
-            let runner = Runner::new(
-                self.context.clone(),
-                id,
-                entry.orders.subscribe(),
-                previous.map(|entry| entry.ended.clone()).collect(),
-            );
+            let entry = &self.entries[&id];
+            let previous = orders.spec.after.iter().chain(strays).filter_map(|id| self.entries.get(id));
+            let previous = previous.chain(self.outgoing_plugins(&orders)).map(|entry| entry.ended.clone());
+            let runner = Runner::new(self.context.clone(), id, entry.orders.subscribe(), previous.collect());
+            let context = self.context.clone();
             let ended = entry.ended.clone().drop_guard();
+            let reported = entry.reported.clone().drop_guard();
             self.runners.spawn(async move {
-                runner.run().await;
+                let last_report = runner.run().await;
                 drop(ended);
+                report_end(&context, last_report).await;
+                drop(reported);
             });
         }
     }
 
-    async fn save(&self, id: AllocId, orders: &Orders) -> bool {
+    /// The allocations that run the same plugin and were told to stop, such as a lost one on a node that is back.
+    /// Two instances of a plugin would work on the same state.
+    fn outgoing_plugins(&self, orders: &Orders) -> Vec<&Entry> {
+        if orders.stop {
+            return Vec::new();
+        }
+        let is_outgoing = |entry: &&Entry| {
+            let other = entry.orders.borrow();
+            other.stop && orders.shares_plugin_with(&other)
+        };
+        self.entries.values().filter(is_outgoing).collect()
+    }
+
+    async fn save(&self, id: AllocId, orders: &Orders) -> io::Result<()> {
+        if self.context.has_lost_directory() {
+            return Err(io::Error::other("it was deleted"));
+        }
         let (layout, orders) = (&self.context.layout, orders.clone());
         let (dir, path) = (layout.alloc_state(id), layout.orders(id));
         aside(move || create_private_dir(&dir).and_then(|()| disk::write(&path, &orders)))
             .await
             .inspect_err(|error| tracing::error!(alloc = %id, %error, "cannot write to the data directory"))
-            .is_ok()
     }
 
     /// The allocation's orders after that change, saved. `None` if they stay as they are.
@@ -108,7 +159,8 @@ impl Roster {
         if orders == *current.borrow() {
             return None;
         }
-        self.save(id, &orders).await;
+        // A stop must take effect even if it cannot be saved.
+        let _ = self.save(id, &orders).await;
         Some((id, orders))
     }
 
@@ -130,29 +182,35 @@ impl Roster {
                 revised.extend(self.revise(id, change).await);
                 continue;
             }
-            // What never started has nothing to stop, and what cannot be recorded must not start.
-            let client_status = match spec.map(|spec| Orders {
-                job_id,
-                spec,
-                volumes,
-                stop: false,
-                no_shutdown_delay,
-                is_confirmed: true,
-            }) {
-                None => ReportedStatus::Complete,
-                Some(orders) if orders.is_safe() && self.save(id, &orders).await => {
-                    new.push((id, orders));
-                    continue;
-                }
-                Some(_) => ReportedStatus::Failed,
+            // Its end is on its way to the server, so it must not start after all.
+            if self.context.outbox.has_report_on(id) {
+                continue;
+            }
+            // What never started has nothing to stop.
+            let Some(spec) = spec else {
+                let client_status = ReportedStatus::Complete;
+                self.context.outbox.put(AllocReport {
+                    id,
+                    client_status,
+                    healthy: None,
+                    task_states: None,
+                    sequence: None,
+                });
+                continue;
             };
-            self.context.outbox.put(AllocReport {
-                id,
-                client_status,
-                healthy: None,
-                task_states: None,
-                sequence: None,
-            });
+            let orders = Orders { job_id, spec, volumes, stop: false, no_shutdown_delay, is_confirmed: true };
+            if !orders.is_safe() {
+                self.context.outbox.put(refusal(id, &orders, "It names a path outside of its directory"));
+                continue;
+            }
+            // What cannot be recorded must not start.
+            match self.save(id, &orders).await {
+                Ok(()) => new.push((id, orders)),
+                Err(error) => {
+                    let reason = format!("Cannot write to the agent's data directory: {error}");
+                    self.context.outbox.put(refusal(id, &orders, &reason));
+                }
+            }
         }
         let strays: Vec<AllocId> = self.entries.keys().filter(|id| !listed.contains(id)).copied().collect();
         for id in &strays {
@@ -172,9 +230,9 @@ impl Roster {
     fn retire(&mut self) {
         let Some(listed) = &self.listed else { return };
         let over =
-            self.entries.extract_if(.., |id, entry| entry.ended.is_cancelled() && !listed.contains(id));
+            self.entries.extract_if(.., |id, entry| entry.reported.is_cancelled() && !listed.contains(id));
         let over: Vec<AllocId> = over.map(|(id, _)| id).collect();
-        if over.is_empty() {
+        if over.is_empty() || self.context.has_lost_directory() {
             return;
         }
         let layout = &self.context.layout;
@@ -186,7 +244,7 @@ impl Roster {
             let _ = fs::File::open(layout.alloc(id))
                 .and_then(|dir| dir.set_modified(std::time::SystemTime::now()));
         }
-        let mut ended = disk::entries(&layout.allocs());
+        let mut ended = disk::try_entries(&layout.allocs()).unwrap_or_default();
         self.removing.retain(|dir| dir.exists());
         ended.retain(|dir| !self.removing.contains(dir));
         ended.retain(|dir| disk::alloc_named_by(dir).is_some_and(|id| !self.entries.contains_key(&id)));

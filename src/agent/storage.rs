@@ -135,8 +135,11 @@ impl Storage {
     }
 
     pub fn annotate(&self, mut report: TaskReport) -> TaskReport {
-        report.events.extend(self.notice.clone());
-        report.events.sort_by_key(|event| event.time);
+        if let Some(notice) = &self.notice {
+            // The events stay in the order in which they happened, even if the time of day has stepped back.
+            let later = report.events.iter().rev().take_while(|event| event.time > notice.time).count();
+            report.events.insert(report.events.len() - later, notice.clone());
+        }
         report
     }
 }

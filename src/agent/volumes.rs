@@ -73,6 +73,7 @@ async fn provide_one(
 async fn claim(context: &Context, alloc_id: AllocId, id: &str, tell: &impl Fn(String)) -> Grant {
     let (body, mut wait) = (ClaimRequest { alloc_id, volume_id: id.into() }, WAITS[0]);
     loop {
+        context.until_accepted().await;
         let request = context
             .request(Method::PUT, &["claims"])
             .query(&[("wait", format!("{}s", wait.as_secs()))])

@@ -4,6 +4,8 @@ use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::Context;
 use clap::Args;
+use rustix::process::Signal;
+use tokio::signal::unix::{SignalKind, signal};
 
 use super::{
     daemons::{load, on_hangup},
@@ -12,7 +14,7 @@ use super::{
     stop_signal, token_from_env,
 };
 use crate::{
-    agent::{Agent, Options},
+    agent::{self, Agent, Options},
     client::Client,
     files::read_text,
     tls::ClientTls,
@@ -38,6 +40,9 @@ pub struct AgentArgs {
     /// On SIGTERM, drain the node with this deadline before exiting [default: the configuration's]
     #[arg(long, value_name = "TIME")]
     drain_on_shutdown: Option<humantime::Duration>,
+    /// Stop this data directory's tasks, and join as a new node; give it once, not at every start
+    #[arg(long)]
+    new_identity: bool,
 }
 
 pub async fn run(args: AgentArgs) -> anyhow::Result<ExitCode> {
@@ -55,13 +60,23 @@ pub async fn run(args: AgentArgs) -> anyhow::Result<ExitCode> {
     })?;
     let deadline = args.drain_on_shutdown.map_or(config.agent.drain_on_shutdown, Into::into);
     anyhow::ensure!(deadline.as_secs() <= 86_400, "--drain-on-shutdown must be at most 24h");
-    let agent = Agent::open(Options {
+    // A limit on the size of files must fail a write, as a full disk does, and not end the agent.
+    drop(signal(SignalKind::from_raw(Signal::XFSZ.as_raw()))?);
+    let mut stop = std::pin::pin!(stop);
+    let options = Options {
         server: client.clone(),
         join_token,
         data_dir: args.data_dir,
         name: args.name,
         config: config.agent,
-    })?;
+    };
+    if args.new_identity || agent::has_work_without_identity(&options.data_dir) {
+        tokio::select! {
+            discarded = agent::discard_identity(options.clone()) => discarded.context("cannot discard the old identity")?,
+            () = &mut stop => anyhow::bail!("stopped before the tasks of the old identity had ended"),
+        }
+    }
+    let agent = Agent::open(options)?;
     let door = agent.door();
     let shutdown = async {
         let come_back = async {

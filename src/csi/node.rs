@@ -60,7 +60,7 @@ impl Client {
         self.undo("Node/NodeUnstageVolume", volume_id, staging, deadline).await
     }
 
-    /// What no longer exists is not mounted.
+    /// NOT_FOUND is passed on. Only the mount table can say whether it means that nothing is mounted.
     async fn undo(
         &self,
         method: &str,
@@ -68,12 +68,8 @@ impl Client {
         path: &Path,
         deadline: Instant,
     ) -> Result<(), Status> {
-        match self
-            .call::<Empty>(method, Undo { volume_id: volume_id.into(), path: text(path) }, deadline)
+        self.call::<Empty>(method, Undo { volume_id: volume_id.into(), path: text(path) }, deadline)
             .await
-        {
-            Err(status) if status.code() != tonic::Code::NotFound => Err(status),
-            _ => Ok(()),
-        }
+            .map(drop)
     }
 }

@@ -3,6 +3,9 @@
 
 mod access;
 mod agent;
+mod agent_ends;
+mod agent_identity;
+mod agent_support;
 mod api;
 mod bad_input;
 mod commands;

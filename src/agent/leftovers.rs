@@ -1,0 +1,131 @@
+//! Processes and mounts that came from this data directory, but that it no longer has a record of.
+
+use std::{
+    collections::BTreeSet,
+    io,
+    path::{Component, Path},
+    process::Command,
+    sync::Arc,
+    time::Duration,
+};
+
+use rustix::process::{Signal, getpid};
+use unmoor_state::AllocId;
+
+use super::{
+    Context,
+    alloc::Orders,
+    aside,
+    clock::{Uptime, sleep},
+    disk::{self, Digest, Layout},
+    keeper::{self, LAUNCH},
+    mark::{ALLOC_DIR_VARIABLE, TASK_NAME_VARIABLE},
+    mount_table,
+    procfs::{self, ProcessInfo},
+};
+
+const RECHECK: Duration = Duration::from_millis(200);
+const LOG_INTERVAL: Duration = Duration::from_secs(10);
+
+/// Returns once all of them are gone. No server can ask for that, since none is told of them.
+pub async fn remove(context: &Arc<Context>) {
+    let mut log_at = Uptime::BOOT;
+    loop {
+        let context = context.clone();
+        let pass = aside(move || stop_processes(&context.layout).and_then(|()| unmount(&context.layout)));
+        let Err(reason) = pass.await else { return };
+        if log_at <= Uptime::now() {
+            tracing::warn!("waiting for work whose records are gone from the data directory: {reason}");
+            log_at = Uptime::now() + LOG_INTERVAL;
+        }
+        sleep(RECHECK).await;
+    }
+}
+
+/// Succeeds only if there was nothing left to stop.
+fn stop_processes(layout: &Layout) -> io::Result<()> {
+    let mut all = procfs::list()?;
+    all.retain(|process| process.pid != getpid());
+    let mut keepers = Vec::new();
+    let mut tasks = Vec::new();
+    for process in &all {
+        if let Some((alloc, task)) = kept_task(layout, process)? {
+            if is_unrecorded(layout, process, alloc, &task)? {
+                keepers.push(*process);
+            }
+        } else if let Some((alloc, task)) = own_task(layout, process)?
+            && is_unrecorded(layout, process, alloc, &task)?
+        {
+            tasks.push(*process);
+        }
+    }
+    // A keeper stops its task gracefully. What has no keeper is killed.
+    let kept = procfs::with_descendants(keepers.clone(), &all);
+    let mut orphans = procfs::with_descendants(tasks, &all);
+    orphans.retain(|process| !kept.contains(process));
+    for keeper in &keepers {
+        keeper.signal(Signal::TERM);
+        keeper.signal(Signal::CONT);
+    }
+    orphans.iter().for_each(|process| process.signal(Signal::KILL));
+    let left = [kept, orphans].concat();
+    if left.is_empty() {
+        return Ok(());
+    }
+    Err(io::Error::other(format!("stopping {}", procfs::describe(&left))))
+}
+
+/// The task that the process is the keeper of, if it is a keeper from this path.
+fn kept_task(layout: &Layout, process: &ProcessInfo) -> io::Result<Option<(AllocId, String)>> {
+    Ok(match &process.arguments()?[..] {
+        [program, subcommand, dir] if program == "unmoor" && subcommand == keeper::SUBCOMMAND => {
+            layout.task_of_state(Path::new(dir))
+        }
+        _ => None,
+    })
+}
+
+/// The task that the process belongs to, if it was started from this path.
+fn own_task(layout: &Layout, process: &ProcessInfo) -> io::Result<Option<(AllocId, String)>> {
+    let environment = process.environment()?;
+    let alloc =
+        environment.get(ALLOC_DIR_VARIABLE).and_then(|dir| layout.alloc_of_shared_dir(Path::new(dir)));
+    Ok(alloc.zip(environment.get(TASK_NAME_VARIABLE).map(String::from)))
+}
+
+fn is_unrecorded(layout: &Layout, process: &ProcessInfo, alloc: AllocId, task: &str) -> io::Result<bool> {
+    let has_orders = disk::try_read::<Orders>(&layout.orders(alloc))?.is_some();
+    if has_orders && layout.task_state(alloc, task).join(LAUNCH).try_exists()? {
+        return Ok(false);
+    }
+    // In a container, the same path may be the data directory of another agent.
+    let relative = layout.root().components().filter(|part| *part != Component::RootDir);
+    let as_it_sees_it = relative.fold(process.root(), |path, part| path.join(part));
+    Ok(!layout.is_other_than(&as_it_sees_it)?)
+}
+
+/// Without a record, neither the plugin nor the volume is known, so the kernel is asked directly.
+fn unmount(layout: &Layout) -> io::Result<()> {
+    let mut known: BTreeSet<Digest> = layout.try_mounts()?.into_iter().map(|(volume, _)| volume).collect();
+    for alloc in layout.saved_allocs()? {
+        if let Some(orders) = disk::try_read::<Orders>(&layout.orders(alloc))? {
+            known.extend(orders.volumes.iter().map(|volume| Digest::of(&orders.spec.namespace, &volume.id)));
+        }
+    }
+    for (volume, path) in layout.mount_dirs()? {
+        if known.contains(&volume) {
+            continue;
+        }
+        for point in mount_table::mounts_under(&path)? {
+            let failed =
+                |cause: &str| io::Error::other(format!("cannot unmount {}: {cause}", point.display()));
+            let output =
+                Command::new("umount").arg(&point).output().map_err(|error| failed(&error.to_string()))?;
+            if !output.status.success() {
+                return Err(failed(String::from_utf8_lossy(&output.stderr).trim()));
+            }
+        }
+        disk::remove_mount_point(&path);
+    }
+    Ok(())
+}

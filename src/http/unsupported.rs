@@ -79,6 +79,7 @@ const PATHS: &[(&str, &str)] = &[
     ("regions", "regions are not supported; the only one is \"global\""),
     ("operator/snapshot", "Nomad's snapshots are not supported; use `unmoor snapshot`"),
     ("operator/raft", "Raft is not supported; `nomad server members` lists the servers"),
+    ("operator/scheduler", "the scheduler's settings, and `eval delete`, which reads them, are not supported; `nomad system gc` removes evaluations that have ended"),
     ("operator", "`nomad operator` is not supported; settings are in the server's file"),
     ("system/reconcile", "`system reconcile` is not supported, since job summaries are never stored"),
     ("agent/join", NO_GOSSIP),

@@ -8,7 +8,8 @@ const THIRD: &str = "cccccccc-0000-4000-8000-000000000001";
 
 /// The node `web-1` is down and holds a claim that only an operator may release. Returns its ID too.
 fn with_lost_holder() -> (Cluster, String) {
-    let mut cluster = Cluster::start(&format!("{QUICK_HEARTBEATS}[volumes.lost]\nrelease = 'manual'"));
+    let volumes = "[volumes]\ncall_timeout = '3s'\n[volumes.lost]\nrelease = 'manual'";
+    let mut cluster = Cluster::start(&format!("{QUICK_HEARTBEATS}{volumes}"));
     let holder = cluster.storage_node("web-1", &[]);
     cluster.create_volume("data", ONE_WRITER, json!({}));
     cluster.run(writer("db", ONE_WRITER, json!({})));
@@ -52,6 +53,39 @@ fn a_detach_acts_only_on_the_node_that_was_meant() {
 
     nomad.expect(&format!("volume detach data {}", &holder[..8]), 0, "");
     until("the next writer", || cluster.journal("data") == ["web-1", "b"]);
+}
+
+#[test]
+fn a_detach_that_gets_a_409_leaves_no_approval_behind() {
+    let (mut cluster, holder) = with_lost_holder();
+    let manual = claim_wait(&cluster, &holder);
+    let (status, text) = detach(&cluster, &holder);
+    assert!(status == 409 && text.contains("controller"), "{status} {text}");
+    cluster.storage_node("b", &[]);
+    assert_eq!(claim_wait(&cluster, &holder), manual);
+
+    cluster.fault("ControllerUnpublishVolume", "PERMISSION_DENIED not now");
+    let (status, text) = detach(&cluster, &holder);
+    assert!(status == 409 && text.contains("not now"), "{status} {text}");
+    cluster.fault("ControllerUnpublishVolume", "");
+    cluster.put("/v1/system/gc", json!({}));
+    assert_eq!(claim_wait(&cluster, &holder), manual);
+    assert_eq!(cluster.journal("data"), ["web-1"]);
+
+    assert_eq!(detach(&cluster, &holder).0, 200);
+    until("the next writer", || cluster.journal("data") == ["web-1", "b"]);
+}
+
+#[test]
+fn a_detach_that_times_out_is_withdrawn_unless_it_says_that_it_goes_on() {
+    let (mut cluster, holder) = with_lost_holder();
+    cluster.storage_node("b", &[]);
+    cluster.fault("ControllerUnpublishVolume", "60s");
+    // Which answer comes depends on whether a retry is out when the request's time is up.
+    let (status, text) = detach(&cluster, &holder);
+    let is_withdrawn = claim_wait(&cluster, &holder) == "claim-manual";
+    assert_eq!(status, if is_withdrawn { 409 } else { 503 }, "{text}");
+    assert_eq!(text.contains("goes on, but has not finished"), !is_withdrawn, "{text}");
 }
 
 #[test]

@@ -119,7 +119,19 @@ pub async fn detach(Path(id): Path<String>, call: Call) -> Answer {
     call.write(Command::Detach { at: at.clone(), word }).await?;
     match follow(&call, &at, Instant::now() + timeout * 2).await {
         Progress::Done => {}
-        Progress::UnderWay(wait) | Progress::Stuck(wait) => return Err(still_approved(&call.state(), &wait)),
+        Progress::UnderWay(wait) => return Err(still_approved(&call.state(), &wait)),
+        Progress::Stuck(wait) => {
+            let withdrawal = call.hub().store.submit(Command::WithdrawDetach { at: at.clone() }).await;
+            let state = call.state();
+            // A retry may have freed the claim before the withdrawal was stored.
+            let is_held = !waits(&call, &state, &at).is_empty();
+            if is_held && withdrawal.is_ok() {
+                return Err(refusal(&state, &wait));
+            }
+            if is_held {
+                return Err(still_approved(&state, &wait));
+            }
+        }
     }
     json(json!({ "Detached": true }), call.state().index())
 }

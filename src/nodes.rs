@@ -6,6 +6,14 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 use unmoor_state::{Answer, Capability, Code, Labels, Modes, PluginInstance, PluginKind, limits};
 
+/// The warning for a validation that the plugin neither confirmed nor explained.
+#[cfg(any(feature = "csi", feature = "server"))]
+pub(crate) const UNCONFIRMED: &str =
+    "it did not confirm the capabilities and gave no reason; check that the driver supports each of them";
+/// Starts the message of a validation that the plugin refused. The plugin's reason follows.
+#[cfg(any(feature = "csi", feature = "server"))]
+pub(crate) const NOT_CONFIRMED_BECAUSE: &str = "it does not confirm these capabilities:";
+
 /// An answer that is on its way.
 pub type PendingAnswer = Pin<Box<dyn Future<Output = StorageAnswer> + Send>>;
 
@@ -168,7 +176,7 @@ impl fmt::Debug for StorageCall {
 pub struct StorageAnswer {
     /// A gRPC status name, such as `OK` or `UNAVAILABLE`. Anything else counts as `UNKNOWN`.
     pub code: String,
-    /// Shown to operators, less any of the volume's secrets.
+    /// Shown to operators, less any of the volume's secrets. With an `OK` to a validation, it is a warning.
     pub message: String,
     /// Of a publish, its publish context. Of a creation, the volume's context.
     pub context: BTreeMap<String, String>,
@@ -182,6 +190,9 @@ pub struct StorageAnswer {
     pub capacity_bytes: u64,
     /// Of a creation: where it can be reached from. Empty means everywhere.
     pub topologies: Vec<BTreeMap<String, String>>,
+    /// Of a creation from a snapshot or a clone: the plugin has that capability. Without this, the operator
+    /// is warned that the volume may be empty.
+    pub source_supported: bool,
 }
 
 impl StorageAnswer {
@@ -209,6 +220,7 @@ impl StorageAnswer {
                 capacity_bytes: self.capacity_bytes,
                 topologies: self.topologies,
                 was_not_sent: false,
+                source_supported: self.source_supported,
             },
         }
     }

@@ -27,7 +27,10 @@ pub use ports::*;
 pub use registration::{RefusedAgent, Registration};
 pub use settings::*;
 pub use status::{ActorStatus, Health, SetAside};
-pub use storage::{LostSettings, PluginSettings, StorageCall, VolumeSettings};
+pub use storage::{
+    DIR_PLUGIN, DetachFencing, LostSettings, PluginSettings, STRICT_DIR_PLUGIN, StorageCall, VolumeSettings,
+    maps_block_devices,
+};
 pub use store::{Commit, Histogram, Memory, Replica, Store, SubmitError, Writer};
 pub use supervisor::Watchdog;
 pub use watchers::GcSettings;

@@ -155,7 +155,7 @@ impl Demo {
             endpoint: endpoint.clone(),
             root,
             node_id,
-            strict: false,
+            strict: true,
             list: false,
             max_volumes: 0,
         };

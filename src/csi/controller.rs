@@ -5,11 +5,29 @@ use tonic::Status;
 use unmoor_state::{Code, Labels, scrub};
 
 use super::{Client, client::code_of, messages::*};
-use crate::{CallKind, StorageAnswer, StorageCall};
+use crate::{
+    CallKind, NewVolume, StorageAnswer, StorageCall,
+    nodes::{NOT_CONFIRMED_BECAUSE, UNCONFIRMED},
+};
 
 const PAGE_SIZE: i32 = 500;
 /// How often a listing starts over because the plugin dropped its token.
 const LIST_RESTARTS: u32 = 3;
+
+/// What a new volume is filled from.
+enum SourceKind {
+    Snapshot,
+    Clone,
+}
+
+impl SourceKind {
+    fn of(new: &NewVolume) -> Option<Self> {
+        if !new.snapshot_id.is_empty() {
+            return Some(Self::Snapshot);
+        }
+        (!new.clone_id.is_empty()).then_some(Self::Clone)
+    }
+}
 
 impl Client {
     pub async fn control(&self, call: &StorageCall, deadline: Instant) -> StorageAnswer {
@@ -60,19 +78,27 @@ impl Client {
                 };
                 let reply: Validated =
                     self.call("Controller/ValidateVolumeCapabilities", request, deadline).await?;
-                reply.confirmed.ok_or_else(|| {
-                    Status::invalid_argument(format!(
-                        "it does not confirm these capabilities: {}",
-                        reply.message
-                    ))
-                })?;
+                match (reply.confirmed, reply.message.trim()) {
+                    (Some(_), _) => {}
+                    // Not a refusal: Ceph RBD answers so for multi-node modes that it does serve.
+                    (None, "") => answer.message = UNCONFIRMED.into(),
+                    (None, reason) => {
+                        return Err(Status::invalid_argument(format!("{NOT_CONFIRMED_BECAUSE} {reason}")));
+                    }
+                }
             }
             CallKind::ControllerLocate => {
                 answer.published_node_ids =
                     self.locate(volume_id, deadline).await?.map(|status| status.node_ids)
             }
             CallKind::ControllerCreate => {
-                let reply: Entry =
+                if let Some(new) = &call.create
+                    && let Some(source) = SourceKind::of(new)
+                {
+                    self.check_supports(source, deadline).await?;
+                    answer.source_supported = true;
+                }
+                let reply: Created =
                     self.call("Controller/CreateVolume", creation(call, capabilities), deadline).await?;
                 let volume = reply
                     .volume
@@ -91,6 +117,21 @@ impl Client {
             }
         }
         Ok(answer)
+    }
+
+    /// A plugin that lacks the capability may ignore the source, and create an empty volume.
+    async fn check_supports(&self, source: SourceKind, deadline: Instant) -> Result<(), Status> {
+        let (field, capability, name) = match source {
+            SourceKind::Snapshot => ("snapshot_id", offers::SNAPSHOTS, "CREATE_DELETE_SNAPSHOT"),
+            SourceKind::Clone => ("clone_id", offers::CLONES, "CLONE_VOLUME"),
+        };
+        let offered: Offers = self.call("Controller/ControllerGetCapabilities", Empty {}, deadline).await?;
+        if offered.has(capability) {
+            return Ok(());
+        }
+        Err(Status::invalid_argument(format!(
+            "{field} needs the capability {name}, which the plugin lacks; remove {field} to create an empty volume"
+        )))
     }
 
     /// Where the volume is published, if the plugin says.

@@ -1,6 +1,7 @@
 //! The messages of CSI 1 that unmoor uses, with only the fields that it uses.
 //!
-//! Calls whose messages have the same fields under the same numbers share a type.
+//! Calls whose messages have the same fields under the same numbers share a type. `spec_test.rs` compares
+//! them all with the specification.
 
 use std::fmt;
 
@@ -16,6 +17,8 @@ pub mod offers {
     pub const CREATE_DELETE: i32 = 1;
     pub const PUBLISH_UNPUBLISH: i32 = 2;
     pub const LIST_VOLUMES: i32 = 3;
+    pub const SNAPSHOTS: i32 = 5;
+    pub const CLONES: i32 = 7;
     pub const PUBLISH_READONLY: i32 = 8;
     pub const PUBLISHED_NODES: i32 = 10;
     pub const GET_VOLUME: i32 = 12;
@@ -179,7 +182,13 @@ pub struct Volume {
     pub topologies: Vec<Strings>,
 }
 
-/// The reply to `CreateVolume` or `ControllerGetVolume`, or an entry of `ListVolumes`.
+#[derive(Clone, Message)]
+pub struct Created {
+    #[prost(message, optional, tag = 1)]
+    pub volume: Option<Volume>,
+}
+
+/// The reply to `ControllerGetVolume`, or an entry of `ListVolumes`.
 #[derive(Clone, Message)]
 pub struct Entry {
     #[prost(message, optional, tag = 1)]

@@ -35,4 +35,5 @@ mod telemetry;
 mod tls;
 mod typed;
 mod volume_faults;
+mod volume_fencing;
 mod volumes;

@@ -19,7 +19,9 @@ fn until_free(cluster: &Cluster) {
 
 #[test]
 fn a_node_that_returns_is_cut_off_from_the_disk_and_unmounts_it() {
-    let (mut cluster, _) = with_writer(QUICK_HEARTBEATS, &[]);
+    // This writer keeps no file open, so for it the plugin's default detach is a fence.
+    let config = format!("{QUICK_HEARTBEATS}[volumes.plugin.disks]\ndetach_fences = true");
+    let (mut cluster, _) = with_writer(&config, &[]);
     cluster.storage_node("b", &[]);
     cluster.agents["a"].signal(Signal::STOP);
     until("the next writer", || cluster.journal("data") == ["a", "b"]);
@@ -210,4 +212,15 @@ fn a_bad_request_about_a_volume_is_a_4xx_that_names_it() {
         [1, 0, 1, 0, 1, 0]
     );
     assert_eq!(cluster.get("/v1/volume/csi/data")["CurrentWriters"], 1);
+}
+
+#[test]
+fn a_creation_that_fails_halfway_names_the_volumes_that_it_made() {
+    let mut cluster = Cluster::start("");
+    cluster.storage_node("a", &[]);
+    let volume = |id: &str, name: &str| json!({ "ID": id, "Name": name, "PluginID": "disks", "RequestedCapabilities": [modes(ONE_WRITER)] });
+    let body = json!({ "Volumes": [volume("good", "good"), volume("bad", "a/b")] });
+    let (status, text) = cluster.send(cluster.request("PUT", "/v1/volume/csi/good/create").json(&body));
+    assert!(status == 400 && text.contains("stay registered: good"), "{text}");
+    assert_eq!(cluster.get("/v1/volumes").as_array().unwrap().len(), 1);
 }

@@ -2,7 +2,11 @@
 //!
 //! Instances on one machine that share a root act as one provider.
 
+mod arguments;
 mod disks;
+mod processes;
+#[cfg(test)]
+mod tests;
 
 use std::{
     fs,
@@ -21,6 +25,7 @@ use prost::Message;
 use tokio::net::{UnixListener, UnixStream};
 use tonic::{Status, server::Grpc};
 use tonic_prost::ProstCodec;
+use unmoor_actors::{DIR_PLUGIN, STRICT_DIR_PLUGIN};
 use unmoor_state::Code;
 
 use super::{
@@ -39,7 +44,7 @@ pub struct Options {
     /// The provider's name for this node
     #[arg(long, value_name = "ID")]
     pub node_id: String,
-    /// Refuse to detach a volume from a node that has it mounted and whose plugin still runs
+    /// Make a detach a fence: refuse it while the node has the volume mounted and its plugin or a user of it runs
     #[arg(long)]
     pub strict: bool,
     /// Offer ListVolumes in place of ControllerGetVolume
@@ -78,8 +83,9 @@ async fn route(provider: Arc<Provider>, request: Request) -> Response {
     match &*method {
         "Probe" => call.serve(|_, Empty {}| Ok(Probed { ready: Some(true) })).await,
         "GetPluginInfo" => {
-            call.serve(|_, Empty {}| {
-                Ok(PluginInfo { name: "dir.unmoor".into(), version: env!("CARGO_PKG_VERSION").into() })
+            call.serve(|it, Empty {}| {
+                let name = if it.options.strict { STRICT_DIR_PLUGIN } else { DIR_PLUGIN };
+                Ok(PluginInfo { name: name.into(), version: env!("CARGO_PKG_VERSION").into() })
             })
             .await
         }

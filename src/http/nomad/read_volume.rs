@@ -118,7 +118,10 @@ pub(super) fn requests(group: &mut Fields) -> Vec<VolumeRequest> {
     let request = |(name, mut fields): (String, Fields)| {
         fields.ignore(&["Name"]);
         if fields.text("Type").as_deref() != Some("csi") {
-            fields.refuse("is not of type \"csi\", the only one that unmoor supports");
+            fields.refuse(
+                "is not of type \"csi\": host volumes (type = \"host\", the default) are not supported; \
+                 register a CSI volume and set type = \"csi\"",
+            );
             return None;
         }
         let (source, mount) = (fields.text("Source").unwrap_or_default(), mount_options(&mut fields));

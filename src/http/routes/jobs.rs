@@ -97,6 +97,7 @@ async fn submit(call: &Call, path_id: Option<&str>) -> Answer {
             }
             other => Error::unsubmitted(other),
         })?;
+    let warnings = [warnings, super::fencing::warnings_for_submitted(call, &key)].concat();
     written(call, &key, &outcome, &warnings)
 }
 

@@ -15,9 +15,7 @@ use crate::{
 
 pub async fn list(call: Call) -> Answer {
     let (state, index) = call.read(Topic::Plugins).await?;
-    let from = call.text("next_token").unwrap_or_default();
-    let plugins =
-        state.plugins().filter(|plugin| plugin.id.starts_with(call.prefix()) && &*plugin.id >= from);
+    let plugins = state.plugins().filter(|plugin| plugin.id.starts_with(call.prefix()));
     call.page(index, plugins, |plugin| plugin.id.to_string(), |plugin| nomad::plugin_stub(&state, plugin))
 }
 

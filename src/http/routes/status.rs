@@ -201,6 +201,7 @@ pub async fn show(call: Call) -> Answer {
     of_rolls(&state, &mut troubles);
     of_jobs(&call, &state, &mut troubles);
     of_claims(&call, &state, &mut troubles);
+    troubles.extend(super::fencing::troubles(&call, &state));
     Trouble::sort(&mut troubles);
     let mut nodes: BTreeMap<String, usize> = BTreeMap::new();
     for node in state.nodes(..) {

@@ -1,6 +1,6 @@
 //! `/v1/volumes` and `/v1/volume/csi/{id}`: the volumes themselves.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use axum::extract::Path;
 use futures_util::future::try_join_all;
@@ -10,14 +10,17 @@ use unmoor_state::{
     CallKind, Capability, Code, Command, Index, Refusal, State, Topic, Volume, VolumeKey, VolumeSpec,
 };
 
+use super::fencing;
 use crate::{
     Error, ErrorKind,
     http::{
         call::Call,
+        listing::ByName,
         nomad,
         reply::{Answer, json},
     },
     lookup,
+    nodes::{NOT_CONFIRMED_BECAUSE, UNCONFIRMED},
 };
 
 pub fn find<'s>(state: &'s State, key: &VolumeKey) -> Result<&'s Arc<Volume>, Error> {
@@ -34,10 +37,7 @@ pub async fn list(call: Call) -> Answer {
     if call.text("type") == Some("host") {
         return json(json!([]), index);
     }
-    let first = VolumeKey::new(if call.namespace() == "*" { "" } else { call.namespace() }, call.prefix());
-    let resume = call.text("next_token").map(|token| token.split_once('.').unwrap_or((token, "")));
-    let from =
-        resume.map(|(namespace, id)| VolumeKey::new(namespace, id)).into_iter().fold(first, VolumeKey::max);
+    let from = VolumeKey::new(if call.namespace() == "*" { "" } else { call.namespace() }, call.prefix());
     let is_named =
         |volume: &Volume| call.lists(&volume.key.namespace) && volume.key.id.starts_with(call.prefix());
     let volumes: Box<dyn Iterator<Item = &Arc<Volume>>> = match call.text("node_id") {
@@ -59,7 +59,7 @@ pub async fn list(call: Call) -> Answer {
     call.page(
         index,
         volumes,
-        |volume| format!("{}.{}", volume.key.namespace, volume.key.id),
+        |volume| ByName { namespace: volume.key.namespace.clone(), id: volume.key.id.clone() },
         |volume| nomad::volume_stub(&state, volume),
     )
 }
@@ -119,7 +119,7 @@ fn read(
         if let Some(old) = old {
             spec.capacity_bytes = old.capacity_bytes;
             spec.context = if spec.context.is_empty() { old.context.clone() } else { spec.context };
-            spec.topologies = if spec.request.required == old.request.required {
+            spec.topologies = if spec.request.requires_same_topologies(&old.request) {
                 old.topologies.clone()
             } else {
                 spec.topologies
@@ -142,23 +142,68 @@ async fn store(call: &Call, volumes: Vec<(VolumeKey, Arc<VolumeSpec>)>) -> Resul
     Ok(call.hub().store.submit(Command::RegisterVolumes(volumes)).await.map_err(Error::unsubmitted)?.index)
 }
 
-fn registered(call: &Call, volumes: &[(VolumeKey, Arc<VolumeSpec>)], index: Index) -> Answer {
+/// The reply to a registration or a creation. It adds the warnings about the plugins, and logs them all.
+fn registered(
+    call: &Call,
+    volumes: &[(VolumeKey, Arc<VolumeSpec>)],
+    mut warnings: Vec<String>,
+    index: Index,
+) -> Answer {
     let state = call.state();
+    let plugin_ids: BTreeSet<&str> = volumes.iter().map(|(_, spec)| &*spec.plugin).collect();
+    let plugins = plugin_ids.into_iter().filter_map(|id| state.plugin(id));
+    warnings.extend(plugins.filter_map(|plugin| fencing::plugin_warning(call.hub(), plugin)));
+    for warning in &warnings {
+        tracing::warn!("{warning}");
+    }
     let volumes =
         volumes.iter().filter_map(|(key, _)| state.volume(key)).map(|volume| shown(call, &state, volume));
-    json(json!({ "Volumes": volumes.collect::<Value>(), "Warnings": "", "Index": index }), index)
+    json(
+        json!({ "Volumes": volumes.collect::<Value>(), "Warnings": warnings.join("\n"), "Index": index }),
+        index,
+    )
+}
+
+/// Has the controller validate a volume. Returns a warning if it accepts the volume with a reservation.
+async fn validate(call: &Call, key: &VolumeKey, spec: &Arc<VolumeSpec>) -> Result<Option<String>, Error> {
+    let (answer, outcome) = ask(call, CallKind::Validate, key, spec, deadline(call, spec)).await;
+    let reservation = match (outcome, answer.message.trim()) {
+        (Ok(()), "") => return Ok(None),
+        (Ok(()), message) => message,
+        // An agent of version 0.2.0 passes a missing confirmation on as a refusal with no reason.
+        (Err(_), NOT_CONFIRMED_BECAUSE) => UNCONFIRMED,
+        (Err(error), _) => return Err(error),
+    };
+    Ok(Some(format!("plugin {} was asked about volume {key}: {reservation}", spec.plugin)))
 }
 
 pub async fn register(Path(id): Path<String>, call: Call) -> Answer {
-    let (volumes, state, call) = (read(&call, &id, |key| key.id.to_string())?, call.state(), &call);
-    let needs_word = volumes
+    let volumes = read(&call, &id, |key| key.id.to_string())?;
+    let state = call.state();
+    let validations = volumes
         .iter()
-        .filter(|(_, spec)| state.plugin(&spec.plugin).is_some_and(|plugin| plugin.controller_required));
-    try_join_all(needs_word.map(|(key, spec)| async move {
-        ask(call, CallKind::Validate, key, spec, deadline(call, spec)).await.1
-    }))
-    .await?;
-    registered(call, &volumes, store(call, volumes.clone()).await?)
+        .filter(|(_, spec)| state.plugin(&spec.plugin).is_some_and(|plugin| plugin.controller_required))
+        .map(|(key, spec)| validate(&call, key, spec));
+    let warnings = try_join_all(validations).await?.into_iter().flatten().collect();
+    let index = store(&call, volumes.clone()).await?;
+    registered(&call, &volumes, warnings, index)
+}
+
+/// Creating a volume that exists copies no data into it, so the request must not name a new source.
+fn check_source_is_unchanged(state: &State, key: &VolumeKey, spec: &VolumeSpec) -> Result<(), Error> {
+    let Some(volume) = state.volume(key) else { return Ok(()) };
+    let old = &volume.spec.request;
+    let new = &spec.request;
+    if !new.has_source() {
+        return Ok(());
+    }
+    if new.snapshot_id == old.snapshot_id && new.clone_id == old.clone_id {
+        return Ok(());
+    }
+    let message = format!(
+        "volume {key} already exists, and snapshot_id and clone_id fill only a new one; give the new volume another ID"
+    );
+    Err(Error::new(ErrorKind::Conflict, message))
 }
 
 fn check_can_create(call: &Call, spec: &VolumeSpec) -> Result<(), Error> {
@@ -175,24 +220,52 @@ fn check_can_create(call: &Call, spec: &VolumeSpec) -> Result<(), Error> {
 pub async fn create(Path(id): Path<String>, call: Call) -> Answer {
     let (volumes, mut index) = (read(&call, &id, |key| format!("(the disk of {key}, not yet created)"))?, 0);
     volumes.iter().try_for_each(|(_, spec)| check_can_create(&call, spec))?;
-    for (key, spec) in &volumes {
-        let mut spec = VolumeSpec::clone(spec);
-        if call.state().volume(key).is_none() {
-            let (made, outcome) =
-                ask(&call, CallKind::Create, key, &Arc::new(spec.clone()), deadline(&call, &spec)).await;
-            outcome?;
-            (spec.external_id, spec.capacity_bytes, spec.topologies) =
-                (made.external_id, made.capacity_bytes, made.topologies);
-            spec.context.extend(made.context);
-        }
-        index = store(&call, vec![(key.clone(), Arc::new(spec))]).await.map_err(|error| {
-            Error::new(
-                error.kind(),
-                format!("the provider has volume {key}, but it is not registered: {error}"),
-            )
-        })?;
+    volumes.iter().try_for_each(|(key, spec)| check_source_is_unchanged(&call.state(), key, spec))?;
+    let mut warnings = Vec::new();
+    for (done, (key, spec)) in volumes.iter().enumerate() {
+        let outcome = create_one(&call, key, spec, &mut warnings).await;
+        index = outcome.map_err(|error| naming_those_created(error, &volumes[..done]))?;
     }
-    registered(&call, &volumes, index)
+    registered(&call, &volumes, warnings, index)
+}
+
+fn naming_those_created(error: Error, created: &[(VolumeKey, Arc<VolumeSpec>)]) -> Error {
+    if created.is_empty() {
+        return error;
+    }
+    let names: Vec<String> = created.iter().map(|(key, _)| key.to_string()).collect();
+    Error::new(
+        error.kind(),
+        format!("{error}; these were created before it, and stay registered: {}", names.join(", ")),
+    )
+}
+
+/// Has the provider create the volume, unless it is registered already, and stores it.
+async fn create_one(
+    call: &Call,
+    key: &VolumeKey,
+    asked: &Arc<VolumeSpec>,
+    warnings: &mut Vec<String>,
+) -> Result<Index, Error> {
+    let mut spec = VolumeSpec::clone(asked);
+    if call.state().volume(key).is_none() {
+        let (made, outcome) = ask(call, CallKind::Create, key, asked, deadline(call, asked)).await;
+        outcome?;
+        if spec.request.has_source() && !made.source_supported {
+            warnings.push(format!(
+                "volume {key} may be empty: the controller's agent did not check that plugin {} can fill it \
+                 from snapshot_id or clone_id; look at its contents before you rely on them",
+                spec.plugin
+            ));
+        }
+        spec.external_id = made.external_id;
+        spec.capacity_bytes = made.capacity_bytes;
+        spec.topologies = made.topologies;
+        spec.context.extend(made.context);
+    }
+    store(call, vec![(key.clone(), Arc::new(spec))]).await.map_err(|error| {
+        Error::new(error.kind(), format!("the provider has volume {key}, but it is not registered: {error}"))
+    })
 }
 
 pub async fn deregister(Path(id): Path<String>, call: Call) -> Answer {

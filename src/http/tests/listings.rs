@@ -100,7 +100,7 @@ async fn reverse_turns_a_listing_around_page_by_page() {
             .map(|entry| format!("{} {} {}", entry["Namespace"], entry["ID"], entry["Name"]))
             .collect()
     };
-    for listing in ["nodes", "namespaces", "jobs", "allocations", "evaluations", "deployments"] {
+    for listing in ["nodes", "namespaces", "jobs", "volumes", "allocations", "evaluations", "deployments"] {
         let path = format!("/v1/{listing}?namespace=*");
         let mut expected = keys(server.get(&path).await.as_array().unwrap());
         assert!(expected.len() >= 3, "{listing}");

@@ -4,8 +4,8 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use super::{Applied, claim};
 use crate::{
-    AttachmentKey, Capability, Name, Plugin, PluginInstance, Refusal, State, Txn, Volume, VolumeKey,
-    VolumeSpec, limits,
+    AttachmentKey, Capability, Medium, Name, Plugin, PluginInstance, Refusal, Share, State, Txn, Volume,
+    VolumeKey, VolumeSpec, limits,
 };
 
 fn in_use(state: &State, key: &VolumeKey, advice: &str) -> Refusal {
@@ -26,6 +26,10 @@ fn check_change(state: &State, key: &VolumeKey, old: &VolumeSpec, new: &VolumeSp
             "volume {key}: its {what} cannot be changed; deregister it first"
         )));
     }
+    // A node would keep the old directory mounted, where the check for aliases no longer sees it.
+    if is_busy(state, key) && Share::named_by(&old.context) != Share::named_by(&new.context) {
+        return Err(in_use(state, key, "the share in its context cannot change until it is free"));
+    }
     match state.volume_tally(key).modes() {
         Some(_) if old.mount != new.mount => {
             Err(in_use(state, key, "its mount options cannot change until it is free"))
@@ -37,9 +41,51 @@ fn check_change(state: &State, key: &VolumeKey, old: &VolumeSpec, new: &VolumeSp
     }
 }
 
+/// Whether the plugin may find this volume's storage by its external ID alone.
+fn is_found_by_id(state: &State, spec: &VolumeSpec) -> bool {
+    if spec.capabilities.iter().any(|modes| modes.medium == Medium::BlockDevice) {
+        return true;
+    }
+    let Some(plugin) = state.plugin(&spec.plugin) else { return true };
+    let has_met_controller = !plugin.capabilities.is_empty() || state.has_controller(plugin);
+    if plugin.controller_required && !has_met_controller {
+        return true;
+    }
+    // CSI's detach carries no context.
+    plugin.can(Capability::Attach)
+}
+
 /// Claims and attachments are kept by volume, so two names for one disk would undo each other's.
-fn is_alias(one: &VolumeSpec, other: &VolumeSpec) -> bool {
-    (&one.plugin, &one.external_id) == (&other.plugin, &other.external_id)
+fn is_alias(state: &State, one: &VolumeSpec, other: &VolumeSpec) -> bool {
+    if one.plugin != other.plugin || one.external_id != other.external_id {
+        return false;
+    }
+    if is_found_by_id(state, one) || is_found_by_id(state, other) {
+        return true;
+    }
+    match (Share::named_by(&one.context), Share::named_by(&other.context)) {
+        (Some(one), Some(other)) => one.overlaps(&other),
+        _ => true,
+    }
+}
+
+/// The registered volumes that have the plugin and the external ID of `spec`.
+fn with_same_external_id(state: &State, spec: &VolumeSpec) -> Vec<VolumeKey> {
+    let volumes = state.plugin_tally(&spec.plugin).volumes;
+    volumes
+        .range((spec.external_id.clone(), VolumeKey::new("", ""))..)
+        .take_while(|(id, _)| *id == spec.external_id)
+        .map(|(_, key)| key.clone())
+        .collect()
+}
+
+/// Names `other` to someone who may only know of the namespace of `key`.
+fn mention(other: &VolumeKey, key: &VolumeKey) -> String {
+    if other.namespace == key.namespace {
+        format!("volume {other}")
+    } else {
+        "a volume of another namespace".into()
+    }
 }
 
 fn check(
@@ -60,18 +106,13 @@ fn check(
     if spec.external_id.is_empty() || earlier.iter().any(|(other, _)| other == key) {
         return invalid(format!("volume {key} has no external ID, or is given twice"));
     }
-    let disks = state.plugin_tally(&spec.plugin).volumes;
-    let same = disks
-        .range((spec.external_id.clone(), VolumeKey::new("", ""))..)
-        .take_while(|(id, _)| *id == spec.external_id);
-    let stored = same.filter_map(|(_, other)| Some((other, &state.volume(other)?.spec)));
+    let same_id = with_same_external_id(state, spec);
+    let stored = same_id.iter().filter_map(|other| Some((other, &state.volume(other)?.spec)));
     let mut others = stored.chain(earlier.iter().map(|(other, spec)| (other, spec)));
-    if let Some((other, _)) = others.find(|(other, other_spec)| *other != key && is_alias(spec, other_spec)) {
-        let other = if other.namespace == key.namespace {
-            format!("volume {other}")
-        } else {
-            "a volume of another namespace".into()
-        };
+    if let Some((other, _)) =
+        others.find(|(other, other_spec)| *other != key && is_alias(state, spec, other_spec))
+    {
+        let other = mention(other, key);
         return Err(Refusal::Conflict(format!(
             "volume {key} is the same disk as {other}, which could give it two writers; use that one"
         )));
@@ -135,11 +176,27 @@ pub(super) fn deregister(txn: &mut Txn<'_>, key: &VolumeKey, force: bool) -> App
     Ok(Vec::new())
 }
 
+fn check_can_delete(state: &State, volume: &Volume) -> Result<(), Refusal> {
+    let key = &volume.key;
+    if is_busy(state, key) {
+        return Err(in_use(state, key, "it can be deleted once it is free"));
+    }
+    // CSI's delete carries no context, so it could destroy the storage of either.
+    match with_same_external_id(state, &volume.spec).iter().find(|other| *other != key) {
+        Some(other) => Err(Refusal::Conflict(format!(
+            "volume {key} has the same external ID as {}, and the plugin deletes by that alone; \
+             deregister it instead",
+            mention(other, key)
+        ))),
+        None => Ok(()),
+    }
+}
+
 /// Bars claims for as long as a call to destroy the storage may take, or with `None` lifts the bar.
 pub(super) fn mark_deleting(txn: &mut Txn<'_>, key: &VolumeKey, span: Option<Duration>) -> Applied {
-    txn.volume(key).ok_or_else(|| Refusal::NoSuchVolume(key.clone()))?;
-    if span.is_some() && is_busy(txn, key) {
-        return Err(in_use(txn, key, "it can be deleted once it is free"));
+    let volume = txn.volume(key).ok_or_else(|| Refusal::NoSuchVolume(key.clone()))?;
+    if span.is_some() {
+        check_can_delete(txn, volume)?;
     }
     let until = span.map(|span| txn.now + span);
     txn.edit_volume(key, |volume| volume.deleting_until = until);

@@ -102,26 +102,23 @@ pub(super) fn stale_twin(state: &State, volume: &Volume, node: &Node) -> Option<
     twins.find(|twin| state.assigned_to(twin.id).any(|alloc| may_write(alloc))).map(|twin| twin.id)
 }
 
-/// A claim that shuts out a new one on `node`, among those that pass `counts`.
+/// A claim that shuts out a new one, among those that pass `counts`.
 pub(super) fn rival(
     state: &State,
     key: &VolumeKey,
     request: &VolumeRequest,
-    node: Option<NodeId>,
     counts: impl Fn(NodeId, AllocId) -> bool,
 ) -> Option<(NodeId, AllocId)> {
     let (tally, access) = (state.volume_tally(key), request.modes.access);
     let (bars_writers, bars_readers) = match access {
         _ if tally.modes().is_some_and(|modes| modes != request.modes) => (true, true),
-        Access::SingleNodeWriter => (true, request.read_only),
-        Access::SingleNodeReader => (true, true),
+        // CSI publishes a single-node volume once at a time, even on one node.
+        Access::SingleNodeWriter | Access::SingleNodeReader => (true, true),
         Access::MultiNodeSingleWriter => (!request.read_only, false),
         Access::MultiNodeReader | Access::MultiNodeMultiWriter => (false, false),
     };
     let writers = tally.writers.iter().take_while(|_| bars_writers);
-    let readers = tally.readers.iter().take_while(|_| bars_readers || access.is_single_node());
-    // A writer may join the reader of a single-node volume, but only on its node.
-    let readers = readers.filter(|(other, _)| bars_readers || Some(*other) != node);
+    let readers = tally.readers.iter().take_while(|_| bars_readers);
     writers.chain(readers).copied().find(|(node, alloc)| counts(*node, *alloc))
 }
 
@@ -176,7 +173,7 @@ fn bar(
     request: &VolumeRequest,
     now: Timestamp,
 ) -> Option<Bar> {
-    if let Some((node, alloc)) = rival(state, key, request, Some(node.id), |_, _| true) {
+    if let Some((node, alloc)) = rival(state, key, request, |_, _| true) {
         return Some(Bar::Held { node, alloc });
     }
     let volume = match flaw(state, key, request.modes) {

@@ -6,20 +6,17 @@ use super::{
     Ask, Bar, Misfit,
     admit::{flaw, flaw_on, rival, stale_twin},
 };
-use crate::{Node, NodeId, State, Volume, VolumeKey};
+use crate::{Node, State, Volume, VolumeKey};
 
 impl Ask<'_> {
-    /// The copy's volumes, if each is usable and no other job's claim shuts it out, on that node or on all.
-    fn volumes<'s>(&self, state: &'s State, node: Option<NodeId>) -> Result<Vec<&'s Volume>, Misfit> {
+    /// The copy's volumes, if each is usable and no other job's claim shuts it out.
+    fn volumes<'s>(&self, state: &'s State) -> Result<Vec<&'s Volume>, Misfit> {
         let volumes = self.group.volumes.iter().map(|request| {
             let key = request.key(&self.job.key.namespace, self.slot);
             let volume = flaw(state, &key, request.modes).map_err(Misfit::Storage)?;
             // A claim of the job's own is that of the copy being replaced, or of one that is leaving.
             let job_of = |node, alloc| Some(&state.attachment(&key, node)?.claims.get(&alloc)?.job);
-            let reader_site = state.volume_tally(&key).readers.get_min().map(|(node, _)| *node);
-            let other = rival(state, &key, request, node.or(reader_site), |node, alloc| {
-                job_of(node, alloc) != Some(&self.job.key)
-            });
+            let other = rival(state, &key, request, |node, alloc| job_of(node, alloc) != Some(&self.job.key));
             match other.and_then(|(node, alloc)| job_of(node, alloc)) {
                 Some(job) => Err(Misfit::Storage(format!("volume {key} is held by job {job}"))),
                 None => Ok(volume),
@@ -33,12 +30,12 @@ impl Ask<'_> {
         let has_plugin = |volume: &&Volume| {
             node.profile.node_plugin(&volume.spec.plugin).is_some_and(|plugin| plugin.healthy)
         };
-        let lacking = self.volumes(state, None)?.into_iter().find(|volume| !has_plugin(volume));
+        let lacking = self.volumes(state)?.into_iter().find(|volume| !has_plugin(volume));
         lacking.and_then(|volume| flaw_on(state, volume, node)).map_or(Ok(()), |why| Err(Misfit::Rule(why)))
     }
 
     pub(super) fn check_storage(&self, state: &State, node: &Node) -> Result<(), Misfit> {
-        let volumes = self.volumes(state, Some(node.id))?;
+        let volumes = self.volumes(state)?;
         for volume in &volumes {
             let twin = || stale_twin(state, volume, node).map(|twin| Bar::StaleTwin(twin).to_string());
             if let Some(why) = flaw_on(state, volume, node).or_else(twin) {

@@ -94,6 +94,8 @@ pub struct Answer {
     pub topologies: Vec<Labels>,
     /// The call never left this server, so it cannot land.
     pub was_not_sent: bool,
+    /// Of a creation: the plugin was found to support the snapshot or clone that was asked for.
+    pub source_supported: bool,
 }
 
 impl Answer {

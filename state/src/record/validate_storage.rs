@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{Checker, limits};
 use crate::{
-    Group, JobKind, MountOptions, PluginInstance, VolumeKey, VolumeMount, VolumeRequest, VolumeSpec,
+    Group, JobKind, Labels, MountOptions, PluginInstance, VolumeKey, VolumeMount, VolumeRequest, VolumeSpec,
 };
 
 impl Checker<'_> {
@@ -120,6 +120,11 @@ impl Checker<'_> {
     }
 }
 
+fn repeats_a_key(topology: &Labels) -> bool {
+    let distinct: BTreeSet<String> = topology.keys().map(|key| key.to_ascii_lowercase()).collect();
+    distinct.len() < topology.len()
+}
+
 impl PluginInstance {
     pub fn problems(&self) -> Vec<String> {
         Checker::run(|check| check.plugin_instances(std::slice::from_ref(self)))
@@ -152,6 +157,10 @@ impl VolumeSpec {
                     .take(limits::TOPOLOGIES)
                     .for_each(|segments| check.labels("a topology", segments));
             }
+            let mut requested = request.required.iter().chain(&request.preferred);
+            check.require(!requested.any(repeats_a_key), || {
+                "a topology has two keys that differ only in letter case, which CSI reads as one; keep one".into()
+            });
             check.require(request.max_bytes == 0 || request.min_bytes <= request.max_bytes, || {
                 "capacity_min is above capacity_max".into()
             });

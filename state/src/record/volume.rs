@@ -80,15 +80,20 @@ pub struct VolumeSpec {
 
 impl VolumeSpec {
     pub fn reaches(&self, segments: &Labels) -> bool {
-        let matches =
-            |topology: &Labels| topology.iter().all(|(key, value)| segments.get(key) == Some(value));
-        self.topologies.is_empty() || self.topologies.iter().any(matches)
+        self.topologies.is_empty() || self.topologies.iter().any(|topology| has_segments(segments, topology))
     }
 
     /// A plugin's words, less any secret that it repeats.
     pub fn scrub(&self, text: &str) -> String {
         scrub(text, &self.secrets.0, &self.mount.flags.0)
     }
+}
+
+/// Whether `segments` has all of `wanted`. CSI ignores the letter case of keys, but not of values.
+fn has_segments(segments: &Labels, wanted: &Labels) -> bool {
+    wanted.iter().all(|(wanted_key, wanted_value)| {
+        segments.iter().any(|(key, value)| key.eq_ignore_ascii_case(wanted_key) && value == wanted_value)
+    })
 }
 
 /// The text without the secrets' values, and without the mount flags that carry a value.
@@ -121,6 +126,18 @@ pub struct Provisioning {
     pub preferred: Vec<Labels>,
     pub snapshot_id: String,
     pub clone_id: String,
+}
+
+impl Provisioning {
+    pub fn requires_same_topologies(&self, other: &Self) -> bool {
+        let is_same = |(ours, theirs)| has_segments(ours, theirs) && has_segments(theirs, ours);
+        self.required.len() == other.required.len() && self.required.iter().zip(&other.required).all(is_same)
+    }
+
+    /// Whether the volume starts from a snapshot or from another volume, instead of empty.
+    pub fn has_source(&self) -> bool {
+        !self.snapshot_id.is_empty() || !self.clone_id.is_empty()
+    }
 }
 
 /// A value that no log may show.

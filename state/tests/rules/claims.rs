@@ -67,7 +67,7 @@ fn access_modes_decide_who_may_join() {
         (SingleNodeWriter, false, false, [false, false]),
         (SingleNodeWriter, false, true, [false, false]),
         (SingleNodeWriter, true, true, [false, false]),
-        (SingleNodeWriter, true, false, [true, false]),
+        (SingleNodeWriter, true, false, [false, false]),
         (SingleNodeReader, true, true, [false, false]),
         (MultiNodeReader, true, true, [true, true]),
         (MultiNodeSingleWriter, false, false, [false, false]),

@@ -197,8 +197,92 @@ fn a_job_that_could_not_use_its_volume_safely_is_refused() {
 }
 
 #[test]
-fn a_writer_goes_to_the_node_of_a_single_node_volumes_reader() {
-    let Db { mut cluster, old, .. } = db(&[Attach], shared(Access::SingleNodeWriter, true));
+fn a_writer_waits_for_the_reader_of_a_single_node_volume() {
+    let Db { mut cluster, .. } = db(&[Attach], shared(Access::SingleNodeWriter, true));
     cluster.register("writer", database(|_| {}));
-    assert_eq!(cluster.active("writer")[0].node, old);
+    assert!(shortfall(&cluster, "writer").contains("volume data is held by job db"));
+    cluster.run(stop_job("db", true));
+    cluster.finish_stopping();
+    cluster.serve_calls();
+    assert_eq!(cluster.active("writer").len(), 1);
+}
+
+type Pairs<'a> = &'a [(&'a str, &'a str)];
+
+/// A volume with the external ID `nfs`, whose context says what to mount.
+fn export(context: Pairs) -> VolumeSpec {
+    VolumeSpec { context: labels(context), ..disk("nfs") }
+}
+
+#[test]
+fn volumes_may_share_an_external_id_only_if_they_name_separate_shares() {
+    let nfs: Pairs = &[("server", "files"), ("share", "/srv/a")];
+    let smb: Pairs = &[("source", "//files/a")];
+    let cases: [(&[Capability], Pairs, Pairs, bool); 16] = [
+        (&[], nfs, &[("server", "files"), ("share", "/srv/b")], true),
+        (&[], nfs, &[("server", "files"), ("share", "/srv/ab")], true),
+        (&[], nfs, &[("server", "backup"), ("share", "/srv/a")], true),
+        (&[], nfs, &[("server", "files"), ("share", "/srv"), ("subDir", "b")], true),
+        (&[], smb, &[("source", "//files/b")], true),
+        (&[], nfs, nfs, false),
+        (&[], nfs, &[("server", "files"), ("share", "/srv/a"), ("mountPermissions", "0777")], false),
+        (&[], nfs, &[("Server", "FILES."), ("Share", "/srv//b/../a/")], false),
+        (&[], nfs, &[("server", "files"), ("share", "/srv"), ("subdir", "a")], false),
+        (&[], nfs, &[("server", "files"), ("share", "/srv/a/inner")], false),
+        (&[], nfs, &[("share", "/srv/a")], false),
+        (&[], nfs, &[], false),
+        (&[], smb, &[("source", r"\\Files\A")], false),
+        (&[], &[("team", "a")], &[("team", "b")], false),
+        (&[Attach], &[("team", "a")], &[("team", "b")], false),
+        (&[Attach], nfs, &[("server", "files"), ("share", "/srv/b")], false),
+    ];
+    for (capabilities, first, second, is_accepted) in cases {
+        let mut cluster = Cluster::default();
+        cluster.add_controller(capabilities);
+        cluster.run(register_volume("first", export(first)));
+        match cluster.try_apply(&register_volume("second", export(second))) {
+            Ok(_) => assert!(is_accepted, "{second:?}"),
+            Err(refusal) => {
+                assert!(!is_accepted, "{second:?}: {refusal}");
+                assert!(refusal.to_string().contains("the same disk as volume first"), "{refusal}");
+            }
+        }
+    }
+}
+
+#[test]
+fn shares_of_one_external_id_cannot_be_made_aliases_or_delete_each_other() {
+    let mut cluster = Cluster::default();
+    cluster.add_controller(&[]);
+    cluster.add_storage_node(4);
+    let register = |id, share| register_volume(id, export(&[("share", share)]));
+    cluster.run(register("data", "/a"));
+    cluster.run(register("other", "/b"));
+    assert!(refusal(&mut cluster, register("other", "/a")).contains("the same disk as volume data"));
+    cluster.run(register("other", "/c"));
+
+    cluster.register("db", database(|_| {}));
+    cluster.mount(&cluster.active("db")[0], "data");
+    assert!(refusal(&mut cluster, register("data", "/d")).contains("cannot change until it is free"));
+    cluster.run(register("data", "/a/"));
+
+    let delete = Command::MarkDeleting { volume: volume("other"), span: Some(secs(60)) };
+    assert!(refusal(&mut cluster, delete).contains("the same external ID as volume data"));
+}
+
+#[test]
+fn the_letter_case_of_a_topology_key_does_not_matter_but_that_of_its_value_does() {
+    for (segment, placed) in [(("example.com/zone", "a"), 1), (("example.com/Zone", "A"), 0)] {
+        let mut cluster = Cluster::default();
+        cluster.add_node_with(4, |profile| {
+            profile.plugins.push(PluginInstance { topology: labels(&[segment]), ..node_plugin("a") })
+        });
+        let topologies = vec![labels(&[("example.com/Zone", "a")])];
+        cluster.run(register_volume("data", VolumeSpec { topologies, ..disk("data") }));
+        cluster.register("db", database(|_| {}));
+        assert_eq!(cluster.active("db").len(), placed, "{segment:?}");
+    }
+    let mut ambiguous = disk("data");
+    ambiguous.request.required = vec![labels(&[("Zone", "a"), ("zone", "b")])];
+    assert!(ambiguous.problems(&volume("data"))[0].contains("differ only in letter case"));
 }

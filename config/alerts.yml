@@ -34,7 +34,7 @@ groups:
         labels: { severity: ticket }
         annotations: { summary: "Several nodes were lost within 10 minutes." }
       - alert: UnmoorActorFailing
-        expr: increase(unmoor_actor_restarts_total[15m]) > 3 or unmoor_keys_set_aside > 0
+        expr: increase(unmoor_actor_restarts_total[15m]) > 3 or unmoor_keys_set_aside > 0 or increase(unmoor_resync_found_total[15m]) > 0
         labels: { severity: ticket }
         annotations: { summary: "An actor keeps failing. /v1/agent/health has the error." }
       - alert: UnmoorCommitsSlow

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use unmoor_state::{Name, Node, NodeId, NodeStatus, State, ids_starting_with};
+use unmoor_state::{Name, Node, NodeId, NodeStatus, Standing, State, ids_starting_with};
 
 use crate::{Error, text::clipped};
 
@@ -72,12 +72,15 @@ impl Machine {
     }
 }
 
-/// The purged nodes that volumes still remember.
+/// The purged nodes that something still waits for: a volume, or the replacement of a lost allocation.
 pub fn purged_machines(state: &State) -> BTreeSet<Machine> {
-    let sites = state.attachments().map(|attachment| &attachment.site);
+    let is_purged = |node: &NodeId| state.node(*node).is_none();
+    let sites = state.attachments().map(|attachment| &attachment.site).filter(|site| is_purged(&site.node));
+    let allocs = state.nodes_with_allocs().filter(is_purged).flat_map(|node| state.assigned_to(node));
+    let waiting = allocs.filter(|alloc| alloc.hold.is_some() && alloc.standing != Standing::Released);
     sites
-        .filter(|site| state.node(site.node).is_none())
         .map(|site| Machine { id: site.node, name: site.name.clone() })
+        .chain(waiting.map(|alloc| Machine { id: alloc.node, name: alloc.node_name.clone() }))
         .collect()
 }
 

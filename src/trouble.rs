@@ -40,29 +40,38 @@ pub struct Trouble {
     pub text: String,
     #[serde(with = "humantime_serde")]
     pub since: Option<SystemTime>,
+    /// A command that ends it.
     pub fix: Option<String>,
+    /// A command that shows what to mend.
+    #[serde(default)]
+    pub see: Option<String>,
     /// The wait that its text ends with.
     pub cause: Option<Reason>,
 }
 
 impl Trouble {
     pub fn new(severity: Severity, code: &str, text: String) -> Self {
-        Self { severity, code: code.into(), text, since: None, fix: None, cause: None }
+        Self { severity, code: code.into(), text, since: None, fix: None, see: None, cause: None }
     }
 
     pub fn fixed_by(self, command: String) -> Self {
         Self { fix: Some(command), ..self }
     }
 
-    /// Something that waits for `root`. It is stuck if only a command would help.
+    pub fn shown_by(self, command: String) -> Self {
+        Self { see: Some(command), ..self }
+    }
+
+    /// Something that waits for `root`. It is stuck if it takes an operator to end that.
     pub fn waiting(code: &str, what: &str, root: &Reason) -> Self {
-        let is_stuck = root.fix.is_some() && !matches!(&*root.code, "batch-running" | "reschedule-delay");
+        let is_stuck = root.has_advice() && !matches!(&*root.code, "batch-running" | "reschedule-delay");
         Self {
             severity: if is_stuck { Severity::Stuck } else { Severity::Busy },
             code: code.into(),
             text: format!("{what}{}: {}", root.name, root.text),
             since: Some(root.since),
-            fix: root.fix.clone().filter(|_| is_stuck),
+            fix: if is_stuck { root.fix.clone() } else { None },
+            see: root.see.clone(),
             cause: Some(root.clone()),
         }
     }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use unmoor_actors::Hub;
 use unmoor_state::{
     Refusal, State, Timestamp,
-    plan::{Causes, Chain, Waiter, Waiting},
+    plan::{Advice, Causes, Chain, Crash, Wait, Waiter, Waiting},
 };
 
 use super::{cluster::alloc_id, system_time, work::volume_key};
@@ -35,9 +35,12 @@ pub struct Reason {
     /// What time alone will bring.
     #[serde(default)]
     pub next: Option<Next>,
-    /// A command that ends the wait, or shows what to mend. The text says when it is safe.
+    /// A command that ends the wait when it is run as it stands. The text says when that is safe.
     #[serde(default)]
     pub fix: Option<String>,
+    /// Where no command ends the wait, one that shows what to mend.
+    #[serde(default)]
+    pub see: Option<String>,
     /// Its causes. One that an earlier reason has shown is not repeated.
     #[serde(default)]
     pub because: Vec<Reason>,
@@ -72,7 +75,7 @@ impl Reason {
         let new = |[kind, id, name, code, text]: [&str; 5],
                    since: Timestamp,
                    next: Option<(&str, Timestamp)>,
-                   fix| Self {
+                   advice: Option<Advice>| Self {
             kind: kind.into(),
             id: id.into(),
             name: name.into(),
@@ -80,7 +83,8 @@ impl Reason {
             text: text.into(),
             since: system_time(state, since),
             next: next.map(|(what, at)| Next { what: what.into(), at: system_time(state, at) }),
-            fix,
+            fix: if let Some(Advice::Fix(command)) = &advice { Some(command.clone()) } else { None },
+            see: if let Some(Advice::See(command)) = advice { Some(command) } else { None },
             because: Vec::new(),
         };
         match waiter {
@@ -90,17 +94,17 @@ impl Reason {
                 let deadline =
                     drain.filter(|drain| alloc.stage() == drain.stage).and_then(|drain| drain.force_at);
                 let next = wait.next().or(deadline.map(|at| ("the deadline stops it", at)));
+                let mut text = wait.text(state.clock_offset()).to_string();
+                if matches!(wait, Wait::Unhealthy | Wait::RescheduleDelay { .. } | Wait::NoAttemptsLeft)
+                    && let Some(crash) = Crash::of(alloc)
+                {
+                    text += &format!("; {crash}");
+                }
                 new(
-                    [
-                        "alloc",
-                        &alloc.id.to_string(),
-                        &alloc.name(),
-                        wait.code(),
-                        &wait.text(state.clock_offset()).to_string(),
-                    ],
+                    ["alloc", &alloc.id.to_string(), &alloc.name(), wait.code(), &text],
                     since,
                     next,
-                    wait.fix(alloc),
+                    wait.advice(alloc),
                 )
             }
             Waiter::Claim(attachment, report) => {
@@ -113,7 +117,7 @@ impl Reason {
                     ["claim", &id, &name, wait.snag.code(), &wait.text(state.clock_offset()).to_string()],
                     report.since(state, attachment),
                     wait.snag.next(),
-                    wait.fix(),
+                    wait.advice(),
                 )
             }
             Waiter::Unplaced { job, group, shortfall, since } => {
@@ -125,20 +129,24 @@ impl Reason {
                     ["group", &job.id, &format!("{job}.{group}"), "no-room", &text],
                     *since,
                     None,
-                    Some("nomad node status".into()),
+                    Some(Advice::See("nomad node status".into())),
                 )
             }
         }
     }
 
-    /// The cause at the end of the chain: one with a fix if there is such a one, or else the first.
+    /// The cause at the end of the chain: one with a command to run if there is such a one, or else the first.
     pub fn root(&self) -> &Self {
         let deepest = Self::root_of(&self.because);
-        deepest.filter(|root| root.fix.is_some() || self.fix.is_none()).unwrap_or(self)
+        deepest.filter(|root| root.has_advice() || !self.has_advice()).unwrap_or(self)
+    }
+
+    pub(crate) fn has_advice(&self) -> bool {
+        self.fix.is_some() || self.see.is_some()
     }
 
     pub(crate) fn root_of(reasons: &[Self]) -> Option<&Self> {
-        reasons.iter().map(Self::root).min_by_key(|root| root.fix.is_none())
+        reasons.iter().map(Self::root).min_by_key(|root| !root.has_advice())
     }
 
     pub(crate) fn chains(

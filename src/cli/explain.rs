@@ -49,6 +49,7 @@ pub(super) fn tree(reason: &Reason, depth: usize, lines: &mut Vec<String>) {
         lines.push(format!("{indent}  next: {} in {left}", next.what));
     }
     lines.extend(reason.fix.as_ref().map(|fix| format!("{indent}  fix: {fix}")));
+    lines.extend(reason.see.as_ref().map(|see| format!("{indent}  see: {see}")));
     reason.because.iter().for_each(|cause| tree(cause, depth + 1, lines));
 }
 

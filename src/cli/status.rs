@@ -56,11 +56,10 @@ fn show(troubles: &[Trouble]) {
         };
         let since = trouble.since.map(|since| format!(" [{}]", age(since))).unwrap_or_default();
         say_labelled(label, style, &format!("{text}{since}"));
-        trouble
-            .fix
-            .iter()
-            .filter(|_| start.is_none())
-            .for_each(|fix| say_line(format!("          fix: {fix}")));
+        if start.is_none() {
+            trouble.fix.iter().for_each(|fix| say_line(format!("          fix: {fix}")));
+            trouble.see.iter().for_each(|see| say_line(format!("          see: {see}")));
+        }
     }
     if troubles.is_empty() {
         say("Nothing is stuck.");

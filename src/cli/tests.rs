@@ -66,7 +66,13 @@ fn next_snag(snag: &Snag, at: &AttachmentKey) -> Option<Snag> {
 fn next_wait(wait: &Wait, at: &AttachmentKey) -> Option<Wait> {
     let (until, node, other) = (Timestamp::MAX, at.node, AllocId::MAX);
     let for_volume = |snag| {
-        let cause = ClaimWait { at: at.clone(), node_name: "a".into(), snag, yields_to_force: true };
+        let cause = ClaimWait {
+            at: at.clone(),
+            node_name: "a".into(),
+            snag,
+            yields_to_force: true,
+            holder: Holder::Finished,
+        };
         Wait::Volume { holder: None, cause: Box::new(cause) }
     };
     Some(match wait {
@@ -78,10 +84,14 @@ fn next_wait(wait: &Wait, at: &AttachmentKey) -> Option<Wait> {
         Wait::EarlierStage(_) => Wait::EarlierTier { first: other },
         Wait::EarlierTier { .. } => Wait::HandingOver { to: other },
         Wait::HandingOver { .. } => Wait::Stopping,
-        Wait::Stopping => Wait::RolloutInFlight { unready: 2 },
+        Wait::Stopping => Wait::StopUnverified("no permission".into()),
+        Wait::StopUnverified(_) => Wait::RolloutInFlight { unready: 2 },
         Wait::RolloutInFlight { .. } => Wait::RolloutFailed,
         Wait::RolloutFailed => Wait::NotYetHealthy,
-        Wait::NotYetHealthy => Wait::Unhealthy,
+        Wait::NotYetHealthy => {
+            Wait::CrashLoop(Crash { task: "main".into(), restarts: 2, last_exit: "exit code 1".into() })
+        }
+        Wait::CrashLoop(_) => Wait::Unhealthy,
         Wait::Unhealthy => Wait::RescheduleDelay { until },
         Wait::RescheduleDelay { .. } => Wait::NoAttemptsLeft,
         Wait::NoAttemptsLeft => Wait::Brake { node },
@@ -127,8 +137,8 @@ fn explain_has_words_for_every_reason_and_the_manual_has_its_code() {
         );
         assert!(codes.insert(root.code.clone()) && texts.insert(root.text.clone()), "{shown}");
         assert!(manual.contains(&format!("`{}`", root.code)), "the manual lacks {}", root.code);
-        let ours = root.fix.iter().filter(|fix| !fix.starts_with("nomad "));
-        ours.for_each(|fix| assert!(Cli::try_parse_from(fix.split(' ')).is_ok(), "{fix}"));
+        let is_tried = include_str!("../../tests/system/advice.rs").contains(&format!("{:?}", root.code));
+        assert!(root.fix.is_none() || is_tried, "no test runs the fix of {}", root.code);
     }
-    assert_eq!(codes.len(), 34);
+    assert_eq!(codes.len(), 36);
 }

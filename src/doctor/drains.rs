@@ -72,7 +72,7 @@ fn of_busy_node(state: &State, node: &Node, claims: &[(VolumeKey, Trouble)], now
         .ok()
         .and_then(|id| state.alloc(id))
         .filter(|alloc| alloc.is_active() || root.code == "stopping");
-    let Some(alloc) = alloc.filter(|_| root.fix.is_none()) else { return trouble };
+    let Some(alloc) = alloc.filter(|_| !root.has_advice()) else { return trouble };
     let needs =
         |key: &VolumeKey| alloc.is_active() && state.volumes_of(alloc).any(|(needed, _)| needed == *key);
     match claims.iter().find(|(key, _)| needs(key)) {
@@ -85,7 +85,7 @@ fn of_busy_node(state: &State, node: &Node, claims: &[(VolumeKey, Trouble)], now
                 shell_word(&alloc.job.namespace),
                 alloc.id.short()
             );
-            Trouble { severity: Severity::Stuck, ..trouble }.fixed_by(status)
+            Trouble { severity: Severity::Stuck, ..trouble }.shown_by(status)
         }
         None => trouble,
     }
@@ -164,7 +164,7 @@ pub fn breakage(forecast: &Forecast) -> Vec<Trouble> {
         let status =
             format!("nomad job status -namespace={} {}", shell_word(namespace), shell_operand(&first.job));
         // The job of a move is hidden from a token that may not read it.
-        if namespace.is_empty() { trouble } else { trouble.fixed_by(status) }
+        if namespace.is_empty() { trouble } else { trouble.shown_by(status) }
     };
     alike.into_iter().map(trouble).collect()
 }

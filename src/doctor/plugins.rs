@@ -54,7 +54,7 @@ pub fn miscounted(survey: &Survey) -> Vec<Trouble> {
         }
         if plugin.controller_required && plugin.controllers_healthy == 0 {
             let text = format!("plugin {id} has no healthy controller, so none of its volumes can move");
-            troubles.push(Trouble::new(Severity::Stuck, "plugin-no-controller", text).fixed_by(status));
+            troubles.push(Trouble::new(Severity::Stuck, "plugin-no-controller", text).shown_by(status));
         }
     }
     troubles

@@ -65,7 +65,13 @@ fn findings(survey: &Survey, drain: Option<&Drain>) -> Vec<String> {
     troubles
         .iter()
         .map(|it| {
-            format!("{:?} {}: {} => {}", it.severity, it.code, it.text, it.fix.as_deref().unwrap_or_default())
+            format!(
+                "{:?} {}: {} => {}",
+                it.severity,
+                it.code,
+                it.text,
+                it.fix.as_deref().or(it.see.as_deref()).unwrap_or_default()
+            )
         })
         .collect()
 }

@@ -86,7 +86,7 @@ fn it_finds_a_blocked_drain_a_stuck_claim_and_a_wrong_count_with_a_nomad_cli_ser
     }
     let blocked = [
         "is draining, and waits for web.main: no node can take 1 of its copies (too little",
-        "fix: nomad node status",
+        "see: nomad node status",
     ];
     doctor.finds(&cluster, &[], 3, &blocked);
     doctor.finds(
@@ -139,7 +139,7 @@ fn it_gives_the_planners_reasons_for_one_of_ours() {
         &cluster,
         &[],
         3,
-        &["claim of db.main[0] on data", "the disk is busy", "fix: nomad system gc"],
+        &["claim of db.main[0] on data", "the disk is busy", "fix: unmoor volume release --node"],
     );
     let replacement = cluster.alloc_where("db", |alloc| alloc["NodeName"] == "b");
     let chain = cluster.until_explained(
@@ -147,7 +147,10 @@ fn it_gives_the_planners_reasons_for_one_of_ours() {
         replacement["ID"].as_str().unwrap(),
         "because of claim of db.main[0] on data",
     );
-    assert!(chain.contains("it waits for volume data") && chain.contains("fix: nomad system gc"), "{chain}");
+    assert!(
+        chain.contains("it waits for volume data") && chain.contains("fix: unmoor volume release --node"),
+        "{chain}"
+    );
     cluster.expect(
         &["status"],
         3,

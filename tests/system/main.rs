@@ -2,12 +2,14 @@
 #![allow(clippy::unwrap_used)]
 
 mod access;
+mod advice;
 mod agent;
 mod agent_ends;
 mod agent_identity;
 mod agent_support;
 mod api;
 mod bad_input;
+mod clocks;
 mod commands;
 mod data;
 mod disks;
@@ -31,6 +33,7 @@ mod restore;
 mod several;
 mod start_up;
 mod support;
+mod synthetic_node;
 mod telemetry;
 mod tls;
 mod typed;

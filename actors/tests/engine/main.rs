@@ -4,7 +4,9 @@
 mod cost;
 
 mod heartbeats;
+mod identity;
 mod rig;
+mod stalls;
 mod storage;
 mod store;
 mod supervision;

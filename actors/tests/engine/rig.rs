@@ -39,6 +39,8 @@ pub struct Disk {
     memory: Memory,
     pub trouble: Arc<Mutex<Trouble>>,
     pub commits: Arc<AtomicUsize>,
+    /// Commits wait for as long as this is set.
+    pub hangs: Arc<AtomicBool>,
 }
 
 impl Backend for Disk {
@@ -95,7 +97,12 @@ impl Rig {
         let (writer, store) = Writer::open(Box::new(disk.clone()), clock.clone(), ids.fork(), 64).unwrap();
         let hub = Hub::new(store, clock, placer, settings, ids.fork());
         let (crew, mut tasks) = (Crew::new(hub.clone()), JoinSet::new());
-        tasks.spawn_local(writer.run_as_task(async || {}));
+        let hangs = disk.hangs.clone();
+        tasks.spawn_local(writer.run_as_task(async move || {
+            while hangs.load(SeqCst) {
+                pass(100 * MS).await;
+            }
+        }));
         tasks.spawn_local(crew.clone().run());
         Self { hub, crew, disk, ids, _tasks: tasks }
     }

@@ -50,19 +50,19 @@ pub async fn start(call: Call) -> Answer {
 pub async fn cancel(call: Call) -> Answer {
     let (state, drain) = (call.state(), Drain { whole_datacenter: true, ..asked(&call)? });
     let nodes = drain.node_ids(&state)?.into_iter().filter_map(|id| state.node(id));
-    let mut names = Vec::new();
-    for node in
-        nodes.filter(|node| !node.eligible && node.last_drain.as_ref().is_some_and(|last| !last.is_spent))
-    {
-        call.write(Command::CancelDrain {
-            node: node.id,
-            mark_eligible: true,
-            meta: Labels::new(),
-            by: call.accessor(),
-        })
-        .await?;
-        names.push(&node.profile.name);
-    }
+    let drained: Vec<_> = nodes
+        .filter(|node| !node.eligible && node.last_drain.as_ref().is_some_and(|last| !last.is_spent))
+        .collect();
+    let commands = drained.iter().map(|node| Command::CancelDrain {
+        node: node.id,
+        mark_eligible: true,
+        meta: Labels::new(),
+        by: call.accessor(),
+    });
+    let outcomes = call.hub().store.submit_all(commands.collect()).await.map_err(Error::unsubmitted)?;
+    // Only a node that has just been purged is refused.
+    let canceled = drained.iter().zip(outcomes).filter(|(_, outcome)| outcome.is_ok());
+    let names: Vec<_> = canceled.map(|(node, _)| &node.profile.name).collect();
     json(json!({ "Canceled": names }), call.state().index())
 }
 

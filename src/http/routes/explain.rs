@@ -63,6 +63,10 @@ fn summary(state: &State, node: &Node) -> String {
         (None, Some(_)) => "ineligible; its last drain did not complete".into(),
         (None, None) => "ineligible".into(),
     };
+    let drain = match node.unlisted_work() {
+        Some(ids) => format!("{drain}; it is still stopping work that the server has forgotten ({ids})"),
+        None => drain,
+    };
     match &*node.profile.problem {
         "" => format!("{status}, {drain}"),
         problem => format!("{status}, {drain}; it takes no new work: {problem}"),

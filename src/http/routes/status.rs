@@ -41,7 +41,7 @@ fn of_server(call: &Call, state: &State, troubles: &mut Vec<Trouble>) {
         let since = first.braked_at.map(|at| system_time(state, at));
         troubles.push(
             Trouble { since, ..Trouble::new(Severity::Critical, "brake", text) }
-                .fixed_by("unmoor brake".into()),
+                .shown_by("unmoor brake".into()),
         );
     }
 }
@@ -70,6 +70,12 @@ fn of_nodes(call: &Call, state: &State, troubles: &mut Vec<Trouble>) {
             let text = format!("node {name} takes no new work: {}", node.profile.problem);
             troubles.push(Trouble::new(Severity::Stuck, "node-problem", text));
         }
+        if let Some(ids) = node.unlisted_work() {
+            let text = format!(
+                "node {name} is still stopping work that the server has forgotten ({ids}); see its agent's log"
+            );
+            troubles.push(Trouble::new(Severity::Busy, "node-unlisted-work", text));
+        }
         let gave_up =
             matches!(node.events.last().map(|event| &event.what), Some(Happening::DrainGaveUp { .. }));
         if node.drain.is_none() && !gave_up {
@@ -90,7 +96,7 @@ fn of_nodes(call: &Call, state: &State, troubles: &mut Vec<Trouble>) {
                     "drain-gave-up",
                     format!("the drain of node {name} ran out of time with something left"),
                 )
-                .fixed_by(format!("unmoor explain node {id}")),
+                .shown_by(format!("unmoor explain node {id}")),
             }
         });
     }
@@ -100,22 +106,25 @@ fn of_rolls(state: &State, troubles: &mut Vec<Trouble>) {
     for roll in state.rolls(..) {
         let (id, count) = (roll.id.short(), |phase| state.count_in_turn(roll.id, phase));
         let what = format!("fleet drain {id} has done {} of {} nodes", count(TurnPhase::Done), roll.size);
-        let resume =
-            format!("unmoor fleet resume {id}{}", if roll.has_step { " --exec COMMAND" } else { "" });
+        let resumable = |code: &str, text: String| {
+            if !roll.has_step {
+                return Trouble::new(Severity::Stuck, code, text)
+                    .fixed_by(format!("unmoor fleet resume {id}"));
+            }
+            // The server does not store the step, so it cannot give a whole command.
+            let text = format!("{text}; to go on, run `unmoor fleet resume {id}` with its --exec");
+            Trouble::new(Severity::Stuck, code, text).shown_by(format!("unmoor fleet status {id}"))
+        };
         let trouble = match &roll.status {
             RollStatus::Paused(why) if state.is_held_by_budget(roll.id) => {
                 let text = format!(
                     "{what}, and is paused: {why}; mend the service first, or add --override-budgets"
                 );
-                Trouble::new(Severity::Stuck, "fleet-paused", text).fixed_by(resume)
+                resumable("fleet-paused", text)
             }
-            RollStatus::Paused(why) => {
-                Trouble::new(Severity::Stuck, "fleet-paused", format!("{what}, and is paused: {why}"))
-                    .fixed_by(resume)
-            }
+            RollStatus::Paused(why) => resumable("fleet-paused", format!("{what}, and is paused: {why}")),
             RollStatus::Running if count(TurnPhase::Empty) > 0 => {
-                Trouble::new(Severity::Stuck, "fleet-step", format!("{what}, and nobody is running its step"))
-                    .fixed_by(resume)
+                resumable("fleet-step", format!("{what}, and nobody is running its step"))
             }
             RollStatus::Running => {
                 match state.nodes_in_turn(roll.id, TurnPhase::Returning).find(|node| !node.status.is_heard())

@@ -214,13 +214,24 @@ pub(super) fn detach(txn: &mut Txn<'_>, key: &AttachmentKey, word: &Override) ->
 }
 
 pub(super) fn withdraw_detach(txn: &mut Txn<'_>, key: &AttachmentKey) -> Applied {
-    txn.edit_attachment(key, |attachment| {
-        for claim in attachment.claims.values_mut() {
-            if claim.word == Some(Word::Detach) {
-                claim.word = None;
-            }
+    let Some(old) = txn.attachment(&key.volume, key.node).cloned() else { return Ok(Vec::new()) };
+    let mut attachment = Attachment::clone(&old);
+    for claim in attachment.claims.values_mut() {
+        if claim.word == Some(Word::Detach) {
+            claim.word = None;
         }
-    });
+    }
+    if attachment != *old {
+        let what = format!("Detach of volume {} from the lost node {} withdrawn", key.volume, old.site.name);
+        txn.set_attachment(key, Some(attachment));
+        audit(
+            txn,
+            &key.volume,
+            key.node,
+            what,
+            &Override { by: "unmoor".into(), reason: "it failed".into() },
+        );
+    }
     Ok(Vec::new())
 }
 

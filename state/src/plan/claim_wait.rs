@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::Advice;
 use crate::{AttachmentKey, CallKind, ClockOffset, Failure, Name, Timestamp, shell_operand};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -97,25 +98,79 @@ pub struct ClaimWait {
     pub snag: Snag,
     /// A forced release would end it.
     pub yields_to_force: bool,
+    pub holder: Holder,
+}
+
+/// Whether the node of a claim, or of a detach that is owed, can still write to the volume.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Holder {
+    /// It may have the volume mounted, or is about to.
+    Live,
+    /// It is down or purged, and nothing proves that it has stopped writing.
+    Lost,
+    /// It has unmounted the volume, or is fenced. Only the provider's attachment is left.
+    Finished,
 }
 
 impl ClaimWait {
-    /// The safest command that ends it, or that shows what to mend.
-    pub fn fix(&self) -> Option<String> {
-        let node = self.at.node.short();
-        match &self.snag {
-            Snag::Disconnected | Snag::Patience { .. } | Snag::Unfenced { .. } => {
-                Some(format!("unmoor fence {node}"))
+    /// The safest thing that an operator can do about it.
+    pub fn advice(&self) -> Option<Advice> {
+        let node = self.at.node;
+        let advice = match &self.snag {
+            Snag::Disconnected | Snag::Patience { .. } | Snag::Unfenced { .. } => Advice::fence(node),
+            Snag::Failed { .. } | Snag::NoController { .. } if self.holder == Holder::Lost => {
+                Advice::fence(node)
             }
-            Snag::Brake => Some("unmoor brake release".into()),
-            Snag::Manual => Some(format!("nomad volume detach {} {node}", self.at.volume.arguments("-"))),
-            Snag::Failed { .. } => Some("nomad system gc".into()),
-            Snag::NoController { plugin } => Some(format!("nomad plugin status {}", shell_operand(plugin))),
+            Snag::Failed { .. } if self.is_safe_to_force() => Advice::Fix(self.force_command()),
+            Snag::Failed { .. } => {
+                Advice::See(format!("nomad volume status {}", self.at.volume.arguments("-")))
+            }
+            Snag::NoController { plugin } => {
+                Advice::See(format!("nomad plugin status {}", shell_operand(plugin)))
+            }
+            Snag::Brake => Advice::Fix("unmoor brake release".into()),
+            Snag::Manual => {
+                Advice::Fix(format!("nomad volume detach {} {}", self.at.volume.arguments("-"), node.short()))
+            }
             Snag::InUse
             | Snag::Stopping
             | Snag::Due(_)
             | Snag::Unanswered { .. }
-            | Snag::OwedElsewhere(_) => None,
+            | Snag::OwedElsewhere(_) => {
+                return None;
+            }
+        };
+        Some(advice)
+    }
+
+    fn is_safe_to_force(&self) -> bool {
+        self.yields_to_force && self.holder == Holder::Finished
+    }
+
+    fn force_command(&self) -> String {
+        let node = self.at.node.short();
+        let volume = self.at.volume.arguments("--");
+        format!("unmoor volume release --node {node} --force --reason 'the detach keeps failing' {volume}")
+    }
+
+    /// How to go on while a call cannot be made, or keeps failing.
+    fn way_around(&self) -> String {
+        let name = &self.node_name;
+        let node = self.at.node.short();
+        match self.holder {
+            Holder::Lost => format!(
+                "; {name} is down and may still write, so power it off, then run `unmoor fence {node}`"
+            ),
+            _ if !self.yields_to_force => String::new(),
+            Holder::Finished => {
+                format!("; {name} no longer writes to it, so it is safe to release it by force")
+            }
+            Holder::Live => {
+                let volume = self.at.volume.arguments("--");
+                format!(
+                    "; `unmoor volume release --node {node} {volume}` shows the risk of going on without it"
+                )
+            }
         }
     }
 }
@@ -131,9 +186,7 @@ impl ClaimWait {
         let (name, node, volume) = (&self.node_name, self.at.node.short(), &self.at.volume);
         let fence = format!("if the machine is off, run `unmoor fence {node}`");
         let detach = format!("`nomad volume detach {} {node}`", volume.arguments("-"));
-        let force =
-            format!("; `unmoor volume release --node {node} {}` goes on without it", volume.arguments("--"));
-        let force = if self.yields_to_force { &*force } else { "" };
+        let way_around = self.way_around();
         match &self.snag {
             Snag::InUse => write!(f, "it is in use on {name}"),
             Snag::Stopping => {
@@ -161,21 +214,16 @@ impl ClaimWait {
                     if message.is_empty() { "" } else { ": " }
                 )?;
                 match retry {
-                    Retry::At(at) => {
-                        write!(f, "the next try is at {}, or at once with `nomad system gc`", time(at))?
-                    }
+                    Retry::At(at) => write!(f, "the next try is at {}", time(at))?,
                     Retry::Out { until } => {
                         write!(f, "another call is out, and may land until {}", time(until))?
                     }
-                    Retry::OnRequest => write!(f, "fix that, then try again with `nomad system gc`")?,
+                    Retry::OnRequest => write!(f, "once that is mended, `nomad system gc` tries it again")?,
                 }
-                f.write_str(force)
+                f.write_str(&way_around)
             }
             Snag::NoController { plugin } => {
-                write!(
-                    f,
-                    "plugin {plugin} has no healthy controller; start one, and see `nomad plugin status`{force}"
-                )
+                write!(f, "plugin {plugin} has no healthy controller; start one{way_around}")
             }
             Snag::OwedElsewhere(other) => {
                 write!(f, "its detach from node {} is not confirmed yet", other.node.short())

@@ -143,6 +143,12 @@ fn next_in_order(
             return next;
         }
     }
+    if drain.stage == Stage::WorkClaims && node.unlisted_work().is_some() {
+        let give_up_at = drain.force_at.map(|at| at.max(drain.stage_since) + stage_grace);
+        if give_up_at.is_none_or(|at| now < at) {
+            return DrainDecision::Wait { until: give_up_at };
+        }
+    }
     match drain.stages().iter().find(|stage| **stage > drain.stage) {
         Some(next) => DrainDecision::Enter(*next),
         None => {
@@ -152,7 +158,9 @@ fn next_in_order(
             let claims = claims.map(|(attachment, _, claim)| {
                 format!("the claim of {} on volume {}", claim.name(), attachment.volume)
             });
-            DrainDecision::Finish { left: claims.chain(allocs).collect() }
+            let unlisted =
+                node.unlisted_work().map(|ids| format!("work that the server has forgotten ({ids})"));
+            DrainDecision::Finish { left: claims.chain(allocs).chain(unlisted).collect() }
         }
     }
 }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::{
-    Fate, Placer, RulesFor, Wait, drain::is_needed, drain_budget, earlier_tier, explain_claiming, fate,
-    fate::silence, handover_wait, migrate::ask_for,
+    Crash, Fate, Placer, RulesFor, Wait, drain::is_needed, drain_budget, earlier_tier, explain_claiming,
+    fate, fate::silence, handover_wait, migrate::ask_for, task_trouble::unverified_stop,
 };
 use crate::{Alloc, Drain, JobKind, Node, Readiness, Standing, State, Timestamp};
 
@@ -52,7 +52,7 @@ pub fn explain_alloc(
             .map(Wait::NoRoom)
     };
     if alloc.stop.is_some() && !alloc.end_confirmed && is_heard {
-        return Some(Wait::Stopping);
+        return Some(unverified_stop(alloc).map_or(Wait::Stopping, |why| Wait::StopUnverified(why.into())));
     }
     if alloc.standing == Standing::Outgoing && alloc.unknown.is_none() {
         return Some(
@@ -83,7 +83,7 @@ pub fn explain_alloc(
         }
         _ => match state.readiness(alloc) {
             Readiness::Healthy => None,
-            Readiness::Unproven => Some(Wait::NotYetHealthy),
+            Readiness::Unproven => Some(Crash::of(alloc).map_or(Wait::NotYetHealthy, Wait::CrashLoop)),
             Readiness::Unhealthy => Some(Wait::Unhealthy),
         },
     }

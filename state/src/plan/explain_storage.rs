@@ -1,7 +1,7 @@
 //! Why a claim is not free, and why an allocation has not got its volume.
 
-use super::{Admission, Bar, ClaimRules, ClaimWait, Snag, Wait, admission, review};
-use crate::{Alloc, AllocId, Attachment, Claim, State, Timestamp, VolumeKey, VolumeRequest};
+use super::{Admission, Bar, ClaimRules, ClaimWait, Holder, Snag, Wait, admission, review};
+use crate::{Alloc, AllocId, Attachment, Claim, Link, Phase, State, Timestamp, VolumeKey, VolumeRequest};
 
 /// Gives the settings for a plugin.
 pub type RulesFor<'a> = &'a dyn Fn(&str) -> ClaimRules;
@@ -23,6 +23,16 @@ impl ClaimReport {
     }
 }
 
+fn holder(attachment: &Attachment, claim: Option<&Claim>) -> Holder {
+    match claim.map(|claim| claim.phase) {
+        None | Some(Phase::NodeDetached) => Holder::Finished,
+        // The node was never given it, and the attach is being undone.
+        Some(Phase::Reserved) if attachment.link == Link::Detaching => Holder::Finished,
+        Some(_) if attachment.lost.is_some() => Holder::Lost,
+        Some(_) => Holder::Live,
+    }
+}
+
 /// Each claim of an attachment with what it waits for, or else the detach that is owed.
 pub fn explain_attachment(
     state: &State,
@@ -34,6 +44,7 @@ pub fn explain_attachment(
     let report = |claim: Option<(AllocId, Claim)>, snag| {
         let is_leaving = |(id, _): &(AllocId, Claim)| state.alloc(*id).is_none_or(|alloc| !alloc.is_active());
         let yields_to_force = claim.as_ref().map_or(!attachment.overridden, is_leaving);
+        let holder = holder(attachment, claim.as_ref().map(|(_, claim)| claim));
         ClaimReport {
             claim,
             wait: ClaimWait {
@@ -41,6 +52,7 @@ pub fn explain_attachment(
                 node_name: attachment.site.name.clone(),
                 snag,
                 yields_to_force,
+                holder,
             },
         }
     };
@@ -74,11 +86,11 @@ pub fn explain_claiming(
         Admission::Barred(Bar::Held { node, alloc }) => report_on(node, Some(alloc)),
         Admission::Barred(bar) => return Some(Wait::VolumeBarred { volume: volume.clone(), bar }),
     };
-    let holder = |report: &ClaimReport| {
+    let holder_name = |report: &ClaimReport| {
         report.claim.as_ref().filter(|(id, _)| *id != alloc.id).map(|(_, claim)| claim.name())
     };
     Some(cause.map_or(Wait::InHand, |report| Wait::Volume {
-        holder: holder(&report),
+        holder: holder_name(&report),
         cause: Box::new(report.wait),
     }))
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Bar, ClaimWait};
+use super::{Advice, Bar, ClaimWait, Crash};
 use crate::{
     Alloc, AllocId, ClockOffset, DEFAULT_NAMESPACE, NodeId, Shortfall, Stage, Timestamp, VolumeKey,
     shell_operand, shell_word,
@@ -30,6 +30,8 @@ pub enum Wait {
     },
     /// It was told to stop, and its node has not reported the end.
     Stopping,
+    /// It was told to stop, and its node cannot confirm that every process is gone, for this reason.
+    StopUnverified(String),
     /// Nothing stands in its way; an actor is about to act.
     InHand,
     /// It runs an older version, and enough new copies are still unproven.
@@ -39,6 +41,7 @@ pub enum Wait {
     RolloutFailed,
     /// It has started, or is about to, and its node has given no verdict.
     NotYetHealthy,
+    CrashLoop(Crash),
     Unhealthy,
     RescheduleDelay {
         until: Timestamp,
@@ -85,10 +88,12 @@ impl Wait {
             Self::EarlierTier { .. } => "earlier-tier",
             Self::HandingOver { .. } => "handing-over",
             Self::Stopping => "stopping",
+            Self::StopUnverified(_) => "stop-unverified",
             Self::InHand => "in-hand",
             Self::RolloutInFlight { .. } => "rollout-in-flight",
             Self::RolloutFailed => "rollout-failed",
             Self::NotYetHealthy => "not-yet-healthy",
+            Self::CrashLoop(_) => "crash-loop",
             Self::Unhealthy => "unhealthy",
             Self::RescheduleDelay { .. } => "reschedule-delay",
             Self::NoAttemptsLeft => "no-attempts-left",
@@ -103,30 +108,33 @@ impl Wait {
         }
     }
 
-    /// The command that ends this wait of `alloc`, or that shows what to mend. Its reason says when that is safe.
-    pub fn fix(&self, alloc: &Alloc) -> Option<String> {
+    /// What an operator can do about this wait of `alloc`.
+    pub fn advice(&self, alloc: &Alloc) -> Option<Advice> {
         let within = match &*alloc.job.namespace {
             DEFAULT_NAMESPACE => String::new(),
             namespace => format!("-namespace={} ", shell_word(namespace)),
         };
-        let (id, job) = (alloc.id.short(), shell_operand(&alloc.job.id));
-        match self {
-            Self::MayNotMigrate | Self::BatchRunning => Some(format!("nomad alloc stop {within}{id}")),
-            Self::NoRoom(_) => Some("nomad node status".into()),
-            Self::Unhealthy => Some(format!("nomad alloc status {within}{id}")),
-            Self::RolloutFailed => Some(format!("nomad job status {within}{job}")),
+        let id = alloc.id.short();
+        let job = shell_operand(&alloc.job.id);
+        let advice = match self {
+            Self::MayNotMigrate | Self::BatchRunning => Advice::Fix(format!("nomad alloc stop {within}{id}")),
+            // It has not failed: its replacement waits in case its node comes back.
+            Self::RescheduleDelay { .. } if alloc.unknown.is_some() => Advice::fence(alloc.node),
             Self::RescheduleDelay { .. } | Self::NoAttemptsLeft => {
-                Some(format!("nomad job eval -force-reschedule {within}{job}"))
+                Advice::Fix(format!("nomad job eval -force-reschedule {within}{job}"))
             }
-            Self::Brake { .. } => Some("unmoor brake release".into()),
+            Self::Brake { .. } => Advice::Fix("unmoor brake release".into()),
             Self::NodeSilent { node, .. }
             | Self::SelfFencing { node, .. }
             | Self::EndUnconfirmed { node }
-            | Self::VolumeBarred { bar: Bar::StaleTwin(node), .. } => {
-                Some(format!("unmoor fence {}", node.short()))
+            | Self::VolumeBarred { bar: Bar::StaleTwin(node), .. } => Advice::fence(*node),
+            Self::NoRoom(_) => Advice::See("nomad node status".into()),
+            Self::Unhealthy | Self::CrashLoop(_) | Self::StopUnverified(_) => {
+                Advice::See(format!("nomad alloc status {within}{id}"))
             }
+            Self::RolloutFailed => Advice::See(format!("nomad job status {within}{job}")),
             Self::VolumeBarred { volume, .. } => {
-                Some(format!("nomad volume status {}", volume.arguments("-")))
+                Advice::See(format!("nomad volume status {}", volume.arguments("-")))
             }
             // These end by themselves, or with their causes.
             Self::TooFewHealthy { .. }
@@ -139,8 +147,9 @@ impl Wait {
             | Self::NotYetHealthy
             | Self::Unreported
             | Self::Volume { .. }
-            | Self::NeededByClaim => None,
-        }
+            | Self::NeededByClaim => return None,
+        };
+        Some(advice)
     }
 
     /// What time alone will bring, and when.
@@ -199,6 +208,10 @@ impl Wait {
                 write!(f, "it serves until its replacement {} is healthy", to.short())
             }
             Self::Stopping => write!(f, "it was told to stop, and its node has not yet reported the end"),
+            Self::StopUnverified(why) => {
+                write!(f, "it was told to stop, and its node cannot confirm the end: {why}")
+            }
+            Self::CrashLoop(crash) => write!(f, "it is in a crash loop: {crash}"),
             Self::InHand => write!(f, "nothing holds it up; it is about to be handled"),
             Self::RolloutInFlight { unready } => {
                 write!(f, "it is updated once the {unready} new copies before it are healthy")

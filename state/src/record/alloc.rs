@@ -190,6 +190,21 @@ pub struct TaskState {
     pub events: Vec<TaskEvent>,
 }
 
+impl TaskState {
+    /// How the task last ended by itself, or failed to start, in its node's words.
+    pub fn last_exit(&self) -> Option<&str> {
+        let exit =
+            self.events.iter().rfind(|event| matches!(&*event.kind, "Terminated" | "Driver Failure"))?;
+        Some(&exit.message)
+    }
+
+    /// Why the node cannot confirm that the task has ended, if that is its latest news.
+    pub fn unverified_stop(&self) -> Option<&str> {
+        let latest = self.events.last()?;
+        (latest.kind == "Stop Unverified").then_some(&latest.message)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum TaskPhase {
     Pending,

@@ -38,7 +38,9 @@ impl State {
     /// It is drained, and no work has turned up on it since, as lost copies do when their node returns.
     pub fn is_emptied(&self, node: &Node) -> bool {
         let is_gone = |alloc: &Arc<Alloc>| node.status == NodeStatus::Down && alloc.has_ended();
-        node.is_drained() && self.assigned_in(node.id, Stage::Work).all(is_gone)
+        node.is_drained()
+            && node.unlisted_work().is_none()
+            && self.assigned_in(node.id, Stage::Work).all(is_gone)
     }
 
     /// The open roll that is not yet done with the node.

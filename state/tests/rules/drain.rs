@@ -270,3 +270,20 @@ fn batch_work_that_had_not_started_by_the_deadline_is_moved() {
     cluster.run(drain(old, Deadline::Now));
     assert_eq!(cluster.active_on(new), 1);
 }
+
+#[test]
+fn a_drain_is_not_complete_while_the_node_has_work_that_the_server_has_forgotten() {
+    for is_stopped_in_time in [true, false] {
+        let mut cluster = Cluster::default();
+        let node = cluster.add_node_with(1, |it| it.attributes = labels(&[(Profile::UNLISTED, "3f2a9c1e")]));
+        cluster.run(drain(node, Deadline::After(HOUR)));
+        cluster.pass(HOUR + cluster.policy.stage_grace - NANO);
+        assert_eq!(last_drain(&cluster, node), DrainStatus::Draining);
+        if is_stopped_in_time {
+            cluster.run(registration(node, profile("node-0", 1)));
+        }
+        cluster.pass(NANO);
+        let expected = if is_stopped_in_time { DrainStatus::Complete } else { DrainStatus::Canceled };
+        assert_eq!(last_drain(&cluster, node), expected);
+    }
+}

@@ -255,5 +255,7 @@ fn a_restore_keeps_the_disks_where_they_are_now() {
         (writer.node, cluster.admission(&writer, "data")),
         (old, Admission::Barred(Bar::Held { node: spare, alloc: newer.id }))
     );
+    assert_eq!((cluster.due(), cluster.snag_on(spare)), (None, Some(Snag::Stopping)), "it still runs");
+    assert_eq!(cluster.finish_stopping(), 1);
     assert_eq!(cluster.serve_calls(), [(Unmount(newer.id), spare), (Unpublish, spare)]);
 }

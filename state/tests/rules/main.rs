@@ -1,7 +1,9 @@
 //! The rules of draining, scheduling and losing nodes, with the real planners and `apply`.
 #![allow(clippy::unwrap_used)]
 
+mod attach_doubt;
 mod budget;
+mod budget_changes;
 mod claims;
 mod cost;
 mod deployments;
@@ -17,6 +19,8 @@ mod placement;
 mod random_drains;
 mod rolls;
 mod scheduler;
+mod slow_placer;
+mod takeover;
 mod tiers;
 mod volumes;
 

@@ -23,6 +23,8 @@ pub const RETRY: Duration = Duration::from_millis(250);
 /// How often an agent that was refused as its node asks again.
 const REFUSED_RETRY: Duration = Duration::from_secs(2);
 const DUPLICATE_RETRY: Duration = Duration::from_secs(10);
+/// Names the first few allocations that the server does not list, but that have not ended.
+const UNLISTED_ATTRIBUTE: &str = "unique.unmoor.unlisted";
 const SHORTEST_BEAT: Duration = Duration::from_millis(20);
 const SHORTEST_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long one blocking query lasts, and so the longest that a dead connection goes unnoticed.
@@ -95,6 +97,12 @@ impl Link {
     fn registration(&self) -> RequestBuilder {
         let profile = &self.context.profile;
         let identity = self.context.identity.get();
+        let mut attributes = profile.attributes.clone();
+        let unlisted: Vec<String> =
+            self.context.unlisted.borrow().iter().take(8).map(|id| id.short()).collect();
+        if !unlisted.is_empty() {
+            attributes.insert(UNLISTED_ATTRIBUTE.into(), unlisted.join(", "));
+        }
         let request = self.context.request(Method::PUT, &[]);
         self.join_token.iter().fold(request, |request, token| request.header(JOIN_HEADER, token)).json(
             &Registration {
@@ -102,7 +110,7 @@ impl Link {
                 datacenter: profile.datacenter.to_string(),
                 secret: identity.secret,
                 node_class: profile.class.clone(),
-                attributes: profile.attributes.clone(),
+                attributes,
                 meta: profile.meta.clone(),
                 cpu: profile.capacity.cpu,
                 memory_mb: profile.capacity.memory_mb,
@@ -119,11 +127,14 @@ impl Link {
         let (mut is_registered, mut is_in_touch, mut has_warned) = (false, false, false);
         let (mut spans, mut ttl) = (self.context.lease.spans.subscribe(), Duration::from_secs(10));
         let (mut plugins, mut turn) = (self.context.plugins.known.subscribe(), 0);
+        let mut unlisted = self.context.unlisted.subscribe();
         let mut problem = self.context.problem.subscribe();
         loop {
             is_registered &= !plugins.has_changed().unwrap_or(false);
             is_registered &= !problem.has_changed().unwrap_or(false);
             problem.mark_unchanged();
+            is_registered &= !unlisted.has_changed().unwrap_or(false);
+            unlisted.mark_unchanged();
             plugins.mark_unchanged();
             let shortest_lease =
                 spans.borrow_and_update().values().min().map_or(Duration::MAX, |span| *span / 3);
@@ -189,6 +200,7 @@ impl Link {
                 () = sleep(pause) => {}
                 _ = spans.changed() => {}
                 _ = plugins.changed() => is_registered = false,
+                _ = unlisted.changed() => is_registered = false,
                 _ = problem.changed() => is_registered = false,
             }
         }

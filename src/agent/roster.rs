@@ -73,6 +73,7 @@ pub async fn run(
             else => std::future::pending().await,
         }
         roster.retire();
+        roster.publish_unlisted();
     }
 }
 
@@ -224,6 +225,16 @@ impl Roster {
             self.listed.iter().flatten().filter(|id| !listed.contains(id) && !self.entries.contains_key(id));
         dropped.for_each(|id| self.context.outbox.forget(*id));
         self.listed = Some(listed);
+    }
+
+    /// The server has no record of these that could hold up a drain, so the registration names them.
+    fn publish_unlisted(&self) {
+        let Some(listed) = &self.listed else { return };
+        let open = self.entries.iter().filter(|(_, entry)| !entry.reported.is_cancelled());
+        let unlisted: Vec<AllocId> = open.map(|(id, _)| *id).filter(|id| !listed.contains(id)).collect();
+        if *self.context.unlisted.borrow() != unlisted {
+            self.context.unlisted.send_replace(unlisted);
+        }
     }
 
     /// An ended allocation is remembered while the server lists it, or it would be started again.

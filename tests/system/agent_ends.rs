@@ -211,6 +211,27 @@ fn a_plugins_answer_counts_only_once_the_mount_table_agrees() {
 }
 
 #[test]
+fn work_that_the_server_has_forgotten_shows_on_the_node_until_it_is_gone() {
+    let mut cluster = Cluster::start(QUICK_HEARTBEATS);
+    let node = cluster.agent("a", "");
+    let stubborn = task("main", "trap '' INT; exec sleep 600", json!({ "KillTimeout": 25 * SECOND }));
+    cluster.run(job("web", "system", vec![stubborn], json!({})));
+    let alloc = cluster.alloc_where("web", |alloc| alloc["ClientStatus"] == "running");
+    let process = cluster.processes("web").remove(0);
+    cluster.agents["a"].signal(Signal::STOP);
+    cluster.until_status(&node, "down");
+    cluster.put("/v1/system/gc", json!({}));
+    cluster.agents["a"].signal(Signal::CONT);
+    let unlisted = || {
+        let reply: Value = cluster.request("GET", &format!("/v1/node/{node}")).send().ok()?.json().ok()?;
+        reply["Attributes"]["unique.unmoor.unlisted"].as_str().map(String::from)
+    };
+    assert!(alloc["ID"].as_str().unwrap().starts_with(&eventually("the attribute", unlisted)));
+    signal(process.pid, Signal::KILL);
+    until("the attribute to go", || unlisted().is_none());
+}
+
+#[test]
 fn a_mount_that_outlived_its_records_is_undone_before_the_new_node_joins() {
     let mut cluster = Cluster::start("");
     let Some(namespace) = MountNamespace::new(&cluster) else { return };

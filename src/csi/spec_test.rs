@@ -10,6 +10,7 @@ use std::{
     env, fs,
     path::{Path, PathBuf},
     process::Command,
+    sync::OnceLock,
 };
 
 use prost_types::{
@@ -127,14 +128,16 @@ fn download_spec() -> Option<PathBuf> {
 impl Spec {
     /// Without the specification the test is skipped, except in CI.
     fn load() -> Option<Self> {
-        let Some(path) = downloaded_spec().or_else(download_spec) else {
+        // Once for all tests, so that none reads a file that is still being unpacked.
+        static PATH: OnceLock<Option<PathBuf>> = OnceLock::new();
+        let Some(path) = PATH.get_or_init(|| downloaded_spec().or_else(download_spec)) else {
             let advice =
                 format!("this test needs csi.proto; run `cargo info {SPEC_CRATE}@{SPEC_CRATE_VERSION}`");
             assert!(env::var_os("CI").is_none(), "{advice}");
             eprintln!("skipped: {advice}");
             return None;
         };
-        let text = fs::read_to_string(&path).unwrap();
+        let text = fs::read_to_string(path).unwrap();
         assert_eq!(data_encoding::HEXLOWER.encode(&Sha256::digest(&text)), SPEC_SHA256, "{}", path.display());
         let file = protox_parse::parse("csi.proto", &text).unwrap();
         let mut spec = Self { file: file.clone(), messages: BTreeMap::new(), enums: BTreeMap::new() };

@@ -50,6 +50,13 @@ pub struct Term {
     checkpoint: Option<thread::JoinHandle<()>>,
 }
 
+impl Term {
+    fn is_stalled(&self) -> bool {
+        let store = &self.leadership.hub.store;
+        store.is_unresponsive() && store.failure().is_none()
+    }
+}
+
 /// Its methods block, on a thread of its own.
 pub struct Server {
     pub space: Arc<Space>,
@@ -73,11 +80,7 @@ pub struct Server {
 impl Server {
     /// Acts on the latest sighting, or on its age, and reports what stands in the way.
     pub fn step(&mut self, sighting: &Sighting, is_new: bool) {
-        if self.term.as_ref().is_some_and(|term| term.leadership.has_failed()) {
-            self.unfit = Some(Failure::lasting(
-                "this server's writer or actors have ended; see its log, and restart it",
-            ));
-        }
+        self.check_term();
         if std::mem::replace(&mut self.revision, sighting.view.revision) > sighting.view.revision {
             self.unfit = Some(went_back());
         }
@@ -103,6 +106,23 @@ impl Server {
         self.replica.set_peers(sighting.view.members.iter().map(peer).collect());
         let outcome = if self.term.is_some() { self.keep_house(sighting) } else { self.attend(sighting) };
         self.post.set_trouble(outcome.err().map(|failure| failure.to_string()));
+    }
+
+    /// Ends a term whose writer or actors have failed. After a commit that only stalled, the server may lead again.
+    fn check_term(&mut self) {
+        let Some(term) = &self.term else { return };
+        let was_stalled = term.is_stalled();
+        if !term.leadership.has_failed() {
+            return;
+        }
+        // A stall may begin or end between these looks.
+        let is_stall = was_stalled || term.is_stalled();
+        term.pen.over.cancel();
+        if is_stall {
+            return;
+        }
+        self.unfit =
+            Some(Failure::lasting("this server's writer or actors have ended; see its log, and restart it"));
     }
 
     fn keep_house(&mut self, Sighting { view, at, .. }: &Sighting) -> Result<(), Failure> {
@@ -230,7 +250,13 @@ impl Server {
     pub fn end_term(&mut self) {
         let Some(Term { pen, leadership, checkpoint }) = self.term.take() else { return };
         let _limit = self.time_limit(&pen);
+        let store = leadership.hub.store.clone();
         drop(leadership);
+        if let Some(cause) = store.failure() {
+            // The writer may still be running, and would write into the copy beside its successor.
+            self.unfit = Some(Failure::lasting(cause.clone()));
+            self.post.hub().store.fail(cause);
+        }
         pen.over.cancel();
         // It has nothing to say but what it has logged.
         let _ = checkpoint.map(thread::JoinHandle::join);

@@ -11,13 +11,15 @@ use unmoor_actors::Backend;
 use unmoor_state::{Index, Record, State};
 
 use super::{codec, redb::Redb, snapshot};
+use crate::{Config, Engine};
 
 type Row = (Vec<u8>, Vec<u8>);
 
-pub const FORMATS: [u64; 2] = [1, 2];
+pub const FORMATS: [u64; 3] = [1, 2, 3];
 
 pub fn fixture(format: u64) -> (Index, Vec<Row>) {
-    let texts: [&str; 2] = [include_str!("format-1.hex"), include_str!("format-2.hex")];
+    let texts: [&str; codec::FORMAT as usize] =
+        [include_str!("format-1.hex"), include_str!("format-2.hex"), include_str!("format-3.hex")];
     let mut lines = texts[format as usize - 1].lines();
     let index = lines.next().unwrap().parse().unwrap();
     let bytes = |hex: &str| HEXLOWER.decode(hex.as_bytes()).unwrap();
@@ -87,9 +89,24 @@ fn every_format_opens_whole_as_a_store_and_as_a_snapshot() {
 }
 
 #[test]
+fn a_store_of_an_older_format_gets_a_cluster_id_that_stays() {
+    for format in [1, 2] {
+        let dir = data_dir(format);
+        let start = || Engine::start(Config::default(), dir.path()).unwrap().post.hub().store.snapshot();
+        let first = start();
+        assert!(first.cluster_id().is_some());
+        assert_eq!(start().cluster_id(), first.cluster_id());
+        let records = fixture(format).1.into_iter().map(|(_, value)| codec::decode(&value).unwrap());
+        for record in records.filter(|record| matches!(record, Record::Node(_) | Record::Job(_))) {
+            assert!(first.record(&record.key()).is_some(), "{record:?}");
+        }
+    }
+}
+
+#[test]
 fn a_store_takes_a_newer_format_only_with_a_record_that_needs_it_and_then_keeps_it() {
     let dir = tempfile::tempdir().unwrap();
-    for (given, expected) in [(1, 1), (2, 2), (1, 2)] {
+    for (given, expected) in [(1, 1), (2, 2), (1, 2), (3, 3), (2, 3)] {
         let records: Vec<Record> =
             fixture(given).1.iter().map(|(_, value)| codec::decode(value).unwrap()).collect();
         let mut backend = Redb::claim(dir.path(), 1 << 20).unwrap();

@@ -109,7 +109,12 @@ pub fn forget(config: &StoreConfig, data_dir: &Path) {
 
 /// Whether this is more than a server writes by itself, as when systemd has restarted it on an empty directory.
 fn is_users_data(record: &Record) -> bool {
-    !matches!(record, Record::Namespace(namespace) if namespace.modify_index <= 1)
+    match record {
+        Record::Cluster(_) => false,
+        // The default namespace, as it was made.
+        Record::Namespace(namespace) => namespace.modify_index > 1,
+        _ => true,
+    }
 }
 
 fn check_replaceable(store: &mut Redb, data_dir: &Path) -> Result<(), Error> {

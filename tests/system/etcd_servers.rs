@@ -93,6 +93,24 @@ fn a_commit_whose_answer_is_lost_is_acknowledged_once() {
 }
 
 #[test]
+fn a_leader_whose_commit_hangs_steps_down_and_may_lead_again() {
+    let mut all = three(&[], &format!("{LONG_LEASE}[supervisor]\nping_interval = '1s'\nping_timeout = '4s'"));
+    let leader = all.settle();
+    all.cuts[leader].requests.store(true, SeqCst);
+    assert_eq!(namespace(&all, leader, "hung").0, 503);
+    until("the leader to step down", || all.leader_for(leader) != Some(leader));
+    assert_eq!(all.cluster.send(all.request(leader, "GET", "/v1/agent/health")).0, 503);
+
+    for other in [(leader + 1) % 3, (leader + 2) % 3] {
+        let server = all.servers[other].as_mut().unwrap();
+        server.signal(Signal::TERM);
+        assert_eq!(server.exit_code(), Some(0));
+    }
+    all.cuts[leader].requests.store(false, SeqCst);
+    until("a write", || namespace(&all, leader, "after").0 == 200);
+}
+
+#[test]
 fn a_full_quota_refuses_writes_and_loses_nothing() {
     let mut all = three(&["--quota-backend-bytes", "3000000"], LONG_LEASE);
     let (leader, cluster) = (all.settle(), &all.cluster);

@@ -20,6 +20,7 @@ mod etcd_process;
 mod etcd_servers;
 mod examples;
 mod fleet;
+mod hung_disk;
 mod limits;
 mod load;
 mod lost_nodes;

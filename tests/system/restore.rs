@@ -28,6 +28,9 @@ fn a_lost_data_directory_is_restored_under_running_tasks_and_only_once() {
 
     cluster.server = None;
     fs::remove_dir_all(cluster.path("server")).unwrap();
+    // As systemd would, before anyone has noticed.
+    cluster.restart_server();
+    until("the agent to be refused", || cluster.log("a").contains("--new-identity"));
     assert_eq!(restart_with_restore(&mut cluster), ["kept"]);
     cluster.run(sleeper("later", json!({})));
     cluster.until_healthy("later", 1);

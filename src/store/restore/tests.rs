@@ -13,7 +13,7 @@ struct Machine {
 
 impl Machine {
     fn with_snapshot() -> Self {
-        let (index, rows) = released::fixture(1);
+        let (index, rows) = released::fixture(3);
         let records = rows.iter().map(|(_, value)| crate::store::codec::decode(value).unwrap());
         let machine = Self { root: tempfile::tempdir().unwrap(), saved: State::load(index, records) };
         fs::write(machine.path("backup"), snapshot::encode(&machine.saved).unwrap()).unwrap();
@@ -38,6 +38,7 @@ impl Machine {
         let (index, records) = self.store().load().unwrap();
         assert!(index > self.saved.index() + INDEX_GAP);
         let restored = State::load(index, records);
+        assert_eq!(restored.cluster_id(), self.saved.cluster_id());
         assert!(self.saved.records().all(|record| restored.record(&record.key()).is_some()));
     }
 }

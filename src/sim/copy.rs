@@ -1,6 +1,6 @@
 //! The life of one copy on a synthetic node.
 
-use std::{cell::Cell, rc::Rc};
+use std::{cell::Cell, rc::Rc, time::Duration};
 
 use tokio::time::sleep;
 use unmoor_state::{AllocUpdate, ClientStatus};
@@ -41,10 +41,24 @@ impl Handle {
     }
 
     /// What the node has to say of it, and what the server's acknowledgement of that would mean.
-    pub fn news(&self) -> Option<(AllocUpdate, Option<Event>)> {
+    pub fn news(&self, sequence: u64) -> Option<(AllocUpdate, Option<Event>)> {
         let (status, healthy) = self.status.get()?;
-        let on_ack = self.has_finished.get().then_some(Event::FinishAcknowledged(self.copy));
-        Some((AllocUpdate { id: self.copy.id, status, healthy, tasks: None, sequence: None }, on_ack))
+        let copy = self.copy;
+        let on_ack = match (status, healthy) {
+            _ if self.has_finished.get() => Some(Event::FinishAcknowledged(copy)),
+            (ClientStatus::Lost, _) => Some(Event::HealthAcknowledged { copy, is_healthy: false }),
+            (_, Some(is_healthy)) => Some(Event::HealthAcknowledged { copy, is_healthy }),
+            (_, None) => None,
+        };
+        Some((AllocUpdate { id: copy.id, status, healthy, tasks: None, sequence: Some(sequence) }, on_ack))
+    }
+
+    /// The node's verdict, while the copy runs and is wanted.
+    pub fn health(&self) -> Option<bool> {
+        match self.status.get()? {
+            (ClientStatus::Running, healthy) if !self.is_told_to_stop.get() => healthy,
+            _ => None,
+        }
     }
 }
 
@@ -82,6 +96,17 @@ impl SimNode {
         self.report_on(handle.copy.id);
         if status.is_final() {
             self.raise(&handle.has_ended);
+        }
+    }
+
+    /// Has a healthy copy fail its health check for that long.
+    pub(super) async fn sicken(&self, handle: &Handle, span: Duration) {
+        self.world.record(Event::Unhealthy(handle.copy));
+        self.tell(handle, ClientStatus::Running, Some(false));
+        sleep(span).await;
+        if handle.health() == Some(false) && !self.is_dead.get() {
+            self.world.record(Event::Healthy(handle.copy));
+            self.tell(handle, ClientStatus::Running, Some(true));
         }
     }
 

@@ -7,8 +7,10 @@ use tokio::time::Instant;
 use unmoor_actors::Contact;
 use unmoor_state::{
     AllocId, AllocUpdate, Answer, CallId, CallKind, DrainStatus, Index, JobKey, JobSpec, Name, NodeId,
-    Profile, StopReason, VolumeKey, VolumeSpec,
+    Profile, RollId, Steer, StopReason, VolumeKey, VolumeSpec,
 };
+
+use crate::FleetDrain;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Failed {
@@ -47,6 +49,24 @@ pub enum Request {
     MakeEligible(NodeId),
     Fence(NodeId),
     Purge(NodeId),
+    StartFleetDrain(FleetRequest),
+    SteerFleetDrain(RollId, Steer),
+    BeginStep(RollId, NodeId),
+    FinishStep(RollId, NodeId),
+}
+
+/// Tells the server that a repeated `BeginStep` is from the same operator.
+pub const STEP_RUNNER: u64 = 1;
+
+#[derive(Clone)]
+pub struct FleetRequest {
+    /// For a server in this process. A real one makes up its own.
+    pub id: RollId,
+    pub nodes: Vec<NodeId>,
+    pub deadline: Option<Duration>,
+    pub max_nodes: u32,
+    pub has_step: bool,
+    pub overrides_budgets: bool,
 }
 
 /// The server's account of itself, for the report. The checker never sees it.
@@ -82,6 +102,8 @@ pub trait Link {
 
     /// Waits for the node to change after `index`, and gives the status of its last drain.
     fn drain_status(&self, node: NodeId, index: Index) -> Reply<'_, (Option<DrainStatus>, Index)>;
+
+    fn fleet_drains(&self) -> Reply<'_, Vec<FleetDrain>>;
 
     fn vitals(&self) -> Reply<'_, Vitals>;
 }

@@ -138,7 +138,7 @@ async fn remove_each(
     ids.try_for_each_concurrent(REMOVALS_AT_ONCE, |id| remove(id)).await
 }
 
-/// Removes a run's jobs, nodes, volumes, plugin and namespace. Its ended allocations are left to the collector.
+/// Removes a run's jobs, fleet drains, nodes, volumes, plugin and namespace. Its ended allocations are left to the collector.
 pub async fn clean_up(client: &Client, namespace: &str) -> Result<(), ClientError> {
     let within = ("namespace", namespace);
     let jobs = client.list::<Value>(&["jobs"], &[within]).await?;
@@ -149,10 +149,22 @@ pub async fn clean_up(client: &Client, namespace: &str) -> Result<(), ClientErro
     // A registration that was on its way when the run ended gets time to land.
     sleep(Duration::from_millis(200)).await;
     let nodes = client.list::<Value>(&["nodes"], &[]).await?;
-    remove_each(nodes.iter().filter(|node| node["NodeClass"] == namespace), async |id| {
-        remove(client, Method::PUT, &["node", &id, "purge"], &[]).await
+    let own_nodes: Vec<&Value> = nodes.iter().filter(|node| node["NodeClass"] == namespace).collect();
+    // The title of a run's fleet drain starts with the ID of its first node.
+    let is_own =
+        |fleet: &&Value| own_nodes.iter().any(|node| text(&fleet["Title"]).starts_with(&text(&node["ID"])));
+    let is_open = |fleet: &&Value| fleet["Status"] == "running" || fleet["Status"] == "paused";
+    let fleet_drains = client.list::<Value>(&["unmoor", "fleet"], &[]).await?;
+    remove_each(fleet_drains.iter().filter(is_open).filter(is_own), async |id| {
+        match client.put::<Value>(&["unmoor", "fleet", &id, "cancel"], &json!({})).await {
+            // It has ended by itself meanwhile.
+            Err(error) if error.status() == Some(StatusCode::CONFLICT) => Ok(()),
+            outcome => outcome.map(drop),
+        }
     })
     .await?;
+    remove_each(own_nodes, async |id| remove(client, Method::PUT, &["node", &id, "purge"], &[]).await)
+        .await?;
     let volumes = client.list::<Value>(&["volumes"], &[within, ("type", "csi")]).await?;
     remove_each(&volumes, async |id| {
         remove(client, Method::DELETE, &["volume", "csi", &id], &[within, ("force", "true")]).await

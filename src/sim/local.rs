@@ -1,6 +1,7 @@
 //! The simulator's own server: the real writer and actors, as tasks on the one thread.
 
 use std::{
+    cell::Cell,
     rc::Rc,
     sync::{
         Arc,
@@ -10,42 +11,71 @@ use std::{
 };
 
 use futures_util::FutureExt;
-use tokio::time::timeout;
-use unmoor_actors::{Backend, BackendError, Clock, Contact, Crew, Hub, Memory, SubmitError, Writer};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+use unmoor_actors::{ActorGroup, Backend, BackendError, Contact, Crew, Hub, Memory, SubmitError, Writer};
 use unmoor_state::{
     AllocId, AllocUpdate, Answer, CallId, Command, Deadline, DrainSpec, DrainStatus, IdSource, Index, Key,
-    Labels, NodeId, Profile, Record, SecretHash, Submission, Topic, VolumeKey, plan::Spread,
+    Labels, NewRoll, NodeId, Profile, Record, SecretHash, StepNews, Submission, Topic, VolumeKey,
 };
 
 use super::{
     Scenario,
-    link::{Call, Failed, Link, Order, Reply, Request, Vitals},
+    clock::{SimClock, SlowPlacer},
+    link::{Call, Failed, FleetRequest, Link, Order, Reply, Request, STEP_RUNNER, Vitals},
     scenario::Trouble,
     world::Tasks,
 };
+use crate::FleetDrain;
 
 const QUEUE_SIZE: usize = 8192;
 const CLAIM_WAIT: Duration = Duration::from_secs(5);
 
-/// Outlives the server, and refuses commits while it is full.
-#[derive(Clone)]
+/// Outlives the server. It refuses commits while it is full, and holds them up while it hangs.
 pub struct Disk {
     /// `None` in a run in which nothing is ever read back.
     memory: Option<Memory>,
     pub outages: Arc<AtomicU32>,
+    hangs_until: Rc<Cell<Instant>>,
 }
 
 impl Disk {
     pub fn new(scenario: &Scenario) -> Self {
-        let is_read_back = scenario
-            .churn
-            .iter()
-            .any(|churn| matches!(churn.kind, Trouble::ServerRestart | Trouble::DiskFull));
-        Self { memory: is_read_back.then(Memory::default), outages: Arc::default() }
+        let is_read_back = scenario.has(Trouble::ServerRestart) || scenario.has(Trouble::DiskFull);
+        Self {
+            memory: is_read_back.then(Memory::default),
+            outages: Arc::default(),
+            hangs_until: Rc::new(Cell::new(Instant::now())),
+        }
+    }
+
+    pub fn hang_until(&self, until: Instant) {
+        self.hangs_until.update(|earlier| earlier.max(until));
+    }
+
+    fn open(&self) -> Box<dyn Backend> {
+        Box::new(OpenDisk { memory: self.memory.clone(), outages: self.outages.clone() })
+    }
+
+    /// The wait of one commit.
+    fn delay(&self, commit_time: Duration) -> impl AsyncFnMut() + use<> {
+        let hangs_until = self.hangs_until.clone();
+        async move || {
+            if !commit_time.is_zero() {
+                sleep(commit_time).await;
+            }
+            while Instant::now() < hangs_until.get() {
+                sleep_until(hangs_until.get()).await;
+            }
+        }
     }
 }
 
-impl Backend for Disk {
+struct OpenDisk {
+    memory: Option<Memory>,
+    outages: Arc<AtomicU32>,
+}
+
+impl Backend for OpenDisk {
     fn load(&mut self) -> Result<(Index, Vec<Record>), BackendError> {
         self.memory.as_mut().map_or(Ok((0, Vec::new())), Memory::load)
     }
@@ -69,20 +99,23 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn start(scenario: &Scenario, disk: &Disk, clock: Arc<dyn Clock>, mut ids: IdSource) -> Self {
-        let Ok((writer, store)) = Writer::open(Box::new(disk.clone()), clock.clone(), ids.fork(), QUEUE_SIZE)
-        else {
+    pub fn start(
+        scenario: &Scenario,
+        disk: &Disk,
+        clock: Arc<SimClock>,
+        placer: Arc<SlowPlacer>,
+        mut ids: IdSource,
+    ) -> Self {
+        let Ok((writer, store)) = Writer::open(disk.open(), clock.clone(), ids.fork(), QUEUE_SIZE) else {
             unreachable!("memory can always be read");
         };
-        let hub = Hub::new(store, clock, Arc::new(Spread), scenario.engine.clone(), ids);
-        let (crew, tasks) = (Crew::new(hub.clone()), Tasks::default());
-        let commit_time = scenario.commit_time;
-        tasks.spawn(writer.run_as_task(async move || {
-            if !commit_time.is_zero() {
-                tokio::time::sleep(commit_time).await;
-            }
-        }));
-        tasks.spawn(crew.clone().run());
+        let hub = Hub::new(store, clock.clone(), placer, scenario.engine.clone(), ids);
+        let crew = Crew::new(hub.clone());
+        let tasks = Tasks::default();
+        tasks.spawn(writer.run_as_task(disk.delay(scenario.commit_time)));
+        for group in ActorGroup::ALL {
+            tasks.spawn(clock.clone().run_as_thread(crew.clone().run_group(group)));
+        }
         Self { hub, crew, injected_faults: 0, _tasks: tasks }
     }
 
@@ -93,11 +126,20 @@ impl Server {
     /// What is wrong by the server's own account, apart from the faults that were injected.
     pub fn complaint(&self) -> Option<String> {
         let health = self.hub.health();
-        match health.actors.values().flat_map(|actor| &actor.set_aside).next() {
-            Some((subject, entry)) => Some(format!("{subject} was set aside: {}", entry.error)),
-            None => (vitals(&self.hub).actor_restarts > self.injected_faults)
-                .then(|| "an actor failed with no fault injected".into()),
+        if let Some((subject, entry)) = health.actors.values().flat_map(|actor| &actor.set_aside).next() {
+            return Some(format!("{subject} was set aside: {}", entry.error));
         }
+        if let Some((role, actor)) = health.actors.iter().find(|(_, actor)| actor.resync_found > 0) {
+            return Some(format!(
+                "the resync found {} keys for which nothing had woken {role}",
+                actor.resync_found
+            ));
+        }
+        if let Some(cause) = self.hub.store.failure() {
+            return Some(format!("the engine gave up: {cause}"));
+        }
+        (vitals(&self.hub).actor_restarts > self.injected_faults)
+            .then(|| "an actor failed with no fault injected".into())
     }
 }
 
@@ -121,6 +163,21 @@ impl From<SubmitError> for Failed {
     }
 }
 
+fn new_roll(fleet: FleetRequest) -> NewRoll {
+    let deadline = fleet.deadline.map_or(Deadline::Never, Deadline::After);
+    NewRoll {
+        id: fleet.id,
+        // As on a real server, the title starts with the first node that was named.
+        title: fleet.nodes.first().map(ToString::to_string).unwrap_or_default(),
+        nodes: fleet.nodes.into_iter().collect(),
+        spec: DrainSpec { deadline, ignore_system_jobs: false },
+        max_nodes: fleet.max_nodes,
+        has_step: fleet.has_step,
+        overrides_budgets: fleet.overrides_budgets,
+        by: None,
+    }
+}
+
 fn command(request: Request) -> Command {
     match request {
         Request::RunJob(key, spec) => Command::RegisterJob(Submission::new(key, spec)),
@@ -139,6 +196,12 @@ fn command(request: Request) -> Command {
         Request::MakeEligible(node) => Command::SetEligibility { node, eligible: true },
         Request::Fence(node) => Command::Fence { node, reason: "terminated".into() },
         Request::Purge(node) => Command::PurgeNode { node },
+        Request::StartFleetDrain(fleet) => Command::StartRoll(new_roll(fleet)),
+        Request::SteerFleetDrain(roll, steer) => Command::SteerRoll { roll, steer },
+        Request::BeginStep(roll, node) => {
+            Command::RollStep { roll, node, news: StepNews::Begun { runner: STEP_RUNNER } }
+        }
+        Request::FinishStep(roll, node) => Command::RollStep { roll, node, news: StepNews::Done },
     }
 }
 
@@ -208,6 +271,10 @@ impl Link for Direct {
             let last = state.node(node).and_then(|node| node.last_drain.as_ref());
             Ok((last.map(|last| last.status), state.index_of(&topic)))
         })
+    }
+
+    fn fleet_drains(&self) -> Reply<'_, Vec<FleetDrain>> {
+        Box::pin(std::future::ready(Ok(FleetDrain::all(&self.0, &self.0.store.snapshot()))))
     }
 
     fn vitals(&self) -> Reply<'_, Vitals> {

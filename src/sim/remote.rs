@@ -15,17 +15,17 @@ use tokio::{sync::Semaphore, time::Instant};
 use tokio_util::sync::CancellationToken;
 use unmoor_actors::Contact;
 use unmoor_state::{
-    AllocId, AllocUpdate, Answer, CallId, CallKind, DrainStatus, Index, NodeId, NodeStatus, Profile,
-    StopReason, VolumeKey, VolumeSpec, nanos,
+    AllocId, AllocUpdate, Answer, CallId, CallKind, DrainStatus, Index, NodeId, NodeStatus, Profile, RollId,
+    Steer, StopReason, VolumeKey, VolumeSpec, nanos,
 };
 use uuid::Uuid;
 
 use super::{
-    link::{Call, Failed, Link, Order, Reply, Request, Vitals},
+    link::{Call, Failed, Link, Order, Reply, Request, STEP_RUNNER, Vitals},
     metrics::Metrics,
 };
 use crate::{
-    VolumeMode,
+    FleetDrain, Step, VolumeMode,
     client::{Client, ClientError},
     http::nomad,
     protocol::{ClaimRequest, ContactReply, HandedCall, JOIN_HEADER, PluginReport, Registration},
@@ -33,6 +33,7 @@ use crate::{
 
 /// Requests that do not block share this many connections.
 pub const SHORT_REQUESTS: usize = 256;
+const OVERRIDE_BUDGETS: &str = "override_budgets";
 const POLL: (&str, Duration) = ("4m", Duration::from_secs(270));
 
 pub struct Remote {
@@ -137,6 +138,11 @@ impl Remote {
         })
     }
 
+    fn step(&self, fleet_drain: RollId, node: NodeId, step: Step) -> RequestBuilder {
+        let path = ["unmoor", "fleet", &fleet_drain.to_string(), "step", &node.to_string()];
+        self.put(&path, json!({ "Step": step, "Runner": STEP_RUNNER }))
+    }
+
     fn volume(&self, (key, spec): &(VolumeKey, VolumeSpec)) -> Value {
         let modes: Vec<VolumeMode> = spec.capabilities.iter().copied().map(VolumeMode::of).collect();
         json!({ "ID": key.id, "ExternalID": spec.external_id, "PluginID": self.namespace, "RequestedCapabilities": modes })
@@ -185,7 +191,7 @@ impl Link for Remote {
     }
 
     fn report(&self, node: NodeId, updates: Vec<AllocUpdate>) -> Reply<'_, ()> {
-        let report = |it: &AllocUpdate| json!({ "ID": it.id, "ClientStatus": nomad::client_status(it.status), "Healthy": it.healthy });
+        let report = |it: &AllocUpdate| json!({ "ID": it.id, "ClientStatus": nomad::client_status(it.status), "Healthy": it.healthy, "Sequence": it.sequence });
         self.tell(
             self.of_node(Method::PUT, node, &["allocations"])
                 .json(&updates.iter().map(report).collect::<Value>()),
@@ -249,6 +255,30 @@ impl Link for Remote {
                 self.put(&["unmoor", "fence", &node.to_string()], json!({ "Reason": "terminated" }))
             }
             Request::Purge(node) => of_node(node, "purge", json!({})),
+            Request::StartFleetDrain(fleet) => {
+                let mut query: Vec<_> = fleet.nodes.iter().map(|node| ("node", node.to_string())).collect();
+                query.push(("max_nodes", fleet.max_nodes.to_string()));
+                query.push(("step", fleet.has_step.to_string()));
+                query.extend(fleet.deadline.map(|span| ("deadline", format!("{}ns", span.as_nanos()))));
+                if fleet.overrides_budgets {
+                    query.push((OVERRIDE_BUDGETS, "true".into()));
+                }
+                self.operator.request(Method::PUT, &["unmoor", "drain"]).query(&query)
+            }
+            Request::SteerFleetDrain(id, steer) => {
+                let of_fleet = |action| self.put(&["unmoor", "fleet", &id.to_string(), action], json!({}));
+                match steer {
+                    Steer::Pause => of_fleet("pause"),
+                    Steer::Cancel => of_fleet("cancel"),
+                    Steer::Resume => of_fleet("resume"),
+                    Steer::ResumeAndRepeatSteps => of_fleet("resume").query(&[("repeat_steps", "true")]),
+                    Steer::ResumeAndOverrideBudgets => {
+                        of_fleet("resume").query(&[(OVERRIDE_BUDGETS, "true")])
+                    }
+                }
+            }
+            Request::BeginStep(id, node) => self.step(id, node, Step::Begun),
+            Request::FinishStep(id, node) => self.step(id, node, Step::Done),
         })
     }
 
@@ -263,6 +293,10 @@ impl Link for Remote {
             });
             Ok((status, index))
         })
+    }
+
+    fn fleet_drains(&self) -> Reply<'_, Vec<FleetDrain>> {
+        Box::pin(self.send(self.operator.request(Method::GET, &["unmoor", "fleet"])))
     }
 
     fn vitals(&self) -> Reply<'_, Vitals> {

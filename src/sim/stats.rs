@@ -76,7 +76,12 @@ impl Stats {
             }
             Event::Attached { .. } => self.attached += 1,
             Event::Detached { node, .. } => self.releases.extend(self.died_at.get(&node).map(|at| now - *at)),
-            Event::DrainAsked { node, .. } => drop(self.open_drains.insert(node, now)),
+            Event::DrainAsked { node, .. } | Event::TurnCame { node, .. } => {
+                self.open_drains.insert(node, now);
+            }
+            Event::DrainWithdrawn(node) | Event::Forgotten(node) => {
+                self.open_drains.remove(&node);
+            }
             Event::DrainEnded { node, is_complete } => {
                 let asked_at = self.open_drains.remove(&node);
                 self.drain_times.extend(asked_at.filter(|_| is_complete).map(|at| now - at));

@@ -1,6 +1,6 @@
 //! Synthetic storage: a provider whose disks attach to one node at a time, and the nodes' dealings with it.
 
-use std::{collections::BTreeMap, rc::Rc};
+use std::{collections::BTreeMap, rc::Rc, time::Duration};
 
 use tokio::{
     sync::oneshot,
@@ -18,6 +18,8 @@ use super::{
 };
 
 const PLUGIN: &str = "disks";
+/// How long before its timeout a call is last sure to count as in time.
+const LAST_MOMENT: Duration = Duration::from_millis(10);
 
 /// Where each disk is attached.
 pub type Provider = BTreeMap<Disk, NodeNo>;
@@ -45,7 +47,7 @@ impl World {
         let mut volumes = Vec::new();
         for (job, (key, jobs)) in self.jobs.iter().enumerate().filter(|(_, (_, jobs))| jobs.volume) {
             let capabilities = [jobs.volume_request(key).modes];
-            volumes.extend((0..jobs.count).map(|slot| {
+            volumes.extend((0..self.scenario.most_copies(jobs)).map(|slot| {
                 let spec = VolumeSpec {
                     external_id: format!("{job}/{slot}"),
                     plugin: PLUGIN.into(),
@@ -56,15 +58,35 @@ impl World {
             }));
         }
         for batch in volumes.chunks(limits::VOLUMES_AT_ONCE) {
-            self.ask(Request::AddVolumes(batch.to_vec())).await;
+            self.tell(Request::AddVolumes(batch.to_vec())).await;
         }
     }
 
+    /// Fails an attach at once, and carries it out all the same before the call's time is up.
+    fn attach_after_failing(self: &Rc<Self>, disk: Disk, node: NodeNo, at: Instant) -> Answer {
+        self.episode(|world| async move {
+            tokio::time::sleep_until(at).await;
+            if !world.provider.borrow().contains_key(&disk) {
+                world.provider.borrow_mut().insert(disk, node);
+                world.record(Event::Attached { disk, node, is_late: false });
+            }
+        });
+        Answer::failed(Code::Internal, "the attach is taking longer than expected")
+    }
+
     /// The provider's work on a controller's call. It goes on even if the controller's node dies.
-    async fn provide(&self, call: Call) -> Option<Answer> {
+    async fn provide(self: &Rc<Self>, call: Call) -> Option<Answer> {
         let (job, slot) = call.external_id.split_once('/')?;
         let (disk, node): (Disk, NodeNo) =
             ((job.parse().ok()?, slot.parse().ok()?), call.external_node.parse().ok()?);
+        if call.kind == CallKind::Publish
+            && let Some(delay) = self.uncertain_attach_delay()
+        {
+            let at = (Instant::now() + delay).min(call.deadline - LAST_MOMENT);
+            if Instant::now() < at {
+                return Some(self.attach_after_failing(disk, node, at));
+            }
+        }
         let lateness = self.storage_lateness();
         match lateness {
             Some(lateness) => tokio::time::sleep_until(call.deadline + lateness).await,

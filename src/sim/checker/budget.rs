@@ -1,61 +1,183 @@
-//! What a drain may stop, and when.
+//! What a drain, an update or a scale-in may stop.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
-use super::{Checker, Verdict, require};
+use super::{Checker, CopyView, JobView, Verdict, require};
 use crate::sim::{
-    event::{Copy, JobNo},
+    event::{Copy, JobNo, NodeNo},
     scenario::Kind,
 };
 
+/// A copy that is no longer healthy, although the server may still take it to be.
+pub(super) struct Loss {
+    node: NodeNo,
+    /// When the server surely knew.
+    known_at: Duration,
+    /// Nothing that the node has sent or will send can change the server's mind.
+    is_final: bool,
+}
+
+/// A count that a job has had.
+pub(super) struct Count {
+    pub count: u32,
+    /// When the next one was surely in force.
+    pub until: Option<Duration>,
+}
+
+impl JobView {
+    /// The latest count that was asked for.
+    pub(super) fn count(&self) -> u32 {
+        self.counts.last().map_or(self.spec.count, |latest| latest.count)
+    }
+
+    fn counts_since(&self, since: Duration) -> impl Iterator<Item = u32> {
+        let recent = self.counts.iter().rev().take_while(move |it| it.until.is_none_or(|at| at >= since));
+        recent.map(|it| it.count)
+    }
+
+    fn lowest_count_since(&self, since: Duration) -> u32 {
+        self.counts_since(since).min().unwrap_or(0)
+    }
+
+    /// The healthy copies, and those whose loss the server may not have known of at `since`.
+    fn healthy_as_known(&self, since: Duration) -> u32 {
+        self.healthy + self.losses.values().filter(|loss| loss.known_at >= since).count() as u32
+    }
+}
+
 impl Checker {
+    /// By when the server knows of what happens on a node now, from its report or from its silence.
+    pub(super) fn noticed_by(&self, now: Duration) -> Duration {
+        now.max(self.trouble_until) + self.timing.longest_loss
+    }
+
+    fn open_losses(&mut self) -> impl Iterator<Item = &mut Loss> {
+        self.jobs.iter_mut().flat_map(|job| job.losses.values_mut()).filter(|loss| !loss.is_final)
+    }
+
     /// The server hears nothing until `until`, so news that has not surely reached it is late.
     pub(super) fn delay_news(&mut self, now: Duration, until: Duration) {
         self.trouble_until = self.trouble_until.max(until);
-        for known_at in self.jobs.iter_mut().flat_map(|job| &mut job.losses).filter(|at| **at > now) {
-            *known_at = (*known_at).max(until + self.timing.longest_loss);
+        self.delay_clock_steps(now);
+        let known_at = self.noticed_by(now);
+        for loss in self.open_losses().filter(|loss| loss.known_at > now) {
+            loss.known_at = loss.known_at.max(known_at);
         }
     }
 
-    /// Checks a drain's stop that was decided no earlier than `since`. Returns whether a budget covers it.
-    pub(super) fn check_drain_order(
-        &mut self,
-        now: Duration,
-        since: Duration,
-        copy: Copy,
-    ) -> Result<bool, (&'static str, String)> {
-        let node = &self.nodes[copy.node];
-        require(node.drains_since(since).next().is_some(), "budget", || {
-            "a copy was moved off a node that was not draining".into()
-        })?;
-        let kind = self.jobs[copy.job].spec.kind;
-        if node.drains_since(since).any(|drain| drain.deadline.is_some_and(|at| at <= now)) {
-            self.jobs[copy.job].settled.extend((kind == Kind::Batch).then_some(copy.slot));
-            return Ok(false);
+    /// The server takes a node that it hears to be as it last reported, until the next report or silence.
+    pub(super) fn heard(&mut self, now: Duration, node: NodeNo) {
+        let known_at = self.noticed_by(now);
+        for loss in self.open_losses().filter(|loss| loss.node == node) {
+            loss.known_at = loss.known_at.max(known_at);
         }
-        require(kind != Kind::Batch, "budget", || "batch work was stopped before the deadline".into())?;
-        let has_work =
-            || self.running_on(copy.node).any(|other| self.jobs[other.copy.job].spec.kind != Kind::System);
-        require(kind != Kind::System || !has_work(), "order", || {
-            "a system job was stopped while other work still ran".into()
-        })?;
-        Ok(kind == Kind::Service)
     }
 
-    /// Whether it is the budget, and not a deadline or a stage, that lets this copy leave its draining node.
-    pub fn is_within_budget(&self, now: Duration, copy: Copy) -> bool {
-        let is_in_time = |drain: &super::DrainView| drain.deadline.is_none_or(|at| now < at);
-        self.jobs[copy.job].spec.kind == Kind::Service
-            && self.nodes[copy.node].drains.last().is_some_and(is_in_time)
+    pub(super) fn turn_healthy(&mut self, copy: Copy) {
+        let Some(view) = self.copies.get_mut(&copy.id) else { return };
+        if view.is_healthy {
+            return;
+        }
+        view.is_healthy = true;
+        self.jobs[copy.job].healthy += 1;
+        self.jobs[copy.job].losses.remove(&copy.id);
     }
 
-    /// Copies whose loss the server may not have known of when it decided still count for it.
-    pub(super) fn check_budget(&self, decided_since: Duration, job: JobNo) -> Verdict {
+    /// Takes a copy out of its job's healthy ones. Returns whether it was among them.
+    pub(super) fn stop_counting(&mut self, now: Duration, copy: Copy) -> bool {
+        let Some(view) = self.copies.get_mut(&copy.id).filter(|view| view.is_healthy) else { return false };
+        view.is_healthy = false;
+        view.known_healthy_at = None;
+        let job = &mut self.jobs[copy.job];
+        if job.healthy >= job.count() {
+            job.whole_at = Some(now);
+        }
+        job.healthy -= 1;
+        true
+    }
+
+    /// A copy stops being healthy in a way that the server has yet to learn of.
+    pub(super) fn lose_unnoticed(&mut self, now: Duration, copy: Copy) {
+        if self.stop_counting(now, copy) {
+            let loss = Loss { node: copy.node, known_at: self.noticed_by(now), is_final: false };
+            self.jobs[copy.job].losses.insert(copy.id, loss);
+        }
+    }
+
+    /// A healthy copy is stopped by an order that no budget had to cover.
+    pub(super) fn lose_by_order(&mut self, now: Duration, copy: Copy) {
+        self.jobs[copy.job].losses.insert(copy.id, Loss { node: copy.node, known_at: now, is_final: true });
+    }
+
+    pub(super) fn acknowledge_healthy(&mut self, now: Duration, copy: Copy) {
+        if let Some(view) = self.copies.get_mut(&copy.id).filter(|view| view.is_healthy) {
+            view.known_healthy_at.get_or_insert(now);
+        }
+    }
+
+    /// From now on, no older report may make the server count the copy again.
+    pub(super) fn acknowledge_loss(&mut self, now: Duration, copy: Copy) {
+        if let Some(loss) = self.jobs[copy.job].losses.get_mut(&copy.id).filter(|loss| !loss.is_final) {
+            loss.known_at = now;
+            loss.is_final = true;
+        }
+    }
+
+    /// Checks a drain's stop of a healthy copy, which was decided no earlier than `since`.
+    pub(super) fn check_drain_budget(&self, since: Duration, job: JobNo) -> Verdict {
         let job = &self.jobs[job];
-        let unheard_of = job.losses.iter().filter(|known_at| **known_at >= decided_since).count() as u32;
-        let floor = job.spec.count.saturating_sub(job.spec.max_parallel);
-        require(job.healthy + unheard_of >= floor, "budget", || {
+        let floor = job.lowest_count_since(since).saturating_sub(job.spec.max_parallel);
+        require(job.healthy_as_known(since) >= floor, "budget", || {
             format!("a drain left {} copies healthy, below the floor of {floor}", job.healthy)
+        })
+    }
+
+    /// Checks an update's stop of a healthy copy. Its floor leaves out slots that found no room.
+    pub(super) fn check_update_budget(&self, since: Duration, job: JobNo) -> Verdict {
+        let job = &self.jobs[job];
+        let floor = self.surely_placed(since, job).saturating_sub(job.spec.max_parallel);
+        require(job.healthy_as_known(since) >= floor, "budget", || {
+            format!("an update left {} copies healthy, below the floor of {floor}", job.healthy)
+        })
+    }
+
+    /// How many of a job's slots surely had a node at every time from `since` on.
+    fn surely_placed(&self, since: Duration, job: &JobView) -> u32 {
+        if job.counts_since(since).count() > 1 {
+            return 0;
+        }
+        // Only a drain, a scaling or the loss of a node can leave a slot of a whole job empty.
+        let is_calm = self.cut_nodes.is_empty() && self.draining_nodes.is_empty();
+        if is_calm && job.whole_at.is_some_and(|at| self.calm_from <= at) {
+            return job.count();
+        }
+        let stays = |view: &&CopyView| {
+            let node = &self.nodes[view.copy.node];
+            view.started_at < since
+                && !node.may_have_been_lost(view.started_at)
+                && node.drains_since(view.started_at).next().is_none()
+        };
+        let running = job.running.iter().map(|(_, id)| &self.copies[id]);
+        let wanted = running.filter(|view| !view.is_stopping).filter(stays);
+        let slots: BTreeSet<u32> = wanted.map(|view| view.copy.slot).collect();
+        job.count().min(slots.len() as u32)
+    }
+
+    /// Checks a scale-in's stop of a copy that the server knew to be healthy.
+    pub(super) fn check_scale_in(&self, since: Duration, copy: Copy) -> Verdict {
+        let job = &self.jobs[copy.job];
+        let count = job.lowest_count_since(since);
+        if job.spec.kind != Kind::Service {
+            return Ok(());
+        }
+        // Each slot has a volume of its own, so the highest slots go, whatever their health.
+        if job.spec.volume {
+            return require(copy.slot >= count, "budget", || {
+                format!("a scale-in to {count} stopped the copy that has volume {}", copy.slot)
+            });
+        }
+        require(job.healthy_as_known(since) >= count, "budget", || {
+            format!("a scale-in to {count} stopped a healthy copy, and left only {}", job.healthy)
         })
     }
 }

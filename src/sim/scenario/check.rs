@@ -4,7 +4,7 @@ use std::{path::Path, time::Duration};
 
 use unmoor_state::limits;
 
-use super::{Churn, Kind, Scenario};
+use super::{Churn, Jobs, Kind, Scenario, Trouble};
 use crate::{Error, config::TomlFile};
 
 const MAX_NODES: u64 = 200_000;
@@ -165,6 +165,8 @@ impl Scenario {
                 "stop_on_client_after",
                 "must be at least 1s, and 20 times `latency`",
             )?;
+            let largest = Jobs { count: self.most_copies(jobs), ..jobs.clone() };
+            let jobs = if jobs.kind == Kind::Service { &largest } else { jobs };
             let problem =
                 jobs.keys().last().and_then(|key| jobs.spec(&key, 0).problems(&key).into_iter().next());
             problem.map_or(Ok(()), |problem| {
@@ -183,6 +185,10 @@ impl Scenario {
             ("delay", churn.delay.is_some()),
             ("parallel", churn.parallel.is_some()),
             ("fence", churn.fence.is_some()),
+            ("step", churn.step.is_some()),
+            ("override_budgets", churn.override_budgets.is_some()),
+            ("forward", churn.forward.is_some()),
+            ("back", churn.back.is_some()),
         ];
         let takes = format!(
             "means nothing for this kind, which takes: {}",
@@ -196,7 +202,19 @@ impl Scenario {
             ("lasts", churn.lasts),
             ("deadline", churn.deadline),
             ("delay", churn.delay),
+            ("forward", churn.forward),
+            ("back", churn.back),
         ])?;
+        check.that(
+            churn.kind != Trouble::ClockStep || churn.forward.is_some() != churn.back.is_some(),
+            "kind",
+            "is a clock step, which needs either `forward` or `back`, such as forward = \"2h\"",
+        )?;
+        check.that(
+            churn.kind != Trouble::FleetDrain || churn.deadline != Some(Duration::ZERO),
+            "deadline",
+            "of a fleet drain must be above 0; set `override_budgets` to have it ignore the budgets",
+        )?;
         check.that(
             churn.at.is_none_or(|at| at < self.duration),
             "at",

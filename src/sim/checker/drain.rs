@@ -1,0 +1,193 @@
+//! When a drain may stop work, when it must, and how it may end.
+
+use std::time::Duration;
+
+use super::{Checker, CopyView, Verdict, require};
+use crate::sim::{
+    event::{ClockStep, Copy, NodeNo},
+    scenario::Kind,
+};
+
+#[derive(Clone, Copy)]
+pub(super) struct DrainView {
+    asked_at: Duration,
+    /// The earliest time at which its deadline may be reached.
+    deadline: Option<Duration>,
+    /// The latest, once that is known.
+    due_by: Option<Duration>,
+    pub ended_at: Option<Duration>,
+    /// It is part of a fleet drain, and the operator has not yet seen its turn come.
+    pub awaits_turn: bool,
+    /// Not even its deadline may take a service below its floor.
+    keeps_floors: bool,
+}
+
+impl DrainView {
+    pub fn single(now: Duration, deadline: Option<Duration>) -> Self {
+        Self {
+            asked_at: now,
+            deadline: deadline.map(|span| now + span),
+            due_by: None,
+            ended_at: None,
+            awaits_turn: false,
+            keeps_floors: false,
+        }
+    }
+
+    pub fn of_fleet(now: Duration, deadline: Option<Duration>) -> Self {
+        Self { awaits_turn: true, keeps_floors: true, ..Self::single(now, deadline) }
+    }
+
+    /// A restarted server may have taken this step for time that has passed.
+    pub fn allow_for(&mut self, step: ClockStep) {
+        match step {
+            ClockStep::Forward(span) => self.deadline = self.deadline.map(|at| at.saturating_sub(span)),
+            ClockStep::Back(span) => self.due_by = self.due_by.map(|at| at + span),
+        }
+    }
+
+    fn may_be_overdue(&self, now: Duration) -> bool {
+        self.deadline.is_some_and(|at| at <= now)
+    }
+}
+
+/// What lets a drain stop a copy.
+#[derive(PartialEq, Eq)]
+pub(super) enum Grounds {
+    Budget,
+    DeadlineOrStage,
+}
+
+impl Checker {
+    pub(super) fn drain_asked(&mut self, node: NodeNo, drain: DrainView) {
+        self.nodes[node].drains.push(drain);
+        self.nodes[node].is_ineligible = !drain.awaits_turn;
+        self.draining_nodes.insert(node);
+    }
+
+    pub(super) fn drain_accepted(&mut self, node: NodeNo, due_by: Duration) {
+        if let Some(drain) = self.nodes[node].drains.last_mut() {
+            drain.due_by = Some(due_by);
+        }
+    }
+
+    /// A fleet drain's deadline counts from the start of each node's own drain.
+    pub(super) fn turn_came(&mut self, node: NodeNo, since: Duration) {
+        self.nodes[node].is_ineligible = true;
+        if let Some(drain) = self.nodes[node].drains.last_mut() {
+            let waited = since.saturating_sub(drain.asked_at);
+            drain.deadline = drain.deadline.map(|at| at + waited);
+            drain.awaits_turn = false;
+        }
+    }
+
+    pub(super) fn override_budgets(&mut self, node: NodeNo) {
+        if let Some(drain) = self.nodes[node].drains.last_mut() {
+            drain.keeps_floors = false;
+        }
+    }
+
+    /// Checks a drain's stop that was decided no earlier than `since`.
+    pub(super) fn check_drain_order(
+        &mut self,
+        now: Duration,
+        since: Duration,
+        copy: Copy,
+    ) -> Result<Grounds, (&'static str, String)> {
+        let node = &self.nodes[copy.node];
+        let spec = self.jobs[copy.job].spec.clone();
+        // A start-first move that has begun is finished even if its drain is cancelled.
+        let begun_since = if spec.start_first { Duration::ZERO } else { since };
+        require(node.drains_since(begun_since).next().is_some(), "budget", || {
+            "a copy was moved off a node that was not draining".into()
+        })?;
+        if spec.kind == Kind::Service {
+            let overrides = |drain: &DrainView| drain.may_be_overdue(now) && !drain.keeps_floors;
+            let is_forced = node.drains_since(since).any(overrides);
+            return Ok(if is_forced { Grounds::DeadlineOrStage } else { Grounds::Budget });
+        }
+        let is_overdue = node.drains_since(since).any(|drain| drain.may_be_overdue(now));
+        if spec.kind == Kind::Batch {
+            require(is_overdue, "budget", || "batch work was stopped before the deadline".into())?;
+            self.jobs[copy.job].settled.insert(copy.slot);
+            return Ok(Grounds::DeadlineOrStage);
+        }
+        let is_work = |other: &CopyView| self.jobs[other.copy.job].spec.kind != Kind::System;
+        require(is_overdue || !self.running_on(copy.node).any(is_work), "order", || {
+            "a system job was stopped while other work still ran".into()
+        })?;
+        Ok(Grounds::DeadlineOrStage)
+    }
+
+    /// Whether it is the budget, and not a deadline or a stage, that lets this copy leave its draining node.
+    pub fn is_within_budget(&self, now: Duration, copy: Copy) -> bool {
+        self.jobs[copy.job].spec.kind == Kind::Service
+            && self.nodes[copy.node].drains.last().is_some_and(|drain| !drain.may_be_overdue(now))
+    }
+
+    /// Soon after a deadline, a node in touch has been told to stop all work of the first tier.
+    pub(super) fn check_deadline_met(&self, now: Duration, number: NodeNo) -> Verdict {
+        let node = &self.nodes[number];
+        let Some(due_by) = node.drains.last().and_then(|drain| drain.due_by) else { return Ok(()) };
+        if node.cut_since.is_some() {
+            return Ok(());
+        }
+        let could_act_at =
+            due_by.max(self.trouble_until).max(self.deadline_actors_out_until).max(node.reconnected_at);
+        let late_by = now.saturating_sub(could_act_at);
+        if late_by <= self.timing.deadline_slack {
+            return Ok(());
+        }
+        let is_due = |view: &CopyView| {
+            let spec = &self.jobs[view.copy.job].spec;
+            spec.kind != Kind::System && spec.drain_order == 0 && !view.is_stopping
+        };
+        require(!self.running_on(number).any(is_due), "deadline", || {
+            format!("work had not been told to stop {late_by:.1?} after its drain's deadline")
+        })
+    }
+
+    /// Marks the node's drain as over, and returns it.
+    pub(super) fn close_drain(&mut self, now: Duration, node: NodeNo) -> Option<DrainView> {
+        let running = self.slots_on(node);
+        self.draining_nodes.remove(&node);
+        let view = &mut self.nodes[node];
+        let drain = view.drains.last_mut()?;
+        drain.ended_at = Some(now);
+        drain.awaits_turn = false;
+        let drain = *drain;
+        // A deadline that came before the silence was noticed has ended the batch work there for good,
+        // unless the node gets to say that the work had stopped for another reason.
+        if drain.may_be_overdue(now) {
+            let unreported = view.ended_unreported.iter().map(|copy| (copy.job, copy.slot));
+            for (job, slot) in unreported.chain(running) {
+                self.jobs[job].settled.insert(slot);
+            }
+        }
+        Some(drain)
+    }
+
+    pub(super) fn drain_ended(&mut self, now: Duration, node: NodeNo, is_complete: bool) -> Verdict {
+        let Some(drain) = self.close_drain(now, node) else { return Ok(()) };
+        if !is_complete {
+            return require(drain.may_be_overdue(now), "progress", || {
+                "a drain was given up before its deadline".into()
+            });
+        }
+        let view = &self.nodes[node];
+        require(
+            view.running.is_empty() || view.may_have_been_lost(drain.asked_at),
+            "complete-means-empty",
+            || format!("a drain was complete while {} copies ran on the node", view.running.len()),
+        )?;
+        self.check_no_disks(node)
+    }
+
+    /// The server collects only nodes that are down, and refuses to drain those that it has collected.
+    pub(super) fn forgotten(&mut self, now: Duration, node: NodeNo) -> Verdict {
+        let Some(drain) = self.close_drain(now, node) else { return Ok(()) };
+        require(self.nodes[node].may_have_been_lost(drain.asked_at), "liveness", || {
+            "the server forgot a node that stayed in touch".into()
+        })
+    }
+}

@@ -1,0 +1,67 @@
+//! Small scenarios, each of which fails without one of the engine's safeguards.
+
+use super::tests::clean_run;
+
+fn holds(text: &str, seeds: u64) {
+    (1..=seeds).for_each(|seed| drop(clean_run(text, seed)));
+}
+
+#[test]
+fn a_clock_step_moves_no_deadline() {
+    holds(include_str!("clock-step-deadline.toml"), 2);
+}
+
+#[test]
+fn a_clock_step_lets_in_no_second_writer() {
+    holds(include_str!("clock-step-two-writers.toml"), 2);
+}
+
+#[test]
+fn a_late_report_spends_no_budget() {
+    holds(include_str!("late-report.toml"), 4);
+}
+
+#[test]
+fn a_hung_commit_fails_health_and_writes() {
+    holds(include_str!("hung-commit.toml"), 1);
+}
+
+#[test]
+fn a_slow_placer_holds_up_no_deadline() {
+    holds(include_str!("slow-placer.toml"), 3);
+}
+
+#[test]
+fn a_scale_in_keeps_the_right_copies() {
+    holds(include_str!("scale-in.toml"), 3);
+}
+
+#[test]
+fn a_start_first_move_keeps_the_floor() {
+    holds(include_str!("start-first.toml"), 4);
+}
+
+#[test]
+fn a_fleet_drains_deadline_keeps_the_floor() {
+    holds(include_str!("fleet-deadline.toml"), 3);
+}
+
+#[test]
+fn an_attach_that_failed_and_landed_strands_no_disk() {
+    holds(include_str!("attach-in-doubt.toml"), 3);
+}
+
+#[test]
+fn the_room_of_a_refused_plan_goes_to_the_next_job() {
+    holds(include_str!("refused-plan.toml"), 4);
+}
+
+#[test]
+fn batch_work_that_stopped_itself_runs_again_despite_a_deadline() {
+    holds(include_str!("self-fenced-batch.toml"), 2);
+}
+
+#[test]
+fn the_drain_of_a_collected_node_ends() {
+    holds(include_str!("collected-node.toml"), 1);
+}

@@ -262,6 +262,20 @@ fn plans_are_split_at_the_batch_limit() {
 }
 
 #[test]
+fn batch_work_that_its_node_had_stopped_before_the_deadlines_order_runs_again() {
+    for (status, reruns) in [(Lost, 1), (Complete, 0)] {
+        let mut cluster = Cluster::default();
+        let old = cluster.add_node(1);
+        cluster.start("report", spec(Batch, 1));
+        let alloc = cluster.active("report").remove(0);
+        let new = cluster.add_node(1);
+        cluster.run(drain(old, Deadline::Now));
+        cluster.report(&alloc, status, None);
+        assert_eq!(cluster.active_on(new), reruns, "{status:?}");
+    }
+}
+
+#[test]
 fn batch_work_that_had_not_started_by_the_deadline_is_moved() {
     let mut cluster = Cluster::default();
     let old = cluster.add_node(1);

@@ -157,6 +157,7 @@ impl Listener for Crew {
             self.inbox(role).mark(changes.room.iter().copied().map(Subject::Room));
             self.inbox(role).mark(changes.frees_storage.then_some(Subject::Storage));
         }
+        self.inbox(Role::Scheduler).mark(changes.closed.iter().copied().map(Subject::Node));
         self.inbox(Role::DrainWatcher).mark(changes.rolls.iter().copied().map(Subject::Roll));
         let may_free_a_plugin = changes.frees_storage || changes.topics.contains(&Topic::Nodes);
         self.inbox(Role::DrainWatcher).mark(may_free_a_plugin.then_some(Subject::Storage));

@@ -1,6 +1,10 @@
 //! Synthetic storage: a provider whose disks attach to one node at a time, and the nodes' dealings with it.
 
-use std::{collections::BTreeMap, rc::Rc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    rc::Rc,
+    time::Duration,
+};
 
 use tokio::{
     sync::oneshot,
@@ -21,8 +25,13 @@ const PLUGIN: &str = "disks";
 /// How long before its timeout a call is last sure to count as in time.
 const LAST_MOMENT: Duration = Duration::from_millis(10);
 
-/// Where each disk is attached.
-pub type Provider = BTreeMap<Disk, NodeNo>;
+#[derive(Default)]
+pub struct Provider {
+    /// Where each disk is attached.
+    attached: BTreeMap<Disk, NodeNo>,
+    /// Attaches that have failed and are still under way. A retry that succeeds is the same attach, and ends it.
+    under_way: BTreeSet<(Disk, NodeNo)>,
+}
 
 impl World {
     /// Every node runs the whole plugin, so controllers die with their nodes.
@@ -64,10 +73,12 @@ impl World {
 
     /// Fails an attach at once, and carries it out all the same before the call's time is up.
     fn attach_after_failing(self: &Rc<Self>, disk: Disk, node: NodeNo, at: Instant) -> Answer {
+        self.provider.borrow_mut().under_way.insert((disk, node));
         self.episode(|world| async move {
             tokio::time::sleep_until(at).await;
-            if !world.provider.borrow().contains_key(&disk) {
-                world.provider.borrow_mut().insert(disk, node);
+            let is_under_way = world.provider.borrow_mut().under_way.remove(&(disk, node));
+            if is_under_way && !world.provider.borrow().attached.contains_key(&disk) {
+                world.provider.borrow_mut().attached.insert(disk, node);
                 world.record(Event::Attached { disk, node, is_late: false });
             }
         });
@@ -109,22 +120,25 @@ impl World {
         if fails && self.chance(0.5) {
             return Some(failure);
         }
-        let holder = self.provider.borrow().get(&disk).copied();
+        let holder = self.provider.borrow().attached.get(&disk).copied();
         let mut answer = Answer::default();
         match (call.kind, holder) {
             (CallKind::Publish, Some(other)) if other != node => answer.code = Code::FailedPrecondition,
             (CallKind::Publish, None) => {
-                self.provider.borrow_mut().insert(disk, node);
+                self.provider.borrow_mut().attached.insert(disk, node);
                 self.record(Event::Attached { disk, node, is_late });
             }
             (CallKind::Unpublish, Some(holder)) if holder == node => {
-                self.provider.borrow_mut().remove(&disk);
+                self.provider.borrow_mut().attached.remove(&disk);
                 self.record(Event::Detached { disk, node, is_late });
             }
             (CallKind::Locate, _) => {
                 answer.published_on = Some(holder.iter().map(ToString::to_string).collect())
             }
             _ => {}
+        }
+        if call.kind == CallKind::Publish && answer.code == Code::Ok {
+            self.provider.borrow_mut().under_way.remove(&(disk, node));
         }
         Some(if fails { failure } else { answer })
     }
@@ -182,7 +196,7 @@ impl SimNode {
             sleep(world.about(RETRY)).await;
         }
         let is_there = !world.scenario.storage.attaches
-            || world.provider.borrow().get(&copy.disk()) == Some(&self.number);
+            || world.provider.borrow().attached.get(&copy.disk()) == Some(&self.number);
         if is_there {
             self.mounts.borrow_mut().insert(copy.id, copy);
             world.record(Event::Mounted(copy));

@@ -35,6 +35,14 @@ impl Watcher for Scheduler {
                     ..Planned::default()
                 })
             }
+            // The node takes no more work, and may have been the only one that a system job waited for.
+            Subject::Node(_) => {
+                let per_node = draft.state.blocked_evals().filter(|eval| eval.kind.is_per_node());
+                Ok(Planned {
+                    follow_ups: per_node.map(|eval| Subject::Job(eval.job.clone())).collect(),
+                    ..Planned::default()
+                })
+            }
             Subject::Storage => {
                 let blocked = draft.state.blocked_evals().filter_map(|eval| draft.state.job(&eval.job));
                 let helped = blocked.filter(|job| job.spec.uses_volumes());

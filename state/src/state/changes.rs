@@ -44,6 +44,8 @@ pub struct Changes {
     pub topics: BTreeSet<Topic>,
     /// Nodes where work might now fit that did not before.
     pub room: BTreeSet<NodeId>,
+    /// Nodes that have stopped taking work, so a system job no longer waits for room there.
+    pub closed: BTreeSet<NodeId>,
     /// Plugins whose controllers have changed.
     pub controllers: BTreeSet<Name>,
     /// Work that needs a volume might now be placed.
@@ -137,6 +139,9 @@ impl State {
             |node: Option<&Node>| node.filter(|node| node.takes_work()).map(|node| node.profile.clone());
         if offer(new).is_some() && offer(new) != offer(old) {
             changes.room.insert(id);
+        }
+        if offer(old).is_some() && offer(new).is_none() {
+            changes.closed.insert(id);
         }
         changes.frees_storage |= new.is_none_or(|node| node.fenced);
         if new.is_none() {

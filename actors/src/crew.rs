@@ -11,7 +11,7 @@ use std::{
 use actix::{Actor, ActorContext, AsyncContext, Context, Message, Recipient, fut};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
-use unmoor_state::{AttachmentKey, Changes, EvalStatus, Key, State, Topic};
+use unmoor_state::{AttachmentKey, Changes, EvalStatus, JobKey, Key, State, Topic, Trigger};
 
 use crate::{
     ActorGroup, Hub, Role, Subject, deadlines::Alarms, inbox::Inbox, storage::Couriers, store::Listener,
@@ -124,6 +124,20 @@ impl Crew {
     }
 }
 
+/// The job whose update may no longer wait for room, now that its rollout has failed or a drain has moved a copy.
+fn update_held_back_by<'s>(state: &'s State, changed: &'s Key) -> Option<&'s JobKey> {
+    match changed {
+        Key::Job(job) => Some(job),
+        Key::Eval(id) => {
+            let job = &state.eval(*id).filter(|eval| eval.trigger == Trigger::NodeDrain)?.job;
+            // During a rollout, a pass that is under way may be about to store a blocked evaluation.
+            let may_wait = state.blocked_eval(job).is_some() || state.running_deployment(job).is_some();
+            may_wait.then_some(job)
+        }
+        _ => None,
+    }
+}
+
 impl Listener for Crew {
     fn changed(&self, state: &State, changes: &Changes) {
         for topic in &changes.topics {
@@ -157,6 +171,8 @@ impl Listener for Crew {
             self.inbox(role).mark(changes.room.iter().copied().map(Subject::Room));
             self.inbox(role).mark(changes.frees_storage.then_some(Subject::Storage));
         }
+        let held_back = changes.records.iter().filter_map(|key| update_held_back_by(state, key));
+        self.inbox(Role::Scheduler).mark(held_back.cloned().map(Subject::Job));
         self.inbox(Role::Scheduler).mark(changes.closed.iter().copied().map(Subject::Node));
         self.inbox(Role::DrainWatcher).mark(changes.rolls.iter().copied().map(Subject::Roll));
         let may_free_a_plugin = changes.frees_storage || changes.topics.contains(&Topic::Nodes);

@@ -158,3 +158,30 @@ fn waking_an_actor_as_its_timer_rings_leaves_one_timer() {
         assert!(idle_passes().await <= at_first + 2);
     });
 }
+
+#[test]
+fn a_system_job_stops_waiting_for_room_on_a_node_that_takes_no_more_work() {
+    paused(async {
+        let mut rig = Rig::new();
+        let full = rig.add_node(1).await;
+        rig.start("web", spec(Service, 1)).await;
+        rig.start("logs", spec(System, 1)).await;
+        assert!(rig.state().blocked_eval(&key("logs")).is_some());
+        rig.run(Command::SetEligibility { node: full, eligible: false }).await;
+        assert_eq!(rig.state().blocked_eval(&key("logs")), None);
+    });
+}
+
+#[test]
+fn an_update_stops_waiting_for_room_once_its_rollout_has_failed() {
+    paused(async {
+        let mut rig = Rig::new();
+        rig.add_node(1).await;
+        rig.start("web", spec(Service, 1)).await;
+        rig.register("web", service(1, |group| group.tasks[0].resources = SLOT.plus(SLOT))).await;
+        assert!(rig.state().blocked_eval(&key("web")).is_some());
+        let deployment = rig.state().running_deployment(&key("web")).unwrap().id;
+        rig.run(Command::FailDeployment { deployment }).await;
+        assert_eq!(rig.state().blocked_eval(&key("web")), None);
+    });
+}

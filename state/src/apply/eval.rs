@@ -82,12 +82,10 @@ fn take_steps<'p>(txn: &mut Txn<'_>, plan: &'p Plan, stale: &mut usize) -> Resul
 }
 
 /// Moves need no scheduler, so their evaluation is only a record, unless a copy still needs a node.
-/// A move also updates its copy, which may be what a blocked evaluation waits to do.
 pub(super) fn migrate(txn: &mut Txn<'_>, plan: &Plan, stale: &mut usize) -> Applied {
     let taken = take_steps(txn, plan, stale)?;
     let left_vacancy = taken.iter().any(|step| matches!(step, Step::Vacate { .. }));
-    let is_blocked = txn.blocked_eval(&plan.job).is_some();
-    let status = if left_vacancy || is_blocked { EvalStatus::Pending } else { EvalStatus::Complete };
+    let status = if left_vacancy { EvalStatus::Pending } else { EvalStatus::Complete };
     let eval = txn.new_eval(&plan.job, Trigger::NodeDrain).filter(|_| !taken.is_empty());
     Ok(eval.map(|eval| txn.add_eval(Eval { id: plan.eval, status, ..eval })).into_iter().collect())
 }

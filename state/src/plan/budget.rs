@@ -26,9 +26,10 @@ pub(crate) fn drain_budget(state: &State, group: &Group, alloc: &Alloc) -> Resul
 pub fn budget_breaches(state: &State, stopping: &[AllocId]) -> Vec<BudgetBreach> {
     let mut healthy_stops: BTreeMap<(&JobKey, &Name), u32> = BTreeMap::new();
     for alloc in stopping.iter().filter_map(|id| state.alloc(*id)) {
-        if alloc.kind != JobKind::Service || !alloc.is_active() || alloc.unknown.is_some() {
+        if alloc.kind != JobKind::Service || !alloc.is_active() {
             continue;
         }
+        // One on a node that is back and has not reported yet is unproven: it may well be serving.
         let readiness = state.readiness(alloc);
         if readiness != Readiness::Unhealthy {
             *healthy_stops.entry((&alloc.job, &alloc.group)).or_default() +=

@@ -301,3 +301,25 @@ fn a_drain_is_not_complete_while_the_node_has_work_that_the_server_has_forgotten
         assert_eq!(last_drain(&cluster, node), expected);
     }
 }
+
+#[test]
+fn a_fleet_drains_deadline_spares_a_copy_whose_node_is_back_and_has_not_reported() {
+    let mut cluster = Cluster::default();
+    let node = cluster.add_node(2);
+    cluster.start("web", service(2, |group| group.disconnect.lost_after = Some(HOUR)));
+    cluster.run(Command::NodeSilent { node, brake: false });
+    cluster.run(Command::StartRoll(NewRoll {
+        id: RollId::MIN,
+        title: String::new(),
+        nodes: [node].into(),
+        spec: DrainSpec { deadline: Deadline::After(secs(5)), ignore_system_jobs: false },
+        max_nodes: 1,
+        has_step: false,
+        overrides_budgets: false,
+        by: None,
+    }));
+    cluster.pass(secs(10));
+    cluster.run(Command::Heartbeat { node });
+    assert_eq!(cluster.active_on(node), 2);
+    assert!(matches!(cluster.state.roll(RollId::MIN).unwrap().status, RollStatus::Paused(_)));
+}

@@ -1,7 +1,7 @@
 //! The scheduler: settles evaluations, and tries blocked ones again when room appears.
 
 use unmoor_state::{
-    Refusal, State, Timestamp,
+    Command, Refusal, State, Step, Timestamp,
     plan::{Draft, plan_job, room_may_help, waiting_system_jobs},
 };
 
@@ -10,6 +10,15 @@ use crate::{Hub, Role, Subject};
 
 #[derive(Clone, Default)]
 pub(crate) struct Scheduler;
+
+/// Whether an update's placements may have spent the budget of the copies for which it found no room.
+/// Those then wait for the budget instead, which only another look shows.
+fn may_outdate_its_verdict(state: &State, command: &Command) -> bool {
+    let Command::Schedule { plan, verdict: Some(verdict) } = command else { return false };
+    !verdict.unplaced.is_empty()
+        && plan.steps.iter().any(|step| matches!(step, Step::Place(_)))
+        && state.job(&plan.job).is_some_and(|job| job.version > 0)
+}
 
 impl Watcher for Scheduler {
     const ROLE: Role = Role::Scheduler;
@@ -35,13 +44,13 @@ impl Watcher for Scheduler {
                     ..Planned::default()
                 })
             }
-            // The node takes no more work, and may have been the only one that a system job waited for.
-            Subject::Node(_) => {
-                let per_node = draft.state.blocked_evals().filter(|eval| eval.kind.is_per_node());
-                Ok(Planned {
-                    follow_ups: per_node.map(|eval| Subject::Job(eval.job.clone())).collect(),
-                    ..Planned::default()
-                })
+            // A system job no longer waits for room on this node, and an update may have lost its budget with it.
+            Subject::Node(node) => {
+                let state = &draft.state;
+                let per_node = state.blocked_evals().filter(|eval| eval.kind.is_per_node());
+                let present = state.assigned_to(*node).filter_map(|alloc| state.blocked_eval(&alloc.job));
+                let jobs = per_node.map(|eval| &eval.job).chain(present.map(|eval| &eval.job));
+                Ok(Planned { follow_ups: jobs.cloned().map(Subject::Job).collect(), ..Planned::default() })
             }
             Subject::Storage => {
                 let blocked = draft.state.blocked_evals().filter_map(|eval| draft.state.job(&eval.job));
@@ -53,7 +62,9 @@ impl Watcher for Scheduler {
             }
             Subject::Job(job) => {
                 let scheduled = plan_job(draft, job)?;
-                let follow_ups = scheduled.cut_short.then(|| subject.clone()).into_iter().collect();
+                let is_unsettled = scheduled.cut_short
+                    || scheduled.command.as_ref().is_some_and(|it| may_outdate_its_verdict(&draft.state, it));
+                let follow_ups = is_unsettled.then(|| subject.clone()).into_iter().collect();
                 Ok(Planned {
                     command: scheduled.command,
                     revisit_at: scheduled.revisit_at,

@@ -185,3 +185,24 @@ fn an_update_stops_waiting_for_room_once_its_rollout_has_failed() {
         assert_eq!(rig.state().blocked_eval(&key("web")), None);
     });
 }
+
+#[test]
+fn an_update_stops_waiting_for_room_once_it_has_lost_its_budget() {
+    for is_braked in [false, true] {
+        paused(async {
+            let mut rig = Rig::new();
+            let small = rig.add_node(1).await;
+            rig.start("web", spec(Service, 1)).await;
+            let other = rig.add_node(if is_braked { 1 } else { 2 }).await;
+            rig.start("web", spec(Service, 2)).await;
+            // The copy on the small node finds no room. Then the other one is updated, or its node is braked.
+            rig.register("web", service(2, |group| group.tasks[0].resources = SLOT.plus(SLOT))).await;
+            if is_braked {
+                assert!(rig.state().blocked_eval(&key("web")).is_some());
+                rig.run(Command::NodeSilent { node: other, brake: true }).await;
+            }
+            assert_eq!(rig.state().assigned_to(small).count(), 1);
+            assert_eq!(rig.state().blocked_eval(&key("web")), None, "braked: {is_braked}");
+        });
+    }
+}

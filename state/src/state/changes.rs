@@ -44,7 +44,7 @@ pub struct Changes {
     pub topics: BTreeSet<Topic>,
     /// Nodes where work might now fit that did not before.
     pub room: BTreeSet<NodeId>,
-    /// Nodes that have stopped taking work, so a system job no longer waits for room there.
+    /// Nodes that have stopped taking work, or being ready. That can end a wait for room.
     pub closed: BTreeSet<NodeId>,
     /// Plugins whose controllers have changed.
     pub controllers: BTreeSet<Name>,
@@ -140,7 +140,9 @@ impl State {
         if offer(new).is_some() && offer(new) != offer(old) {
             changes.room.insert(id);
         }
-        if offer(old).is_some() && offer(new).is_none() {
+        let is_ready = |node: Option<&Node>| node.is_some_and(|node| node.status == NodeStatus::Ready);
+        let has_stopped_taking_work = offer(old).is_some() && offer(new).is_none();
+        if has_stopped_taking_work || (is_ready(old) && !is_ready(new)) {
             changes.closed.insert(id);
         }
         changes.frees_storage |= new.is_none_or(|node| node.fenced);

@@ -176,7 +176,9 @@ impl Checker {
                 format!("a scale-in to {count} stopped the copy that has volume {}", copy.slot)
             });
         }
-        require(job.healthy_as_known(since) >= count, "budget", || {
+        // The order of a drain's move may arrive first although it was decided later.
+        let moved = job.moved_at.iter().rev().take_while(|at| **at >= since).count() as u32;
+        require(job.healthy_as_known(since) + moved >= count, "budget", || {
             format!("a scale-in to {count} stopped a healthy copy, and left only {}", job.healthy)
         })
     }

@@ -70,6 +70,10 @@ fn check_stop(state: &State, job: Option<&Job>, alloc: &Alloc, reason: StopReaso
         StopReason::Drained => {
             require(plan::handover_wait(state, group, alloc).is_none(), "the allocation must go on serving")
         }
+        // A drain has moved it since the scale-in was planned, so stopping it would leave the count too high.
+        StopReason::NotNeeded if alloc.standing == Standing::Outgoing => {
+            require(false, "the allocation has a replacement")
+        }
         StopReason::NotNeeded => require(
             !plan::would_keep_a_worse_one(state, group, alloc),
             "a less healthy allocation stops first",

@@ -47,8 +47,10 @@ fn restart_self_fencing(txn: &mut Txn<'_>) {
             continue;
         }
         if let Some(span) = txn.group_of(&alloc).and_then(|group| group.self_fence_time()) {
-            let hold = Hold::Until(txn.now + span);
-            txn.edit_alloc(alloc.id, |alloc| alloc.hold = Some(Box::new(hold)));
+            let until = txn.now + span;
+            txn.edit_alloc(alloc.id, |alloc| alloc.hold = Some(Box::new(Hold::Until(until))));
+            // The old countdown may have ended, and then nothing else is due to look at the job again.
+            txn.ask_eval(&alloc.job, Trigger::NodeUpdate, Some(alloc.node));
         }
     }
 }

@@ -323,3 +323,32 @@ fn a_fleet_drains_deadline_spares_a_copy_whose_node_is_back_and_has_not_reported
     assert_eq!(cluster.active_on(node), 2);
     assert!(matches!(cluster.state.roll(RollId::MIN).unwrap().status, RollStatus::Paused(_)));
 }
+
+#[test]
+fn a_scale_in_is_planned_again_if_a_drain_has_moved_the_copy_that_it_meant_to_stop() {
+    let start_first = |group: &mut Group| {
+        group.meta.insert(Group::MIGRATE.into(), Group::START_FIRST.into());
+    };
+    let mut cluster = Cluster::default();
+    let old = cluster.add_node(1);
+    cluster.start("web", service(1, start_first));
+    let outgoing = cluster.active("web").remove(0);
+    cluster.add_node(1);
+    cluster.run(drain(old, Deadline::Never));
+    let steps = vec![Step::Stop { alloc: outgoing.id, reason: StopReason::NotNeeded }];
+    let plan = Plan { job: key("web"), revision: Some(outgoing.revision), eval: EvalId::MIN, steps };
+    assert_eq!(cluster.try_apply(&Command::Migrate(plan)).unwrap().stale_steps, 1);
+    assert_eq!(cluster.current(&outgoing).standing, Standing::Outgoing);
+}
+
+#[test]
+fn a_countdown_that_a_new_leader_restarts_ends_although_its_job_waited_for_room() {
+    let mut cluster = Cluster::default();
+    let node = cluster.add_node(1);
+    cluster.start("web", service(1, |group| group.disconnect.stop_on_client_after = Some(secs(30))));
+    cluster.run(Command::NodeSilent { node, brake: false });
+    cluster.pass(HOUR);
+    assert_eq!(cluster.state.pending_evals(&key("web")).count(), 0);
+    cluster.try_apply(&Command::RestartSafetyWaits { call_timeout: secs(60) }).unwrap();
+    assert_eq!(cluster.state.pending_evals(&key("web")).count(), 1);
+}

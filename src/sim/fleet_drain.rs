@@ -165,7 +165,8 @@ impl Operator {
             let node = member.node.clone();
             match state_in(fleet, &node) {
                 Some(DrainState::Drained) if member.progress == Progress::Empty => {
-                    if self.world.ask(Request::BeginStep(self.id, node.id)).await.is_ok() {
+                    let answer = self.world.ask(Request::BeginStep(self.id, node.id)).await;
+                    if answer.is_ok() {
                         member.progress = Progress::StepBegun;
                         self.world.episode(|world| reboot(world, self.id, node, self.lasts));
                     }

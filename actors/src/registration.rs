@@ -4,7 +4,8 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use unmoor_state::{
-    Command, Name, Node, NodeId, Profile, Refusal, SecretHash, SessionChange, SessionId, Timestamp,
+    Command, Name, Node, NodeId, NodeStatus, Profile, Refusal, SecretHash, SessionChange, SessionId,
+    Timestamp,
     plan::{AgentCandidate, CurrentAgent, IdentityRefusal, admit_agent},
 };
 
@@ -12,6 +13,8 @@ use crate::{Contact, Hub, SubmitError, heartbeats::Attended};
 
 /// A refused agent asks again every few seconds. One that has not for this long is gone.
 const REMEMBERED_FOR: Duration = Duration::from_secs(30);
+/// A machine that has rebooted waits for a heartbeat TTL at most.
+const LONGEST_USUAL_WAIT: Duration = Duration::from_secs(60);
 const MOST_REMEMBERED: usize = 1024;
 
 pub struct Registration {
@@ -103,6 +106,10 @@ impl Hub {
     }
 
     fn current_agent(&self, node: &Node, candidate_first_asked: Option<Attended>) -> CurrentAgent {
+        let has_claims = self.store.snapshot().claims_on(node.id).next().is_some();
+        if node.status == NodeStatus::Down && (node.fenced || !has_claims) {
+            return CurrentAgent::Gone;
+        }
         if !node.status.is_heard() {
             return CurrentAgent::Silent;
         }
@@ -143,6 +150,9 @@ impl Hub {
         let now = self.heartbeats.now();
         let refused = self.refused_agents.0.lock();
         let recent = refused.values().filter(|agent| now < agent.last_asked + REMEMBERED_FOR);
-        recent.filter(|agent| agent.refusal != IdentityRefusal::SessionPending).cloned().collect()
+        let is_only_rebooting = |agent: &RefusedAgent| {
+            agent.refusal == IdentityRefusal::SessionPending && now < agent.first_asked + LONGEST_USUAL_WAIT
+        };
+        recent.filter(|agent| !is_only_rebooting(agent)).cloned().collect()
     }
 }

@@ -29,6 +29,9 @@ pub struct Identity {
     /// The last session that a server accepted.
     #[serde(default)]
     accepted_session: Option<Uuid>,
+    /// A server has found that another agent is this node.
+    #[serde(default)]
+    is_duplicate: bool,
     /// Rises whenever the uptime may have started again. It leads the sequence numbers of reports.
     #[serde(default)]
     pub generation: u64,
@@ -42,13 +45,16 @@ impl Identity {
             cluster_id: String::new(),
             session: None,
             accepted_session: None,
+            is_duplicate: false,
             generation: 0,
         }
     }
 
     fn with_new_session(&self, id: Uuid, instance: &str) -> Self {
         let mut previous = Vec::new();
-        if let Some(last) = &self.session {
+        if let Some(last) = &self.session
+            && !self.is_duplicate
+        {
             previous.push(last.id);
             previous.extend(&last.previous);
         }
@@ -70,6 +76,7 @@ impl Identity {
 
     pub fn note_accepted(&mut self, cluster_id: &str) {
         self.accepted_session = self.session.as_ref().map(|session| session.id);
+        self.is_duplicate = false;
         if !cluster_id.is_empty() {
             self.cluster_id = cluster_id.into();
         }
@@ -77,6 +84,7 @@ impl Identity {
 
     /// With no earlier session to show, this directory can never take the node over from the other agent.
     pub fn note_duplicate(&mut self) {
+        self.is_duplicate = true;
         self.accepted_session = None;
         if let Some(session) = &mut self.session {
             session.previous.clear();
@@ -166,7 +174,7 @@ mod tests {
         assert_eq!(previous(&identity), (25..=39).rev().chain([1]).collect::<Vec<_>>());
 
         identity.note_duplicate();
-        assert_eq!(previous(&identity.with_new_session(Uuid::from_u128(41), "here")), [40]);
+        assert_eq!(previous(&identity.with_new_session(Uuid::from_u128(41), "here")), [0; 0]);
     }
 
     #[test]

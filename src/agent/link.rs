@@ -182,6 +182,14 @@ impl Link {
                     is_in_touch = false;
                     self.take_refusal(refusal, &error).await
                 }
+                // With access control on, another cluster turns down the node token before it looks at the cluster ID.
+                Err(error)
+                    if error.status() == Some(StatusCode::FORBIDDEN)
+                        && !self.context.identity.get().cluster_id.is_empty() =>
+                {
+                    is_in_touch = false;
+                    self.take_refusal(IdentityRefusal::OtherCluster, &error).await
+                }
                 Err(error)
                     if matches!(error.status(), Some(StatusCode::BAD_REQUEST | StatusCode::FORBIDDEN)) =>
                 {

@@ -184,6 +184,7 @@ impl Server {
         };
         let stopped = || Err(Failure::lasting("this server is shutting down"));
         self.runtime.block_on(self.stop.run_until_cancelled(read)).unwrap_or_else(stopped)?;
+        self.replica.follow_leaders_clock(&SystemClock);
         self.post.news.send_modify(|news| news.caught_up = Some(at));
         Ok(())
     }

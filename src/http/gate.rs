@@ -9,7 +9,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use tokio_util::task::AbortOnDropHandle;
-use unmoor_state::{DEFAULT_NAMESPACE, Node, NodeId, Refusal, SecretHash};
+use unmoor_state::{DEFAULT_NAMESPACE, Node, NodeId, SecretHash, SessionId};
 
 use super::{
     Api,
@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind,
-    protocol::{IdentityRefusal, JOIN_HEADER, SESSION_HEADER},
+    protocol::{JOIN_HEADER, SESSION_HEADER},
     seat::Role,
     text::clipped,
 };
@@ -97,12 +97,12 @@ impl Api {
     }
 }
 
-/// Refuses the request of any agent but the one that is the node now.
+/// Sends any agent but the one that is the node now back to registration, which decides between them.
 fn check_session(node: &Node, headers: &HeaderMap) -> Result<(), Error> {
-    let Some(session) = &node.session else { return Ok(()) };
-    let given = headers.get(SESSION_HEADER).and_then(|value| value.to_str().ok()?.parse().ok());
-    if given != Some(session.id) {
-        return Err(Error::refused(Refusal::Identity(IdentityRefusal::DuplicateAgent)));
+    let given: Option<SessionId> =
+        headers.get(SESSION_HEADER).and_then(|value| value.to_str().ok()?.parse().ok());
+    if given != node.session.as_ref().map(|session| session.id) {
+        return Err(Error::not_found(format!("session not found on node {}; register again", node.id)));
     }
     Ok(())
 }

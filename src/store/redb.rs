@@ -265,10 +265,10 @@ mod tests {
             let dir = tempfile::tempdir().unwrap();
             let mut backend = Redb::claim(dir.path(), 1 << 20).unwrap();
             prepare(&backend.dir.store());
-            let before = fs::read(&backend.dir.store()).unwrap();
+            let before = fs::read(backend.dir.store()).unwrap();
             let error = backend.load().unwrap_err();
             assert!(error.0.contains(expected), "{error}");
-            assert!(fs::read(&backend.dir.store()).unwrap() == before);
+            assert!(fs::read(backend.dir.store()).unwrap() == before);
         }
     }
 

@@ -105,6 +105,30 @@ fn an_agent_that_meets_another_cluster_keeps_its_tasks_until_it_is_told_to_join(
 }
 
 #[test]
+fn an_agent_outlasts_an_empty_server_that_has_access_control_on() {
+    let mut cluster = Cluster::start(QUICK_HEARTBEATS);
+    cluster.agent("a", "");
+    cluster.run(sleeper("web", json!({})));
+    cluster.until_healthy("web", 1);
+    let original = cluster.processes("web");
+    until("the cluster's ID", || read_json(&cluster.path("a/identity.json"))["cluster_id"] != "");
+    cluster.server = None;
+    fs::rename(cluster.path("server"), cluster.path("saved")).unwrap();
+    fs::write(cluster.path("server.toml"), "[acl]\nenabled = true").unwrap();
+    cluster.restart_server();
+    cluster.until_logged("a", "unmoor server --restore FILE");
+
+    cluster.server = None;
+    fs::remove_dir_all(cluster.path("server")).unwrap();
+    fs::rename(cluster.path("saved"), cluster.path("server")).unwrap();
+    fs::write(cluster.path("server.toml"), "").unwrap();
+    cluster.restart_server();
+    cluster.run(sleeper("later", json!({})));
+    cluster.until_healthy("later", 1);
+    assert_eq!(cluster.processes("web"), original);
+}
+
+#[test]
 fn tasks_and_mounts_in_the_layout_of_release_0_2_0_are_taken_over() {
     let mut cluster = with_database("");
     let original = cluster.processes("db");

@@ -2,17 +2,28 @@
 
 use std::sync::Arc;
 
-use unmoor_state::{Changes, IdSource, Index, Key, Peer, Record, State};
+use parking_lot::Mutex;
+use unmoor_state::{Changes, IdSource, Index, Key, Peer, Record, State, Timestamp};
 
 use super::{Shared, Store, Writer};
 use crate::{Backend, Clock};
 
 /// Readers keep their place in it through every change of leader.
-pub struct Replica(Arc<Shared>);
+pub struct Replica(Arc<Shared>, Mutex<LeadersClock>);
+
+/// What a follower has learned of the cluster's time from the leader's writes, so that it can take over without
+/// trusting either machine's time of day.
+#[derive(Default)]
+struct LeadersClock {
+    /// The time of the latest write at the last look. The outer `None` is before the first look.
+    last_seen: Option<Option<Timestamp>>,
+    /// The cluster's time when this machine's monotonic clock read zero.
+    origin: Option<Timestamp>,
+}
 
 impl Default for Replica {
     fn default() -> Self {
-        Self(Shared::new(State::load(0, [])))
+        Self(Shared::new(State::load(0, [])), Mutex::default())
     }
 }
 
@@ -38,6 +49,20 @@ impl Replica {
         self.0.publish(state, &changes);
     }
 
+    /// Call this whenever the copy has caught up. A write that is new since the last call has only just been made.
+    pub fn follow_leaders_clock(&self, clock: &dyn Clock) {
+        let written_at = self.0.snapshot.load().last_written_at();
+        let mut known = self.1.lock();
+        let Some(seen_before) = known.last_seen.replace(written_at) else { return };
+        if written_at < seen_before {
+            // A snapshot was restored, with a time of its own.
+            known.origin = None;
+        } else if written_at > seen_before {
+            // A write that arrives late understates the time, so the highest estimate is the best.
+            known.origin = known.origin.max(written_at.map(|at| at - clock.monotonic()));
+        }
+    }
+
     /// The live servers, all of which must understand what is written.
     pub fn set_peers(&self, peers: Vec<Peer>) {
         self.0.peers.store(Arc::new(peers));
@@ -54,6 +79,12 @@ impl Replica {
         let mut state = State::clone(&self.0.snapshot.load());
         state.touch_all();
         self.0.publish_whole(state);
-        Writer::over(self.0.clone(), backend, clock, ids, queue_size)
+        let (writer, store) = Writer::over(self.0.clone(), backend, clock, ids, queue_size);
+        let mut origin = store.writer.clock_origin.lock();
+        let mut known = self.1.lock();
+        *origin = known.origin.or(*origin);
+        known.origin = *origin;
+        drop(origin);
+        (writer, store)
     }
 }

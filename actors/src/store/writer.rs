@@ -169,6 +169,9 @@ impl Writer {
         self.check_fault()?;
         let old = self.shared.snapshot.load_full();
         let mut state = old.restored(index, records);
+        if state.cluster_id().is_some() {
+            Command::SetClockOffset(state.clock_offset()).check_known_to(&self.shared.peers.load())?;
+        }
         // The saved timestamps go with the saved clock offset.
         let now = state.time_at(self.clock.time_of_day());
         for command in self.takeover_commands(Takeover::NewLeader, &state, now) {

@@ -132,7 +132,7 @@ impl WriterStatus {
         match takeover {
             Takeover::AfterAbsence => vec![extend],
             Takeover::NewLeader => {
-                vec![extend, Command::RestartSafetyWaits { call_timeout: rules.call_timeout }]
+                vec![Command::RestartSafetyWaits { call_timeout: rules.call_timeout }, extend]
             }
         }
     }

@@ -143,7 +143,8 @@ impl Liveness {
             self.deaf_at = now;
         }
         // A new leader cannot be sure how long the brake has held, and nodes need time to find it.
-        if now < hub.settings().heartbeat.failover_ttl.min(hub.settings().brake.hold) {
+        let time_as_leader: Duration = now;
+        if time_as_leader < hub.settings().heartbeat.failover_ttl.min(hub.settings().brake.hold) {
             return None;
         }
         // When contact returns, every node gets a full period in which to be heard.

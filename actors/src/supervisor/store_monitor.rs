@@ -14,7 +14,7 @@ const CLOCK_TOLERANCE: Duration = Duration::from_millis(500);
 
 /// Runs until it is dropped.
 pub(super) async fn monitor_store(hub: &Hub) {
-    tokio::join!(detect_stalls(hub), record_clock_steps(hub));
+    tokio::join!(detect_stalls(hub), keep_time(hub));
 }
 
 /// It adds up its own intervals and reads no clock, so a frozen process is not taken for a hung disk.
@@ -38,7 +38,8 @@ async fn detect_stalls(hub: &Hub) {
     }
 }
 
-async fn record_clock_steps(hub: &Hub) {
+/// Stores each step of the time of day. It also wakes the writer when a takeover is due, as after a frozen spell.
+async fn keep_time(hub: &Hub) {
     loop {
         if hub.store.fault().is_none() {
             let is_takeover_due = hub.store.writer.note_available(hub.clock.source.monotonic());

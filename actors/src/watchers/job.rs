@@ -16,17 +16,13 @@ pub(crate) struct JobWatcher {
     held: BTreeSet<JobKey>,
 }
 
-/// Takes the room in the draft that the scheduler is about to give to system jobs, so that no move takes it first.
-/// Returns whether there are such jobs.
-fn reserve_room_for_system_jobs(draft: &mut Draft<'_>, hub: &Hub) -> bool {
+/// The system jobs that the scheduler is about to give room to. No move may take that first.
+fn system_jobs_ahead(draft: &Draft<'_>, hub: &Hub) -> Vec<JobKey> {
     let mut jobs = waiting_system_jobs(&draft.state, draft.now);
     hub.board.with(Role::Scheduler, |status| {
         jobs.retain(|job| !status.set_aside.contains_key(&Subject::Job(job.clone())));
     });
-    for job in &jobs {
-        draft.reserve_room_for(job);
-    }
-    !jobs.is_empty()
+    jobs
 }
 
 impl Watcher for JobWatcher {
@@ -51,7 +47,11 @@ impl Watcher for JobWatcher {
                 Ok(Planned { follow_ups: helped.cloned().map(Subject::Job).collect(), ..Planned::default() })
             }
             Subject::Job(job) => {
-                let has_reserved_room = reserve_room_for_system_jobs(draft, hub);
+                let system_jobs = system_jobs_ahead(draft, hub);
+                if !system_jobs.iter().all(|system_job| draft.reserve_room_for(system_job)) {
+                    return Ok(Planned { revisit_at: Some(draft.now + RECHECK), ..Planned::default() });
+                }
+                let has_reserved_room = !system_jobs.is_empty();
                 let moves = plan_moves(draft, job, hub.settings().drain.when_no_room)?;
                 match moves.waits.iter().find(|(_, wait)| matches!(wait, Wait::NoRoom(_))) {
                     Some((group, wait)) if self.held.insert(job.clone()) => {

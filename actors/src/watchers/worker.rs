@@ -26,6 +26,13 @@ pub(crate) struct Worker<W> {
     resync_timer: Timer,
 }
 
+#[derive(Default)]
+struct Pass {
+    keys: Vec<PlannedKey>,
+    commands: Vec<Command>,
+    follow_ups: Vec<Subject>,
+}
+
 /// A key that was planned in a pass.
 struct PlannedKey {
     subject: Subject,
@@ -82,9 +89,9 @@ impl<W: Watcher> Worker<W> {
             ctx.run_later(wait, Self::pass);
             return;
         }
-        let (keys, commands) = if self.crew.inbox(W::ROLE).is_idle() {
+        let Pass { keys, commands, .. } = if self.crew.inbox(W::ROLE).is_idle() {
             self.continue_resync(ctx);
-            Default::default()
+            Pass::default()
         } else {
             self.plan_dirty()
         };
@@ -111,7 +118,7 @@ impl<W: Watcher> Worker<W> {
         }));
     }
 
-    fn plan_dirty(&mut self) -> (Vec<PlannedKey>, Vec<Command>) {
+    fn plan_dirty(&mut self) -> Pass {
         let crew = self.crew.clone();
         let hub = &crew.hub;
         let inbox = crew.inbox(W::ROLE);
@@ -131,30 +138,33 @@ impl<W: Watcher> Worker<W> {
         planned
     }
 
-    fn plan_keys(
-        &mut self,
-        draft: &mut Draft<'_>,
-        mut subjects: Vec<Subject>,
-    ) -> (Vec<PlannedKey>, Vec<Command>) {
-        let crew = self.crew.clone();
-        let inbox = crew.inbox(W::ROLE);
-        let dirty: BTreeSet<&Subject> = subjects.iter().collect();
-        let mut urgent = W::urgent_keys(&draft.state, draft.now);
-        urgent.retain(|subject| !dirty.contains(subject));
-        subjects.extend(urgent);
+    fn plan_keys(&mut self, draft: &mut Draft<'_>, dirty: Vec<Subject>) -> Pass {
+        let mut pass = Pass::default();
+        // These only name the keys that new room may help, which then compete for it in this same pass.
+        let (hints, mut subjects): (Vec<Subject>, Vec<Subject>) =
+            dirty.into_iter().partition(|subject| matches!(subject, Subject::Room(_) | Subject::Storage));
+        if !hints.is_empty() {
+            draft.failed_placements.room_may_have_appeared();
+        }
+        self.plan_while_there_is_time(draft, hints, &mut pass);
+        subjects.append(&mut pass.follow_ups);
+        subjects.extend(W::urgent_keys(&draft.state, draft.now));
+        let mut seen = BTreeSet::new();
+        subjects.retain(|subject| seen.insert(subject.clone()));
         sort_by_precedence(&mut subjects, &draft.state);
+        self.plan_while_there_is_time(draft, subjects, &mut pass);
+        // After the keys that got no turn, so that one huge job cannot hold up the others of its priority.
+        self.crew.inbox(W::ROLE).mark(mem::take(&mut pass.follow_ups));
+        pass
+    }
 
-        let mut keys = Vec::new();
-        let mut commands = Vec::new();
-        let mut later = Vec::new();
+    /// The first key always gets its turn, however short a pass is. Those that get none stay dirty.
+    fn plan_while_there_is_time(&mut self, draft: &mut Draft<'_>, subjects: Vec<Subject>, pass: &mut Pass) {
+        let crew = self.crew.clone();
         for (position, subject) in subjects.into_iter().enumerate() {
-            // The first key always gets its turn, however short a pass is.
             if position > 0 && draft.is_full() {
-                inbox.mark([subject]);
+                crew.inbox(W::ROLE).mark([subject]);
                 continue;
-            }
-            if matches!(subject, Subject::Room(_) | Subject::Storage) {
-                draft.failed_placements.room_may_have_appeared();
             }
             self.resync.was_planned(&subject);
             let steps_left = draft.steps_left();
@@ -168,18 +178,15 @@ impl<W: Watcher> Worker<W> {
                 continue;
             };
             crew.set_alarm(W::ROLE, &subject, planned.revisit_at);
-            later.extend(planned.follow_ups);
+            pass.follow_ups.extend(planned.follow_ups);
             if let Some(at) = planned.courier {
                 crew.send_courier(at);
             } else if planned.command.is_none() {
                 crew.hub.board.with(W::ROLE, |status| status.acquit(&subject));
             }
-            keys.push(PlannedKey { subject, has_command: planned.command.is_some(), took_steps });
-            commands.extend(planned.command);
+            pass.keys.push(PlannedKey { subject, has_command: planned.command.is_some(), took_steps });
+            pass.commands.extend(planned.command);
         }
-        // After the keys that got no turn, so that one huge job cannot hold up the others.
-        inbox.mark(later);
-        (keys, commands)
     }
 
     fn plan_one(&mut self, draft: &mut Draft<'_>, subject: &Subject) -> Option<Planned> {

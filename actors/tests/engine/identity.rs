@@ -15,7 +15,7 @@ async fn register(
     cluster: Option<ClusterId>,
 ) -> Option<IdentityRefusal> {
     let agent = AgentCandidate {
-        session: Some(AgentSession { id: session(number), instance: instance.into() }),
+        session: Some(AgentSession { id: session(number), instance: instance.into(), is_restored: false }),
         previous: vec![session(1)],
     };
     let cluster = cluster.map(|id| id.to_string());

@@ -244,3 +244,16 @@ async fn an_engine_that_has_given_up_fails_its_calls_and_its_health() {
     assert!(engine.hub.heartbeat(NodeId::MAX).await.is_err());
     assert!(engine.hub.health().outages()[0].contains(&cause));
 }
+
+#[test]
+fn freed_room_goes_to_the_blocked_job_of_highest_priority_although_another_is_being_planned() {
+    paused(async {
+        let rig = Rig::new();
+        rig.register("urgent", JobSpec { priority: 90, ..spec(Service, 1) }).await;
+        let together =
+            vec![register("other", spec(Service, 1)), registration(NodeId::MAX, profile("node", 1))];
+        rig.hub.store.submit_all(together).await.unwrap();
+        pass(MS).await;
+        assert_eq!((rig.active("urgent").len(), rig.active("other").len()), (1, 0));
+    });
+}

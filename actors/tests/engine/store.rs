@@ -107,3 +107,24 @@ fn a_nodes_own_health_report_does_not_wake_its_watch() {
         assert!(rig.hub.store.changed(&topic, index).await.index_of(&topic) > index);
     });
 }
+
+#[test]
+fn a_follower_takes_over_on_the_leaders_time_whatever_its_own_time_of_day() {
+    paused(async {
+        let mut leader = Cluster::default();
+        let two_hours_fast = Arc::new(VirtualClock::starting_at(leader.now + 2 * HOUR));
+        let replica = Replica::default();
+        replica.follow_leaders_clock(&*two_hours_fast);
+        leader.add_node(1);
+        let writes = leader.state.records().map(|record| (record.key(), Some(record))).collect();
+        replica.repeat(leader.state.index(), writes);
+        replica.follow_leaders_clock(&*two_hours_fast);
+        pass(secs(9)).await;
+        replica.follow_leaders_clock(&*two_hours_fast);
+
+        let (_writer, store) =
+            replica.lead(Box::new(Memory::default()), two_hours_fast.clone(), IdSource::new(0), 1);
+        let hub = Hub::new(store, two_hours_fast, Arc::new(Spread), Settings::default(), IdSource::new(1));
+        assert_eq!(hub.clock.now(), leader.now + secs(9));
+    });
+}

@@ -92,7 +92,7 @@ fn agent_candidate(session: Session) -> Result<AgentCandidate, Error> {
         )));
     }
     Ok(AgentCandidate {
-        session: Some(AgentSession { id: session.id.into(), instance: session.instance }),
+        session: Some(AgentSession { id: session.id.into(), instance: session.instance, is_restored: false }),
         previous: session.previous.into_iter().map(Into::into).collect(),
     })
 }

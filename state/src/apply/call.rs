@@ -82,9 +82,16 @@ pub(super) fn answered(txn: &mut Txn<'_>, key: &AttachmentKey, id: CallId, answe
             });
         }
     }
-    // Drivers do not agree on the code for "attached elsewhere": some answer INTERNAL.
-    if call.kind == CallKind::Publish && answer.code != Code::Ok && !answer.was_not_sent {
-        detach_suspects(txn, &attachment);
+    match (call.kind, answer.code) {
+        // Drivers do not agree on the code for "attached elsewhere".
+        (CallKind::Publish, Code::FailedPrecondition | Code::Internal | Code::Unknown) => {
+            detach_suspects(txn, &attachment)
+        }
+        // No other node has it, and a late attach elsewhere would now be turned down.
+        (CallKind::Publish, Code::Ok) if attachment.modes.access.is_single_node() => {
+            txn.edit_volume(&key.volume, |volume| volume.suspects.clear());
+        }
+        _ => {}
     }
     txn.set_attachment(key, Some(attachment));
     Ok(Vec::new())

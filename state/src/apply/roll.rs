@@ -117,7 +117,11 @@ pub(super) fn pause_for_budget(txn: &mut Txn<'_>, node: &Node, breaches: &[Budge
 fn resume_deadlines(txn: &mut Txn<'_>, roll: &Roll) -> Result<(), Refusal> {
     for (id, _) in in_phase(txn, roll.id, TurnPhase::Draining) {
         let mut node = txn.node_to_edit(id)?;
-        let Some(drain) = node.drain.as_mut().filter(|drain| drain.keeps_budgets) else { continue };
+        let Some(drain) = node.drain.as_mut() else { continue };
+        // A server of 0.2 drops `keeps_budgets` when it rewrites the node.
+        if !drain.keeps_budgets && !drain.is_deadline_suspended() {
+            continue;
+        }
         drain.keeps_budgets = !roll.overrides_budgets;
         if drain.is_deadline_suspended() {
             let deadline = if roll.overrides_budgets { Deadline::Now } else { drain.spec.deadline };

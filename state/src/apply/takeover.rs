@@ -7,8 +7,8 @@ use std::{sync::Arc, time::Duration};
 
 use super::Applied;
 use crate::{
-    Alloc, Attachment, AttachmentKey, ClockOffset, ClusterInfo, Hold, NodeId, Record, Standing, Timestamp,
-    Trigger, Txn, Unknown, VolumeKey,
+    Alloc, AttachmentKey, ClockOffset, ClusterInfo, Hold, NodeId, Record, Standing, Timestamp, Trigger, Txn,
+    Unknown, VolumeKey,
 };
 
 pub(super) fn set_clock_offset(txn: &mut Txn<'_>, clock_offset: ClockOffset) -> Applied {
@@ -21,11 +21,22 @@ pub(super) fn set_clock_offset(txn: &mut Txn<'_>, clock_offset: ClockOffset) -> 
 }
 
 pub(super) fn restart_safety_waits(txn: &mut Txn<'_>, call_timeout: Duration) -> Applied {
-    restart_self_fencing(txn);
+    // What had expired by then did so on the last leader's own clock.
+    let last_written_at = txn.last_written_at().unwrap_or(Timestamp::EPOCH);
     let now = txn.now;
+    restart_self_fencing(txn);
     let attachments: Vec<AttachmentKey> = txn.attachments().map(|attachment| attachment.key()).collect();
     for key in attachments {
-        txn.edit_attachment(&key, |attachment| restart_attachment_waits(attachment, call_timeout, now));
+        txn.edit_attachment(&key, |attachment| {
+            if let Some(loss) = &mut attachment.lost {
+                loss.since = now;
+            }
+            for call in &mut attachment.calls {
+                if call.kind.is_harmful_when_late() && call.expires > last_written_at {
+                    call.expires = now + call.timeout.unwrap_or(call_timeout);
+                }
+            }
+        });
     }
     let volumes = txn.volumes(VolumeKey::new("", "")..);
     let deleting: Vec<VolumeKey> =
@@ -51,17 +62,6 @@ fn restart_self_fencing(txn: &mut Txn<'_>) {
             txn.edit_alloc(alloc.id, |alloc| alloc.hold = Some(Box::new(Hold::Until(until))));
             // The old countdown may have ended, and then nothing else is due to look at the job again.
             txn.ask_eval(&alloc.job, Trigger::NodeUpdate, Some(alloc.node));
-        }
-    }
-}
-
-fn restart_attachment_waits(attachment: &mut Attachment, call_timeout: Duration, now: Timestamp) {
-    if let Some(loss) = &mut attachment.lost {
-        loss.since = now;
-    }
-    for call in &mut attachment.calls {
-        if call.kind.is_harmful_when_late() {
-            call.expires = now + call.timeout.unwrap_or(call_timeout);
         }
     }
 }

@@ -83,17 +83,20 @@ impl<'a> Draft<'a> {
         self.steps_left
     }
 
-    /// Plans a system job only to take its room in this draft. That counts against no limit, since it is not committed.
-    pub fn reserve_room_for(&mut self, job: &JobKey) {
-        if !self.reserved.insert(job.clone()) {
-            return;
+    /// Plans a system job only to take its room in this draft. Returns whether there was time for all of it.
+    pub fn reserve_room_for(&mut self, job: &JobKey) -> bool {
+        if self.reserved.contains(job) {
+            return true;
         }
+        // The steps are not committed, so they do not count.
         let steps_left = mem::replace(&mut self.steps_left, usize::MAX);
-        let time_limit = self.time_limit.take();
         // The scheduler reports a job that cannot be planned.
-        let _ = plan_job(self, job);
+        let is_cut_short = plan_job(self, job).is_ok_and(|scheduled| scheduled.cut_short);
         self.steps_left = steps_left;
-        self.time_limit = time_limit;
+        if !is_cut_short {
+            self.reserved.insert(job.clone());
+        }
+        !is_cut_short
     }
 
     /// Runs a planner, and returns the steps that it took as a plan.

@@ -18,6 +18,8 @@ pub enum CurrentAgent {
     Alive,
     /// It has missed its heartbeat.
     Silent,
+    /// Its node is down, and holds no claim or is fenced.
+    Gone,
     Undecided,
 }
 
@@ -52,7 +54,9 @@ impl IdentityRefusal {
                 "another agent is this node, so this one has a copy of its data directory; \
                  start it with --new-identity to join as a node of its own"
             }
-            Self::SessionPending => "the node's last agent may still run; try again in a moment",
+            Self::SessionPending => {
+                "the node's last agent may still run, so this one waits; if that machine is off, fence the node"
+            }
         }
     }
 }
@@ -64,24 +68,28 @@ pub fn admit_agent(
     candidate: &AgentCandidate,
 ) -> Result<(), IdentityRefusal> {
     let Some(current) = current else { return Ok(()) };
+    let mut is_successor = true;
     if let Some(session) = &candidate.session {
         if session.id == current.id {
             return Ok(());
         }
-        // The directory was copied before the current agent started.
-        if !candidate.previous.contains(&current.id) {
+        // An agent that knows that it is a copy forgets its earlier sessions.
+        if candidate.previous.is_empty() {
             return Err(IdentityRefusal::DuplicateAgent);
         }
         // The directory's lock proves that the current agent has ended.
         if !session.instance.is_empty() && session.instance == current.instance {
             return Ok(());
         }
+        is_successor = current.is_restored || candidate.previous.contains(&current.id);
     }
     // The machine has rebooted, or this is a copy. Only the current agent's heartbeats can tell.
     match current_agent {
-        CurrentAgent::Silent => Ok(()),
         CurrentAgent::Alive => Err(IdentityRefusal::DuplicateAgent),
-        CurrentAgent::Undecided => Err(IdentityRefusal::SessionPending),
+        CurrentAgent::Gone => Ok(()),
+        // An older state of the directory, as from a backup, knows nothing of what the node runs now.
+        CurrentAgent::Silent if is_successor => Ok(()),
+        CurrentAgent::Silent | CurrentAgent::Undecided => Err(IdentityRefusal::SessionPending),
     }
 }
 
@@ -91,25 +99,27 @@ mod tests {
 
     use super::{CurrentAgent::*, IdentityRefusal::*, *};
 
-    fn id(number: u128) -> SessionId {
-        Uuid::from_u128(number).into()
+    fn session(number: u128, instance: &str) -> AgentSession {
+        AgentSession { id: Uuid::from_u128(number).into(), instance: instance.into(), is_restored: false }
     }
 
-    fn candidate(number: u128, previous: u128, instance: &str) -> AgentCandidate {
-        let session = AgentSession { id: id(number), instance: instance.into() };
-        AgentCandidate { session: Some(session), previous: vec![id(previous)] }
+    fn candidate(number: u128, previous: &[u128], instance: &str) -> AgentCandidate {
+        let previous = previous.iter().map(|number| Uuid::from_u128(*number).into()).collect();
+        AgentCandidate { session: Some(session(number, instance)), previous }
     }
 
     #[test]
-    fn only_a_successor_takes_over_and_only_from_an_agent_that_is_gone() {
-        let current = AgentSession { id: id(2), instance: "here".into() };
+    fn an_agent_takes_over_only_from_one_that_has_surely_ended() {
+        let current = session(2, "here");
         let cases = [
-            ("the same run", candidate(2, 1, "here"), Alive, Ok(())),
-            ("a restart", candidate(3, 2, "here"), Undecided, Ok(())),
-            ("a quick reboot", candidate(3, 2, "rebooted"), Undecided, Err(SessionPending)),
-            ("a reboot", candidate(3, 2, "rebooted"), Silent, Ok(())),
-            ("a copy of a running agent", candidate(3, 2, "there"), Alive, Err(DuplicateAgent)),
-            ("an older copy", candidate(3, 1, "there"), Silent, Err(DuplicateAgent)),
+            ("the same run", candidate(2, &[], "here"), Alive, Ok(())),
+            ("a restart", candidate(3, &[2], "here"), Undecided, Ok(())),
+            ("a quick reboot", candidate(3, &[2], "rebooted"), Undecided, Err(SessionPending)),
+            ("a reboot", candidate(3, &[2], "rebooted"), Silent, Ok(())),
+            ("a copy of a running agent", candidate(3, &[2], "there"), Alive, Err(DuplicateAgent)),
+            ("an older copy", candidate(3, &[1], "there"), Silent, Err(SessionPending)),
+            ("a backup of a dead machine", candidate(3, &[1], "there"), Gone, Ok(())),
+            ("a copy that was refused before", candidate(3, &[], "there"), Gone, Err(DuplicateAgent)),
             ("a downgrade", AgentCandidate::default(), Silent, Ok(())),
             ("a copy with no session", AgentCandidate::default(), Alive, Err(DuplicateAgent)),
         ];
@@ -117,5 +127,12 @@ mod tests {
             assert_eq!(admit_agent(Some(&current), current_agent, &candidate), expected, "{name}");
             assert_eq!(admit_agent(None, current_agent, &candidate), Ok(()), "{name}, after an upgrade");
         }
+    }
+
+    #[test]
+    fn a_restored_session_yields_to_any_later_run_but_not_to_a_refused_copy() {
+        let saved = AgentSession { is_restored: true, ..session(2, "long ago") };
+        assert_eq!(admit_agent(Some(&saved), Silent, &candidate(40, &[39], "here")), Ok(()));
+        assert_eq!(admit_agent(Some(&saved), Silent, &candidate(41, &[], "there")), Err(DuplicateAgent));
     }
 }

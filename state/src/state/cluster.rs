@@ -16,6 +16,11 @@ impl State {
         self.clock_offset().time_of_day(timestamp)
     }
 
+    /// When the latest write was made, as far as the records tell.
+    pub fn last_written_at(&self) -> Option<Timestamp> {
+        self.last_write.map(|(_, at)| at)
+    }
+
     /// The cluster's time, for a server that has only the time of day to go by, as after a restart.
     ///
     /// It is never before the last write, so a clock that was set back does not postpone a deadline by that step.

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use crate::{
-    Alloc, AllocId, Attachment, ClockOffset, ClusterInfo, Index, Key, Loss, Node, NodeStatus, Record, Roll,
-    RollStatus, Standing, State, StopReason, Timestamp, Turn, TurnPhase,
+    AgentSession, Alloc, AllocId, Attachment, ClockOffset, ClusterInfo, Index, Key, Loss, Node, NodeStatus,
+    Record, Roll, RollStatus, Standing, State, StopReason, Timestamp, Turn, TurnPhase,
 };
 
 /// A saved roll may have gone on since, and a node that was empty then may have work now.
@@ -25,14 +25,14 @@ fn halted(record: Record) -> Record {
     }
 }
 
-/// Forgets what may have changed on the machine since: that it is off, and which agent runs there.
-fn without_outdated_facts(record: Record) -> Record {
-    match record {
-        Record::Node(node) => {
-            Record::Node(Node { fenced: false, session: None, ..Node::clone(&node) }.into())
-        }
-        record => record,
-    }
+/// Brings up to date what may have changed on a machine since: whether it is off, and which agent runs there.
+fn with_current_agent(record: Record, current: &State) -> Record {
+    let Record::Node(saved) = record else { return record };
+    let session = match current.node(saved.id) {
+        Some(node) => node.session.clone(),
+        None => saved.session.as_deref().map(|it| AgentSession { is_restored: true, ..it.clone() }.into()),
+    };
+    Record::Node(Node { fenced: false, session, ..Node::clone(&saved) }.into())
 }
 
 impl State {
@@ -47,7 +47,11 @@ impl State {
             |record: &Record| matches!(record, Record::Attachment(old) if self.volume(&old.volume).is_some());
         let mut state = Self::load(
             self.index.max(index) + 1,
-            saved.into_iter().filter(|record| !is_outdated(record)).map(halted).map(without_outdated_facts),
+            saved
+                .into_iter()
+                .filter(|record| !is_outdated(record))
+                .map(halted)
+                .map(|record| with_current_agent(record, self)),
         );
         for attachment in self.attachments() {
             let (volume, plugin) = (attachment.volume.clone(), attachment.plugin.clone());

@@ -63,6 +63,7 @@ fn an_attach_that_lands_after_its_detach_is_undone_when_the_next_node_gets_inter
     assert_eq!(cluster.call(Code::Internal), (Publish, old));
     cluster.run(Command::RetryCalls);
     assert_eq!(cluster.serve_calls(), [(Unpublish, spare), (Publish, old)]);
+    assert_eq!(cluster.state.volume(&volume("data")).unwrap().suspects, []);
 }
 
 #[test]

@@ -119,7 +119,8 @@ fn settings_and_looser_rules_change_in_place() {
     fn per_rack(limit: &str) -> Constraint {
         Constraint::new("${meta.rack}", Operator::DistinctProperty, limit)
     }
-    let cases: [(&str, fn(&mut JobSpec), usize); 7] = [
+    type Change = fn(&mut JobSpec);
+    let cases: [(&str, Change, usize); 7] = [
         ("a higher limit", |job| job.groups[0].constraints[0] = per_rack("3"), 0),
         ("no limit", |job| job.groups[0].constraints.clear(), 0),
         ("start-first", |job| start_first(&mut job.groups[0]), 0),

@@ -9,8 +9,8 @@ fn self_fencing(group: &mut Group) {
 /// A new leader, whose time of day says that `gap` has passed.
 fn take_over(cluster: &mut Cluster, gap: Duration) {
     cluster.now = cluster.now + gap;
-    cluster.try_apply(&Command::ExtendDisconnectWindows { at_least: secs(60) }).unwrap();
-    cluster.run(Command::RestartSafetyWaits { call_timeout: secs(60) });
+    cluster.try_apply(&Command::RestartSafetyWaits { call_timeout: secs(60) }).unwrap();
+    cluster.run(Command::ExtendDisconnectWindows { at_least: secs(60) });
 }
 
 #[test]

@@ -4,9 +4,9 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use unmoor_state::{
-    Command, Name, Node, NodeId, NodeStatus, Profile, Refusal, SecretHash, SessionChange, SessionId,
-    Timestamp,
-    plan::{AgentCandidate, CurrentAgent, IdentityRefusal, admit_agent},
+    AgentSession, Command, Name, Node, NodeId, NodeStatus, Profile, Refusal, SecretHash, SessionChange,
+    SessionId, Timestamp,
+    plan::{AgentCandidate, CurrentAgent, IdentityRefusal, admit_agent, is_another_machine},
 };
 
 use crate::{Contact, Hub, SubmitError, heartbeats::Attended};
@@ -21,7 +21,9 @@ pub struct Registration {
     pub node: NodeId,
     pub secret: SecretHash,
     pub profile: Profile,
-    pub agent: AgentCandidate,
+    /// An agent of 0.2, or a host's own, may have none.
+    pub session: Option<AgentSession>,
+    pub previous_sessions: Vec<SessionId>,
     /// The ID of the cluster that the node last belonged to, if it knows one.
     pub cluster: Option<String>,
 }
@@ -44,7 +46,7 @@ pub(crate) struct RefusedAgents(Mutex<BTreeMap<AgentKey, RefusedAgent>>);
 
 impl Registration {
     fn agent_key(&self) -> AgentKey {
-        (self.node, self.agent.session.as_ref().map(|session| session.id))
+        (self.node, self.session.as_ref().map(|session| session.id))
     }
 }
 
@@ -56,8 +58,15 @@ impl Hub {
         secret: SecretHash,
         profile: Profile,
     ) -> Result<Contact, SubmitError> {
-        let agent = AgentCandidate::default();
-        self.register_agent(Registration { node, secret, profile, agent, cluster: None }).await
+        let registration = Registration {
+            node,
+            secret,
+            profile,
+            session: None,
+            previous_sessions: Vec::new(),
+            cluster: None,
+        };
+        self.register_agent(registration).await
     }
 
     pub async fn register_agent(&self, registration: Registration) -> Result<Contact, SubmitError> {
@@ -80,9 +89,9 @@ impl Hub {
         }
         self.refused_agents.0.lock().remove(&registration.agent_key());
 
-        let Registration { node, secret, profile, agent, .. } = registration;
+        let Registration { node, secret, profile, session, .. } = registration;
         let from = known.and_then(|node| Some(node.session.as_ref()?.id));
-        let session = SessionChange { from, to: agent.session.map(Arc::new) };
+        let session = SessionChange { from, to: session.map(Arc::new) };
         self.store
             .submit(Command::RegisterNode { node, secret, profile: Arc::new(profile), session })
             .await?;
@@ -102,7 +111,12 @@ impl Hub {
     fn check_session(&self, node: &Node, registration: &Registration) -> Result<(), IdentityRefusal> {
         let earlier_refusal = self.refused_agents.0.lock().get(&registration.agent_key()).cloned();
         let first_asked = earlier_refusal.map(|refused| refused.first_asked);
-        admit_agent(node.session.as_deref(), self.current_agent(node, first_asked), &registration.agent)
+        let candidate = AgentCandidate {
+            session: registration.session.clone(),
+            previous: registration.previous_sessions.clone(),
+            is_another_machine: is_another_machine(&node.profile, &registration.profile),
+        };
+        admit_agent(node.session.as_deref(), self.current_agent(node, first_asked), &candidate)
     }
 
     fn current_agent(&self, node: &Node, candidate_first_asked: Option<Attended>) -> CurrentAgent {

@@ -229,6 +229,9 @@ pub struct NodeDrain {
     /// For a person: each service that the deadline of this drain took below its floor.
     #[serde(default)]
     pub overridden_budgets: Vec<String>,
+    /// The allocations that count as stopped only because the node is down. They run on if it is merely cut off.
+    #[serde(default)]
+    pub unconfirmed: usize,
 }
 
 impl NodeDrain {
@@ -253,7 +256,9 @@ impl NodeDrain {
                     Reason::all(state, &Reason::chains(hub, state, |causes| causes.of_node(node.id)), shows);
                 Reason::root_of(&reasons).cloned()
             });
+        let is_presumed_off = node.status == NodeStatus::Down && !node.fenced;
         Self {
+            unconfirmed: if is_presumed_off { state.assigned_to(node.id).count() } else { 0 },
             id: node.id.to_string(),
             name: node.profile.name.to_string(),
             datacenter: node.profile.datacenter.to_string(),

@@ -159,7 +159,19 @@ fn conclude(args: &DrainArgs, asked: usize, nodes: &[NodeDrain]) -> ExitCode {
                 .iter()
                 .map(|breach| format!("The deadline of {} took {breach}.", node.name))
         });
-        overridden.chain(unsafe_nodes.iter().map(advice)).chain(purged).chain(safe).collect()
+        let unconfirmed = nodes.iter().filter(|node| node.unconfirmed > 0).map(|node| {
+            let allocations = count(node.unconfirmed, "allocation");
+            format!(
+                "{} is down and has not confirmed the end of {allocations}, which may still run there.",
+                node.name
+            )
+        });
+        overridden
+            .chain(unconfirmed)
+            .chain(unsafe_nodes.iter().map(advice))
+            .chain(purged)
+            .chain(safe)
+            .collect()
     });
     exit::verdict(is_safe)
 }

@@ -24,6 +24,8 @@ fn a_dead_nodes_work_runs_elsewhere() {
     cluster.power_off("a");
     until("the replacement", || cluster.nodes_running("web") == ["b"]);
     assert_eq!(cluster.get(&format!("/v1/node/{node}"))["Status"], "down");
+    cluster.expect(&["drain", "a"], 0, "a is down and has not confirmed the end of 1 allocation");
+    cluster.expect(&["drain", "a", "--cancel"], 0, "back in service");
     // Back on, it must not start what it used to run.
     cluster.agent("a", "");
     cluster.alloc_where("web", |alloc| {

@@ -14,17 +14,16 @@ async fn register(
     instance: &str,
     cluster: Option<ClusterId>,
 ) -> Option<IdentityRefusal> {
-    let agent = AgentCandidate {
+    let machine = if instance.ends_with("boot") { "a" } else { instance };
+    let registration = Registration {
+        node: NODE,
+        secret: SecretHash::of(""),
+        profile: profile(machine, 1),
         session: Some(AgentSession { id: session(number), instance: instance.into(), is_restored: false }),
-        previous: vec![session(1)],
+        previous_sessions: vec![session(1)],
+        cluster: cluster.map(|id| id.to_string()),
     };
-    let cluster = cluster.map(|id| id.to_string());
-    let profile = profile(instance, 1);
-    match rig
-        .hub
-        .register_agent(Registration { node: NODE, secret: SecretHash::of(""), profile, agent, cluster })
-        .await
-    {
+    match rig.hub.register_agent(registration).await {
         Ok(_) => None,
         Err(SubmitError::Refused(Refusal::Identity(refusal))) => Some(refusal),
         Err(other) => panic!("{other}"),
@@ -72,5 +71,17 @@ fn only_a_node_that_is_unknown_can_be_another_clusters() {
         assert_eq!(register(&rig, 1, "a", ours).await, None);
         assert_eq!(register(&rig, 1, "a", Some(ClusterId::MAX)).await, None);
         assert!(ours.is_some() && rig.restart().state().cluster_id() == ours);
+    });
+}
+
+#[test]
+fn a_copy_on_another_machine_waits_until_a_silent_node_is_down() {
+    paused(async {
+        let rig = Rig::with(Settings::default(), Arc::new(Spread));
+        assert_eq!(register(&rig, 1, "original", None).await, None);
+        pass(secs(11)).await;
+        assert_eq!(register(&rig, 2, "copy", None).await, Some(IdentityRefusal::SessionPending));
+        pass(secs(10)).await;
+        assert_eq!(register(&rig, 2, "copy", None).await, None);
     });
 }

@@ -4,9 +4,7 @@ use std::sync::Arc;
 
 use serde_json::json;
 use unmoor_actors::{Contact, SubmitError};
-use unmoor_state::{
-    AgentSession, Profile, Refusal, Resources, SecretHash, Topic, limits, plan::AgentCandidate,
-};
+use unmoor_state::{AgentSession, Profile, Refusal, Resources, SecretHash, Topic, limits};
 
 use crate::{
     Error,
@@ -64,7 +62,13 @@ pub async fn register(call: Call) -> Answer {
         node: id,
         secret: SecretHash::of(secret),
         profile,
-        agent: body.session.map(agent_candidate).transpose()?.unwrap_or_default(),
+        session: body.session.as_ref().map(agent_session).transpose()?,
+        previous_sessions: body
+            .session
+            .iter()
+            .flat_map(|session| &session.previous)
+            .map(|id| (*id).into())
+            .collect(),
         cluster: Some(body.cluster_id).filter(|cluster| !cluster.is_empty()),
     };
     match call.hub().register_agent(registration).await {
@@ -79,7 +83,7 @@ pub async fn register(call: Call) -> Answer {
     }
 }
 
-fn agent_candidate(session: Session) -> Result<AgentCandidate, Error> {
+fn agent_session(session: &Session) -> Result<AgentSession, Error> {
     if session.previous.len() > MOST_PREVIOUS_SESSIONS {
         return Err(Error::invalid(format!(
             "Session.Previous is over the limit of {MOST_PREVIOUS_SESSIONS} IDs; keep the newest"
@@ -91,10 +95,7 @@ fn agent_candidate(session: Session) -> Result<AgentCandidate, Error> {
             limits::NAME_BYTES
         )));
     }
-    Ok(AgentCandidate {
-        session: Some(AgentSession { id: session.id.into(), instance: session.instance, is_restored: false }),
-        previous: session.previous.into_iter().map(Into::into).collect(),
-    })
+    Ok(AgentSession { id: session.id.into(), instance: session.instance.clone(), is_restored: false })
 }
 
 pub async fn heartbeat(call: Call) -> Answer {

@@ -1,6 +1,6 @@
 //! Which agent may be a node. Two machines can hold one identity, as when both boot from an image with a data directory.
 
-use crate::{AgentSession, SessionId};
+use crate::{AgentSession, Profile, SessionId};
 
 /// An agent that asks to be a node.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -9,6 +9,14 @@ pub struct AgentCandidate {
     pub session: Option<AgentSession>,
     /// The earlier sessions of its data directory.
     pub previous: Vec<SessionId>,
+    /// See [`is_another_machine`].
+    pub is_another_machine: bool,
+}
+
+/// Whether the name, host name or address differs. A reboot seldom changes those, and a copy nearly always does.
+pub fn is_another_machine(known: &Profile, candidate: &Profile) -> bool {
+    let differs = |key: &str| known.attributes.get(key) != candidate.attributes.get(key);
+    known.name != candidate.name || differs("unique.hostname") || differs("unique.network.ip-address")
 }
 
 /// What is known of the agent that is the node now.
@@ -87,6 +95,8 @@ pub fn admit_agent(
     match current_agent {
         CurrentAgent::Alive => Err(IdentityRefusal::DuplicateAgent),
         CurrentAgent::Gone => Ok(()),
+        // The original may only be cut off, and still run the node's work.
+        CurrentAgent::Silent if candidate.is_another_machine => Err(IdentityRefusal::SessionPending),
         // An older state of the directory, as from a backup, knows nothing of what the node runs now.
         CurrentAgent::Silent if is_successor => Ok(()),
         CurrentAgent::Silent | CurrentAgent::Undecided => Err(IdentityRefusal::SessionPending),
@@ -105,13 +115,16 @@ mod tests {
 
     fn candidate(number: u128, previous: &[u128], instance: &str) -> AgentCandidate {
         let previous = previous.iter().map(|number| Uuid::from_u128(*number).into()).collect();
-        AgentCandidate { session: Some(session(number, instance)), previous }
+        AgentCandidate { session: Some(session(number, instance)), previous, is_another_machine: false }
     }
 
     #[test]
     fn an_agent_takes_over_only_from_one_that_has_surely_ended() {
         let current = session(2, "here");
+        let elsewhere = AgentCandidate { is_another_machine: true, ..candidate(3, &[2], "there") };
         let cases = [
+            ("a copy of an agent that is cut off", elsewhere.clone(), Silent, Err(SessionPending)),
+            ("a disk moved out of a dead machine", elsewhere, Gone, Ok(())),
             ("the same run", candidate(2, &[], "here"), Alive, Ok(())),
             ("a restart", candidate(3, &[2], "here"), Undecided, Ok(())),
             ("a quick reboot", candidate(3, &[2], "rebooted"), Undecided, Err(SessionPending)),

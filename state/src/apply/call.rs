@@ -82,16 +82,11 @@ pub(super) fn answered(txn: &mut Txn<'_>, key: &AttachmentKey, id: CallId, answe
             });
         }
     }
-    match (call.kind, answer.code) {
-        // Drivers do not agree on the code for "attached elsewhere".
-        (CallKind::Publish, Code::FailedPrecondition | Code::Internal | Code::Unknown) => {
-            detach_suspects(txn, &attachment)
-        }
-        // No other node has it, and a late attach elsewhere would now be turned down.
-        (CallKind::Publish, Code::Ok) if attachment.modes.access.is_single_node() => {
-            txn.edit_volume(&key.volume, |volume| volume.suspects.clear());
-        }
-        _ => {}
+    // Drivers do not agree on the code for "attached elsewhere".
+    let may_be_attached_elsewhere =
+        matches!(answer.code, Code::FailedPrecondition | Code::Internal | Code::Unknown);
+    if call.kind == CallKind::Publish && may_be_attached_elsewhere {
+        detach_suspects(txn, &attachment);
     }
     txn.set_attachment(key, Some(attachment));
     Ok(Vec::new())

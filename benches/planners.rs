@@ -1,7 +1,9 @@
 //! `apply`, the placer and each planner. What writes works on a copy of the state, as the writer does.
 
 use criterion::Criterion;
-use unmoor_state::{plan::*, testing::*, *};
+use unmoor_state::{
+    command::*, drain::*, explain::*, gc::*, liveness::*, model::*, scheduler::*, testing::*, volume::*,
+};
 
 use crate::bench;
 
@@ -17,7 +19,7 @@ pub fn apply(criterion: &mut Criterion, fleet: &Cluster) {
     let cases = [
         ("apply/report", fleet, report(alloc, ClientStatus::Running, Some(false))),
         ("apply/drain", fleet, drain(node, Deadline::Never)),
-        ("apply/lost-node", fleet, Command::NodeSilent { node, brake: false }),
+        ("apply/lost-node", fleet, Command::Node(NodeCommand::MissedHeartbeat { node, brake: false })),
         ("apply/move", &draining, moves),
     ];
     for (name, cluster, command) in cases {
@@ -27,18 +29,18 @@ pub fn apply(criterion: &mut Criterion, fleet: &Cluster) {
 
 pub fn placement(criterion: &mut Criterion, fleet: &Cluster) {
     let (state, job) = (&fleet.state, fleet.state.job(&key("job-0")).unwrap());
-    let ask = Ask { job, group: &job.spec.groups[0], slot: 0, replacing: None };
+    let ask = PlacementRequest { job, group: &job.spec.groups[0], slot: 0, replacing: None };
     bench(criterion, "place/fits", state.node_count(), || Spread.place(state, &ask).unwrap());
     let mut huge = ask.group.clone();
     huge.tasks[0].resources.memory_mb = 1 << 20;
-    let ask = Ask { group: &huge, ..ask };
+    let ask = PlacementRequest { group: &huge, ..ask };
     bench(criterion, "place/no-room", state.node_count(), || Spread.place(state, &ask).unwrap_err());
 }
 
 pub fn work(criterion: &mut Criterion, fleet: &Cluster) {
     let (nodes, id, mut cluster) = (fleet.state.node_count(), first_node(fleet), fleet.clone());
     cluster.just_apply(&drain(id, Deadline::Never));
-    cluster.just_apply(&Command::RegisterJob(Submission::new(key("new"), service(20, |_| {}))));
+    cluster.just_apply(&Command::Job(JobCommand::Register(Submission::new(key("new"), service(20, |_| {})))));
     let (state, now, rules, node) = (cluster.state.clone(), cluster.now, cluster.rules, cluster.node(id));
     let job = &state.assigned_to(id).next().unwrap().job;
     bench(criterion, "plan/moves", nodes, || cluster.moves(job).command.unwrap());
@@ -47,8 +49,8 @@ pub fn work(criterion: &mut Criterion, fleet: &Cluster) {
     let deployment = state.running_deployment(&key("new")).unwrap();
     bench(criterion, "plan/deployment", nodes, || review_deployment(&state, deployment, now));
     bench(criterion, "plan/explain", nodes, || explain_node(&state, &Spread, &|_| rules, &node, now));
-    let ages = Ages { now, ..Ages::default() };
-    bench(criterion, "plan/garbage", nodes, || garbage(&state, Sweep::Deployments, &ages).take(256).count());
+    let ages = GcThresholds { now, ..GcThresholds::default() };
+    bench(criterion, "plan/garbage", nodes, || garbage(&state, GcKind::Deployments, &ages).take(256).count());
 }
 
 pub fn storage(criterion: &mut Criterion, fleet: &Cluster) {
@@ -58,7 +60,7 @@ pub fn storage(criterion: &mut Criterion, fleet: &Cluster) {
     cluster.run(register_volume("data", disk("data")));
     cluster.register("db", database(|_| {}));
     cluster.mount(&cluster.active("db")[0], "data");
-    cluster.run(Command::NodeSilent { node, brake: false });
+    cluster.run(NodeCommand::MissedHeartbeat { node, brake: false });
     let attachment = cluster.state.attachments_on(node).next().unwrap();
     bench(criterion, "plan/claim", fleet.state.node_count(), || {
         review(&cluster.state, attachment, &cluster.rules, cluster.now).call.unwrap()
@@ -75,7 +77,7 @@ pub fn one_large_job(criterion: &mut Criterion, nodes: usize) {
         draining.react(&drain(node, Deadline::Never));
     }
     job.groups[0].tasks[0].args.push("v2".into());
-    rolling.react(&Command::RegisterJob(Submission::new(key("web"), job)));
+    rolling.react(&Command::Job(JobCommand::Register(Submission::new(key("web"), job))));
     for (name, cluster) in [("large-job/drain-step", draining), ("large-job/rollout-step", rolling)] {
         let new = cluster.active("web").into_iter().find(|alloc| alloc.healthy.is_none()).unwrap();
         let healthy = report(&new, ClientStatus::Running, Some(true));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use criterion::Criterion;
 use tokio::{runtime::Runtime, task::JoinSet};
 use unmoor_actors::{Backend, Memory, Store, SystemClock, Writer};
-use unmoor_state::{testing::*, *};
+use unmoor_state::{liveness::*, model::*, testing::*};
 
 use crate::bench;
 
@@ -50,7 +50,8 @@ pub fn wake_up(criterion: &mut Criterion, fleet: &Cluster) {
         eligible = !eligible;
         let topic = Topic::Node(node);
         let woken = store.changed(&topic, store.snapshot().index());
-        runtime
-            .block_on(async { tokio::join!(woken, store.submit(Command::SetEligibility { node, eligible })) })
+        runtime.block_on(async {
+            tokio::join!(woken, store.submit(NodeCommand::SetEligibility { node, eligible }))
+        })
     });
 }

@@ -13,7 +13,7 @@ use arc_swap::ArcSwap;
 use reqwest::{Method, Request, RequestBuilder, StatusCode, Url, redirect::Policy};
 use serde::{Serialize, de::DeserializeOwned};
 
-use unmoor_state::Index;
+use unmoor_state::model::Index;
 
 use crate::{
     Drain, Forecast,

@@ -2,8 +2,12 @@
 
 use std::{path::Path, sync::Arc};
 
-use unmoor_actors::{Hub, SystemClock, Writer};
-use unmoor_state::{Command, IdSource, Name, NodeId, plan};
+use unmoor_actors::{EngineContext, SystemClock, Writer};
+use unmoor_state::{
+    liveness::NodeCommand,
+    model::{IdSource, Name, NodeId},
+    scheduler,
+};
 use uuid::Uuid;
 
 use crate::{
@@ -45,12 +49,12 @@ pub struct Builder {
 /// What a host may bring of its own.
 pub(crate) struct Parts {
     pub nodes: Vec<Arc<dyn Nodes>>,
-    pub placer: Arc<dyn plan::Placer>,
+    pub placer: Arc<dyn scheduler::Placer>,
 }
 
 impl Default for Parts {
     fn default() -> Self {
-        Self { nodes: Vec::new(), placer: Arc::new(plan::Spread) }
+        Self { nodes: Vec::new(), placer: Arc::new(scheduler::Spread) }
     }
 }
 
@@ -98,9 +102,9 @@ fn start_alone(config: &Config, data_dir: &Path, parts: Parts) -> Result<(Arc<Po
     let (writer, store) =
         Writer::open(backend, clock.clone(), ids.fork(), config.store.queue_size.get() as usize)
             .map_err(|error| Error::unavailable(error.0))?;
-    let hub = Hub::new(store, clock, parts.placer, config.settings.clone(), ids);
-    let leadership = Leadership::begin(writer, hub, &parts.nodes, || true)?;
-    Ok((Post::new(Role::Alone, leadership.hub.clone()), Box::new(leadership)))
+    let context = EngineContext::new(store, clock, parts.placer, config.settings.clone(), ids);
+    let leadership = Leadership::begin(writer, context, &parts.nodes, || true)?;
+    Ok((Post::new(Role::Alone, leadership.context.clone()), Box::new(leadership)))
 }
 
 impl std::fmt::Debug for Builder {
@@ -134,7 +138,7 @@ impl Engine {
         #[cfg(feature = "server")]
         self.tuning.store(Arc::new(crate::http::Tuning::new(config)?));
         // While the seat is borrowed, no new hub can copy the old settings.
-        self.post.seat.borrow().hub.retune(config.settings.clone());
+        self.post.seat.borrow().context.retune(config.settings.clone());
         Ok(())
     }
 
@@ -146,7 +150,7 @@ impl Engine {
     ///
     /// Of several servers only the leader can do this; the others give [`crate::ErrorKind::Unavailable`].
     pub async fn fence(&self, node: &str, reason: &str) -> Result<(), Error> {
-        fence(&self.post.hub(), node, reason).await.map(drop)
+        fence(&self.post.context(), node, reason).await.map(drop)
     }
 
     /// Serves the HTTP API on `listener` until `shutdown` resolves and the open requests are answered.
@@ -181,9 +185,17 @@ impl Engine {
 }
 
 /// Returns the node that was meant.
-pub(crate) async fn fence(hub: &Hub, node: &str, reason: &str) -> Result<(NodeId, Name), Error> {
-    let (node, name) = lookup::machine(&hub.store.snapshot(), node, lookup::CAREFUL_PREFIX)?;
-    hub.store.submit(Command::Fence { node, reason: reason.into() }).await.map_err(Error::unsubmitted)?;
+pub(crate) async fn fence(
+    context: &EngineContext,
+    node: &str,
+    reason: &str,
+) -> Result<(NodeId, Name), Error> {
+    let (node, name) = lookup::machine(&context.store.snapshot(), node, lookup::CAREFUL_PREFIX)?;
+    context
+        .store
+        .submit(NodeCommand::Fence { node, reason: reason.into() })
+        .await
+        .map_err(Error::unsubmitted)?;
     tracing::warn!(node = &*name, reason, "a node was declared powered off");
     Ok((node, name))
 }
@@ -191,7 +203,7 @@ pub(crate) async fn fence(hub: &Hub, node: &str, reason: &str) -> Result<(NodeId
 impl std::fmt::Debug for Engine {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Engine")
-            .field("index", &self.post.hub().store.snapshot().index())
+            .field("index", &self.post.context().store.snapshot().index())
             .finish_non_exhaustive()
     }
 }

@@ -1,7 +1,7 @@
 //! The one error type of the public API.
 
 use unmoor_actors::SubmitError;
-use unmoor_state::Refusal;
+use unmoor_state::model::Refusal;
 
 /// Something went wrong. The text names the cause and the next step; match on [`Error::kind`].
 #[derive(Clone, Debug, thiserror::Error)]
@@ -60,7 +60,7 @@ impl Error {
             | Refusal::NoSuchPlugin(_)
             | Refusal::NoSuchPolicy(_)
             | Refusal::NoSuchToken(_)
-            | Refusal::NoSuchRoll(_)
+            | Refusal::NoSuchFleetDrain(_)
             | Refusal::NoSuchNamespace(_) => ErrorKind::NotFound,
             Refusal::Invalid(_) => ErrorKind::Invalid,
             Refusal::WrongSecret(_) => ErrorKind::Denied,

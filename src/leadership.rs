@@ -7,8 +7,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use unmoor_actors::{Hub, StorageCall, Watchdog, Writer};
-use unmoor_state::{Answer, Command};
+use unmoor_actors::{EngineContext, StorageCall, Watchdog, Writer};
+use unmoor_state::{command::Command, model::Answer, volume::VolumeCommand};
 
 use crate::{Controller, Error, Nodes, nodes::Hosted};
 
@@ -19,7 +19,7 @@ const STOP_POLL: Duration = Duration::from_millis(1);
 
 /// Dropping it stops the actors and finishes the writes that are queued, unless a commit hangs.
 pub struct Leadership {
-    pub hub: Arc<Hub>,
+    pub context: Arc<EngineContext>,
     actors: Option<Watchdog>,
     writer: Option<JoinHandle<()>>,
 }
@@ -44,18 +44,20 @@ impl Leadership {
     /// `hub` must be over the store of `writer`. It blocks for one commit.
     pub fn begin(
         mut writer: Writer,
-        hub: Arc<Hub>,
+        context: Arc<EngineContext>,
         nodes: &[Arc<dyn Nodes>],
         is_current: impl Fn() -> bool + Send + Sync + 'static,
     ) -> Result<Self, Error> {
         let controllers =
             nodes.iter().flat_map(|nodes| nodes.controllers()).map(Controller::instance).collect();
-        writer.apply_now(&Command::HostControllers(controllers)).map_err(Error::unsubmitted)?;
+        writer
+            .apply_now(&Command::Volume(VolumeCommand::HostControllers(controllers)))
+            .map_err(Error::unsubmitted)?;
         let writer =
             thread::Builder::new().name("unmoor-writer".into()).spawn(|| writer.run()).map_err(no_thread)?;
-        hub.set_nodes(Arc::new(WhileCurrent(Hosted(nodes.to_vec()), is_current)));
-        let mut leadership = Self { hub, actors: None, writer: Some(writer) };
-        leadership.actors = Some(Watchdog::start(leadership.hub.clone()).map_err(no_thread)?);
+        context.set_nodes(Arc::new(WhileCurrent(Hosted(nodes.to_vec()), is_current)));
+        let mut leadership = Self { context, actors: None, writer: Some(writer) };
+        leadership.actors = Some(Watchdog::start(leadership.context.clone()).map_err(no_thread)?);
         Ok(leadership)
     }
 
@@ -63,7 +65,7 @@ impl Leadership {
     #[cfg(feature = "etcd")]
     pub fn has_failed(&self) -> bool {
         self.writer.as_ref().is_none_or(JoinHandle::is_finished)
-            || self.hub.store.is_unresponsive()
+            || self.context.store.is_unresponsive()
             || self.actors.as_ref().is_none_or(Watchdog::has_ended)
     }
 }
@@ -71,14 +73,17 @@ impl Leadership {
 impl Drop for Leadership {
     fn drop(&mut self) {
         self.actors = None;
-        self.hub.store.close();
+        self.context.store.close();
         let Some(writer) = self.writer.take() else { return };
         let began = Instant::now();
-        let timeout = self.hub.settings().supervisor.commit_timeout().min(LONGEST_STOP);
+        let timeout = self.context.settings().supervisor.commit_timeout().min(LONGEST_STOP);
         while !writer.is_finished() {
             if began.elapsed() > timeout {
                 // Nothing was acknowledged that is not stored, so this loses no more than a crash would.
-                return self.hub.store.fail("stopping without the store's writer, whose commit hangs".into());
+                return self
+                    .context
+                    .store
+                    .fail("stopping without the store's writer, whose commit hangs".into());
             }
             thread::sleep(STOP_POLL);
         }
@@ -92,7 +97,7 @@ impl Drop for Leadership {
 mod tests {
     use unmoor_actors::Nodes as _;
     use unmoor_state::{
-        CallId, CallKind, Code, Timestamp,
+        model::{CallId, CallKind, Code, Timestamp},
         testing::{disk, volume},
     };
 

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use unmoor_state::{Name, Node, NodeId, NodeStatus, Standing, State, ids_starting_with};
+use unmoor_state::model::{Membership, Name, Node, NodeId, NodeStatus, State, ids_starting_with};
 
 use crate::{Error, text::clipped};
 
@@ -77,7 +77,7 @@ pub fn purged_machines(state: &State) -> BTreeSet<Machine> {
     let is_purged = |node: &NodeId| state.node(*node).is_none();
     let sites = state.attachments().map(|attachment| &attachment.site).filter(|site| is_purged(&site.node));
     let allocs = state.nodes_with_allocs().filter(is_purged).flat_map(|node| state.assigned_to(node));
-    let waiting = allocs.filter(|alloc| alloc.hold.is_some() && alloc.standing != Standing::Released);
+    let waiting = allocs.filter(|alloc| alloc.hold.is_some() && alloc.standing != Membership::Released);
     sites
         .map(|site| Machine { id: site.node, name: site.name.clone() })
         .chain(waiting.map(|alloc| Machine { id: alloc.node, name: alloc.node_name.clone() }))
@@ -139,7 +139,7 @@ pub fn machine(state: &State, typed: &str, shortest: usize) -> Result<(NodeId, N
 
 #[cfg(test)]
 mod tests {
-    use unmoor_state::{Capability, Command, testing::*};
+    use unmoor_state::{liveness::NodeCommand, model::Capability, testing::*};
 
     use super::*;
 
@@ -156,7 +156,7 @@ mod tests {
             cluster.run(register_volume("data", disk("data")));
             cluster.register("db", database(|_| {}));
             cluster.mount(&cluster.active("db")[0], "data");
-            cluster.run(Command::PurgeNode { node: purged });
+            cluster.run(NodeCommand::Purge { node: purged });
             let found = |typed: &str| machine(&cluster.state, typed, 2).unwrap().0;
             assert_eq!([name, &other.to_string(), &purged.to_string()].map(found), [purged, other, purged]);
         }
@@ -173,7 +173,7 @@ mod tests {
         cluster.run(register_volume("data", disk("data")));
         cluster.register("db", database(|_| {}));
         cluster.mount(&cluster.active("db")[0], "data");
-        cluster.run(Command::PurgeNode { node: old });
+        cluster.run(NodeCommand::Purge { node: old });
         let new = cluster.add_node_with(1, |profile| profile.name = "web".into());
 
         let message = machine(&cluster.state, "web", CAREFUL_PREFIX).unwrap_err().to_string();

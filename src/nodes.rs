@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt, pin::Pin, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
-use unmoor_state::{Answer, Capability, Code, Labels, Modes, PluginInstance, PluginKind, limits};
+use unmoor_state::model::{Answer, Capability, Code, Labels, Modes, PluginInstance, PluginKind, limits};
 
 /// The warning for a validation that the plugin neither confirmed nor explained.
 #[cfg(any(feature = "csi", feature = "server"))]
@@ -228,7 +228,7 @@ impl StorageAnswer {
 
 impl StorageCall {
     pub(crate) fn of(call: &unmoor_actors::StorageCall) -> Self {
-        use unmoor_state::CallKind::*;
+        use unmoor_state::model::CallKind::*;
         let (spec, attachment, request) = (&call.spec, call.attachment.as_deref(), &call.spec.request);
         let common = Self {
             node_id: call.via.map(|node| node.to_string()),
@@ -307,7 +307,7 @@ mod nanoseconds {
     use serde::{Deserialize, Deserializer, Serializer};
 
     pub fn serialize<S: Serializer>(span: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_i64(unmoor_state::nanos(*span))
+        serializer.serialize_i64(unmoor_state::model::nanos(*span))
     }
 
     pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {

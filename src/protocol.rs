@@ -4,8 +4,8 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
-pub use unmoor_state::plan::IdentityRefusal;
-use unmoor_state::{AllocId, CallId, Capability, Index, Labels, PluginInstance, PluginKind};
+pub use unmoor_state::model::IdentityRefusal;
+use unmoor_state::model::{AllocId, CallId, Capability, Index, Labels, PluginInstance, PluginKind};
 use uuid::Uuid;
 
 use crate::{StorageCall, VolumeMode};
@@ -25,7 +25,7 @@ pub struct Nanos(i64);
 
 impl Nanos {
     pub fn of(span: Duration) -> Self {
-        Self(unmoor_state::nanos(span))
+        Self(unmoor_state::model::nanos(span))
     }
 
     pub fn get(self) -> Duration {

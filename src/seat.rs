@@ -8,7 +8,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
-use unmoor_actors::{Clock, Hub, SystemClock};
+use unmoor_actors::{Clock, EngineContext, SystemClock};
 
 /// Starts the refusal of a request that nothing has acted on.
 pub const NO_LEADER: &str = "No cluster leader";
@@ -26,7 +26,7 @@ pub enum Role {
 /// A role, and the hub that goes with it. Each change makes a new seat.
 pub struct Seat {
     pub role: Role,
-    pub hub: Arc<Hub>,
+    pub context: Arc<EngineContext>,
 }
 
 /// What a server publishes of itself.
@@ -74,23 +74,26 @@ pub struct Post {
 }
 
 impl Post {
-    pub fn new(role: Role, hub: Arc<Hub>) -> Arc<Self> {
-        Arc::new(Self { seat: watch::Sender::new(Arc::new(Seat { role, hub })), news: Default::default() })
+    pub fn new(role: Role, context: Arc<EngineContext>) -> Arc<Self> {
+        Arc::new(Self {
+            seat: watch::Sender::new(Arc::new(Seat { role, context })),
+            news: Default::default(),
+        })
     }
 
     pub fn seat(&self) -> Arc<Seat> {
         self.seat.borrow().clone()
     }
 
-    pub fn hub(&self) -> Arc<Hub> {
-        self.seat.borrow().hub.clone()
+    pub fn context(&self) -> Arc<EngineContext> {
+        self.seat.borrow().context.clone()
     }
 
     /// Whether what that seat knows is surely the latest.
     pub fn is_current(&self, seat: &Seat) -> bool {
         match seat.role {
             Role::Alone => true,
-            Role::Leader => self.holds(seat.hub.term),
+            Role::Leader => self.holds(seat.context.term),
             Role::Follower(_) => false,
         }
     }
@@ -116,7 +119,7 @@ impl Post {
             let seat = self.seat();
             tokio::select! {
                 biased;
-                cause = seat.hub.store.failed() => return cause,
+                cause = seat.context.store.failed() => return cause,
                 () = self.left(&seat) => {}
             }
         }

@@ -14,7 +14,7 @@ pub struct Overview {
     pub nodes: BTreeMap<String, usize>,
     pub jobs: usize,
     /// Worst first.
-    pub troubles: Vec<Trouble>,
+    pub troubles: Vec<Finding>,
     pub more_troubles: usize,
 }
 
@@ -33,7 +33,7 @@ pub enum Severity {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub struct Trouble {
+pub struct Finding {
     pub severity: Severity,
     /// A stable name for scripts.
     pub code: String,
@@ -49,7 +49,7 @@ pub struct Trouble {
     pub cause: Option<Reason>,
 }
 
-impl Trouble {
+impl Finding {
     pub fn new(severity: Severity, code: &str, text: String) -> Self {
         Self { severity, code: code.into(), text, since: None, fix: None, see: None, cause: None }
     }

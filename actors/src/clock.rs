@@ -6,7 +6,7 @@ use std::{
 };
 
 use tokio::time::Instant;
-use unmoor_state::{ClockOffset, TimeOfDay, Timestamp};
+use unmoor_state::model::{ClockOffset, TimeOfDay, Timestamp};
 
 use crate::Store;
 

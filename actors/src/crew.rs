@@ -11,19 +11,19 @@ use std::{
 use actix::{Actor, ActorContext, AsyncContext, Context, Message, Recipient, fut};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
-use unmoor_state::{AttachmentKey, Changes, EvalStatus, JobKey, Key, State, Topic, Trigger};
+use unmoor_state::model::{AttachmentKey, Changes, EvalStatus, JobKey, Key, State, Topic, Trigger};
 
 use crate::{
-    ActorGroup, Hub, Role, Subject, deadlines::Alarms, inbox::Inbox, storage::Couriers, store::Listener,
-    supervisor,
+    ActorGroup, ActorKind, EngineContext, ReconcileKey, deadlines::Alarms, inbox::WorkQueue,
+    storage::Couriers, store::Listener, supervisor,
 };
 
-pub struct Crew {
-    pub(crate) hub: Arc<Hub>,
+pub struct ActorSet {
+    pub(crate) context: Arc<EngineContext>,
     pub(crate) alarms: Alarms,
     pub(crate) couriers: Couriers,
-    pub(crate) probes: Mutex<BTreeMap<Role, Recipient<Probe>>>,
-    inboxes: [Inbox; Role::ALL.len()],
+    pub(crate) probes: Mutex<BTreeMap<ActorKind, Recipient<Probe>>>,
+    inboxes: [WorkQueue; ActorKind::ALL.len()],
     is_dismissed: AtomicBool,
 }
 
@@ -55,18 +55,18 @@ impl Probe {
     }
 }
 
-impl Crew {
+impl ActorSet {
     /// Makes this the crew that the store wakes. Nothing happens until [`Self::run`].
-    pub fn new(hub: Arc<Hub>) -> Arc<Self> {
+    pub fn new(context: Arc<EngineContext>) -> Arc<Self> {
         let crew = Arc::new(Self {
             alarms: Alarms::default(),
-            hub,
+            context,
             probes: Mutex::default(),
             couriers: Couriers::default(),
             inboxes: Default::default(),
             is_dismissed: AtomicBool::new(false),
         });
-        crew.hub.store.listen(Arc::<Self>::downgrade(&crew));
+        crew.context.store.listen(Arc::<Self>::downgrade(&crew));
         crew
     }
 
@@ -80,11 +80,11 @@ impl Crew {
         supervisor::supervise(self, group).await;
     }
 
-    pub fn inject(&self, role: Role, fault: Fault) {
+    pub fn inject(&self, role: ActorKind, fault: Fault) {
         self.probes.lock().get(&role).inspect(|actor| actor.do_send(Probe(Some(fault))));
     }
 
-    pub(crate) fn inbox(&self, role: Role) -> &Inbox {
+    pub(crate) fn inbox(&self, role: ActorKind) -> &WorkQueue {
         &self.inboxes[role as usize]
     }
 
@@ -98,27 +98,28 @@ impl Crew {
     }
 }
 
-impl Crew {
+impl ActorSet {
     fn storage_changed(&self, state: &State, changes: &Changes) {
-        let watcher = self.inbox(Role::VolumeWatcher);
-        watcher.mark(changes.controllers.iter().cloned().map(Subject::Plugin));
+        let watcher = self.inbox(ActorKind::VolumeWatcher);
+        watcher.mark(changes.controllers.iter().cloned().map(ReconcileKey::Plugin));
         for topic in &changes.topics {
             if let Topic::Node(node) | Topic::NodeAllocs(node) = topic {
                 watcher.mark(
-                    state.attachments_on(*node).map(|attachment| Subject::Attachment(attachment.key())),
+                    state.attachments_on(*node).map(|attachment| ReconcileKey::Attachment(attachment.key())),
                 );
             }
         }
         for key in &changes.records {
             let Key::Attachment(at) = key else { continue };
-            watcher.mark([Subject::Attachment(at.clone())]);
+            watcher.mark([ReconcileKey::Attachment(at.clone())]);
             if state.node(at.node).is_some_and(|node| node.drain.is_some()) {
-                self.inbox(Role::DrainWatcher).mark([Subject::Node(at.node)]);
+                self.inbox(ActorKind::DrainWatcher).mark([ReconcileKey::Node(at.node)]);
             }
             // Other nodes may have been waiting for this detach.
             if state.attachment(&at.volume, at.node).is_none_or(|attachment| attachment.claims.is_empty()) {
                 let waiting = state.volume_tally(&at.volume).attaching.into_iter();
-                watcher.mark(waiting.map(|node| Subject::Attachment(AttachmentKey { node, ..at.clone() })));
+                watcher
+                    .mark(waiting.map(|node| ReconcileKey::Attachment(AttachmentKey { node, ..at.clone() })));
             }
         }
     }
@@ -138,23 +139,23 @@ fn update_held_back_by<'s>(state: &'s State, changed: &'s Key) -> Option<&'s Job
     }
 }
 
-impl Listener for Crew {
+impl Listener for ActorSet {
     fn changed(&self, state: &State, changes: &Changes) {
         for topic in &changes.topics {
             match topic {
                 Topic::Node(node) => {
-                    self.inbox(Role::DrainWatcher).mark([Subject::Node(*node)]);
-                    self.inbox(Role::Liveness).mark([Subject::Node(*node)]);
+                    self.inbox(ActorKind::DrainWatcher).mark([ReconcileKey::Node(*node)]);
+                    self.inbox(ActorKind::Liveness).mark([ReconcileKey::Node(*node)]);
                 }
                 Topic::NodeAllocs(node) if state.node(*node).is_some_and(|node| node.drain.is_some()) => {
-                    self.inbox(Role::DrainWatcher).mark([Subject::Node(*node)]);
-                    self.inbox(Role::JobWatcher)
-                        .mark(state.jobs_in_later_tiers(*node).cloned().map(Subject::Job));
+                    self.inbox(ActorKind::DrainWatcher).mark([ReconcileKey::Node(*node)]);
+                    self.inbox(ActorKind::JobWatcher)
+                        .mark(state.jobs_in_later_tiers(*node).cloned().map(ReconcileKey::Job));
                 }
                 Topic::Job(job) => {
-                    let subject = || Subject::Job(job.clone());
-                    self.inbox(Role::JobWatcher).mark(state.has_copies_to_move(job).then(subject));
-                    self.inbox(Role::DeploymentWatcher)
+                    let subject = || ReconcileKey::Job(job.clone());
+                    self.inbox(ActorKind::JobWatcher).mark(state.has_copies_to_move(job).then(subject));
+                    self.inbox(ActorKind::DeploymentWatcher)
                         .mark(state.running_deployment(job).map(|_| subject()));
                 }
                 _ => {}
@@ -165,26 +166,27 @@ impl Listener for Crew {
             .iter()
             .filter_map(|key| if let Key::Eval(id) = key { state.eval(*id) } else { None });
         let asked = evals.filter(|eval| eval.status == EvalStatus::Pending);
-        self.inbox(Role::Scheduler).mark(asked.map(|eval| Subject::Job(eval.job.clone())));
+        self.inbox(ActorKind::Scheduler).mark(asked.map(|eval| ReconcileKey::Job(eval.job.clone())));
         // Even if nothing waits for room yet: a pass that is under way may be about to.
-        for role in [Role::JobWatcher, Role::Scheduler] {
-            self.inbox(role).mark(changes.room.iter().copied().map(Subject::Room));
-            self.inbox(role).mark(changes.frees_storage.then_some(Subject::Storage));
+        for role in [ActorKind::JobWatcher, ActorKind::Scheduler] {
+            self.inbox(role).mark(changes.room.iter().copied().map(ReconcileKey::Room));
+            self.inbox(role).mark(changes.frees_storage.then_some(ReconcileKey::Storage));
         }
         let held_back = changes.records.iter().filter_map(|key| update_held_back_by(state, key));
-        self.inbox(Role::Scheduler).mark(held_back.cloned().map(Subject::Job));
-        self.inbox(Role::Scheduler).mark(changes.closed.iter().copied().map(Subject::Node));
-        self.inbox(Role::DrainWatcher).mark(changes.rolls.iter().copied().map(Subject::Roll));
+        self.inbox(ActorKind::Scheduler).mark(held_back.cloned().map(ReconcileKey::Job));
+        self.inbox(ActorKind::Scheduler).mark(changes.closed.iter().copied().map(ReconcileKey::Node));
+        self.inbox(ActorKind::DrainWatcher)
+            .mark(changes.fleet_drains.iter().copied().map(ReconcileKey::FleetDrain));
         let may_free_a_plugin = changes.frees_storage || changes.topics.contains(&Topic::Nodes);
-        self.inbox(Role::DrainWatcher).mark(may_free_a_plugin.then_some(Subject::Storage));
+        self.inbox(ActorKind::DrainWatcher).mark(may_free_a_plugin.then_some(ReconcileKey::Storage));
         self.storage_changed(state, changes);
     }
 
     fn reloaded(&self) {
-        self.inboxes.iter().for_each(Inbox::ask_rescan);
+        self.inboxes.iter().for_each(WorkQueue::ask_rescan);
     }
 
-    fn dirty_keys(&self, role: Role) -> usize {
+    fn dirty_keys(&self, role: ActorKind) -> usize {
         self.inbox(role).len()
     }
 }

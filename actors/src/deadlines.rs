@@ -8,17 +8,17 @@ use std::{
 
 use actix::{Actor, Context, Handler};
 use parking_lot::Mutex;
-use unmoor_state::Timestamp;
+use unmoor_state::model::Timestamp;
 
-use crate::{Crew, Role, Subject, crew::Probe, inbox::Wake, timer::Timer};
+use crate::{ActorKind, ActorSet, ReconcileKey, crew::Probe, inbox::Wake, timer::Timer};
 
 /// Timers stand still while the machine is suspended and the cluster's time does not, so they are this short.
 const LONGEST_SLEEP: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 struct Queue {
-    by_time: BTreeSet<(Timestamp, Subject)>,
-    by_subject: BTreeMap<Subject, Timestamp>,
+    by_time: BTreeSet<(Timestamp, ReconcileKey)>,
+    by_subject: BTreeMap<ReconcileKey, Timestamp>,
 }
 
 impl Queue {
@@ -32,12 +32,12 @@ impl Queue {
 /// At most one alarm for each owner and key. It outlives a restart of the notifier.
 #[derive(Default)]
 pub(crate) struct Alarms {
-    queues: Mutex<BTreeMap<Role, Queue>>,
+    queues: Mutex<BTreeMap<ActorKind, Queue>>,
 }
 
 impl Alarms {
     /// Sets, moves or clears an alarm. Returns whether that changed anything.
-    fn set(&self, owner: Role, subject: &Subject, at: Option<Timestamp>) -> bool {
+    fn set(&self, owner: ActorKind, subject: &ReconcileKey, at: Option<Timestamp>) -> bool {
         let mut queues = self.queues.lock();
         let queue = queues.entry(owner).or_default();
         let old = match at {
@@ -52,16 +52,20 @@ impl Alarms {
     }
 
     /// Whether the owner is about to be told of this key.
-    pub fn is_due(&self, owner: Role, subject: &Subject, by: Timestamp) -> bool {
+    pub fn is_due(&self, owner: ActorKind, subject: &ReconcileKey, by: Timestamp) -> bool {
         let queues = self.queues.lock();
         queues.get(&owner).and_then(|queue| queue.by_subject.get(subject)).is_some_and(|at| *at <= by)
     }
 
     /// Removes the alarms that are due, and says when the next one is.
-    fn take_due(&self, now: Timestamp, drain_window: Duration) -> (Vec<(Role, Subject)>, Option<Timestamp>) {
+    fn take_due(
+        &self,
+        now: Timestamp,
+        drain_window: Duration,
+    ) -> (Vec<(ActorKind, ReconcileKey)>, Option<Timestamp>) {
         let (mut due, mut next) = (Vec::new(), Vec::new());
         for (owner, queue) in self.queues.lock().iter_mut() {
-            let window = if *owner == Role::DrainWatcher { drain_window } else { Duration::ZERO };
+            let window = if *owner == ActorKind::DrainWatcher { drain_window } else { Duration::ZERO };
             if queue.rings_at(window).is_some_and(|at| at <= now) {
                 while let Some((_, subject)) = queue.by_time.first().filter(|(at, _)| *at <= now).cloned() {
                     queue.by_time.pop_first();
@@ -75,32 +79,33 @@ impl Alarms {
     }
 }
 
-impl Crew {
+impl ActorSet {
     /// Has `owner` look at `subject` again at that time, or with `None` at no set time.
-    pub(crate) fn set_alarm(&self, owner: Role, subject: &Subject, at: Option<Timestamp>) {
+    pub(crate) fn set_alarm(&self, owner: ActorKind, subject: &ReconcileKey, at: Option<Timestamp>) {
         if self.alarms.set(owner, subject, at) {
-            self.inbox(Role::DeadlineNotifier).ask_rescan();
+            self.inbox(ActorKind::DeadlineNotifier).ask_rescan();
         }
     }
 }
 
 pub(crate) struct DeadlineNotifier {
-    crew: Arc<Crew>,
+    crew: Arc<ActorSet>,
     timer: Timer,
 }
 
 impl DeadlineNotifier {
-    pub fn new(crew: Arc<Crew>) -> Self {
+    pub fn new(crew: Arc<ActorSet>) -> Self {
         Self { crew, timer: Timer::default() }
     }
 
     fn ring(&mut self, ctx: &mut Context<Self>) {
-        let now = self.crew.hub.clock.now();
-        let (due, next) = self.crew.alarms.take_due(now, self.crew.hub.settings().drain.deadline_coalescing);
+        let now = self.crew.context.clock.now();
+        let (due, next) =
+            self.crew.alarms.take_due(now, self.crew.context.settings().drain.deadline_coalescing);
         for (owner, subject) in due {
             self.crew.inbox(owner).mark([subject]);
         }
-        self.crew.hub.board.with(Role::DeadlineNotifier, |status| status.passes += 1);
+        self.crew.context.board.with(ActorKind::DeadlineNotifier, |status| status.passes += 1);
         self.timer.set(ctx, next.map(|at| at.since(now).min(LONGEST_SLEEP)), Self::ring);
     }
 }
@@ -113,10 +118,10 @@ impl Handler<Wake> for DeadlineNotifier {
     type Result = ();
 
     fn handle(&mut self, _: Wake, ctx: &mut Context<Self>) {
-        self.crew.inbox(Role::DeadlineNotifier).take_rescan();
+        self.crew.inbox(ActorKind::DeadlineNotifier).take_rescan();
 
         self.ring(ctx);
-        self.crew.inbox(Role::DeadlineNotifier).finish_pass();
+        self.crew.inbox(ActorKind::DeadlineNotifier).finish_pass();
     }
 }
 
@@ -130,7 +135,7 @@ impl Handler<Probe> for DeadlineNotifier {
 
 #[cfg(test)]
 mod tests {
-    use unmoor_state::IdSource;
+    use unmoor_state::model::IdSource;
 
     use super::*;
 
@@ -139,9 +144,13 @@ mod tests {
         let (window, alarms, mut ids) =
             (Duration::from_millis(window_ms), Alarms::default(), IdSource::new(0));
         for deadline in deadlines_ms {
-            let node = Subject::Node(ids.fresh());
-            alarms.set(Role::DrainWatcher, &node, Some(Timestamp(1)));
-            alarms.set(Role::DrainWatcher, &node, Some(Timestamp::EPOCH + Duration::from_millis(*deadline)));
+            let node = ReconcileKey::Node(ids.fresh());
+            alarms.set(ActorKind::DrainWatcher, &node, Some(Timestamp(1)));
+            alarms.set(
+                ActorKind::DrainWatcher,
+                &node,
+                Some(Timestamp::EPOCH + Duration::from_millis(*deadline)),
+            );
         }
         let (mut rung, mut next) = (Vec::new(), alarms.take_due(Timestamp(1), window).1);
         while let Some(now) = next {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use dashmap::DashMap;
 use parking_lot::Mutex;
 use tokio::time::Instant;
-use unmoor_state::{Name, NodeId};
+use unmoor_state::model::{Name, NodeId};
 
 /// Time for which the server was awake to listen, since it started.
 pub(crate) type Attended = Duration;

@@ -7,11 +7,14 @@ use std::{
 
 use actix::{Message, Recipient};
 use parking_lot::Mutex;
-use unmoor_state::{AttachmentKey, JobKey, Name, NodeId, RollId, plan::Sweep};
+use unmoor_state::{
+    gc::GcKind,
+    model::{AttachmentKey, FleetDrainId, JobKey, Name, NodeId},
+};
 
 /// The supervised actors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Role {
+pub enum ActorKind {
     DrainWatcher,
     JobWatcher,
     Scheduler,
@@ -23,7 +26,7 @@ pub enum Role {
     Liveness,
 }
 
-impl Role {
+impl ActorKind {
     pub const ALL: [Self; 8] = [
         Self::DrainWatcher,
         Self::JobWatcher,
@@ -50,7 +53,7 @@ impl ActorGroup {
     pub const ALL: [Self; 3] = [Self::Timing, Self::Planning, Self::Storage];
 }
 
-impl Role {
+impl ActorKind {
     pub fn group(self) -> ActorGroup {
         match self {
             Self::DrainWatcher | Self::DeadlineNotifier | Self::Liveness => ActorGroup::Timing,
@@ -62,7 +65,7 @@ impl Role {
     }
 }
 
-impl fmt::Display for Role {
+impl fmt::Display for ActorKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::DrainWatcher => "node-drain-watcher",
@@ -79,7 +82,7 @@ impl fmt::Display for Role {
 
 /// A key: what an actor should look at. It carries no facts, so a duplicate is harmless.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Subject {
+pub enum ReconcileKey {
     Node(NodeId),
     Job(JobKey),
     /// Work might now fit on this node.
@@ -89,13 +92,13 @@ pub enum Subject {
     Plugin(Name),
     /// Work that needs a volume might now be placed.
     Storage,
-    Garbage(Sweep),
-    Roll(RollId),
+    Garbage(GcKind),
+    FleetDrain(FleetDrainId),
 }
 
-impl Subject {
+impl ReconcileKey {
     /// The span of all that is logged while this is worked on, at any level.
-    pub(crate) fn span(&self, actor: Role) -> tracing::Span {
+    pub(crate) fn span(&self, actor: ActorKind) -> tracing::Span {
         match self {
             Self::Node(node) | Self::Room(node) => tracing::error_span!("plan", %actor, node_id = %node),
             Self::Job(job) => tracing::error_span!("plan", %actor, %job),
@@ -107,7 +110,7 @@ impl Subject {
     }
 }
 
-impl fmt::Display for Subject {
+impl fmt::Display for ReconcileKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Node(node) => write!(f, "node {node}"),
@@ -116,7 +119,7 @@ impl fmt::Display for Subject {
             Self::Attachment(at) => at.fmt(f),
             Self::Plugin(plugin) => write!(f, "plugin {plugin}"),
             Self::Storage => write!(f, "storage"),
-            Self::Roll(roll) => write!(f, "fleet drain {roll}"),
+            Self::FleetDrain(fleet_drain) => write!(f, "fleet drain {fleet_drain}"),
             Self::Garbage(sweep) => write!(f, "the collection of {}", format!("{sweep:?}").to_lowercase()),
         }
     }
@@ -129,13 +132,13 @@ impl Message for Wake {
 }
 
 #[derive(Default)]
-pub(crate) struct Inbox(Mutex<Contents>);
+pub(crate) struct WorkQueue(Mutex<Contents>);
 
 #[derive(Default)]
 struct Contents {
     /// Oldest first, so that a busy key cannot starve the others.
-    order: VecDeque<Subject>,
-    dirty: BTreeSet<Subject>,
+    order: VecDeque<ReconcileKey>,
+    dirty: BTreeSet<ReconcileKey>,
     wants_rescan: bool,
     actor: Option<Recipient<Wake>>,
     /// A wake is on its way or being handled.
@@ -151,7 +154,7 @@ impl Contents {
     }
 }
 
-impl Inbox {
+impl WorkQueue {
     /// Hands the inbox to a new actor, which knows nothing and so must look at its whole share.
     pub fn attach(&self, actor: Recipient<Wake>) {
         let mut contents = self.0.lock();
@@ -159,7 +162,7 @@ impl Inbox {
         contents.wake();
     }
 
-    pub fn mark(&self, subjects: impl IntoIterator<Item = Subject>) {
+    pub fn mark(&self, subjects: impl IntoIterator<Item = ReconcileKey>) {
         let mut contents = self.0.lock();
         for subject in subjects {
             if contents.dirty.insert(subject.clone()) {
@@ -190,9 +193,9 @@ impl Inbox {
     }
 
     /// Takes the oldest keys. Read the snapshot after this, so that it shows what made them dirty.
-    pub fn take(&self, most: usize) -> Vec<Subject> {
+    pub fn take(&self, most: usize) -> Vec<ReconcileKey> {
         let contents = &mut *self.0.lock();
-        let taken: Vec<Subject> = contents.order.drain(..most.min(contents.order.len())).collect();
+        let taken: Vec<ReconcileKey> = contents.order.drain(..most.min(contents.order.len())).collect();
         for subject in &taken {
             contents.dirty.remove(subject);
         }

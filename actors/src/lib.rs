@@ -3,10 +3,10 @@
 //! This crate is internal. Its items change without notice; use the `unmoor` crate.
 
 mod clock;
+mod context;
 mod crew;
 mod deadlines;
 mod heartbeats;
-mod hub;
 mod inbox;
 mod limiter;
 mod ports;
@@ -20,9 +20,9 @@ mod timer;
 mod watchers;
 
 pub use clock::{Clock, ClusterClock, SystemClock, VirtualClock};
-pub use crew::{Crew, Fault};
-pub use hub::{Contact, Hub};
-pub use inbox::{ActorGroup, Role, Subject};
+pub use context::{Contact, EngineContext};
+pub use crew::{ActorSet, Fault};
+pub use inbox::{ActorGroup, ActorKind, ReconcileKey};
 pub use ports::*;
 pub use registration::{RefusedAgent, Registration};
 pub use settings::*;

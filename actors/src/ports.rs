@@ -2,7 +2,7 @@
 
 use std::pin::Pin;
 
-use unmoor_state::{Answer, Index, Key, Record};
+use unmoor_state::model::{Answer, Index, Key, Record};
 
 use crate::StorageCall;
 

@@ -4,12 +4,14 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use unmoor_state::{
-    AgentSession, Command, Name, Node, NodeId, NodeStatus, Profile, Refusal, SecretHash, SessionChange,
-    SessionId, Timestamp,
-    plan::{AgentCandidate, CurrentAgent, IdentityRefusal, admit_agent, is_another_machine},
+    liveness::{AgentCandidate, CurrentAgent, NodeCommand, SessionChange, admit_agent, is_another_machine},
+    model::{
+        AgentSession, IdentityRefusal, Name, Node, NodeId, NodeStatus, Profile, Refusal, SecretHash,
+        SessionId, Timestamp,
+    },
 };
 
-use crate::{Contact, Hub, SubmitError, heartbeats::Attended};
+use crate::{Contact, EngineContext, SubmitError, heartbeats::Attended};
 
 /// A refused agent asks again every few seconds. One that has not for this long is gone.
 const REMEMBERED_FOR: Duration = Duration::from_secs(30);
@@ -50,7 +52,7 @@ impl Registration {
     }
 }
 
-impl Hub {
+impl EngineContext {
     /// Registers a node whose agent has no session and knows no cluster ID.
     pub async fn register(
         &self,
@@ -93,7 +95,7 @@ impl Hub {
         let from = known.and_then(|node| Some(node.session.as_ref()?.id));
         let session = SessionChange { from, to: session.map(Arc::new) };
         self.store
-            .submit(Command::RegisterNode { node, secret, profile: Arc::new(profile), session })
+            .submit(NodeCommand::Register { node, secret, profile: Arc::new(profile), session })
             .await?;
         self.heartbeat(node).await
     }
@@ -124,7 +126,7 @@ impl Hub {
         if node.status == NodeStatus::Down && (node.fenced || !has_claims) {
             return CurrentAgent::Gone;
         }
-        if !node.status.is_heard() {
+        if !node.status.is_connected() {
             return CurrentAgent::Silent;
         }
         let Some(beat) = self.heartbeats.last_beat(node.id) else { return CurrentAgent::Undecided };

@@ -3,7 +3,11 @@
 use std::{num::NonZeroU32, time::Duration};
 
 use serde::Deserialize;
-use unmoor_state::plan::{BrakeRule, DrainPolicy, Sweep, WhenNoRoom};
+use unmoor_state::{
+    drain::{DrainPolicy, WhenNoRoom},
+    gc::GcKind,
+    liveness::BrakeRule,
+};
 
 use crate::{GcSettings, VolumeSettings};
 
@@ -72,8 +76,9 @@ impl Settings {
                 "has a call_timeout that is not from 1ms to 24h",
             ),
         ];
-        let intervals =
-            Sweep::ALL.map(|sweep| self.gc.interval(sweep)).map(|(span, key)| (is_period(span), key, period));
+        let intervals = GcKind::ALL
+            .map(|sweep| self.gc.interval(sweep))
+            .map(|(span, key)| (is_period(span), key, period));
         checks.into_iter().chain(intervals).find(|(holds, ..)| !holds).map(|(_, key, rule)| (key, rule))
     }
 }

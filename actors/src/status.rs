@@ -3,9 +3,9 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use dashmap::DashMap;
-use unmoor_state::Timestamp;
+use unmoor_state::model::Timestamp;
 
-use crate::{Role, Subject, SupervisorSettings};
+use crate::{ActorKind, ReconcileKey, SupervisorSettings};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ActorStatus {
@@ -20,10 +20,10 @@ pub struct ActorStatus {
     pub resync_found: u64,
     /// The most keys that were dirty at once.
     pub peak_queue: usize,
-    pub set_aside: BTreeMap<Subject, SetAside>,
+    pub set_aside: BTreeMap<ReconcileKey, SetAside>,
     /// The key that it is planning for at this moment, which takes the blame for a panic.
-    pub(crate) current: Option<Subject>,
-    strikes: BTreeMap<Subject, u32>,
+    pub(crate) current: Option<ReconcileKey>,
+    strikes: BTreeMap<ReconcileKey, u32>,
 }
 
 /// A key that keeps failing, and is skipped so that the others can go on.
@@ -38,7 +38,7 @@ impl ActorStatus {
     /// Counts a failure against a key, and returns the pause before it may be tried again.
     pub(crate) fn blame(
         &mut self,
-        subject: &Subject,
+        subject: &ReconcileKey,
         error: &str,
         rules: &SupervisorSettings,
         now: Timestamp,
@@ -53,18 +53,18 @@ impl ActorStatus {
         rules.backoff(*strikes)
     }
 
-    pub(crate) fn acquit(&mut self, subject: &Subject) {
+    pub(crate) fn acquit(&mut self, subject: &ReconcileKey) {
         self.strikes.remove(subject);
         self.set_aside.remove(subject);
     }
 }
 
 #[derive(Default)]
-pub(crate) struct Board(DashMap<Role, ActorStatus>);
+pub(crate) struct StatusRegistry(DashMap<ActorKind, ActorStatus>);
 
-impl Board {
+impl StatusRegistry {
     /// `change` must not touch the board itself: it runs under the map's lock.
-    pub fn with<T>(&self, role: Role, change: impl FnOnce(&mut ActorStatus) -> T) -> T {
+    pub fn with<T>(&self, role: ActorKind, change: impl FnOnce(&mut ActorStatus) -> T) -> T {
         change(&mut self.0.entry(role).or_default())
     }
 }
@@ -75,7 +75,7 @@ pub struct Health {
     pub store_fault: Option<String>,
     /// Threads that were left behind in an endless loop. Each uses a core until the server restarts.
     pub abandoned_threads: u32,
-    pub actors: BTreeMap<Role, ActorStatus>,
+    pub actors: BTreeMap<ActorKind, ActorStatus>,
 }
 
 impl Health {

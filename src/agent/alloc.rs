@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use serde::{Deserialize, Serialize};
 use tokio::{sync::watch, task::JoinSet};
 use tokio_util::sync::CancellationToken;
-use unmoor_state::{AllocId, VolumeMount};
+use unmoor_state::model::{AllocId, VolumeMount};
 
 use super::{
     Context,

@@ -8,7 +8,7 @@ use std::{
 use reqwest::Method;
 use serde::de::IgnoredAny;
 use tokio::{sync::watch, task::JoinSet, time::Instant};
-use unmoor_state::{CallId, Code, PluginKind};
+use unmoor_state::model::{CallId, Code, PluginKind};
 
 use super::{
     Context,

@@ -57,7 +57,7 @@ pub struct TimeOfDay(i64);
 
 impl TimeOfDay {
     pub fn now() -> Self {
-        Self(unmoor_state::nanos(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()))
+        Self(unmoor_state::model::nanos(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()))
     }
 
     pub fn for_report(self) -> i64 {

@@ -20,7 +20,7 @@ use std::{
 
 use serde::{Serialize, de::DeserializeOwned};
 use sha2::{Digest as _, Sha256};
-use unmoor_state::AllocId;
+use unmoor_state::model::AllocId;
 
 /// Room for any record that is written to a reserved draft.
 const RESERVED_BYTES: usize = 1024;

@@ -2,7 +2,7 @@
 
 use std::{fs, num::NonZero, thread};
 
-use unmoor_state::{Labels, Profile, Resources};
+use unmoor_state::model::{Labels, Profile, Resources};
 
 use crate::config::AgentConfig;
 

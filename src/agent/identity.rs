@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::Context as _;
 use serde::{Deserialize, Serialize};
-use unmoor_state::NodeId;
+use unmoor_state::model::NodeId;
 use uuid::Uuid;
 
 use super::{aside, disk};

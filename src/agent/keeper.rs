@@ -22,7 +22,7 @@ use tokio::{
     signal::unix::{SignalKind, signal},
     time::sleep,
 };
-use unmoor_state::{Labels, NodeId};
+use unmoor_state::model::{Labels, NodeId};
 
 use super::{
     clock::{self, BOOT_ID, TimeOfDay, Uptime},

@@ -2,7 +2,7 @@
 
 use std::{cell::RefCell, collections::BTreeSet, fs, io, os::unix::fs::symlink, path::Path};
 
-use unmoor_state::{AllocId, Labels, VolumeMount};
+use unmoor_state::model::{AllocId, Labels, VolumeMount};
 
 use super::{
     Context,

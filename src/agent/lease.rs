@@ -8,7 +8,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
-use unmoor_state::{AllocId, NodeId};
+use unmoor_state::model::{AllocId, NodeId};
 
 use super::{
     clock::{BOOT_ID, Uptime},

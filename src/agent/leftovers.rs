@@ -10,7 +10,7 @@ use std::{
 };
 
 use rustix::process::{Signal, getpid};
-use unmoor_state::AllocId;
+use unmoor_state::model::AllocId;
 
 use super::{
     Context,

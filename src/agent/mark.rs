@@ -6,7 +6,7 @@
 use std::{io, path::PathBuf};
 
 use sha2::{Digest, Sha256};
-use unmoor_state::Labels;
+use unmoor_state::model::Labels;
 
 use super::procfs::{self, ProcessInfo};
 

@@ -19,7 +19,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 use tonic::Status;
-use unmoor_state::{AllocId, Capability, Index, PluginInstance, PluginKind};
+use unmoor_state::model::{AllocId, Capability, Index, PluginInstance, PluginKind};
 
 use super::{
     Context,

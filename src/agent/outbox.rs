@@ -6,7 +6,7 @@ use std::{
 };
 
 use tokio::sync::Notify;
-use unmoor_state::AllocId;
+use unmoor_state::model::AllocId;
 
 use super::clock::Uptime;
 use crate::protocol::AllocReport;

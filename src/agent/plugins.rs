@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, convert::Infallible, time::Duration};
 
 use tokio::{sync::watch, time::sleep};
-use unmoor_state::{AllocId, PluginInstance, PluginKind, limits};
+use unmoor_state::model::{AllocId, PluginInstance, PluginKind, limits};
 
 use crate::{csi::Client, protocol::PluginReport};
 

@@ -15,7 +15,7 @@ use std::{
 
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open};
 use tokio::io::unix::AsyncFd;
-use unmoor_state::AllocId;
+use unmoor_state::model::AllocId;
 
 use super::{
     aside,

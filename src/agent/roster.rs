@@ -10,7 +10,7 @@ use std::{
 
 use tokio::{sync::watch, task::JoinSet};
 use tokio_util::sync::CancellationToken;
-use unmoor_state::AllocId;
+use unmoor_state::model::AllocId;
 
 use super::{
     Context,

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use tokio::{sync::watch, task::JoinSet};
-use unmoor_state::{AllocId, PluginInstance};
+use unmoor_state::model::{AllocId, PluginInstance};
 
 use super::{
     Context,

@@ -3,7 +3,7 @@
 use std::{io, path::PathBuf, pin::pin, sync::Arc, time::Duration};
 
 use tokio::sync::watch;
-use unmoor_state::{AllocId, limits};
+use unmoor_state::model::{AllocId, limits};
 
 use super::{
     Context,

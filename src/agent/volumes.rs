@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use reqwest::Method;
 use tokio::{sync::watch, time::sleep};
-use unmoor_state::{AllocId, Code, scrub};
+use unmoor_state::model::{AllocId, Code, scrub};
 
 use super::{Context, alloc::Orders, disk::Digest};
 use crate::{

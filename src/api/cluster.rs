@@ -3,8 +3,11 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use unmoor_state::{
-    Alloc, AllocId, AllocUpdate, ClientStatus, Command, Link, NodeId, PluginInstance, PluginKind, Profile,
-    Resources, SecretHash, State, Topic, VolumeKey,
+    liveness::{AllocUpdate, NodeCommand},
+    model::{
+        Alloc, AllocId, ClientStatus, NodeId, PluginInstance, PluginKind, Profile, PublishState, Resources,
+        SecretHash, State, Topic, VolumeKey,
+    },
 };
 
 use crate::{Engine, Error, ErrorKind, text::clipped};
@@ -146,7 +149,7 @@ impl Engine {
         };
         let (id, secret) = (NodeId::named(&node.name), SecretHash::of(HOSTS_SECRET));
         let contact =
-            self.while_leading(|hub| async move { hub.register(id, secret, profile).await }).await?;
+            self.while_leading(|context| async move { context.register(id, secret, profile).await }).await?;
         Ok(contact.map_err(Error::unsubmitted)?.ttl)
     }
 
@@ -155,7 +158,7 @@ impl Engine {
     /// After a silence, [report](Self::report) on all of the node's allocations; it takes no work until then.
     pub async fn heartbeat(&self, node: &str) -> Result<Duration, Error> {
         let id = self.node_id(node)?;
-        let contact = self.while_leading(|hub| async move { hub.heartbeat(id).await }).await?;
+        let contact = self.while_leading(|context| async move { context.heartbeat(id).await }).await?;
         Ok(contact.map_err(Error::unsubmitted)?.ttl)
     }
 
@@ -193,12 +196,13 @@ impl Engine {
     /// It fails with [`ErrorKind::Conflict`] once the allocation is no longer meant to run.
     pub async fn claim(&self, node: &str, alloc: &str, volume: &str) -> Result<Grant, Error> {
         let (node, alloc) = (self.node_id(node)?, alloc_id(alloc)?);
-        let state =
-            self.while_leading(|hub| async move { hub.claim(node, alloc, volume, true).await }).await?;
+        let state = self
+            .while_leading(|context| async move { context.claim(node, alloc, volume, true).await })
+            .await?;
         let grant = state.map_err(Error::unsubmitted)?.and_then(|state| {
             let key = VolumeKey::new(&state.alloc(alloc)?.job.namespace, volume);
             let attachment = state.attachment(&key, node)?;
-            let context = if let Link::Attached { context } = &attachment.link {
+            let context = if let PublishState::Attached { context } = &attachment.link {
                 context.clone()
             } else {
                 BTreeMap::new()
@@ -212,12 +216,12 @@ impl Engine {
 
     /// Whether the node takes new work. A drained node does not until this says so.
     pub async fn set_eligible(&self, node: &str, eligible: bool) -> Result<(), Error> {
-        self.submit(Command::SetEligibility { node: self.node_id(node)?, eligible }).await
+        self.submit(NodeCommand::SetEligibility { node: self.node_id(node)?, eligible }).await
     }
 
     /// Forgets a node. That says nothing of the machine; see [`Self::fence`].
     pub async fn purge_node(&self, node: &str) -> Result<(), Error> {
-        self.submit(Command::PurgeNode { node: self.node_id(node)? }).await
+        self.submit(NodeCommand::Purge { node: self.node_id(node)? }).await
     }
 
     /// Gives up on the nodes that the brake holds, so that their work is replaced. Returns how many.

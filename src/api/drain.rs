@@ -8,10 +8,14 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
-use unmoor_actors::Hub;
+use unmoor_actors::EngineContext;
 use unmoor_state::{
-    Command, Deadline, DrainSpec, DrainStatus, Labels, NewRoll, Node, NodeId, NodeStatus, Selector, State,
-    TokenId, Topic, TurnPhase, plan::Waiter,
+    command::Command,
+    drain::{DrainCommand, NewFleetDrain, Selector},
+    explain::Waiter,
+    model::{
+        Deadline, DrainSpec, DrainStatus, FleetPhase, Labels, Node, NodeId, NodeStatus, State, TokenId, Topic,
+    },
 };
 use uuid::Uuid;
 
@@ -157,10 +161,10 @@ impl Drain {
         });
         let spec = DrainSpec { deadline, ignore_system_jobs: self.ignore_system_jobs };
         let Some(max_nodes) = self.max_nodes.or(self.has_step.then_some(MaxNodes::Count(1))) else {
-            return Ok((Command::DrainAll { nodes: nodes.clone(), spec, by }, nodes));
+            return Ok((Command::Drain(DrainCommand::StartAll { nodes: nodes.clone(), spec, by }), nodes));
         };
         let words: Vec<&str> = self.selector.iter().chain(&self.nodes).map(String::as_str).collect();
-        let roll = NewRoll {
+        let fleet_drain = NewFleetDrain {
             id: Uuid::new_v4().into(),
             title: flattened(&words.join(" "), 128),
             max_nodes: max_nodes.of(nodes.len())?,
@@ -170,14 +174,17 @@ impl Drain {
             overrides_budgets: self.override_budgets,
             by,
         };
-        Ok((Command::StartRoll(roll), nodes))
+        Ok((Command::Drain(DrainCommand::StartFleet(fleet_drain)), nodes))
     }
 
-    pub(crate) async fn start(&self, hub: &Hub, by: Option<TokenId>) -> Result<Started, Error> {
-        let (command, nodes) = self.command(&hub.store.snapshot(), by)?;
-        let fleet_drain =
-            if let Command::StartRoll(roll) = &command { Some(roll.id.to_string()) } else { None };
-        hub.store.submit(command).await.map_err(Error::unsubmitted)?;
+    pub(crate) async fn start(&self, context: &EngineContext, by: Option<TokenId>) -> Result<Started, Error> {
+        let (command, nodes) = self.command(&context.store.snapshot(), by)?;
+        let fleet_drain = if let Command::Drain(DrainCommand::StartFleet(fleet_drain)) = &command {
+            Some(fleet_drain.id.to_string())
+        } else {
+            None
+        };
+        context.store.submit(command).await.map_err(Error::unsubmitted)?;
         Ok(Started { nodes: nodes.iter().map(NodeId::to_string).collect(), fleet_drain })
     }
 }
@@ -236,15 +243,20 @@ pub struct NodeDrain {
 
 impl NodeDrain {
     /// With `shows`, it also looks for the reason, among the waits that pass that.
-    pub(crate) fn of(hub: &Hub, state: &State, node: &Node, shows: Option<&dyn Fn(&Waiter) -> bool>) -> Self {
-        let phase = node.turn.filter(|_| state.roll_holding(node).is_some()).map(|turn| turn.phase);
+    pub(crate) fn of(
+        context: &EngineContext,
+        state: &State,
+        node: &Node,
+        shows: Option<&dyn Fn(&Waiter) -> bool>,
+    ) -> Self {
+        let phase = node.turn.filter(|_| state.fleet_drain_holding(node).is_some()).map(|turn| turn.phase);
         let last_drain = node.last_drain.as_ref().filter(|last| !last.is_spent);
         let last = last_drain.map(|last| last.status);
         let drain_state = match phase {
             _ if node.drain.is_some() => DrainState::Draining,
-            Some(TurnPhase::InStep) => DrainState::InStep,
-            Some(TurnPhase::Returning) => DrainState::Returning,
-            Some(TurnPhase::Failed) => DrainState::Failed,
+            Some(FleetPhase::InStep) => DrainState::InStep,
+            Some(FleetPhase::Returning) => DrainState::Returning,
+            Some(FleetPhase::Failed) => DrainState::Failed,
             _ if state.is_emptied(node) => DrainState::Drained,
             _ if last == Some(DrainStatus::Canceled) => DrainState::Failed,
             _ => DrainState::InService,
@@ -252,8 +264,11 @@ impl NodeDrain {
         let reason = shows
             .filter(|_| matches!(drain_state, DrainState::Draining | DrainState::Failed))
             .and_then(|shows| {
-                let reasons =
-                    Reason::all(state, &Reason::chains(hub, state, |causes| causes.of_node(node.id)), shows);
+                let reasons = Reason::all(
+                    state,
+                    &Reason::chains(context, state, |causes| causes.of_node(node.id)),
+                    shows,
+                );
                 Reason::root_of(&reasons).cloned()
             });
         let is_presumed_off = node.status == NodeStatus::Down && !node.fenced;
@@ -288,7 +303,7 @@ impl Engine {
 
     /// Ends a node's drain and makes the node eligible. What has moved stays where it is.
     pub async fn cancel_drain(&self, node: &str) -> Result<(), Error> {
-        self.submit(Command::CancelDrain {
+        self.submit(DrainCommand::Cancel {
             node: self.node_id(node)?,
             mark_eligible: true,
             meta: Labels::new(),
@@ -299,10 +314,10 @@ impl Engine {
 
     /// How far the node's drain has come.
     pub fn drain_progress(&self, node: &str) -> Result<NodeDrain, Error> {
-        let hub = self.leading()?;
-        let state = hub.store.snapshot();
+        let context = self.leading()?;
+        let state = context.store.snapshot();
         Ok(NodeDrain::of(
-            &hub,
+            &context,
             &state,
             &*lookup::node(&state, node, lookup::CAREFUL_PREFIX)?,
             Some(&|_| true),

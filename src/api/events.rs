@@ -4,7 +4,7 @@ use std::{collections::VecDeque, fmt};
 
 use tokio::sync::watch;
 use unmoor_actors::Store;
-use unmoor_state::{Alloc, Attachment, DrainStatus, Index, Node, NodeStatus, Record};
+use unmoor_state::model::{Alloc, Attachment, DrainStatus, Index, Node, NodeStatus, Record};
 
 use crate::Engine;
 
@@ -120,7 +120,9 @@ fn of_node(old: Option<&Node>, new: Option<&Node>, events: &mut VecDeque<Event>)
     }
     let [was, is] = [old, new].map(|node| node.and_then(|node| node.turn));
     events.extend(
-        is.or(was).filter(|_| was != is).map(|turn| Event::FleetDrainChanged { id: turn.roll.to_string() }),
+        is.or(was)
+            .filter(|_| was != is)
+            .map(|turn| Event::FleetDrainChanged { id: turn.fleet_drain.to_string() }),
     );
 }
 
@@ -158,8 +160,8 @@ fn of_change(change: &(Option<Record>, Option<Record>), events: &mut VecDeque<Ev
         }
         (old, Some(Record::Alloc(new))) => of_alloc(as_a!(Alloc, old), new, events),
         (Some(Record::Attachment(old)), new) => of_attachment(old, as_a!(Attachment, new), events),
-        (_, Some(Record::Roll(roll))) => {
-            events.push_back(Event::FleetDrainChanged { id: roll.id.to_string() })
+        (_, Some(Record::FleetDrain(fleet_drain))) => {
+            events.push_back(Event::FleetDrainChanged { id: fleet_drain.id.to_string() })
         }
         _ => {}
     }
@@ -201,7 +203,7 @@ impl fmt::Debug for Events {
 impl Engine {
     /// Everything that happens from now on. It works on a follower too.
     pub fn events(&self) -> Events {
-        let store = self.post.hub().store.clone();
+        let store = self.post.context().store.clone();
         Events { at: store.snapshot().index(), store, alive: self.alive.subscribe(), ready: VecDeque::new() }
     }
 }

@@ -3,10 +3,15 @@
 use std::{sync::Arc, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
-use unmoor_actors::Hub;
+use unmoor_actors::EngineContext;
 use unmoor_state::{
-    Command, NodeId, Roll, RollId, RollStatus, State, Steer, StepNews, TurnPhase, ids_starting_with, limits,
-    plan::Waiter,
+    command::Command,
+    drain::{DrainCommand, FleetControl, StepStatus},
+    explain::Waiter,
+    model::{
+        FleetDrain as FleetDrainRecord, FleetDrainId, FleetDrainStatus, FleetPhase, NodeId, State,
+        ids_starting_with, limits,
+    },
 };
 
 use super::{DrainState, NodeDrain, system_time};
@@ -84,91 +89,101 @@ impl Step {
     pub(crate) fn command(
         self,
         state: &State,
-        roll: &str,
+        fleet_drain: &str,
         node: &str,
         runner: u64,
     ) -> Result<Command, Error> {
         let news = match self {
-            Self::Begun => StepNews::Begun { runner },
-            Self::Done => StepNews::Done,
-            Self::Failed(why) => StepNews::Failed(flattened(&why, limits::TEXT_BYTES)),
+            Self::Begun => StepStatus::Begun { runner },
+            Self::Done => StepStatus::Done,
+            Self::Failed(why) => StepStatus::Failed(flattened(&why, limits::TEXT_BYTES)),
         };
         // The step may have purged the node.
         let node: NodeId = node
             .parse()
             .or_else(|_| lookup::node(state, node, lookup::CAREFUL_PREFIX).map(|node| node.id))?;
-        Ok(Command::RollStep { roll: find(state, roll)?.id, node, news })
+        Ok(Command::Drain(DrainCommand::ReportStep { fleet_drain: find(state, fleet_drain)?.id, node, news }))
     }
 }
 
-pub(crate) fn find<'s>(state: &'s State, typed: &str) -> Result<&'s Arc<Roll>, Error> {
-    let ids = ids_starting_with::<RollId>(typed).filter(|_| typed.contains(|c| c != '-'));
-    lookup::only("fleet drain", typed, ids.into_iter().flat_map(|ids| state.rolls(ids)), |roll| {
-        roll.id.to_string()
-    })
+pub(crate) fn find<'s>(state: &'s State, typed: &str) -> Result<&'s Arc<FleetDrainRecord>, Error> {
+    let ids = ids_starting_with::<FleetDrainId>(typed).filter(|_| typed.contains(|c| c != '-'));
+    lookup::only(
+        "fleet drain",
+        typed,
+        ids.into_iter().flat_map(|ids| state.fleet_drains(ids)),
+        |fleet_drain| fleet_drain.id.to_string(),
+    )
 }
 
 impl FleetDrain {
     /// How many of the nodes that are out get a reason.
     pub(crate) const EXPLAINED: usize = 50;
 
-    pub(crate) fn of(hub: &Hub, state: &State, roll: &Roll, shows: Option<&dyn Fn(&Waiter) -> bool>) -> Self {
-        let (status, pause_reason) = match &roll.status {
-            RollStatus::Running => (FleetStatus::Running, None),
-            RollStatus::Paused(why) => (FleetStatus::Paused, Some(why.clone())),
-            RollStatus::Complete => (FleetStatus::Complete, None),
-            RollStatus::Canceled => (FleetStatus::Canceled, None),
+    pub(crate) fn of(
+        context: &EngineContext,
+        state: &State,
+        fleet_drain: &FleetDrainRecord,
+        shows: Option<&dyn Fn(&Waiter) -> bool>,
+    ) -> Self {
+        let (status, pause_reason) = match &fleet_drain.status {
+            FleetDrainStatus::Running => (FleetStatus::Running, None),
+            FleetDrainStatus::Paused(why) => (FleetStatus::Paused, Some(why.clone())),
+            FleetDrainStatus::Complete => (FleetStatus::Complete, None),
+            FleetDrainStatus::Canceled => (FleetStatus::Canceled, None),
         };
         let phases = [
-            TurnPhase::Failed,
-            TurnPhase::Returning,
-            TurnPhase::InStep,
-            TurnPhase::Empty,
-            TurnPhase::Draining,
+            FleetPhase::Failed,
+            FleetPhase::Returning,
+            FleetPhase::InStep,
+            FleetPhase::Empty,
+            FleetPhase::Draining,
         ];
         let nodes = phases
             .into_iter()
-            .flat_map(|phase| state.nodes_in_turn(roll.id, phase).map(move |node| (phase, node)));
+            .flat_map(|phase| state.nodes_in_phase(fleet_drain.id, phase).map(move |node| (phase, node)));
         let out: Vec<NodeDrain> = nodes
             .enumerate()
             .map(|(at, (phase, node))| {
-                let node = NodeDrain::of(hub, state, node, shows.filter(|_| at < Self::EXPLAINED));
+                let node = NodeDrain::of(context, state, node, shows.filter(|_| at < Self::EXPLAINED));
                 // Until the roll has seen the drain's end, the node does not await its step.
-                if phase == TurnPhase::Draining {
+                if phase == FleetPhase::Draining {
                     NodeDrain { state: DrainState::Draining, ..node }
                 } else {
                     node
                 }
             })
             .collect();
-        let waiting = state.count_in_turn(roll.id, TurnPhase::Waiting)
-            + state.count_in_turn(roll.id, TurnPhase::Skipped);
-        let finished =
-            state.nodes_in_turn(roll.id, TurnPhase::Done).take_while(|_| status == FleetStatus::Complete);
+        let waiting = state.count_in_phase(fleet_drain.id, FleetPhase::Waiting)
+            + state.count_in_phase(fleet_drain.id, FleetPhase::Skipped);
+        let finished = state
+            .nodes_in_phase(fleet_drain.id, FleetPhase::Done)
+            .take_while(|_| status == FleetStatus::Complete);
         Self {
-            id: roll.id.to_string(),
-            title: roll.title.clone(),
+            id: fleet_drain.id.to_string(),
+            title: fleet_drain.title.clone(),
             status,
             pause_reason,
-            started_at: system_time(state, roll.created_at),
-            max_nodes: roll.max_nodes,
-            has_step: roll.has_step,
-            nodes: roll.size as usize,
+            started_at: system_time(state, fleet_drain.created_at),
+            max_nodes: fleet_drain.max_nodes,
+            has_step: fleet_drain.has_step,
+            nodes: fleet_drain.size as usize,
             waiting,
-            steps: roll.steps.len(),
-            done: (roll.size as usize).saturating_sub(waiting + out.len()),
+            steps: fleet_drain.steps.len(),
+            done: (fleet_drain.size as usize).saturating_sub(waiting + out.len()),
             drained: finished
                 .filter(|node| state.is_emptied(node) && state.claims_on(node.id).next().is_none())
                 .count(),
             out,
-            is_held_by_budget: state.is_held_by_budget(roll.id),
-            overridden_budgets: roll.overridden_budgets.iter().map(ToString::to_string).collect(),
+            is_held_by_budget: state.is_held_by_budget(fleet_drain.id),
+            overridden_budgets: fleet_drain.overridden_budgets.iter().map(ToString::to_string).collect(),
         }
     }
 
     /// Newest first.
-    pub(crate) fn all(hub: &Hub, state: &State) -> Vec<Self> {
-        let mut all: Vec<Self> = state.rolls(..).map(|roll| Self::of(hub, state, roll, None)).collect();
+    pub(crate) fn all(context: &EngineContext, state: &State) -> Vec<Self> {
+        let mut all: Vec<Self> =
+            state.fleet_drains(..).map(|fleet_drain| Self::of(context, state, fleet_drain, None)).collect();
         all.sort_by_key(|it| std::cmp::Reverse(it.started_at));
         all
     }
@@ -177,33 +192,33 @@ impl FleetDrain {
 impl Engine {
     /// Every fleet drain, newest first. Those that have ended are kept for `[gc] node_threshold`.
     pub fn fleet_drains(&self) -> Result<Vec<FleetDrain>, Error> {
-        let hub = self.leading()?;
-        Ok(FleetDrain::all(&hub, &hub.store.snapshot()))
+        let context = self.leading()?;
+        Ok(FleetDrain::all(&context, &context.store.snapshot()))
     }
 
-    async fn steer(&self, id: &str, steer: Steer) -> Result<(), Error> {
-        let roll = find(&*self.state()?, id)?.id;
-        self.submit(Command::SteerRoll { roll, steer }).await
+    async fn steer(&self, id: &str, steer: FleetControl) -> Result<(), Error> {
+        let fleet_drain = find(&*self.state()?, id)?.id;
+        self.submit(DrainCommand::ControlFleet { fleet_drain, steer }).await
     }
 
     /// Lets no further drain or step begin.
     pub async fn pause_fleet_drain(&self, id: &str) -> Result<(), Error> {
-        self.steer(id, Steer::Pause).await
+        self.steer(id, FleetControl::Pause).await
     }
 
     /// Goes on, first with the nodes that have failed. A drain whose deadline was held back gets a new one.
     pub async fn resume_fleet_drain(&self, id: &str) -> Result<(), Error> {
-        self.steer(id, Steer::Resume).await
+        self.steer(id, FleetControl::Resume).await
     }
 
     /// Goes on, and from now on lets deadlines take services below their floor. One that was held back strikes at once.
     pub async fn resume_fleet_drain_overriding_budgets(&self, id: &str) -> Result<(), Error> {
-        self.steer(id, Steer::ResumeAndOverrideBudgets).await
+        self.steer(id, FleetControl::ResumeAndOverrideBudgets).await
     }
 
     /// Ends it and the drains that are under way. Nodes that are empty stay out of service.
     pub async fn cancel_fleet_drain(&self, id: &str) -> Result<(), Error> {
-        self.steer(id, Steer::Cancel).await
+        self.steer(id, FleetControl::Cancel).await
     }
 
     /// Tells a fleet drain about the step for one of its nodes.

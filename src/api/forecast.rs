@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use unmoor_actors::Hub;
+use unmoor_actors::EngineContext;
 use unmoor_state::{
-    State, Timestamp,
-    plan::{Fortune, Leaver, Rules, forecast},
+    explain::{ForecastEntry, ForecastOutcome, Rules, forecast},
+    model::{State, Timestamp},
 };
 
 use super::Drain;
@@ -77,12 +77,12 @@ pub enum Outcome {
 }
 
 impl Move {
-    fn of(state: &State, Leaver { alloc, fortune, after, is_outage }: Leaver) -> Self {
+    fn of(state: &State, ForecastEntry { alloc, fortune, after, is_outage }: ForecastEntry) -> Self {
         let (outcome, to, wave, wait) = match fortune {
-            Fortune::Moved { to, wave } => (Outcome::Moved, Some(to), Some(wave), None),
-            Fortune::Stopped => (Outcome::Stopped, None, None, None),
-            Fortune::Killed { despite, replaced_on } => (Outcome::Killed, replaced_on, None, despite),
-            Fortune::Stuck(wait) => (Outcome::Stuck, None, None, Some(wait)),
+            ForecastOutcome::Moved { to, wave } => (Outcome::Moved, Some(to), Some(wave), None),
+            ForecastOutcome::Stopped => (Outcome::Stopped, None, None, None),
+            ForecastOutcome::Killed { despite, replaced_on } => (Outcome::Killed, replaced_on, None, despite),
+            ForecastOutcome::Stuck(wait) => (Outcome::Stuck, None, None, Some(wait)),
         };
         Self {
             name: alloc.name(),
@@ -116,13 +116,13 @@ impl Forecast {
         Ok(Self { nodes, moves, waves, takes: forecast.takes, is_cut_short: forecast.is_cut_short })
     }
 
-    pub(crate) fn of(hub: &Hub, drain: &Drain) -> Result<Self, Error> {
+    pub(crate) fn of(context: &EngineContext, drain: &Drain) -> Result<Self, Error> {
         let rules = Rules {
-            placer: &*hub.placer,
-            drain: hub.settings().drain.policy(),
-            claims: &|plugin| hub.claim_rules(plugin),
+            placer: &*context.placer,
+            drain: context.settings().drain.policy(),
+            claims: &|plugin| context.claim_rules(plugin),
         };
-        Self::by_rules(&hub.store.snapshot(), drain, &rules, hub.clock.now())
+        Self::by_rules(&context.store.snapshot(), drain, &rules, context.clock.now())
     }
 }
 

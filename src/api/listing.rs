@@ -1,6 +1,6 @@
 //! What there is now, for a host that starts or that has missed events.
 
-use unmoor_state::{Alloc, DEFAULT_NAMESPACE, JobKey, NodeStatus, Refusal};
+use unmoor_state::model::{Alloc, DEFAULT_NAMESPACE, JobKey, NodeStatus, Refusal};
 
 use crate::{Engine, Error};
 

@@ -22,12 +22,15 @@ pub use reason::{Next, Reason};
 pub use work::{Group, Job, JobKind, Volume};
 
 #[cfg(feature = "server")]
-pub(crate) use fleet::find as find_roll;
+pub(crate) use fleet::find as find_fleet_drain;
 
 use std::{sync::Arc, time::SystemTime};
 
-use unmoor_actors::Hub;
-use unmoor_state::{Command, NodeId, State, Timestamp, Topic};
+use unmoor_actors::EngineContext;
+use unmoor_state::{
+    command::Command,
+    model::{NodeId, State, Timestamp, Topic},
+};
 
 use crate::{Engine, Error, lookup};
 
@@ -37,13 +40,13 @@ pub(crate) fn system_time(state: &State, at: Timestamp) -> SystemTime {
 
 impl Engine {
     /// The hub, if what it knows is surely the latest.
-    fn leading(&self) -> Result<Arc<Hub>, Error> {
+    fn leading(&self) -> Result<Arc<EngineContext>, Error> {
         let seat = self.post.seat();
-        if let Some(cause) = seat.hub.store.failure() {
+        if let Some(cause) = seat.context.store.failure() {
             return Err(Error::unavailable(cause));
         }
         let follows = || Error::unavailable("this server does not lead; ask the one that does, or try again");
-        self.post.is_current(&seat).then(|| seat.hub.clone()).ok_or_else(follows)
+        self.post.is_current(&seat).then(|| seat.context.clone()).ok_or_else(follows)
     }
 
     fn state(&self) -> Result<Arc<State>, Error> {
@@ -54,19 +57,19 @@ impl Engine {
         Ok(lookup::node(&*self.state()?, node, lookup::CAREFUL_PREFIX)?.id)
     }
 
-    async fn submit(&self, command: Command) -> Result<(), Error> {
+    async fn submit(&self, command: impl Into<Command>) -> Result<(), Error> {
         self.leading()?.store.submit(command).await.map(drop).map_err(Error::unsubmitted)
     }
 
     /// Waits for `work` with the hub, and fails unless this server has led throughout.
     async fn while_leading<T, F: Future<Output = T>>(
         &self,
-        work: impl FnOnce(Arc<Hub>) -> F,
+        work: impl FnOnce(Arc<EngineContext>) -> F,
     ) -> Result<T, Error> {
         let seat = self.post.seat();
         let outcome = tokio::select! {
             biased;
-            cause = seat.hub.store.failed() => return Err(Error::unavailable(cause)),
+            cause = seat.context.store.failed() => return Err(Error::unavailable(cause)),
             () = self.post.left(&seat) => None,
             outcome = work(self.leading()?) => Some(outcome),
         };
@@ -76,6 +79,6 @@ impl Engine {
     }
 
     async fn changed(&self, topic: Topic, index: u64) -> Result<Arc<State>, Error> {
-        self.while_leading(|hub| async move { hub.store.changed(&topic, index).await }).await
+        self.while_leading(|context| async move { context.store.changed(&topic, index).await }).await
     }
 }

@@ -3,8 +3,8 @@
 use std::{fmt, sync::Arc};
 
 use unmoor_state::{
-    Node, Shortfall, State,
-    plan::{self, Ask, Choice, Spread},
+    model::{Node, PlacementFailure, State},
+    scheduler::{self, Choice, PlacementRequest, Spread},
 };
 
 /// Picks the node for each copy of a service or a batch job.
@@ -19,7 +19,7 @@ pub trait Placer: Send + Sync + 'static {
 /// One copy that needs a node.
 pub struct Placement<'a> {
     state: &'a State,
-    ask: &'a Ask<'a>,
+    ask: &'a PlacementRequest<'a>,
     default: Candidate<'a>,
 }
 
@@ -65,7 +65,7 @@ impl<'a> Placement<'a> {
 #[derive(Clone, Copy)]
 pub struct Candidate<'a> {
     state: &'a State,
-    ask: &'a Ask<'a>,
+    ask: &'a PlacementRequest<'a>,
     node: &'a Node,
 }
 
@@ -116,8 +116,8 @@ impl fmt::Debug for Candidate<'_> {
 /// A host's placer, as the planners' port.
 pub(crate) struct HostPlacer(pub Arc<dyn Placer>);
 
-impl plan::Placer for HostPlacer {
-    fn place(&self, state: &State, ask: &Ask<'_>) -> Result<Choice, Shortfall> {
+impl scheduler::Placer for HostPlacer {
+    fn place(&self, state: &State, ask: &PlacementRequest<'_>) -> Result<Choice, PlacementFailure> {
         let default = Spread.place(state, ask)?;
         let Some(node) = state.node(default.node) else { return Ok(default) };
         let placement = Placement { state, ask, default: Candidate { state, ask, node } };
@@ -125,7 +125,7 @@ impl plan::Placer for HostPlacer {
             let filtered =
                 [("the host's placer".into(), placement.candidates().count().try_into().unwrap_or(u32::MAX))]
                     .into();
-            Shortfall { copies: 1, filtered, ..Shortfall::default() }
+            PlacementFailure { copies: 1, filtered, ..PlacementFailure::default() }
         };
         self.0.place(&placement).map(|chosen| Choice { node: chosen.node.id, score: 0 }).ok_or_else(declined)
     }

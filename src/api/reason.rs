@@ -3,10 +3,10 @@
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
-use unmoor_actors::Hub;
+use unmoor_actors::EngineContext;
 use unmoor_state::{
-    Refusal, State, Timestamp,
-    plan::{Advice, Causes, Chain, Crash, Wait, Waiter, Waiting},
+    explain::{Causes, Chain, Waiter, Waiting},
+    model::{Advice, Crash, Refusal, State, Timestamp, Wait},
 };
 
 use super::{cluster::alloc_id, system_time, work::volume_key};
@@ -114,9 +114,9 @@ impl Reason {
                     None => (site.node.to_string(), format!("detach of {volume} from {}", site.name)),
                 };
                 new(
-                    ["claim", &id, &name, wait.snag.code(), &wait.text(state.clock_offset()).to_string()],
+                    ["claim", &id, &name, wait.blocker.code(), &wait.text(state.clock_offset()).to_string()],
                     report.since(state, attachment),
-                    wait.snag.next(),
+                    wait.blocker.next(),
                     wait.advice(),
                 )
             }
@@ -150,11 +150,16 @@ impl Reason {
     }
 
     pub(crate) fn chains(
-        hub: &Hub,
+        context: &EngineContext,
         state: &State,
         ask: impl FnOnce(&mut Causes<'_>) -> Vec<Chain>,
     ) -> Vec<Chain> {
-        ask(&mut Causes::new(state, &*hub.placer, &|plugin| hub.claim_rules(plugin), hub.clock.now()))
+        ask(&mut Causes::new(
+            state,
+            &*context.placer,
+            &|plugin| context.claim_rules(plugin),
+            context.clock.now(),
+        ))
     }
 }
 
@@ -163,9 +168,9 @@ impl Engine {
         &self,
         ask: impl FnOnce(&State, &mut Causes<'_>) -> Result<Vec<Chain>, Error>,
     ) -> Result<Vec<Reason>, Error> {
-        let hub = self.leading()?;
-        let (state, rules) = (hub.store.snapshot(), |plugin: &str| hub.claim_rules(plugin));
-        let chains = ask(&state, &mut Causes::new(&state, &*hub.placer, &rules, hub.clock.now()))?;
+        let context = self.leading()?;
+        let (state, rules) = (context.store.snapshot(), |plugin: &str| context.claim_rules(plugin));
+        let chains = ask(&state, &mut Causes::new(&state, &*context.placer, &rules, context.clock.now()))?;
         Ok(Reason::all(&state, &chains, &|_| true))
     }
 

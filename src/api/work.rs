@@ -3,9 +3,13 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use unmoor_state::{
-    self as record, Access, AttachmentKey, Command, Constraint, DEFAULT_NAMESPACE, Hidden, JobKey, JobSpec,
-    Medium, Modes, Operator, Override, Pace, Resources, State, Submission, Task, VolumeKey, VolumeRequest,
-    VolumeSpec,
+    model as record,
+    model::{
+        Access, AttachmentKey, AttachmentMode, Constraint, DEFAULT_NAMESPACE, Hidden, JobKey, JobSpec, Modes,
+        Operator, Pace, Resources, State, Task, VolumeKey, VolumeRequest, VolumeSpec,
+    },
+    scheduler::{JobCommand, Submission},
+    volume::{AuditInfo, VolumeCommand},
 };
 
 use super::cluster::alloc_id;
@@ -230,13 +234,13 @@ impl Engine {
         let groups =
             job.groups.into_iter().map(|group| group.record(kind, &state)).collect::<Result<_, _>>()?;
         let spec = JobSpec { datacenters: job.datacenters, ..JobSpec::new(&job.id, kind, groups) };
-        self.submit(Command::RegisterJob(Submission::new(JobKey::new(DEFAULT_NAMESPACE, &job.id), spec)))
+        self.submit(JobCommand::Register(Submission::new(JobKey::new(DEFAULT_NAMESPACE, &job.id), spec)))
             .await
     }
 
     /// Stops all of a job's copies. The collector forgets it later.
     pub async fn stop_job(&self, id: &str) -> Result<(), Error> {
-        self.submit(Command::StopJob {
+        self.submit(JobCommand::Stop {
             job: JobKey::new(DEFAULT_NAMESPACE, id),
             purge: false,
             skip_shutdown_delay: false,
@@ -246,7 +250,7 @@ impl Engine {
 
     /// Stops one allocation whatever its budget, and has it replaced.
     pub async fn stop_alloc(&self, id: &str) -> Result<(), Error> {
-        self.submit(Command::StopAlloc { alloc: alloc_id(id)?, skip_shutdown_delay: false }).await
+        self.submit(JobCommand::StopAlloc { alloc: alloc_id(id)?, skip_shutdown_delay: false }).await
     }
 
     /// Adds or changes a volume. The plugin is not asked whether it exists.
@@ -256,17 +260,17 @@ impl Engine {
             name: volume.id.clone(),
             external_id: volume.external_id,
             plugin: volume.plugin_id.into(),
-            capabilities: [Modes { access, medium: Medium::FileSystem }].into(),
+            capabilities: [Modes { access, medium: AttachmentMode::FileSystem }].into(),
             secrets: Hidden(volume.secrets),
             context: volume.context,
             ..VolumeSpec::default()
         };
-        self.submit(Command::RegisterVolumes(vec![(volume_key(&volume.id), Arc::new(spec))])).await
+        self.submit(VolumeCommand::Register(vec![(volume_key(&volume.id), Arc::new(spec))])).await
     }
 
     /// Forgets a volume that is free. The disk is left as it is.
     pub async fn deregister_volume(&self, id: &str) -> Result<(), Error> {
-        self.submit(Command::DeregisterVolume { volume: volume_key(id), force: false }).await
+        self.submit(VolumeCommand::Deregister { volume: volume_key(id), force: false }).await
     }
 
     /// Has the volume detached from a node whose work has ended, or that is lost and surely does not write.
@@ -274,15 +278,16 @@ impl Engine {
     /// That is the word that `release = "manual"` waits for. [`Event::ClaimFreed`](crate::Event::ClaimFreed) follows.
     pub async fn detach(&self, volume: &str, node: &str) -> Result<(), Error> {
         let (node, _) = lookup::machine(&*self.state()?, node, lookup::CAREFUL_PREFIX)?;
-        let word = Override { by: "the host".into(), reason: "Engine::detach".into() };
-        self.submit(Command::Detach { at: AttachmentKey { volume: volume_key(volume), node }, word }).await
+        let word = AuditInfo { by: "the host".into(), reason: "Engine::detach".into() };
+        self.submit(VolumeCommand::Detach { at: AttachmentKey { volume: volume_key(volume), node }, word })
+            .await
     }
 
     /// Frees the volume's claims on a node whatever the plugin says. If that node still writes, the data may be corrupted.
     pub async fn force_release(&self, volume: &str, node: &str, reason: &str) -> Result<(), Error> {
         let (node, _) = lookup::machine(&*self.state()?, node, lookup::CAREFUL_PREFIX)?;
-        let word = Override { by: "the host".into(), reason: reason.into() };
-        self.submit(Command::ForceRelease {
+        let word = AuditInfo { by: "the host".into(), reason: reason.into() };
+        self.submit(VolumeCommand::ForceRelease {
             at: AttachmentKey { volume: volume_key(volume), node },
             alloc: None,
             word,

@@ -6,7 +6,7 @@ use anyhow::Context;
 use clap::Args;
 use reqwest::Method;
 use serde_json::{Value, json};
-use unmoor_state::shell_word;
+use unmoor_state::model::shell_word;
 
 use super::{
     board::Board,

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     doctor,
-    trouble::{Overview, Severity, Trouble},
+    trouble::{Finding, Overview, Severity},
 };
 
 /// With a line for each one's fix, that fills a screen.
@@ -39,7 +39,7 @@ pub struct DoctorArgs {
 }
 
 /// A cause that several troubles share is spelled out once.
-fn show(troubles: &[Trouble]) {
+fn show(troubles: &[Finding]) {
     let mut causes = BTreeSet::new();
     for trouble in troubles {
         let repeated = trouble.cause.as_ref().filter(|cause| !causes.insert((&cause.id, &cause.name)));
@@ -66,7 +66,7 @@ fn show(troubles: &[Trouble]) {
     }
 }
 
-fn is_well(troubles: &[Trouble]) -> bool {
+fn is_well(troubles: &[Finding]) -> bool {
     troubles.iter().all(|trouble| trouble.severity >= Severity::Warning)
 }
 

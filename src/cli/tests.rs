@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, iter::successors};
 
-use unmoor_state::{plan::*, testing::*, *};
+use unmoor_state::{explain::*, model::*, testing::*};
 
 use super::{Cli, CommandFactory, Parser, explain::tree};
 use crate::Reason;
@@ -34,7 +34,7 @@ fn every_command_has_an_example_that_parses() {
 }
 
 /// The variant after this one. A new variant has to get its place here, or this does not compile.
-fn next_snag(snag: &Snag, at: &AttachmentKey) -> Option<Snag> {
+fn next_blocker(blocker: &ClaimBlocker, at: &AttachmentKey) -> Option<ClaimBlocker> {
     let (until, kind) = (Timestamp::MAX, CallKind::Unpublish);
     let failure = Failure {
         kind,
@@ -46,30 +46,30 @@ fn next_snag(snag: &Snag, at: &AttachmentKey) -> Option<Snag> {
         located: false,
         retry_now: false,
     };
-    Some(match snag {
-        Snag::InUse => Snag::Stopping,
-        Snag::Stopping => Snag::Disconnected,
-        Snag::Disconnected => Snag::Brake,
-        Snag::Brake => Snag::Patience { until },
-        Snag::Patience { .. } => Snag::Manual,
-        Snag::Manual => Snag::Unfenced { until: Some(until) },
-        Snag::Unfenced { .. } => Snag::Due(kind),
-        Snag::Due(_) => Snag::Unanswered { kind, until },
-        Snag::Unanswered { .. } => Snag::Failed { failure, retry: Retry::At(until) },
-        Snag::Failed { .. } => Snag::NoController { plugin: PLUGIN.into() },
-        Snag::NoController { .. } => Snag::OwedElsewhere(at.clone()),
-        Snag::OwedElsewhere(_) => return None,
+    Some(match blocker {
+        ClaimBlocker::InUse => ClaimBlocker::Stopping,
+        ClaimBlocker::Stopping => ClaimBlocker::Disconnected,
+        ClaimBlocker::Disconnected => ClaimBlocker::Brake,
+        ClaimBlocker::Brake => ClaimBlocker::Patience { until },
+        ClaimBlocker::Patience { .. } => ClaimBlocker::Manual,
+        ClaimBlocker::Manual => ClaimBlocker::Unfenced { until: Some(until) },
+        ClaimBlocker::Unfenced { .. } => ClaimBlocker::Due(kind),
+        ClaimBlocker::Due(_) => ClaimBlocker::Unanswered { kind, until },
+        ClaimBlocker::Unanswered { .. } => ClaimBlocker::Failed { failure, retry: Retry::At(until) },
+        ClaimBlocker::Failed { .. } => ClaimBlocker::NoController { plugin: PLUGIN.into() },
+        ClaimBlocker::NoController { .. } => ClaimBlocker::OwedElsewhere(at.clone()),
+        ClaimBlocker::OwedElsewhere(_) => return None,
     })
 }
 
 /// As [`next_snag`]. A wait for a volume is gone through with every snag.
 fn next_wait(wait: &Wait, at: &AttachmentKey) -> Option<Wait> {
     let (until, node, other) = (Timestamp::MAX, at.node, AllocId::MAX);
-    let for_volume = |snag| {
+    let for_volume = |blocker| {
         let cause = ClaimWait {
             at: at.clone(),
             node_name: "a".into(),
-            snag,
+            blocker,
             yields_to_force: true,
             holder: Holder::Finished,
         };
@@ -78,7 +78,7 @@ fn next_wait(wait: &Wait, at: &AttachmentKey) -> Option<Wait> {
     Some(match wait {
         Wait::InHand => Wait::TooFewHealthy { healthy: 2, floor: 2 },
         Wait::TooFewHealthy { .. } => Wait::MayNotMigrate,
-        Wait::MayNotMigrate => Wait::NoRoom(Shortfall::default()),
+        Wait::MayNotMigrate => Wait::NoRoom(PlacementFailure::default()),
         Wait::NoRoom(_) => Wait::BatchRunning,
         Wait::BatchRunning => Wait::EarlierStage(Stage::Work),
         Wait::EarlierStage(_) => Wait::EarlierTier { first: other },
@@ -99,9 +99,13 @@ fn next_wait(wait: &Wait, at: &AttachmentKey) -> Option<Wait> {
         Wait::NodeSilent { .. } => Wait::Unreported,
         Wait::Unreported => Wait::SelfFencing { node, until },
         Wait::SelfFencing { .. } => Wait::EndUnconfirmed { node },
-        Wait::EndUnconfirmed { .. } => for_volume(Snag::InUse),
-        Wait::Volume { cause, .. } => next_snag(&cause.snag, at).map_or(Wait::NeededByClaim, for_volume),
-        Wait::NeededByClaim => Wait::VolumeBarred { volume: at.volume.clone(), bar: Bar::AttachedOtherwise },
+        Wait::EndUnconfirmed { .. } => for_volume(ClaimBlocker::InUse),
+        Wait::Volume { cause, .. } => {
+            next_blocker(&cause.blocker, at).map_or(Wait::NeededByClaim, for_volume)
+        }
+        Wait::NeededByClaim => {
+            Wait::VolumeBarred { volume: at.volume.clone(), bar: ClaimConflict::AttachedOtherwise }
+        }
         Wait::VolumeBarred { .. } => return None,
     })
 }

@@ -12,7 +12,7 @@ use super::{
 };
 
 #[derive(Subcommand)]
-pub enum VolumeCommand {
+pub enum VolumeSubcommand {
     /// Free a claim whatever its plugin says; without --force, only show what that would risk
     #[command(
         after_help = "Try `nomad volume detach` or `unmoor fence` first: they cannot give a disk two writers unasked.\n\n\
@@ -44,7 +44,7 @@ pub struct ReleaseArgs {
     connection: Connection,
 }
 
-pub async fn run(VolumeCommand::Release(args): VolumeCommand) -> anyhow::Result<ExitCode> {
+pub async fn run(VolumeSubcommand::Release(args): VolumeSubcommand) -> anyhow::Result<ExitCode> {
     let client = args.connection.client()?;
     let send = async |body: Value| {
         let request = client.request(Method::PUT, &["unmoor", "volume", &args.volume, "release"]);

@@ -3,7 +3,7 @@
 use std::{num::NonZeroU32, time::Duration};
 
 use serde::Deserialize;
-use unmoor_state::{Labels, PluginInstance, PluginKind, Profile, limits};
+use unmoor_state::model::{Labels, PluginInstance, PluginKind, Profile, limits};
 
 pub(super) const fn count(number: u32) -> NonZeroU32 {
     NonZeroU32::new(number).expect("a default is above zero")

@@ -6,7 +6,7 @@ use prost::Message;
 use tokio::time::{Instant, timeout_at};
 use tonic::{Request, Status, client::Grpc, transport::Channel, transport::Endpoint};
 use tonic_prost::ProstCodec;
-use unmoor_state::{Capability, Code, PluginInstance, PluginKind, limits};
+use unmoor_state::model::{Capability, Code, PluginInstance, PluginKind, limits};
 
 use super::messages::{Empty, NodeInfo, Offers, PluginInfo, Probed, offers};
 use crate::{Error, text::flattened};

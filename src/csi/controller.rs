@@ -2,7 +2,7 @@
 
 use tokio::time::Instant;
 use tonic::Status;
-use unmoor_state::{Code, Labels, scrub};
+use unmoor_state::model::{Code, Labels, scrub};
 
 use super::{Client, client::code_of, messages::*};
 use crate::{

@@ -1,7 +1,7 @@
 //! A controller that the host calls by itself.
 
 use tokio::time::Instant;
-use unmoor_state::PluginKind;
+use unmoor_state::model::PluginKind;
 
 use super::Client;
 use crate::{CallKind, Controller, Error, Nodes, PendingAnswer, StorageCall};

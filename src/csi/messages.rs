@@ -6,7 +6,7 @@
 use std::fmt;
 
 use prost::Message;
-use unmoor_state::{Access, Labels, Medium};
+use unmoor_state::model::{Access, AttachmentMode, Labels};
 
 use crate::VolumeMode;
 
@@ -105,7 +105,7 @@ pub struct Capability {
 
 impl Capability {
     pub fn new(mode: &VolumeMode, fs_type: &str, flags: &[String]) -> Self {
-        let is_block = mode.attachment_mode == Medium::BlockDevice.spelling();
+        let is_block = mode.attachment_mode == AttachmentMode::BlockDevice.spelling();
         let number = Access::SPELLINGS
             .iter()
             .position(|(name, _)| *name == mode.access_mode)

@@ -19,7 +19,7 @@ use prost_types::{
 };
 use regex::Regex;
 use sha2::{Digest, Sha256};
-use unmoor_state::Access;
+use unmoor_state::model::Access;
 
 use super::messages::Capability;
 use crate::VolumeMode;

@@ -2,34 +2,34 @@
 
 use std::time::Duration;
 
-use unmoor_state::{ClockOffset, Timestamp, VolumeKey, shell_word};
+use unmoor_state::model::{ClockOffset, Timestamp, VolumeKey, shell_word};
 
 use super::{by_age, survey::Survey};
 use crate::{
     http::nomad::seen,
     text::clipped,
-    trouble::{Severity, Trouble},
+    trouble::{Finding, Severity},
 };
 
 /// A node gets this long to release the claim of an allocation that has ended.
 const RELEASE_TIME: Duration = Duration::from_secs(60);
 
-fn of_holder(survey: &Survey, volume: &VolumeKey, alloc: &seen::Alloc, now: Timestamp) -> Option<Trouble> {
+fn of_holder(survey: &Survey, volume: &VolumeKey, alloc: &seen::Alloc, now: Timestamp) -> Option<Finding> {
     let (node, since) = (survey.node(&alloc.node), Timestamp(alloc.modify_time));
     let held = format!("volume {volume} is held by {} ({})", alloc.name, clipped(&alloc.id, 8));
     let (name, if_off) = (&alloc.node_name, "detach it only if that machine is off");
     let trouble = match node {
-        None if survey.nodes.is_some() => Trouble::new(
+        None if survey.nodes.is_some() => Finding::new(
             Severity::Stuck,
             "claim-node-missing",
             format!("{held}, whose node {name} no longer exists; {if_off}"),
         ),
-        Some(node) if node.is_down() => Trouble::new(
+        Some(node) if node.is_down() => Finding::new(
             Severity::Stuck,
             "claim-node-down",
             format!("{held}, whose node {name} is down; {if_off}"),
         ),
-        _ if alloc.has_ended() => Trouble::new(
+        _ if alloc.has_ended() => Finding::new(
             by_age(since, RELEASE_TIME, now),
             "claim-alloc-ended",
             format!("{held}, which has ended on node {name}"),
@@ -37,10 +37,10 @@ fn of_holder(survey: &Survey, volume: &VolumeKey, alloc: &seen::Alloc, now: Time
         _ => return None,
     };
     let detach = format!("nomad volume detach {} {}", volume.arguments("-"), shell_word(&alloc.node));
-    Some(Trouble { since: Some(ClockOffset::ZERO.time_of_day(since).into()), ..trouble }.fixed_by(detach))
+    Some(Finding { since: Some(ClockOffset::ZERO.time_of_day(since).into()), ..trouble }.fixed_by(detach))
 }
 
-pub fn stale(survey: &Survey, now: Timestamp) -> Vec<(VolumeKey, Trouble)> {
+pub fn stale(survey: &Survey, now: Timestamp) -> Vec<(VolumeKey, Finding)> {
     let mut found = Vec::new();
     for volume in &survey.claimed {
         let key = VolumeKey::new(&volume.namespace, &volume.id);
@@ -53,7 +53,7 @@ pub fn stale(survey: &Survey, now: Timestamp) -> Vec<(VolumeKey, Trouble)> {
                     key.arguments("-")
                 );
                 Some(
-                    Trouble::new(Severity::Stuck, "claim-alloc-missing", text)
+                    Finding::new(Severity::Stuck, "claim-alloc-missing", text)
                         .fixed_by("nomad system gc".into()),
                 )
             };

@@ -3,16 +3,18 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use unmoor_state::{
-    Drain, Node, NodeStatus, Stage, State, Timestamp, VolumeKey,
-    plan::{Causes, ClaimRules, DrainPolicy, Release, Rules, Spread, WhenNoRoom},
-    shell_operand, shell_word,
+    drain::{DrainPolicy, WhenNoRoom},
+    explain::{Causes, Rules},
+    model::{Drain, Node, NodeStatus, Stage, State, Timestamp, VolumeKey, shell_operand, shell_word},
+    scheduler::Spread,
+    volume::{ClaimRules, Release},
 };
 
 use super::{by_age, survey::Survey};
 use crate::{
     Error, Forecast, Move, Outcome, Reason,
     api::system_time,
-    trouble::{Severity, Trouble},
+    trouble::{Finding, Severity},
 };
 
 /// Nomad ends the drain of an empty node within a few seconds, or never.
@@ -37,10 +39,10 @@ fn set_again(node: &Node, drain: &Drain, how: &str) -> String {
     format!("nomad node drain -enable -yes -detach {how}{ignore} {}", node.id)
 }
 
-fn of_empty_node(survey: &Survey, node: &Node, drain: &Drain, now: Timestamp) -> Trouble {
+fn of_empty_node(survey: &Survey, node: &Node, drain: &Drain, now: Timestamp) -> Finding {
     let (id, name) = (node.id.to_string(), &node.profile.name);
     if !survey.is_whole {
-        return Trouble::new(
+        return Finding::new(
             Severity::Busy,
             "drain",
             format!("node {name} is draining, and has no work left that this token can see"),
@@ -53,19 +55,19 @@ fn of_empty_node(survey: &Survey, node: &Node, drain: &Drain, now: Timestamp) ->
         .map(|alloc| Timestamp(alloc.modify_time));
     let empty_since = ends.fold(drain.started_at, Timestamp::max);
     let text = format!("node {name} has nothing left to wait for, and its drain has not ended");
-    Trouble::new(by_age(empty_since, COMPLETION_TIME, now), "drain-hung", text).fixed_by(set_again(
+    Finding::new(by_age(empty_since, COMPLETION_TIME, now), "drain-hung", text).fixed_by(set_again(
         node,
         drain,
         "-deadline 1h",
     ))
 }
 
-fn of_busy_node(state: &State, node: &Node, claims: &[(VolumeKey, Trouble)], now: Timestamp) -> Trouble {
+fn of_busy_node(state: &State, node: &Node, claims: &[(VolumeKey, Finding)], now: Timestamp) -> Finding {
     let what = format!("node {} is draining", node.profile.name);
     let chains = Causes::new(state, &Spread, &|_| CLAIMS, now).of_node(node.id);
     let reasons = Reason::all(state, &chains, &|_| true);
-    let Some(root) = Reason::root_of(&reasons) else { return Trouble::new(Severity::Busy, "drain", what) };
-    let trouble = Trouble::waiting("drain", &format!("{what}, and waits for "), root);
+    let Some(root) = Reason::root_of(&reasons) else { return Finding::new(Severity::Busy, "drain", what) };
+    let trouble = Finding::waiting("drain", &format!("{what}, and waits for "), root);
     let alloc = root
         .id
         .parse()
@@ -77,7 +79,7 @@ fn of_busy_node(state: &State, node: &Node, claims: &[(VolumeKey, Trouble)], now
         |key: &VolumeKey| alloc.is_active() && state.volumes_of(alloc).any(|(needed, _)| needed == *key);
     match claims.iter().find(|(key, _)| needs(key)) {
         Some((_, claim)) => {
-            Trouble { text: format!("{}; {}", trouble.text, claim.text), code: trouble.code, ..claim.clone() }
+            Finding { text: format!("{}; {}", trouble.text, claim.text), code: trouble.code, ..claim.clone() }
         }
         None if root.since + START_OR_STOP_TIME < system_time(state, now) => {
             let status = format!(
@@ -85,18 +87,18 @@ fn of_busy_node(state: &State, node: &Node, claims: &[(VolumeKey, Trouble)], now
                 shell_word(&alloc.job.namespace),
                 alloc.id.short()
             );
-            Trouble { severity: Severity::Stuck, ..trouble }.shown_by(status)
+            Finding { severity: Severity::Stuck, ..trouble }.shown_by(status)
         }
         None => trouble,
     }
 }
 
-pub fn open(survey: &Survey, state: &State, claims: &[(VolumeKey, Trouble)], now: Timestamp) -> Vec<Trouble> {
+pub fn open(survey: &Survey, state: &State, claims: &[(VolumeKey, Finding)], now: Timestamp) -> Vec<Finding> {
     let of_node = |node: &Node| {
         let drain = node.drain.as_ref()?;
         let trouble = if state.assigned_in(node.id, Stage::Work).next().is_none() {
             of_empty_node(survey, node, drain, now)
-        } else if node.status.is_heard() {
+        } else if node.status.is_connected() {
             of_busy_node(state, node, claims, now)
         } else {
             let text = format!(
@@ -104,20 +106,20 @@ pub fn open(survey: &Survey, state: &State, claims: &[(VolumeKey, Trouble)], now
                 node.profile.name
             );
             match node.status {
-                NodeStatus::Down => Trouble::new(
+                NodeStatus::Down => Finding::new(
                     Severity::Stuck,
                     "drain-node-silent",
                     format!("{text}; force the drain only if the machine is off"),
                 )
                 .fixed_by(set_again(node, drain, "-force")),
-                _ => Trouble::new(
+                _ => Finding::new(
                     Severity::Busy,
                     "drain-node-silent",
                     format!("{text}; that work is still given time"),
                 ),
             }
         };
-        Some(Trouble { since: Some(system_time(state, drain.started_at)), ..trouble })
+        Some(Finding { since: Some(system_time(state, drain.started_at)), ..trouble })
     };
     state.draining_nodes().filter_map(|id| of_node(state.node(id)?)).collect()
 }
@@ -129,7 +131,7 @@ pub fn forecast(state: &State, drain: &crate::Drain, now: Timestamp) -> Result<F
 }
 
 /// One trouble for the copies of each group that would fare alike.
-pub fn breakage(forecast: &Forecast) -> Vec<Trouble> {
+pub fn breakage(forecast: &Forecast) -> Vec<Finding> {
     let mut alike: BTreeMap<(&str, &str, &str), Vec<&Move>> = BTreeMap::new();
     for it in &forecast.moves {
         let code = match it.outcome {
@@ -160,7 +162,7 @@ pub fn breakage(forecast: &Forecast) -> Vec<Trouble> {
         } else {
             Severity::Stuck
         };
-        let trouble = Trouble::new(severity, code, format!("draining {} would {what}{why}", first.from));
+        let trouble = Finding::new(severity, code, format!("draining {} would {what}{why}", first.from));
         let status =
             format!("nomad job status -namespace={} {}", shell_word(namespace), shell_operand(&first.job));
         // The job of a move is hidden from a token that may not read it.

@@ -16,12 +16,12 @@ use reader::Reader;
 use serde::Serialize;
 use survey::Survey;
 use unmoor_actors::{Clock, SystemClock};
-use unmoor_state::{ClockOffset, Timestamp};
+use unmoor_state::model::{ClockOffset, Timestamp};
 
 use crate::{
     Drain, Forecast,
     client::{Client, ClientError},
-    trouble::{Overview, Severity, Trouble},
+    trouble::{Finding, Overview, Severity},
 };
 
 /// What `nomad node drain` gives a drain unless told otherwise.
@@ -33,7 +33,7 @@ pub struct Diagnosis {
     /// `nomad` or `unmoor`.
     pub server: &'static str,
     /// Worst first.
-    pub troubles: Vec<Trouble>,
+    pub troubles: Vec<Finding>,
     /// What the token could not read.
     pub unseen: Vec<String>,
     /// Of draining the nodes that were asked about.
@@ -49,7 +49,7 @@ fn of_nomad(
     survey: &Survey,
     drain: Option<&Drain>,
     now: Timestamp,
-) -> Result<(Vec<Trouble>, Option<Forecast>), crate::Error> {
+) -> Result<(Vec<Finding>, Option<Forecast>), crate::Error> {
     let (state, claims) = (survey.state(now), claims::stale(survey, now));
     let mut troubles = drains::open(survey, &state, &claims, now);
     troubles.extend(claims.into_iter().map(|(_, trouble)| trouble));
@@ -72,7 +72,7 @@ pub async fn examine(client: &Client, nodes: &[String]) -> anyhow::Result<Diagno
         overview => ("unmoor", of_unmoor(&reader, overview, drain).await?),
     };
     troubles.extend(forecast.iter().flat_map(drains::breakage));
-    Trouble::sort(&mut troubles);
+    Finding::sort(&mut troubles);
     Ok(Diagnosis { server, troubles, unseen: reader.unseen(), forecast })
 }
 
@@ -80,13 +80,13 @@ async fn of_unmoor(
     reader: &Reader<'_>,
     overview: Result<Overview, ClientError>,
     drain: Option<&Drain>,
-) -> Result<(Vec<Trouble>, Option<Forecast>), ClientError> {
+) -> Result<(Vec<Finding>, Option<Forecast>), ClientError> {
     let Some(overview) = reader.permitted("the nodes, and so the drains and claims", overview)? else {
         return Ok(Default::default());
     };
     let mut troubles = overview.troubles;
     if overview.more_troubles > 0 {
-        troubles.push(Trouble::new(
+        troubles.push(Finding::new(
             Severity::Busy,
             "more",
             format!("{} lesser troubles are left out", overview.more_troubles),

@@ -1,16 +1,16 @@
 //! Storage plugins whose counts disagree with what the nodes say.
 
-use unmoor_state::shell_operand;
+use unmoor_state::model::shell_operand;
 
 use super::survey::Survey;
 use crate::{
     http::nomad::seen,
-    trouble::{Severity, Trouble},
+    trouble::{Finding, Severity},
 };
 
 type Instances = fn(&seen::Node) -> &seen::Map<seen::Instance>;
 
-pub fn miscounted(survey: &Survey) -> Vec<Trouble> {
+pub fn miscounted(survey: &Survey) -> Vec<Finding> {
     let mut troubles = Vec::new();
     for plugin in survey.plugins.iter().filter(|_| survey.nodes.is_some()) {
         let (id, status) =
@@ -49,12 +49,12 @@ pub fn miscounted(survey: &Survey) -> Vec<Trouble> {
                 continue;
             };
             troubles.push(
-                Trouble::new(Severity::Stuck, "plugin-count", format!("plugin {id} {text}")).fixed_by(fix),
+                Finding::new(Severity::Stuck, "plugin-count", format!("plugin {id} {text}")).fixed_by(fix),
             );
         }
         if plugin.controller_required && plugin.controllers_healthy == 0 {
             let text = format!("plugin {id} has no healthy controller, so none of its volumes can move");
-            troubles.push(Trouble::new(Severity::Stuck, "plugin-no-controller", text).shown_by(status));
+            troubles.push(Finding::new(Severity::Stuck, "plugin-no-controller", text).shown_by(status));
         }
     }
     troubles

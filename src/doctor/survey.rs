@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use unmoor_state::{JobKey, Record, State, Timestamp};
+use unmoor_state::model::{JobKey, Record, State, Timestamp};
 
 use super::reader::Reader;
 use crate::{

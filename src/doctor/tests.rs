@@ -28,7 +28,7 @@ fn node(number: u8, changes: Value) -> Value {
 fn draining(status: &str) -> Value {
     node(
         1,
-        json!({ "Status": status, "DrainStrategy": { "StartedAt": unmoor_state::TimeOfDay(HOUR_AGO).to_string() } }),
+        json!({ "Status": status, "DrainStrategy": { "StartedAt": unmoor_state::model::TimeOfDay(HOUR_AGO).to_string() } }),
     )
 }
 

@@ -19,7 +19,7 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use unmoor_state::{Index, Key, Record};
+use unmoor_state::model::{Index, Key, Record};
 
 use super::{
     client::{Client, Failure},

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, ops::RangeInclusive, time::Duration};
 
 use serde::Deserialize;
-use unmoor_state::{Index, Key, Record};
+use unmoor_state::model::{Index, Key, Record};
 
 use super::{
     client::Failure,

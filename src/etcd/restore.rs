@@ -10,7 +10,7 @@ use std::{
 
 use tokio::time::sleep;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
-use unmoor_state::State;
+use unmoor_state::model::State;
 
 use super::{
     START_TIME, STOP_TIME, TICK,

@@ -8,8 +8,8 @@ use std::{
 
 use tokio::runtime::Handle;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
-use unmoor_actors::{Hub, Replica, Settings, Store, SystemClock};
-use unmoor_state::{IdSource, Peer};
+use unmoor_actors::{EngineContext, Replica, Settings, Store, SystemClock};
+use unmoor_state::{command::Peer, model::IdSource};
 use uuid::Uuid;
 
 use super::{
@@ -40,8 +40,8 @@ fn went_back() -> Failure {
     )
 }
 
-pub fn hub(term: u64, store: Store, settings: Settings, parts: &Parts) -> Arc<Hub> {
-    Hub::in_term(term, store, Arc::new(SystemClock), parts.placer.clone(), settings, fresh_ids())
+pub fn context(term: u64, store: Store, settings: Settings, parts: &Parts) -> Arc<EngineContext> {
+    EngineContext::in_term(term, store, Arc::new(SystemClock), parts.placer.clone(), settings, fresh_ids())
 }
 
 pub struct Term {
@@ -52,7 +52,7 @@ pub struct Term {
 
 impl Term {
     fn is_stalled(&self) -> bool {
-        let store = &self.leadership.hub.store;
+        let store = &self.leadership.context.store;
         store.is_unresponsive() && store.failure().is_none()
     }
 }
@@ -132,7 +132,7 @@ impl Server {
             return Ok(());
         };
         let (pen, runtime, view) = (term.pen.clone(), self.runtime.clone(), view.clone());
-        let state = term.leadership.hub.store.snapshot();
+        let state = term.leadership.context.store.snapshot();
         let work = move || {
             let outcome = runtime.block_on(pen.checkpoint(&view, &state));
             drop(state);
@@ -210,13 +210,14 @@ impl Server {
         let pen = Pen { space: self.space.clone(), term, over: CancellationToken::new() };
         let log = Box::new(Log::new(pen.clone(), self.runtime.clone(), view));
         let (writer, store) = self.replica.lead(log, Arc::new(SystemClock), fresh_ids(), self.queue_size);
-        let hub = hub(term as u64, store, Settings::clone(&self.post.hub().settings()), &self.parts);
+        let context =
+            context(term as u64, store, Settings::clone(&self.post.context().settings()), &self.parts);
         let (post, _limit) = (Arc::downgrade(&self.post), self.time_limit(&pen));
         let is_current = move || post.upgrade().is_some_and(|post| post.holds(term as u64));
-        let leadership = Leadership::begin(writer, hub.clone(), &self.parts.nodes, is_current)
+        let leadership = Leadership::begin(writer, context.clone(), &self.parts.nodes, is_current)
             .map_err(|error| Failure::lasting(error.to_string()))?;
 
-        self.sit(Role::Leader, hub);
+        self.sit(Role::Leader, context);
         self.term = Some(Term { pen, leadership, checkpoint: None });
         tracing::info!(term, index = self.replica.index(), "this server leads");
         Ok(())
@@ -226,15 +227,15 @@ impl Server {
         let role = Role::Follower(leader.clone());
         if self.post.seat().role != role {
             leader.inspect(|leader| tracing::info!(leader, "following"));
-            self.sit(role, hub(0, self.replica.follow(), Settings::default(), &self.parts));
+            self.sit(role, context(0, self.replica.follow(), Settings::default(), &self.parts));
         }
     }
 
-    fn sit(&self, role: Role, hub: Arc<Hub>) {
+    fn sit(&self, role: Role, context: Arc<EngineContext>) {
         self.post.seat.send_modify(|seat| {
             // A reload may have come since the hub was made.
-            hub.retune(Settings::clone(&seat.hub.settings()));
-            *seat = Arc::new(Seat { role, hub });
+            context.retune(Settings::clone(&seat.context.settings()));
+            *seat = Arc::new(Seat { role, context });
         });
     }
 
@@ -251,12 +252,12 @@ impl Server {
     pub fn end_term(&mut self) {
         let Some(Term { pen, leadership, checkpoint }) = self.term.take() else { return };
         let _limit = self.time_limit(&pen);
-        let store = leadership.hub.store.clone();
+        let store = leadership.context.store.clone();
         drop(leadership);
         if let Some(cause) = store.failure() {
             // The writer may still be running, and would write into the copy beside its successor.
             self.unfit = Some(Failure::lasting(cause.clone()));
-            self.post.hub().store.fail(cause);
+            self.post.context().store.fail(cause);
         }
         pen.over.cancel();
         // It has nothing to say but what it has logged.

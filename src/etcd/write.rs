@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use tokio::{runtime::Handle, time::sleep};
 use tokio_util::sync::CancellationToken;
 use unmoor_actors::{Backend, BackendError};
-use unmoor_state::{Index, Key, Record, State};
+use unmoor_state::model::{Index, Key, Record, State};
 use uuid::Uuid;
 
 use super::{

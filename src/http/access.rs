@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::http::{HeaderMap, header};
-use unmoor_state::{ANONYMOUS, Area, Grants, Level, SecretHash, State, Timestamp, Token, TokenKind};
+use unmoor_state::model::{ANONYMOUS, Area, Grants, Level, SecretHash, State, Timestamp, Token, TokenKind};
 
 use super::policy;
 use crate::{Error, ErrorKind, protocol::TOKEN_HEADER};

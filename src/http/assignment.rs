@@ -3,8 +3,11 @@
 use std::sync::Arc;
 
 use unmoor_state::{
-    Alloc, AllocUpdate, ClientStatus, Group, JobSpec, Link, State, Task, TaskEvent, TaskPhase, TaskState,
-    TimeOfDay, VolumeKey, VolumeRequest, limits,
+    liveness::AllocUpdate,
+    model::{
+        Alloc, ClientStatus, Group, JobSpec, PublishState, State, Task, TaskEvent, TaskPhase, TaskState,
+        TimeOfDay, VolumeKey, VolumeRequest, limits,
+    },
 };
 
 use crate::{
@@ -107,7 +110,7 @@ pub(super) fn grant(state: &State, alloc: &Alloc, key: &VolumeKey, request: &Vol
         mount_flags: attachment.mount.flags.0.clone(),
         secrets: spec.secrets.0.clone(),
         context: spec.context.clone(),
-        publish_context: if let Link::Attached { context } = &attachment.link {
+        publish_context: if let PublishState::Attached { context } = &attachment.link {
             context.clone()
         } else {
             Default::default()

@@ -11,10 +11,14 @@ use futures_util::{StreamExt, future::select_all};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::time::Instant;
-use unmoor_actors::Hub;
+use unmoor_actors::EngineContext;
 use unmoor_state::{
-    Changes, Command, DEFAULT_NAMESPACE, IdSource, Index, JobKey, NodeId, Outcome, Stamp, State, TokenId,
-    Topic, VolumeKey, apply, plan::Waiter,
+    command::{Command, apply},
+    explain::Waiter,
+    model::{
+        Changes, DEFAULT_NAMESPACE, IdSource, Index, JobKey, NodeId, Outcome, Stamp, State, TokenId, Topic,
+        VolumeKey,
+    },
 };
 
 use super::{
@@ -135,12 +139,12 @@ fn drop_nulls(value: &mut Value) {
 }
 
 impl Call {
-    pub fn hub(&self) -> &Hub {
-        &self.seat.hub
+    pub fn context(&self) -> &EngineContext {
+        &self.seat.context
     }
 
     pub fn state(&self) -> Arc<State> {
-        self.hub().store.snapshot()
+        self.context().store.snapshot()
     }
 
     pub fn path(&self) -> &str {
@@ -210,7 +214,7 @@ impl Call {
         describe: impl Fn(&T) -> (&str, String),
     ) -> Result<&'s T, Error> {
         let is_whole = typed.parse::<uuid::Uuid>().is_ok();
-        let matches = unmoor_state::ids_starting_with(typed).into_iter().flat_map(within);
+        let matches = unmoor_state::model::ids_starting_with(typed).into_iter().flat_map(within);
         let found =
             lookup::only(kind, typed, matches.filter(|it| is_whole || self.may(describe(it).0)), |it| {
                 describe(it).1
@@ -334,7 +338,7 @@ impl Call {
     /// Waits for one of the topics to change from what it is in `state`. Returns whether one did by `limit`.
     pub async fn any_change(&self, state: &State, topics: &[Topic], limit: Instant) -> bool {
         let changes =
-            topics.iter().map(|topic| Box::pin(self.hub().store.changed(topic, state.index_of(topic))));
+            topics.iter().map(|topic| Box::pin(self.context().store.changed(topic, state.index_of(topic))));
         Instant::now() < limit && self.before(limit, select_all(changes)).await.is_some()
     }
 
@@ -344,7 +348,7 @@ impl Call {
 
     /// Whether the command would be refused now, for a request that must first ask a plugin.
     pub fn rehearse(&self, command: &Command) -> Result<(), Error> {
-        let stamp = Stamp { now: self.hub().clock.now(), ids: IdSource::new(0) };
+        let stamp = Stamp { now: self.context().clock.now(), ids: IdSource::new(0) };
         apply(&mut State::clone(&self.state()), command, stamp, &mut Changes::default())
             .map(drop)
             .map_err(Error::refused)
@@ -358,13 +362,13 @@ impl Call {
     pub async fn read(&self, topic: Topic) -> Result<(Arc<State>, Index), Error> {
         let index: Index = self.parsed("index", "a whole number")?.unwrap_or(0);
         let _place = (self.state().index_of(&topic) <= index).then(|| self.place_to_wait()).transpose()?;
-        self.at_most(self.hub().store.changed(&topic, index)).await?;
+        self.at_most(self.context().store.changed(&topic, index)).await?;
         let state = self.state();
         let index = state.index_of(&topic);
         Ok((state, index))
     }
 
     pub async fn write(&self, command: Command) -> Result<Outcome, Error> {
-        self.hub().store.try_submit(command).await.map_err(Error::unsubmitted)
+        self.context().store.try_submit(command).await.map_err(Error::unsubmitted)
     }
 }

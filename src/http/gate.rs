@@ -9,7 +9,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use tokio_util::task::AbortOnDropHandle;
-use unmoor_state::{DEFAULT_NAMESPACE, Node, NodeId, SecretHash, SessionId};
+use unmoor_state::model::{DEFAULT_NAMESPACE, Node, NodeId, SecretHash, SessionId};
 
 use super::{
     Api,
@@ -44,8 +44,13 @@ pub fn busy(what: &str) -> Error {
 
 impl Api {
     pub(super) fn caller(&self, secret: Option<&str>) -> Result<Caller, Error> {
-        let hub = self.post.hub();
-        Caller::of(&hub.store.snapshot(), self.tuning.load().config.acl.enabled, secret, hub.clock.now())
+        let context = self.post.context();
+        Caller::of(
+            &context.store.snapshot(),
+            self.tuning.load().config.acl.enabled,
+            secret,
+            context.clock.now(),
+        )
     }
 
     /// The node, if the request carries its secret or may register it.
@@ -53,7 +58,7 @@ impl Api {
         let id: NodeId = typed.parse().map_err(|_| {
             Error::invalid(format!("a node's ID must be a UUID, not {:?}", clipped(typed, 64)))
         })?;
-        let state = self.post.hub().store.snapshot();
+        let state = self.post.context().store.snapshot();
         let secret = secret_in(headers);
         match (state.node(id), need) {
             (Some(node), _) if secret.map(SecretHash::of) == Some(node.secret) => {

@@ -20,7 +20,7 @@ use tokio::{
 use tokio_io_timeout::TimeoutWriter;
 use tokio_rustls::TlsAcceptor;
 use tower::ServiceExt;
-use unmoor_state::NodeId;
+use unmoor_state::model::NodeId;
 
 use super::{Api, bad_head::ExplainedStream, throttle::Share};
 use crate::config::HttpConfig;

@@ -3,7 +3,7 @@
 use std::{fmt, ops::RangeInclusive, str::FromStr};
 
 use serde_json::Value;
-use unmoor_state::{Index, Name, ids_starting_with};
+use unmoor_state::model::{Index, Name, ids_starting_with};
 use uuid::Uuid;
 
 use super::{

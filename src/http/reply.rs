@@ -5,7 +5,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use serde::Serialize;
-use unmoor_state::Index;
+use unmoor_state::model::Index;
 
 use crate::{
     Error, ErrorKind,

@@ -11,7 +11,7 @@ use std::{
 };
 
 use governor::{DefaultKeyedRateLimiter, Quota};
-use unmoor_state::NodeId;
+use unmoor_state::model::NodeId;
 
 /// Past this many connections of one node, the rest count as an operator's.
 const NODE_CONNECTIONS: usize = 256;

@@ -17,8 +17,8 @@ use tokio::{
 };
 use unmoor_actors::Clock;
 use unmoor_state::{
-    Shortfall, State, TimeOfDay, nanos,
-    plan::{Ask, Choice, Placer, Spread},
+    model::{PlacementFailure, State, TimeOfDay, nanos},
+    scheduler::{Choice, PlacementRequest, Placer, Spread},
 };
 
 use super::event::ClockStep;
@@ -101,7 +101,7 @@ impl SlowPlacer {
 }
 
 impl Placer for SlowPlacer {
-    fn place(&self, state: &State, ask: &Ask<'_>) -> Result<Choice, Shortfall> {
+    fn place(&self, state: &State, ask: &PlacementRequest<'_>) -> Result<Choice, PlacementFailure> {
         if let Some(slowness) = &mut *lock(&self.slowness)
             && Instant::now() < slowness.until
             && slowness.dice.f64() < slowness.share

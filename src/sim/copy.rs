@@ -3,7 +3,7 @@
 use std::{cell::Cell, rc::Rc, time::Duration};
 
 use tokio::time::sleep;
-use unmoor_state::{AllocUpdate, ClientStatus};
+use unmoor_state::{liveness::AllocUpdate, model::ClientStatus};
 
 use super::{
     event::{Copy, End, Event},

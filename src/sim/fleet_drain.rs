@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, rc::Rc, time::Duration};
 
 use tokio::time::sleep;
-use unmoor_state::{RollId, Steer};
+use unmoor_state::{drain::FleetControl, model::FleetDrainId};
 
 use super::{
     event::Event,
@@ -36,7 +36,7 @@ struct Member {
 
 struct Operator {
     world: Rc<World>,
-    id: RollId,
+    id: FleetDrainId,
     /// In the order of their turns.
     members: Vec<Member>,
     has_step: bool,
@@ -94,7 +94,7 @@ async fn list(world: &World) -> Vec<FleetDrain> {
 }
 
 /// `None` if the server refuses, as it does once it has collected one of the nodes.
-async fn start(world: &World, request: &FleetRequest) -> Option<RollId> {
+async fn start(world: &World, request: &FleetRequest) -> Option<FleetDrainId> {
     let earlier: BTreeSet<String> = list(world).await.into_iter().map(|it| it.id).collect();
     // A repeat is refused if the first try has landed, so only the list tells.
     world.tell(Request::StartFleetDrain(request.clone())).await;
@@ -119,7 +119,7 @@ impl Operator {
                 FleetStatus::Paused => {
                     if *paused_at.get_or_insert(asked_at) + self.lasts <= asked_at {
                         paused_at = None;
-                        if self.answer_pause().await == Steer::Cancel {
+                        if self.answer_pause().await == FleetControl::Cancel {
                             break;
                         }
                     }
@@ -182,15 +182,15 @@ impl Operator {
         }
     }
 
-    async fn answer_pause(&mut self) -> Steer {
+    async fn answer_pause(&mut self) -> FleetControl {
         self.resumes += 1;
         let steer = if self.resumes <= PLAIN_RESUMES {
-            Steer::Resume
+            FleetControl::Resume
         } else if self.world.chance(0.3) {
-            Steer::Cancel
+            FleetControl::Cancel
         } else {
             self.unfinished().for_each(|it| self.world.record(Event::BudgetsOverridden(it.node.number)));
-            Steer::ResumeAndOverrideBudgets
+            FleetControl::ResumeAndOverrideBudgets
         };
         self.world.tell(Request::SteerFleetDrain(self.id, steer)).await;
         steer
@@ -203,7 +203,7 @@ fn state_in(fleet: &FleetDrain, node: &SimNode) -> Option<DrainState> {
     fleet.out.iter().find(|out| out.id == id).map(|out| out.state)
 }
 
-async fn reboot(world: Rc<World>, fleet_drain: RollId, node: Rc<SimNode>, lasts: Duration) {
+async fn reboot(world: Rc<World>, fleet_drain: FleetDrainId, node: Rc<SimNode>, lasts: Duration) {
     node.cut_off(world.about(lasts)).await;
     world.tell(Request::FinishStep(fleet_drain, node.id)).await;
 }

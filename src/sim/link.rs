@@ -6,8 +6,12 @@ use futures_util::future::LocalBoxFuture;
 use tokio::time::Instant;
 use unmoor_actors::Contact;
 use unmoor_state::{
-    AllocId, AllocUpdate, Answer, CallId, CallKind, DrainStatus, Index, JobKey, JobSpec, Name, NodeId,
-    Profile, RollId, Steer, StopReason, VolumeKey, VolumeSpec,
+    drain::FleetControl,
+    liveness::AllocUpdate,
+    model::{
+        AllocId, Answer, CallId, CallKind, DrainStatus, FleetDrainId, Index, JobKey, JobSpec, Name, NodeId,
+        Profile, StopReason, VolumeKey, VolumeSpec,
+    },
 };
 
 use crate::FleetDrain;
@@ -50,9 +54,9 @@ pub enum Request {
     Fence(NodeId),
     Purge(NodeId),
     StartFleetDrain(FleetRequest),
-    SteerFleetDrain(RollId, Steer),
-    BeginStep(RollId, NodeId),
-    FinishStep(RollId, NodeId),
+    SteerFleetDrain(FleetDrainId, FleetControl),
+    BeginStep(FleetDrainId, NodeId),
+    FinishStep(FleetDrainId, NodeId),
 }
 
 /// Tells the server that a repeated `BeginStep` is from the same operator.
@@ -61,7 +65,7 @@ pub const STEP_RUNNER: u64 = 1;
 #[derive(Clone)]
 pub struct FleetRequest {
     /// For a server in this process. A real one makes up its own.
-    pub id: RollId,
+    pub id: FleetDrainId,
     pub nodes: Vec<NodeId>,
     pub deadline: Option<Duration>,
     pub max_nodes: u32,

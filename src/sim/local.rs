@@ -12,17 +12,26 @@ use std::{
 
 use futures_util::FutureExt;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
-use unmoor_actors::{ActorGroup, Backend, BackendError, Contact, Crew, Hub, Memory, SubmitError, Writer};
+use unmoor_actors::{
+    ActorGroup, ActorSet, Backend, BackendError, Contact, EngineContext, Memory, SubmitError, Writer,
+};
 use unmoor_state::{
-    AllocId, AllocUpdate, Answer, CallId, Command, Deadline, DrainSpec, DrainStatus, IdSource, Index, Key,
-    Labels, NewRoll, NodeId, Profile, Record, SecretHash, StepNews, Submission, Topic, VolumeKey,
+    command::Command,
+    drain::{DrainCommand, NewFleetDrain, StepStatus},
+    liveness::{AllocUpdate, NodeCommand},
+    model::{
+        AllocId, Answer, CallId, Deadline, DrainSpec, DrainStatus, IdSource, Index, Key, Labels, NodeId,
+        Profile, Record, SecretHash, Topic, VolumeKey,
+    },
+    scheduler::{JobCommand, Submission},
+    volume::VolumeCommand,
 };
 
 use super::{
     Scenario,
     clock::{SimClock, SlowPlacer},
     link::{Call, Failed, FleetRequest, Link, Order, Reply, Request, STEP_RUNNER, Vitals},
-    scenario::Trouble,
+    scenario::Finding,
     world::Tasks,
 };
 use crate::FleetDrain;
@@ -40,7 +49,7 @@ pub struct Disk {
 
 impl Disk {
     pub fn new(scenario: &Scenario) -> Self {
-        let is_read_back = scenario.has(Trouble::ServerRestart) || scenario.has(Trouble::DiskFull);
+        let is_read_back = scenario.has(Finding::ServerRestart) || scenario.has(Finding::DiskFull);
         Self {
             memory: is_read_back.then(Memory::default),
             outages: Arc::default(),
@@ -92,8 +101,8 @@ impl Backend for OpenDisk {
 
 /// It stops dead when it is dropped.
 pub struct Server {
-    pub hub: Arc<Hub>,
-    pub crew: Arc<Crew>,
+    pub context: Arc<EngineContext>,
+    pub crew: Arc<ActorSet>,
     pub injected_faults: u64,
     _tasks: Tasks,
 }
@@ -109,23 +118,23 @@ impl Server {
         let Ok((writer, store)) = Writer::open(disk.open(), clock.clone(), ids.fork(), QUEUE_SIZE) else {
             unreachable!("memory can always be read");
         };
-        let hub = Hub::new(store, clock.clone(), placer, scenario.engine.clone(), ids);
-        let crew = Crew::new(hub.clone());
+        let context = EngineContext::new(store, clock.clone(), placer, scenario.engine.clone(), ids);
+        let crew = ActorSet::new(context.clone());
         let tasks = Tasks::default();
         tasks.spawn(writer.run_as_task(disk.delay(scenario.commit_time)));
         for group in ActorGroup::ALL {
             tasks.spawn(clock.clone().run_as_thread(crew.clone().run_group(group)));
         }
-        Self { hub, crew, injected_faults: 0, _tasks: tasks }
+        Self { context, crew, injected_faults: 0, _tasks: tasks }
     }
 
     pub fn link(&self) -> Rc<dyn Link> {
-        Rc::new(Direct(self.hub.clone()))
+        Rc::new(Direct(self.context.clone()))
     }
 
     /// What is wrong by the server's own account, apart from the faults that were injected.
     pub fn complaint(&self) -> Option<String> {
-        let health = self.hub.health();
+        let health = self.context.health();
         if let Some((subject, entry)) = health.actors.values().flat_map(|actor| &actor.set_aside).next() {
             return Some(format!("{subject} was set aside: {}", entry.error));
         }
@@ -135,16 +144,16 @@ impl Server {
                 actor.resync_found
             ));
         }
-        if let Some(cause) = self.hub.store.failure() {
+        if let Some(cause) = self.context.store.failure() {
             return Some(format!("the engine gave up: {cause}"));
         }
-        (vitals(&self.hub).actor_restarts > self.injected_faults)
+        (vitals(&self.context).actor_restarts > self.injected_faults)
             .then(|| "an actor failed with no fault injected".into())
     }
 }
 
-pub fn vitals(hub: &Hub) -> Vitals {
-    let (state, actors) = (hub.store.snapshot(), hub.health().actors);
+pub fn vitals(context: &EngineContext) -> Vitals {
+    let (state, actors) = (context.store.snapshot(), context.health().actors);
     Vitals {
         records: state.counts().iter().map(|(_, count)| *count as u64).sum(),
         braked: state.braked_nodes().count() as u64,
@@ -155,7 +164,7 @@ pub fn vitals(hub: &Hub) -> Vitals {
     }
 }
 
-struct Direct(Arc<Hub>);
+struct Direct(Arc<EngineContext>);
 
 impl From<SubmitError> for Failed {
     fn from(error: SubmitError) -> Self {
@@ -163,9 +172,9 @@ impl From<SubmitError> for Failed {
     }
 }
 
-fn new_roll(fleet: FleetRequest) -> NewRoll {
+fn new_fleet_drain(fleet: FleetRequest) -> NewFleetDrain {
     let deadline = fleet.deadline.map_or(Deadline::Never, Deadline::After);
-    NewRoll {
+    NewFleetDrain {
         id: fleet.id,
         // As on a real server, the title starts with the first node that was named.
         title: fleet.nodes.first().map(ToString::to_string).unwrap_or_default(),
@@ -180,28 +189,34 @@ fn new_roll(fleet: FleetRequest) -> NewRoll {
 
 fn command(request: Request) -> Command {
     match request {
-        Request::RunJob(key, spec) => Command::RegisterJob(Submission::new(key, spec)),
-        Request::AddVolumes(volumes) => {
-            Command::RegisterVolumes(volumes.into_iter().map(|(key, spec)| (key, Arc::new(spec))).collect())
-        }
+        Request::RunJob(key, spec) => Command::Job(JobCommand::Register(Submission::new(key, spec))),
+        Request::AddVolumes(volumes) => Command::Volume(VolumeCommand::Register(
+            volumes.into_iter().map(|(key, spec)| (key, Arc::new(spec))).collect(),
+        )),
         Request::Drain(node, deadline) => {
             let deadline = deadline.map_or(Deadline::Never, Deadline::After);
-            Command::Drain {
+            Command::Drain(DrainCommand::Start {
                 node,
                 spec: DrainSpec { deadline, ignore_system_jobs: false },
                 meta: Labels::new(),
                 by: None,
-            }
+            })
         }
-        Request::MakeEligible(node) => Command::SetEligibility { node, eligible: true },
-        Request::Fence(node) => Command::Fence { node, reason: "terminated".into() },
-        Request::Purge(node) => Command::PurgeNode { node },
-        Request::StartFleetDrain(fleet) => Command::StartRoll(new_roll(fleet)),
-        Request::SteerFleetDrain(roll, steer) => Command::SteerRoll { roll, steer },
-        Request::BeginStep(roll, node) => {
-            Command::RollStep { roll, node, news: StepNews::Begun { runner: STEP_RUNNER } }
+        Request::MakeEligible(node) => Command::Node(NodeCommand::SetEligibility { node, eligible: true }),
+        Request::Fence(node) => Command::Node(NodeCommand::Fence { node, reason: "terminated".into() }),
+        Request::Purge(node) => Command::Node(NodeCommand::Purge { node }),
+        Request::StartFleetDrain(fleet) => Command::Drain(DrainCommand::StartFleet(new_fleet_drain(fleet))),
+        Request::SteerFleetDrain(fleet_drain, steer) => {
+            Command::Drain(DrainCommand::ControlFleet { fleet_drain, steer })
         }
-        Request::FinishStep(roll, node) => Command::RollStep { roll, node, news: StepNews::Done },
+        Request::BeginStep(fleet_drain, node) => Command::Drain(DrainCommand::ReportStep {
+            fleet_drain,
+            node,
+            news: StepStatus::Begun { runner: STEP_RUNNER },
+        }),
+        Request::FinishStep(fleet_drain, node) => {
+            Command::Drain(DrainCommand::ReportStep { fleet_drain, node, news: StepStatus::Done })
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{rc::Rc, time::Duration};
 
 use tokio::time::sleep;
-use unmoor_state::DrainStatus;
+use unmoor_state::model::DrainStatus;
 
 use super::{
     event::{Event, JobNo},

@@ -15,8 +15,12 @@ use tokio::{sync::Semaphore, time::Instant};
 use tokio_util::sync::CancellationToken;
 use unmoor_actors::Contact;
 use unmoor_state::{
-    AllocId, AllocUpdate, Answer, CallId, CallKind, DrainStatus, Index, NodeId, NodeStatus, Profile, RollId,
-    Steer, StopReason, VolumeKey, VolumeSpec, nanos,
+    drain::FleetControl,
+    liveness::AllocUpdate,
+    model::{
+        AllocId, Answer, CallId, CallKind, DrainStatus, FleetDrainId, Index, NodeId, NodeStatus, Profile,
+        StopReason, VolumeKey, VolumeSpec, nanos,
+    },
 };
 use uuid::Uuid;
 
@@ -138,7 +142,7 @@ impl Remote {
         })
     }
 
-    fn step(&self, fleet_drain: RollId, node: NodeId, step: Step) -> RequestBuilder {
+    fn step(&self, fleet_drain: FleetDrainId, node: NodeId, step: Step) -> RequestBuilder {
         let path = ["unmoor", "fleet", &fleet_drain.to_string(), "step", &node.to_string()];
         self.put(&path, json!({ "Step": step, "Runner": STEP_RUNNER }))
     }
@@ -268,11 +272,13 @@ impl Link for Remote {
             Request::SteerFleetDrain(id, steer) => {
                 let of_fleet = |action| self.put(&["unmoor", "fleet", &id.to_string(), action], json!({}));
                 match steer {
-                    Steer::Pause => of_fleet("pause"),
-                    Steer::Cancel => of_fleet("cancel"),
-                    Steer::Resume => of_fleet("resume"),
-                    Steer::ResumeAndRepeatSteps => of_fleet("resume").query(&[("repeat_steps", "true")]),
-                    Steer::ResumeAndOverrideBudgets => {
+                    FleetControl::Pause => of_fleet("pause"),
+                    FleetControl::Cancel => of_fleet("cancel"),
+                    FleetControl::Resume => of_fleet("resume"),
+                    FleetControl::ResumeAndRepeatSteps => {
+                        of_fleet("resume").query(&[("repeat_steps", "true")])
+                    }
+                    FleetControl::ResumeAndOverrideBudgets => {
                         of_fleet("resume").query(&[(OVERRIDE_BUDGETS, "true")])
                     }
                 }

@@ -4,8 +4,8 @@ use std::{rc::Rc, sync::atomic::Ordering, time::Duration};
 
 use futures_util::FutureExt;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
-use unmoor_actors::{Fault, Role};
-use unmoor_state::{Command, Labels};
+use unmoor_actors::{ActorKind, Fault};
+use unmoor_state::{acl::AclCommand, model::Labels};
 
 use super::{
     event::{ClockStep, Event},
@@ -51,16 +51,20 @@ pub async fn hang_commit(world: Rc<World>, lasts: Duration) {
 
 /// Makes a write that hangs. At `limit` it reads the server's health, and tries a second write.
 async fn probe(world: &World, limit: Instant) -> Option<Event> {
-    let hub = world.server.borrow().as_ref()?.hub.clone();
+    let context = world.server.borrow().as_ref()?.context.clone();
     let write = || {
         let description = format!("written at {:?}", world.now());
-        hub.store.submit(Command::PutNamespace { name: "probe".into(), description, meta: Labels::new() })
+        context.store.submit(AclCommand::PutNamespace {
+            name: "probe".into(),
+            description,
+            meta: Labels::new(),
+        })
     };
     let first = timeout_at(limit, write()).await;
     sleep_until(limit).await;
     let second = write().now_or_never();
     Some(Event::HungCommitProbed {
-        is_health_failing: !hub.health().outages().is_empty(),
+        is_health_failing: !context.health().outages().is_empty(),
         are_writes_refused: matches!((first, second), (Ok(Err(_)), Some(Err(_)))),
     })
 }
@@ -74,7 +78,7 @@ pub fn step_clock(world: &World, churn: &Churn) {
 }
 
 pub fn break_an_actor(world: &World) {
-    let role = world.dice.borrow_mut().choice(Role::ALL);
+    let role = world.dice.borrow_mut().choice(ActorKind::ALL);
     let fault = world.dice.borrow_mut().choice([Fault::Panic, Fault::Panic, Fault::Exit, Fault::Hang]);
     let Some((role, fault)) = role.zip(fault) else { return };
     let mut server = world.server.borrow_mut();
@@ -86,8 +90,10 @@ pub fn break_an_actor(world: &World) {
         if fault == Fault::Hang { rules.ping_interval + rules.ping_timeout } else { Duration::ZERO };
     let out_for = unnoticed + rules.max_backoff;
     match role {
-        Role::Liveness => world.record(Event::ServerTrouble(out_for)),
-        Role::DrainWatcher | Role::DeadlineNotifier => world.record(Event::DeadlineActorTrouble(out_for)),
+        ActorKind::Liveness => world.record(Event::ServerTrouble(out_for)),
+        ActorKind::DrainWatcher | ActorKind::DeadlineNotifier => {
+            world.record(Event::DeadlineActorTrouble(out_for))
+        }
         _ => {}
     }
 }

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use unmoor_state::StopReason;
+use unmoor_state::model::StopReason;
 
 use super::{
     checker::Checker,

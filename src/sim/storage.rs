@@ -10,7 +10,7 @@ use tokio::{
     sync::oneshot,
     time::{Instant, sleep},
 };
-use unmoor_state::{
+use unmoor_state::model::{
     Answer, CallKind, Capability, Code, PluginInstance, PluginKind, VolumeKey, VolumeSpec, limits,
 };
 

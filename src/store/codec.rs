@@ -2,7 +2,7 @@
 
 use std::borrow::Borrow;
 
-use unmoor_state::{JobKey, Key, Record, VolumeKey};
+use unmoor_state::model::{JobKey, Key, Record, VolumeKey};
 
 /// Raised when a release stores something that the one before it would misread or lose.
 pub const FORMAT: u64 = 3;
@@ -36,7 +36,7 @@ pub fn encode_key(key: &Key) -> Vec<u8> {
         Key::Deployment(id) => [&b"r"[..], id.0.as_bytes()].concat(),
         Key::Policy(name) => [b"l", name.as_bytes()].concat(),
         Key::Token(id) => [&b"t"[..], id.0.as_bytes()].concat(),
-        Key::Roll(id) => [&b"f"[..], id.0.as_bytes()].concat(),
+        Key::FleetDrain(id) => [&b"f"[..], id.0.as_bytes()].concat(),
         Key::Bootstrap => b"b".into(),
         Key::Cluster => b"i".into(),
         Key::Plugin(id) => [b"p", id.as_bytes()].concat(),

@@ -1,7 +1,7 @@
 //! What every back end must do. Each gets the same tests.
 
 use unmoor_actors::{Backend, Memory};
-use unmoor_state::{testing::*, *};
+use unmoor_state::{acl::*, liveness::*, model::*, testing::*};
 
 use super::{codec, redb::Redb};
 
@@ -11,7 +11,7 @@ type Reopen<'a> = &'a dyn Fn() -> Box<dyn Backend>;
 /// A state with every kind of record.
 fn sample() -> State {
     let mut cluster = Cluster::default();
-    cluster.run(Command::PutNamespace {
+    cluster.run(AclCommand::PutNamespace {
         name: "team".into(),
         description: "größe".into(),
         meta: Labels::new(),
@@ -31,7 +31,7 @@ fn sample() -> State {
     cluster.call(Code::DeadlineExceeded);
     cluster.report(&cluster.active("web")[0], ClientStatus::Failed, None);
     cluster.run(drain(nodes[0], Deadline::After(HOUR)));
-    cluster.run(Command::NodeSilent { node: nodes[1], brake: false });
+    cluster.run(NodeCommand::MissedHeartbeat { node: nodes[1], brake: false });
     let grants = Grants {
         namespaces: [("*".into(), ["read-job".into()].into())].into(),
         areas: [(Area::Node, Level::Read)].into(),
@@ -45,7 +45,7 @@ fn sample() -> State {
         create_index: 0,
         modify_index: 0,
     };
-    cluster.run(Command::PutPolicy(policy.into()));
+    cluster.run(AclCommand::PutPolicy(policy.into()));
     let token = Token {
         accessor: TokenId::MAX,
         secret: SecretHash::of("root"),
@@ -58,7 +58,7 @@ fn sample() -> State {
         create_index: 0,
         modify_index: 0,
     };
-    cluster.run(Command::Bootstrap { token: token.into(), reset: 0 });
+    cluster.run(AclCommand::Bootstrap { token: token.into(), reset: 0 });
     cluster.state
 }
 

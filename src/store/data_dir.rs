@@ -16,7 +16,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use unmoor_state::Index;
+use unmoor_state::model::Index;
 
 use crate::{Error, files};
 

@@ -11,7 +11,7 @@ use redb::{
     Database, DatabaseError, ReadTransaction, ReadableDatabase, ReadableTable, TableDefinition, TableError,
 };
 use unmoor_actors::{Backend, BackendError};
-use unmoor_state::{Index, Key, Record};
+use unmoor_state::model::{Index, Key, Record};
 
 use super::{
     codec,

@@ -9,7 +9,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use unmoor_state::{Index, Record, State};
+use unmoor_state::model::{Index, Record, State};
 
 use super::{
     cache_bytes,

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 
 use sha2::{Digest, Sha256};
-use unmoor_state::{Index, Record, State};
+use unmoor_state::model::{Index, Record, State};
 
 use super::codec;
 use crate::{Error, ErrorKind};

@@ -1,26 +1,18 @@
 //! The pure core of unmoor: records, indexes, commands and planners, with no I/O, async or clock.
 //!
+//! Each folder is one subject, and imports only from those before it in this list: [`model`], [`volume`],
+//! [`liveness`], [`drain`], [`acl`], [`gc`], [`scheduler`], [`command`], [`explain`].
+//!
 //! This crate is internal. Its items change without notice; use the `unmoor` crate.
 
-mod apply;
-mod command;
-mod ids;
-pub mod plan;
-mod record;
-mod refusal;
-mod selector;
-mod state;
+pub mod acl;
+pub mod command;
+pub mod drain;
+pub mod explain;
+pub mod gc;
+pub mod liveness;
+pub mod model;
+pub mod scheduler;
 #[cfg(feature = "testing")]
 pub mod testing;
-mod time;
-mod upgrade;
-
-pub use apply::apply;
-pub use command::*;
-pub use ids::*;
-pub use record::*;
-pub use refusal::*;
-pub use selector::Selector;
-pub use state::*;
-pub use time::*;
-pub use upgrade::Peer;
+pub mod volume;

@@ -89,7 +89,7 @@ fn an_agent_whose_directory_is_deleted_stops_its_tasks_and_exits_with_the_cause(
 
 #[test]
 fn an_agent_on_a_wiped_directory_joins_only_once_the_old_processes_are_gone() {
-    for fate in [Signal::STOP, Signal::KILL] {
+    for reconcile_action in [Signal::STOP, Signal::KILL] {
         let mut cluster = one_node();
         cluster.run(service(
             "setsid sleep 600 & exec sleep 600",
@@ -100,7 +100,7 @@ fn an_agent_on_a_wiped_directory_joins_only_once_the_old_processes_are_gone() {
         until("the daemon", || cluster.processes("web").len() == 2);
         let old = cluster.processes("web");
         cluster.agents.clear();
-        signal(keeper, fate);
+        signal(keeper, reconcile_action);
         fs::remove_dir_all(cluster.path("a")).unwrap();
         cluster.spawn_agent("a", "");
         until("the new node", || cluster.get("/v1/nodes").as_array().unwrap().len() == 2);

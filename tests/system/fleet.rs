@@ -22,7 +22,7 @@ fn latest(cluster: &Cluster) -> String {
 }
 
 #[test]
-fn twenty_agents_roll_through_a_server_restart_within_every_budget_and_with_no_needless_move() {
+fn twenty_agents_fleet_drain_through_a_server_restart_within_every_budget_and_with_no_needless_move() {
     const JOBS: [(&str, usize, usize); 2] = [("web", 20, 3), ("api", 8, 1)];
     let mut cluster = Cluster::start("");
     (0..20).for_each(|number| cluster.spawn_agent(&format!("n{number}"), ""));
@@ -45,14 +45,14 @@ fn twenty_agents_roll_through_a_server_restart_within_every_budget_and_with_no_n
                 std::thread::sleep(Duration::from_millis(5));
             }
         });
-        let roll = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+        let fleet_drain = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
             let mut drain = cluster.background("drain", &[&EVERY_NODE[..], &step].concat());
             until("half of the steps", || lines(&cluster, "steps").len() >= 8);
             cluster.restart_server();
             drain.exit_code()
         }));
         is_over.store(true, SeqCst);
-        assert_eq!(roll.unwrap(), Some(0));
+        assert_eq!(fleet_drain.unwrap(), Some(0));
     });
     let mut steps = lines(&cluster, "steps");
     let total = steps.len();
@@ -89,7 +89,7 @@ fn twenty_agents_roll_through_a_server_restart_within_every_budget_and_with_no_n
 }
 
 #[test]
-fn a_failed_step_pauses_the_roll_and_a_name_stays_text() {
+fn a_failed_step_pauses_the_fleet_drain_and_a_name_stays_text() {
     let cluster = Cluster::start("");
     let name = "$(touch hacked);`touch hacked`'";
     let profile = json!({ "Name": name, "SecretID": "secret", "Meta": { "rack.id": "\u{1b}[2J" } });
@@ -149,7 +149,7 @@ fn ctrl_c_lets_a_step_finish_and_a_step_that_was_never_reported_is_repeated_only
 }
 
 #[test]
-fn a_roll_with_no_step_is_listed_paused_and_cancelled_or_leaves_its_nodes_empty() {
+fn a_fleet_drain_with_no_step_is_listed_paused_and_cancelled_or_leaves_its_nodes_empty() {
     let mut cluster = Cluster::start("");
     (1..=2).for_each(|number| cluster.fake_node(&node_id(number), &format!("n{number}")));
     cluster.run(sleeper("web", json!({ "Count": 2 })));

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use unmoor_state::{
-    AllocId, Command, NodeId, Refusal, State, Topic,
-    plan::{Admission, admission, claimant},
+    model::{AllocId, NodeId, Refusal, State, Topic},
+    volume::{Admission, VolumeCommand, admission, claimant},
 };
 
-use crate::{Hub, SubmitError};
+use crate::{EngineContext, SubmitError};
 
-impl Hub {
+impl EngineContext {
     /// Claims the volume, and waits until it is attached to the node. Gives the state in which it is, or with
     /// `waits_for_others` off, `None` if something bars the claim.
     pub async fn claim(
@@ -26,7 +26,7 @@ impl Hub {
                 Admission::Granted => return Ok(Some(state)),
                 Admission::Barred(_) if !waits_for_others => return Ok(None),
                 Admission::Open => {
-                    match self.store.submit(Command::Claim { node, alloc, volume: key.id }).await {
+                    match self.store.submit(VolumeCommand::Claim { node, alloc, volume: key.id }).await {
                         Ok(_) | Err(SubmitError::Refused(Refusal::Conflict(_))) => {}
                         Err(error) => return Err(error),
                     }

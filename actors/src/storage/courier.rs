@@ -9,11 +9,12 @@ use parking_lot::Mutex;
 use tokio::{task::JoinSet, time::Instant};
 use tracing::Instrument;
 use unmoor_state::{
-    Attachment, AttachmentKey, Call, CallKind, Code, Command, NodeId, VolumeSpec, plan::review,
+    model::{Attachment, AttachmentKey, CallKind, Code, NodeId, PendingCall, VolumeSpec},
+    volume::{VolumeCommand, review},
 };
 
 use super::StorageCall;
-use crate::{Crew, Hub, Role, Subject, SubmitError, supervisor::panic_text};
+use crate::{ActorKind, ActorSet, EngineContext, ReconcileKey, SubmitError, supervisor::panic_text};
 
 /// The pause after the store has refused a write.
 const STORE_RETRY: Duration = Duration::from_secs(1);
@@ -35,23 +36,23 @@ impl Couriers {
 }
 
 /// Has the watcher look again when the courier ends, however it does.
-struct Errand(Arc<Crew>, AttachmentKey);
+struct Errand(Arc<ActorSet>, AttachmentKey);
 
 impl Errand {
     fn clear_failures(&self) {
-        let subject = Subject::Attachment(self.1.clone());
-        self.0.hub.board.with(Role::VolumeWatcher, |status| status.acquit(&subject));
+        let subject = ReconcileKey::Attachment(self.1.clone());
+        self.0.context.board.with(ActorKind::VolumeWatcher, |status| status.acquit(&subject));
     }
 
     /// Counts it against the attachment, as for a watcher's panic. Returns the pause before the next try.
     fn record_panic(&self, error: &str) -> Duration {
-        let hub = &self.0.hub;
-        let subject = Subject::Attachment(self.1.clone());
+        let context = &self.0.context;
+        let subject = ReconcileKey::Attachment(self.1.clone());
         tracing::error!(%subject, "a call to a storage plugin {error}");
-        let rules = &hub.settings().supervisor;
-        let pause = hub.board.with(Role::VolumeWatcher, |status| {
+        let rules = &context.settings().supervisor;
+        let pause = context.board.with(ActorKind::VolumeWatcher, |status| {
             status.last_failure = Some(format!("the call for {subject} {error}"));
-            status.blame(&subject, error, rules, hub.clock.now())
+            status.blame(&subject, error, rules, context.clock.now())
         });
         pause.max(STORE_RETRY)
     }
@@ -60,11 +61,11 @@ impl Errand {
 impl Drop for Errand {
     fn drop(&mut self) {
         self.0.couriers.out.lock().remove(&self.1);
-        self.0.inbox(Role::VolumeWatcher).mark([Subject::Attachment(self.1.clone())]);
+        self.0.inbox(ActorKind::VolumeWatcher).mark([ReconcileKey::Attachment(self.1.clone())]);
     }
 }
 
-impl Crew {
+impl ActorSet {
     /// Sends a courier for the call that is due there, unless one is out already.
     pub(crate) fn send_courier(self: &Arc<Self>, at: AttachmentKey) {
         if !self.couriers.out.lock().insert(at.clone()) {
@@ -76,7 +77,7 @@ impl Crew {
             let errand = errand;
             let span = tracing::error_span!("call", volume = %errand.1.volume, node_id = %errand.1.node);
             let carried =
-                AssertUnwindSafe(carry(&errand.0.hub, &errand.1).instrument(span)).catch_unwind().await;
+                AssertUnwindSafe(carry(&errand.0.context, &errand.1).instrument(span)).catch_unwind().await;
             match carried {
                 Ok(Ok(()) | Err(SubmitError::Refused(_))) => errand.clear_failures(),
                 Ok(Err(_)) => tokio::time::sleep(STORE_RETRY).await,
@@ -94,12 +95,12 @@ struct Due {
 }
 
 impl Due {
-    fn at(hub: &Hub, at: &AttachmentKey) -> Option<Self> {
-        let state = hub.store.snapshot();
+    fn at(context: &EngineContext, at: &AttachmentKey) -> Option<Self> {
+        let state = context.store.snapshot();
         let (attachment, spec) =
             (state.attachment(&at.volume, at.node)?.clone(), state.volume(&at.volume)?.spec.clone());
         let (kind, via) =
-            review(&state, &attachment, &hub.claim_rules(&attachment.plugin), hub.clock.now()).call?;
+            review(&state, &attachment, &context.claim_rules(&attachment.plugin), context.clock.now()).call?;
         Some(Self { attachment, spec, kind, via })
     }
 
@@ -108,21 +109,22 @@ impl Due {
     }
 }
 
-async fn carry(hub: &Hub, at: &AttachmentKey) -> Result<(), SubmitError> {
-    let _turn = hub.calls.volumes.enter(at.volume.clone(), 1).await;
-    let Some(first) = Due::at(hub, at) else { return Ok(()) };
-    let lane = hub.enter_lane(&first.spec.plugin, first.lane()).await;
+async fn carry(context: &EngineContext, at: &AttachmentKey) -> Result<(), SubmitError> {
+    let _turn = context.calls.volumes.enter(at.volume.clone(), 1).await;
+    let Some(first) = Due::at(context, at) else { return Ok(()) };
+    let lane = context.enter_lane(&first.spec.plugin, first.lane()).await;
     // The wait may have been long.
-    let Some(Due { attachment, spec, kind, via }) = Due::at(hub, at).filter(|due| due.lane() == first.lane())
+    let Some(Due { attachment, spec, kind, via }) =
+        Due::at(context, at).filter(|due| due.lane() == first.lane())
     else {
         return Ok(());
     };
 
-    let (rules, id) = (hub.claim_rules(&spec.plugin), hub.ids.lock().fresh());
+    let (rules, id) = (context.claim_rules(&spec.plugin), context.ids.lock().fresh());
     let deadline = Instant::now() + rules.call_timeout;
-    let call = Call::new(id, kind, via, rules.call_timeout, hub.clock.now());
+    let call = PendingCall::new(id, kind, via, rules.call_timeout, context.clock.now());
     let expires = call.expires;
-    hub.store.submit(Command::IssueCall { at: at.clone(), call, rules }).await?;
+    context.store.submit(VolumeCommand::IssueCall { at: at.clone(), call, rules }).await?;
     let (volume, node) = (at.volume.clone(), attachment.site.name.clone());
     let call = StorageCall {
         id,
@@ -131,11 +133,11 @@ async fn carry(hub: &Hub, at: &AttachmentKey) -> Result<(), SubmitError> {
         volume,
         spec,
         attachment: Some(attachment),
-        term: hub.term,
+        term: context.term,
         deadline,
         expires,
     };
-    let Some(answer) = hub.deliver(call).await else { return Ok(()) };
+    let Some(answer) = context.deliver(call).await else { return Ok(()) };
     drop(lane);
     match answer.code {
         Code::Ok => tracing::info!(node = &*node, "the {kind} is done"),
@@ -143,8 +145,9 @@ async fn carry(hub: &Hub, at: &AttachmentKey) -> Result<(), SubmitError> {
             tracing::warn!(node = &*node, %code, error = answer.message, "the {kind} failed")
         }
     }
-    hub.store
-        .submit(Command::CallAnswered { at: at.clone(), call: id, answer: Box::new(answer) })
+    context
+        .store
+        .submit(VolumeCommand::CallAnswered { at: at.clone(), call: id, answer: Box::new(answer) })
         .await
         .map(drop)
 }

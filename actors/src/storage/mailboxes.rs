@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
-use unmoor_state::{Answer, CallId, NodeId};
+use unmoor_state::model::{Answer, CallId, NodeId};
 
 use super::StorageCall;
 

@@ -4,12 +4,12 @@ use std::{collections::BTreeMap, num::NonZeroU32, time::Duration};
 
 use serde::Deserialize;
 use unmoor_state::{
-    State,
-    plan::{ClaimRules, Release},
+    model::State,
+    volume::{ClaimRules, Release},
 };
 
 use super::drivers::{self, DIR_PLUGIN, DetachFencing, STRICT_DIR_PLUGIN};
-use crate::{Hub, settings::count};
+use crate::{EngineContext, settings::count};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -108,7 +108,7 @@ fn driver_of<'s>(state: &'s State, plugin: &str) -> &'s str {
     if has_lenient_controller { DIR_PLUGIN } else { driver }
 }
 
-impl Hub {
+impl EngineContext {
     pub fn detach_fencing(&self, plugin: &str) -> DetachFencing {
         let state = self.store.snapshot();
         self.settings().volumes.detach_fencing(plugin, driver_of(&state, plugin))

@@ -4,7 +4,7 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use unmoor_state::{Index, Record};
+use unmoor_state::model::{Index, Record};
 
 /// Older commits are dropped once this many changed records are held.
 const KEPT_CHANGES: usize = 4096;

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use parking_lot::Mutex;
-use unmoor_state::{Index, Key, Record};
+use unmoor_state::model::{Index, Key, Record};
 
 use crate::{Backend, BackendError};
 

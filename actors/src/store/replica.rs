@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use unmoor_state::{Changes, IdSource, Index, Key, Peer, Record, State, Timestamp};
+use unmoor_state::{
+    command::Peer,
+    model::{Changes, IdSource, Index, Key, Record, State, Timestamp},
+};
 
 use super::{Shared, Store, Writer};
 use crate::{Backend, Clock};

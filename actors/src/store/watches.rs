@@ -4,7 +4,7 @@ use std::{pin::pin, sync::Arc};
 
 use dashmap::DashMap;
 use tokio::sync::Notify;
-use unmoor_state::Topic;
+use unmoor_state::model::Topic;
 
 #[derive(Default)]
 pub(super) struct Watches {

@@ -9,8 +9,9 @@ use std::{
 
 use crossbeam_channel::{Receiver, RecvTimeoutError};
 use unmoor_state::{
-    Changes, ClockOffset, Command, IdSource, Index, Key, Outcome, Record, Refusal, Stamp, State, Timestamp,
-    apply,
+    command::{Command, apply},
+    liveness::NodeCommand,
+    model::{Changes, ClockOffset, IdSource, Index, Key, Outcome, Record, Refusal, Stamp, State, Timestamp},
 };
 
 use super::{
@@ -170,7 +171,8 @@ impl Writer {
         let old = self.shared.snapshot.load_full();
         let mut state = old.restored(index, records);
         if state.cluster_id().is_some() {
-            Command::SetClockOffset(state.clock_offset()).check_known_to(&self.shared.peers.load())?;
+            Command::Node(NodeCommand::SetClockOffset(state.clock_offset()))
+                .check_known_to(&self.shared.peers.load())?;
         }
         // The saved timestamps go with the saved clock offset.
         let now = state.time_at(self.clock.time_of_day());
@@ -195,7 +197,10 @@ impl Writer {
     fn takeover_commands(&self, takeover: Takeover, state: &State, now: Timestamp) -> Vec<Command> {
         let mut commands = self.status.commands_of(takeover);
         if takeover == Takeover::NewLeader && state.cluster_id().is_none() {
-            commands.push(Command::SetClockOffset(ClockOffset::between(now, self.clock.time_of_day())));
+            commands.push(Command::Node(NodeCommand::SetClockOffset(ClockOffset::between(
+                now,
+                self.clock.time_of_day(),
+            ))));
         }
         commands
     }
@@ -319,23 +324,27 @@ impl Drop for Writer {
 
 #[cfg(test)]
 mod tests {
-    use unmoor_state::{Labels, testing::Cluster};
+    use unmoor_state::{model::Labels, testing::Cluster};
 
     use super::*;
 
     #[test]
     fn a_command_that_is_refused_after_a_write_is_rolled_back_alone() {
-        let commands = ["first", "refused", "last"].map(|name| Command::PutNamespace {
-            name: name.into(),
-            description: String::new(),
-            meta: Labels::new(),
+        let commands = ["first", "refused", "last"].map(|name| {
+            Command::Acl(AclCommand::PutNamespace {
+                name: name.into(),
+                description: String::new(),
+                meta: Labels::new(),
+            })
         });
         let refusal = Refusal::Conflict("too late".into());
         let write_then_refuse = |state: &mut State, command: &Command, changes: &mut Changes| {
             let outcome =
                 apply(state, command, Stamp { now: Timestamp::EPOCH, ids: IdSource::new(0) }, changes);
             match command {
-                Command::PutNamespace { name, .. } if &**name == "refused" => Err(refusal.clone()),
+                Command::Acl(AclCommand::PutNamespace { name, .. }) if &**name == "refused" => {
+                    Err(refusal.clone())
+                }
                 _ => outcome,
             }
         };

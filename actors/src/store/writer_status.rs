@@ -7,7 +7,7 @@ use std::{
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use unmoor_state::{Command, Timestamp};
+use unmoor_state::{command::Command, liveness::NodeCommand, model::Timestamp};
 
 /// A longer gap in which the server took no writes counts as an absence.
 const LONGEST_GAP: Duration = Duration::from_secs(5);
@@ -128,11 +128,14 @@ impl WriterStatus {
 
     pub(super) fn commands_of(&self, takeover: Takeover) -> Vec<Command> {
         let Some(rules) = self.attendance.lock().rules else { return Vec::new() };
-        let extend = Command::ExtendDisconnectWindows { at_least: rules.failover_ttl };
+        let extend = Command::Node(NodeCommand::ExtendDisconnectWindows { at_least: rules.failover_ttl });
         match takeover {
             Takeover::AfterAbsence => vec![extend],
             Takeover::NewLeader => {
-                vec![Command::RestartSafetyWaits { call_timeout: rules.call_timeout }, extend]
+                vec![
+                    Command::Node(NodeCommand::RestartSafetyWaits { call_timeout: rules.call_timeout }),
+                    extend,
+                ]
             }
         }
     }

@@ -8,14 +8,19 @@ use std::{
 };
 
 use actix::{Actor, Context, Handler};
-use unmoor_state::{Command, Node, NodeId, NodeStatus, State};
+use unmoor_state::{
+    command::Command,
+    liveness::NodeCommand,
+    model::{Node, NodeId, NodeStatus, State},
+};
 
 use crate::{
-    Crew, Hub, Role, Subject, crew::Probe, heartbeats::Attended, inbox::Wake, limiter::Limiter, timer::Timer,
+    ActorKind, ActorSet, EngineContext, ReconcileKey, crew::Probe, heartbeats::Attended, inbox::Wake,
+    limiter::Limiter, timer::Timer,
 };
 
 pub(super) struct Liveness {
-    crew: Arc<Crew>,
+    crew: Arc<ActorSet>,
     /// When to look at each node next. A heartbeat does not move this; the look does.
     timers: BTreeSet<(Attended, NodeId)>,
     armed: BTreeMap<NodeId, Attended>,
@@ -26,9 +31,9 @@ pub(super) struct Liveness {
 }
 
 impl Liveness {
-    pub fn new(crew: Arc<Crew>) -> Self {
-        let brake_release = Limiter::new(crew.hub.settings().brake.release_interval, NonZeroU32::MIN);
-        let deaf_at = crew.hub.heartbeats.attend();
+    pub fn new(crew: Arc<ActorSet>) -> Self {
+        let brake_release = Limiter::new(crew.context.settings().brake.release_interval, NonZeroU32::MIN);
+        let deaf_at = crew.context.heartbeats.attend();
         Self {
             crew,
             timers: BTreeSet::new(),
@@ -51,47 +56,51 @@ impl Liveness {
 
     fn pass(&mut self, ctx: &mut Context<Self>) {
         let crew = self.crew.clone();
-        let (hub, inbox) = (&crew.hub, crew.inbox(Role::Liveness));
+        let (context, inbox) = (&crew.context, crew.inbox(ActorKind::Liveness));
         if crew.is_dismissed() {
             return;
         }
         let (is_rescan, changed) = (inbox.take_rescan(), inbox.take(usize::MAX));
-        let (now, state, ttl) = (hub.heartbeats.attend(), hub.store.snapshot(), hub.ttl());
-        let patience = ttl + hub.settings().heartbeat.grace;
+        let (now, state, ttl) = (context.heartbeats.attend(), context.store.snapshot(), context.ttl());
+        let patience = ttl + context.settings().heartbeat.grace;
         if is_rescan {
             // Nodes may need a while to find a server that has just taken over.
-            let patience = hub.settings().heartbeat.failover_ttl.max(ttl);
+            let patience = context.settings().heartbeat.failover_ttl.max(ttl);
             state.nodes(..).for_each(|node| self.track(&state, node.id, now, ttl, patience));
         }
         for subject in changed {
-            if let Subject::Node(node) = subject {
+            if let ReconcileKey::Node(node) = subject {
                 self.track(&state, node, now, ttl, patience);
             }
         }
 
         let expired = self.take_expired(&state, now, ttl, patience);
-        let mut commands: Vec<Command> = expired.iter().map(|node| verdict(hub, &state, node)).collect();
+        let mut commands: Vec<Command> = expired.iter().map(|node| verdict(context, &state, node)).collect();
         let mut sleep = self
             .timers
             .first()
             .map_or(Duration::MAX, |(at, _)| at.saturating_sub(now))
-            .min(hub.heartbeats.tick());
+            .min(context.heartbeats.tick());
         if let Some(node) = self.due_for_release(&state, now, ttl, patience) {
-            match self.brake_release.retune(hub.settings().brake.release_interval, NonZeroU32::MIN).admit() {
-                Ok(()) => commands.push(Command::LiftBrake { node }),
+            match self
+                .brake_release
+                .retune(context.settings().brake.release_interval, NonZeroU32::MIN)
+                .admit()
+            {
+                Ok(()) => commands.push(Command::Node(NodeCommand::LiftBrake { node })),
                 Err(wait) => sleep = sleep.min(wait),
             }
         }
         if !commands.is_empty() {
             actix::spawn(submit(crew.clone(), commands, expired.iter().map(|node| node.id).collect()));
         }
-        hub.board.with(Role::Liveness, |status| status.passes += 1);
+        context.board.with(ActorKind::Liveness, |status| status.passes += 1);
         self.timer.set(ctx, Some(sleep), Self::pass);
     }
 
     /// Starts or stops watching a node, as its record demands.
     fn track(&mut self, state: &State, id: NodeId, now: Attended, ttl: Duration, patience: Duration) {
-        let heartbeats = &self.crew.hub.heartbeats;
+        let heartbeats = &self.crew.context.heartbeats;
         if state.node(id).is_none_or(|node| node.status == NodeStatus::Down) {
             heartbeats.forget(id);
             return self.arm(id, None);
@@ -108,16 +117,16 @@ impl Liveness {
         ttl: Duration,
         patience: Duration,
     ) -> Vec<Arc<Node>> {
-        let (hub, mut expired) = (self.crew.hub.clone(), Vec::new());
+        let (context, mut expired) = (self.crew.context.clone(), Vec::new());
         while let Some(&(_, id)) = self.timers.first().filter(|(at, _)| *at <= now) {
             let found = state
                 .node(id)
-                .and_then(|node| Some((node, hub.heartbeats.review(id, &node.profile.datacenter, now)?)));
+                .and_then(|node| Some((node, context.heartbeats.review(id, &node.profile.datacenter, now)?)));
             let next = found.map(|(node, beat)| {
                 if now < beat.overdue_at {
                     return beat.overdue_at;
                 }
-                if node.braked_at.is_none() && hub.heartbeats.open_trial(id, now) {
+                if node.braked_at.is_none() && context.heartbeats.open_trial(id, now) {
                     expired.push(node.clone());
                     // A disconnected node is tried again, until nothing on it is owed more time.
                     return now + patience;
@@ -138,26 +147,28 @@ impl Liveness {
         ttl: Duration,
         patience: Duration,
     ) -> Option<NodeId> {
-        let hub = &self.crew.hub;
-        if hub.heartbeats.last_heard().is_none_or(|at| at + ttl < now) {
+        let context = &self.crew.context;
+        if context.heartbeats.last_heard().is_none_or(|at| at + ttl < now) {
             self.deaf_at = now;
         }
         // A new leader cannot be sure how long the brake has held, and nodes need time to find it.
         let time_as_leader: Duration = now;
-        if time_as_leader < hub.settings().heartbeat.failover_ttl.min(hub.settings().brake.hold) {
+        if time_as_leader < context.settings().heartbeat.failover_ttl.min(context.settings().brake.hold) {
             return None;
         }
         // When contact returns, every node gets a full period in which to be heard.
         let node = state.braked_nodes().next().filter(|_| self.deaf_at + patience <= now)?;
-        node.braked_at.filter(|at| *at + hub.settings().brake.hold <= hub.clock.now()).map(|_| node.id)
+        node.braked_at
+            .filter(|at| *at + context.settings().brake.hold <= context.clock.now())
+            .map(|_| node.id)
     }
 }
 
-fn verdict(hub: &Hub, state: &State, node: &Node) -> Command {
+fn verdict(context: &EngineContext, state: &State, node: &Node) -> Command {
     let datacenter = &*node.profile.datacenter;
-    let (overdue, members) = (hub.heartbeats.overdue_in(datacenter), state.members_of(datacenter));
-    let brake = hub.settings().brake.rule().is_some_and(|rule| rule.trips(overdue, members));
-    if node.status.is_heard() {
+    let (overdue, members) = (context.heartbeats.overdue_in(datacenter), state.members_of(datacenter));
+    let brake = context.settings().brake.rule().is_some_and(|rule| rule.trips(overdue, members));
+    if node.status.is_connected() {
         tracing::warn!(
             node = &*node.profile.name,
             datacenter,
@@ -167,15 +178,15 @@ fn verdict(hub: &Hub, state: &State, node: &Node) -> Command {
             "a node missed its heartbeat"
         );
     }
-    Command::NodeSilent { node: node.id, brake }
+    Command::Node(NodeCommand::MissedHeartbeat { node: node.id, brake })
 }
 
 /// A task of its own, so that the trials are closed even if the actor is restarted meanwhile.
 /// After a failure they stay open, since the verdicts may have been stored; the store's recovery
 /// brings a rescan, which tries those nodes again.
-async fn submit(crew: Arc<Crew>, commands: Vec<Command>, on_trial: Vec<NodeId>) {
-    if crew.hub.store.submit_all(commands).await.is_ok() {
-        on_trial.into_iter().for_each(|node| crew.hub.heartbeats.close_trial(node));
+async fn submit(crew: Arc<ActorSet>, commands: Vec<Command>, on_trial: Vec<NodeId>) {
+    if crew.context.store.submit_all(commands).await.is_ok() {
+        on_trial.into_iter().for_each(|node| crew.context.heartbeats.close_trial(node));
     }
 }
 
@@ -188,7 +199,7 @@ impl Handler<Wake> for Liveness {
 
     fn handle(&mut self, _: Wake, ctx: &mut Context<Self>) {
         self.pass(ctx);
-        self.crew.inbox(Role::Liveness).finish_pass();
+        self.crew.inbox(ActorKind::Liveness).finish_pass();
     }
 }
 

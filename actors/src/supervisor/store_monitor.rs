@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use tokio::time::sleep;
-use unmoor_state::{ClockOffset, Command};
+use unmoor_state::{command::Command, liveness::NodeCommand, model::ClockOffset};
 
-use crate::Hub;
+use crate::EngineContext;
 
 const LONGEST_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -13,17 +13,17 @@ const LONGEST_INTERVAL: Duration = Duration::from_secs(1);
 const CLOCK_TOLERANCE: Duration = Duration::from_millis(500);
 
 /// Runs until it is dropped.
-pub(super) async fn monitor_store(hub: &Hub) {
-    tokio::join!(detect_stalls(hub), keep_time(hub));
+pub(super) async fn monitor_store(context: &EngineContext) {
+    tokio::join!(detect_stalls(context), keep_time(context));
 }
 
 /// It adds up its own intervals and reads no clock, so a frozen process is not taken for a hung disk.
-async fn detect_stalls(hub: &Hub) {
-    let writer = &hub.store.writer;
+async fn detect_stalls(context: &EngineContext) {
+    let writer = &context.store.writer;
     let mut last_step = None;
     let mut stuck_for = Duration::ZERO;
     loop {
-        let timeout = hub.settings().supervisor.commit_timeout();
+        let timeout = context.settings().supervisor.commit_timeout();
         let interval = LONGEST_INTERVAL.min(timeout / 4);
         sleep(interval).await;
         let step = writer.current_step();
@@ -39,30 +39,30 @@ async fn detect_stalls(hub: &Hub) {
 }
 
 /// Stores each step of the time of day. It also wakes the writer when a takeover is due, as after a frozen spell.
-async fn keep_time(hub: &Hub) {
+async fn keep_time(context: &EngineContext) {
     loop {
-        if hub.store.fault().is_none() {
-            let is_takeover_due = hub.store.writer.note_available(hub.clock.source.monotonic());
-            let commands = Vec::from_iter(clock_correction(hub));
+        if context.store.fault().is_none() {
+            let is_takeover_due = context.store.writer.note_available(context.clock.source.monotonic());
+            let commands = Vec::from_iter(clock_correction(context));
             if is_takeover_due || !commands.is_empty() {
                 // After a refusal, as while a server of 0.2 still runs, the next round tries again.
-                let _ = hub.store.submit_all(commands).await;
+                let _ = context.store.submit_all(commands).await;
             }
         }
         sleep(LONGEST_INTERVAL).await;
     }
 }
 
-fn clock_correction(hub: &Hub) -> Option<Command> {
-    let state = hub.store.snapshot();
-    let offset = ClockOffset::between(hub.clock.now(), hub.clock.source.time_of_day());
+fn clock_correction(context: &EngineContext) -> Option<Command> {
+    let state = context.store.snapshot();
+    let offset = ClockOffset::between(context.clock.now(), context.clock.source.time_of_day());
     let step = offset.distance_from(state.clock_offset());
     if state.cluster_id().is_none() {
-        return Some(Command::SetClockOffset(offset));
+        return Some(Command::Node(NodeCommand::SetClockOffset(offset)));
     }
     if step <= CLOCK_TOLERANCE {
         return None;
     }
     tracing::warn!(?step, "the time of day has jumped; deadlines and safety waits are not affected");
-    Some(Command::SetClockOffset(offset))
+    Some(Command::Node(NodeCommand::SetClockOffset(offset)))
 }

@@ -13,7 +13,7 @@ use std::{
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 use tokio::sync::oneshot;
 
-use crate::{ActorGroup, Crew, Hub, Role, SetAside};
+use crate::{ActorGroup, ActorKind, ActorSet, EngineContext, SetAside};
 
 /// A stuck thread cannot be stopped and keeps a core busy, so only this many are replaced.
 const MOST_REPLACED: u32 = 3;
@@ -29,12 +29,12 @@ pub struct Watchdog {
 }
 
 impl Watchdog {
-    pub fn start(hub: Arc<Hub>) -> io::Result<Self> {
+    pub fn start(context: Arc<EngineContext>) -> io::Result<Self> {
         let (stop, stopped) = crossbeam_channel::bounded(1);
-        let threads = ActorThreads::start(&hub)?;
+        let threads = ActorThreads::start(&context)?;
         let thread = thread::Builder::new()
             .name("unmoor-watchdog".into())
-            .spawn(move || watch(&hub, threads, &stopped))?;
+            .spawn(move || watch(&context, threads, &stopped))?;
         Ok(Self { stop, thread: Some(thread) })
     }
 
@@ -67,11 +67,11 @@ struct ActorThread {
 }
 
 impl ActorThread {
-    fn start(crew: Arc<Crew>, group: ActorGroup) -> io::Result<Self> {
+    fn start(crew: Arc<ActorSet>, group: ActorGroup) -> io::Result<Self> {
         let is_responsive = Arc::new(AtomicBool::new(false));
         let (keep_running, stop) = oneshot::channel();
         let (ending, ended) = crossbeam_channel::bounded::<()>(0);
-        let show_responsiveness = show_responsiveness(crew.hub.clone(), is_responsive.clone());
+        let show_responsiveness = show_responsiveness(crew.context.clone(), is_responsive.clone());
         let name = format!("unmoor-{group:?}").to_lowercase();
         let thread = thread::Builder::new().name(name).spawn(move || {
             let _ending = ending;
@@ -97,23 +97,23 @@ impl ActorThread {
     }
 }
 
-async fn show_responsiveness(hub: Arc<Hub>, is_responsive: Arc<AtomicBool>) {
+async fn show_responsiveness(context: Arc<EngineContext>, is_responsive: Arc<AtomicBool>) {
     loop {
         is_responsive.store(true, Ordering::Relaxed);
-        let twice_a_look = hub.settings().supervisor.ping_timeout / LOOKS / 2;
+        let twice_a_look = context.settings().supervisor.ping_timeout / LOOKS / 2;
         tokio::time::sleep(twice_a_look.min(Duration::from_secs(1))).await;
     }
 }
 
 /// One generation of actors, on their threads.
 struct ActorThreads {
-    crew: Arc<Crew>,
+    crew: Arc<ActorSet>,
     threads: Vec<ActorThread>,
 }
 
 impl ActorThreads {
-    fn start(hub: &Arc<Hub>) -> io::Result<Self> {
-        let crew = Crew::new(hub.clone());
+    fn start(context: &Arc<EngineContext>) -> io::Result<Self> {
+        let crew = ActorSet::new(context.clone());
         let threads = ActorGroup::ALL.into_iter().map(|group| ActorThread::start(crew.clone(), group));
         Ok(Self { threads: threads.collect::<io::Result<_>>()?, crew })
     }
@@ -132,25 +132,25 @@ impl ActorThreads {
     }
 }
 
-fn watch(hub: &Arc<Hub>, mut actors: ActorThreads, stop: &Receiver<()>) {
-    let timeout = || hub.settings().supervisor.ping_timeout;
+fn watch(context: &Arc<EngineContext>, mut actors: ActorThreads, stop: &Receiver<()>) {
+    let timeout = || context.settings().supervisor.ping_timeout;
     while stop.recv_timeout(timeout() / LOOKS) == Err(RecvTimeoutError::Timeout) {
         actors.threads.iter_mut().for_each(ActorThread::look);
         let Some(stuck) = actors.threads.iter().find(|thread| thread.is_stuck()).map(|it| it.group) else {
             continue;
         };
         actors.end();
-        blame_stuck(hub, stuck, &format!("held the actors' thread for {:?}", timeout()));
-        let abandoned = hub.abandoned_threads.fetch_add(1, Ordering::Relaxed) + 1;
+        blame_stuck(context, stuck, &format!("held the actors' thread for {:?}", timeout()));
+        let abandoned = context.abandoned_threads.fetch_add(1, Ordering::Relaxed) + 1;
         if abandoned > MOST_REPLACED {
-            return hub.store.fail(format!(
+            return context.store.fail(format!(
                 "the engine has given up, since its actors got stuck {abandoned} times; see the log, and restart it"
             ));
         }
-        match ActorThreads::start(hub) {
+        match ActorThreads::start(context) {
             Ok(next) => actors = next,
             Err(error) => {
-                return hub.store.fail(format!(
+                return context.store.fail(format!(
                     "the engine has given up, since it cannot start a thread ({error}); restart it"
                 ));
             }
@@ -160,9 +160,9 @@ fn watch(hub: &Arc<Hub>, mut actors: ActorThreads, stop: &Receiver<()>) {
 }
 
 /// The key that was being planned is not tried again, since each try could cost another thread.
-fn blame_stuck(hub: &Hub, stuck: ActorGroup, error: &str) {
-    for role in Role::ALL {
-        hub.board.with(role, |status| {
+fn blame_stuck(context: &EngineContext, stuck: ActorGroup, error: &str) {
+    for role in ActorKind::ALL {
+        context.board.with(role, |status| {
             status.is_running = false;
             status.restarts += 1;
             status.last_failure = Some("was restarted along with an actor that was stuck".into());

@@ -4,12 +4,15 @@ use std::{num::NonZeroU32, time::Duration};
 
 use serde::Deserialize;
 use unmoor_state::{
-    Command, Key, Refusal, State, Timestamp,
-    plan::{Ages, Draft, Sweep, garbage},
+    command::Command,
+    gc::{GcKind, GcThresholds, garbage},
+    model::{Key, Refusal, State, Timestamp},
+    scheduler::Draft,
+    volume::VolumeCommand,
 };
 
 use super::{Planned, Watcher};
-use crate::{Hub, Role, Subject, SubmitError, settings::count};
+use crate::{ActorKind, EngineContext, ReconcileKey, SubmitError, settings::count};
 
 /// Between batches, the writer and the actors' thread belong to everyone else.
 const PAUSE: Duration = Duration::from_millis(5);
@@ -52,20 +55,20 @@ settings! {
 
 impl GcSettings {
     /// With its key.
-    pub(crate) fn interval(&self, sweep: Sweep) -> (Duration, &'static str) {
+    pub(crate) fn interval(&self, sweep: GcKind) -> (Duration, &'static str) {
         match sweep {
-            Sweep::Jobs => (self.job_interval, "gc.job_interval"),
-            Sweep::Evals => (self.eval_interval, "gc.eval_interval"),
-            Sweep::Deployments => (self.deployment_interval, "gc.deployment_interval"),
-            Sweep::Plugins => (self.plugin_interval, "gc.plugin_interval"),
-            Sweep::Claims => (self.claim_interval, "gc.claim_interval"),
-            Sweep::Tokens => (self.token_interval, "gc.token_interval"),
-            Sweep::Nodes => (self.node_interval, "gc.node_interval"),
+            GcKind::Jobs => (self.job_interval, "gc.job_interval"),
+            GcKind::Evals => (self.eval_interval, "gc.eval_interval"),
+            GcKind::Deployments => (self.deployment_interval, "gc.deployment_interval"),
+            GcKind::Plugins => (self.plugin_interval, "gc.plugin_interval"),
+            GcKind::Claims => (self.claim_interval, "gc.claim_interval"),
+            GcKind::Tokens => (self.token_interval, "gc.token_interval"),
+            GcKind::Nodes => (self.node_interval, "gc.node_interval"),
         }
     }
 
-    fn ages(&self, now: Timestamp) -> Ages {
-        Ages {
+    fn ages(&self, now: Timestamp) -> GcThresholds {
+        GcThresholds {
             now,
             job: self.job_threshold,
             eval: self.eval_threshold,
@@ -78,7 +81,7 @@ impl GcSettings {
         }
     }
 
-    fn batch(&self, state: &State, sweep: Sweep, ages: Ages) -> Option<Command> {
+    fn batch(&self, state: &State, sweep: GcKind, ages: GcThresholds) -> Option<Command> {
         let keys: Vec<Key> = garbage(state, sweep, &ages).take(self.batch_size.get() as usize).collect();
         (!keys.is_empty()).then_some(Command::Collect { keys, ages })
     }
@@ -88,15 +91,20 @@ impl GcSettings {
 pub(crate) struct Collector;
 
 impl Watcher for Collector {
-    const ROLE: Role = Role::Collector;
+    const ROLE: ActorKind = ActorKind::Collector;
     const IS_WOKEN_BY_CHANGES: bool = false;
 
-    fn share(_: &State) -> Vec<Subject> {
-        Sweep::ALL.map(Subject::Garbage).into()
+    fn share(_: &State) -> Vec<ReconcileKey> {
+        GcKind::ALL.map(ReconcileKey::Garbage).into()
     }
 
-    fn plan(&mut self, draft: &mut Draft<'_>, subject: &Subject, hub: &Hub) -> Result<Planned, Refusal> {
-        let (&Subject::Garbage(sweep), gc) = (subject, &hub.settings().gc) else {
+    fn plan(
+        &mut self,
+        draft: &mut Draft<'_>,
+        subject: &ReconcileKey,
+        context: &EngineContext,
+    ) -> Result<Planned, Refusal> {
+        let (&ReconcileKey::Garbage(sweep), gc) = (subject, &context.settings().gc) else {
             return Ok(Planned::default());
         };
         let command = gc.batch(&draft.state, sweep, gc.ages(draft.now));
@@ -105,15 +113,16 @@ impl Watcher for Collector {
     }
 }
 
-impl Hub {
+impl EngineContext {
     /// Retries every failed storage call, and forgets all that is over by now, however young.
     pub async fn collect_now(&self) -> Result<(), SubmitError> {
-        let (ages, gc) = (Ages { now: self.clock.now(), ..Ages::default() }, &self.settings().gc);
-        self.store.submit(Command::RetryCalls).await?;
+        let (ages, gc) =
+            (GcThresholds { now: self.clock.now(), ..GcThresholds::default() }, &self.settings().gc);
+        self.store.submit(VolumeCommand::RetryCalls).await?;
         // Forgetting one record can free another, so it goes round until a round finds nothing.
         let mut has_found = true;
         while std::mem::take(&mut has_found) {
-            for sweep in Sweep::ALL {
+            for sweep in GcKind::ALL {
                 while let Some(command) = gc.batch(&self.store.snapshot(), sweep, ages) {
                     has_found = true;
                     self.store.submit(command).await?;

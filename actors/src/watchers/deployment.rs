@@ -1,30 +1,36 @@
 //! The deployment watcher: keeps the record of each rollout, and ends it.
 
 use unmoor_state::{
-    Command, DeploymentStatus, Refusal, State,
-    plan::{Draft, review_deployment},
+    command::Command,
+    model::{DeploymentStatus, Refusal, State},
+    scheduler::{Draft, JobCommand, review_deployment},
 };
 
 use super::{Planned, RECHECK, Watcher};
-use crate::{Hub, Role, Subject};
+use crate::{ActorKind, EngineContext, ReconcileKey};
 
 #[derive(Clone, Default)]
 pub(crate) struct DeploymentWatcher;
 
 impl Watcher for DeploymentWatcher {
-    const ROLE: Role = Role::DeploymentWatcher;
+    const ROLE: ActorKind = ActorKind::DeploymentWatcher;
 
-    fn share(state: &State) -> Vec<Subject> {
+    fn share(state: &State) -> Vec<ReconcileKey> {
         state
             .known_jobs()
             .filter(|job| state.running_deployment(job).is_some())
             .cloned()
-            .map(Subject::Job)
+            .map(ReconcileKey::Job)
             .collect()
     }
 
-    fn plan(&mut self, draft: &mut Draft<'_>, subject: &Subject, _: &Hub) -> Result<Planned, Refusal> {
-        let Subject::Job(job) = subject else { return Ok(Planned::default()) };
+    fn plan(
+        &mut self,
+        draft: &mut Draft<'_>,
+        subject: &ReconcileKey,
+        _: &EngineContext,
+    ) -> Result<Planned, Refusal> {
+        let ReconcileKey::Job(job) = subject else { return Ok(Planned::default()) };
         let Some(old) = draft.state.running_deployment(job) else { return Ok(Planned::default()) };
         let (new, revisit_at) = review_deployment(&draft.state, old, draft.now);
         if new == **old {
@@ -33,7 +39,7 @@ impl Watcher for DeploymentWatcher {
         if let DeploymentStatus::Failed { cause, .. } = new.status {
             tracing::warn!(version = new.version, ?cause, "a deployment has failed");
         }
-        let command = Some(Command::AdvanceDeployment { job: job.clone() });
+        let command = Some(Command::Job(JobCommand::AdvanceDeployment { job: job.clone() }));
         Ok(Planned { command, revisit_at: Some(draft.now + RECHECK), ..Planned::default() })
     }
 }

@@ -3,12 +3,14 @@
 use std::collections::BTreeSet;
 
 use unmoor_state::{
-    Command, NodeId, Refusal, RollId, Stage, State,
-    plan::{Draft, DrainDecision, RollDecision, budget_breaches, decide_drain, decide_roll},
+    command::Command,
+    drain::{DrainCommand, DrainDecision, FleetDecision, budget_breaches, decide_drain, decide_fleet_drain},
+    model::{FleetDrainId, NodeId, Refusal, Stage, State},
+    scheduler::Draft,
 };
 
 use super::{Planned, RECHECK, Watcher};
-use crate::{Hub, Role, Subject};
+use crate::{ActorKind, EngineContext, ReconcileKey};
 
 #[derive(Clone, Default)]
 pub(crate) struct DrainWatcher {
@@ -16,38 +18,46 @@ pub(crate) struct DrainWatcher {
     last: BTreeSet<NodeId>,
 }
 
-fn next_in_roll(state: &State, roll: RollId) -> Option<Command> {
-    match decide_roll(state, state.roll(roll)?) {
-        RollDecision::Wait => return None,
-        RollDecision::Fail(node, why) => tracing::warn!(%node, "the fleet drain pauses: {why}"),
-        RollDecision::Drain(_)
-        | RollDecision::Emptied(_)
-        | RollDecision::Returned(_)
-        | RollDecision::Finish => {}
+fn next_in_fleet_drain(state: &State, fleet_drain: FleetDrainId) -> Option<Command> {
+    match decide_fleet_drain(state, state.fleet_drain(fleet_drain)?) {
+        FleetDecision::Wait => return None,
+        FleetDecision::Fail(node, why) => tracing::warn!(%node, "the fleet drain pauses: {why}"),
+        FleetDecision::Drain(_)
+        | FleetDecision::Emptied(_)
+        | FleetDecision::Returned(_)
+        | FleetDecision::Finish => {}
     }
-    Some(Command::AdvanceRoll { roll })
+    Some(Command::Drain(DrainCommand::AdvanceFleet { fleet_drain }))
 }
 
 impl Watcher for DrainWatcher {
-    const ROLE: Role = Role::DrainWatcher;
+    const ROLE: ActorKind = ActorKind::DrainWatcher;
 
-    fn share(state: &State) -> Vec<Subject> {
-        let rolls = state.rolls(..).map(|roll| Subject::Roll(roll.id));
-        state.draining_nodes().map(Subject::Node).chain(rolls).collect()
+    fn share(state: &State) -> Vec<ReconcileKey> {
+        let fleet_drains = state.fleet_drains(..).map(|fleet_drain| ReconcileKey::FleetDrain(fleet_drain.id));
+        state.draining_nodes().map(ReconcileKey::Node).chain(fleet_drains).collect()
     }
 
-    fn plan(&mut self, draft: &mut Draft<'_>, subject: &Subject, hub: &Hub) -> Result<Planned, Refusal> {
-        if let Subject::Roll(roll) = *subject {
-            return Ok(Planned { command: next_in_roll(&draft.state, roll), ..Planned::default() });
+    fn plan(
+        &mut self,
+        draft: &mut Draft<'_>,
+        subject: &ReconcileKey,
+        context: &EngineContext,
+    ) -> Result<Planned, Refusal> {
+        if let ReconcileKey::FleetDrain(fleet_drain) = *subject {
+            return Ok(Planned {
+                command: next_in_fleet_drain(&draft.state, fleet_drain),
+                ..Planned::default()
+            });
         }
-        let Subject::Node(id) = *subject else {
-            let follow_ups = std::mem::take(&mut self.last).into_iter().map(Subject::Node).collect();
+        let ReconcileKey::Node(id) = *subject else {
+            let follow_ups = std::mem::take(&mut self.last).into_iter().map(ReconcileKey::Node).collect();
             return Ok(Planned { follow_ups, ..Planned::default() });
         };
         let Some((node, drain)) = draft.state.node(id).and_then(|node| Some((node, node.drain?))) else {
             return Ok(Planned::default());
         };
-        let (stage_grace, name) = (hub.settings().drain.stage_grace, &*node.profile.name);
+        let (stage_grace, name) = (context.settings().drain.stage_grace, &*node.profile.name);
         match decide_drain(&draft.state, node, &drain, stage_grace, draft.now) {
             DrainDecision::Wait { until } => {
                 self.last.extend((drain.stage == Stage::Plugins).then_some(id));
@@ -73,7 +83,7 @@ impl Watcher for DrainWatcher {
             }
             DrainDecision::Finish { left } => tracing::warn!(node = name, ?left, "the drain ran out of time"),
         }
-        let command = Some(Command::AdvanceDrain { node: id, stage_grace });
+        let command = Some(Command::Drain(DrainCommand::Advance { node: id, stage_grace }));
         Ok(Planned { command, revisit_at: Some(draft.now + RECHECK), ..Planned::default() })
     }
 }

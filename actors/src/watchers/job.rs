@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 
 use unmoor_state::{
-    JobKey, Refusal, State,
-    plan::{Draft, Wait, plan_moves, room_may_help, waiting_system_jobs},
+    model::{JobKey, Refusal, State, Wait},
+    scheduler::{Draft, plan_moves, room_may_help, waiting_system_jobs},
 };
 
 use super::{Planned, RECHECK, Watcher};
-use crate::{Hub, Role, Subject};
+use crate::{ActorKind, EngineContext, ReconcileKey};
 
 #[derive(Clone, Default)]
 pub(crate) struct JobWatcher {
@@ -17,42 +17,58 @@ pub(crate) struct JobWatcher {
 }
 
 /// The system jobs that the scheduler is about to give room to. No move may take that first.
-fn system_jobs_ahead(draft: &Draft<'_>, hub: &Hub) -> Vec<JobKey> {
+fn system_jobs_ahead(draft: &Draft<'_>, context: &EngineContext) -> Vec<JobKey> {
     let mut jobs = waiting_system_jobs(&draft.state, draft.now);
-    hub.board.with(Role::Scheduler, |status| {
-        jobs.retain(|job| !status.set_aside.contains_key(&Subject::Job(job.clone())));
+    context.board.with(ActorKind::Scheduler, |status| {
+        jobs.retain(|job| !status.set_aside.contains_key(&ReconcileKey::Job(job.clone())));
     });
     jobs
 }
 
 impl Watcher for JobWatcher {
-    const ROLE: Role = Role::JobWatcher;
+    const ROLE: ActorKind = ActorKind::JobWatcher;
 
-    fn share(state: &State) -> Vec<Subject> {
-        state.known_jobs().filter(|job| state.has_copies_to_move(job)).cloned().map(Subject::Job).collect()
+    fn share(state: &State) -> Vec<ReconcileKey> {
+        state
+            .known_jobs()
+            .filter(|job| state.has_copies_to_move(job))
+            .cloned()
+            .map(ReconcileKey::Job)
+            .collect()
     }
 
-    fn plan(&mut self, draft: &mut Draft<'_>, subject: &Subject, hub: &Hub) -> Result<Planned, Refusal> {
+    fn plan(
+        &mut self,
+        draft: &mut Draft<'_>,
+        subject: &ReconcileKey,
+        context: &EngineContext,
+    ) -> Result<Planned, Refusal> {
         match subject {
-            Subject::Room(node) => {
+            ReconcileKey::Room(node) => {
                 self.held.retain(|job| draft.state.has_copies_to_move(job));
                 let helped = self.held.iter().filter(|job| room_may_help(&draft.state, job, *node));
-                Ok(Planned { follow_ups: helped.cloned().map(Subject::Job).collect(), ..Planned::default() })
+                Ok(Planned {
+                    follow_ups: helped.cloned().map(ReconcileKey::Job).collect(),
+                    ..Planned::default()
+                })
             }
-            Subject::Storage => {
+            ReconcileKey::Storage => {
                 let helped = self
                     .held
                     .iter()
                     .filter(|job| draft.state.job(job).is_some_and(|job| job.spec.uses_volumes()));
-                Ok(Planned { follow_ups: helped.cloned().map(Subject::Job).collect(), ..Planned::default() })
+                Ok(Planned {
+                    follow_ups: helped.cloned().map(ReconcileKey::Job).collect(),
+                    ..Planned::default()
+                })
             }
-            Subject::Job(job) => {
-                let system_jobs = system_jobs_ahead(draft, hub);
+            ReconcileKey::Job(job) => {
+                let system_jobs = system_jobs_ahead(draft, context);
                 if !system_jobs.iter().all(|system_job| draft.reserve_room_for(system_job)) {
                     return Ok(Planned { revisit_at: Some(draft.now + RECHECK), ..Planned::default() });
                 }
                 let has_reserved_room = !system_jobs.is_empty();
-                let moves = plan_moves(draft, job, hub.settings().drain.when_no_room)?;
+                let moves = plan_moves(draft, job, context.settings().drain.when_no_room)?;
                 match moves.waits.iter().find(|(_, wait)| matches!(wait, Wait::NoRoom(_))) {
                     Some((group, wait)) if self.held.insert(job.clone()) => {
                         tracing::warn!(%group, "a copy stays on its draining node: {}", wait.text(draft.state.clock_offset()));

@@ -6,21 +6,21 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use crate::Subject;
+use crate::ReconcileKey;
 
 /// Far longer than a wake-up takes to follow its change.
 pub(super) const CONFIRM_AFTER: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Resync {
-    unchecked: Vec<Subject>,
-    suspects: BTreeSet<Subject>,
+    unchecked: Vec<ReconcileKey>,
+    suspects: BTreeSet<ReconcileKey>,
     /// The unchecked keys are the suspects of the first look.
     is_confirming: bool,
 }
 
 impl Resync {
-    pub fn begin(&mut self, keys: Vec<Subject>) {
+    pub fn begin(&mut self, keys: Vec<ReconcileKey>) {
         *self = Self { unchecked: keys, ..Self::default() };
     }
 
@@ -30,7 +30,7 @@ impl Resync {
         self.is_confirming = true;
     }
 
-    pub fn next_key(&mut self) -> Option<Subject> {
+    pub fn next_key(&mut self) -> Option<ReconcileKey> {
         self.unchecked.pop()
     }
 
@@ -43,12 +43,12 @@ impl Resync {
     }
 
     /// The watcher has been woken for this key.
-    pub fn was_planned(&mut self, key: &Subject) {
+    pub fn was_planned(&mut self, key: &ReconcileKey) {
         self.suspects.remove(key);
     }
 
     /// Notes that the key needs work. Returns whether that shows a missed wake-up.
-    pub fn needs_work(&mut self, key: &Subject) -> bool {
+    pub fn needs_work(&mut self, key: &ReconcileKey) -> bool {
         if self.is_confirming {
             return self.suspects.remove(key);
         }

@@ -3,12 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use unmoor_state::{
-    AttachmentKey, Command, Name, Refusal, State,
-    plan::{Draft, Snag, review},
+    command::Command,
+    model::{AttachmentKey, ClaimBlocker, Name, Refusal, State},
+    scheduler::Draft,
+    volume::{VolumeCommand, review},
 };
 
 use super::{Planned, RECHECK, Watcher};
-use crate::{Hub, Role, Subject};
+use crate::{ActorKind, EngineContext, ReconcileKey};
 
 #[derive(Clone, Default)]
 pub(crate) struct VolumeWatcher {
@@ -17,18 +19,28 @@ pub(crate) struct VolumeWatcher {
 }
 
 impl Watcher for VolumeWatcher {
-    const ROLE: Role = Role::VolumeWatcher;
+    const ROLE: ActorKind = ActorKind::VolumeWatcher;
 
-    fn share(state: &State) -> Vec<Subject> {
-        state.attachments().map(|attachment| Subject::Attachment(attachment.key())).collect()
+    fn share(state: &State) -> Vec<ReconcileKey> {
+        state.attachments().map(|attachment| ReconcileKey::Attachment(attachment.key())).collect()
     }
 
-    fn plan(&mut self, draft: &mut Draft<'_>, subject: &Subject, hub: &Hub) -> Result<Planned, Refusal> {
+    fn plan(
+        &mut self,
+        draft: &mut Draft<'_>,
+        subject: &ReconcileKey,
+        context: &EngineContext,
+    ) -> Result<Planned, Refusal> {
         let at = match subject {
-            Subject::Attachment(at) => at,
-            Subject::Plugin(plugin) => {
-                let follow_ups =
-                    self.stranded.remove(plugin).into_iter().flatten().map(Subject::Attachment).collect();
+            ReconcileKey::Attachment(at) => at,
+            ReconcileKey::Plugin(plugin) => {
+                let follow_ups = self
+                    .stranded
+                    .remove(plugin)
+                    .into_iter()
+                    .flatten()
+                    .map(ReconcileKey::Attachment)
+                    .collect();
                 return Ok(Planned { follow_ups, ..Planned::default() });
             }
             _ => return Ok(Planned::default()),
@@ -36,16 +48,16 @@ impl Watcher for VolumeWatcher {
         let Some(attachment) = draft.state.attachment(&at.volume, at.node) else {
             return Ok(Planned::default());
         };
-        let rules = hub.claim_rules(&attachment.plugin);
+        let rules = context.claim_rules(&attachment.plugin);
         let review = review(&draft.state, attachment, &rules, draft.now);
         if review.is_over || !review.free.is_empty() {
             for alloc in &review.free {
                 tracing::info!(node = &*attachment.site.name, alloc = alloc.short(), "the claim is free");
             }
-            let command = Some(Command::AdvanceClaims { at: at.clone(), rules });
+            let command = Some(Command::Volume(VolumeCommand::AdvanceClaims { at: at.clone(), rules }));
             return Ok(Planned { command, revisit_at: Some(draft.now + RECHECK), ..Planned::default() });
         }
-        if let Some(Snag::NoController { plugin }) = review.link
+        if let Some(ClaimBlocker::NoController { plugin }) = review.link
             && self.stranded.entry(plugin.clone()).or_default().insert(at.clone())
         {
             tracing::warn!(node = &*attachment.site.name, %plugin, "waiting for a healthy controller");

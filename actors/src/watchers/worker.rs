@@ -4,21 +4,25 @@ use std::{cmp::Reverse, collections::BTreeSet, mem, sync::Arc, time::Duration};
 
 use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, WrapFuture};
 use unmoor_state::{
-    Command, IdSource, JobKind, Outcome, State,
-    plan::{Draft, FailedPlacements},
+    command::Command,
+    model::{IdSource, JobKind, Outcome, State},
+    scheduler::{Draft, FailedPlacements},
 };
 
 use super::{
     Planned, Watcher,
     resync::{CONFIRM_AFTER, Resync},
 };
-use crate::{Crew, Hub, Subject, SubmitError, crew::Probe, inbox::Wake, limiter::Limiter, timer::Timer};
+use crate::{
+    ActorSet, EngineContext, ReconcileKey, SubmitError, crew::Probe, inbox::Wake, limiter::Limiter,
+    timer::Timer,
+};
 
 /// How long keys wait after a commit that failed. A store that recovers wakes them sooner.
 const STORE_RETRY: Duration = Duration::from_secs(1);
 
 pub(crate) struct Worker<W> {
-    crew: Arc<Crew>,
+    crew: Arc<ActorSet>,
     watcher: W,
     limiter: Limiter,
     failed_placements: FailedPlacements,
@@ -30,26 +34,30 @@ pub(crate) struct Worker<W> {
 struct Pass {
     keys: Vec<PlannedKey>,
     commands: Vec<Command>,
-    follow_ups: Vec<Subject>,
+    follow_ups: Vec<ReconcileKey>,
 }
 
 /// A key that was planned in a pass.
 struct PlannedKey {
-    subject: Subject,
+    subject: ReconcileKey,
     has_command: bool,
     /// It took steps in the draft, which the later keys of the pass have counted on.
     took_steps: bool,
 }
 
 /// Runs `plan` on a draft of the latest state, with the limits of one pass.
-fn with_draft<T>(hub: &Hub, failed: &mut FailedPlacements, plan: impl FnOnce(&mut Draft<'_>) -> T) -> T {
-    let limits = &hub.settings().limiter;
-    let began = hub.clock.source.monotonic();
-    let elapsed = || hub.clock.source.monotonic().saturating_sub(began);
-    let mut ids: IdSource = hub.ids.lock().fork();
-    let state = State::clone(&hub.store.snapshot());
+fn with_draft<T>(
+    context: &EngineContext,
+    failed: &mut FailedPlacements,
+    plan: impl FnOnce(&mut Draft<'_>) -> T,
+) -> T {
+    let limits = &context.settings().limiter;
+    let began = context.clock.source.monotonic();
+    let elapsed = || context.clock.source.monotonic().saturating_sub(began);
+    let mut ids: IdSource = context.ids.lock().fork();
+    let state = State::clone(&context.store.snapshot());
     let max_steps = limits.changes_per_pass.get() as usize;
-    let mut draft = Draft::new(state, hub.clock.now(), &mut ids, &*hub.placer, max_steps)
+    let mut draft = Draft::new(state, context.clock.now(), &mut ids, &*context.placer, max_steps)
         .with_time_limit(limits.pass_time, &elapsed);
     draft.failed_placements = mem::take(failed);
     let result = plan(&mut draft);
@@ -58,16 +66,16 @@ fn with_draft<T>(hub: &Hub, failed: &mut FailedPlacements, plan: impl FnOnce(&mu
 }
 
 /// System jobs get the room first, then the other jobs by priority.
-fn sort_by_precedence(subjects: &mut [Subject], state: &State) {
+fn sort_by_precedence(subjects: &mut [ReconcileKey], state: &State) {
     subjects.sort_by_cached_key(|subject| {
-        let job = if let Subject::Job(job) = subject { state.job(job) } else { None };
+        let job = if let ReconcileKey::Job(job) = subject { state.job(job) } else { None };
         Reverse(job.map(|job| (job.spec.kind == JobKind::System, job.spec.priority)))
     });
 }
 
 impl<W: Watcher> Worker<W> {
-    pub fn new(crew: Arc<Crew>) -> Self {
-        let rate = &crew.hub.settings().limiter;
+    pub fn new(crew: Arc<ActorSet>) -> Self {
+        let rate = &crew.context.settings().limiter;
         Self {
             limiter: Limiter::new(rate.period(), rate.burst),
             crew,
@@ -79,13 +87,13 @@ impl<W: Watcher> Worker<W> {
     }
 
     fn pass(&mut self, ctx: &mut Context<Self>) {
-        let hub = self.crew.hub.clone();
+        let context = self.crew.context.clone();
         if self.crew.is_dismissed() {
             return;
         }
-        let rate = &hub.settings().limiter;
+        let rate = &context.settings().limiter;
         if let Err(wait) = self.limiter.retune(rate.period(), rate.burst).admit() {
-            hub.board.with(W::ROLE, |status| status.limited += 1);
+            context.board.with(W::ROLE, |status| status.limited += 1);
             ctx.run_later(wait, Self::pass);
             return;
         }
@@ -101,8 +109,8 @@ impl<W: Watcher> Worker<W> {
                 return Vec::new();
             }
             let count = commands.len();
-            let timeout = hub.settings().supervisor.commit_timeout();
-            tokio::time::timeout(timeout, hub.store.submit_all(commands))
+            let timeout = context.settings().supervisor.commit_timeout();
+            tokio::time::timeout(timeout, context.store.submit_all(commands))
                 .await
                 .unwrap_or_else(|_| Err(SubmitError::Unavailable("a commit is taking too long".into())))
                 .unwrap_or_else(|error| vec![Err(error); count])
@@ -120,29 +128,30 @@ impl<W: Watcher> Worker<W> {
 
     fn plan_dirty(&mut self) -> Pass {
         let crew = self.crew.clone();
-        let hub = &crew.hub;
+        let context = &crew.context;
         let inbox = crew.inbox(W::ROLE);
         if inbox.take_rescan() {
             self.failed_placements = FailedPlacements::default();
-            inbox.mark(W::share(&hub.store.snapshot()));
+            inbox.mark(W::share(&context.store.snapshot()));
         }
         let queued = inbox.len();
-        hub.board.with(W::ROLE, |status| {
+        context.board.with(W::ROLE, |status| {
             status.passes += 1;
             status.peak_queue = status.peak_queue.max(queued);
         });
-        let dirty = inbox.take(hub.settings().limiter.keys_per_pass.get() as usize);
+        let dirty = inbox.take(context.settings().limiter.keys_per_pass.get() as usize);
         let mut failed_placements = mem::take(&mut self.failed_placements);
-        let planned = with_draft(hub, &mut failed_placements, |draft| self.plan_keys(draft, dirty));
+        let planned = with_draft(context, &mut failed_placements, |draft| self.plan_keys(draft, dirty));
         self.failed_placements = failed_placements;
         planned
     }
 
-    fn plan_keys(&mut self, draft: &mut Draft<'_>, dirty: Vec<Subject>) -> Pass {
+    fn plan_keys(&mut self, draft: &mut Draft<'_>, dirty: Vec<ReconcileKey>) -> Pass {
         let mut pass = Pass::default();
         // These only name the keys that new room may help, which then compete for it in this same pass.
-        let (hints, mut subjects): (Vec<Subject>, Vec<Subject>) =
-            dirty.into_iter().partition(|subject| matches!(subject, Subject::Room(_) | Subject::Storage));
+        let (hints, mut subjects): (Vec<ReconcileKey>, Vec<ReconcileKey>) = dirty
+            .into_iter()
+            .partition(|subject| matches!(subject, ReconcileKey::Room(_) | ReconcileKey::Storage));
         if !hints.is_empty() {
             draft.failed_placements.room_may_have_appeared();
         }
@@ -159,7 +168,12 @@ impl<W: Watcher> Worker<W> {
     }
 
     /// The first key always gets its turn, however short a pass is. Those that get none stay dirty.
-    fn plan_while_there_is_time(&mut self, draft: &mut Draft<'_>, subjects: Vec<Subject>, pass: &mut Pass) {
+    fn plan_while_there_is_time(
+        &mut self,
+        draft: &mut Draft<'_>,
+        subjects: Vec<ReconcileKey>,
+        pass: &mut Pass,
+    ) {
         let crew = self.crew.clone();
         for (position, subject) in subjects.into_iter().enumerate() {
             if position > 0 && draft.is_full() {
@@ -182,16 +196,16 @@ impl<W: Watcher> Worker<W> {
             if let Some(at) = planned.courier {
                 crew.send_courier(at);
             } else if planned.command.is_none() {
-                crew.hub.board.with(W::ROLE, |status| status.acquit(&subject));
+                crew.context.board.with(W::ROLE, |status| status.acquit(&subject));
             }
             pass.keys.push(PlannedKey { subject, has_command: planned.command.is_some(), took_steps });
             pass.commands.extend(planned.command);
         }
     }
 
-    fn plan_one(&mut self, draft: &mut Draft<'_>, subject: &Subject) -> Option<Planned> {
-        let hub = &self.crew.hub;
-        let skip_until = hub.board.with(W::ROLE, |status| {
+    fn plan_one(&mut self, draft: &mut Draft<'_>, subject: &ReconcileKey) -> Option<Planned> {
+        let context = &self.crew.context;
+        let skip_until = context.board.with(W::ROLE, |status| {
             let set_aside = status.set_aside.get(subject).map(|entry| entry.retry_at);
             let skip_until = set_aside.filter(|retry_at| retry_at.is_none_or(|at| draft.now < at));
             status.current = skip_until.is_none().then(|| subject.clone());
@@ -201,11 +215,11 @@ impl<W: Watcher> Worker<W> {
             self.crew.set_alarm(W::ROLE, subject, retry_at);
             return None;
         }
-        let planned = subject.span(W::ROLE).in_scope(|| self.watcher.plan(draft, subject, hub));
+        let planned = subject.span(W::ROLE).in_scope(|| self.watcher.plan(draft, subject, context));
         if self.crew.is_dismissed() {
             return None;
         }
-        hub.board.with(W::ROLE, |status| status.current = None);
+        context.board.with(W::ROLE, |status| status.current = None);
         planned.inspect_err(|refusal| self.blame(subject, &refusal.to_string())).ok()
     }
 
@@ -230,32 +244,35 @@ impl<W: Watcher> Worker<W> {
         }
     }
 
-    fn follow_up(&self, subject: Subject, outcome: Result<Outcome, SubmitError>) {
-        let hub = &self.crew.hub;
+    fn follow_up(&self, subject: ReconcileKey, outcome: Result<Outcome, SubmitError>) {
+        let context = &self.crew.context;
         match outcome {
-            Ok(Outcome { stale_steps: 0, .. }) => hub.board.with(W::ROLE, |status| status.acquit(&subject)),
+            Ok(Outcome { stale_steps: 0, .. }) => {
+                context.board.with(W::ROLE, |status| status.acquit(&subject))
+            }
             Ok(_) | Err(SubmitError::Refused(_)) => self.crew.inbox(W::ROLE).mark([subject]),
             Err(SubmitError::Panicked(error)) => self.blame(&subject, &error),
             Err(SubmitError::Busy | SubmitError::Unavailable(_)) => {
-                self.crew.set_alarm(W::ROLE, &subject, Some(hub.clock.now() + STORE_RETRY));
+                self.crew.set_alarm(W::ROLE, &subject, Some(context.clock.now() + STORE_RETRY));
             }
         }
     }
 
-    fn blame(&self, subject: &Subject, error: &str) {
-        let (hub, now) = (&self.crew.hub, self.crew.hub.clock.now());
+    fn blame(&self, subject: &ReconcileKey, error: &str) {
+        let (context, now) = (&self.crew.context, self.crew.context.clock.now());
         tracing::warn!(actor = %W::ROLE, %subject, error, "planning failed");
-        let pause =
-            hub.board.with(W::ROLE, |status| status.blame(subject, error, &hub.settings().supervisor, now));
+        let pause = context
+            .board
+            .with(W::ROLE, |status| status.blame(subject, error, &context.settings().supervisor, now));
         self.crew.set_alarm(W::ROLE, subject, Some(now + pause));
     }
 }
 
 impl<W: Watcher> Worker<W> {
     fn schedule_resync(&mut self, ctx: &mut Context<Self>) {
-        let interval = self.crew.hub.settings().supervisor.resync_interval;
+        let interval = self.crew.context.settings().supervisor.resync_interval;
         self.resync_timer.set(ctx, Some(interval), |this, ctx| {
-            this.resync.begin(W::share(&this.crew.hub.store.snapshot()));
+            this.resync.begin(W::share(&this.crew.context.store.snapshot()));
             this.wake_for_resync(ctx);
         });
     }
@@ -273,9 +290,9 @@ impl<W: Watcher> Worker<W> {
         if !self.resync.has_unchecked_keys() {
             return;
         }
-        let hub = self.crew.hub.clone();
+        let context = self.crew.context.clone();
         let mut failed_placements = FailedPlacements::default();
-        with_draft(&hub, &mut failed_placements, |draft| self.check_keys(draft));
+        with_draft(&context, &mut failed_placements, |draft| self.check_keys(draft));
         if self.resync.has_unchecked_keys() {
             return;
         }
@@ -296,7 +313,7 @@ impl<W: Watcher> Worker<W> {
             let steps_left = draft.steps_left();
             if self.has_unnoticed_work(draft, &subject) && self.resync.needs_work(&subject) {
                 tracing::error!(actor = %W::ROLE, %subject, "the resync found a missed wake-up; please report this");
-                crew.hub.board.with(W::ROLE, |status| status.resync_found += 1);
+                crew.context.board.with(W::ROLE, |status| status.resync_found += 1);
                 crew.inbox(W::ROLE).mark([subject]);
             }
             if draft.is_full() || draft.steps_left() < steps_left {
@@ -306,10 +323,10 @@ impl<W: Watcher> Worker<W> {
         self.watcher = watcher;
     }
 
-    fn has_unnoticed_work(&mut self, draft: &mut Draft<'_>, subject: &Subject) -> bool {
+    fn has_unnoticed_work(&mut self, draft: &mut Draft<'_>, subject: &ReconcileKey) -> bool {
         let crew = self.crew.clone();
         let soon = draft.now + CONFIRM_AFTER;
-        if crew.hub.store.fault().is_some() || crew.alarms.is_due(W::ROLE, subject, soon) {
+        if crew.context.store.fault().is_some() || crew.alarms.is_due(W::ROLE, subject, soon) {
             return false;
         }
         let Some(planned) = self.plan_one(draft, subject) else { return false };

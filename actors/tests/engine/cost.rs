@@ -26,7 +26,7 @@ async fn chain(others: usize) -> (Cost, u64) {
     rig.add_node(10).await;
     let (polls, mut queries) = (Arc::new(AtomicUsize::new(0)), JoinSet::new());
     for topic in full.into_iter().map(Topic::Assignments) {
-        let (store, polls) = (rig.hub.store.clone(), polls.clone());
+        let (store, polls) = (rig.context.store.clone(), polls.clone());
         queries.spawn_local(async move {
             let mut query = pin!(store.changed(&topic, store.snapshot().index()));
             poll_fn(|context| (polls.fetch_add(1, SeqCst), query.as_mut().poll(context)).1).await
@@ -35,7 +35,7 @@ async fn chain(others: usize) -> (Cost, u64) {
     pass(MS).await;
     let totals = || Cost {
         commits: rig.disk.commits.load(SeqCst),
-        passes: [Role::DrainWatcher, Role::JobWatcher, Role::Scheduler]
+        passes: [ActorKind::DrainWatcher, ActorKind::JobWatcher, ActorKind::Scheduler]
             .map(|role| rig.actor(role).passes)
             .iter()
             .sum(),

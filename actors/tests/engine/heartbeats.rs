@@ -20,7 +20,7 @@ async fn fleet(size: usize, change: impl FnOnce(&mut Settings)) -> (Rig, Vec<Nod
 async fn hear(rig: &Rig, nodes: &[NodeId], seconds: u64) {
     for _ in 0..seconds {
         for node in nodes {
-            rig.hub.heartbeat(*node).await.unwrap();
+            rig.context.heartbeat(*node).await.unwrap();
         }
         pass(secs(1)).await;
     }
@@ -37,13 +37,13 @@ fn a_node_is_down_one_ttl_and_grace_after_its_last_heartbeat() {
         let commits = rig.disk.commits.load(SeqCst);
         hear(&rig, &nodes, 60).await;
         assert_eq!(rig.disk.commits.load(SeqCst), commits, "heartbeats are not stored");
-        assert_eq!(rig.hub.heartbeat(nodes[0]).await.unwrap().ttl, secs(10));
+        assert_eq!(rig.context.heartbeat(nodes[0]).await.unwrap().ttl, secs(10));
         pass(secs(20) - MS).await;
         assert_eq!(rig.status(nodes[0]), Ready);
         pass(2 * MS).await;
         assert_eq!(rig.status(nodes[0]), Down);
 
-        assert_eq!(rig.hub.heartbeat(nodes[0]).await.unwrap().status, Ready);
+        assert_eq!(rig.context.heartbeat(nodes[0]).await.unwrap().status, Ready);
         pass(secs(20) + MS).await;
         assert_eq!(rig.status(nodes[0]), Down, "a node that came back is watched again");
     });
@@ -105,8 +105,8 @@ fn after_its_hold_the_brake_lets_go_one_node_at_a_time() {
         assert_eq!(count(&rig, Down), 0);
         hear(&rig, &nodes[8..], 5).await;
         assert_eq!(count(&rig, Down), 5);
-        assert_eq!(rig.hub.release_brake(Some("elsewhere")).await, Ok(0));
-        rig.hub.release_brake(None).await.unwrap();
+        assert_eq!(rig.context.release_brake(Some("elsewhere")).await, Ok(0));
+        rig.context.release_brake(None).await.unwrap();
         assert_eq!(count(&rig, Down), 8);
     });
 }
@@ -120,7 +120,7 @@ fn while_no_node_is_heard_the_brake_holds_and_then_each_gets_a_full_period() {
         hear(&rig, &nodes[..1], 18).await;
         assert_eq!(count(&rig, Down), 0);
         for alloc in rig.active("web") {
-            rig.hub.heartbeat(alloc.node).await.unwrap();
+            rig.context.heartbeat(alloc.node).await.unwrap();
             rig.run(report(&alloc, ClientStatus::Running, Some(true))).await;
         }
         hear(&rig, &nodes, 60).await;
@@ -144,11 +144,11 @@ fn with_the_brake_off_a_silent_fleet_is_down() {
 fn a_verdict_that_may_have_been_stored_renews_no_lease() {
     paused(async {
         let (rig, nodes) = fleet(1, |_| {}).await;
-        *rig.disk.trouble.lock().unwrap() = Trouble::Doubts;
+        *rig.disk.trouble.lock().unwrap() = Finding::Doubts;
         pass(secs(21)).await;
-        assert!(matches!(rig.hub.heartbeat(nodes[0]).await, Err(SubmitError::Unavailable(_))));
-        *rig.disk.trouble.lock().unwrap() = Trouble::None;
-        assert_eq!(rig.hub.heartbeat(nodes[0]).await.unwrap().status, Ready);
+        assert!(matches!(rig.context.heartbeat(nodes[0]).await, Err(SubmitError::Unavailable(_))));
+        *rig.disk.trouble.lock().unwrap() = Finding::None;
+        assert_eq!(rig.context.heartbeat(nodes[0]).await.unwrap().status, Ready);
         assert!(rig.state().allocs(..).any(|alloc| alloc.status == ClientStatus::Lost));
     });
 }

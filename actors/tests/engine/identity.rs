@@ -23,7 +23,7 @@ async fn register(
         previous_sessions: vec![session(1)],
         cluster: cluster.map(|id| id.to_string()),
     };
-    match rig.hub.register_agent(registration).await {
+    match rig.context.register_agent(registration).await {
         Ok(_) => None,
         Err(SubmitError::Refused(Refusal::Identity(refusal))) => Some(refusal),
         Err(other) => panic!("{other}"),
@@ -36,14 +36,14 @@ fn a_copy_is_refused_once_the_original_is_heard_and_is_shown_while_it_asks() {
         let rig = Rig::with(Settings::default(), Arc::new(Spread));
         assert_eq!(register(&rig, 1, "original", None).await, None);
         assert_eq!(register(&rig, 2, "copy", None).await, Some(IdentityRefusal::SessionPending));
-        assert_eq!(rig.hub.refused_agents(), []);
+        assert_eq!(rig.context.refused_agents(), []);
         pass(secs(5)).await;
-        rig.hub.heartbeat(NODE).await.unwrap();
+        rig.context.heartbeat(NODE).await.unwrap();
         assert_eq!(register(&rig, 2, "copy", None).await, Some(IdentityRefusal::DuplicateAgent));
-        assert_eq!(&*rig.hub.refused_agents()[0].name, "copy");
+        assert_eq!(&*rig.context.refused_agents()[0].name, "copy");
         assert_eq!(&*rig.state().node(NODE).unwrap().profile.name, "original");
         pass(secs(31)).await;
-        assert_eq!(rig.hub.refused_agents(), []);
+        assert_eq!(rig.context.refused_agents(), []);
     });
 }
 

@@ -10,7 +10,14 @@ pub use std::{
 
 use tokio::task::{JoinSet, LocalSet};
 pub use unmoor_actors::*;
-pub use unmoor_state::{JobKind::*, plan::*, testing::*, *};
+pub use unmoor_state::{
+    acl::*,
+    command::*,
+    liveness::*,
+    model::{JobKind::*, *},
+    scheduler::*,
+    testing::*,
+};
 
 pub const MS: Duration = Duration::from_millis(1);
 
@@ -26,7 +33,7 @@ pub async fn pass(time: Duration) {
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-pub enum Trouble {
+pub enum Finding {
     #[default]
     None,
     Refuses,
@@ -37,7 +44,7 @@ pub enum Trouble {
 #[derive(Clone, Default)]
 pub struct Disk {
     memory: Memory,
-    pub trouble: Arc<Mutex<Trouble>>,
+    pub trouble: Arc<Mutex<Finding>>,
     pub commits: Arc<AtomicUsize>,
     /// Commits wait for as long as this is set.
     pub hangs: Arc<AtomicBool>,
@@ -50,21 +57,21 @@ impl Backend for Disk {
 
     fn commit(&mut self, index: Index, writes: &[(Key, Option<Record>)]) -> Result<(), BackendError> {
         let mut trouble = self.trouble.lock().unwrap();
-        if *trouble != Trouble::Refuses {
+        if *trouble != Finding::Refuses {
             self.commits.fetch_add(1, SeqCst);
             self.memory.commit(index, writes)?;
         }
-        if *trouble == Trouble::None {
+        if *trouble == Finding::None {
             return Ok(());
         }
-        *trouble = Trouble::Refuses;
+        *trouble = Finding::Refuses;
         Err(BackendError("no space left".into()))
     }
 }
 
 pub struct Rig {
-    pub hub: Arc<Hub>,
-    pub crew: Arc<Crew>,
+    pub context: Arc<EngineContext>,
+    pub crew: Arc<ActorSet>,
     pub disk: Disk,
     ids: IdSource,
     _tasks: JoinSet<()>,
@@ -95,8 +102,8 @@ impl Rig {
         mut ids: IdSource,
     ) -> Self {
         let (writer, store) = Writer::open(Box::new(disk.clone()), clock.clone(), ids.fork(), 64).unwrap();
-        let hub = Hub::new(store, clock, placer, settings, ids.fork());
-        let (crew, mut tasks) = (Crew::new(hub.clone()), JoinSet::new());
+        let context = EngineContext::new(store, clock, placer, settings, ids.fork());
+        let (crew, mut tasks) = (ActorSet::new(context.clone()), JoinSet::new());
         let hangs = disk.hangs.clone();
         tasks.spawn_local(writer.run_as_task(async move || {
             while hangs.load(SeqCst) {
@@ -104,33 +111,39 @@ impl Rig {
             }
         }));
         tasks.spawn_local(crew.clone().run());
-        Self { hub, crew, disk, ids, _tasks: tasks }
+        Self { context, crew, disk, ids, _tasks: tasks }
     }
 
     /// Stops dead, and starts again from what is stored.
     pub fn restart(self) -> Self {
-        let Self { hub, disk, ids, .. } = self;
-        Self::boot(disk, hub.clock.source.clone(), hub.placer.clone(), Settings::clone(&hub.settings()), ids)
+        let Self { context, disk, ids, .. } = self;
+        Self::boot(
+            disk,
+            context.clock.source.clone(),
+            context.placer.clone(),
+            Settings::clone(&context.settings()),
+            ids,
+        )
     }
 
     pub fn state(&self) -> Arc<State> {
-        self.hub.store.snapshot()
+        self.context.store.snapshot()
     }
 
-    pub async fn run(&self, command: Command) {
-        self.hub.store.submit(command).await.unwrap();
+    pub async fn run(&self, command: impl Into<Command>) {
+        self.context.store.submit(command).await.unwrap();
         pass(MS).await;
     }
 
     pub async fn add_node(&mut self, slots: u64) -> NodeId {
         let node = self.ids.fresh();
-        self.hub.register(node, SecretHash::of(""), profile("node", slots)).await.unwrap();
+        self.context.register(node, SecretHash::of(""), profile("node", slots)).await.unwrap();
         pass(MS).await;
         node
     }
 
     pub async fn register(&self, job: &str, spec: JobSpec) {
-        self.run(Command::RegisterJob(Submission::new(key(job), spec))).await;
+        self.run(JobCommand::Register(Submission::new(key(job), spec))).await;
     }
 
     pub async fn start(&self, job: &str, spec: JobSpec) {
@@ -161,7 +174,7 @@ impl Rig {
         self.state().node(node).unwrap().status
     }
 
-    pub fn actor(&self, role: Role) -> ActorStatus {
-        self.hub.health().actors[&role].clone()
+    pub fn actor(&self, role: ActorKind) -> ActorStatus {
+        self.context.health().actors[&role].clone()
     }
 }

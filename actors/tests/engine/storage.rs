@@ -40,7 +40,7 @@ async fn add_storage_node(rig: &Rig, number: u128) -> NodeId {
         ..PluginInstance::new(id, PluginKind::Monolith, &number.to_string())
     };
     let profile = Profile { plugins: vec![monolith(PLUGIN), monolith("stuck")], ..profile("node", 20) };
-    rig.hub.register(node, SecretHash::of(""), profile).await.unwrap();
+    rig.context.register(node, SecretHash::of(""), profile).await.unwrap();
     node
 }
 
@@ -65,7 +65,7 @@ fn attached(rig: &Rig) -> usize {
 fn a_volume_has_one_call_in_flight() {
     paused(async {
         let (rig, slow, began) = (Rig::new(), Arc::new(Slow::default()), Instant::now());
-        rig.hub.set_nodes(slow.clone());
+        rig.context.set_nodes(slow.clone());
         for number in 0..3 {
             add_storage_node(&rig, number).await;
         }
@@ -90,7 +90,7 @@ fn each_plugin_has_its_own_limits_and_a_stuck_one_holds_up_no_other() {
             settings.volumes.plugin.insert(PLUGIN.into(), own);
             let (rig, slow, began) =
                 (Rig::with(settings, Arc::new(Spread)), Arc::new(Slow::default()), Instant::now());
-            rig.hub.set_nodes(slow.clone());
+            rig.context.set_nodes(slow.clone());
             add_storage_node(&rig, 0).await;
             for number in 0..14 {
                 claim_all(&rig, &format!("v{number}"), if number < 10 { "stuck" } else { PLUGIN }, 1).await;
@@ -110,12 +110,12 @@ fn a_call_is_stored_before_it_is_handed_out_once_and_survives_its_watcher() {
         let rig = Rig::new();
         let node = add_storage_node(&rig, 0).await;
         claim_all(&rig, "data", PLUGIN, 1).await;
-        let call = rig.hub.fetch_calls(node).await.remove(0);
+        let call = rig.context.fetch_calls(node).await.remove(0);
         assert_eq!(rig.state().attachments().next().unwrap().calls[0].id, call.id);
-        rig.crew.inject(Role::VolumeWatcher, Fault::Panic);
-        assert!(timeout(secs(30), rig.hub.fetch_calls(node)).await.is_err());
-        rig.hub.answer_call(NodeId::MAX, call.id, Answer::failed(Code::Internal, "from another node"));
-        rig.hub.answer_call(node, call.id, Answer::default());
+        rig.crew.inject(ActorKind::VolumeWatcher, Fault::Panic);
+        assert!(timeout(secs(30), rig.context.fetch_calls(node)).await.is_err());
+        rig.context.answer_call(NodeId::MAX, call.id, Answer::failed(Code::Internal, "from another node"));
+        rig.context.answer_call(node, call.id, Answer::default());
         pass(MS).await;
         assert_eq!(attached(&rig), 1);
     });
@@ -130,16 +130,19 @@ fn a_call_that_will_get_no_answer_is_repeated_under_a_new_id() {
             let mut rig = Rig::new();
             let mut nodes = [add_storage_node(&rig, 0).await, add_storage_node(&rig, 1).await];
             nodes.sort();
-            rig.run(Command::SetEligibility { node: nodes[0], eligible: false }).await;
+            rig.run(NodeCommand::SetEligibility { node: nodes[0], eligible: false }).await;
             claim_all(&rig, "data", PLUGIN, 1).await;
-            let (first, began) = (rig.hub.fetch_calls(nodes[0]).await.remove(0), Instant::now());
+            let (first, began) = (rig.context.fetch_calls(nodes[0]).await.remove(0), Instant::now());
             match cause {
                 "server restart" => rig = rig.restart(),
-                "agent restart" => rig.hub.forget_calls(nodes[0]),
-                "controller lost" => rig.run(Command::NodeSilent { node: nodes[0], brake: false }).await,
+                "agent restart" => rig.context.forget_calls(nodes[0]),
+                "controller lost" => {
+                    rig.run(NodeCommand::MissedHeartbeat { node: nodes[0], brake: false }).await
+                }
                 _ => {}
             }
-            let second = rig.hub.fetch_calls(nodes[usize::from(!cause.ends_with("restart"))]).await.remove(0);
+            let second =
+                rig.context.fetch_calls(nodes[usize::from(!cause.ends_with("restart"))]).await.remove(0);
             assert!(second.id != first.id && second.kind == first.kind, "{cause}");
             assert_eq!(
                 (began.elapsed().as_secs(), second.term > first.term),
@@ -169,13 +172,13 @@ fn a_call_that_its_node_never_fetches_fails_soon_and_leaves_no_doubt() {
 fn work_and_releases_that_wait_for_storage_are_woken_by_it() {
     paused(async {
         let rig = Rig::new();
-        rig.hub.set_nodes(Arc::new(Slow::default()));
+        rig.context.set_nodes(Arc::new(Slow::default()));
         let node = add_storage_node(&rig, 0).await;
         rig.register("db", database(|_| {})).await;
         rig.run(register_volume("data", disk("data"))).await;
         rig.run(claim(&rig.active("db")[0], "data")).await;
         pass(secs(2)).await;
-        rig.run(Command::NodeSilent { node, brake: false }).await;
+        rig.run(NodeCommand::MissedHeartbeat { node, brake: false }).await;
         pass(HOUR).await;
         assert_eq!(attached(&rig), 1, "the only controller was on that node");
         add_storage_node(&rig, 1).await;

@@ -5,7 +5,11 @@ use tokio::task::JoinSet;
 use crate::rig::*;
 
 fn namespace(name: &str) -> Command {
-    Command::PutNamespace { name: name.into(), description: String::new(), meta: Labels::new() }
+    Command::Acl(AclCommand::PutNamespace {
+        name: name.into(),
+        description: String::new(),
+        meta: Labels::new(),
+    })
 }
 
 #[test]
@@ -33,20 +37,20 @@ fn a_failed_commit_shows_nothing_and_the_engine_recovers_with_the_store() {
         let node = rig.add_node(1).await;
         rig.start("report", spec(Batch, 1)).await;
         rig.run(drain(node, Deadline::After(secs(5)))).await;
-        *rig.disk.trouble.lock().unwrap() = Trouble::Refuses;
+        *rig.disk.trouble.lock().unwrap() = Finding::Refuses;
         let before = rig.state();
         assert_eq!(
-            rig.hub.store.submit(namespace("a")).await,
+            rig.context.store.submit(namespace("a")).await,
             Err(SubmitError::Unavailable("no space left".into()))
         );
         pass(secs(60)).await;
         assert_eq!(rig.state(), before);
-        assert_eq!(rig.hub.health().outages(), ["the store cannot take writes: no space left"]);
-        assert!(rig.hub.heartbeat(node).await.is_ok(), "running work is left alone");
+        assert_eq!(rig.context.health().outages(), ["the store cannot take writes: no space left"]);
+        assert!(rig.context.heartbeat(node).await.is_ok(), "running work is left alone");
 
-        *rig.disk.trouble.lock().unwrap() = Trouble::None;
+        *rig.disk.trouble.lock().unwrap() = Finding::None;
         pass(300 * MS).await;
-        assert_eq!((rig.hub.health().outages().len(), rig.active("report").len()), (0, 0));
+        assert_eq!((rig.context.health().outages().len(), rig.active("report").len()), (0, 0));
         assert!(rig.state().namespace("a").is_none());
     });
 }
@@ -56,12 +60,12 @@ fn a_doubtful_commit_that_landed_is_found_and_acted_on() {
     paused(async {
         let mut rig = Rig::new();
         rig.add_node(1).await;
-        *rig.disk.trouble.lock().unwrap() = Trouble::Doubts;
-        let register = Command::RegisterJob(Submission::new(key("web"), spec(Service, 1)));
-        assert!(rig.hub.store.submit(register).await.is_err());
+        *rig.disk.trouble.lock().unwrap() = Finding::Doubts;
+        let register = Command::Job(JobCommand::Register(Submission::new(key("web"), spec(Service, 1))));
+        assert!(rig.context.store.submit(register).await.is_err());
         assert!(rig.state().job(&key("web")).is_none());
-        *rig.disk.trouble.lock().unwrap() = Trouble::None;
-        rig.hub.store.changed(&Topic::Allocs, rig.state().index() + 1).await;
+        *rig.disk.trouble.lock().unwrap() = Finding::None;
+        rig.context.store.changed(&Topic::Allocs, rig.state().index() + 1).await;
         assert_eq!(rig.active("web").len(), 1);
     });
 }
@@ -102,9 +106,9 @@ fn a_nodes_own_health_report_does_not_wake_its_watch() {
         let topic = Topic::Assignments(node);
         let index = rig.state().index_of(&topic);
         rig.obey().await;
-        assert!(tokio::time::timeout(HOUR, rig.hub.store.changed(&topic, index)).await.is_err());
+        assert!(tokio::time::timeout(HOUR, rig.context.store.changed(&topic, index)).await.is_err());
         rig.run(drain(node, Deadline::Now)).await;
-        assert!(rig.hub.store.changed(&topic, index).await.index_of(&topic) > index);
+        assert!(rig.context.store.changed(&topic, index).await.index_of(&topic) > index);
     });
 }
 
@@ -124,7 +128,13 @@ fn a_follower_takes_over_on_the_leaders_time_whatever_its_own_time_of_day() {
 
         let (_writer, store) =
             replica.lead(Box::new(Memory::default()), two_hours_fast.clone(), IdSource::new(0), 1);
-        let hub = Hub::new(store, two_hours_fast, Arc::new(Spread), Settings::default(), IdSource::new(1));
-        assert_eq!(hub.clock.now(), leader.now + secs(9));
+        let context = EngineContext::new(
+            store,
+            two_hours_fast,
+            Arc::new(Spread),
+            Settings::default(),
+            IdSource::new(1),
+        );
+        assert_eq!(context.clock.now(), leader.now + secs(9));
     });
 }

@@ -5,17 +5,17 @@ use crate::rig::*;
 /// Places like the built-in placer, except for the job `bad` while `is_broken`.
 struct Faulty {
     is_broken: AtomicBool,
-    misbehave: fn(&Self) -> Result<Choice, Shortfall>,
+    misbehave: fn(&Self) -> Result<Choice, PlacementFailure>,
 }
 
 impl Faulty {
-    fn new(misbehave: fn(&Self) -> Result<Choice, Shortfall>) -> Arc<Self> {
+    fn new(misbehave: fn(&Self) -> Result<Choice, PlacementFailure>) -> Arc<Self> {
         Arc::new(Self { is_broken: AtomicBool::new(true), misbehave })
     }
 }
 
 impl Placer for Faulty {
-    fn place(&self, state: &State, ask: &Ask<'_>) -> Result<Choice, Shortfall> {
+    fn place(&self, state: &State, ask: &PlacementRequest<'_>) -> Result<Choice, PlacementFailure> {
         if &*ask.job.key.id == "bad" && self.is_broken.load(SeqCst) {
             (self.misbehave)(self)
         } else {
@@ -26,7 +26,7 @@ impl Placer for Faulty {
 
 #[test]
 fn every_actor_is_restarted_after_every_kind_of_failure_and_misses_nothing() {
-    for role in Role::ALL {
+    for role in ActorKind::ALL {
         for (fault, cause) in
             [(Fault::Panic, "panicked"), (Fault::Exit, "exited"), (Fault::Hang, "answered no ping")]
         {
@@ -63,11 +63,14 @@ fn restarts_back_off_and_health_shows_the_gap() {
         let rig = Rig::new();
         pass(MS).await;
         for pause in [10, 20, 40, 80] {
-            rig.crew.inject(Role::Scheduler, Fault::Panic);
+            rig.crew.inject(ActorKind::Scheduler, Fault::Panic);
             pass((pause - 1) * MS).await;
-            assert_eq!(rig.hub.health().outages(), ["scheduler is not running: panicked: an injected fault"]);
+            assert_eq!(
+                rig.context.health().outages(),
+                ["scheduler is not running: panicked: an injected fault"]
+            );
             pass(2 * MS).await;
-            assert!(rig.hub.health().outages().is_empty());
+            assert!(rig.context.health().outages().is_empty());
         }
     });
 }
@@ -87,14 +90,14 @@ fn a_key_that_always_fails_is_set_aside_while_the_others_go_on() {
             rig.register("good", spec(Service, 1)).await;
             pass(100 * MS).await;
             assert_eq!((rig.active("bad").len(), rig.active("good").len()), (0, 1));
-            let status = rig.actor(Role::Scheduler);
-            assert!(status.set_aside[&Subject::Job(key("bad"))].error.starts_with(error), "{status:?}");
+            let status = rig.actor(ActorKind::Scheduler);
+            assert!(status.set_aside[&ReconcileKey::Job(key("bad"))].error.starts_with(error), "{status:?}");
             pass(secs(50)).await;
-            assert_eq!(rig.actor(Role::Scheduler).restarts, status.restarts);
+            assert_eq!(rig.actor(ActorKind::Scheduler).restarts, status.restarts);
 
             placer.is_broken.store(false, SeqCst);
             pass(secs(11)).await;
-            assert_eq!((rig.active("bad").len(), rig.actor(Role::Scheduler).set_aside.len()), (1, 0));
+            assert_eq!((rig.active("bad").len(), rig.actor(ActorKind::Scheduler).set_aside.len()), (1, 0));
         });
     }
 }
@@ -105,18 +108,22 @@ async fn an_actor_stuck_in_a_loop_loses_its_thread_and_its_key() {
         while placer.is_broken.load(SeqCst) {
             std::thread::sleep(MS);
         }
-        Err(Shortfall::default())
+        Err(PlacementFailure::default())
     });
     let mut settings = Rig::patient();
     settings.supervisor.ping_timeout = secs(1);
     let (writer, store) =
         Writer::open(Box::new(Memory::default()), Arc::new(SystemClock), IdSource::new(0), 9).unwrap();
-    let hub = Hub::new(store.clone(), Arc::new(SystemClock), placer.clone(), settings, IdSource::new(1));
-    let (writer, watchdog) = (std::thread::spawn(|| writer.run()), Watchdog::start(hub.clone()).unwrap());
+    let context =
+        EngineContext::new(store.clone(), Arc::new(SystemClock), placer.clone(), settings, IdSource::new(1));
+    let (writer, watchdog) = (std::thread::spawn(|| writer.run()), Watchdog::start(context.clone()).unwrap());
 
     store.submit(registration(NodeId::MAX, profile("node", 2))).await.unwrap();
     let jobs = [("bad", 90), ("good", 10)].map(|(job, priority)| {
-        Command::RegisterJob(Submission::new(key(job), JobSpec { priority, ..spec(Service, 1) }))
+        Command::Job(JobCommand::Register(Submission::new(
+            key(job),
+            JobSpec { priority, ..spec(Service, 1) },
+        )))
     });
     store.submit_all(jobs.into()).await.unwrap();
     let state = tokio::time::timeout(secs(60), store.changed(&Topic::Allocs, store.snapshot().index()))
@@ -124,10 +131,13 @@ async fn an_actor_stuck_in_a_loop_loses_its_thread_and_its_key() {
         .unwrap();
 
     assert_eq!(state.allocs(..).map(|alloc| &*alloc.job.id).collect::<Vec<_>>(), ["good"]);
-    let health = hub.health();
+    let health = context.health();
     let expected = SetAside { error: "held the actors' thread for 1s".into(), retry_at: None };
     assert_eq!(
-        (health.abandoned_threads, &health.actors[&Role::Scheduler].set_aside[&Subject::Job(key("bad"))]),
+        (
+            health.abandoned_threads,
+            &health.actors[&ActorKind::Scheduler].set_aside[&ReconcileKey::Job(key("bad"))]
+        ),
         (1, &expected)
     );
     placer.is_broken.store(false, SeqCst);

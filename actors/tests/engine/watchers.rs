@@ -19,8 +19,10 @@ fn a_drain_runs_to_its_end_and_then_everything_sleeps() {
         rig.obey().await;
         assert_eq!(rig.state().node(old).unwrap().last_drain.as_ref().unwrap().status, DrainStatus::Complete);
         assert_eq!(rig.state().assigned_to(new).count(), 5);
-        let passes =
-            || [Role::DrainWatcher, Role::JobWatcher, Role::Scheduler].map(|role| rig.actor(role).passes);
+        let passes = || {
+            [ActorKind::DrainWatcher, ActorKind::JobWatcher, ActorKind::Scheduler]
+                .map(|role| rig.actor(role).passes)
+        };
         let before = passes();
         pass(HOUR).await;
         assert_eq!(passes(), before);
@@ -78,13 +80,16 @@ fn the_limiter_turns_a_storm_into_batches() {
         let mut rig = Rig::with(settings, Arc::new(Spread));
         rig.add_node(200).await;
         pass(secs(1)).await;
-        let before = rig.actor(Role::Scheduler).passes;
+        let before = rig.actor(ActorKind::Scheduler).passes;
         for job in 0..200 {
             rig.register(&format!("job-{job}"), spec(Service, 1)).await;
         }
         assert_eq!(rig.state().allocs(..).count(), 1, "an idle engine acts at once");
         pass(secs(1)).await;
-        assert_eq!((rig.state().allocs(..).count(), rig.actor(Role::Scheduler).passes - before), (200, 2));
+        assert_eq!(
+            (rig.state().allocs(..).count(), rig.actor(ActorKind::Scheduler).passes - before),
+            (200, 2)
+        );
     });
 }
 
@@ -120,9 +125,9 @@ fn the_collector_works_at_its_interval_in_batches_and_a_reload_retunes_it() {
         assert_eq!(before.0 - rig.state().records().count(), 8);
         assert!(rig.disk.commits.load(SeqCst) - before.1 >= 4, "seven records of one kind, two at a time");
 
-        rig.run(Command::StopJob { job: key("web"), purge: false, skip_shutdown_delay: false }).await;
+        rig.run(JobCommand::Stop { job: key("web"), purge: false, skip_shutdown_delay: false }).await;
         (settings.gc.job_threshold, settings.gc.job_interval) = (secs(10), secs(1));
-        rig.hub.retune(settings);
+        rig.context.retune(settings);
         pass(secs(11)).await;
         assert!(rig.state().job(&key("web")).is_none());
     });
@@ -146,14 +151,14 @@ fn waking_an_actor_as_its_timer_rings_leaves_one_timer() {
     paused(async {
         let rig = Rig::new();
         let idle_passes = async || {
-            let before = rig.actor(Role::Liveness).passes;
+            let before = rig.actor(ActorKind::Liveness).passes;
             pass(secs(100)).await;
-            rig.actor(Role::Liveness).passes - before
+            rig.actor(ActorKind::Liveness).passes - before
         };
         let at_first = idle_passes().await;
         for _ in 0..50 {
             tokio::time::sleep(secs(1)).await;
-            rig.hub.retune(Settings::clone(&rig.hub.settings()));
+            rig.context.retune(Settings::clone(&rig.context.settings()));
         }
         assert!(idle_passes().await <= at_first + 2);
     });
@@ -167,7 +172,7 @@ fn a_system_job_stops_waiting_for_room_on_a_node_that_takes_no_more_work() {
         rig.start("web", spec(Service, 1)).await;
         rig.start("logs", spec(System, 1)).await;
         assert!(rig.state().blocked_eval(&key("logs")).is_some());
-        rig.run(Command::SetEligibility { node: full, eligible: false }).await;
+        rig.run(NodeCommand::SetEligibility { node: full, eligible: false }).await;
         assert_eq!(rig.state().blocked_eval(&key("logs")), None);
     });
 }
@@ -181,7 +186,7 @@ fn an_update_stops_waiting_for_room_once_its_rollout_has_failed() {
         rig.register("web", service(1, |group| group.tasks[0].resources = SLOT.plus(SLOT))).await;
         assert!(rig.state().blocked_eval(&key("web")).is_some());
         let deployment = rig.state().running_deployment(&key("web")).unwrap().id;
-        rig.run(Command::FailDeployment { deployment }).await;
+        rig.run(JobCommand::FailDeployment { deployment }).await;
         assert_eq!(rig.state().blocked_eval(&key("web")), None);
     });
 }
@@ -199,7 +204,7 @@ fn an_update_stops_waiting_for_room_once_it_has_lost_its_budget() {
             rig.register("web", service(2, |group| group.tasks[0].resources = SLOT.plus(SLOT))).await;
             if is_braked {
                 assert!(rig.state().blocked_eval(&key("web")).is_some());
-                rig.run(Command::NodeSilent { node: other, brake: true }).await;
+                rig.run(NodeCommand::MissedHeartbeat { node: other, brake: true }).await;
             }
             assert_eq!(rig.state().assigned_to(small).count(), 1);
             assert_eq!(rig.state().blocked_eval(&key("web")), None, "braked: {is_braked}");

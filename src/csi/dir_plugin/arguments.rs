@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use tonic::Status;
-use unmoor_state::Access;
+use unmoor_state::model::Access;
 
 use crate::csi::messages::{Capability, Range};
 

@@ -13,7 +13,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 use tonic::Status;
-use unmoor_state::Access;
+use unmoor_state::model::Access;
 
 use super::{
     Options,

@@ -26,7 +26,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tonic::{Status, server::Grpc};
 use tonic_prost::ProstCodec;
 use unmoor_actors::{DIR_PLUGIN, STRICT_DIR_PLUGIN};
-use unmoor_state::Code;
+use unmoor_state::model::Code;
 
 use super::{
     code_of,

@@ -68,7 +68,7 @@ fn a_leader_keeps_its_term_through_stale_reads() {
         format!("[store]\nkind = 'etcd'\nadvertise = 'b:1'\nlease_ttl = '20s'\nendpoints = [{url:?}]");
     let (post, _membership) = join(&config.parse().unwrap(), Default::default()).unwrap();
     polling::until("a leader", || post.seat().role == Role::Leader);
-    let term = post.hub().term;
+    let term = post.context().term;
 
     for count in [1, 5] {
         stale_reads.store(count, SeqCst);
@@ -78,7 +78,7 @@ fn a_leader_keeps_its_term_through_stale_reads() {
         polling::until("the stale reads", || stale_reads.load(SeqCst) == 0);
         let after = Instant::now();
         polling::until("a current read", || post.news.borrow().caught_up.is_some_and(|at| at > after));
-        assert_eq!((post.seat().role.clone(), post.hub().term), (Role::Leader, term));
+        assert_eq!((post.seat().role.clone(), post.context().term), (Role::Leader, term));
     }
 }
 

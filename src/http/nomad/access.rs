@@ -1,7 +1,7 @@
 //! Tokens and policies as Nomad shows them.
 
 use serde_json::{Value, json};
-use unmoor_state::{Policy, State, Token, TokenKind};
+use unmoor_state::model::{Policy, State, Token, TokenKind};
 
 use super::{spelled, time};
 

@@ -1,7 +1,7 @@
 //! An allocation as Nomad shows it.
 
 use serde_json::{Map, Value, json};
-use unmoor_state::{
+use unmoor_state::model::{
     Alloc, Attempt, ClientStatus, JobKind, Resources, State, StopReason, TaskPhase, TaskState, nanos,
 };
 

@@ -1,7 +1,7 @@
 //! A deployment as Nomad shows it.
 
 use serde_json::{Map, Value, json};
-use unmoor_state::{Deployment, DeploymentStatus, GroupProgress, Setback, State, nanos};
+use unmoor_state::model::{Deployment, DeploymentStatus, FailureCause, GroupProgress, State, nanos};
 
 use super::time;
 
@@ -29,9 +29,9 @@ pub fn deployment(state: &State, deployment: &Deployment) -> Value {
         }
         DeploymentStatus::Failed { cause, reverted_to } => {
             let cause = match cause {
-                Setback::ProgressDeadline => "Failed due to progress deadline",
-                Setback::Unhealthy => "Failed due to unhealthy allocations",
-                Setback::Operator => "Deployment marked as failed",
+                FailureCause::ProgressDeadline => "Failed due to progress deadline",
+                FailureCause::Unhealthy => "Failed due to unhealthy allocations",
+                FailureCause::Operator => "Deployment marked as failed",
             };
             (
                 "failed",

@@ -1,7 +1,7 @@
 //! An evaluation as Nomad shows it.
 
 use serde_json::{Map, Value, json};
-use unmoor_state::{Eval, EvalStatus, Shortfall, State, Trigger};
+use unmoor_state::model::{Eval, EvalStatus, PlacementFailure, State, Trigger};
 
 use super::{KINDS, alloc::id_or_empty, spelled, time};
 
@@ -29,7 +29,7 @@ fn trigger(trigger: Trigger) -> &'static str {
     }
 }
 
-fn failure(shortfall: &Shortfall) -> Value {
+fn failure(shortfall: &PlacementFailure) -> Value {
     let nodes: u32 = shortfall.available.values().sum();
     json!({
         "NodesEvaluated": nodes,
@@ -44,7 +44,7 @@ fn failure(shortfall: &Shortfall) -> Value {
 }
 
 pub fn eval(state: &State, eval: &Eval) -> Value {
-    let by_group = |show: fn(&Shortfall) -> Value| {
+    let by_group = |show: fn(&PlacementFailure) -> Value| {
         let groups = eval.unplaced.iter().map(|(group, shortfall)| (group.to_string(), show(shortfall)));
         (!eval.unplaced.is_empty()).then(|| groups.collect::<Map<_, _>>())
     };

@@ -1,7 +1,7 @@
 //! A change to a record, as an event of Nomad's stream.
 
 use serde_json::{Value, json};
-use unmoor_state::{Node, Record, State};
+use unmoor_state::model::{Node, Record, State};
 
 use super::{alloc::id_or_empty, *};
 
@@ -95,7 +95,7 @@ pub fn heading(old: Option<&Record>, new: Option<&Record>) -> Option<Heading> {
         (
             Record::Namespace(_)
             | Record::JobVersion(_)
-            | Record::Roll(_)
+            | Record::FleetDrain(_)
             | Record::Bootstrap(_)
             | Record::Cluster(_),
             _,
@@ -127,7 +127,7 @@ pub fn payload(state: &State, record: &Record, is_gone: bool) -> Value {
         Record::Policy(it) => json!({ "ACLPolicy": policy(it, true) }),
         Record::Namespace(_)
         | Record::JobVersion(_)
-        | Record::Roll(_)
+        | Record::FleetDrain(_)
         | Record::Bootstrap(_)
         | Record::Cluster(_) => Value::Null,
     }

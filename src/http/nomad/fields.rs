@@ -4,7 +4,7 @@
 use std::{cell::RefCell, rc::Rc, time::Duration};
 
 use serde_json::{Map, Value};
-use unmoor_state::Labels;
+use unmoor_state::model::Labels;
 
 use super::job_file;
 use crate::{

@@ -4,7 +4,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use unmoor_state::*;
+use unmoor_state::model::*;
 
 use super::{KINDS, client_status, seen};
 use crate::text::named;
@@ -203,9 +203,9 @@ pub fn alloc(alloc: &seen::Alloc, job: Option<&Arc<Job>>) -> Option<Record> {
         is_plugin: job.is_some_and(|job| job.spec.plugins().next().is_some()),
         tier: 0,
         standing: if is_leaving || status == ClientStatus::Unknown {
-            Standing::Released
+            Membership::Released
         } else {
-            Standing::Holds
+            Membership::Holds
         },
         stop: is_leaving.then_some(StopReason::Drained),
         skip_shutdown_delay: false,
@@ -233,11 +233,11 @@ pub fn alloc(alloc: &seen::Alloc, job: Option<&Arc<Job>>) -> Option<Record> {
 
 /// It keeps Nomad's own word on why the copies fit nowhere.
 pub fn blocked_eval(eval: &seen::Eval, job: &Job) -> Option<Record> {
-    let shortfall = |failure: &seen::Failure| Shortfall {
+    let shortfall = |failure: &seen::Failure| PlacementFailure {
         copies: failure.coalesced_failures.saturating_add(1),
         filtered: failure.constraint_filtered.clone().unwrap_or_default(),
         exhausted: failure.dimension_exhausted.clone().unwrap_or_default(),
-        ..Shortfall::default()
+        ..PlacementFailure::default()
     };
     Some(Record::Eval(Arc::new(Eval {
         id: eval.id.parse().ok().filter(|_| eval.status == "blocked")?,
@@ -270,7 +270,7 @@ pub fn volume(volume: &seen::Volume) -> Record {
         external_id: volume.id.clone(),
         plugin: volume.plugin.as_str().into(),
         capabilities: Access::SPELLINGS
-            .map(|(_, access)| Modes { access, medium: Medium::FileSystem })
+            .map(|(_, access)| Modes { access, medium: AttachmentMode::FileSystem })
             .into(),
         topologies: volume
             .topologies

@@ -1,7 +1,7 @@
 //! A job as Nomad shows it. What comes out here can be submitted again as it is.
 
 use serde_json::{Map, Value, json};
-use unmoor_state::{
+use unmoor_state::model::{
     ClientStatus, Constraint, Group, Job, JobKind, JobSpec, JobStatus, Pace, PluginTask, Rollout, State,
     Task, Topic, VolumeMount, VolumeRequest, nanos,
 };

@@ -4,8 +4,11 @@ use std::sync::Arc;
 
 use serde_json::Value;
 use unmoor_state::{
-    Constraint, DEFAULT_NAMESPACE, Group, JobKey, JobKind, JobSpec, Labels, Logs, Operator, Resources,
-    Restart, Source, State, Submission, Task,
+    model::{
+        Constraint, DEFAULT_NAMESPACE, Group, JobKey, JobKind, JobSpec, Labels, Logs, Operator, Resources,
+        Restart, Source, State, Task,
+    },
+    scheduler::Submission,
 };
 
 use super::{Fields, KINDS, read_policy as policy, read_volume};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use unmoor_state::{Disconnect, Group, JobKind, Pace, Reschedule, Restart};
+use unmoor_state::model::{Disconnect, Group, JobKind, Pace, Reschedule, Restart};
 
 use super::{Fields, GROWTHS, RECONCILES, RESTART_MODES};
 

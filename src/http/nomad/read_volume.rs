@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use serde_json::Value;
-use unmoor_state::{
-    Access, Hidden, Labels, Medium, Modes, MountOptions, PluginKind, PluginTask, Provisioning, VolumeKey,
-    VolumeMount, VolumeRequest, VolumeSpec,
+use unmoor_state::model::{
+    Access, AttachmentMode, Hidden, Labels, Modes, MountOptions, PluginKind, PluginTask, Provisioning,
+    VolumeKey, VolumeMount, VolumeRequest, VolumeSpec,
 };
 
 use super::Fields;
@@ -89,7 +89,7 @@ fn topologies(fields: &mut Fields, key: &'static str) -> Vec<Labels> {
 fn optional_modes(fields: &mut Fields) -> Option<Modes> {
     let (access, medium) = (
         fields.choice("AccessMode", &Access::SPELLINGS),
-        fields.choice("AttachmentMode", &Medium::SPELLINGS),
+        fields.choice("AttachmentMode", &AttachmentMode::SPELLINGS),
     );
     Some(Modes { access: access?, medium: medium? })
 }

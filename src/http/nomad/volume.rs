@@ -4,9 +4,11 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value, json};
 use unmoor_state::{
-    AllocId, Attachment, Capability, Claim, Labels, Link, Modes, MountOptions, NodeId, Phase, Plugin,
-    PluginInstance, State, Timestamp, Topic, Volume,
-    plan::{ClaimReport, RulesFor, Waiter, explain_attachment},
+    explain::{ClaimReport, RulesFor, Waiter, explain_attachment},
+    model::{
+        AllocId, Attachment, Capability, Claim, ClaimPhase, Labels, Modes, MountOptions, NodeId, Plugin,
+        PluginInstance, PublishState, State, Timestamp, Topic, Volume,
+    },
 };
 
 use super::{alloc::id_or_empty, alloc_stub, merged, time};
@@ -85,11 +87,11 @@ fn holder(state: &State, attachment: &Attachment, id: AllocId, claim: &Claim) ->
 pub fn claim_state(attachment: &Attachment, report: &ClaimReport) -> &'static str {
     match report.claim.as_ref().map(|(_, claim)| claim.phase) {
         None => "detach-owed",
-        Some(_) if attachment.link == Link::Attaching => "attaching",
-        Some(Phase::Reserved) => "reserved",
-        Some(_) if attachment.link == Link::Detached => "controller-detached",
-        Some(Phase::Taken) => "taken",
-        Some(Phase::NodeDetached) => "node-detached",
+        Some(_) if attachment.link == PublishState::Attaching => "attaching",
+        Some(ClaimPhase::Reserved) => "reserved",
+        Some(_) if attachment.link == PublishState::Detached => "controller-detached",
+        Some(ClaimPhase::Taken) => "taken",
+        Some(ClaimPhase::NodeDetached) => "node-detached",
     }
 }
 
@@ -115,7 +117,7 @@ pub fn claim(state: &State, attachment: &Arc<Attachment>, report: &ClaimReport) 
         "Code": reason.code,
         "Reason": reason.text,
         "Since": time(state, report.since(state, attachment)),
-        "Until": report.wait.snag.until().map(|at| time(state, at)),
+        "Until": report.wait.blocker.until().map(|at| time(state, at)),
         "LastError": last_error,
     })
 }
@@ -227,7 +229,7 @@ pub fn plugin(state: &State, plugin: &Plugin, shows: impl Fn(&str) -> bool) -> V
             allocs.extend(
                 found.alloc.filter(|alloc| state.alloc(*alloc).is_some_and(|alloc| alloc.node == id)),
             );
-            Some((id.to_string(), instance(found, node.status == unmoor_state::NodeStatus::Ready)))
+            Some((id.to_string(), instance(found, node.status == unmoor_state::model::NodeStatus::Ready)))
         };
         nodes.into_iter().filter_map(entry).collect::<Map<_, _>>()
     };

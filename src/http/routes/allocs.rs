@@ -4,7 +4,11 @@ use std::{ops::RangeInclusive, sync::Arc};
 
 use axum::extract::Path;
 use serde_json::{Value, json};
-use unmoor_state::{Alloc, AllocId, Command, State, Topic};
+use unmoor_state::{
+    command::Command,
+    model::{Alloc, AllocId, State, Topic},
+    scheduler::JobCommand,
+};
 
 use crate::{
     Error,
@@ -56,6 +60,6 @@ pub async fn show(Path(id): Path<String>, call: Call) -> Answer {
 pub async fn stop(Path(id): Path<String>, call: Call) -> Answer {
     lookup::require_careful_prefix("alloc", &id)?;
     let (alloc, skip_shutdown_delay) = (find(&call, &call.state(), &id)?.id, call.flag("no_shutdown_delay")?);
-    let outcome = call.write(Command::StopAlloc { alloc, skip_shutdown_delay }).await?;
+    let outcome = call.write(Command::Job(JobCommand::StopAlloc { alloc, skip_shutdown_delay })).await?;
     json(json!({ "EvalID": outcome.evals.first(), "Index": outcome.index }), outcome.index)
 }

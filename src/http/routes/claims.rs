@@ -4,9 +4,13 @@ use axum::extract::Path;
 use serde_json::json;
 use tokio::time::Instant;
 use unmoor_state::{
-    AllocId, Attachment, AttachmentKey, CallKind, Capability, Command, NodeId, Override, State, Topic,
-    VolumeKey, ids_starting_with,
-    plan::{ClaimWait, Retry, Snag, explain_attachment},
+    command::Command,
+    explain::explain_attachment,
+    model::{
+        AllocId, Attachment, AttachmentKey, CallKind, Capability, ClaimBlocker, ClaimWait, NodeId, Retry,
+        State, Topic, VolumeKey, ids_starting_with,
+    },
+    volume::{AuditInfo, VolumeCommand},
 };
 
 use super::{cut_names, volumes::find};
@@ -42,20 +46,21 @@ fn node_to_detach(call: &Call, state: &State) -> Result<Option<NodeId>, Error> {
 /// Whether the engine is still at work on it, with nothing new for the operator to decide.
 fn is_under_way(state: &State, attachment: &Attachment, wait: &ClaimWait) -> bool {
     let can_locate = state.plugin(&attachment.plugin).is_some_and(|plugin| plugin.can(Capability::Locate));
-    match &wait.snag {
-        Snag::Failed { retry: Retry::Out { .. }, .. } => true,
-        Snag::Failed { failure, .. } => {
+    match &wait.blocker {
+        ClaimBlocker::Failed { retry: Retry::Out { .. }, .. } => true,
+        ClaimBlocker::Failed { failure, .. } => {
             failure.retry_now || (failure.kind == CallKind::Unpublish && can_locate && !failure.located)
         }
-        snag => matches!(snag, Snag::Due(_) | Snag::Unanswered { .. }),
+        blocker => matches!(blocker, ClaimBlocker::Due(_) | ClaimBlocker::Unanswered { .. }),
     }
 }
 
 /// What keeps the volume on the node. Nothing, once it is off.
 fn waits(call: &Call, state: &State, at: &AttachmentKey) -> Vec<ClaimWait> {
     let Some(attachment) = state.attachment(&at.volume, at.node) else { return Vec::new() };
-    let hub = call.hub();
-    let reports = explain_attachment(state, attachment, &|plugin| hub.claim_rules(plugin), hub.clock.now());
+    let context = call.context();
+    let reports =
+        explain_attachment(state, attachment, &|plugin| context.claim_rules(plugin), context.clock.now());
     reports.into_iter().map(|report| report.wait).collect()
 }
 
@@ -83,7 +88,8 @@ async fn follow(call: &Call, at: &AttachmentKey, limit: Instant) -> Progress {
 }
 
 fn refusal(state: &State, wait: &ClaimWait) -> Error {
-    let advice = if wait.snag == Snag::InUse { "; stop its allocation, or drain the node" } else { "" };
+    let advice =
+        if wait.blocker == ClaimBlocker::InUse { "; stop its allocation, or drain the node" } else { "" };
     Error::new(
         ErrorKind::Conflict,
         format!("could not detach volume {}: {}{advice}", wait.at.volume, wait.text(state.clock_offset())),
@@ -106,22 +112,23 @@ fn still_approved(state: &State, wait: &ClaimWait) -> Error {
 pub async fn detach(Path(id): Path<String>, call: Call) -> Answer {
     let state = call.state();
     let volume = call.volume_key(&id);
-    let timeout = call.hub().claim_rules(&find(&state, &volume)?.spec.plugin).call_timeout;
+    let timeout = call.context().claim_rules(&find(&state, &volume)?.spec.plugin).call_timeout;
     let holder = node_to_detach(&call, &state)?.filter(|node| state.attachment(&volume, *node).is_some());
     let Some(node) = holder else { return json(json!({ "Detached": false }), state.index()) };
     let at = AttachmentKey { volume, node };
-    if let Some(in_use) = waits(&call, &state, &at).iter().find(|wait| wait.snag == Snag::InUse) {
+    if let Some(in_use) = waits(&call, &state, &at).iter().find(|wait| wait.blocker == ClaimBlocker::InUse) {
         return Err(refusal(&state, in_use));
     }
     drop(state);
 
-    let word = Override { by: call.caller.name(None), reason: "nomad volume detach".into() };
-    call.write(Command::Detach { at: at.clone(), word }).await?;
+    let word = AuditInfo { by: call.caller.name(None), reason: "nomad volume detach".into() };
+    call.write(Command::Volume(VolumeCommand::Detach { at: at.clone(), word })).await?;
     match follow(&call, &at, Instant::now() + timeout * 2).await {
         Progress::Done => {}
         Progress::UnderWay(wait) => return Err(still_approved(&call.state(), &wait)),
         Progress::Stuck(wait) => {
-            let withdrawal = call.hub().store.submit(Command::WithdrawDetach { at: at.clone() }).await;
+            let withdrawal =
+                call.context().store.submit(VolumeCommand::WithdrawDetach { at: at.clone() }).await;
             let state = call.state();
             // A retry may have freed the claim before the withdrawal was stored.
             let is_held = !waits(&call, &state, &at).is_empty();
@@ -174,7 +181,7 @@ fn target(
 fn risk(state: &State, attachment: &Attachment) -> String {
     let name = &attachment.site.name;
     let node = match state.node(attachment.site.node) {
-        Some(node) if node.status.is_heard() => {
+        Some(node) if node.status.is_connected() => {
             format!("{name} is alive, and the disk is pulled from under whatever has it mounted there")
         }
         _ => format!("{name} is silent, but nothing proves that it has stopped writing"),
@@ -195,17 +202,24 @@ pub async fn release(Path(id): Path<String>, call: Call) -> Answer {
             body.text("By"),
         )
     })?;
-    let (state, hub, volume) = (call.state(), call.hub(), call.volume_key(&id));
+    let (state, context, volume) = (call.state(), call.context(), call.volume_key(&id));
     find(&state, &volume)?;
     let (at, alloc) = target(&state, &volume, node.as_deref(), alloc.as_deref())?;
     let attachment = state.attachment(&volume, at.node).ok_or_else(|| Error::not_found("claim not found"))?;
-    let mut claims =
-        nomad::claims(&state, [attachment].into_iter(), &|plugin| hub.claim_rules(plugin), hub.clock.now());
+    let mut claims = nomad::claims(
+        &state,
+        [attachment].into_iter(),
+        &|plugin| context.claim_rules(plugin),
+        context.clock.now(),
+    );
     claims.retain(|claim| alloc.is_none_or(|id| claim["AllocID"] == id.to_string()));
     let mut index = state.index();
     if force {
-        let word = Override { by: call.caller.name(by.as_deref()), reason: reason.unwrap_or_default() };
-        index = call.write(Command::ForceRelease { at: at.clone(), alloc, word: word.clone() }).await?.index;
+        let word = AuditInfo { by: call.caller.name(by.as_deref()), reason: reason.unwrap_or_default() };
+        index = call
+            .write(Command::Volume(VolumeCommand::ForceRelease { at: at.clone(), alloc, word: word.clone() }))
+            .await?
+            .index;
         tracing::warn!(%volume, node = &*attachment.site.name, by = word.by, reason = word.reason, "a claim was released by force");
     }
     json(

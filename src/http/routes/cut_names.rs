@@ -3,7 +3,7 @@
 //! The CLI takes every node argument for the start of an ID, and drops its last byte if it has an odd
 //! number of them, hyphens aside. So `web-12` arrives as `web-1`, and `db1` as the prefix `db`.
 
-use unmoor_state::{NodeId, State};
+use unmoor_state::model::{NodeId, State};
 
 use crate::{
     Error,

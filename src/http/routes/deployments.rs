@@ -4,7 +4,11 @@ use std::{ops::RangeInclusive, sync::Arc};
 
 use axum::extract::Path;
 use serde_json::{Value, json};
-use unmoor_state::{Command, Deployment, DeploymentId, DeploymentStatus, Index, State, Topic};
+use unmoor_state::{
+    command::Command,
+    model::{Deployment, DeploymentId, DeploymentStatus, Index, State, Topic},
+    scheduler::JobCommand,
+};
 
 use super::jobs;
 use crate::{
@@ -53,7 +57,7 @@ pub async fn allocations(Path(id): Path<String>, call: Call) -> Answer {
 pub async fn fail(Path(id): Path<String>, call: Call) -> Answer {
     lookup::require_careful_prefix("deployment", &id)?;
     let deployment = find(&call, &call.state(), &id)?.id;
-    let outcome = call.write(Command::FailDeployment { deployment }).await?;
+    let outcome = call.write(Command::Job(JobCommand::FailDeployment { deployment })).await?;
     let reverted_to = match call.state().deployment(deployment).map(|it| it.status) {
         Some(DeploymentStatus::Failed { reverted_to, .. }) => reverted_to,
         _ => None,

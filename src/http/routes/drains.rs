@@ -2,7 +2,11 @@
 
 use serde::Deserialize;
 use serde_json::json;
-use unmoor_state::{Command, Labels, Refusal, Topic};
+use unmoor_state::{
+    command::Command,
+    drain::DrainCommand,
+    model::{Labels, Refusal, Topic},
+};
 
 use crate::{
     Drain, Error, ErrorKind, FleetDrain, Forecast, NodeDrain,
@@ -43,7 +47,7 @@ pub async fn start(call: Call) -> Answer {
     if call.body()? != json!({}) {
         return Err(Error::invalid("this route takes its arguments in the query, and no body"));
     }
-    json(asked(&call)?.start(call.hub(), call.accessor()).await?, call.state().index())
+    json(asked(&call)?.start(call.context(), call.accessor()).await?, call.state().index())
 }
 
 /// Puts back into service those of the nodes that a drain has taken out of it. One that is only ineligible stays so.
@@ -53,13 +57,15 @@ pub async fn cancel(call: Call) -> Answer {
     let drained: Vec<_> = nodes
         .filter(|node| !node.eligible && node.last_drain.as_ref().is_some_and(|last| !last.is_spent))
         .collect();
-    let commands = drained.iter().map(|node| Command::CancelDrain {
-        node: node.id,
-        mark_eligible: true,
-        meta: Labels::new(),
-        by: call.accessor(),
+    let commands = drained.iter().map(|node| {
+        Command::Drain(DrainCommand::Cancel {
+            node: node.id,
+            mark_eligible: true,
+            meta: Labels::new(),
+            by: call.accessor(),
+        })
     });
-    let outcomes = call.hub().store.submit_all(commands.collect()).await.map_err(Error::unsubmitted)?;
+    let outcomes = call.context().store.submit_all(commands.collect()).await.map_err(Error::unsubmitted)?;
     // Only a node that has just been purged is refused.
     let canceled = drained.iter().zip(outcomes).filter(|(_, outcome)| outcome.is_ok());
     let names: Vec<_> = canceled.map(|(node, _)| &node.profile.name).collect();
@@ -75,7 +81,7 @@ pub async fn progress(call: Call) -> Answer {
         let Some(node) = state.node(id) else { continue };
         explained += usize::from(!node.is_drained());
         nodes.push(NodeDrain::of(
-            call.hub(),
+            call.context(),
             &state,
             node,
             (explained <= FleetDrain::EXPLAINED).then_some(&shows),
@@ -85,15 +91,15 @@ pub async fn progress(call: Call) -> Answer {
 }
 
 pub async fn forecast(call: Call) -> Answer {
-    let (drain, hub, busy) =
-        (asked(&call)?, call.seat.hub.clone(), "other forecasts are being made; try again in a moment");
+    let (drain, context, busy) =
+        (asked(&call)?, call.seat.context.clone(), "other forecasts are being made; try again in a moment");
     let turn = call
         .api
         .tallies
         .forecasts
         .take(1, FORECASTS_AT_ONCE)
         .ok_or_else(|| Error::new(ErrorKind::Busy, busy))?;
-    let made = tokio::task::spawn_blocking(move || (Forecast::of(&hub, &drain), turn).0).await;
+    let made = tokio::task::spawn_blocking(move || (Forecast::of(&context, &drain), turn).0).await;
     let mut forecast =
         made.map_err(|_| Error::new(ErrorKind::Internal, "the forecast hit a fault; please report this"))??;
     for hidden in forecast.moves.iter_mut().filter(|it| !call.may(&it.namespace)) {
@@ -110,9 +116,11 @@ struct OwnDrain {
 }
 
 pub async fn start_own(call: Call) -> Answer {
-    let command =
-        Command::DrainSelf { node: call.node()?, within: call.typed_body::<OwnDrain>()?.deadline.get() };
-    let index = call.hub().store.submit(command).await.map_err(Error::unsubmitted)?.index;
+    let command = Command::Drain(DrainCommand::StartOwn {
+        node: call.node()?,
+        within: call.typed_body::<OwnDrain>()?.deadline.get(),
+    });
+    let index = call.context().store.submit(command).await.map_err(Error::unsubmitted)?.index;
     json(json!({ "Index": index }), index)
 }
 
@@ -121,7 +129,7 @@ pub async fn own_progress(call: Call) -> Answer {
     let id = call.node()?;
     json(
         NodeDrain::of(
-            call.hub(),
+            call.context(),
             &state,
             state.node(id).ok_or(Error::refused(Refusal::NoSuchNode(id)))?,
             None,
@@ -132,9 +140,9 @@ pub async fn own_progress(call: Call) -> Answer {
 
 pub async fn undo_own(call: Call) -> Answer {
     let index = call
-        .hub()
+        .context()
         .store
-        .submit(Command::UndoOwnDrain { node: call.node()? })
+        .submit(DrainCommand::UndoOwn { node: call.node()? })
         .await
         .map_err(Error::unsubmitted)?
         .index;

@@ -4,7 +4,7 @@ use std::{ops::RangeInclusive, sync::Arc, time::Duration};
 
 use axum::extract::Path;
 use serde_json::Value;
-use unmoor_state::{Eval, EvalId, EvalStatus, State, Topic};
+use unmoor_state::model::{Eval, EvalId, EvalStatus, State, Topic};
 
 use crate::{
     Error,
@@ -49,7 +49,7 @@ pub async fn show(Path(id): Path<String>, call: Call) -> Answer {
     if asked.status == EvalStatus::Pending && asked.wait_until.is_none() {
         let _ = tokio::time::timeout(
             SETTLING,
-            call.hub().store.changed(&Topic::Eval(asked.id), asked.modify_index),
+            call.context().store.changed(&Topic::Eval(asked.id), asked.modify_index),
         )
         .await;
     }

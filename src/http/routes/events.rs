@@ -9,7 +9,7 @@ use axum::{
 use serde_json::{Value, json};
 use tokio::time::Instant;
 use unmoor_actors::Commit;
-use unmoor_state::{Area, Index, Level};
+use unmoor_state::model::{Area, Index, Level};
 
 use crate::{
     Error,
@@ -105,7 +105,8 @@ impl Follower {
     async fn next(&mut self) -> Option<Value> {
         loop {
             let api = &self.call.api;
-            let next = tokio::time::timeout_at(self.pulse_at, self.call.hub().store.commit_after(self.at));
+            let next =
+                tokio::time::timeout_at(self.pulse_at, self.call.context().store.commit_after(self.at));
             let commit = api.closing.run_until_cancelled(next).await?.ok();
             let caller = api.caller(self.call.token()).ok()?;
             let Some(commit) = commit.filter(|_| Instant::now() < self.pulse_at) else {

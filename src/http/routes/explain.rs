@@ -5,8 +5,8 @@ use std::{cmp::Reverse, sync::Arc};
 use axum::extract::Path;
 use serde_json::{Value, json};
 use unmoor_state::{
-    Alloc, ClientStatus, DrainStatus, JobKey, Node, NodeStatus, State, Topic,
-    plan::{Causes, Chain, Waiter},
+    explain::{Causes, Chain, Waiter},
+    model::{Alloc, ClientStatus, DrainStatus, JobKey, Node, NodeStatus, State, Topic},
 };
 
 use super::{allocs, jobs, volumes};
@@ -34,7 +34,7 @@ fn waits(call: &Call, state: &State, ask: impl FnOnce(&mut Causes<'_>) -> Vec<Ch
         };
         merged(json!(Reason::of(state, chain, &|waiter| call.shows(waiter))), details)
     };
-    Reason::chains(call.hub(), state, ask)
+    Reason::chains(call.context(), state, ask)
         .iter()
         .filter(|chain| call.shows(&chain.waiter))
         .map(shown)

@@ -1,38 +1,39 @@
 //! Warnings about volumes whose protection from a second writer is weaker than it looks.
 
-use unmoor_actors::{DetachFencing, Hub, maps_block_devices};
+use unmoor_actors::{DetachFencing, EngineContext, maps_block_devices};
 use unmoor_state::{
-    Area, Capability, Group, JobKey, JobSpec, Level, Medium, Plugin, State, VolumeRequest, plan::Release,
+    model::{Area, AttachmentMode, Capability, Group, JobKey, JobSpec, Level, Plugin, State, VolumeRequest},
+    volume::Release,
 };
 
 use crate::{
     http::{access::READ_JOB, call::Call},
-    trouble::{Severity, Trouble},
+    trouble::{Finding, Severity},
 };
 
 /// The warnings for `unmoor status`, as far as the caller may see them.
-pub fn troubles(call: &Call, state: &State) -> Vec<Trouble> {
+pub fn troubles(call: &Call, state: &State) -> Vec<Finding> {
     let mut troubles = Vec::new();
     if call.caller.reaches(Area::Plugin, Level::Read) {
-        for text in state.plugins().filter_map(|plugin| plugin_warning(call.hub(), plugin)) {
-            troubles.push(Trouble::new(Severity::Warning, "detach-unverified", text));
+        for text in state.plugins().filter_map(|plugin| plugin_warning(call.context(), plugin)) {
+            troubles.push(Finding::new(Severity::Warning, "detach-unverified", text));
         }
     }
     let visible = state.known_jobs().filter(|key| call.caller.may(&key.namespace, READ_JOB));
     for job in visible.filter_map(|key| state.job(key)).filter(|job| !job.stopped) {
-        for text in job_warnings(call.hub(), state, &job.key, &job.spec) {
-            troubles.push(Trouble::new(Severity::Warning, "self-fence-only", text));
+        for text in job_warnings(call.context(), state, &job.key, &job.spec) {
+            troubles.push(Finding::new(Severity::Warning, "self-fence-only", text));
         }
     }
     troubles
 }
 
 /// Warns of a plugin whose detach is trusted as a fence although nobody has said that it is one.
-pub fn plugin_warning(hub: &Hub, plugin: &Plugin) -> Option<String> {
+pub fn plugin_warning(context: &EngineContext, plugin: &Plugin) -> Option<String> {
     if !plugin.can(Capability::Attach) {
         return None;
     }
-    if hub.detach_fencing(&plugin.id) != DetachFencing::Unverified {
+    if context.detach_fencing(&plugin.id) != DetachFencing::Unverified {
         return None;
     }
     Some(format!(
@@ -53,15 +54,15 @@ fn toml_key(name: &str) -> String {
 /// The warnings for the reply to a job's registration.
 pub fn warnings_for_submitted(call: &Call, key: &JobKey) -> Vec<String> {
     let state = call.state();
-    state.job(key).map_or_else(Vec::new, |job| job_warnings(call.hub(), &state, key, &job.spec))
+    state.job(key).map_or_else(Vec::new, |job| job_warnings(call.context(), &state, key, &job.spec))
 }
 
 /// Warns of each disk of the job that only `stop_on_client_after` keeps from a second writer.
-fn job_warnings(hub: &Hub, state: &State, job: &JobKey, spec: &JobSpec) -> Vec<String> {
+fn job_warnings(context: &EngineContext, state: &State, job: &JobKey, spec: &JobSpec) -> Vec<String> {
     let mut warnings = Vec::new();
     for group in spec.groups.iter().filter(|group| group.self_fence_time().is_some()) {
         for request in &group.volumes {
-            let Some(plugin) = self_fenced_plugin(hub, state, job, group, request) else { continue };
+            let Some(plugin) = self_fenced_plugin(context, state, job, group, request) else { continue };
             warnings.push(format!(
                 "stop_on_client_after is the only fence for volume {source} of {job}.{group}, since plugin \
                  {plugin} has no detach that counts as one. That fences a network file system only: a block \
@@ -78,7 +79,7 @@ fn job_warnings(hub: &Hub, state: &State, job: &JobKey, spec: &JobSpec) -> Vec<S
 
 /// The plugin of the first volume of the request that may be a disk and has no other fence.
 fn self_fenced_plugin<'s>(
-    hub: &Hub,
+    context: &EngineContext,
     state: &'s State,
     job: &JobKey,
     group: &Group,
@@ -93,11 +94,11 @@ fn self_fenced_plugin<'s>(
         .filter_map(|index| state.volume(&request.key(&job.namespace, index)))
         .filter_map(|volume| state.plugin(&volume.spec.plugin))
         .map(|plugin| &**plugin)
-        .find(|plugin| is_self_fenced_disk(hub, plugin, request))
+        .find(|plugin| is_self_fenced_disk(context, plugin, request))
 }
 
-fn is_self_fenced_disk(hub: &Hub, plugin: &Plugin, request: &VolumeRequest) -> bool {
-    let rules = hub.claim_rules(&plugin.id);
+fn is_self_fenced_disk(context: &EngineContext, plugin: &Plugin, request: &VolumeRequest) -> bool {
+    let rules = context.claim_rules(&plugin.id);
     // Under `manual`, the countdown frees nothing.
     if rules.release == Release::Manual {
         return false;
@@ -105,5 +106,5 @@ fn is_self_fenced_disk(hub: &Hub, plugin: &Plugin, request: &VolumeRequest) -> b
     if plugin.can(Capability::Attach) {
         return !rules.detach_fences;
     }
-    request.modes.medium == Medium::BlockDevice || maps_block_devices(&plugin.provider)
+    request.modes.medium == AttachmentMode::BlockDevice || maps_block_devices(&plugin.provider)
 }

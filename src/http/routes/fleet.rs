@@ -2,11 +2,15 @@
 
 use axum::extract::Path;
 use serde::Deserialize;
-use unmoor_state::{Command, Steer, Topic};
+use unmoor_state::{
+    command::Command,
+    drain::{DrainCommand, FleetControl},
+    model::Topic,
+};
 
 use crate::{
     Error, FleetDrain, Step,
-    api::find_roll,
+    api::find_fleet_drain,
     http::{
         call::Call,
         reply::{Answer, json},
@@ -15,35 +19,40 @@ use crate::{
 
 fn shown(call: &Call, id: &str) -> Answer {
     let state = call.state();
-    let roll = FleetDrain::of(call.hub(), &state, find_roll(&state, id)?, Some(&|waiter| call.shows(waiter)));
-    json(roll, state.index_of(&Topic::Rolls))
+    let fleet_drain = FleetDrain::of(
+        call.context(),
+        &state,
+        find_fleet_drain(&state, id)?,
+        Some(&|waiter| call.shows(waiter)),
+    );
+    json(fleet_drain, state.index_of(&Topic::FleetDrains))
 }
 
 pub async fn list(call: Call) -> Answer {
-    let (state, index) = call.read(Topic::Rolls).await?;
-    json(FleetDrain::all(call.hub(), &state), index)
+    let (state, index) = call.read(Topic::FleetDrains).await?;
+    json(FleetDrain::all(call.context(), &state), index)
 }
 
 pub async fn show(Path(id): Path<String>, call: Call) -> Answer {
-    call.read(Topic::Rolls).await?;
+    call.read(Topic::FleetDrains).await?;
     shown(&call, &id)
 }
 
-async fn steer(call: &Call, id: &str, steer: Steer) -> Answer {
-    let roll = find_roll(&call.state(), id)?.id;
-    call.write(Command::SteerRoll { roll, steer }).await?;
-    shown(call, &roll.to_string())
+async fn steer(call: &Call, id: &str, steer: FleetControl) -> Answer {
+    let fleet_drain = find_fleet_drain(&call.state(), id)?.id;
+    call.write(Command::Drain(DrainCommand::ControlFleet { fleet_drain, steer })).await?;
+    shown(call, &fleet_drain.to_string())
 }
 
 pub async fn pause(Path(id): Path<String>, call: Call) -> Answer {
-    steer(&call, &id, Steer::Pause).await
+    steer(&call, &id, FleetControl::Pause).await
 }
 
 pub async fn resume(Path(id): Path<String>, call: Call) -> Answer {
     let how = match (call.flag("repeat_steps")?, call.flag("override_budgets")?) {
-        (false, false) => Steer::Resume,
-        (true, false) => Steer::ResumeAndRepeatSteps,
-        (false, true) => Steer::ResumeAndOverrideBudgets,
+        (false, false) => FleetControl::Resume,
+        (true, false) => FleetControl::ResumeAndRepeatSteps,
+        (false, true) => FleetControl::ResumeAndOverrideBudgets,
         (true, true) => {
             return Err(Error::invalid("give `repeat_steps` and `override_budgets` in two requests"));
         }
@@ -52,7 +61,7 @@ pub async fn resume(Path(id): Path<String>, call: Call) -> Answer {
 }
 
 pub async fn cancel(Path(id): Path<String>, call: Call) -> Answer {
-    steer(&call, &id, Steer::Cancel).await
+    steer(&call, &id, FleetControl::Cancel).await
 }
 
 #[derive(Deserialize)]

@@ -5,7 +5,11 @@ use std::sync::Arc;
 use axum::extract::Path;
 use serde_json::{Value, json};
 use unmoor_actors::SubmitError;
-use unmoor_state::{Command, Index, Job, JobKey, Outcome, Refusal, State, Topic};
+use unmoor_state::{
+    command::Command,
+    model::{Index, Job, JobKey, Outcome, Refusal, State, Topic},
+    scheduler::JobCommand,
+};
 
 use super::table::PLUGIN_READ;
 use crate::{
@@ -89,14 +93,15 @@ async fn submit(call: &Call, path_id: Option<&str>) -> Answer {
     if path_id.is_some_and(|id| *id != *key.id) {
         return Err(Error::invalid(format!("the job's ID is {:?}, but the path names another", key.id)));
     }
-    let outcome =
-        call.hub().store.try_submit(Command::RegisterJob(submission)).await.map_err(|error| match error {
+    let outcome = call.context().store.try_submit(JobCommand::Register(submission)).await.map_err(
+        |error| match error {
             // The CLI knows a `-check-index` conflict by these words.
             SubmitError::Refused(Refusal::WrongRevision { expected, .. }) => {
                 Error::new(ErrorKind::Conflict, format!("Enforcing job modify index {expected}: {error}"))
             }
             other => Error::unsubmitted(other),
-        })?;
+        },
+    )?;
     let warnings = [warnings, super::fencing::warnings_for_submitted(call, &key)].concat();
     written(call, &key, &outcome, &warnings)
 }
@@ -117,7 +122,7 @@ pub async fn validate(AnyRegion(call): AnyRegion) -> Answer {
             }
             call.require(&submission.job.namespace)?;
             warnings = found;
-            if let Err(error) = call.rehearse(&Command::RegisterJob(submission)) {
+            if let Err(error) = call.rehearse(&Command::Job(JobCommand::Register(submission))) {
                 problems.push(error.to_string());
             }
         }
@@ -143,7 +148,8 @@ pub async fn stop(Path(id): Path<String>, call: Call) -> Answer {
     if purge {
         call.caller.require(&key.namespace, &["submit-job", "purge-job"])?;
     }
-    let outcome = call.write(Command::StopJob { job: key.clone(), purge, skip_shutdown_delay }).await?;
+    let outcome =
+        call.write(Command::Job(JobCommand::Stop { job: key.clone(), purge, skip_shutdown_delay })).await?;
     written(&call, &key, &outcome, &[])
 }
 
@@ -153,7 +159,8 @@ pub async fn evaluate(Path(id): Path<String>, call: Call) -> Answer {
         body.object("EvalOptions").and_then(|mut options| options.flag("ForceReschedule")).unwrap_or(false)
     })?;
     let key = call.job_key(&id);
-    let outcome = call.write(Command::EvaluateJob { job: key.clone(), force_reschedule }).await?;
+    let outcome =
+        call.write(Command::Job(JobCommand::Evaluate { job: key.clone(), force_reschedule })).await?;
     written(&call, &key, &outcome, &[])
 }
 

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use unmoor_actors::{ActorStatus, Hub};
+use unmoor_actors::{ActorStatus, EngineContext};
 use unmoor_state::{
-    Deadline, DrainStatus, NodeStatus, State, Timestamp,
-    plan::{Snag, explain_attachment, explain_node},
+    explain::{explain_attachment, explain_node},
+    model::{ClaimBlocker, Deadline, DrainStatus, NodeStatus, State, Timestamp},
 };
 
 use crate::http::{
@@ -56,7 +56,7 @@ fn oldest(times: impl IntoIterator<Item = Timestamp>, now: Timestamp) -> f64 {
     times.into_iter().min().map_or(0.0, |since| now.since(since).as_secs_f64())
 }
 
-fn nodes(page: &mut Page, hub: &Hub, state: &State, now: Timestamp) {
+fn nodes(page: &mut Page, context: &EngineContext, state: &State, now: Timestamp) {
     let statuses = [NodeStatus::Initializing, NodeStatus::Ready, NodeStatus::Disconnected, NodeStatus::Down]
         .map(nomad::node_status);
     page.by(
@@ -75,16 +75,18 @@ fn nodes(page: &mut Page, hub: &Hub, state: &State, now: Timestamp) {
     });
     let help = "Drains under way, and ended ones whose node is still ready and ineligible.";
     page.by("drains", "state", help, counted(&["draining", "overdue", "complete", "canceled"], states));
-    let (draining, rules) =
-        (|| state.draining_nodes().filter_map(|id| state.node(id)), |plugin: &str| hub.claim_rules(plugin));
+    let (draining, rules) = (
+        || state.draining_nodes().filter_map(|id| state.node(id)),
+        |plugin: &str| context.claim_rules(plugin),
+    );
     let reasons = draining().flat_map(|node| {
-        let allocs = explain_node(state, &*hub.placer, &rules, node, now)
+        let allocs = explain_node(state, &*context.placer, &rules, node, now)
             .into_iter()
             .map(|waiting| waiting.wait.code());
         let claims = state
             .attachments_on(node.id)
             .flat_map(|it| explain_attachment(state, it, &rules, now))
-            .map(|it| it.wait.snag.code());
+            .map(|it| it.wait.blocker.code());
         allocs.chain(claims).collect::<BTreeSet<_>>()
     });
     page.by(
@@ -100,13 +102,13 @@ fn nodes(page: &mut Page, hub: &Hub, state: &State, now: Timestamp) {
     );
 }
 
-fn claims(page: &mut Page, hub: &Hub, state: &State, now: Timestamp) {
+fn claims(page: &mut Page, context: &EngineContext, state: &State, now: Timestamp) {
     let (mut states, mut reasons, mut times) = (Vec::new(), Vec::new(), Vec::new());
     for attachment in state.attachments() {
-        for report in explain_attachment(state, attachment, &|plugin| hub.claim_rules(plugin), now) {
+        for report in explain_attachment(state, attachment, &|plugin| context.claim_rules(plugin), now) {
             states.push(nomad::claim_state(attachment, &report));
-            if report.wait.snag != Snag::InUse {
-                reasons.push(report.wait.snag.code());
+            if report.wait.blocker != ClaimBlocker::InUse {
+                reasons.push(report.wait.blocker.code());
                 times.push(report.since(state, attachment));
             }
         }
@@ -125,8 +127,8 @@ fn claims(page: &mut Page, hub: &Hub, state: &State, now: Timestamp) {
     );
 }
 
-fn engine(page: &mut Page, hub: &Hub) {
-    let health = hub.health();
+fn engine(page: &mut Page, context: &EngineContext) {
+    let health = context.health();
     let each = |pick: fn(&ActorStatus) -> u64| {
         health.actors.iter().map(move |(role, status)| (role, pick(status) as usize))
     };
@@ -149,7 +151,7 @@ fn engine(page: &mut Page, hub: &Hub) {
         "dirty_keys",
         "actor",
         "Keys that wait for a pass.",
-        health.actors.keys().map(|role| (role, hub.dirty_keys(*role))),
+        health.actors.keys().map(|role| (role, context.dirty_keys(*role))),
     );
     page.by(
         "peak_dirty_keys",
@@ -157,7 +159,7 @@ fn engine(page: &mut Page, hub: &Hub) {
         "The most keys that have waited at once.",
         each(|it| it.peak_queue as u64),
     );
-    let beats = &hub.settings().heartbeat;
+    let beats = &context.settings().heartbeat;
     let settings = [
         ("min_ttl", beats.min_ttl),
         ("ttl_per_node", beats.ttl_per_node),
@@ -171,7 +173,7 @@ fn engine(page: &mut Page, hub: &Hub) {
         settings.map(|(key, span)| (key, span.as_secs_f64())),
     );
     page.one("store_failing", "1 while writes are refused.", f64::from(health.store_fault.is_some()));
-    let times = hub.store.commit_times();
+    let times = context.store.commit_times();
     page.head("commit_seconds", "histogram", "How long the store takes over a commit.");
     let buckets = times.buckets.iter().map(|(limit, count)| (limit.as_secs_f64().to_string(), *count));
     for (limit, count) in buckets.chain([("+Inf".into(), times.count)]) {
@@ -185,10 +187,11 @@ fn engine(page: &mut Page, hub: &Hub) {
 }
 
 pub async fn show(call: Call) -> Answer {
-    let (mut page, hub, state, tallies) = (Page::default(), call.hub(), call.state(), &call.api.tallies);
-    nodes(&mut page, hub, &state, hub.clock.now());
-    claims(&mut page, hub, &state, hub.clock.now());
-    engine(&mut page, hub);
+    let (mut page, context, state, tallies) =
+        (Page::default(), call.context(), call.state(), &call.api.tallies);
+    nodes(&mut page, context, &state, context.clock.now());
+    claims(&mut page, context, &state, context.clock.now());
+    engine(&mut page, context);
     page.one("leader", "1 on the server that leads.", f64::from(call.api.post.is_current(&call.seat)));
     page.by("records", "kind", "Stored records.", state.counts());
     page.one(

@@ -2,7 +2,11 @@
 
 use axum::extract::Path;
 use serde_json::{Value, json};
-use unmoor_state::{Command, Namespace, Refusal, Topic};
+use unmoor_state::{
+    acl::AclCommand,
+    command::Command,
+    model::{Namespace, Refusal, Topic},
+};
 
 use crate::{
     Error,
@@ -61,11 +65,11 @@ async fn put(call: &Call, path_name: Option<String>) -> Answer {
         return Err(Error::invalid("the body and the path name different namespaces"));
     }
     let name = name.or(path_name).unwrap_or_default().into();
-    let index = call.write(Command::PutNamespace { name, description, meta }).await?.index;
+    let index = call.write(Command::Acl(AclCommand::PutNamespace { name, description, meta })).await?.index;
     json(json!({ "Index": index }), index)
 }
 
 pub async fn delete(Path(name): Path<String>, call: Call) -> Answer {
-    let index = call.write(Command::DeleteNamespace { name: name.into() }).await?.index;
+    let index = call.write(Command::Acl(AclCommand::DeleteNamespace { name: name.into() })).await?.index;
     json(json!({ "Index": index }), index)
 }

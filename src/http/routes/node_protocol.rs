@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::json;
 use unmoor_actors::{Contact, SubmitError};
-use unmoor_state::{AgentSession, Profile, Refusal, Resources, SecretHash, Topic, limits};
+use unmoor_state::model::{AgentSession, Profile, Refusal, Resources, SecretHash, Topic, limits};
 
 use crate::{
     Error,
@@ -24,7 +24,7 @@ fn contact(call: &Call, contact: Contact) -> Answer {
         ContactReply {
             heartbeat_ttl: Nanos::of(contact.ttl),
             status: nomad::node_status(contact.status).into(),
-            term: call.hub().term,
+            term: call.context().term,
             cluster_id: call.state().cluster_id().map(|id| id.to_string()).unwrap_or_default(),
         },
         call.state().index(),
@@ -71,7 +71,7 @@ pub async fn register(call: Call) -> Answer {
             .collect(),
         cluster: Some(body.cluster_id).filter(|cluster| !cluster.is_empty()),
     };
-    match call.hub().register_agent(registration).await {
+    match call.context().register_agent(registration).await {
         Ok(reply) => contact(&call, reply),
         // An agent that knows nothing of sessions tries again only after a 503.
         Err(SubmitError::Refused(refusal @ Refusal::Identity(IdentityRefusal::SessionPending)))
@@ -99,7 +99,7 @@ fn agent_session(session: &Session) -> Result<AgentSession, Error> {
 }
 
 pub async fn heartbeat(call: Call) -> Answer {
-    contact(&call, call.hub().heartbeat(call.node()?).await.map_err(Error::unsubmitted)?)
+    contact(&call, call.context().heartbeat(call.node()?).await.map_err(Error::unsubmitted)?)
 }
 
 pub async fn assignments(call: Call) -> Answer {
@@ -119,6 +119,6 @@ pub async fn report(call: Call) -> Answer {
     let state = call.state();
     let is_own = |id| state.alloc(id).is_some_and(|alloc| alloc.node == node);
     let ignored: Vec<_> = updates.iter().map(|update| update.id).filter(|id| !is_own(*id)).collect();
-    let index = call.hub().report(node, updates).await.map_err(Error::unsubmitted)?.index;
+    let index = call.context().report(node, updates).await.map_err(Error::unsubmitted)?.index;
     json(json!({ "Index": index, "Ignored": ignored }), index)
 }

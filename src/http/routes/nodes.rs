@@ -4,7 +4,12 @@ use std::{sync::Arc, time::Duration};
 
 use axum::extract::Path;
 use serde_json::{Value, json};
-use unmoor_state::{Command, Deadline, DrainSpec, Node, NodeId, Refusal, Topic};
+use unmoor_state::{
+    command::Command,
+    drain::DrainCommand,
+    liveness::NodeCommand,
+    model::{Deadline, DrainSpec, Node, NodeId, Refusal, Topic},
+};
 
 use super::cut_names;
 use crate::{
@@ -80,7 +85,7 @@ pub async fn drain(Path(id): Path<String>, call: Call) -> Answer {
         // The CLI sends `MarkEligible` with a new drain too, where it means nothing.
         let (meta, mark_eligible) = (body.labels("Meta"), body.flag("MarkEligible").unwrap_or(false));
         let Some(mut spec) = body.object("DrainSpec") else {
-            return Command::CancelDrain { node, mark_eligible, meta, by: call.accessor() };
+            return Command::Drain(DrainCommand::Cancel { node, mark_eligible, meta, by: call.accessor() });
         };
         let deadline = match spec.integer("Deadline").unwrap_or(0) {
             0 => Deadline::Never,
@@ -88,7 +93,12 @@ pub async fn drain(Path(id): Path<String>, call: Call) -> Answer {
             nanos => Deadline::After(Duration::from_nanos(nanos.unsigned_abs())),
         };
         let ignore_system_jobs = spec.flag("IgnoreSystemJobs").unwrap_or(false);
-        Command::Drain { node, spec: DrainSpec { deadline, ignore_system_jobs }, meta, by: call.accessor() }
+        Command::Drain(DrainCommand::Start {
+            node,
+            spec: DrainSpec { deadline, ignore_system_jobs },
+            meta,
+            by: call.accessor(),
+        })
     })?;
     write(&call, command).await
 }
@@ -101,14 +111,15 @@ pub async fn eligibility(Path(id): Path<String>, call: Call) -> Answer {
     })?;
     let eligible = eligible
         .ok_or_else(|| Error::invalid("Eligibility is missing; give \"eligible\" or \"ineligible\""))?;
-    write(&call, Command::SetEligibility { node, eligible }).await
+    write(&call, Command::Node(NodeCommand::SetEligibility { node, eligible })).await
 }
 
 pub async fn evaluate(Path(id): Path<String>, call: Call) -> Answer {
-    write(&call, Command::EvaluateNode { node: find(&call, &id, lookup::CAREFUL_PREFIX)? }).await
+    write(&call, Command::Node(NodeCommand::Evaluate { node: find(&call, &id, lookup::CAREFUL_PREFIX)? }))
+        .await
 }
 
 pub async fn purge(Path(id): Path<String>, call: Call) -> Answer {
     let node = find(&call, &id, lookup::CAREFUL_PREFIX)?;
-    write(&call, Command::PurgeNode { node }).await
+    write(&call, Command::Node(NodeCommand::Purge { node })).await
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use axum::{extract::Path, http::StatusCode};
 use serde_json::{Value, json};
 use unmoor_actors::ActorStatus;
-use unmoor_state::{Area, Level, Node, State, Topic};
+use unmoor_state::model::{Area, Level, Node, State, Topic};
 
 use crate::{
     Error, engine,
@@ -33,7 +33,7 @@ fn actor(state: &State, status: &ActorStatus) -> Value {
 
 /// 503 while the engine as a whole cannot work. Lesser troubles are named in a 200.
 pub async fn health(call: Call) -> Answer {
-    let (health, state) = (call.hub().health(), call.state());
+    let (health, state) = (call.context().health(), call.state());
     let mut troubles = match call.seat.role {
         _ if !call.api.post.knows_a_leader(&call.seat) => vec![call.api.post.no_leader()],
         Role::Follower(_) => Vec::new(),
@@ -77,7 +77,7 @@ pub async fn brake(call: Call) -> Answer {
     let (state, index) = call.read(Topic::Nodes).await?;
     let mut held: BTreeMap<&str, Vec<&Node>> = BTreeMap::new();
     state.braked_nodes().for_each(|node| held.entry(&node.profile.datacenter).or_default().push(node));
-    let settings = &call.hub().settings().brake;
+    let settings = &call.context().settings().brake;
     let datacenters = held.iter().map(|(name, nodes)| {
         let since = nodes.first().and_then(|node| node.braked_at);
         json!({
@@ -99,19 +99,19 @@ pub async fn release_brake(call: Call) -> Answer {
     if let Some(name) = datacenter.as_deref().filter(|name| call.state().members_of(name) == 0) {
         return Err(Error::not_found(format!("datacenter not found: {name:?} has no node that is not down")));
     }
-    let released = call.hub().release_brake(datacenter.as_deref()).await.map_err(Error::unsubmitted)?;
+    let released = call.context().release_brake(datacenter.as_deref()).await.map_err(Error::unsubmitted)?;
     tracing::warn!(released, ?datacenter, "an operator released the brake");
     json(json!({ "Released": released }), call.state().index())
 }
 
 pub async fn fence(Path(node): Path<String>, call: Call) -> Answer {
     let reason = Fields::read(call.body()?, |body| body.text("Reason"))?;
-    let (id, name) = engine::fence(call.hub(), &node, reason.as_deref().unwrap_or_default()).await?;
+    let (id, name) = engine::fence(call.context(), &node, reason.as_deref().unwrap_or_default()).await?;
     json(json!({ "ID": id, "Name": name }), call.state().index())
 }
 
 pub async fn collect(call: Call) -> Answer {
-    call.hub().collect_now().await.map_err(Error::unsubmitted)?;
+    call.context().collect_now().await.map_err(Error::unsubmitted)?;
     let index = call.state().index();
     json(json!({ "Index": index }), index)
 }

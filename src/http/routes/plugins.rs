@@ -2,7 +2,11 @@
 
 use axum::extract::Path;
 use serde_json::json;
-use unmoor_state::{Command, Refusal, Topic};
+use unmoor_state::{
+    command::Command,
+    model::{Refusal, Topic},
+    volume::VolumeCommand,
+};
 
 use crate::{
     Error,
@@ -27,6 +31,6 @@ pub async fn show(Path(id): Path<String>, call: Call) -> Answer {
 }
 
 pub async fn delete(Path(id): Path<String>, call: Call) -> Answer {
-    let index = call.write(Command::DeletePlugin { plugin: id.into() }).await?.index;
+    let index = call.write(Command::Volume(VolumeCommand::DeletePlugin { plugin: id.into() })).await?.index;
     json(json!({ "Index": index }), index)
 }

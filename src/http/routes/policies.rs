@@ -2,7 +2,11 @@
 
 use axum::extract::Path;
 use serde_json::json;
-use unmoor_state::{ANONYMOUS, Command, Policy, Refusal, Topic};
+use unmoor_state::{
+    acl::AclCommand,
+    command::Command,
+    model::{ANONYMOUS, Policy, Refusal, Topic},
+};
 
 use super::tokens::check_enabled;
 use crate::{
@@ -65,12 +69,12 @@ pub async fn put(Path(name): Path<String>, call: Call) -> Answer {
         Error::invalid(format!("cannot read policy {:?}: {problem}", clipped(&name, 128)))
     })?;
     let policy = Policy { name: name.into(), description, source, grants, create_index: 0, modify_index: 0 };
-    let index = call.write(Command::PutPolicy(policy.into())).await?.index;
+    let index = call.write(Command::Acl(AclCommand::PutPolicy(policy.into()))).await?.index;
     json(json!({ "Index": index }), index)
 }
 
 pub async fn delete(Path(name): Path<String>, call: Call) -> Answer {
     check_enabled(&call)?;
-    let index = call.write(Command::DeletePolicy { name: name.into() }).await?.index;
+    let index = call.write(Command::Acl(AclCommand::DeletePolicy { name: name.into() })).await?.index;
     json(json!({ "Index": index }), index)
 }

@@ -35,7 +35,7 @@ pub async fn restore(State(api): State<Arc<Api>>, body: Body) -> Answer {
     let bytes = read_body(body, limit, UPLOAD_TIME).await?;
     let (saved_at, records) = aside(move || snapshot::decode(&bytes)).await?;
     let count = records.len();
-    let index = api.post.hub().store.restore(saved_at, records).await.map_err(Error::unsubmitted)?;
+    let index = api.post.context().store.restore(saved_at, records).await.map_err(Error::unsubmitted)?;
     tracing::warn!(records = count, saved_at, index, "a snapshot was restored");
     json(json!({ "Records": count, "Index": index }), index)
 }

@@ -3,8 +3,11 @@
 use std::collections::BTreeMap;
 
 use unmoor_state::{
-    Area, Happening, JobKind, JobStatus, Level, NodeStatus, RollStatus, State, TurnPhase,
-    plan::{Snag, Waiter, explain_attachment},
+    explain::{Waiter, explain_attachment},
+    model::{
+        Area, ClaimBlocker, FleetDrainStatus, FleetPhase, JobKind, JobStatus, Level, NodeEventKind,
+        NodeStatus, State,
+    },
 };
 
 use crate::{
@@ -15,13 +18,13 @@ use crate::{
         nomad,
         reply::{Answer, json},
     },
-    trouble::{Overview, Severity, Trouble},
+    trouble::{Finding, Overview, Severity},
 };
 
 const MOST_SHOWN: usize = 1000;
 
-fn of_server(call: &Call, state: &State, troubles: &mut Vec<Trouble>) {
-    let health = call.hub().health();
+fn of_server(call: &Call, state: &State, troubles: &mut Vec<Finding>) {
+    let health = call.context().health();
     let set_aside = health.actors.values().flat_map(|actor| &actor.set_aside);
     let faults = set_aside.map(|(subject, entry)| format!("{subject} is set aside: {}", entry.error));
     if call.caller.reaches(Area::Agent, Level::Read) && call.api.post.is_current(&call.seat) {
@@ -30,7 +33,7 @@ fn of_server(call: &Call, state: &State, troubles: &mut Vec<Trouble>) {
                 .outages()
                 .into_iter()
                 .chain(faults)
-                .map(|text| Trouble::new(Severity::Critical, "server", text)),
+                .map(|text| Finding::new(Severity::Critical, "server", text)),
         );
     }
     if let Some(first) = state.braked_nodes().next() {
@@ -40,58 +43,58 @@ fn of_server(call: &Call, state: &State, troubles: &mut Vec<Trouble>) {
         );
         let since = first.braked_at.map(|at| system_time(state, at));
         troubles.push(
-            Trouble { since, ..Trouble::new(Severity::Critical, "brake", text) }
+            Finding { since, ..Finding::new(Severity::Critical, "brake", text) }
                 .shown_by("unmoor brake".into()),
         );
     }
 }
 
-fn of_refused_agents(call: &Call, state: &State, troubles: &mut Vec<Trouble>) {
-    for agent in call.hub().refused_agents() {
+fn of_refused_agents(call: &Call, state: &State, troubles: &mut Vec<Finding>) {
+    for agent in call.context().refused_agents() {
         let refusal = agent.refusal;
         let text =
             format!("agent {} is refused as node {}: {}", agent.name, agent.node.short(), refusal.text());
         let since = Some(system_time(state, agent.since));
-        troubles.push(Trouble { since, ..Trouble::new(Severity::Stuck, refusal.code(), text) });
+        troubles.push(Finding { since, ..Finding::new(Severity::Stuck, refusal.code(), text) });
     }
 }
 
-fn of_nodes(call: &Call, state: &State, troubles: &mut Vec<Trouble>) {
+fn of_nodes(call: &Call, state: &State, troubles: &mut Vec<Finding>) {
     for node in state.nodes(..) {
         let (name, id) = (&node.profile.name, node.id.short());
         if node.status == NodeStatus::Disconnected && node.braked_at.is_none() {
             let text = format!("node {name} is silent, and its work is given time to come back");
-            troubles.push(Trouble {
+            troubles.push(Finding {
                 since: Some(system_time(state, node.status_since)),
-                ..Trouble::new(Severity::Busy, "node-silent", text)
+                ..Finding::new(Severity::Busy, "node-silent", text)
             });
         }
-        if node.status.is_heard() && !node.profile.problem.is_empty() {
+        if node.status.is_connected() && !node.profile.problem.is_empty() {
             let text = format!("node {name} takes no new work: {}", node.profile.problem);
-            troubles.push(Trouble::new(Severity::Stuck, "node-problem", text));
+            troubles.push(Finding::new(Severity::Stuck, "node-problem", text));
         }
         if let Some(ids) = node.unlisted_work() {
             let text = format!(
                 "node {name} is still stopping work that the server has forgotten ({ids}); see its agent's log"
             );
-            troubles.push(Trouble::new(Severity::Busy, "node-unlisted-work", text));
+            troubles.push(Finding::new(Severity::Busy, "node-unlisted-work", text));
         }
         let gave_up =
-            matches!(node.events.last().map(|event| &event.what), Some(Happening::DrainGaveUp { .. }));
+            matches!(node.events.last().map(|event| &event.what), Some(NodeEventKind::DrainGaveUp { .. }));
         if node.drain.is_none() && !gave_up {
             continue;
         }
-        let progress = NodeDrain::of(call.hub(), state, node, Some(&|waiter| call.shows(waiter)));
+        let progress = NodeDrain::of(call.context(), state, node, Some(&|waiter| call.shows(waiter)));
         let since = node.last_drain.as_ref().map(|last| system_time(state, last.started_at));
         let what = format!("node {name} is draining");
-        troubles.push(Trouble {
+        troubles.push(Finding {
             since,
             ..match (progress.state, &progress.reason) {
                 (DrainState::Draining, Some(root)) => {
-                    Trouble::waiting("drain", &format!("{what}, and waits for "), root)
+                    Finding::waiting("drain", &format!("{what}, and waits for "), root)
                 }
-                (DrainState::Draining, None) => Trouble::new(Severity::Busy, "drain", what),
-                _ => Trouble::new(
+                (DrainState::Draining, None) => Finding::new(Severity::Busy, "drain", what),
+                _ => Finding::new(
                     Severity::Stuck,
                     "drain-gave-up",
                     format!("the drain of node {name} ran out of time with something left"),
@@ -102,56 +105,61 @@ fn of_nodes(call: &Call, state: &State, troubles: &mut Vec<Trouble>) {
     }
 }
 
-fn of_rolls(state: &State, troubles: &mut Vec<Trouble>) {
-    for roll in state.rolls(..) {
-        let (id, count) = (roll.id.short(), |phase| state.count_in_turn(roll.id, phase));
-        let what = format!("fleet drain {id} has done {} of {} nodes", count(TurnPhase::Done), roll.size);
+fn of_fleet_drains(state: &State, troubles: &mut Vec<Finding>) {
+    for fleet_drain in state.fleet_drains(..) {
+        let (id, count) = (fleet_drain.id.short(), |phase| state.count_in_phase(fleet_drain.id, phase));
+        let what =
+            format!("fleet drain {id} has done {} of {} nodes", count(FleetPhase::Done), fleet_drain.size);
         let resumable = |code: &str, text: String| {
-            if !roll.has_step {
-                return Trouble::new(Severity::Stuck, code, text)
+            if !fleet_drain.has_step {
+                return Finding::new(Severity::Stuck, code, text)
                     .fixed_by(format!("unmoor fleet resume {id}"));
             }
             // The server does not store the step, so it cannot give a whole command.
             let text = format!("{text}; to go on, run `unmoor fleet resume {id}` with its --exec");
-            Trouble::new(Severity::Stuck, code, text).shown_by(format!("unmoor fleet status {id}"))
+            Finding::new(Severity::Stuck, code, text).shown_by(format!("unmoor fleet status {id}"))
         };
-        let trouble = match &roll.status {
-            RollStatus::Paused(why) if state.is_held_by_budget(roll.id) => {
+        let trouble = match &fleet_drain.status {
+            FleetDrainStatus::Paused(why) if state.is_held_by_budget(fleet_drain.id) => {
                 let text = format!(
                     "{what}, and is paused: {why}; mend the service first, or add --override-budgets"
                 );
                 resumable("fleet-paused", text)
             }
-            RollStatus::Paused(why) => resumable("fleet-paused", format!("{what}, and is paused: {why}")),
-            RollStatus::Running if count(TurnPhase::Empty) > 0 => {
+            FleetDrainStatus::Paused(why) => {
+                resumable("fleet-paused", format!("{what}, and is paused: {why}"))
+            }
+            FleetDrainStatus::Running if count(FleetPhase::Empty) > 0 => {
                 resumable("fleet-step", format!("{what}, and nobody is running its step"))
             }
-            RollStatus::Running => {
-                match state.nodes_in_turn(roll.id, TurnPhase::Returning).find(|node| !node.status.is_heard())
+            FleetDrainStatus::Running => {
+                match state
+                    .nodes_in_phase(fleet_drain.id, FleetPhase::Returning)
+                    .find(|node| !node.status.is_connected())
                 {
                     Some(node) => {
                         let text = format!(
                             "{what}, and waits for node {} to come back; fence it if it is gone for good",
                             node.profile.name
                         );
-                        Trouble::new(Severity::Stuck, "fleet-node-away", text)
+                        Finding::new(Severity::Stuck, "fleet-node-away", text)
                             .fixed_by(format!("unmoor fence {}", node.id.short()))
                     }
-                    None if roll.steps.is_empty() => Trouble::new(Severity::Busy, "fleet", what),
-                    None => Trouble::new(
+                    None if fleet_drain.steps.is_empty() => Finding::new(Severity::Busy, "fleet", what),
+                    None => Finding::new(
                         Severity::Busy,
                         "fleet",
-                        format!("{what}, and awaits the word on {} of its steps", roll.steps.len()),
+                        format!("{what}, and awaits the word on {} of its steps", fleet_drain.steps.len()),
                     ),
                 }
             }
-            RollStatus::Complete | RollStatus::Canceled => continue,
+            FleetDrainStatus::Complete | FleetDrainStatus::Canceled => continue,
         };
-        troubles.push(Trouble { since: Some(system_time(state, roll.modified_at)), ..trouble });
+        troubles.push(Finding { since: Some(system_time(state, fleet_drain.modified_at)), ..trouble });
     }
 }
 
-fn of_jobs(call: &Call, state: &State, troubles: &mut Vec<Trouble>) {
+fn of_jobs(call: &Call, state: &State, troubles: &mut Vec<Finding>) {
     for job in state
         .known_jobs()
         .filter(|key| call.may(&key.namespace))
@@ -163,22 +171,23 @@ fn of_jobs(call: &Call, state: &State, troubles: &mut Vec<Trouble>) {
             blocked
                 .into_iter()
                 .flat_map(|eval| Waiter::unplaced(eval))
-                .map(|it| Trouble::waiting("job", "", &Reason::alone(state, &it))),
+                .map(|it| Finding::waiting("job", "", &Reason::alone(state, &it))),
         );
         for group in job.spec.groups.iter().filter(|_| job.spec.kind == JobKind::Service) {
             let serving = state.serving(&job.key, &group.name);
             if serving >= group.count {
                 continue;
             }
-            let chains = Reason::chains(call.hub(), state, |causes| causes.of_group(&job.key, &group.name));
+            let chains =
+                Reason::chains(call.context(), state, |causes| causes.of_group(&job.key, &group.name));
             let reasons = Reason::all(state, &chains, &|waiter| call.shows(waiter));
             let what = format!("{}.{} has {serving} of {} copies healthy", job.key, group.name, group.count);
             let trouble = match Reason::root_of(&reasons) {
-                Some(root) => Trouble::waiting("job", &format!("{what}; "), root),
-                None => Trouble::new(Severity::Busy, "job", what),
+                Some(root) => Finding::waiting("job", &format!("{what}; "), root),
+                None => Finding::new(Severity::Busy, "job", what),
             };
             let is_down = serving == 0 && trouble.severity == Severity::Stuck;
-            troubles.push(Trouble {
+            troubles.push(Finding {
                 severity: if is_down { Severity::Critical } else { trouble.severity },
                 ..trouble
             });
@@ -186,18 +195,18 @@ fn of_jobs(call: &Call, state: &State, troubles: &mut Vec<Trouble>) {
     }
 }
 
-fn of_claims(call: &Call, state: &State, troubles: &mut Vec<Trouble>) {
-    let (hub, now) = (call.hub(), call.hub().clock.now());
+fn of_claims(call: &Call, state: &State, troubles: &mut Vec<Finding>) {
+    let (context, now) = (call.context(), call.context().clock.now());
     for attachment in state.attachments() {
-        let reports = explain_attachment(state, attachment, &|plugin| hub.claim_rules(plugin), now);
+        let reports = explain_attachment(state, attachment, &|plugin| context.claim_rules(plugin), now);
         let waiters = reports
             .into_iter()
-            .filter(|it| it.wait.snag != Snag::InUse)
+            .filter(|it| it.wait.blocker != ClaimBlocker::InUse)
             .map(|it| Waiter::Claim(attachment.clone(), it));
         troubles.extend(
             waiters
                 .filter(|it| call.shows(it))
-                .map(|it| Trouble::waiting("claim", "", &Reason::alone(state, &it))),
+                .map(|it| Finding::waiting("claim", "", &Reason::alone(state, &it))),
         );
     }
 }
@@ -207,11 +216,11 @@ pub async fn show(call: Call) -> Answer {
     of_server(&call, &state, &mut troubles);
     of_refused_agents(&call, &state, &mut troubles);
     of_nodes(&call, &state, &mut troubles);
-    of_rolls(&state, &mut troubles);
+    of_fleet_drains(&state, &mut troubles);
     of_jobs(&call, &state, &mut troubles);
     of_claims(&call, &state, &mut troubles);
     troubles.extend(super::fencing::troubles(&call, &state));
-    Trouble::sort(&mut troubles);
+    Finding::sort(&mut troubles);
     let mut nodes: BTreeMap<String, usize> = BTreeMap::new();
     for node in state.nodes(..) {
         let word = match node.status {

@@ -7,7 +7,7 @@ use axum::{
     http::Method,
     routing::{MethodFilter, MethodRouter, on},
 };
-use unmoor_state::{
+use unmoor_state::model::{
     Area::{Agent, Node, Plugin},
     Level::{List, Read, Write},
 };

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use axum::extract::Path;
 use serde_json::json;
 use unmoor_state::{
-    ClockOffset, Command, Name, Refusal, SecretHash, Timestamp, Token, TokenId, TokenKind, Topic,
+    acl::AclCommand,
+    command::Command,
+    model::{ClockOffset, Name, Refusal, SecretHash, Timestamp, Token, TokenId, TokenKind, Topic},
 };
 use uuid::Uuid;
 
@@ -65,7 +67,7 @@ pub async fn bootstrap(call: Call) -> Answer {
     }
     let token = Arc::new(new_token(&secret, "Bootstrap Token".into(), TokenKind::Management));
     let (id, reset) = (token.accessor, call.api.tuning.load().config.acl.bootstrap_reset);
-    written(&call, Command::Bootstrap { token, reset }, id, &secret).await
+    written(&call, Command::Acl(AclCommand::Bootstrap { token, reset }), id, &secret).await
 }
 
 fn described(body: &mut Fields) -> (String, TokenKind, Vec<Name>) {
@@ -100,12 +102,12 @@ pub async fn create(call: Call) -> Answer {
         let (name, kind, policies) = described(body);
         let (global, expires_at) = (
             body.flag("Global").unwrap_or(false),
-            expiry(body, call.state().clock_offset(), call.hub().clock.now()),
+            expiry(body, call.state().clock_offset(), call.context().clock.now()),
         );
         Token { policies, global, expires_at, ..new_token(&secret, name, kind) }
     })?;
     let id = token.accessor;
-    written(&call, Command::CreateToken(token.into()), id, &secret).await
+    written(&call, Command::Acl(AclCommand::CreateToken(token.into())), id, &secret).await
 }
 
 /// The CLI sends back all that it read. A token's secret, scope and expiry never change.
@@ -115,11 +117,12 @@ pub async fn update(Path(id): Path<String>, call: Call) -> Answer {
         body.ignore(&["SecretID", "Global", "ExpirationTime", "ExpirationTTL"]);
         described(body)
     })?;
-    written(&call, Command::UpdateToken { token, name, kind, policies }, token, "").await
+    written(&call, Command::Acl(AclCommand::UpdateToken { token, name, kind, policies }), token, "").await
 }
 
 pub async fn delete(Path(id): Path<String>, call: Call) -> Answer {
-    let index = call.write(Command::DeleteToken { token: accessor(&call, &id)? }).await?.index;
+    let index =
+        call.write(Command::Acl(AclCommand::DeleteToken { token: accessor(&call, &id)? })).await?.index;
     json(json!({ "Index": index }), index)
 }
 

@@ -7,7 +7,9 @@ use futures_util::future::try_join_all;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 use unmoor_state::{
-    CallKind, Capability, Code, Command, Index, Refusal, State, Topic, Volume, VolumeKey, VolumeSpec,
+    command::Command,
+    model::{CallKind, Capability, Code, Index, Refusal, State, Topic, Volume, VolumeKey, VolumeSpec},
+    volume::VolumeCommand,
 };
 
 use super::fencing;
@@ -28,7 +30,7 @@ pub fn find<'s>(state: &'s State, key: &VolumeKey) -> Result<&'s Arc<Volume>, Er
 }
 
 fn shown(call: &Call, state: &State, volume: &Volume) -> Value {
-    nomad::volume(state, volume, &|plugin| call.hub().claim_rules(plugin), call.hub().clock.now())
+    nomad::volume(state, volume, &|plugin| call.context().claim_rules(plugin), call.context().clock.now())
 }
 
 pub async fn list(call: Call) -> Answer {
@@ -77,8 +79,8 @@ async fn ask(
     key: &VolumeKey,
     spec: &Arc<VolumeSpec>,
     deadline: Instant,
-) -> (unmoor_state::Answer, Result<(), Error>) {
-    let answer = call.hub().ask_controller(kind, key, spec, deadline).await;
+) -> (unmoor_state::model::Answer, Result<(), Error>) {
+    let answer = call.context().ask_controller(kind, key, spec, deadline).await;
     let error_kind = match answer.code {
         Code::Ok => return (answer, Ok(())),
         Code::AlreadyExists | Code::FailedPrecondition | Code::ResourceExhausted => ErrorKind::Conflict,
@@ -93,7 +95,7 @@ async fn ask(
 }
 
 fn deadline(call: &Call, spec: &VolumeSpec) -> Instant {
-    Instant::now() + call.hub().claim_rules(&spec.plugin).call_timeout
+    Instant::now() + call.context().claim_rules(&spec.plugin).call_timeout
 }
 
 /// The volumes of a request, with what they leave out taken from those that are registered.
@@ -134,12 +136,12 @@ fn read(
         Some((key, _)) => Err(Error::invalid(format!(
             "volume {key} is smaller than capacity_min, and unmoor does not expand volumes"
         ))),
-        None => call.rehearse(&Command::RegisterVolumes(volumes.clone())).map(|()| volumes),
+        None => call.rehearse(&Command::Volume(VolumeCommand::Register(volumes.clone()))).map(|()| volumes),
     }
 }
 
 async fn store(call: &Call, volumes: Vec<(VolumeKey, Arc<VolumeSpec>)>) -> Result<Index, Error> {
-    Ok(call.hub().store.submit(Command::RegisterVolumes(volumes)).await.map_err(Error::unsubmitted)?.index)
+    Ok(call.context().store.submit(VolumeCommand::Register(volumes)).await.map_err(Error::unsubmitted)?.index)
 }
 
 /// The reply to a registration or a creation. It adds the warnings about the plugins, and logs them all.
@@ -152,7 +154,7 @@ fn registered(
     let state = call.state();
     let plugin_ids: BTreeSet<&str> = volumes.iter().map(|(_, spec)| &*spec.plugin).collect();
     let plugins = plugin_ids.into_iter().filter_map(|id| state.plugin(id));
-    warnings.extend(plugins.filter_map(|plugin| fencing::plugin_warning(call.hub(), plugin)));
+    warnings.extend(plugins.filter_map(|plugin| fencing::plugin_warning(call.context(), plugin)));
     for warning in &warnings {
         tracing::warn!("{warning}");
     }
@@ -270,7 +272,8 @@ async fn create_one(
 
 pub async fn deregister(Path(id): Path<String>, call: Call) -> Answer {
     let (volume, force) = (call.volume_key(&id), call.flag("force")?);
-    let index = call.write(Command::DeregisterVolume { volume: volume.clone(), force }).await?.index;
+    let index =
+        call.write(Command::Volume(VolumeCommand::Deregister { volume: volume.clone(), force })).await?.index;
     tracing::info!(%volume, force, "a volume was deregistered");
     json(json!({ "Index": index }), index)
 }
@@ -285,14 +288,15 @@ pub async fn delete(Path(id): Path<String>, call: Call) -> Answer {
         .flat_map(|pairs| pairs.split(','))
         .filter_map(|pair| pair.split_once('='));
     spec.secrets.0.extend(given.map(|(key, value)| (key.to_owned(), value.to_owned())));
-    let (deadline, span) = (deadline(&call, &spec), call.hub().claim_rules(&spec.plugin).call_timeout);
-    call.write(Command::MarkDeleting { volume: volume.clone(), span: Some(span) }).await?;
+    let (deadline, span) = (deadline(&call, &spec), call.context().claim_rules(&spec.plugin).call_timeout);
+    call.write(Command::Volume(VolumeCommand::MarkDeleting { volume: volume.clone(), span: Some(span) }))
+        .await?;
     let (answer, outcome) = ask(&call, CallKind::Delete, &volume, &Arc::new(spec), deadline).await;
     let next = match outcome {
-        Ok(()) => Command::DeregisterVolume { volume, force: false },
+        Ok(()) => Command::Volume(VolumeCommand::Deregister { volume, force: false }),
         Err(error) if answer.code.is_timeout() => return Err(error),
-        Err(_) => Command::MarkDeleting { volume, span: None },
+        Err(_) => Command::Volume(VolumeCommand::MarkDeleting { volume, span: None }),
     };
-    let index = call.hub().store.submit(next).await.map_err(Error::unsubmitted)?.index;
+    let index = call.context().store.submit(next).await.map_err(Error::unsubmitted)?.index;
     outcome.and(json(json!({ "Index": index }), index))
 }

@@ -1,7 +1,10 @@
 use std::collections::BTreeMap;
 
 use Least::*;
-use unmoor_state::{Command, SecretHash, Token, TokenId, TokenKind, Topic};
+use unmoor_state::{
+    acl::AclCommand,
+    model::{SecretHash, Token, TokenId, TokenKind, Topic},
+};
 
 use super::*;
 use crate::http::routes::table;
@@ -122,16 +125,16 @@ impl Server {
     /// Makes a policy, and a token whose secret is the policy's name.
     async fn client(&self, name: &str, rules: &str, expires: bool) -> TokenId {
         self.ok(Method::PUT, &format!("/v1/acl/policy/{name}"), ROOT, json!({ "Rules": rules })).await;
-        let (hub, accessor) = (&self.engine.post.hub(), uuid::Uuid::new_v4().into());
+        let (context, accessor) = (&self.engine.post.context(), uuid::Uuid::new_v4().into());
         let token = Token {
             accessor,
             secret: SecretHash::of(name),
             kind: TokenKind::Client,
             policies: vec![name.into()],
-            expires_at: expires.then(|| hub.clock.now()),
-            ..Token::clone(hub.store.snapshot().tokens(..).next().unwrap())
+            expires_at: expires.then(|| context.clock.now()),
+            ..Token::clone(context.store.snapshot().tokens(..).next().unwrap())
         };
-        hub.store.submit(Command::CreateToken(token.into())).await.unwrap();
+        context.store.submit(AclCommand::CreateToken(token.into())).await.unwrap();
         accessor
     }
 
@@ -149,7 +152,7 @@ impl Server {
         server.ok(Method::PUT, &format!("/v1/unmoor/node/{NODE}"), ROOT, registration("own-node")).await;
         server.ok(Method::PUT, "/v1/volume/csi/web", ROOT, volumes("web")).await;
         server.ok(Method::PUT, "/v1/jobs", ROOT, job("web")).await;
-        while server.engine.post.hub().store.snapshot().allocs(..).next().is_none() {
+        while server.engine.post.context().store.snapshot().allocs(..).next().is_none() {
             tokio::task::yield_now().await;
         }
         server
@@ -164,7 +167,7 @@ impl Server {
     }
 
     fn fill(&self, pattern: &str, reader: TokenId) -> String {
-        let state = self.engine.post.hub().store.snapshot();
+        let state = self.engine.post.context().store.snapshot();
         let id = match pattern {
             _ if pattern.contains("/deployment/") => state.deployments(..).next().unwrap().id.to_string(),
             _ if pattern.contains("/allocation/") || pattern.contains("/alloc/") => {
@@ -214,14 +217,14 @@ async fn every_route_lets_in_exactly_the_callers_that_it_should() {
             _ => json!({}),
         };
         for (token, admitted) in callers {
-            let before = server.engine.post.hub().store.snapshot();
+            let before = server.engine.post.context().store.snapshot();
             let (status, text) = server.send(&route.method, &path, token, body.to_string()).await;
             assert!(
                 (status != 403) == admitted.contains(&least) && status < 500,
                 "{name} as {token:?}: {status} {text}"
             );
             assert!(!text.contains("hunter2") || route.path.ends_with("snapshot"), "{name} shows a secret");
-            let after = server.engine.post.hub().store.snapshot();
+            let after = server.engine.post.context().store.snapshot();
             assert!(
                 status != 403
                     || [Topic::Nodes, Topic::Volumes, Topic::Access]
@@ -263,7 +266,7 @@ async fn listings_show_only_what_the_token_may_read() {
     let own = server
         .engine
         .post
-        .hub()
+        .context()
         .store
         .snapshot()
         .allocs_of(&unmoor_state::testing::key("web"))
@@ -345,6 +348,7 @@ async fn the_anonymous_policy_serves_only_requests_with_no_token() {
     ] {
         assert_eq!(server.send(&Method::GET, path, token, "").await.0, expected, "{path} as {token:?}");
     }
-    let stored: Vec<u8> = crate::store::snapshot::encode(&server.engine.post.hub().store.snapshot()).unwrap();
+    let stored: Vec<u8> =
+        crate::store::snapshot::encode(&server.engine.post.context().store.snapshot()).unwrap();
     assert!(!String::from_utf8_lossy(&stored).contains(ROOT));
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use unmoor_state::AllocId;
+use unmoor_state::model::AllocId;
 
 use super::{Checker, Verdict, require};
 use crate::sim::event::{Disk, Event, NodeNo};

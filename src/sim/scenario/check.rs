@@ -2,9 +2,9 @@
 
 use std::{path::Path, time::Duration};
 
-use unmoor_state::limits;
+use unmoor_state::model::limits;
 
-use super::{Churn, Jobs, Kind, Scenario, Trouble};
+use super::{Churn, Finding, Jobs, Kind, Scenario};
 use crate::{Error, config::TomlFile};
 
 const MAX_NODES: u64 = 200_000;
@@ -103,7 +103,7 @@ impl Scenario {
             nodes += u64::from(fleet.count);
             check.that(fleet.count > 0, "count", "must be at least 1")?;
             check.that(nodes <= MAX_NODES, "count", "takes the fleet over the limit of 200000 nodes")?;
-            let profile = unmoor_state::Profile {
+            let profile = unmoor_state::model::Profile {
                 name: "node".into(),
                 datacenter: fleet.datacenter.as_str().into(),
                 ..Default::default()
@@ -206,12 +206,12 @@ impl Scenario {
             ("back", churn.back),
         ])?;
         check.that(
-            churn.kind != Trouble::ClockStep || churn.forward.is_some() != churn.back.is_some(),
+            churn.kind != Finding::ClockStep || churn.forward.is_some() != churn.back.is_some(),
             "kind",
             "is a clock step, which needs either `forward` or `back`, such as forward = \"2h\"",
         )?;
         check.that(
-            churn.kind != Trouble::FleetDrain || churn.deadline != Some(Duration::ZERO),
+            churn.kind != Finding::FleetDrain || churn.deadline != Some(Duration::ZERO),
             "deadline",
             "of a fleet drain must be above 0; set `override_budgets` to have it ignore the budgets",
         )?;

@@ -44,7 +44,7 @@ impl Machine {
 }
 
 #[test]
-fn a_flag_that_is_left_in_place_never_rolls_back_again() {
+fn a_flag_that_is_left_in_place_never_fleet_drains_back_again() {
     let machine = Machine::with_snapshot();
     machine.assert_restores();
     let mut store = machine.store();

@@ -1,7 +1,6 @@
 //! Creating, changing and deleting namespaces.
 
-use super::Applied;
-use crate::{DEFAULT_NAMESPACE, JobStatus, Labels, Name, Namespace, Refusal, Txn, VolumeKey};
+use crate::model::{Applied, DEFAULT_NAMESPACE, JobStatus, Labels, Name, Namespace, Refusal, Txn, VolumeKey};
 
 pub(super) fn put(txn: &mut Txn<'_>, name: &Name, description: &str, meta: &Labels) -> Applied {
     let namespace = Namespace {

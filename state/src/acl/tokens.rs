@@ -1,7 +1,8 @@
 //! Writing tokens and policies.
 
-use super::Applied;
-use crate::{Checker, Index, Key, Name, Policy, Record, Refusal, Token, TokenId, TokenKind, Txn, limits};
+use crate::model::{
+    Applied, Checker, Index, Key, Name, Policy, Record, Refusal, Token, TokenId, TokenKind, Txn, limits,
+};
 
 pub(super) fn put_policy(txn: &mut Txn<'_>, policy: &Policy) -> Applied {
     let old = txn.policy(&policy.name);

@@ -2,7 +2,11 @@
 
 use semver::Version;
 
-use crate::{Command, Refusal};
+use super::Command;
+use crate::{
+    acl::AclCommand, drain::DrainCommand, liveness::NodeCommand, model::Refusal, scheduler::JobCommand,
+    volume::VolumeCommand,
+};
 
 /// A live server.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,13 +20,13 @@ impl Command {
     /// A command that stores something new gets a line here.
     fn feature(&self) -> Option<(&'static str, Version)> {
         match self {
-            Self::RegisterVolumes { .. } => Some(("volumes", Version::new(0, 1, 0))),
-            Self::PutPolicy { .. } | Self::Bootstrap { .. } | Self::CreateToken { .. } => {
-                Some(("access control", Version::new(0, 1, 0)))
-            }
-            Self::SetClockOffset(_) => Some(("a cluster ID", Version::new(0, 3, 0))),
-            Self::StartRoll(_) => Some(("fleet drains", Version::new(0, 2, 0))),
-            Self::RegisterJob(submission) if submission.spec.has_drain_settings() => {
+            Command::Volume(VolumeCommand::Register { .. }) => Some(("volumes", Version::new(0, 1, 0))),
+            Command::Acl(AclCommand::PutPolicy { .. })
+            | Command::Acl(AclCommand::Bootstrap { .. })
+            | Command::Acl(AclCommand::CreateToken { .. }) => Some(("access control", Version::new(0, 1, 0))),
+            Command::Node(NodeCommand::SetClockOffset(_)) => Some(("a cluster ID", Version::new(0, 3, 0))),
+            Command::Drain(DrainCommand::StartFleet(_)) => Some(("fleet drains", Version::new(0, 2, 0))),
+            Command::Job(JobCommand::Register(submission)) if submission.spec.has_drain_settings() => {
                 Some(("unmoor.* meta", Version::new(0, 2, 0)))
             }
             _ => None,
@@ -63,7 +67,7 @@ mod tests {
         ];
         for (versions, expected) in cases {
             assert_eq!(check(register_volume("data", disk("data")), versions), expected, "{versions:?}");
-            assert!(check(Command::RetryCalls, versions));
+            assert!(check(Command::Volume(VolumeCommand::RetryCalls), versions));
         }
     }
 }

@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::Wait;
-use crate::{Alloc, AllocId, BudgetBreach, Group, Job, JobKey, JobKind, Name, Readiness, Rollout, State};
+use crate::model::{Alloc, AllocId, BudgetBreach, Group, JobKey, JobKind, Name, Readiness, State, Wait};
 
 /// Whether a drain may take this copy now. The budget is the group's, over all nodes.
 pub(crate) fn drain_budget(state: &State, group: &Group, alloc: &Alloc) -> Result<(), Wait> {
@@ -42,26 +41,4 @@ pub fn budget_breaches(state: &State, stopping: &[AllocId]) -> Vec<BudgetBreach>
         (healthy < floor).then(|| BudgetBreach { job: job.clone(), group: group.clone(), healthy, floor })
     };
     healthy_stops.into_iter().filter_map(breach).collect()
-}
-
-/// Whether a rolling update may take this copy of an older version now.
-pub(super) fn update_budget(state: &State, job: &Job, group: &Group, alloc: &Alloc) -> Result<(), Wait> {
-    let (tally, max_parallel) = (state.tally(&alloc.job, &alloc.group), group.update.max_parallel);
-    if max_parallel == 0 {
-        return Ok(());
-    }
-    if job.rollout == Some(Rollout::Failed) {
-        return Err(Wait::RolloutFailed);
-    }
-    let unready =
-        tally.holders(|revision, readiness| revision == job.revision && readiness != Readiness::Healthy);
-    if unready >= max_parallel {
-        return Err(Wait::RolloutInFlight { unready });
-    }
-    // Copies that never found room are left out: the update may be what makes them fit.
-    let (healthy, floor) = (tally.healthy(), tally.holders(|_, _| true).saturating_sub(max_parallel));
-    if state.readiness(alloc) == Readiness::Healthy && healthy <= floor {
-        return Err(Wait::TooFewHealthy { healthy, floor });
-    }
-    Ok(())
 }

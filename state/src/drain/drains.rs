@@ -2,12 +2,17 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use super::{Applied, lost, roll};
+use super::{
+    budget::budget_breaches,
+    stages::{DrainDecision, decide_drain},
+};
 use crate::{
-    AllocId, Checker, Deadline, Drain, DrainSpec, DrainStatus, EvalId, Happening, Hold, JobKind, Labels,
-    LastDrain, Node, NodeId, NodeStatus, Refusal, Roll, Stage, Standing, StopReason, Timestamp, TokenId,
-    Trigger, Txn,
-    plan::{DrainDecision, budget_breaches, decide_drain},
+    liveness::lost_nodes,
+    model::{
+        AllocId, Applied, BudgetBreach, Checker, Deadline, Drain, DrainSpec, DrainStatus, EvalId, FleetDrain,
+        FleetDrainStatus, JobKind, Labels, LastDrain, Membership, Node, NodeEventKind, NodeId, NodeStatus,
+        Refusal, ReplacementHold, Stage, StopReason, Timestamp, TokenId, Trigger, Txn,
+    },
 };
 
 /// How many leftovers the event of a failed drain names.
@@ -58,7 +63,10 @@ pub(super) fn set(
         keeps_budgets: false,
     });
     node.eligible = false;
-    txn.note(&mut node, if ongoing.is_some() { Happening::DrainUpdated } else { Happening::DrainSet });
+    txn.note(
+        &mut node,
+        if ongoing.is_some() { NodeEventKind::DrainUpdated } else { NodeEventKind::DrainSet },
+    );
     txn.put_node(node);
     Ok(Vec::new())
 }
@@ -105,7 +113,7 @@ pub(super) fn cancel(
     Refusal::unless_empty(Checker::run(|check| check.labels("meta", meta)))?;
     if node.drain.take().is_some() {
         record_status(&mut node, DrainStatus::Canceled, meta, by, txn.now);
-        txn.note(&mut node, Happening::DrainDisabled);
+        txn.note(&mut node, NodeEventKind::DrainDisabled);
     }
     if mark_eligible && !node.eligible {
         node.eligible = true;
@@ -125,7 +133,7 @@ pub(super) fn advance(txn: &mut Txn<'_>, id: NodeId, stage_grace: Duration) -> A
             DrainDecision::Wait { .. } => break,
             DrainDecision::SuspendDeadline(breaches) => {
                 node.drain = Some(Drain { force_at: None, ..drain });
-                roll::pause_for_budget(txn, &node, &breaches);
+                pause_for_budget(txn, &node, &breaches);
             }
             DrainDecision::Stop(allocs) => {
                 record_overridden_budgets(txn, &mut node, &allocs);
@@ -139,9 +147,9 @@ pub(super) fn advance(txn: &mut Txn<'_>, id: NodeId, stage_grace: Duration) -> A
                 let (status, event) = match count {
                     0 => (
                         DrainStatus::Complete,
-                        Happening::DrainComplete { deadline_reached: drain.is_overdue(txn.now) },
+                        NodeEventKind::DrainComplete { deadline_reached: drain.is_overdue(txn.now) },
                     ),
-                    _ => (DrainStatus::Canceled, Happening::DrainGaveUp { left, count }),
+                    _ => (DrainStatus::Canceled, NodeEventKind::DrainGaveUp { left, count }),
                 };
                 node.drain = None;
                 record_status(&mut node, status, &Labels::new(), None, txn.now);
@@ -162,9 +170,11 @@ fn record_overridden_budgets(txn: &mut Txn<'_>, node: &mut Node, stopping: &[All
         if let Some(last) = &mut node.last_drain {
             breach.record_in(&mut last.overridden_budgets);
         }
-        if let Some(mut roll) = txn.roll_holding(node).map(|roll| Roll::clone(roll)) {
-            breach.record_in(&mut roll.overridden_budgets);
-            txn.put_roll(roll);
+        if let Some(mut fleet_drain) =
+            txn.fleet_drain_holding(node).map(|fleet_drain| FleetDrain::clone(fleet_drain))
+        {
+            breach.record_in(&mut fleet_drain.overridden_budgets);
+            txn.put_fleet_drain(fleet_drain);
         }
     }
 }
@@ -174,13 +184,15 @@ fn evict(txn: &mut Txn<'_>, node: &Node, allocs: &[AllocId]) -> Vec<EvalId> {
     for &id in allocs {
         if node.status == NodeStatus::Down {
             // Only a copy that must never run twice outlives its node, so its replacement waits.
-            lost::lose(txn, id);
+            lost_nodes::lose(txn, id);
             txn.edit_alloc(id, |alloc| {
-                alloc.hold.get_or_insert(Box::new(Hold::UntilConfirmed));
+                alloc.hold.get_or_insert(Box::new(ReplacementHold::UntilConfirmed));
             });
         }
         txn.edit_alloc(id, |alloc| {
-            if alloc.kind == JobKind::Batch && alloc.standing == Standing::Holds && alloc.started_at.is_some()
+            if alloc.kind == JobKind::Batch
+                && alloc.standing == Membership::Holds
+                && alloc.started_at.is_some()
             {
                 // Batch work that a deadline cut short keeps its slot, and does not run again. What never began is moved.
                 alloc.stop = Some(StopReason::Drained);
@@ -189,5 +201,20 @@ fn evict(txn: &mut Txn<'_>, node: &Node, allocs: &[AllocId]) -> Vec<EvalId> {
             jobs.insert(alloc.job.clone());
         });
     }
-    jobs.iter().filter_map(|job| txn.ask_eval(job, Trigger::NodeDrain, Some(node.id))).collect()
+    jobs.iter().filter_map(|job| txn.request_eval(job, Trigger::NodeDrain, Some(node.id))).collect()
+}
+
+/// Pauses the roll of a node whose deadline would break these budgets.
+pub(super) fn pause_for_budget(txn: &mut Txn<'_>, node: &Node, breaches: &[BudgetBreach]) {
+    let Some(fleet_drain) =
+        txn.fleet_drain_holding(node).filter(|fleet_drain| fleet_drain.status == FleetDrainStatus::Running)
+    else {
+        return;
+    };
+    let Some(first) = breaches.first() else { return };
+    let why = format!("node {}: its deadline would take {first}", node.profile.name);
+    txn.put_fleet_drain(FleetDrain {
+        status: FleetDrainStatus::Paused(why),
+        ..FleetDrain::clone(fleet_drain)
+    });
 }

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use wildmatch::WildMatch;
 
-use crate::Profile;
+use crate::model::Profile;
 
 const MAX_BYTES: usize = 4096;
 

@@ -4,8 +4,10 @@ use std::{sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::budget_breaches;
-use crate::{Alloc, AllocId, BudgetBreach, Claim, Drain, Name, Node, NodeStatus, Stage, State, Timestamp};
+use super::budget::budget_breaches;
+use crate::model::{
+    Alloc, AllocId, BudgetBreach, Claim, Drain, Name, Node, NodeStatus, Stage, State, Timestamp,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DrainPolicy {

@@ -1,13 +1,12 @@
 //! Start-first moves: the old copy serves until the new one is healthy.
 
-use super::{Wait, holder_of};
-use crate::{Alloc, Group, Readiness, Standing, State};
+use crate::model::{Alloc, Group, Membership, Readiness, State, Wait, holder_of};
 
 /// Whether a copy in this one's slot waits to be relieved.
 fn has_outgoing(state: &State, alloc: &Alloc) -> bool {
     let mut open = state.tally(&alloc.job, &alloc.group).open_in(alloc.slot).filter_map(|id| state.alloc(id));
     // A system job's copies share one slot, and none of them moves.
-    !alloc.kind.is_per_node() && open.any(|other| other.standing == Standing::Outgoing)
+    !alloc.kind.is_per_node() && open.any(|other| other.standing == Membership::Outgoing)
 }
 
 /// Whether a copy that a drain moves keeps running for now. One that serves nobody need not.

@@ -2,11 +2,14 @@
 
 use std::sync::Arc;
 
-use super::{
-    Crash, Fate, Placer, RulesFor, Wait, drain::is_needed, drain_budget, earlier_tier, explain_claiming,
-    fate, fate::silence, handover_wait, migrate::ask_for, task_trouble::unverified_stop,
+use super::claims::{RulesFor, explain_claiming};
+use crate::{
+    drain::{drain_budget, earlier_tier, handover_wait, is_needed},
+    model::{
+        Alloc, Crash, Drain, JobKind, Membership, Node, Readiness, State, Timestamp, Wait, unverified_stop,
+    },
+    scheduler::{Placer, ReconcileAction, reconcile_action, replacement_request, silence},
 };
-use crate::{Alloc, Drain, JobKind, Node, Readiness, Standing, State, Timestamp};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Waiting {
@@ -41,20 +44,20 @@ pub fn explain_alloc(
     now: Timestamp,
 ) -> Option<Wait> {
     let node = state.node(alloc.node).map(Arc::as_ref);
-    let is_heard = node.is_some_and(|node| node.status.is_heard());
+    let is_connected = node.is_some_and(|node| node.status.is_connected());
     let current = state.job(&alloc.job).and_then(|job| Some((job, job.wanted_group(&alloc.group)?)));
     let needs_room = || {
         let (job, group) = current?;
         placer
-            .place(state, &ask_for(job, group, alloc))
+            .place(state, &replacement_request(job, group, alloc))
             .err()
             .filter(|_| !alloc.kind.is_per_node())
             .map(Wait::NoRoom)
     };
-    if alloc.stop.is_some() && !alloc.end_confirmed && is_heard {
+    if alloc.stop.is_some() && !alloc.end_confirmed && is_connected {
         return Some(unverified_stop(alloc).map_or(Wait::Stopping, |why| Wait::StopUnverified(why.into())));
     }
-    if alloc.standing == Standing::Outgoing && alloc.unknown.is_none() {
+    if alloc.standing == Membership::Outgoing && alloc.unknown.is_none() {
         return Some(
             current.and_then(|(_, group)| handover_wait(state, group, alloc)).unwrap_or(Wait::InHand),
         );
@@ -68,17 +71,17 @@ pub fn explain_alloc(
             .or(Some(Wait::InHand));
     }
     let mut volumes =
-        state.volumes_of(alloc).filter(|_| alloc.is_active() && alloc.started_at.is_none() && is_heard);
+        state.volumes_of(alloc).filter(|_| alloc.is_active() && alloc.started_at.is_none() && is_connected);
     if let Some(wait) =
         volumes.find_map(|(key, request)| explain_claiming(state, alloc, &key, request, rules, now))
     {
         return Some(wait);
     }
-    match current.map(|(job, group)| fate(state, job, group, alloc, now)) {
-        Some(Fate::Wait(wait)) => Some(wait),
-        Some(Fate::Replace(_)) if !alloc.kind.is_per_node() => needs_room().or(Some(Wait::InHand)),
+    match current.map(|(job, group)| reconcile_action(state, job, group, alloc, now)) {
+        Some(ReconcileAction::Wait(wait)) => Some(wait),
+        Some(ReconcileAction::Replace(_)) if !alloc.kind.is_per_node() => needs_room().or(Some(Wait::InHand)),
         _ if alloc.unknown.is_some() => Some(silence(state, alloc)),
-        _ if !alloc.is_active() || alloc.standing != Standing::Holds || alloc.kind.runs_to_completion() => {
+        _ if !alloc.is_active() || alloc.standing != Membership::Holds || alloc.kind.runs_to_completion() => {
             None
         }
         _ => match state.readiness(alloc) {

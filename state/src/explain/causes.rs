@@ -3,11 +3,15 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use super::{
-    ClaimReport, Placer, RulesFor, Snag, Wait, Waiting, explain_alloc, explain_attachment, explain_node,
+    allocs::{Waiting, explain_alloc, explain_node},
+    claims::{ClaimReport, RulesFor, explain_attachment},
 };
 use crate::{
-    Alloc, AllocId, Attachment, AttachmentKey, Eval, JobKey, Name, NodeId, Readiness, Shortfall, Standing,
-    State, Timestamp, VolumeKey,
+    model::{
+        Alloc, AllocId, Attachment, AttachmentKey, ClaimBlocker, Eval, JobKey, Membership, Name, NodeId,
+        PlacementFailure, Readiness, State, Timestamp, VolumeKey, Wait,
+    },
+    scheduler::Placer,
 };
 
 /// How many causes of one wait are followed.
@@ -22,7 +26,7 @@ pub enum Waiter {
     Unplaced {
         job: JobKey,
         group: Name,
-        shortfall: Shortfall,
+        shortfall: PlacementFailure,
         since: Timestamp,
     },
 }
@@ -55,7 +59,8 @@ impl<'a> Causes<'a> {
             .map(|node| explain_node(self.state, self.placer, self.rules, node, self.now))
             .unwrap_or_default();
         self.allocs.extend(allocs.iter().map(|waiting| waiting.alloc.id));
-        let claims = self.claims(self.state.attachments_on(id), |report| report.wait.snag != Snag::InUse);
+        let claims =
+            self.claims(self.state.attachments_on(id), |report| report.wait.blocker != ClaimBlocker::InUse);
         self.follow_all(allocs.into_iter().map(Waiter::Alloc).chain(claims), 0)
     }
 
@@ -129,11 +134,12 @@ impl<'a> Causes<'a> {
                 Wait::NeededByClaim => self.claims(self.state.attachments_on(alloc.node), |_| true),
                 _ => Vec::new(),
             },
-            Waiter::Claim(_, ClaimReport { claim, wait }) => match (&wait.snag, claim) {
-                (Snag::OwedElsewhere(other), _) => self.claims_at(other, |_| true),
-                (Snag::InUse | Snag::Stopping | Snag::Disconnected, Some((id, _))) => {
-                    self.alloc(*id).into_iter().collect()
-                }
+            Waiter::Claim(_, ClaimReport { claim, wait }) => match (&wait.blocker, claim) {
+                (ClaimBlocker::OwedElsewhere(other), _) => self.claims_at(other, |_| true),
+                (
+                    ClaimBlocker::InUse | ClaimBlocker::Stopping | ClaimBlocker::Disconnected,
+                    Some((id, _)),
+                ) => self.alloc(*id).into_iter().collect(),
                 _ => Vec::new(),
             },
             Waiter::Unplaced { .. } => Vec::new(),
@@ -151,7 +157,7 @@ impl<'a> Causes<'a> {
             .unsettled()
             .chain(unready.flat_map(|(revision, readiness)| tally.settled(revision, readiness)));
         let ids = ids.filter(|id| {
-            state.alloc(*id).is_some_and(|it| matches!(it.standing, Standing::Holds | Standing::Vacated))
+            state.alloc(*id).is_some_and(|it| matches!(it.standing, Membership::Holds | Membership::Vacated))
         });
         let mut waiters: Vec<Waiter> = ids.filter_map(|id| self.alloc(id)).take(BRANCHES).collect();
         let blocked = state.blocked_eval(job).filter(|_| waiters.is_empty());

@@ -1,7 +1,12 @@
 //! Why a claim is not free, and why an allocation has not got its volume.
 
-use super::{Admission, Bar, ClaimRules, ClaimWait, Holder, Snag, Wait, admission, review};
-use crate::{Alloc, AllocId, Attachment, Claim, Link, Phase, State, Timestamp, VolumeKey, VolumeRequest};
+use crate::{
+    model::{
+        Alloc, AllocId, Attachment, Claim, ClaimBlocker, ClaimConflict, ClaimPhase, ClaimWait, Holder,
+        PublishState, State, Timestamp, VolumeKey, VolumeRequest, Wait,
+    },
+    volume::{Admission, ClaimRules, admission, review},
+};
 
 /// Gives the settings for a plugin.
 pub type RulesFor<'a> = &'a dyn Fn(&str) -> ClaimRules;
@@ -25,9 +30,9 @@ impl ClaimReport {
 
 fn holder(attachment: &Attachment, claim: Option<&Claim>) -> Holder {
     match claim.map(|claim| claim.phase) {
-        None | Some(Phase::NodeDetached) => Holder::Finished,
+        None | Some(ClaimPhase::NodeDetached) => Holder::Finished,
         // The node was never given it, and the attach is being undone.
-        Some(Phase::Reserved) if attachment.link == Link::Detaching => Holder::Finished,
+        Some(ClaimPhase::Reserved) if attachment.link == PublishState::Detaching => Holder::Finished,
         Some(_) if attachment.lost.is_some() => Holder::Lost,
         Some(_) => Holder::Live,
     }
@@ -41,7 +46,7 @@ pub fn explain_attachment(
     now: Timestamp,
 ) -> Vec<ClaimReport> {
     let review = review(state, attachment, &rules(&attachment.plugin), now);
-    let report = |claim: Option<(AllocId, Claim)>, snag| {
+    let report = |claim: Option<(AllocId, Claim)>, blocker| {
         let is_leaving = |(id, _): &(AllocId, Claim)| state.alloc(*id).is_none_or(|alloc| !alloc.is_active());
         let yields_to_force = claim.as_ref().map_or(!attachment.overridden, is_leaving);
         let holder = holder(attachment, claim.as_ref().map(|(_, claim)| claim));
@@ -50,15 +55,17 @@ pub fn explain_attachment(
             wait: ClaimWait {
                 at: attachment.key(),
                 node_name: attachment.site.name.clone(),
-                snag,
+                blocker,
                 yields_to_force,
                 holder,
             },
         }
     };
-    let owed = review.link.filter(|_| attachment.owes_detach()).map(|snag| report(None, snag));
-    let claims =
-        review.claims.into_iter().map(|(id, snag)| report(Some((id, attachment.claims[&id].clone())), snag));
+    let owed = review.link.filter(|_| attachment.owes_detach()).map(|blocker| report(None, blocker));
+    let claims = review
+        .claims
+        .into_iter()
+        .map(|(id, blocker)| report(Some((id, attachment.claims[&id].clone())), blocker));
     claims.chain(owed).collect()
 }
 
@@ -79,11 +86,11 @@ pub fn explain_claiming(
     };
     let cause = match admission(state, alloc, volume, request, now) {
         Admission::Granted | Admission::Open => return None,
-        Admission::Reserved => report_on(alloc.node, Some(alloc.id)).map(|own| match &own.wait.snag {
-            Snag::OwedElsewhere(other) => report_on(other.node, None).unwrap_or(own),
+        Admission::Reserved => report_on(alloc.node, Some(alloc.id)).map(|own| match &own.wait.blocker {
+            ClaimBlocker::OwedElsewhere(other) => report_on(other.node, None).unwrap_or(own),
             _ => own,
         }),
-        Admission::Barred(Bar::Held { node, alloc }) => report_on(node, Some(alloc)),
+        Admission::Barred(ClaimConflict::Held { node, alloc }) => report_on(node, Some(alloc)),
         Admission::Barred(bar) => return Some(Wait::VolumeBarred { volume: volume.clone(), bar }),
     };
     let holder_name = |report: &ClaimReport| {

@@ -5,13 +5,18 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use super::{
-    Admission, Draft, DrainDecision, Wait, admission, decide_drain, forecast::Notes, plan_job, plan_moves,
-    review,
-};
+use super::forecast::Notes;
 use crate::{
-    Alloc, AllocId, AllocUpdate, AttachmentKey, Call, Changes, ClientStatus, Command, IdSource, JobKey, Key,
-    NodeId, Refusal, RollId, Stamp, State, StepNews, Timestamp, Topic, TurnPhase, apply,
+    command::Command,
+    command::apply,
+    drain::{DrainCommand, DrainDecision, StepStatus, decide_drain},
+    liveness::{AllocUpdate, NodeCommand},
+    model::{
+        Alloc, AllocId, AttachmentKey, Changes, ClientStatus, FleetDrainId, FleetPhase, IdSource, JobKey,
+        Key, NodeId, PendingCall, Refusal, Stamp, State, Timestamp, Topic, Wait,
+    },
+    scheduler::{Draft, plan_job, plan_moves},
+    volume::{Admission, VolumeCommand, admission, review},
 };
 
 const MAX_COMMANDS: usize = 200_000;
@@ -25,10 +30,10 @@ enum Cue {
     Job(JobKey),
     Attachment(AttachmentKey),
     Alloc(AllocId),
-    Roll(RollId),
+    FleetDrain(FleetDrainId),
 }
 
-pub(super) struct Rehearsal<'a> {
+pub(super) struct DryRun<'a> {
     pub state: State,
     pub now: Timestamp,
     pub notes: Notes<'a>,
@@ -46,7 +51,7 @@ pub(super) struct Rehearsal<'a> {
     diskless: BTreeSet<Cue>,
 }
 
-impl<'a> Rehearsal<'a> {
+impl<'a> DryRun<'a> {
     pub fn run(state: &State, start: &Command, notes: Notes<'a>, now: Timestamp) -> Result<Self, Refusal> {
         // What is under way already goes on too.
         let jobs = state.known_jobs().filter(|job| state.has_copies_to_move(job)).cloned().map(Cue::Job);
@@ -90,7 +95,7 @@ impl<'a> Rehearsal<'a> {
             Cue::Job(job) => self.plan_job(&job, is_new),
             Cue::Attachment(at) => self.plan_attachment(&at),
             Cue::Alloc(alloc) => self.play_node(alloc),
-            Cue::Roll(roll) => self.play_operator(roll),
+            Cue::FleetDrain(fleet_drain) => self.play_operator(fleet_drain),
             Cue::Report(id, status) => {
                 let updates = vec![AllocUpdate {
                     id,
@@ -100,7 +105,9 @@ impl<'a> Rehearsal<'a> {
                     sequence: None,
                 }];
                 self.try_apply(
-                    self.state.alloc(id).map(|alloc| Command::Report { node: alloc.node, updates }),
+                    self.state
+                        .alloc(id)
+                        .map(|alloc| Command::Node(NodeCommand::Report { node: alloc.node, updates })),
                 );
             }
         }
@@ -133,7 +140,7 @@ impl<'a> Rehearsal<'a> {
                 _ => {}
             }
         }
-        dirty.extend(changes.rolls.into_iter().map(Cue::Roll));
+        dirty.extend(changes.fleet_drains.into_iter().map(Cue::FleetDrain));
         dirty.extend(state.draining_nodes().take_while(|_| changes.frees_storage).map(Cue::Node));
         if !changes.room.is_empty() || changes.frees_storage {
             dirty.extend(std::mem::take(&mut self.cramped));
@@ -177,7 +184,7 @@ impl<'a> Rehearsal<'a> {
         self.dirty.extend(state.jobs_in_later_tiers(id).cloned().map(Cue::Job));
         match decide_drain(state, node, &drain, stage_grace, self.now) {
             DrainDecision::Wait { until } => self.revisit(until, Cue::Node(id)),
-            _ => self.try_apply(Some(Command::AdvanceDrain { node: id, stage_grace })),
+            _ => self.try_apply(Some(Command::Drain(DrainCommand::Advance { node: id, stage_grace }))),
         }
         if self.state.node(id).is_some_and(|node| node.is_drained()) {
             self.notes.node_drained(id, self.now);
@@ -190,24 +197,25 @@ impl<'a> Rehearsal<'a> {
         let (next, is_failing) =
             (review(&self.state, attachment, &rules, self.now), attachment.failure.is_some());
         if next.is_over || !next.free.is_empty() {
-            self.try_apply(Some(Command::AdvanceClaims { at: at.clone(), rules }));
+            self.try_apply(Some(Command::Volume(VolumeCommand::AdvanceClaims { at: at.clone(), rules })));
         } else if let Some((kind, via)) = next.call.filter(|_| !is_failing) {
-            let call = Call::new(self.ids.fresh(), kind, via, rules.call_timeout, self.now);
-            self.try_apply(Some(Command::IssueCall { at: at.clone(), call, rules }));
-            self.try_apply(Some(Command::CallAnswered {
+            let call = PendingCall::new(self.ids.fresh(), kind, via, rules.call_timeout, self.now);
+            self.try_apply(Some(Command::Volume(VolumeCommand::IssueCall { at: at.clone(), call, rules })));
+            self.try_apply(Some(Command::Volume(VolumeCommand::CallAnswered {
                 at: at.clone(),
                 call: call.id,
                 answer: Box::default(),
-            }));
+            })));
         } else {
             self.revisit(next.revisit_at, Cue::Attachment(at.clone()));
         }
     }
 
     fn play_node(&mut self, id: AllocId) {
-        let is_heard =
-            |alloc: &&Arc<Alloc>| self.state.node(alloc.node).is_some_and(|node| node.status.is_heard());
-        let Some(alloc) = self.state.alloc(id).filter(is_heard).filter(|alloc| !alloc.end_confirmed).cloned()
+        let is_connected =
+            |alloc: &&Arc<Alloc>| self.state.node(alloc.node).is_some_and(|node| node.status.is_connected());
+        let Some(alloc) =
+            self.state.alloc(id).filter(is_connected).filter(|alloc| !alloc.end_confirmed).cloned()
         else {
             return;
         };
@@ -235,21 +243,23 @@ impl<'a> Rehearsal<'a> {
             .find(|(verdict, _)| *verdict != Admission::Granted);
         let Some((verdict, key)) = lacking else { return true };
         self.diskless.insert(Cue::Alloc(alloc.id));
-        self.try_apply((verdict == Admission::Open).then_some(Command::Claim {
+        self.try_apply((verdict == Admission::Open).then_some(Command::Volume(VolumeCommand::Claim {
             node: alloc.node,
             alloc: alloc.id,
             volume: key.id,
-        }));
+        })));
         false
     }
 
     /// A step takes no time.
-    fn play_operator(&mut self, roll: RollId) {
-        self.try_apply(Some(Command::AdvanceRoll { roll }));
-        for node in self.state.nodes_in_turn(roll, TurnPhase::Empty).map(|node| node.id).collect::<Vec<_>>() {
-            [StepNews::Begun { runner: 0 }, StepNews::Done]
-                .into_iter()
-                .for_each(|news| self.try_apply(Some(Command::RollStep { roll, node, news })));
+    fn play_operator(&mut self, fleet_drain: FleetDrainId) {
+        self.try_apply(Some(Command::Drain(DrainCommand::AdvanceFleet { fleet_drain })));
+        for node in
+            self.state.nodes_in_phase(fleet_drain, FleetPhase::Empty).map(|node| node.id).collect::<Vec<_>>()
+        {
+            [StepStatus::Begun { runner: 0 }, StepStatus::Done].into_iter().for_each(|news| {
+                self.try_apply(Some(Command::Drain(DrainCommand::ReportStep { fleet_drain, node, news })))
+            });
         }
     }
 }

@@ -6,8 +6,13 @@ use std::{
     time::Duration,
 };
 
-use super::{DrainPolicy, Placer, RulesFor, Wait, explain_alloc, rehearsal::Rehearsal};
-use crate::{Alloc, AllocId, Command, JobKey, JobKind, Name, NodeId, Refusal, State, Timestamp};
+use super::{allocs::explain_alloc, claims::RulesFor, dry_run::DryRun};
+use crate::{
+    command::Command,
+    drain::DrainPolicy,
+    model::{Alloc, AllocId, JobKey, JobKind, Name, NodeId, Refusal, State, Timestamp, Wait},
+    scheduler::Placer,
+};
 
 pub struct Rules<'a> {
     pub placer: &'a dyn Placer,
@@ -16,7 +21,7 @@ pub struct Rules<'a> {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Fortune {
+pub enum ForecastOutcome {
     /// Within its budget, in that wave of its group.
     Moved { to: Name, wave: u32 },
     /// It belongs to its node.
@@ -28,9 +33,9 @@ pub enum Fortune {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Leaver {
+pub struct ForecastEntry {
     pub alloc: Arc<Alloc>,
-    pub fortune: Fortune,
+    pub fortune: ForecastOutcome,
     /// From the start until that is decided.
     pub after: Duration,
     /// Its leaving takes the last healthy copy of a service.
@@ -40,7 +45,7 @@ pub struct Leaver {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Forecast {
     /// In the order of time.
-    pub leavers: Vec<Leaver>,
+    pub leavers: Vec<ForecastEntry>,
     /// Until the last drain ends, or `None` if some drain would never be complete.
     pub takes: Option<Duration>,
     /// It is too large, and this is only its beginning.
@@ -64,16 +69,16 @@ pub fn forecast(
         waves: BTreeMap::new(),
         drained: BTreeMap::new(),
     };
-    let Rehearsal { state, now, mut notes, is_cut_short, .. } = Rehearsal::run(state, start, notes, now)?;
+    let DryRun { state, now, mut notes, is_cut_short, .. } = DryRun::run(state, start, notes, now)?;
     let (after, open) = (
         now.since(notes.began),
         nodes.iter().filter(|node| !is_cut_short && !notes.drained.contains_key(node)),
     );
     for alloc in open.flat_map(|node| state.assigned_to(*node)) {
         let wait = explain_alloc(&state, rules.placer, rules.claims, alloc, now);
-        notes.leavers.extend(wait.map(|wait| Leaver {
+        notes.leavers.extend(wait.map(|wait| ForecastEntry {
             alloc: alloc.clone(),
-            fortune: Fortune::Stuck(wait),
+            fortune: ForecastOutcome::Stuck(wait),
             after,
             is_outage: false,
         }));
@@ -87,7 +92,7 @@ pub(super) struct Notes<'a> {
     pub nodes: &'a BTreeSet<NodeId>,
     pub rules: &'a Rules<'a>,
     began: Timestamp,
-    leavers: Vec<Leaver>,
+    leavers: Vec<ForecastEntry>,
     /// Where each is in `leavers`.
     places: BTreeMap<AllocId, usize>,
     /// Each group's latest wave, and the round of reports that it came in.
@@ -108,7 +113,7 @@ impl Notes<'_> {
         let Some((old, new)) = before.alloc(id).zip(after.alloc(id)) else { return };
         let next_node = new.next.and_then(|next| after.alloc(next)).map(|next| next.node_name.clone());
         if let Some(place) = self.places.get(&id) {
-            if let Fortune::Killed { replaced_on, .. } = &mut self.leavers[*place].fortune {
+            if let ForecastOutcome::Killed { replaced_on, .. } = &mut self.leavers[*place].fortune {
                 *replaced_on = next_node;
             }
             return;
@@ -118,12 +123,12 @@ impl Notes<'_> {
             return;
         }
         let fortune = match next_node {
-            _ if old.kind.is_per_node() => Fortune::Stopped,
+            _ if old.kind.is_per_node() => ForecastOutcome::Stopped,
             Some(to) => {
                 let (wave, last) =
                     self.waves.entry((old.job.clone(), old.group.clone())).or_insert((1, round));
                 *wave += u32::from(std::mem::replace(last, round) != round);
-                Fortune::Moved { to, wave: *wave }
+                ForecastOutcome::Moved { to, wave: *wave }
             }
             None => {
                 let despite = explain_alloc(
@@ -133,12 +138,20 @@ impl Notes<'_> {
                     old,
                     now - Duration::from_nanos(1),
                 );
-                Fortune::Killed { despite: despite.filter(|wait| *wait != Wait::InHand), replaced_on: None }
+                ForecastOutcome::Killed {
+                    despite: despite.filter(|wait| *wait != Wait::InHand),
+                    replaced_on: None,
+                }
             }
         };
         self.places.insert(id, self.leavers.len());
         let [was, is] = [before, after].map(|state| state.serving(&old.job, &old.group));
         let is_outage = old.kind == JobKind::Service && was > 0 && is == 0;
-        self.leavers.push(Leaver { alloc: old.clone(), fortune, after: now.since(self.began), is_outage });
+        self.leavers.push(ForecastEntry {
+            alloc: old.clone(),
+            fortune,
+            after: now.since(self.began),
+            is_outage,
+        });
     }
 }

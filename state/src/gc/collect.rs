@@ -1,19 +1,19 @@
 //! Forgetting records.
 
-use super::{Applied, claim};
+use super::garbage::{GcThresholds, is_garbage};
 use crate::{
-    Key, Txn,
-    plan::{Ages, is_garbage},
+    model::{Applied, Key, Txn},
+    volume::claims,
 };
 
 /// Each record is judged again, since anything may have happened to it after it was picked.
-pub(super) fn collect(txn: &mut Txn<'_>, keys: &[Key], ages: &Ages) -> Applied {
+pub(crate) fn collect(txn: &mut Txn<'_>, keys: &[Key], ages: &GcThresholds) -> Applied {
     for key in keys {
         match key {
             _ if !is_garbage(txn, key, ages) => {}
             // The job goes first, so that no finished copy is ever missing from a job that could run it again.
             Key::Job(job) => txn.set_job(job, None),
-            Key::Attachment(at) => claim::retry(txn, std::slice::from_ref(at)),
+            Key::Attachment(at) => claims::retry(txn, std::slice::from_ref(at)),
             _ => txn.delete(key),
         }
     }

@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
-use crate::{Alloc, Code, Heap, Job, JobStatus, Key, Record, Standing, State, Timestamp};
+use crate::model::{
+    Alloc, Code, GcCategory, Job, JobStatus, Key, Membership, Record, ReplacementHold, State, Timestamp,
+};
 
 /// The collectors, in the order in which a forced collection runs them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Sweep {
+pub enum GcKind {
     Jobs,
     /// With their allocations, and the versions of jobs that those ran.
     Evals,
@@ -18,14 +20,14 @@ pub enum Sweep {
     Nodes,
 }
 
-impl Sweep {
+impl GcKind {
     pub const ALL: [Self; 7] =
         [Self::Jobs, Self::Evals, Self::Deployments, Self::Plugins, Self::Claims, Self::Tokens, Self::Nodes];
 }
 
 /// How long ago something must have ended, as of `now`. All zero waives age, and only age.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Ages {
+pub struct GcThresholds {
     pub now: Timestamp,
     pub job: Duration,
     pub eval: Duration,
@@ -37,26 +39,30 @@ pub struct Ages {
     pub node: Duration,
 }
 
-impl Ages {
-    fn cutoff(&self, heap: Heap) -> Timestamp {
+impl GcThresholds {
+    fn cutoff(&self, heap: GcCategory) -> Timestamp {
         self.now
             - match heap {
-                Heap::Jobs => self.job,
-                Heap::Evals => self.eval,
-                Heap::BatchEvals => self.batch_eval,
-                Heap::Deployments => self.deployment,
-                Heap::Nodes => self.node,
-                Heap::Tokens => self.token,
+                GcCategory::Jobs => self.job,
+                GcCategory::Evals => self.eval,
+                GcCategory::BatchEvals => self.batch_eval,
+                GcCategory::Deployments => self.deployment,
+                GcCategory::Nodes => self.node,
+                GcCategory::Tokens => self.token,
             }
     }
 }
 
 /// What one collector may take now, oldest first.
-pub fn garbage<'s>(state: &'s State, sweep: Sweep, ages: &'s Ages) -> impl Iterator<Item = Key> + 's {
+pub fn garbage<'s>(
+    state: &'s State,
+    sweep: GcKind,
+    ages: &'s GcThresholds,
+) -> impl Iterator<Item = Key> + 's {
     let heap = move |heap| state.older_than(heap, ages.cutoff(heap)).cloned();
     let candidates: Box<dyn Iterator<Item = Key>> = match sweep {
-        Sweep::Jobs => Box::new(heap(Heap::Jobs)),
-        Sweep::Evals => {
+        GcKind::Jobs => Box::new(heap(GcCategory::Jobs)),
+        GcKind::Evals => {
             let of_job = move |job| {
                 let is_purged = state.job(job).is_none();
                 let allocs =
@@ -67,18 +73,18 @@ pub fn garbage<'s>(state: &'s State, sweep: Sweep, ages: &'s Ages) -> impl Itera
                 )
             };
             Box::new(
-                heap(Heap::Evals)
-                    .chain(heap(Heap::BatchEvals))
+                heap(GcCategory::Evals)
+                    .chain(heap(GcCategory::BatchEvals))
                     .chain(state.overgrown_jobs().flat_map(of_job)),
             )
         }
-        Sweep::Deployments => Box::new(heap(Heap::Deployments)),
-        Sweep::Plugins => Box::new(state.plugins().map(|plugin| Key::Plugin(plugin.id.clone()))),
-        Sweep::Claims => {
+        GcKind::Deployments => Box::new(heap(GcCategory::Deployments)),
+        GcKind::Plugins => Box::new(state.plugins().map(|plugin| Key::Plugin(plugin.id.clone()))),
+        GcKind::Claims => {
             Box::new(state.failing_attachments().map(|attachment| Key::Attachment(attachment.key())))
         }
-        Sweep::Tokens => Box::new(heap(Heap::Tokens)),
-        Sweep::Nodes => Box::new(heap(Heap::Nodes)),
+        GcKind::Tokens => Box::new(heap(GcCategory::Tokens)),
+        GcKind::Nodes => Box::new(heap(GcCategory::Nodes)),
     };
     candidates.filter(move |key| is_garbage(state, key, ages))
 }
@@ -92,12 +98,12 @@ fn is_at_rest(state: &State, alloc: &Alloc) -> bool {
 
 /// A lost copy's hold keeps its slot empty, even while its job is stopped.
 fn is_held(alloc: &Alloc, now: Timestamp) -> bool {
-    alloc.standing != Standing::Released
-        && alloc.hold.as_deref().is_some_and(|hold| !matches!(*hold, crate::Hold::Until(at) if at <= now))
+    alloc.standing != Membership::Released
+        && alloc.hold.as_deref().is_some_and(|hold| !matches!(*hold, ReplacementHold::Until(at) if at <= now))
 }
 
-fn is_finished(state: &State, job: &Job, ages: &Ages) -> bool {
-    let cutoff = ages.cutoff(Heap::Jobs);
+fn is_finished(state: &State, job: &Job, ages: &GcThresholds) -> bool {
+    let cutoff = ages.cutoff(GcCategory::Jobs);
     state.job_status(job) == JobStatus::Dead
         && state.evals_of(&job.key).all(|eval| !eval.status.is_open() && eval.modified_at <= cutoff)
         && state
@@ -105,17 +111,17 @@ fn is_finished(state: &State, job: &Job, ages: &Ages) -> bool {
             .all(|alloc| is_at_rest(state, alloc) && !is_held(alloc, ages.now) && alloc.modified_at <= cutoff)
 }
 
-pub fn is_garbage(state: &State, key: &Key, ages: &Ages) -> bool {
+pub fn is_garbage(state: &State, key: &Key, ages: &GcThresholds) -> bool {
     let Some(record) = state.record(key) else { return false };
     let age = state.age_of(&record);
     let is_old = age.is_some_and(|(heap, since)| since <= ages.cutoff(heap));
     // What a purged job leaves is not worth the long threshold of batch work.
-    let is_orphaned = |job, since| state.job(job).is_none() && since <= ages.cutoff(Heap::Evals);
+    let is_orphaned = |job, since| state.job(job).is_none() && since <= ages.cutoff(GcCategory::Evals);
     match &record {
         Record::Job(job) => is_old && is_finished(state, job, ages),
         Record::Alloc(alloc) => {
             // A copy that failed or finished keeps its slot. Without it, the scheduler would run it again.
-            let is_history = alloc.standing == Standing::Released || state.node(alloc.node).is_none();
+            let is_history = alloc.standing == Membership::Released || state.node(alloc.node).is_none();
             is_at_rest(state, alloc)
                 && !is_held(alloc, ages.now)
                 && ((is_old && is_history) || is_orphaned(&alloc.job, alloc.modified_at))
@@ -138,7 +144,7 @@ pub fn is_garbage(state: &State, key: &Key, ages: &Ages) -> bool {
                 state.assigned_to(node.id).any(|alloc| !alloc.has_ended() || is_held(alloc, ages.now));
             is_old
                 && !has_work
-                && state.roll_holding(node).is_none()
+                && state.fleet_drain_holding(node).is_none()
                 && state.claims_on(node.id).next().is_none()
         }
         Record::Plugin(plugin) => {
@@ -152,7 +158,7 @@ pub fn is_garbage(state: &State, key: &Key, ages: &Ages) -> bool {
                 && !failure.retry_now
                 && failure.at <= ages.now - ages.claim
         }),
-        Record::Token(_) | Record::Roll(_) => is_old,
+        Record::Token(_) | Record::FleetDrain(_) => is_old,
         Record::Namespace(_)
         | Record::Volume(_)
         | Record::Policy(_)

@@ -1,6 +1,6 @@
 //! Which agent may be a node. Two machines can hold one identity, as when both boot from an image with a data directory.
 
-use crate::{AgentSession, Profile, SessionId};
+use crate::model::{AgentSession, IdentityRefusal, Profile, SessionId};
 
 /// An agent that asks to be a node.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -29,44 +29,6 @@ pub enum CurrentAgent {
     /// Its node is down, and holds no claim or is fenced.
     Gone,
     Undecided,
-}
-
-/// Why the server will not take an agent as its node.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum IdentityRefusal {
-    /// The node belongs to another cluster, and this one does not know it.
-    OtherCluster,
-    /// Another agent is this node.
-    DuplicateAgent,
-    /// The node's last agent may still run. Register again shortly.
-    SessionPending,
-}
-
-impl IdentityRefusal {
-    /// In the node protocol, the refusal is a 409 that starts with this and a colon.
-    pub fn code(self) -> &'static str {
-        match self {
-            Self::OtherCluster => "other-cluster",
-            Self::DuplicateAgent => "duplicate-agent",
-            Self::SessionPending => "session-pending",
-        }
-    }
-
-    pub fn text(self) -> &'static str {
-        match self {
-            Self::OtherCluster => {
-                "the node belongs to another cluster; restore this server with `unmoor server --restore FILE`, \
-                 give the agent its own server, or start the agent with --new-identity"
-            }
-            Self::DuplicateAgent => {
-                "another agent is this node, so this one has a copy of its data directory; \
-                 start it with --new-identity to join as a node of its own"
-            }
-            Self::SessionPending => {
-                "the node's last agent may still run, so this one waits; if that machine is off, fence the node"
-            }
-        }
-    }
 }
 
 /// Whether the candidate may take the place of the node's `current` session.

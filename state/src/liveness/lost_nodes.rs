@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
-use super::{Applied, claim};
 use crate::{
-    Alloc, AllocId, Checker, ClientStatus, Happening, Hold, Node, NodeId, NodeStatus, Refusal, State,
-    StopReason, Timestamp, Trigger, Txn, Unknown, limits,
+    model::{
+        Alloc, AllocId, Applied, Checker, ClientStatus, Node, NodeEventKind, NodeId, NodeStatus, Refusal,
+        ReplacementHold, State, StopReason, Timestamp, Trigger, Txn, Unknown, limits,
+    },
+    volume::claims,
 };
 
 fn set_status(node: &mut Node, status: NodeStatus, now: Timestamp) {
@@ -19,36 +21,36 @@ fn assigned(state: &State, node: NodeId) -> Vec<Arc<Alloc>> {
 }
 
 /// When a copy that is cut off from now on has surely been stopped by its own node.
-fn countdown(txn: &Txn<'_>, alloc: &Alloc) -> Option<Box<Hold>> {
-    txn.group_of(alloc)?.self_fence_time().map(|span| Box::new(Hold::Until(txn.now + span)))
+fn countdown(txn: &Txn<'_>, alloc: &Alloc) -> Option<Box<ReplacementHold>> {
+    txn.group_of(alloc)?.self_fence_time().map(|span| Box::new(ReplacementHold::Until(txn.now + span)))
 }
 
 /// Gives up on an allocation. Of one that is already lost, a voided countdown starts again.
-pub(super) fn lose(txn: &mut Txn<'_>, id: AllocId) {
+pub(crate) fn lose(txn: &mut Txn<'_>, id: AllocId) {
     let (countdown, now) = (txn.alloc(id).and_then(|alloc| countdown(txn, alloc)), txn.now);
     txn.edit_alloc(id, |alloc| {
         if !alloc.has_ended() {
             (alloc.status, alloc.ended_at, alloc.hold) = (ClientStatus::Lost, Some(now), countdown);
             (alloc.healthy, alloc.unknown) = (None, None);
             alloc.vacate(StopReason::Lost);
-        } else if alloc.hold.as_deref() == Some(&Hold::UntilConfirmed) {
+        } else if alloc.hold.as_deref() == Some(&ReplacementHold::UntilConfirmed) {
             alloc.hold = countdown.or(alloc.hold.take());
         }
     });
 }
 
 /// A node that is heard again no longer fences itself, so only its own report will do.
-pub(super) fn void_countdowns(txn: &mut Txn<'_>, node: NodeId) {
+pub(crate) fn void_countdowns(txn: &mut Txn<'_>, node: NodeId) {
     for alloc in assigned(txn, node) {
-        if let Some(&Hold::Until(at)) = alloc.hold.as_deref() {
-            let hold = (txn.now < at).then(|| Box::new(Hold::UntilConfirmed));
+        if let Some(&ReplacementHold::Until(at)) = alloc.hold.as_deref() {
+            let hold = (txn.now < at).then(|| Box::new(ReplacementHold::UntilConfirmed));
             txn.edit_alloc(alloc.id, |alloc| alloc.hold = hold);
         }
     }
 }
 
 /// What a silent node's copy is given instead of being lost, if anything.
-fn reprieve(state: &State, alloc: &Alloc, now: Timestamp) -> Option<(Unknown, bool)> {
+fn disconnect_grace(state: &State, alloc: &Alloc, now: Timestamp) -> Option<(Unknown, bool)> {
     let policy = state.group_of(alloc)?.disconnect;
     let since = alloc.unknown.as_ref().map_or(now, |unknown| unknown.since);
     // The window may have been extended while the server was away.
@@ -62,7 +64,7 @@ fn reprieve(state: &State, alloc: &Alloc, now: Timestamp) -> Option<(Unknown, bo
 fn has_open_window(state: &State, node: NodeId, now: Timestamp) -> bool {
     state
         .assigned_to(node)
-        .filter_map(|alloc| reprieve(state, alloc, now))
+        .filter_map(|alloc| disconnect_grace(state, alloc, now))
         .any(|(unknown, _)| unknown.expires.is_some())
 }
 
@@ -81,23 +83,23 @@ fn give_up(txn: &mut Txn<'_>, mut node: Node) -> Applied {
     node.braked_at = None;
     txn.put_node(node);
     if !disconnected {
-        claim::node_lost(txn, id, false);
+        claims::node_lost(txn, id, false);
     }
     for alloc in assigned(txn, id) {
-        match reprieve(txn, &alloc, now) {
+        match disconnect_grace(txn, &alloc, now) {
             Some((unknown, replace)) if disconnected || !replace => {
                 mark_unknown(txn, alloc.id, unknown);
                 if let Some(at) = unknown.expires {
-                    txn.ask_eval_at(&alloc.job, Trigger::DisconnectTimeout, at, at);
+                    txn.request_eval_at(&alloc.job, Trigger::DisconnectTimeout, at, at);
                 }
             }
             _ => lose(txn, alloc.id),
         }
     }
-    Ok(if txn.index() == index_before { Vec::new() } else { txn.ask_node_evals(id, &jobs) })
+    Ok(if txn.index() == index_before { Vec::new() } else { txn.request_node_evals(id, &jobs) })
 }
 
-pub(super) fn silent(txn: &mut Txn<'_>, id: NodeId, brake: bool) -> Applied {
+pub(crate) fn silent(txn: &mut Txn<'_>, id: NodeId, brake: bool) -> Applied {
     let mut node = txn.node_to_edit(id)?;
     if node.status == NodeStatus::Down || node.braked_at.is_some() {
         return Ok(Vec::new());
@@ -105,7 +107,7 @@ pub(super) fn silent(txn: &mut Txn<'_>, id: NodeId, brake: bool) -> Applied {
     if node.status == NodeStatus::Disconnected {
         return give_up(txn, node);
     }
-    txn.note(&mut node, Happening::HeartbeatMissed { braked: brake });
+    txn.note(&mut node, NodeEventKind::HeartbeatMissed { braked: brake });
     if !brake {
         return give_up(txn, node);
     }
@@ -119,17 +121,17 @@ pub(super) fn silent(txn: &mut Txn<'_>, id: NodeId, brake: bool) -> Applied {
     Ok(Vec::new())
 }
 
-pub(super) fn lift_brake(txn: &mut Txn<'_>, id: NodeId) -> Applied {
+pub(crate) fn lift_brake(txn: &mut Txn<'_>, id: NodeId) -> Applied {
     let mut node = txn.node_to_edit(id)?;
     if node.braked_at.is_none() {
         return Ok(Vec::new());
     }
-    txn.note(&mut node, Happening::BrakeLifted);
+    txn.note(&mut node, NodeEventKind::BrakeLifted);
     give_up(txn, node)
 }
 
 /// Marks a disconnected node down as soon as its last window has closed.
-pub(super) fn close_if_spent(txn: &mut Txn<'_>, id: NodeId) -> Applied {
+pub(crate) fn close_if_spent(txn: &mut Txn<'_>, id: NodeId) -> Applied {
     match txn.node_to_edit(id) {
         Ok(node) if node.status == NodeStatus::Disconnected && !has_open_window(txn, id, txn.now) => {
             silent(txn, id, false)
@@ -138,14 +140,14 @@ pub(super) fn close_if_spent(txn: &mut Txn<'_>, id: NodeId) -> Applied {
     }
 }
 
-pub(super) fn fence(txn: &mut Txn<'_>, id: NodeId, reason: &str) -> Applied {
+pub(crate) fn fence(txn: &mut Txn<'_>, id: NodeId, reason: &str) -> Applied {
     Refusal::unless_empty(Checker::run(|check| check.text("the reason", reason, limits::TEXT_BYTES)))?;
     let evals = match txn.node_to_edit(id) {
         Ok(node) if node.fenced => return Ok(Vec::new()),
         Ok(mut node) => {
             set_status(&mut node, NodeStatus::Down, txn.now);
             (node.braked_at, node.fenced) = (None, true);
-            txn.note(&mut node, Happening::Fenced { reason: reason.into() });
+            txn.note(&mut node, NodeEventKind::Fenced { reason: reason.into() });
             txn.put_node_and_evaluate(node)
         }
         Err(unknown) if txn.assigned_to(id).next().is_none() && txn.attachments_on(id).next().is_none() => {
@@ -158,10 +160,10 @@ pub(super) fn fence(txn: &mut Txn<'_>, id: NodeId, reason: &str) -> Applied {
                 .filter(|alloc| alloc.hold.is_some())
                 .map(|alloc| alloc.job.clone())
                 .collect();
-            txn.ask_node_evals(id, &held)
+            txn.request_node_evals(id, &held)
         }
     };
-    claim::node_off(txn, id);
+    claims::node_off(txn, id);
     for alloc in assigned(txn, id) {
         lose(txn, alloc.id);
         txn.edit_alloc(alloc.id, |alloc| alloc.hold = None);
@@ -170,44 +172,44 @@ pub(super) fn fence(txn: &mut Txn<'_>, id: NodeId, reason: &str) -> Applied {
 }
 
 /// Forgets a node. That says nothing of the machine, so a self-fencing countdown still runs.
-pub(super) fn purge(txn: &mut Txn<'_>, id: NodeId) -> Applied {
+pub(crate) fn purge(txn: &mut Txn<'_>, id: NodeId) -> Applied {
     let node = txn.node_to_edit(id)?;
-    claim::node_lost(txn, id, node.status.is_heard());
+    claims::node_lost(txn, id, node.status.is_connected());
     let jobs = txn.jobs_touching(&Node { status: NodeStatus::Down, ..node });
     for alloc in assigned(txn, id) {
         lose(txn, alloc.id);
         txn.edit_alloc(alloc.id, |alloc| {
-            alloc.hold = alloc.hold.take().filter(|hold| **hold != Hold::UntilConfirmed)
+            alloc.hold = alloc.hold.take().filter(|hold| **hold != ReplacementHold::UntilConfirmed)
         });
     }
     txn.delete_node(id);
-    Ok(txn.ask_node_evals(id, &jobs))
+    Ok(txn.request_node_evals(id, &jobs))
 }
 
 /// Changes the record of a silent node that has been heard. The caller stores it.
-pub(super) fn revive(txn: &mut Txn<'_>, node: &mut Node, event: Happening) {
+pub(crate) fn revive(txn: &mut Txn<'_>, node: &mut Node, event: NodeEventKind) {
     let must_report = txn.assigned_to(node.id).any(|alloc| alloc.status == ClientStatus::Unknown);
     set_status(node, if must_report { NodeStatus::Initializing } else { NodeStatus::Ready }, txn.now);
     (node.braked_at, node.fenced) = (None, false);
     txn.note(node, event);
     void_countdowns(txn, node.id);
-    claim::node_returned(txn, node.id);
+    claims::node_returned(txn, node.id);
 }
 
-pub(super) fn heartbeat(txn: &mut Txn<'_>, id: NodeId) -> Applied {
+pub(crate) fn heartbeat(txn: &mut Txn<'_>, id: NodeId) -> Applied {
     let mut node = txn.node_to_edit(id)?;
-    if node.status.is_heard() {
+    if node.status.is_connected() {
         return Ok(Vec::new());
     }
-    revive(txn, &mut node, Happening::HeardAgain);
+    revive(txn, &mut node, NodeEventKind::HeardAgain);
     Ok(txn.put_node_and_evaluate(node))
 }
 
 /// A report is what a node that was cut off owes before it is ready again.
-pub(super) fn reported(txn: &mut Txn<'_>, mut node: Node) -> Applied {
+pub(crate) fn reported(txn: &mut Txn<'_>, mut node: Node) -> Applied {
     match node.status {
         NodeStatus::Ready | NodeStatus::Down => return Ok(Vec::new()),
-        NodeStatus::Disconnected => revive(txn, &mut node, Happening::HeardAgain),
+        NodeStatus::Disconnected => revive(txn, &mut node, NodeEventKind::HeardAgain),
         NodeStatus::Initializing => {}
     }
     set_status(&mut node, NodeStatus::Ready, txn.now);

@@ -1,11 +1,11 @@
 //! What nodes say about their allocations.
 
-use std::{collections::BTreeMap, num::NonZeroU64};
+use std::{collections::BTreeMap, num::NonZeroU64, sync::Arc};
 
-use super::{Applied, lost};
-use crate::{
-    Alloc, AllocUpdate, ClientStatus, JobKind, NodeId, NodeStatus, Standing, State, StopReason, Timestamp,
-    Trigger, Txn,
+use super::lost_nodes;
+use crate::model::{
+    Alloc, AllocId, Applied, ClientStatus, JobKind, Membership, NodeId, NodeStatus, State, StopReason,
+    TaskStates, Timestamp, Trigger, Txn,
 };
 
 pub(super) fn take(txn: &mut Txn<'_>, id: NodeId, updates: &[AllocUpdate]) -> Applied {
@@ -17,7 +17,7 @@ pub(super) fn take(txn: &mut Txn<'_>, id: NodeId, updates: &[AllocUpdate]) -> Ap
         let is_outdated = old.has_ended() || node.status == NodeStatus::Down || is_overtaken(&old, update);
         let is_late = is_outdated && !update.status.is_final();
         if old.end_confirmed || is_late || update.status == ClientStatus::Unknown {
-            counts |= node.status.is_heard();
+            counts |= node.status.is_connected();
             continue;
         }
         let new = updated(&old, update, txn.now);
@@ -27,10 +27,10 @@ pub(super) fn take(txn: &mut Txn<'_>, id: NodeId, updates: &[AllocUpdate]) -> Ap
         txn.put_alloc(new);
         counts = true;
     }
-    let mut evals = if counts { lost::reported(txn, node)? } else { Vec::new() };
+    let mut evals = if counts { lost_nodes::reported(txn, node)? } else { Vec::new() };
     for (job, trigger) in triggers {
         // The next wave of a rollout may be on any node.
-        evals.extend(txn.ask_eval(&job, trigger, Some(id).filter(|_| trigger != Trigger::Rollout)));
+        evals.extend(txn.request_eval(&job, trigger, Some(id).filter(|_| trigger != Trigger::Rollout)));
     }
     Ok(evals)
 }
@@ -59,8 +59,8 @@ fn updated(old: &Alloc, update: &AllocUpdate, now: Timestamp) -> Alloc {
     if update.status == ClientStatus::Lost {
         alloc.vacate(StopReason::Lost);
         // Batch work that a deadline was meant to cut short had stopped already, so it is owed another run.
-        if alloc.standing == Standing::Holds && alloc.kind == JobKind::Batch {
-            alloc.standing = Standing::Vacated;
+        if alloc.standing == Membership::Holds && alloc.kind == JobKind::Batch {
+            alloc.standing = Membership::Vacated;
         }
     }
     alloc
@@ -68,7 +68,7 @@ fn updated(old: &Alloc, update: &AllocUpdate, now: Timestamp) -> Alloc {
 
 /// Why the scheduler should look at the job after this change, if it should.
 fn trigger(state: &State, old: &Alloc, new: &Alloc) -> Option<Trigger> {
-    if old.standing == Standing::Released {
+    if old.standing == Membership::Released {
         return None;
     }
     if old.status == ClientStatus::Unknown {
@@ -76,7 +76,7 @@ fn trigger(state: &State, old: &Alloc, new: &Alloc) -> Option<Trigger> {
     }
     if new.end_confirmed {
         let needs_replacing = match (new.status, new.kind) {
-            (ClientStatus::Lost, _) => old.hold.is_some() || old.standing == Standing::Holds,
+            (ClientStatus::Lost, _) => old.hold.is_some() || old.standing == Membership::Holds,
             (ClientStatus::Failed, JobKind::Service | JobKind::Batch) | (_, JobKind::Service) => {
                 new.stop.is_none()
             }
@@ -91,4 +91,15 @@ fn trigger(state: &State, old: &Alloc, new: &Alloc) -> Option<Trigger> {
     let revision = state.job(&new.job)?.revision;
     let is_rolling = state.tally(&new.job, &new.group).holders(|held, _| held != revision) > 0;
     (is_rolling && has_changed && new.healthy.is_some()).then_some(Trigger::Rollout)
+}
+
+/// What a node says about one allocation.
+#[derive(Clone, Debug)]
+pub struct AllocUpdate {
+    pub id: AllocId,
+    pub status: ClientStatus,
+    pub healthy: Option<bool>,
+    pub tasks: Option<Arc<TaskStates>>,
+    /// Rises with each of the node's reports, so that a late one can be told from a new one.
+    pub sequence: Option<u64>,
 }

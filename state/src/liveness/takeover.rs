@@ -5,10 +5,9 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::Applied;
-use crate::{
-    Alloc, AttachmentKey, ClockOffset, ClusterInfo, Hold, NodeId, Record, Standing, Timestamp, Trigger, Txn,
-    Unknown, VolumeKey,
+use crate::model::{
+    Alloc, Applied, AttachmentKey, ClockOffset, ClusterInfo, Membership, NodeId, Record, ReplacementHold,
+    Timestamp, Trigger, Txn, Unknown, VolumeKey,
 };
 
 pub(super) fn set_clock_offset(txn: &mut Txn<'_>, clock_offset: ClockOffset) -> Applied {
@@ -49,19 +48,19 @@ pub(super) fn restart_safety_waits(txn: &mut Txn<'_>, call_timeout: Duration) ->
 
 /// Restarts the countdown of each lost allocation that has not been replaced yet.
 fn restart_self_fencing(txn: &mut Txn<'_>) {
-    let is_silent = |node: &NodeId| txn.node(*node).is_none_or(|node| !node.status.is_heard());
+    let is_silent = |node: &NodeId| txn.node(*node).is_none_or(|node| !node.status.is_connected());
     let silent_nodes = txn.nodes_with_allocs().filter(is_silent);
     let allocs: Vec<Arc<Alloc>> = silent_nodes.flat_map(|node| txn.assigned_to(node)).cloned().collect();
     for alloc in allocs {
-        let is_counting_down = matches!(alloc.hold.as_deref(), Some(Hold::Until(_)));
-        if !is_counting_down || alloc.standing == Standing::Released {
+        let is_counting_down = matches!(alloc.hold.as_deref(), Some(ReplacementHold::Until(_)));
+        if !is_counting_down || alloc.standing == Membership::Released {
             continue;
         }
         if let Some(span) = txn.group_of(&alloc).and_then(|group| group.self_fence_time()) {
             let until = txn.now + span;
-            txn.edit_alloc(alloc.id, |alloc| alloc.hold = Some(Box::new(Hold::Until(until))));
+            txn.edit_alloc(alloc.id, |alloc| alloc.hold = Some(Box::new(ReplacementHold::Until(until))));
             // The old countdown may have ended, and then nothing else is due to look at the job again.
-            txn.ask_eval(&alloc.job, Trigger::NodeUpdate, Some(alloc.node));
+            txn.request_eval(&alloc.job, Trigger::NodeUpdate, Some(alloc.node));
         }
     }
 }
@@ -75,7 +74,7 @@ pub(super) fn extend_disconnect_windows(txn: &mut Txn<'_>, at_least: Duration) -
         if unknown.expires.is_some_and(|end| end < earliest_end) {
             let extended = Unknown { expires: Some(earliest_end), ..unknown };
             txn.edit_alloc(alloc.id, |alloc| alloc.unknown = Some(Box::new(extended)));
-            txn.ask_eval_at(&alloc.job, Trigger::DisconnectTimeout, earliest_end, earliest_end);
+            txn.request_eval_at(&alloc.job, Trigger::DisconnectTimeout, earliest_end, earliest_end);
         }
     }
     Ok(Vec::new())

@@ -52,7 +52,7 @@ macro_rules! uuid_ids {
     )*};
 }
 
-uuid_ids!(NodeId, AllocId, EvalId, CallId, DeploymentId, TokenId, RollId, ClusterId, SessionId);
+uuid_ids!(NodeId, AllocId, EvalId, CallId, DeploymentId, TokenId, FleetDrainId, ClusterId, SessionId);
 
 impl NodeId {
     /// The same ID for the same name, for a host that knows its nodes by name alone.

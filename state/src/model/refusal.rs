@@ -1,6 +1,7 @@
 //! Why a command was not applied.
 
-use crate::{AllocId, Index, JobKey, Name, NodeId, RollId, TokenId, VolumeKey, plan::IdentityRefusal};
+use super::ids::{AllocId, FleetDrainId, Index, JobKey, Name, NodeId, TokenId};
+use crate::model::VolumeKey;
 
 /// A refused command changes nothing.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -22,7 +23,7 @@ pub enum Refusal {
     #[error("ACL token not found: {0}; `nomad acl token list` lists their accessor IDs")]
     NoSuchToken(TokenId),
     #[error("fleet drain not found: {0}; `unmoor fleet list` lists them")]
-    NoSuchRoll(RollId),
+    NoSuchFleetDrain(FleetDrainId),
     #[error("{}", .0.join("; "))]
     Invalid(Vec<String>),
     #[error("node {0} is registered with another secret; use its own data directory, or purge the node")]
@@ -42,5 +43,43 @@ pub enum Refusal {
 impl Refusal {
     pub(crate) fn unless_empty(problems: Vec<String>) -> Result<(), Self> {
         if problems.is_empty() { Ok(()) } else { Err(Self::Invalid(problems)) }
+    }
+}
+
+/// Why the server will not take an agent as its node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum IdentityRefusal {
+    /// The node belongs to another cluster, and this one does not know it.
+    OtherCluster,
+    /// Another agent is this node.
+    DuplicateAgent,
+    /// The node's last agent may still run. Register again shortly.
+    SessionPending,
+}
+
+impl IdentityRefusal {
+    /// In the node protocol, the refusal is a 409 that starts with this and a colon.
+    pub fn code(self) -> &'static str {
+        match self {
+            Self::OtherCluster => "other-cluster",
+            Self::DuplicateAgent => "duplicate-agent",
+            Self::SessionPending => "session-pending",
+        }
+    }
+
+    pub fn text(self) -> &'static str {
+        match self {
+            Self::OtherCluster => {
+                "the node belongs to another cluster; restore this server with `unmoor server --restore FILE`, \
+                 give the agent its own server, or start the agent with --new-identity"
+            }
+            Self::DuplicateAgent => {
+                "another agent is this node, so this one has a copy of its data directory; \
+                 start it with --new-identity to join as a node of its own"
+            }
+            Self::SessionPending => {
+                "the node's last agent may still run, so this one waits; if that machine is off, fence the node"
+            }
+        }
     }
 }

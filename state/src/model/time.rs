@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 /// It cannot be printed, or compared with a time of day:
 ///
 /// ```compile_fail
-/// use unmoor_state::{TimeOfDay, Timestamp};
+/// use unmoor_state::model::{TimeOfDay, Timestamp};
 /// let is_due = Timestamp::EPOCH <= TimeOfDay::UNIX_EPOCH;
 /// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

@@ -1,74 +1,10 @@
 //! Asking for evaluations, and settling them with a plan.
 
-use super::{Applied, take_step};
-use crate::{
-    Eval, EvalId, EvalStatus, JobKey, NodeId, Plan, Refusal, Step, Timestamp, Trigger, Txn, Unplaced, Verdict,
+use super::{
+    guard::take_step,
+    plan::{Plan, Step, Verdict},
 };
-
-impl Txn<'_> {
-    /// `None` if nothing is known of the job.
-    fn new_eval(&mut self, key: &JobKey, trigger: Trigger) -> Option<Eval> {
-        let job = self.job_history(key).next()?.clone();
-        Some(Eval {
-            id: self.ids.fresh(),
-            job: key.clone(),
-            revision: job.revision,
-            kind: job.spec.kind,
-            priority: job.spec.priority,
-            trigger,
-            status: EvalStatus::Pending,
-            node: None,
-            wait_until: None,
-            previous: None,
-            deployment: self.running_deployment(key).map(|deployment| deployment.id),
-            blocked: None,
-            unplaced: Unplaced::new(),
-            created_at: self.now,
-            modified_at: self.now,
-            create_index: self.index,
-            modify_index: self.index,
-        })
-    }
-
-    fn add_eval(&mut self, eval: Eval) -> EvalId {
-        let id = eval.id;
-        self.put_eval(eval);
-        id
-    }
-
-    pub(super) fn ask_eval(
-        &mut self,
-        job: &JobKey,
-        trigger: Trigger,
-        node: Option<NodeId>,
-    ) -> Option<EvalId> {
-        let eval = self.new_eval(job, trigger)?;
-        Some(self.add_eval(Eval { node, ..eval }))
-    }
-
-    /// Asks for an evaluation at `until`, unless one is already due from `from` to then.
-    pub(super) fn ask_eval_at(
-        &mut self,
-        job: &JobKey,
-        trigger: Trigger,
-        from: Timestamp,
-        until: Timestamp,
-    ) -> Option<EvalId> {
-        let shared =
-            self.pending_evals_from(job, Some(from)).next().filter(|eval| eval.wait_until <= Some(until));
-        if let Some(eval) = shared {
-            return Some(eval.id);
-        }
-        let eval = self.new_eval(job, trigger)?;
-        Some(self.add_eval(Eval { wait_until: Some(until), ..eval }))
-    }
-
-    fn close_eval(&mut self, id: EvalId, close: impl FnOnce(Eval) -> Eval) {
-        if let Some(eval) = self.eval(id).filter(|eval| eval.status.is_open()) {
-            self.put_eval(close(Eval::clone(eval)));
-        }
-    }
-}
+use crate::model::{Applied, Eval, EvalId, EvalStatus, Refusal, Timestamp, Trigger, Txn};
 
 /// Takes the steps that still hold, counts the others, and returns those that it took.
 fn take_steps<'p>(txn: &mut Txn<'_>, plan: &'p Plan, stale: &mut usize) -> Result<Vec<&'p Step>, Refusal> {

@@ -1,6 +1,6 @@
 //! How far a deployment has come, and whether it has ended.
 
-use crate::{Deployment, DeploymentStatus, GroupProgress, Readiness, Setback, State, Timestamp};
+use crate::model::{Deployment, DeploymentStatus, FailureCause, GroupProgress, Readiness, State, Timestamp};
 
 /// The deployment as it stands now, and when time alone would change that.
 pub fn review_deployment(state: &State, old: &Deployment, now: Timestamp) -> (Deployment, Option<Timestamp>) {
@@ -35,8 +35,8 @@ pub fn review_deployment(state: &State, old: &Deployment, now: Timestamp) -> (De
         is_done = false;
         times.extend(progress_by);
         match progress_by {
-            Some(at) if at <= now => setback = Some(Setback::ProgressDeadline),
-            None if unhealthy > 0 => setback = Some(Setback::Unhealthy),
+            Some(at) if at <= now => setback = Some(FailureCause::ProgressDeadline),
+            None if unhealthy > 0 => setback = Some(FailureCause::Unhealthy),
             _ => {}
         }
     }

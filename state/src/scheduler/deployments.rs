@@ -1,9 +1,12 @@
 //! Opening, advancing and ending deployments.
 
-use super::{Applied, job};
-use crate::{
-    Deployment, DeploymentId, DeploymentStatus, Group, GroupProgress, Job, JobKey, Refusal, Rollout, Setback,
-    Submission, Txn, plan::review_deployment,
+use super::{
+    deployment_progress::review_deployment,
+    jobs::{self, Submission},
+};
+use crate::model::{
+    Applied, Deployment, DeploymentId, DeploymentStatus, FailureCause, Group, GroupProgress, Job, JobKey,
+    Refusal, Rollout, Txn,
 };
 
 /// Cancels the job's running deployment, and opens one for its present version if that is rolled out.
@@ -52,7 +55,7 @@ pub(super) fn advance(txn: &mut Txn<'_>, key: &JobKey) -> Applied {
 pub(super) fn fail(txn: &mut Txn<'_>, id: DeploymentId) -> Applied {
     let running = txn.deployment(id).filter(|deployment| deployment.status == DeploymentStatus::Running);
     let old = running.ok_or_else(|| Refusal::Conflict(format!("deployment {id} has ended")))?;
-    let status = DeploymentStatus::Failed { cause: Setback::Operator, reverted_to: None };
+    let status = DeploymentStatus::Failed { cause: FailureCause::Operator, reverted_to: None };
     settle(txn, Deployment { status, ..Deployment::clone(old) })
 }
 
@@ -80,5 +83,5 @@ fn settle(txn: &mut Txn<'_>, mut deployment: Deployment) -> Applied {
         stopped: false,
         expect_revision: None,
     };
-    Ok(stable.map(|stable| job::put(txn, &revert(stable))).unwrap_or_default())
+    Ok(stable.map(|stable| jobs::put(txn, &revert(stable))).unwrap_or_default())
 }

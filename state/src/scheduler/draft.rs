@@ -2,11 +2,14 @@
 
 use std::{collections::BTreeSet, mem, time::Duration};
 
-use super::{Ask, Choice, FailedPlacements, Placer, plan_job};
-use crate::{
-    Cause, Changes, EvalId, IdSource, JobKey, Placement, Plan, Refusal, Shortfall, State, Step, Timestamp,
-    Txn, apply::take_step,
+use super::{
+    evaluate::plan_job,
+    failed_placements::FailedPlacements,
+    feasibility::{Choice, PlacementRequest, Placer},
+    guard::take_step,
+    plan::{Cause, Placement, Plan, Step},
 };
+use crate::model::{Changes, EvalId, IdSource, JobKey, PlacementFailure, Refusal, State, Timestamp, Txn};
 
 /// Each step passes the same guard as in `apply` and takes effect here, so later decisions, for
 /// this job or the next, see the budget and the room that it used.
@@ -153,7 +156,11 @@ impl<'a> Draft<'a> {
     }
 
     /// Places a copy where the placer says, or returns why it found no node.
-    pub(super) fn place(&mut self, ask: &Ask<'_>, cause: Option<Cause>) -> Result<Option<Shortfall>, Halt> {
+    pub(super) fn place(
+        &mut self,
+        ask: &PlacementRequest<'_>,
+        cause: Option<Cause>,
+    ) -> Result<Option<PlacementFailure>, Halt> {
         if let Some(shortfall) = self.failed_placements.get(ask) {
             return Ok(Some(shortfall.clone()));
         }
@@ -172,7 +179,7 @@ impl<'a> Draft<'a> {
 
     pub(super) fn place_on(
         &mut self,
-        ask: &Ask<'_>,
+        ask: &PlacementRequest<'_>,
         cause: Option<Cause>,
         choice: Choice,
     ) -> Result<(), Halt> {
@@ -180,7 +187,7 @@ impl<'a> Draft<'a> {
         self.take(&ask.job.key, step)
     }
 
-    fn placement(&mut self, ask: &Ask<'_>, cause: Option<Cause>, choice: Choice) -> Step {
+    fn placement(&mut self, ask: &PlacementRequest<'_>, cause: Option<Cause>, choice: Choice) -> Step {
         Step::Place(Placement {
             id: self.ids.fresh(),
             group: ask.group.name.clone(),

@@ -3,14 +3,18 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use super::{
-    Draft,
-    draft::{Drafted, Halt},
-    fate::starts_alike,
-    per_node, replicated,
+    command::JobCommand,
+    draft::{Draft, Drafted, Halt},
+    plan::{Plan, Step, Verdict},
+    reconcile_action::starts_alike,
+    service_jobs, system_jobs,
 };
 use crate::{
-    Alloc, Command, Eval, Group, Job, JobKey, Name, NodeId, Plan, Refusal, Shortfall, State, Step,
-    StopReason, Timestamp, Trigger, Unplaced, Verdict,
+    command::Command,
+    model::{
+        Alloc, Eval, Group, Job, JobKey, Name, NodeId, PlacementFailure, Refusal, State, StopReason,
+        Timestamp, Trigger, Unplaced,
+    },
 };
 
 #[derive(Debug, Default)]
@@ -52,9 +56,9 @@ pub fn plan_job(draft: &mut Draft<'_>, key: &JobKey) -> Result<Scheduled, Refusa
         for group in &job.spec.groups {
             let mut missing = Missing::default();
             if job.spec.kind.is_per_node() {
-                per_node::reconcile(draft, job, group, nodes.as_ref(), is_rolling, &mut missing)?;
+                system_jobs::reconcile(draft, job, group, nodes.as_ref(), is_rolling, &mut missing)?;
             } else {
-                replicated::reconcile(draft, job, group, &mut missing)?;
+                service_jobs::reconcile(draft, job, group, &mut missing)?;
             }
             unplaced.extend(missing.0.map(|shortfall| (group.name.clone(), shortfall)));
         }
@@ -65,8 +69,10 @@ pub fn plan_job(draft: &mut Draft<'_>, key: &JobKey) -> Result<Scheduled, Refusa
     let has_nothing_yet = !is_whole && plan.steps.is_empty();
     let verdict =
         Verdict { evals: evals.iter().map(|eval| eval.id).collect(), unplaced, whole_job: nodes.is_none() };
-    let command =
-        Command::Schedule { plan: Plan { eval: main.id, ..plan }, verdict: is_whole.then_some(verdict) };
+    let command = Command::Job(JobCommand::Schedule {
+        plan: Plan { eval: main.id, ..plan },
+        verdict: is_whole.then_some(verdict),
+    });
     let is_worth_a_commit = !is_still_blocked && !has_nothing_yet;
     Ok(Scheduled { command: is_worth_a_commit.then_some(command), revisit_at, cut_short: has_more })
 }
@@ -80,10 +86,10 @@ pub fn waiting_system_jobs(state: &State, now: Timestamp) -> Vec<JobKey> {
 
 /// The copies of one group that found no node, with the reason of the first.
 #[derive(Default)]
-pub(super) struct Missing(pub Option<Shortfall>);
+pub(super) struct Missing(pub Option<PlacementFailure>);
 
 impl Missing {
-    pub fn add(&mut self, shortfall: Shortfall) {
+    pub fn add(&mut self, shortfall: PlacementFailure) {
         match &mut self.0 {
             Some(first) => first.copies += shortfall.copies,
             None => self.0 = Some(shortfall),

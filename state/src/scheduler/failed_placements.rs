@@ -5,15 +5,15 @@
 
 use std::collections::BTreeMap;
 
-use super::Ask;
-use crate::{AllocId, Index, JobKey, Name, Shortfall};
+use super::feasibility::PlacementRequest;
+use crate::model::{AllocId, Index, JobKey, Name, PlacementFailure};
 
 #[derive(Debug, Default)]
 pub struct FailedPlacements(BTreeMap<JobKey, OfJob>);
 
 #[derive(Debug, Default)]
 struct OfJob {
-    failures: BTreeMap<RequestKey, Shortfall>,
+    failures: BTreeMap<RequestKey, PlacementFailure>,
     /// Room may have appeared since the first of them.
     is_outdated: bool,
 }
@@ -27,7 +27,7 @@ struct RequestKey {
 }
 
 impl RequestKey {
-    fn of(ask: &Ask<'_>) -> Self {
+    fn of(ask: &PlacementRequest<'_>) -> Self {
         Self {
             revision: ask.job.revision,
             group: ask.group.name.clone(),
@@ -45,11 +45,11 @@ impl FailedPlacements {
         }
     }
 
-    pub(super) fn get(&self, ask: &Ask<'_>) -> Option<&Shortfall> {
+    pub(super) fn get(&self, ask: &PlacementRequest<'_>) -> Option<&PlacementFailure> {
         self.0.get(&ask.job.key)?.failures.get(&RequestKey::of(ask))
     }
 
-    pub(super) fn insert(&mut self, ask: &Ask<'_>, shortfall: Shortfall) {
+    pub(super) fn insert(&mut self, ask: &PlacementRequest<'_>, shortfall: PlacementFailure) {
         self.0.entry(ask.job.key.clone()).or_default().failures.insert(RequestKey::of(ask), shortfall);
     }
 

@@ -2,14 +2,14 @@
 
 use std::fmt;
 
-use crate::{
-    Alloc, Constraint, Group, GroupTally, Job, JobKey, Node, NodeId, Operator, Profile, Resources, Shortfall,
-    State,
+use crate::model::{
+    Alloc, Constraint, Group, GroupTally, Job, JobKey, Node, NodeId, Operator, PlacementFailure, Profile,
+    Resources, State,
 };
 
-/// Picks a node for one copy. `apply` refuses any choice that fails [`Ask::check`].
+/// Picks a node for one copy. `apply` refuses any choice that fails [`PlacementRequest::check`].
 pub trait Placer: Send + Sync {
-    fn place(&self, state: &State, ask: &Ask<'_>) -> Result<Choice, Shortfall>;
+    fn place(&self, state: &State, ask: &PlacementRequest<'_>) -> Result<Choice, PlacementFailure>;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,7 +21,7 @@ pub struct Choice {
 
 /// One copy that needs a node.
 #[derive(Clone, Copy)]
-pub struct Ask<'a> {
+pub struct PlacementRequest<'a> {
     pub job: &'a Job,
     pub group: &'a Group,
     pub slot: u32,
@@ -31,7 +31,7 @@ pub struct Ask<'a> {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Misfit {
+pub enum Infeasible {
     Unavailable,
     Datacenter,
     Rule(String),
@@ -40,7 +40,7 @@ pub enum Misfit {
     Exhausted(&'static str),
 }
 
-impl fmt::Display for Misfit {
+impl fmt::Display for Infeasible {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Unavailable => f.write_str("it is not ready and eligible"),
@@ -52,26 +52,28 @@ impl fmt::Display for Misfit {
     }
 }
 
-impl Shortfall {
-    pub(super) fn note(&mut self, misfit: Misfit, nodes: u32) {
+impl PlacementFailure {
+    pub(super) fn note(&mut self, misfit: Infeasible, nodes: u32) {
         match misfit {
             _ if nodes == 0 => {}
-            Misfit::Unavailable | Misfit::Datacenter => {}
-            Misfit::Rule(rule) | Misfit::Storage(rule) => *self.filtered.entry(rule).or_default() += nodes,
-            Misfit::Exhausted(resource) => *self.exhausted.entry(resource.into()).or_default() += nodes,
+            Infeasible::Unavailable | Infeasible::Datacenter => {}
+            Infeasible::Rule(rule) | Infeasible::Storage(rule) => {
+                *self.filtered.entry(rule).or_default() += nodes
+            }
+            Infeasible::Exhausted(resource) => *self.exhausted.entry(resource.into()).or_default() += nodes,
         }
     }
 }
 
-impl<'a> Ask<'a> {
+impl<'a> PlacementRequest<'a> {
     pub fn constraints(&self) -> impl Iterator<Item = &'a Constraint> {
         self.job.spec.constraints_on(self.group)
     }
 
     /// Everything that must hold for the copy to be placed on this node.
-    pub fn check(&self, state: &State, node: &Node) -> Result<(), Misfit> {
+    pub fn check(&self, state: &State, node: &Node) -> Result<(), Infeasible> {
         if !node.takes_work() {
-            return Err(Misfit::Unavailable);
+            return Err(Infeasible::Unavailable);
         }
         self.check_rules(node, |_| true)?;
         self.check_room(state, node)?;
@@ -80,9 +82,13 @@ impl<'a> Ask<'a> {
     }
 
     /// The datacenter, and those of the constraints on the node alone that `pick` selects.
-    pub(super) fn check_rules(&self, node: &Node, pick: impl Fn(&Constraint) -> bool) -> Result<(), Misfit> {
+    pub(super) fn check_rules(
+        &self,
+        node: &Node,
+        pick: impl Fn(&Constraint) -> bool,
+    ) -> Result<(), Infeasible> {
         if !self.job.spec.runs_in(&node.profile.datacenter) {
-            return Err(Misfit::Datacenter);
+            return Err(Infeasible::Datacenter);
         }
         if node
             .profile
@@ -90,10 +96,10 @@ impl<'a> Ask<'a> {
             .get(Profile::ONLY_NAMESPACE)
             .is_some_and(|only| **only != *self.job.key.namespace)
         {
-            return Err(Misfit::Rule(Profile::ONLY_NAMESPACE.into()));
+            return Err(Infeasible::Rule(Profile::ONLY_NAMESPACE.into()));
         }
         let broken = self.constraints().find(|rule| pick(rule) && !rule.allows(node.id, &node.profile));
-        broken.map_or(Ok(()), |rule| Err(Misfit::Rule(rule.to_string())))
+        broken.map_or(Ok(()), |rule| Err(Infeasible::Rule(rule.to_string())))
     }
 
     /// The node's free room, counting that of the copy being replaced.
@@ -103,13 +109,13 @@ impl<'a> Ask<'a> {
         node.profile.capacity.minus(used)
     }
 
-    pub(super) fn check_room(&self, state: &State, node: &Node) -> Result<(), Misfit> {
+    pub(super) fn check_room(&self, state: &State, node: &Node) -> Result<(), Infeasible> {
         let (free, need) = (self.room_on(state, node), self.group.resources());
         if free.memory_mb < need.memory_mb {
-            return Err(Misfit::Exhausted("memory"));
+            return Err(Infeasible::Exhausted("memory"));
         }
         if free.cpu < need.cpu {
-            return Err(Misfit::Exhausted("cpu"));
+            return Err(Infeasible::Exhausted("cpu"));
         }
         Ok(())
     }
@@ -119,14 +125,14 @@ impl<'a> Ask<'a> {
         self.replacing.filter(|old| !old.has_ended()).map(|old| old.node)
     }
 
-    pub(super) fn check_distinct(&self, state: &State, node: &Node) -> Result<(), Misfit> {
+    pub(super) fn check_distinct(&self, state: &State, node: &Node) -> Result<(), Infeasible> {
         let of_job = self.job.spec.constraints.iter().map(|rule| (rule, true));
         let of_group = self.group.constraints.iter().map(|rule| (rule, false));
         for (rule, whole_job) in of_job.chain(of_group).filter(|(rule, _)| rule.is_distinct()) {
             let groups =
                 state.groups_of(&self.job.key).filter(|(name, _)| whole_job || **name == self.group.name);
             if !self.is_distinct(state, node, rule, groups.map(|(_, tally)| tally)) {
-                return Err(Misfit::Rule(rule.to_string()));
+                return Err(Infeasible::Rule(rule.to_string()));
             }
         }
         Ok(())
@@ -166,7 +172,7 @@ impl<'a> Ask<'a> {
 pub fn room_may_help(state: &State, key: &JobKey, node: NodeId) -> bool {
     let Some(job) = state.job(key) else { return false };
     job.spec.groups.iter().any(|group| {
-        let ask = Ask { job, group, slot: 0, replacing: None };
+        let ask = PlacementRequest { job, group, slot: 0, replacing: None };
         // With a copy on the node, an update could have that copy's room as well.
         let has_copy = state.tally(key, &group.name).copies_on(node) > 0;
         let fits = |node: &Node| {
@@ -176,4 +182,12 @@ pub fn room_may_help(state: &State, key: &JobKey, node: NodeId) -> bool {
         };
         ask.depends_on_other_nodes() || state.node(node).is_some_and(|node| fits(node))
     })
+}
+
+pub(crate) fn replacement_request<'a>(
+    job: &'a Job,
+    group: &'a Group,
+    old: &'a Alloc,
+) -> PlacementRequest<'a> {
+    PlacementRequest { job, group, slot: old.slot, replacing: Some(old) }
 }

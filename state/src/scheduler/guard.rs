@@ -2,11 +2,21 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::lost;
+use super::{
+    feasibility::PlacementRequest,
+    plan::{Cause, Placement, Step},
+    reconcile_action::{ReconcileAction, has_expired, reconcile_action},
+    reschedule::DUE_WITHIN,
+    scale_in::would_keep_a_worse_one,
+    system_jobs::copy_on,
+};
 use crate::{
-    Alloc, AllocId, Attempt, Cause, ClientStatus, EvalId, Group, Job, JobKey, Placement, Refusal, Standing,
-    State, Step, StopReason, Timestamp, Trigger, Txn,
-    plan::{self, Ask, Fate},
+    drain::{drain_budget, earlier_tier, handover_wait, is_needed, serves_on},
+    liveness::lost_nodes,
+    model::{
+        Alloc, AllocId, Attempt, ClientStatus, EvalId, Group, Job, JobKey, Membership, Refusal, State,
+        StopReason, Timestamp, Trigger, Txn, holder_of,
+    },
 };
 
 /// Replacements that fall due this close together share one delayed evaluation.
@@ -14,31 +24,12 @@ const SHARED_WAIT: Duration = Duration::from_secs(5);
 /// Attempts kept besides those that the policy counts; the delay grows from the last two.
 const SHOWN_ATTEMPTS: usize = 5;
 
-impl Alloc {
-    /// Tells it to stop, and leaves its slot to be filled again.
-    pub(super) fn vacate(&mut self, reason: StopReason) {
-        if self.stop.is_none() {
-            let is_replaced = self.standing == Standing::Holds && !self.kind.is_per_node();
-            self.stop = Some(reason);
-            self.standing = if is_replaced { Standing::Vacated } else { Standing::Released };
-        }
-    }
-
-    /// Tells it to stop, unless it has ended, and takes it out of its group.
-    fn release(&mut self, reason: StopReason) {
-        if self.stop.is_none() && (!self.has_ended() || reason == StopReason::Rescheduled) {
-            self.stop = Some(reason);
-        }
-        self.standing = Standing::Released;
-    }
-}
-
 fn require(holds: bool, otherwise: &str) -> Result<(), Refusal> {
     if holds { Ok(()) } else { Err(Refusal::Stale(otherwise.into())) }
 }
 
 fn open_alloc(state: &State, job: &JobKey, id: AllocId) -> Result<Arc<Alloc>, Refusal> {
-    let alloc = state.alloc(id).filter(|alloc| alloc.job == *job && alloc.standing != Standing::Released);
+    let alloc = state.alloc(id).filter(|alloc| alloc.job == *job && alloc.standing != Membership::Released);
     alloc.cloned().ok_or_else(|| Refusal::Stale(format!("allocation {id} has left its group")))
 }
 
@@ -52,14 +43,14 @@ fn check_drain(state: &State, group: &Group, alloc: &Alloc) -> Result<(), Refusa
         state.node(alloc.node).is_some_and(|node| node.drain.is_some_and(|d| alloc.stage() <= d.stage));
     require(is_draining, "the node is not draining")?;
     require(
-        alloc.standing == Standing::Holds
+        alloc.standing == Membership::Holds
             && alloc.is_active()
             && alloc.unknown.is_none()
-            && !plan::is_needed(state, alloc)
-            && plan::earlier_tier(state, alloc).is_none(),
+            && !is_needed(state, alloc)
+            && earlier_tier(state, alloc).is_none(),
         "the copy cannot move",
     )?;
-    plan::drain_budget(state, group, alloc).map_err(|wait| Refusal::Stale(wait.code().into()))
+    drain_budget(state, group, alloc).map_err(|wait| Refusal::Stale(wait.code().into()))
 }
 
 /// Health may have changed since the stop was planned.
@@ -68,16 +59,15 @@ fn check_stop(state: &State, job: Option<&Job>, alloc: &Alloc, reason: StopReaso
     let Some(group) = job.and_then(|job| job.wanted_group(&alloc.group)) else { return Ok(()) };
     match reason {
         StopReason::Drained => {
-            require(plan::handover_wait(state, group, alloc).is_none(), "the allocation must go on serving")
+            require(handover_wait(state, group, alloc).is_none(), "the allocation must go on serving")
         }
         // A drain has moved it since the scale-in was planned, so stopping it would leave the count too high.
-        StopReason::NotNeeded if alloc.standing == Standing::Outgoing => {
+        StopReason::NotNeeded if alloc.standing == Membership::Outgoing => {
             require(false, "the allocation has a replacement")
         }
-        StopReason::NotNeeded => require(
-            !plan::would_keep_a_worse_one(state, group, alloc),
-            "a less healthy allocation stops first",
-        ),
+        StopReason::NotNeeded => {
+            require(!would_keep_a_worse_one(state, group, alloc), "a less healthy allocation stops first")
+        }
         _ => Ok(()),
     }
 }
@@ -113,26 +103,26 @@ pub(crate) fn take_step(txn: &mut Txn<'_>, key: &JobKey, eval: EvalId, step: &St
         Step::Defer { alloc, until } => {
             open_alloc(txn, key, alloc)?;
             // One that is due by now may be among those that this very plan settles.
-            let from = (until - SHARED_WAIT).max(txn.now + plan::DUE_WITHIN).min(until);
-            let followup = txn.ask_eval_at(key, Trigger::AllocFailure, from, until);
+            let from = (until - SHARED_WAIT).max(txn.now + DUE_WITHIN).min(until);
+            let followup = txn.request_eval_at(key, Trigger::AllocFailure, from, until);
             txn.edit_alloc(alloc, |alloc| alloc.followup = followup.map(Box::new));
         }
         Step::Lose { alloc } => {
             let alloc = txn.alloc(alloc).cloned().ok_or(Refusal::NoSuchAlloc(alloc))?;
-            require(plan::has_expired(&alloc, txn.now), "the copy's window is open")?;
-            lost::lose(txn, alloc.id);
-            lost::close_if_spent(txn, alloc.node)?;
+            require(has_expired(&alloc, txn.now), "the copy's window is open")?;
+            lost_nodes::lose(txn, alloc.id);
+            lost_nodes::close_if_spent(txn, alloc.node)?;
         }
         Step::Restore { alloc } => {
             let alloc = open_alloc(txn, key, alloc)?;
             require(
-                alloc.standing == Standing::Covered && alloc.unknown.is_none(),
+                alloc.standing == Membership::Covered && alloc.unknown.is_none(),
                 "the copy has not returned",
             )?;
-            if let Some(rival) = plan::holder_of(txn, key, &alloc.group, alloc.slot).map(|rival| rival.id) {
+            if let Some(rival) = holder_of(txn, key, &alloc.group, alloc.slot).map(|rival| rival.id) {
                 txn.edit_alloc(rival, |rival| rival.release(StopReason::Reconnected));
             }
-            txn.edit_alloc(alloc.id, |alloc| (alloc.standing, alloc.next) = (Standing::Holds, None));
+            txn.edit_alloc(alloc.id, |alloc| (alloc.standing, alloc.next) = (Membership::Holds, None));
         }
     }
     Ok(())
@@ -140,11 +130,11 @@ pub(crate) fn take_step(txn: &mut Txn<'_>, key: &JobKey, eval: EvalId, step: &St
 
 fn check_fresh(state: &State, job: &Job, group: &Group, placement: &Placement) -> Result<(), Refusal> {
     if job.spec.kind.is_per_node() {
-        let is_absent = plan::copy_on(state, &job.key, &group.name, placement.node).is_none();
+        let is_absent = copy_on(state, &job.key, &group.name, placement.node).is_none();
         return require(group.count > 0 && is_absent, "the node has its copy");
     }
     require(state.tally(&job.key, &group.name).filled() < group.count, "the group is full")?;
-    require(plan::holder_of(state, &job.key, &group.name, placement.slot).is_none(), "the slot is taken")
+    require(holder_of(state, &job.key, &group.name, placement.slot).is_none(), "the slot is taken")
 }
 
 fn check_cause(
@@ -158,9 +148,9 @@ fn check_cause(
     if cause == Cause::Drain {
         return check_drain(state, group, old);
     }
-    match plan::fate(state, job, group, old, now) {
-        Fate::Replace(due) if due == cause => Ok(()),
-        Fate::Wait(wait) => Err(Refusal::Stale(wait.code().into())),
+    match reconcile_action(state, job, group, old, now) {
+        ReconcileAction::Replace(due) if due == cause => Ok(()),
+        ReconcileAction::Wait(wait) => Err(Refusal::Stale(wait.code().into())),
         _ => require(false, "the copy needs no such replacement"),
     }
 }
@@ -196,7 +186,7 @@ fn place(
     // A node that is still to be drained is a last resort, and a better one may have come back since.
     let is_as_planned = txn.returns_before(&node).is_none_or(|count| placement.returns_before == Some(count));
     require(is_as_planned, "the node's fleet drain has moved on")?;
-    let ask = Ask { job, group, slot, replacing: replaces.as_ref().map(|(old, _)| &**old) };
+    let ask = PlacementRequest { job, group, slot, replacing: replaces.as_ref().map(|(old, _)| &**old) };
     ask.check(txn, &node)
         .map_err(|misfit| Refusal::Stale(format!("node {}: {misfit}", node.profile.name)))?;
 
@@ -215,7 +205,7 @@ fn place(
         rollout: matches!(replaces, None | Some((_, Cause::Update))),
         is_plugin: group.is_plugin(),
         tier: group.drain_order(),
-        standing: Standing::Holds,
+        standing: Membership::Holds,
         stop: None,
         skip_shutdown_delay: false,
         status: ClientStatus::Pending,
@@ -240,15 +230,15 @@ fn place(
         modify_index: txn.index,
     };
     if let Some((old, cause)) = replaces {
-        let serves_on = plan::serves_on(txn, group, &old);
+        let serves_on = serves_on(txn, group, &old);
         txn.edit_alloc(old.id, |old| {
             old.next = Some(id);
             if old.node == node.id {
                 old.resources = old.resources.minus(alloc.resources);
             }
             match cause {
-                Cause::Cover(_) => old.standing = Standing::Covered,
-                Cause::Drain if serves_on => old.standing = Standing::Outgoing,
+                Cause::Cover(_) => old.standing = Membership::Covered,
+                Cause::Drain if serves_on => old.standing = Membership::Outgoing,
                 Cause::Drain => old.release(StopReason::Drained),
                 Cause::Update => old.release(StopReason::Updated),
                 Cause::Reschedule(_) => old.release(StopReason::Rescheduled),

@@ -1,9 +1,11 @@
 //! An operator's requests about jobs and allocations.
 
-use super::{Applied, deployment};
-use crate::{
-    Alloc, AllocId, ClientStatus, EvalId, Job, JobKey, Refusal, Standing, StopReason, Submission, Trigger,
-    Txn,
+use std::sync::Arc;
+
+use super::deployments;
+use crate::model::{
+    Alloc, AllocId, Applied, ClientStatus, EvalId, Index, Job, JobKey, JobSpec, Membership, Refusal, Source,
+    StopReason, Trigger, Txn,
 };
 
 pub(super) fn register(txn: &mut Txn<'_>, submission: &Submission) -> Applied {
@@ -42,9 +44,9 @@ pub(super) fn put(
             rollout: None,
         };
         txn.set_job(key, Some(job));
-        deployment::supersede(txn, key);
+        deployments::supersede(txn, key);
     }
-    txn.ask_eval(key, Trigger::JobRegister, None).into_iter().collect()
+    txn.request_eval(key, Trigger::JobRegister, None).into_iter().collect()
 }
 
 fn edit_allocs(txn: &mut Txn<'_>, job: &JobKey, pick: impl Fn(&Alloc) -> bool, change: impl Fn(&mut Alloc)) {
@@ -63,21 +65,21 @@ pub(super) fn stop(txn: &mut Txn<'_>, key: &JobKey, purge: bool, skip_shutdown_d
             Some(Job { revision, version, submitted_at, stopped: true, rollout: None, ..Job::clone(&old) }),
         );
     }
-    deployment::supersede(txn, key);
+    deployments::supersede(txn, key);
     if skip_shutdown_delay {
         edit_allocs(txn, key, |alloc| !alloc.has_ended(), |alloc| alloc.skip_shutdown_delay = true);
     }
-    Ok(txn.ask_eval(key, Trigger::JobDeregister, None).into_iter().collect())
+    Ok(txn.request_eval(key, Trigger::JobDeregister, None).into_iter().collect())
 }
 
 pub(super) fn evaluate(txn: &mut Txn<'_>, key: &JobKey, force_reschedule: bool) -> Applied {
     txn.job(key).ok_or_else(|| Refusal::NoSuchJob(key.clone()))?;
     if force_reschedule {
         let has_failed =
-            |alloc: &Alloc| alloc.status == ClientStatus::Failed && alloc.standing == Standing::Holds;
+            |alloc: &Alloc| alloc.status == ClientStatus::Failed && alloc.standing == Membership::Holds;
         edit_allocs(txn, key, has_failed, |alloc| alloc.force_reschedule = true);
     }
-    Ok(txn.ask_eval(key, Trigger::JobRegister, None).into_iter().collect())
+    Ok(txn.request_eval(key, Trigger::JobRegister, None).into_iter().collect())
 }
 
 pub(super) fn stop_alloc(txn: &mut Txn<'_>, id: AllocId, skip_shutdown_delay: bool) -> Applied {
@@ -89,5 +91,21 @@ pub(super) fn stop_alloc(txn: &mut Txn<'_>, id: AllocId, skip_shutdown_delay: bo
             alloc.vacate(StopReason::Operator);
         }
     });
-    Ok(txn.ask_eval(&alloc.job, Trigger::AllocStop, Some(alloc.node)).into_iter().collect())
+    Ok(txn.request_eval(&alloc.job, Trigger::AllocStop, Some(alloc.node)).into_iter().collect())
+}
+
+#[derive(Clone, Debug)]
+pub struct Submission {
+    pub job: JobKey,
+    pub spec: Arc<JobSpec>,
+    pub source: Option<Arc<Source>>,
+    pub stopped: bool,
+    /// Refuse unless the job is at this revision; 0 means that it must not exist.
+    pub expect_revision: Option<Index>,
+}
+
+impl Submission {
+    pub fn new(job: JobKey, spec: JobSpec) -> Self {
+        Self { job, spec: Arc::new(spec), source: None, stopped: false, expect_revision: None }
+    }
 }

@@ -3,11 +3,16 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use super::{
-    Ask, Draft, Wait, WhenNoRoom,
-    draft::{Drafted, Halt},
-    drain_budget, earlier_tier, is_needed,
+    command::JobCommand,
+    draft::{Draft, Drafted, Halt},
+    feasibility::replacement_request,
+    plan::{Cause, Step},
 };
-use crate::{Alloc, Cause, Command, Group, Job, JobKey, Name, Refusal, Step};
+use crate::{
+    command::Command,
+    drain::{WhenNoRoom, drain_budget, earlier_tier, is_needed},
+    model::{Group, Job, JobKey, Name, Refusal, Wait},
+};
 
 #[derive(Debug)]
 pub struct Moves {
@@ -30,7 +35,7 @@ pub fn plan_moves(draft: &mut Draft<'_>, key: &JobKey, when_no_room: WhenNoRoom)
         Ok(())
     })?;
     Ok(Moves {
-        command: (!plan.steps.is_empty()).then_some(Command::Migrate(plan)),
+        command: (!plan.steps.is_empty()).then_some(Command::Job(JobCommand::Migrate(plan))),
         waits,
         cut_short: has_more,
     })
@@ -53,7 +58,7 @@ fn move_group(
         if let Err(wait) = drain_budget(&draft.state, group, alloc) {
             return Ok(no_room.or(Some(wait)));
         }
-        let ask = ask_for(job, group, alloc);
+        let ask = replacement_request(job, group, alloc);
         let Some(shortfall) = draft.place(&ask, Some(Cause::Drain))? else { continue };
         if when_no_room == WhenNoRoom::Stop && !group.starts_first() {
             draft.take(&job.key, Step::Vacate { alloc: alloc.id })?;
@@ -65,8 +70,4 @@ fn move_group(
         }
     }
     Ok(no_room)
-}
-
-pub(super) fn ask_for<'a>(job: &'a Job, group: &'a Group, old: &'a Alloc) -> Ask<'a> {
-    Ask { job, group, slot: old.slot, replacing: Some(old) }
 }

@@ -1,33 +1,24 @@
 //! What should become of one allocation that fills a slot. The scheduler acts on this, `apply`
 //! checks against it, and `explain` prints it.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
-use super::{DUE_WITHIN, Wait, budget::update_budget, migrate::ask_for, reschedule};
-use crate::{
-    Alloc, Cause, ClientStatus, Group, Hold, Index, Job, JobKey, JobKind, Standing, State, Timestamp,
+use super::{
+    feasibility::replacement_request,
+    plan::Cause,
+    reschedule::{self, DUE_WITHIN},
+    update_budget::update_budget,
+};
+use crate::model::{
+    Alloc, ClientStatus, Group, Index, Job, JobKind, Membership, ReplacementHold, State, Timestamp, Wait,
 };
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Fate {
+pub(crate) enum ReconcileAction {
     Keep,
     UpdateInPlace,
     Replace(Cause),
     Wait(Wait),
-}
-
-/// The allocation that fills a slot of a service or batch group.
-pub(crate) fn holder_of<'s>(
-    state: &'s State,
-    job: &JobKey,
-    group: &str,
-    slot: u32,
-) -> Option<&'s Arc<Alloc>> {
-    state
-        .tally(job, group)
-        .open_in(slot)
-        .filter_map(|id| state.alloc(id))
-        .find(|alloc| alloc.standing.fills_slot())
 }
 
 pub(crate) fn has_expired(alloc: &Alloc, now: Timestamp) -> bool {
@@ -35,10 +26,10 @@ pub(crate) fn has_expired(alloc: &Alloc, now: Timestamp) -> bool {
 }
 
 /// Why nothing is known of an unknown copy.
-pub(super) fn silence(state: &State, alloc: &Alloc) -> Wait {
+pub(crate) fn silence(state: &State, alloc: &Alloc) -> Wait {
     match state.node(alloc.node) {
         Some(node) if node.braked_at.is_some() => Wait::Brake { node: alloc.node },
-        Some(node) if node.status.is_heard() => Wait::Unreported,
+        Some(node) if node.status.is_connected() => Wait::Unreported,
         _ => Wait::NodeSilent {
             node: alloc.node,
             lost_at: alloc.unknown.as_ref().and_then(|unknown| unknown.expires),
@@ -54,59 +45,70 @@ pub(super) fn starts_alike(state: &State, job: &Job, group: &Group, revision: In
 }
 
 /// `job` and `group` are the current ones, which the allocation may not run yet.
-pub(crate) fn fate(state: &State, job: &Job, group: &Group, alloc: &Alloc, now: Timestamp) -> Fate {
+pub(crate) fn reconcile_action(
+    state: &State,
+    job: &Job,
+    group: &Group,
+    alloc: &Alloc,
+    now: Timestamp,
+) -> ReconcileAction {
     let is_outdated = alloc.revision != job.revision;
     let retry = |since: Timestamp, cause: fn(Duration) -> Cause| {
         let delay = reschedule::delay(&group.reschedule, &alloc.attempts, since)?;
         let until = since + delay;
         Some(if until <= now + DUE_WITHIN.min(delay / 2) {
-            Fate::Replace(cause(delay))
+            ReconcileAction::Replace(cause(delay))
         } else {
-            Fate::Wait(Wait::RescheduleDelay { until })
+            ReconcileAction::Wait(Wait::RescheduleDelay { until })
         })
     };
     match (alloc.standing, alloc.hold.as_deref().copied()) {
-        (Standing::Covered | Standing::Outgoing | Standing::Released, _) => return Fate::Keep,
-        (Standing::Vacated, Some(Hold::UntilConfirmed)) => {
-            return Fate::Wait(Wait::EndUnconfirmed { node: alloc.node });
+        (Membership::Covered | Membership::Outgoing | Membership::Released, _) => {
+            return ReconcileAction::Keep;
         }
-        (Standing::Vacated, Some(Hold::Until(until))) if now < until => {
-            return Fate::Wait(Wait::SelfFencing { node: alloc.node, until });
+        (Membership::Vacated, Some(ReplacementHold::UntilConfirmed)) => {
+            return ReconcileAction::Wait(Wait::EndUnconfirmed { node: alloc.node });
         }
-        (Standing::Vacated, _) => return Fate::Replace(Cause::Vacancy),
-        (Standing::Holds, _) => {}
+        (Membership::Vacated, Some(ReplacementHold::Until(until))) if now < until => {
+            return ReconcileAction::Wait(Wait::SelfFencing { node: alloc.node, until });
+        }
+        (Membership::Vacated, _) => return ReconcileAction::Replace(Cause::Vacancy),
+        (Membership::Holds, _) => {}
     }
     if let Some(unknown) = alloc.unknown.as_ref().filter(|_| alloc.stop.is_none()) {
         let wait = silence(state, alloc);
         let may_cover =
             matches!(wait, Wait::NodeSilent { .. }) && group.disconnect.replace && !alloc.kind.is_per_node();
-        return retry(unknown.since, Cause::Cover).filter(|_| may_cover).unwrap_or(Fate::Wait(wait));
+        return retry(unknown.since, Cause::Cover)
+            .filter(|_| may_cover)
+            .unwrap_or(ReconcileAction::Wait(wait));
     }
     if !alloc.is_active() {
         return match (alloc.status, alloc.kind) {
             // A new version is a new try, and of batch work a new run.
-            _ if is_outdated => Fate::Replace(Cause::Update),
-            _ if alloc.stop.is_some() => Fate::Keep,
+            _ if is_outdated => ReconcileAction::Replace(Cause::Update),
+            _ if alloc.stop.is_some() => ReconcileAction::Keep,
             (ClientStatus::Failed, _) if alloc.force_reschedule => {
-                Fate::Replace(Cause::Reschedule(Duration::ZERO))
+                ReconcileAction::Replace(Cause::Reschedule(Duration::ZERO))
             }
             (_, JobKind::System) | (ClientStatus::Complete, JobKind::Service) => {
-                Fate::Replace(Cause::Vacancy)
+                ReconcileAction::Replace(Cause::Vacancy)
             }
             (ClientStatus::Failed, _) => retry(alloc.ended_at.unwrap_or(now), Cause::Reschedule)
-                .unwrap_or(Fate::Wait(Wait::NoAttemptsLeft)),
-            _ => Fate::Keep,
+                .unwrap_or(ReconcileAction::Wait(Wait::NoAttemptsLeft)),
+            _ => ReconcileAction::Keep,
         };
     }
     if !is_outdated {
-        return Fate::Keep;
+        return ReconcileAction::Keep;
     }
 
     let may_stay = state
         .node(alloc.node)
-        .is_some_and(|node| ask_for(job, group, alloc).check_rules(node, |_| true).is_ok());
+        .is_some_and(|node| replacement_request(job, group, alloc).check_rules(node, |_| true).is_ok());
     if may_stay && starts_alike(state, job, group, alloc.revision) {
-        return Fate::UpdateInPlace;
+        return ReconcileAction::UpdateInPlace;
     }
-    update_budget(state, job, group, alloc).map_or_else(Fate::Wait, |()| Fate::Replace(Cause::Update))
+    update_budget(state, job, group, alloc)
+        .map_or_else(ReconcileAction::Wait, |()| ReconcileAction::Replace(Cause::Update))
 }

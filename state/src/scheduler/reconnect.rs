@@ -1,7 +1,6 @@
 //! Who keeps a slot when a copy comes back from a disconnect and finds a replacement.
 
-use super::holder_of;
-use crate::{Alloc, ClientStatus, Group, Job, Reconcile, State, TimeOfDay};
+use crate::model::{Alloc, ClientStatus, Group, Job, Reconcile, State, TimeOfDay, holder_of};
 
 /// By the node's own account if it gave one, since a report can be long delayed.
 fn started_at(state: &State, alloc: &Alloc) -> Option<TimeOfDay> {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{Attempt, Growth, Reschedule, Timestamp};
+use crate::model::{Attempt, Growth, Reschedule, Timestamp};
 
 /// A replacement that is due this soon is made at once.
 pub(crate) const DUE_WITHIN: Duration = Duration::from_secs(1);
@@ -33,7 +33,7 @@ pub(super) fn delay(policy: &Reschedule, attempts: &[Attempt], failed_at: Timest
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{AllocId, JobKind, NodeId};
+    use crate::model::{AllocId, JobKind, NodeId};
 
     /// The delays, in seconds, of copies that each run for the given time and fail.
     fn series(policy: Reschedule, lifetimes: &[u64]) -> Vec<u64> {

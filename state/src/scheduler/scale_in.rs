@@ -2,8 +2,8 @@
 
 use std::cmp::Reverse;
 
-use super::schedule::open_allocs;
-use crate::{Alloc, AllocId, ClientStatus, Group, Job, JobKind, Readiness, Standing, State};
+use super::evaluate::open_allocs;
+use crate::model::{Alloc, AllocId, ClientStatus, Group, Job, JobKind, Membership, Readiness, State};
 
 /// What is lost by stopping an allocation, least first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,7 +25,7 @@ struct StopOrder {
 }
 
 fn worth(state: &State, alloc: &Alloc) -> Worth {
-    if alloc.standing == Standing::Vacated {
+    if alloc.standing == Membership::Vacated {
         return Worth::Gone;
     }
     // Nobody judges the health of batch work.
@@ -70,7 +70,7 @@ pub(crate) fn would_keep_a_worse_one(state: &State, group: &Group, alloc: &Alloc
     let tally = state.tally(&alloc.job, &alloc.group);
     let is_chosen_by_health = alloc.kind == JobKind::Service && !group.has_per_alloc_volume();
     is_chosen_by_health
-        && alloc.standing == Standing::Holds
+        && alloc.standing == Membership::Holds
         && state.readiness(alloc) == Readiness::Healthy
         && tally.filled() > group.count
         && tally.healthy() < tally.filled()

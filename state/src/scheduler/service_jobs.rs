@@ -1,15 +1,18 @@
 //! Brings one group of a service or batch job to its count.
 
 use super::{
-    Ask, Draft, Fate, Wait,
-    draft::Halt,
-    fate, handover_wait, has_expired, holder_of,
-    migrate::ask_for,
+    draft::{Draft, Halt},
+    evaluate::{Missing, unsettled_allocs, visit_outdated},
+    feasibility::{PlacementRequest, replacement_request},
+    plan::{Cause, Step},
+    reconcile_action::{ReconcileAction, has_expired, reconcile_action},
     reconnect::original_stays,
     scale_in::excess_allocs,
-    schedule::{Missing, unsettled_allocs, visit_outdated},
 };
-use crate::{Alloc, Cause, EvalStatus, Group, Job, Shortfall, Standing, Step, StopReason};
+use crate::{
+    drain::handover_wait,
+    model::{Alloc, EvalStatus, Group, Job, Membership, PlacementFailure, StopReason, Wait, holder_of},
+};
 
 pub(super) fn reconcile(
     draft: &mut Draft<'_>,
@@ -35,7 +38,7 @@ fn settle_disconnects(draft: &mut Draft<'_>, job: &Job, group: &Group) -> Result
         let Some(alloc) = draft.state.alloc(id).cloned() else { continue };
         if has_expired(&alloc, draft.now) {
             draft.take(&job.key, Step::Lose { alloc: id })?;
-        } else if alloc.standing == Standing::Covered && alloc.unknown.is_none() {
+        } else if alloc.standing == Membership::Covered && alloc.unknown.is_none() {
             let step = match original_stays(&draft.state, job, group, &alloc) {
                 true => Step::Restore { alloc: id },
                 false => Step::Stop { alloc: id, reason: StopReason::Reconnected },
@@ -48,7 +51,7 @@ fn settle_disconnects(draft: &mut Draft<'_>, job: &Job, group: &Group) -> Result
 
 fn finish_handovers(draft: &mut Draft<'_>, job: &Job, group: &Group) -> Result<(), Halt> {
     for alloc in unsettled_allocs(&draft.state, &job.key, &group.name) {
-        if alloc.standing == Standing::Outgoing && handover_wait(&draft.state, group, &alloc).is_none() {
+        if alloc.standing == Membership::Outgoing && handover_wait(&draft.state, group, &alloc).is_none() {
             draft.take(&job.key, Step::Stop { alloc: alloc.id, reason: StopReason::Drained })?;
         }
     }
@@ -91,11 +94,13 @@ impl Filling<'_, '_> {
 
     fn follow_fate(&mut self, alloc: &Alloc) -> Result<Option<Wait>, Halt> {
         let (job, group) = (self.job, self.group);
-        match fate(&self.draft.state, job, group, alloc, self.draft.now) {
-            Fate::Keep => {}
-            Fate::UpdateInPlace => self.draft.take(&job.key, Step::Update { alloc: alloc.id })?,
-            Fate::Replace(cause) => self.place(&ask_for(job, group, alloc), Some(cause))?,
-            Fate::Wait(wait) => return self.defer(alloc, &wait).map(|()| Some(wait)),
+        match reconcile_action(&self.draft.state, job, group, alloc, self.draft.now) {
+            ReconcileAction::Keep => {}
+            ReconcileAction::UpdateInPlace => self.draft.take(&job.key, Step::Update { alloc: alloc.id })?,
+            ReconcileAction::Replace(cause) => {
+                self.place(&replacement_request(job, group, alloc), Some(cause))?
+            }
+            ReconcileAction::Wait(wait) => return self.defer(alloc, &wait).map(|()| Some(wait)),
         }
         Ok(None)
     }
@@ -125,19 +130,19 @@ impl Filling<'_, '_> {
             }
             if holder_of(&self.draft.state, &job.key, &group.name, slot).is_none() {
                 wanted -= 1;
-                self.place(&Ask { job, group, slot, replacing: None }, None)?;
+                self.place(&PlacementRequest { job, group, slot, replacing: None }, None)?;
             }
         }
         Ok(())
     }
 
-    fn place(&mut self, ask: &Ask<'_>, cause: Option<Cause>) -> Result<(), Halt> {
+    fn place(&mut self, ask: &PlacementRequest<'_>, cause: Option<Cause>) -> Result<(), Halt> {
         let may_take_over = |old: &Alloc| {
             !old.end_confirmed && self.draft.state.node(old.node).is_some_and(|n| n.takes_work())
         };
         let is_plain = !ask.depends_on_the_copy() && !ask.replacing.is_some_and(may_take_over);
         let shortfall = match is_plain && self.is_out_of_room {
-            true => Some(Shortfall { copies: 1, ..Shortfall::default() }),
+            true => Some(PlacementFailure { copies: 1, ..PlacementFailure::default() }),
             false => self.draft.place(ask, cause)?,
         };
         if let Some(shortfall) = shortfall {

@@ -2,8 +2,8 @@
 
 use std::{cmp::Reverse, collections::BTreeSet};
 
-use super::{Ask, Choice, Misfit, Placer};
-use crate::{ClientStatus, Node, NodeId, Pool, Shortfall, State, Timestamp};
+use super::feasibility::{Choice, Infeasible, PlacementRequest, Placer};
+use crate::model::{ClientStatus, Node, NodeClassIndex, NodeId, PlacementFailure, State, Timestamp};
 
 /// How many nodes that fit are compared in a pool before the best of them is taken.
 const CANDIDATES: usize = 32;
@@ -17,7 +17,7 @@ const CANDIDATES: usize = 32;
 pub struct Spread;
 
 impl Placer for Spread {
-    fn place(&self, state: &State, ask: &Ask<'_>) -> Result<Choice, Shortfall> {
+    fn place(&self, state: &State, ask: &PlacementRequest<'_>) -> Result<Choice, PlacementFailure> {
         Search::run(state, ask).finish()
     }
 }
@@ -33,7 +33,7 @@ struct Rank {
 }
 
 /// When an earlier try of the allocation last failed on that node.
-fn last_failure_on(ask: &Ask<'_>, node: NodeId) -> Option<Timestamp> {
+fn last_failure_on(ask: &PlacementRequest<'_>, node: NodeId) -> Option<Timestamp> {
     let old = ask.replacing?;
     if old.node == node && old.status == ClientStatus::Failed {
         return Some(Timestamp::MAX);
@@ -43,16 +43,16 @@ fn last_failure_on(ask: &Ask<'_>, node: NodeId) -> Option<Timestamp> {
 
 struct Search<'a> {
     state: &'a State,
-    ask: &'a Ask<'a>,
+    ask: &'a PlacementRequest<'a>,
     best: Option<(Rank, Choice)>,
-    shortfall: Shortfall,
+    shortfall: PlacementFailure,
     seen: BTreeSet<NodeId>,
 }
 
 impl<'a> Search<'a> {
-    fn run(state: &'a State, ask: &'a Ask<'a>) -> Self {
+    fn run(state: &'a State, ask: &'a PlacementRequest<'a>) -> Self {
         let mut search =
-            Self { state, ask, best: None, shortfall: Shortfall::default(), seen: BTreeSet::new() };
+            Self { state, ask, best: None, shortfall: PlacementFailure::default(), seen: BTreeSet::new() };
         let pinned = ask.constraints().find_map(|rule| {
             match (rule.pins("node.unique.id"), rule.pins("node.unique.name")) {
                 (Some(id), _) => Some((
@@ -76,7 +76,7 @@ impl<'a> Search<'a> {
             let verdict = ask
                 .check_rules(sample, |rule| !rule.reads_unique_value())
                 .and_then(|()| ask.check_plugins(state, sample));
-            if verdict != Err(Misfit::Datacenter) {
+            if verdict != Err(Infeasible::Datacenter) {
                 *search.shortfall.available.entry(sample.profile.datacenter.clone()).or_default() +=
                     pool.size();
             }
@@ -89,19 +89,19 @@ impl<'a> Search<'a> {
         if let Some((rule, nodes)) = pinned {
             let named = nodes.iter().filter(|node| node.takes_work()).count() as u32;
             let others = search.shortfall.available.values().sum::<u32>().saturating_sub(named);
-            search.shortfall.note(Misfit::Rule(rule.to_string()), others);
+            search.shortfall.note(Infeasible::Rule(rule.to_string()), others);
         }
         search
     }
 
     /// Walks both orders in step: once either runs out of room, every node that fits has been seen.
-    fn walk(&mut self, pool: &Pool, is_to_be_drained: bool) {
+    fn walk(&mut self, pool: &NodeClassIndex, is_to_be_drained: bool) {
         let need = self.ask.group.resources();
         let (mut visited, mut fitting) = (0, 0);
         for ((memory, first), (cpu, second)) in pool.by_free_memory().zip(pool.by_free_cpu()) {
             if memory < need.memory_mb || cpu < need.cpu {
                 let resource = if memory < need.memory_mb { "memory" } else { "cpu" };
-                return self.shortfall.note(Misfit::Exhausted(resource), pool.size() - visited);
+                return self.shortfall.note(Infeasible::Exhausted(resource), pool.size() - visited);
             }
             let best_left =
                 Rank { failed_at: None, is_to_be_drained, copies: 0, most_free_memory: Reverse(memory) };
@@ -146,8 +146,8 @@ impl<'a> Search<'a> {
         Some(true)
     }
 
-    fn finish(self) -> Result<Choice, Shortfall> {
-        self.best.map(|(_, choice)| choice).ok_or(Shortfall { copies: 1, ..self.shortfall })
+    fn finish(self) -> Result<Choice, PlacementFailure> {
+        self.best.map(|(_, choice)| choice).ok_or(PlacementFailure { copies: 1, ..self.shortfall })
     }
 }
 
@@ -155,24 +155,24 @@ impl<'a> Search<'a> {
 mod tests {
     use super::*;
     use crate::{
-        Constraint, JobKind, Operator,
+        model::{Constraint, JobKind, Operator},
         testing::{Cluster, key, spec},
     };
 
     #[test]
     fn the_nodes_looked_at_do_not_grow_with_the_fleet() {
-        let looked_at = |nodes: usize, change: fn(&mut crate::JobSpec)| {
+        let looked_at = |nodes: usize, change: fn(&mut crate::model::JobSpec)| {
             let mut cluster = Cluster::default();
             cluster.add_nodes(nodes, 4);
             let mut job = spec(JobKind::Service, 0);
             change(&mut job);
             cluster.register("web", job);
             let job = cluster.state.job(&key("web")).unwrap();
-            let ask = Ask { job, group: &job.spec.groups[0], slot: 0, replacing: None };
+            let ask = PlacementRequest { job, group: &job.spec.groups[0], slot: 0, replacing: None };
             let search = Search::run(&cluster.state, &ask);
             (search.seen.len(), search.finish().is_ok())
         };
-        let cases: [(fn(&mut crate::JobSpec), _); 5] = [
+        let cases: [(fn(&mut crate::model::JobSpec), _); 5] = [
             (|_| {}, (1, true)),
             (|job| job.groups[0].tasks[0].resources.cpu = 9000, (0, false)),
             (|job| job.groups[0].tasks[0].resources.memory_mb = 9000, (0, false)),

@@ -3,12 +3,15 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use super::{
-    Ask, Choice, Draft, Fate, Misfit,
-    draft::Halt,
-    fate, has_expired,
-    schedule::{Missing, open_allocs, unsettled_allocs, visit_outdated},
+    draft::{Draft, Halt},
+    evaluate::{Missing, open_allocs, unsettled_allocs, visit_outdated},
+    feasibility::{Choice, Infeasible, PlacementRequest},
+    plan::{Cause, Step},
+    reconcile_action::{ReconcileAction, has_expired, reconcile_action},
 };
-use crate::{Alloc, AllocId, Group, Job, JobKey, Node, NodeId, Shortfall, Standing, State, Step, StopReason};
+use crate::model::{
+    Alloc, AllocId, Group, Job, JobKey, Membership, Node, NodeId, PlacementFailure, State, StopReason,
+};
 
 /// The group's copy on a node, running or not, unless it is history.
 pub(crate) fn copy_on<'s>(
@@ -19,7 +22,7 @@ pub(crate) fn copy_on<'s>(
 ) -> Option<&'s Arc<Alloc>> {
     state
         .allocs_on(node)
-        .find(|alloc| alloc.standing != Standing::Released && alloc.job == *job && &*alloc.group == group)
+        .find(|alloc| alloc.standing != Membership::Released && alloc.job == *job && &*alloc.group == group)
 }
 
 /// Looks at `nodes`, or with `None` at every node. With `is_rolling`, it also takes a rollout's next step.
@@ -39,7 +42,7 @@ pub(super) fn reconcile(
             ids.iter().filter_map(|id| before.node(*id)).collect(),
         ),
     };
-    let mut fitting = Fitting { draft, job, group, shortfall: Shortfall::default(), lack_storage: 0 };
+    let mut fitting = Fitting { draft, job, group, shortfall: PlacementFailure::default(), lack_storage: 0 };
     if is_local && is_rolling {
         let known: BTreeSet<AllocId> = copies.iter().map(|alloc| alloc.id).collect();
         copies.extend(
@@ -76,7 +79,7 @@ struct Fitting<'f, 'd> {
     draft: &'f mut Draft<'d>,
     job: &'f Job,
     group: &'f Group,
-    shortfall: Shortfall,
+    shortfall: PlacementFailure,
     /// Nodes whose copy waits for a volume.
     lack_storage: u32,
 }
@@ -85,7 +88,7 @@ impl Fitting<'_, '_> {
     /// Returns whether the copy has to wait.
     fn review(&mut self, alloc: &Alloc) -> Result<bool, Halt> {
         let (job, group, state) = (self.job, self.group, &self.draft.state);
-        let ask = Ask { job, group, slot: 0, replacing: Some(alloc) };
+        let ask = PlacementRequest { job, group, slot: 0, replacing: Some(alloc) };
         let suited =
             state.node(alloc.node).filter(|node| group.count > 0 && ask.check_rules(node, |_| true).is_ok());
         match suited.cloned() {
@@ -97,20 +100,27 @@ impl Fitting<'_, '_> {
             None => {
                 self.draft.take(&job.key, Step::Stop { alloc: alloc.id, reason: StopReason::NotNeeded })?
             }
-            Some(node) => match fate(state, job, group, alloc, self.draft.now) {
-                Fate::Keep => {}
-                Fate::Wait(_) => return Ok(true),
-                Fate::UpdateInPlace => self.draft.take(&job.key, Step::Update { alloc: alloc.id })?,
-                Fate::Replace(cause) => self.place(&node, Some((alloc, cause)))?,
+            Some(node) => match reconcile_action(state, job, group, alloc, self.draft.now) {
+                ReconcileAction::Keep => {}
+                ReconcileAction::Wait(_) => return Ok(true),
+                ReconcileAction::UpdateInPlace => {
+                    self.draft.take(&job.key, Step::Update { alloc: alloc.id })?
+                }
+                ReconcileAction::Replace(cause) => self.place(&node, Some((alloc, cause)))?,
             },
         }
         Ok(false)
     }
 
-    fn place(&mut self, node: &Node, replacing: Option<(&Alloc, crate::Cause)>) -> Result<(), Halt> {
-        let ask = Ask { job: self.job, group: self.group, slot: 0, replacing: replacing.map(|(old, _)| old) };
+    fn place(&mut self, node: &Node, replacing: Option<(&Alloc, Cause)>) -> Result<(), Halt> {
+        let ask = PlacementRequest {
+            job: self.job,
+            group: self.group,
+            slot: 0,
+            replacing: replacing.map(|(old, _)| old),
+        };
         let verdict = ask.check(&self.draft.state, node);
-        if !matches!(verdict, Err(Misfit::Unavailable | Misfit::Datacenter)) {
+        if !matches!(verdict, Err(Infeasible::Unavailable | Infeasible::Datacenter)) {
             *self.shortfall.available.entry(node.profile.datacenter.clone()).or_default() += 1;
         }
         match verdict {
@@ -120,7 +130,7 @@ impl Fitting<'_, '_> {
                 Choice { node: node.id, score: 0 },
             )?,
             Err(misfit) => {
-                self.lack_storage += u32::from(matches!(misfit, Misfit::Storage(_)));
+                self.lack_storage += u32::from(matches!(misfit, Infeasible::Storage(_)));
                 self.shortfall.note(misfit, 1);
             }
         }

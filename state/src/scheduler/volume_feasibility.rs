@@ -2,23 +2,23 @@
 
 use std::collections::BTreeSet;
 
-use super::{
-    Ask, Bar, Misfit,
-    admit::{flaw, flaw_on, rival, stale_twin},
+use super::feasibility::{Infeasible, PlacementRequest};
+use crate::{
+    model::{ClaimConflict, Node, State, Volume, VolumeKey},
+    volume::{flaw, flaw_on, rival, stale_twin},
 };
-use crate::{Node, State, Volume, VolumeKey};
 
-impl Ask<'_> {
+impl PlacementRequest<'_> {
     /// The copy's volumes, if each is usable and no other job's claim shuts it out.
-    fn volumes<'s>(&self, state: &'s State) -> Result<Vec<&'s Volume>, Misfit> {
+    fn volumes<'s>(&self, state: &'s State) -> Result<Vec<&'s Volume>, Infeasible> {
         let volumes = self.group.volumes.iter().map(|request| {
             let key = request.key(&self.job.key.namespace, self.slot);
-            let volume = flaw(state, &key, request.modes).map_err(Misfit::Storage)?;
+            let volume = flaw(state, &key, request.modes).map_err(Infeasible::Storage)?;
             // A claim of the job's own is that of the copy being replaced, or of one that is leaving.
             let job_of = |node, alloc| Some(&state.attachment(&key, node)?.claims.get(&alloc)?.job);
             let other = rival(state, &key, request, |node, alloc| job_of(node, alloc) != Some(&self.job.key));
             match other.and_then(|(node, alloc)| job_of(node, alloc)) {
-                Some(job) => Err(Misfit::Storage(format!("volume {key} is held by job {job}"))),
+                Some(job) => Err(Infeasible::Storage(format!("volume {key} is held by job {job}"))),
                 None => Ok(volume),
             }
         });
@@ -26,20 +26,23 @@ impl Ask<'_> {
     }
 
     /// What gives one answer for all nodes of a pool.
-    pub(super) fn check_plugins(&self, state: &State, node: &Node) -> Result<(), Misfit> {
+    pub(super) fn check_plugins(&self, state: &State, node: &Node) -> Result<(), Infeasible> {
         let has_plugin = |volume: &&Volume| {
             node.profile.node_plugin(&volume.spec.plugin).is_some_and(|plugin| plugin.healthy)
         };
         let lacking = self.volumes(state)?.into_iter().find(|volume| !has_plugin(volume));
-        lacking.and_then(|volume| flaw_on(state, volume, node)).map_or(Ok(()), |why| Err(Misfit::Rule(why)))
+        lacking
+            .and_then(|volume| flaw_on(state, volume, node))
+            .map_or(Ok(()), |why| Err(Infeasible::Rule(why)))
     }
 
-    pub(super) fn check_storage(&self, state: &State, node: &Node) -> Result<(), Misfit> {
+    pub(super) fn check_storage(&self, state: &State, node: &Node) -> Result<(), Infeasible> {
         let volumes = self.volumes(state)?;
         for volume in &volumes {
-            let twin = || stale_twin(state, volume, node).map(|twin| Bar::StaleTwin(twin).to_string());
+            let twin =
+                || stale_twin(state, volume, node).map(|twin| ClaimConflict::StaleTwin(twin).to_string());
             if let Some(why) = flaw_on(state, volume, node).or_else(twin) {
-                return Err(Misfit::Rule(why));
+                return Err(Infeasible::Rule(why));
             }
             let plugin = &volume.spec.plugin;
             let Some(limit) =
@@ -54,7 +57,7 @@ impl Ask<'_> {
             );
             there.retain(|key| state.volume(key).is_some_and(|other| other.spec.plugin == *plugin));
             if there.len() as u64 > limit {
-                return Err(Misfit::Exhausted("room for volumes"));
+                return Err(Infeasible::Exhausted("room for volumes"));
             }
         }
         Ok(())

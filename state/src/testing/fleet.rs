@@ -1,7 +1,7 @@
 //! Large clusters, for benchmarks and for tests of cost. Nothing here scans a table twice.
 
 use super::{Cluster, key, profile, registration, report, service};
-use crate::{plan::*, *};
+use crate::{command::*, drain::*, model::*, scheduler::*};
 
 /// Copies on a node of a fleet, which has room for twice as many.
 pub const COPIES_ON_A_NODE: usize = 10;
@@ -39,12 +39,12 @@ impl Cluster {
 
     /// As [`Self::start`], but it looks at no other job.
     pub fn launch(&mut self, job: &str, spec: JobSpec) {
-        self.just_apply(&Command::RegisterJob(Submission::new(key(job), spec)));
+        self.just_apply(&Command::Job(JobCommand::Register(Submission::new(key(job), spec))));
         self.schedule(&key(job));
         for alloc in self.active(job) {
             self.just_apply(&report(&alloc, ClientStatus::Running, Some(true)));
         }
-        self.just_apply(&Command::AdvanceDeployment { job: key(job) });
+        self.just_apply(&Command::Job(JobCommand::AdvanceDeployment { job: key(job) }));
     }
 
     /// Applies a command and runs each planner once on what it touched, as the actors would.
@@ -54,10 +54,13 @@ impl Cluster {
                 Topic::Job(job) => {
                     self.schedule(&job);
                     self.moves(&job).command.inspect(|moves| drop(self.just_apply(moves)));
-                    self.just_apply(&Command::AdvanceDeployment { job });
+                    self.just_apply(&Command::Job(JobCommand::AdvanceDeployment { job }));
                 }
                 Topic::Node(node) | Topic::NodeAllocs(node) => {
-                    self.just_apply(&Command::AdvanceDrain { node, stage_grace: self.policy.stage_grace });
+                    self.just_apply(&Command::Drain(DrainCommand::Advance {
+                        node,
+                        stage_grace: self.policy.stage_grace,
+                    }));
                 }
                 _ => {}
             }

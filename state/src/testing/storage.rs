@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Cluster, service};
-use crate::{plan::*, *};
+use crate::{command::*, explain::*, model::*, volume::*};
 
 pub const PLUGIN: &str = "disks";
 
@@ -14,12 +14,12 @@ pub fn volume(id: &str) -> VolumeKey {
 /// A volume that can be mounted in every access mode.
 pub fn disk(id: &str) -> VolumeSpec {
     let capabilities =
-        Access::SPELLINGS.map(|(_, access)| Modes { access, medium: Medium::FileSystem }).into();
+        Access::SPELLINGS.map(|(_, access)| Modes { access, medium: AttachmentMode::FileSystem }).into();
     VolumeSpec { external_id: id.into(), plugin: PLUGIN.into(), capabilities, ..VolumeSpec::default() }
 }
 
 pub fn register_volume(id: &str, spec: VolumeSpec) -> Command {
-    Command::RegisterVolumes(vec![(volume(id), Arc::new(spec))])
+    Command::Volume(VolumeCommand::Register(vec![(volume(id), Arc::new(spec))]))
 }
 
 pub fn controller(capabilities: &[Capability]) -> PluginInstance {
@@ -42,7 +42,7 @@ pub fn database(change: impl FnOnce(&mut Group)) -> JobSpec {
 }
 
 pub fn claim(alloc: &Alloc, volume: &str) -> Command {
-    Command::Claim { node: alloc.node, alloc: alloc.id, volume: volume.into() }
+    Command::Volume(VolumeCommand::Claim { node: alloc.node, alloc: alloc.id, volume: volume.into() })
 }
 
 impl Cluster {
@@ -69,15 +69,15 @@ impl Cluster {
     }
 
     /// Sends the call that is due, and leaves it unanswered.
-    pub fn issue(&mut self) -> (AttachmentKey, Call) {
+    pub fn issue(&mut self) -> (AttachmentKey, PendingCall) {
         let (at, kind, via) = self.due().expect("a call is due");
-        let call = Call::new(self.ids.fresh(), kind, via, self.rules.call_timeout, self.now);
-        self.run(Command::IssueCall { at: at.clone(), call, rules: self.rules });
+        let call = PendingCall::new(self.ids.fresh(), kind, via, self.rules.call_timeout, self.now);
+        self.run(VolumeCommand::IssueCall { at: at.clone(), call, rules: self.rules });
         (at, call)
     }
 
-    pub fn answer(&mut self, (at, call): (AttachmentKey, Call), answer: Answer) {
-        self.run(Command::CallAnswered { at, call: call.id, answer: Box::new(answer) });
+    pub fn answer(&mut self, (at, call): (AttachmentKey, PendingCall), answer: Answer) {
+        self.run(VolumeCommand::CallAnswered { at, call: call.id, answer: Box::new(answer) });
     }
 
     /// Sends the call that is due, and answers it so. Returns its kind and the node that it was about.
@@ -109,13 +109,13 @@ impl Cluster {
     }
 
     /// What the first claim or owed detach on the node waits for.
-    pub fn snag_on(&self, node: NodeId) -> Option<Snag> {
+    pub fn blocker_on(&self, node: NodeId) -> Option<ClaimBlocker> {
         let reports = explain_attachment(
             &self.state,
             self.state.attachments_on(node).next()?,
             &|_| self.rules,
             self.now,
         );
-        reports.into_iter().next().map(|report| report.wait.snag)
+        reports.into_iter().next().map(|report| report.wait.blocker)
     }
 }

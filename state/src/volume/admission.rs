@@ -1,10 +1,8 @@
 //! Whether an allocation may claim a volume, by its access mode and by who holds it.
 
-use std::fmt;
-
-use crate::{
-    Access, Alloc, AllocId, Capability, Modes, Node, NodeId, Phase, Refusal, State, Timestamp, Volume,
-    VolumeKey, VolumeRequest,
+use crate::model::{
+    Access, Alloc, AllocId, Capability, ClaimConflict, ClaimPhase, Modes, Node, NodeId, Refusal, State,
+    Timestamp, Volume, VolumeKey, VolumeRequest,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -15,49 +13,11 @@ pub enum Admission {
     Reserved,
     /// Nothing stands in the way of a claim.
     Open,
-    Barred(Bar),
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Bar {
-    /// That claim shuts this one out.
-    Held {
-        node: NodeId,
-        alloc: AllocId,
-    },
-    /// The node still has it attached in another way.
-    AttachedOtherwise,
-    /// A copy that was given up may still run on this node, and would get the volume back.
-    StaleCopy(AllocId),
-    /// The provider knows this node and that one as one machine, where a lost copy may still run.
-    StaleTwin(NodeId),
-    Unusable(String),
-}
-
-impl fmt::Display for Bar {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Held { alloc, .. } => {
-                write!(f, "volume max claims reached: allocation {} holds it", alloc.short())
-            }
-            Self::AttachedOtherwise => {
-                write!(f, "it must first be detached from this node, which has it in another mode")
-            }
-            Self::StaleCopy(alloc) => {
-                write!(f, "the lost allocation {} may still run on this node", alloc.short())
-            }
-            Self::StaleTwin(node) => write!(
-                f,
-                "this machine was node {0}, whose lost copy may still run here; once it surely does not, run `unmoor fence {0}`",
-                node.short()
-            ),
-            Self::Unusable(why) => write!(f, "volume is currently unschedulable: {why}"),
-        }
-    }
+    Barred(ClaimConflict),
 }
 
 /// What keeps a volume from being used in this way on any node.
-pub(super) fn flaw<'s>(state: &'s State, key: &VolumeKey, modes: Modes) -> Result<&'s Volume, String> {
+pub(crate) fn flaw<'s>(state: &'s State, key: &VolumeKey, modes: Modes) -> Result<&'s Volume, String> {
     let volume = state.volume(key).ok_or_else(|| format!("volume {key} is not registered"))?;
     if !volume.spec.capabilities.contains(&modes) {
         return Err(format!("volume {key} has no capability for {modes}"));
@@ -69,7 +29,7 @@ pub(super) fn flaw<'s>(state: &'s State, key: &VolumeKey, modes: Modes) -> Resul
 }
 
 /// What keeps a volume from being mounted on this node.
-pub(super) fn flaw_on(state: &State, volume: &Volume, node: &Node) -> Option<String> {
+pub(crate) fn flaw_on(state: &State, volume: &Volume, node: &Node) -> Option<String> {
     let plugin = &volume.spec.plugin;
     let Some(instance) = node.profile.node_plugin(plugin).filter(|instance| instance.healthy) else {
         return Some(format!("plugin {plugin} is missing or unhealthy"));
@@ -84,7 +44,7 @@ pub(super) fn flaw_on(state: &State, volume: &Volume, node: &Node) -> Option<Str
 }
 
 /// An earlier identity of this machine with a lost copy, which attaching the volume here would give its disk back.
-pub(super) fn stale_twin(state: &State, volume: &Volume, node: &Node) -> Option<NodeId> {
+pub(crate) fn stale_twin(state: &State, volume: &Volume, node: &Node) -> Option<NodeId> {
     let boot = |node: &Node| node.profile.attributes.get("unique.boot_id").cloned();
     let has_restarted = |twin: &Node| boot(twin).zip(boot(node)).is_some_and(|(then, now)| then != now);
     let may_write = |alloc: &Alloc| {
@@ -103,7 +63,7 @@ pub(super) fn stale_twin(state: &State, volume: &Volume, node: &Node) -> Option<
 }
 
 /// A claim that shuts out a new one, among those that pass `counts`.
-pub(super) fn rival(
+pub(crate) fn rival(
     state: &State,
     key: &VolumeKey,
     request: &VolumeRequest,
@@ -154,12 +114,12 @@ pub fn admission(
     request: &VolumeRequest,
     now: Timestamp,
 ) -> Admission {
-    let Some(node) = state.node(alloc.node).filter(|node| node.status.is_heard()) else {
-        return Admission::Barred(Bar::Unusable("the node's heartbeat is missing".into()));
+    let Some(node) = state.node(alloc.node).filter(|node| node.status.is_connected()) else {
+        return Admission::Barred(ClaimConflict::Unusable("the node's heartbeat is missing".into()));
     };
     let here = state.attachment(key, node.id);
     match here.and_then(|here| Some((here.claims.get(&alloc.id)?.phase, here.link.is_usable()))) {
-        Some((Phase::Taken, true)) => Admission::Granted,
+        Some((ClaimPhase::Taken, true)) => Admission::Granted,
         Some(_) => Admission::Reserved,
         None => bar(state, alloc, node, key, request, now).map_or(Admission::Open, Admission::Barred),
     }
@@ -172,19 +132,19 @@ fn bar(
     key: &VolumeKey,
     request: &VolumeRequest,
     now: Timestamp,
-) -> Option<Bar> {
+) -> Option<ClaimConflict> {
     if let Some((node, alloc)) = rival(state, key, request, |_, _| true) {
-        return Some(Bar::Held { node, alloc });
+        return Some(ClaimConflict::Held { node, alloc });
     }
     let volume = match flaw(state, key, request.modes) {
         Ok(volume) if volume.deleting_until.is_some_and(|until| now < until) => {
-            return Some(Bar::Unusable("it is being deleted".into()));
+            return Some(ClaimConflict::Unusable("it is being deleted".into()));
         }
         Ok(volume) => volume,
-        Err(why) => return Some(Bar::Unusable(why)),
+        Err(why) => return Some(ClaimConflict::Unusable(why)),
     };
     if let Some(why) = flaw_on(state, volume, node) {
-        return Some(Bar::Unusable(why));
+        return Some(ClaimConflict::Unusable(why));
     }
     let here = state.attachment(key, node.id);
     let has_lost_it = |other: &Alloc| {
@@ -193,16 +153,16 @@ fn bar(
     };
     let mut others = state.assigned_to(node.id).filter(|other| other.id != alloc.id && has_lost_it(other));
     if let Some(stale) = others.find(|other| state.volumes_of(other).any(|(other, _)| other == *key)) {
-        return Some(Bar::StaleCopy(stale.id));
+        return Some(ClaimConflict::StaleCopy(stale.id));
     }
     let external_id = node.profile.node_plugin(&volume.spec.plugin).map(|instance| &instance.external_node);
     // One machine has one attachment, so the other node's detach would take this one's disk.
     let twin = external_id.and_then(|id| state.twin_attachment(key, node.id, id));
     if let Some((node, alloc)) = twin.and_then(|twin| Some((twin.site.node, *twin.claims.keys().next()?))) {
-        return Some(Bar::Held { node, alloc });
+        return Some(ClaimConflict::Held { node, alloc });
     }
     if let Some(twin) = stale_twin(state, volume, node) {
-        return Some(Bar::StaleTwin(twin));
+        return Some(ClaimConflict::StaleTwin(twin));
     }
     let differs = here.or(twin).filter(|here| !here.link.is_gone()).is_some_and(|here| {
         let read_only = attaches_read_only(state, volume, request);
@@ -210,5 +170,5 @@ fn bar(
         let suits = here.read_only == read_only || (read_only && !here.claims.is_empty());
         here.modes != request.modes || !suits || Some(&here.site.external_id) != external_id
     });
-    differs.then_some(Bar::AttachedOtherwise)
+    differs.then_some(ClaimConflict::AttachedOtherwise)
 }

@@ -2,11 +2,13 @@
 
 use std::{collections::BTreeMap, ops::Bound};
 
-use super::{
-    ClaimRules, Retry, Snag,
-    release::{Position, Surroundings, may_free, position, self_fenced_at, silence, unmount_position},
+use super::release::{
+    ClaimRules, ClaimState, Surroundings, may_free, position, self_fenced_at, silence, unmount_position,
 };
-use crate::{AllocId, Attachment, AttachmentKey, CallKind, Capability, Failure, NodeId, State, Timestamp};
+use crate::model::{
+    AllocId, Attachment, AttachmentKey, CallKind, Capability, ClaimBlocker, Failure, NodeId, Retry, State,
+    Timestamp,
+};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Review {
@@ -17,9 +19,9 @@ pub struct Review {
     /// The call to make now, and the node to carry it out.
     pub call: Option<(CallKind, Option<NodeId>)>,
     /// What each claim that stays waits for.
-    pub claims: BTreeMap<AllocId, Snag>,
+    pub claims: BTreeMap<AllocId, ClaimBlocker>,
     /// What the next call waits for.
-    pub link: Option<Snag>,
+    pub link: Option<ClaimBlocker>,
     pub revisit_at: Option<Timestamp>,
 }
 
@@ -43,13 +45,13 @@ struct Case<'a> {
 
 pub fn review(state: &State, attachment: &Attachment, rules: &ClaimRules, now: Timestamp) -> Review {
     let case = Case { state, attachment, rules, now };
-    let mut positions: BTreeMap<AllocId, Position> = attachment
+    let mut positions: BTreeMap<AllocId, ClaimState> = attachment
         .claims
         .iter()
         .map(|(id, claim)| (*id, position(state, attachment, *id, claim, rules, now)))
         .collect();
     let around = Surroundings {
-        is_kept: positions.values().any(Position::keeps_link),
+        is_kept: positions.values().any(ClaimState::keeps_link),
         has_controller: pick_controller(state, &attachment.plugin, None).is_some(),
     };
     if silence(state, attachment).is_none() && !attachment.link.is_gone() {
@@ -62,7 +64,7 @@ pub fn review(state: &State, attachment: &Attachment, rules: &ClaimRules, now: T
             review.call = call;
             review.link = call.map(|(kind, _)| case.under_way(kind));
         }
-        Err(snag) => review.link = Some(snag),
+        Err(blocker) => review.link = Some(blocker),
     }
     let mut times = Vec::new();
     for (id, claim) in &attachment.claims {
@@ -73,33 +75,36 @@ pub fn review(state: &State, attachment: &Attachment, rules: &ClaimRules, now: T
         }
         times.extend(self_fenced_at(attachment, claim));
         let own = match position {
-            Position::Held(snag) => Some(snag.clone()),
-            Position::Wanted if attachment.link.is_usable() => Some(Snag::InUse),
-            Position::Skipped if around.is_kept => None,
+            ClaimState::Held(blocker) => Some(blocker.clone()),
+            ClaimState::Wanted if attachment.link.is_usable() => Some(ClaimBlocker::InUse),
+            ClaimState::Skipped if around.is_kept => None,
             _ => review.link.clone().or_else(|| case.unanswered(CallKind::Publish)),
         };
-        review.claims.insert(*id, own.unwrap_or(Snag::Unfenced { until: self_fenced_at(attachment, claim) }));
+        review
+            .claims
+            .insert(*id, own.unwrap_or(ClaimBlocker::Unfenced { until: self_fenced_at(attachment, claim) }));
     }
     let doubts = [CallKind::Publish, CallKind::Unpublish].map(|kind| attachment.in_doubt(kind, now));
     review.is_over = attachment.claims.is_empty() && attachment.link.is_gone() && doubts == [None, None];
-    let snags = review.claims.values().chain(&review.link).filter_map(Snag::until);
-    review.revisit_at = snags.chain(times).chain(doubts.into_iter().flatten()).filter(|at| now < *at).min();
+    let blockers = review.claims.values().chain(&review.link).filter_map(ClaimBlocker::until);
+    review.revisit_at =
+        blockers.chain(times).chain(doubts.into_iter().flatten()).filter(|at| now < *at).min();
     review
 }
 
 impl Case<'_> {
-    fn unanswered(&self, kind: CallKind) -> Option<Snag> {
-        self.attachment.in_doubt(kind, self.now).map(|until| Snag::Unanswered { kind, until })
+    fn unanswered(&self, kind: CallKind) -> Option<ClaimBlocker> {
+        self.attachment.in_doubt(kind, self.now).map(|until| ClaimBlocker::Unanswered { kind, until })
     }
 
     /// The wait for a call that is due or out. An earlier failure says more than that, so it stays in view.
-    fn under_way(&self, kind: CallKind) -> Snag {
+    fn under_way(&self, kind: CallKind) -> ClaimBlocker {
         let step = if kind == CallKind::Locate { CallKind::Unpublish } else { kind };
         match (self.failure_of(step).cloned(), self.attachment.awaited_until(kind, self.now)) {
-            (None, None) => Snag::Due(kind),
-            (None, Some(until)) => Snag::Unanswered { kind, until },
-            (Some(failure), None) => Snag::Failed { failure, retry: Retry::At(self.now) },
-            (Some(failure), Some(until)) => Snag::Failed { failure, retry: Retry::Out { until } },
+            (None, None) => ClaimBlocker::Due(kind),
+            (None, Some(until)) => ClaimBlocker::Unanswered { kind, until },
+            (Some(failure), None) => ClaimBlocker::Failed { failure, retry: Retry::At(self.now) },
+            (Some(failure), Some(until)) => ClaimBlocker::Failed { failure, retry: Retry::Out { until } },
         }
     }
 
@@ -108,12 +113,15 @@ impl Case<'_> {
     }
 
     /// The call that brings the storage in line with the claims, or why that must wait.
-    fn needed_call(&self, positions: &BTreeMap<AllocId, Position>) -> Result<Option<CallKind>, Snag> {
+    fn needed_call(
+        &self,
+        positions: &BTreeMap<AllocId, ClaimState>,
+    ) -> Result<Option<CallKind>, ClaimBlocker> {
         let (state, attachment) = (self.state, self.attachment);
         let unmounts = || {
             positions
                 .iter()
-                .filter(|(_, at)| **at == Position::ToUnmount)
+                .filter(|(_, at)| **at == ClaimState::ToUnmount)
                 .map(|(id, _)| CallKind::Unmount(*id))
         };
         // In turn, so that one busy mount does not keep the others.
@@ -121,20 +129,20 @@ impl Case<'_> {
         if let Some(kind) = unmounts().skip_while(|kind| Some(*kind) != failed).nth(1).or(unmounts().next()) {
             return Ok(Some(kind));
         }
-        if !attachment.link.is_usable() && positions.values().any(|at| *at == Position::Wanted) {
+        if !attachment.link.is_usable() && positions.values().any(|at| *at == ClaimState::Wanted) {
             let obstacle = self
                 .unanswered(CallKind::Unpublish)
-                .or_else(|| self.owed_elsewhere().map(Snag::OwedElsewhere));
+                .or_else(|| self.owed_elsewhere().map(ClaimBlocker::OwedElsewhere));
             return obstacle.map_or(Ok(Some(CallKind::Publish)), Err);
         }
-        if attachment.link.is_gone() || positions.values().any(Position::keeps_link) {
+        if attachment.link.is_gone() || positions.values().any(ClaimState::keeps_link) {
             let held = positions
                 .values()
-                .find_map(|at| if let Position::Held(snag) = at { Some(snag.clone()) } else { None });
+                .find_map(|at| if let ClaimState::Held(blocker) = at { Some(blocker.clone()) } else { None });
             return held.map_or(Ok(None), Err);
         }
-        if silence(state, attachment) == Some(Snag::Brake) && !attachment.overridden {
-            return Err(Snag::Brake);
+        if silence(state, attachment) == Some(ClaimBlocker::Brake) && !attachment.overridden {
+            return Err(ClaimBlocker::Brake);
         }
         let can_locate =
             state.plugin(&attachment.plugin).is_some_and(|plugin| plugin.can(Capability::Locate));
@@ -156,7 +164,7 @@ impl Case<'_> {
     }
 
     /// Who takes the call, unless the last failure or the lack of a controller holds it back.
-    fn route(&self, kind: CallKind) -> Result<(CallKind, Option<NodeId>), Snag> {
+    fn route(&self, kind: CallKind) -> Result<(CallKind, Option<NodeId>), ClaimBlocker> {
         let (attachment, failure) = (self.attachment, self.failure_of(kind));
         let (via, choices) = match kind {
             CallKind::Unmount(_) => (Some(attachment.site.node), 1),
@@ -164,7 +172,7 @@ impl Case<'_> {
                 let failed = attachment.failure.as_ref().and_then(|failure| failure.via);
                 let via = pick_controller(self.state, &attachment.plugin, failed);
                 let choices = self.state.plugin_tally(&attachment.plugin).healthy_controllers.len();
-                (via.ok_or(Snag::NoController { plugin: attachment.plugin.clone() })?, choices)
+                (via.ok_or(ClaimBlocker::NoController { plugin: attachment.plugin.clone() })?, choices)
             }
         };
         let Some(failure) = failure.filter(|failure| !failure.retry_now) else { return Ok((kind, via)) };
@@ -176,7 +184,7 @@ impl Case<'_> {
             at if self.now < at => Retry::At(at),
             _ => return Ok((kind, via)),
         };
-        Err(Snag::Failed { failure: failure.clone(), retry })
+        Err(ClaimBlocker::Failed { failure: failure.clone(), retry })
     }
 }
 

@@ -1,17 +1,26 @@
 //! Storing a call before it goes out, and taking in its answer.
 
-use super::{Applied, claim};
-use crate::{
-    Answer, Attachment, AttachmentKey, Call, CallId, CallKind, Code, Failure, Link, Phase, Refusal, Txn,
-    plan::{self, ClaimRules},
+use super::{
+    attach::{is_same_step, review},
+    claims,
+    release::ClaimRules,
+};
+use crate::model::{
+    Answer, Applied, Attachment, AttachmentKey, CallId, CallKind, ClaimPhase, Code, Failure, PendingCall,
+    PublishState, Refusal, Txn,
 };
 
 /// How many nodes whose publish stayed in doubt are remembered for one volume.
 const SUSPECTS: usize = 8;
 
-pub(super) fn issue(txn: &mut Txn<'_>, key: &AttachmentKey, call: Call, rules: &ClaimRules) -> Applied {
+pub(super) fn issue(
+    txn: &mut Txn<'_>,
+    key: &AttachmentKey,
+    call: PendingCall,
+    rules: &ClaimRules,
+) -> Applied {
     let is_due = |old: &&std::sync::Arc<Attachment>| {
-        plan::review(txn, old, rules, txn.now).call == Some((call.kind, call.via))
+        review(txn, old, rules, txn.now).call == Some((call.kind, call.via))
     };
     let old = txn.attachment(&key.volume, key.node).filter(is_due);
     let mut attachment =
@@ -27,8 +36,8 @@ pub(super) fn issue(txn: &mut Txn<'_>, key: &AttachmentKey, call: Call, rules: &
     attachment.calls.retain(|old| now < old.expires && old.kind.is_harmful_when_late());
     attachment.calls.push(call);
     match call.kind {
-        CallKind::Publish => attachment.link = Link::Attaching,
-        CallKind::Unpublish => attachment.link = Link::Detaching,
+        CallKind::Publish => attachment.link = PublishState::Attaching,
+        CallKind::Unpublish => attachment.link = PublishState::Detaching,
         _ => {}
     }
     txn.set_attachment(key, Some(attachment));
@@ -47,29 +56,30 @@ pub(super) fn answered(txn: &mut Txn<'_>, key: &AttachmentKey, id: CallId, answe
         answer.published_on.as_ref().is_some_and(|nodes| !nodes.contains(&attachment.site.external_id));
     let failure = attachment.failure.take();
     match (call.kind, answer.code, &attachment.link) {
-        (CallKind::Publish, Code::Ok, Link::Attaching) => {
-            attachment.link = Link::Attached { context: answer.context.clone() };
+        (CallKind::Publish, Code::Ok, PublishState::Attaching) => {
+            attachment.link = PublishState::Attached { context: answer.context.clone() };
             let waiting = attachment
                 .claims
                 .iter_mut()
                 .filter(|(id, _)| txn.alloc(**id).is_some_and(|alloc| alloc.is_active()));
-            waiting.for_each(|(_, claim)| claim.phase = Phase::Taken);
+            waiting.for_each(|(_, claim)| claim.phase = ClaimPhase::Taken);
         }
-        (CallKind::Unpublish, Code::Ok, Link::Detaching) => attachment.link = Link::Detached,
-        (CallKind::Locate, Code::Ok, Link::Detaching) if is_absent => attachment.link = Link::Detached,
+        (CallKind::Unpublish, Code::Ok, PublishState::Detaching) => attachment.link = PublishState::Detached,
+        (CallKind::Locate, Code::Ok, PublishState::Detaching) if is_absent => {
+            attachment.link = PublishState::Detached
+        }
         (CallKind::Locate, ..) => {
             attachment.failure = failure.map(|failure| Failure { located: true, ..failure })
         }
         // What does not exist is not mounted. From the controller, the same code means "not known to be detached".
         (CallKind::Unmount(alloc), Code::Ok | Code::NotFound, _) => {
             attachment.unmounts.remove(&alloc);
-            attachment.claims.entry(alloc).and_modify(|claim| claim.phase = Phase::NodeDetached);
+            attachment.claims.entry(alloc).and_modify(|claim| claim.phase = ClaimPhase::NodeDetached);
         }
         (_, Code::Ok, _) => {}
         (kind, code, _) => {
-            let before = failure
-                .filter(|failure| plan::is_same_step(failure.kind, kind))
-                .map_or(0, |failure| failure.count);
+            let before =
+                failure.filter(|failure| is_same_step(failure.kind, kind)).map_or(0, |failure| failure.count);
             attachment.failure = Some(Failure {
                 kind,
                 via: call.via,
@@ -93,7 +103,7 @@ pub(super) fn answered(txn: &mut Txn<'_>, key: &AttachmentKey, id: CallId, answe
 }
 
 /// Takes an answered call off the list, unless it may still land.
-fn settle_doubt(calls: &mut Vec<Call>, answered: Call, answer: &Answer) {
+fn settle_doubt(calls: &mut Vec<PendingCall>, answered: PendingCall, answer: &Answer) {
     if answer.code.is_timeout() {
         return;
     }
@@ -104,7 +114,7 @@ fn settle_doubt(calls: &mut Vec<Call>, answered: Call, answer: &Answer) {
     // An OK ends the provider's work on the earlier tries. Another error takes their place, since it expires later.
     calls.retain(|call| !call.is_answered);
     if answer.code != Code::Ok {
-        calls.push(Call { is_answered: true, ..answered });
+        calls.push(PendingCall { is_answered: true, ..answered });
     }
 }
 
@@ -117,7 +127,8 @@ fn detach_suspects(txn: &mut Txn<'_>, refused: &Attachment) {
             .or(txn.twin_attachment(&volume.key, site.node, &site.external_id))
             .is_none()
         {
-            let owed = claim::new_attachment(txn, &volume, site.clone(), refused.modes, Link::Detaching);
+            let owed =
+                claims::new_attachment(txn, &volume, site.clone(), refused.modes, PublishState::Detaching);
             txn.set_attachment(&owed.key(), Some(owed));
         }
     }

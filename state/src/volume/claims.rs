@@ -2,20 +2,23 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::Applied;
-use crate::{
-    AllocId, Attachment, AttachmentKey, Capability, Checker, Claim, Happening, Link, Loss, Modes,
-    MountOptions, NodeId, Override, Phase, Refusal, Site, StopReason, Trigger, Txn, Volume, VolumeEvent,
-    VolumeKey, Word, limits,
-    plan::{self, Admission, ClaimRules, Release},
+use super::{
+    admission::{Admission, admission, attaches_read_only, claimant},
+    attach::{pick_controller, review},
+    release::{ClaimRules, Release},
+};
+use crate::model::{
+    AllocId, Applied, AttachedNode, Attachment, AttachmentKey, Capability, Checker, Claim, ClaimPhase, Modes,
+    MountOptions, NodeEventKind, NodeId, NodeLoss, OperatorOverride, PublishState, Refusal, StopReason,
+    Trigger, Txn, Volume, VolumeEvent, VolumeKey, limits,
 };
 
-pub(super) fn new_attachment(
+pub(crate) fn new_attachment(
     txn: &Txn<'_>,
     volume: &Volume,
-    site: Site,
+    site: AttachedNode,
     modes: Modes,
-    link: Link,
+    link: PublishState,
 ) -> Attachment {
     Attachment {
         volume: volume.key.clone(),
@@ -37,9 +40,9 @@ pub(super) fn new_attachment(
     }
 }
 
-pub(super) fn take(txn: &mut Txn<'_>, node: NodeId, id: AllocId, volume: &str) -> Applied {
-    let (alloc, key, request) = plan::claimant(txn, node, id, volume)?;
-    match plan::admission(txn, alloc, &key, request, txn.now) {
+pub(crate) fn take(txn: &mut Txn<'_>, node: NodeId, id: AllocId, volume: &str) -> Applied {
+    let (alloc, key, request) = claimant(txn, node, id, volume)?;
+    match admission(txn, alloc, &key, request, txn.now) {
         Admission::Granted | Admission::Reserved => return Ok(Vec::new()),
         Admission::Barred(bar) => return Err(Refusal::Conflict(format!("volume {key}: {bar}"))),
         Admission::Open => {}
@@ -57,21 +60,21 @@ pub(super) fn take(txn: &mut Txn<'_>, node: NodeId, id: AllocId, volume: &str) -
             // A detach that was owed to this machine is dropped, but the doubt that it left stays.
             let earlier = || old.iter().chain(twin.as_deref());
             let link = match attaches {
-                _ if earlier().any(|old| !old.link.is_gone()) => Link::Detaching,
-                true => Link::Detached,
-                false => Link::NotNeeded,
+                _ if earlier().any(|old| !old.link.is_gone()) => PublishState::Detaching,
+                true => PublishState::Detached,
+                false => PublishState::NotNeeded,
             };
             let calls = earlier().flat_map(|old| old.calls.clone()).collect();
             let unmounts = old.map(|old| old.unmounts).unwrap_or_default();
             Attachment {
                 mount: request.mount.or(&volume.spec.mount),
-                read_only: plan::attaches_read_only(txn, volume, request),
+                read_only: attaches_read_only(txn, volume, request),
                 calls,
                 unmounts,
                 ..new_attachment(
                     txn,
                     volume,
-                    Site { node, name: profile.name.clone(), external_id },
+                    AttachedNode { node, name: profile.name.clone(), external_id },
                     request.modes,
                     link,
                 )
@@ -84,7 +87,7 @@ pub(super) fn take(txn: &mut Txn<'_>, node: NodeId, id: AllocId, volume: &str) -
         slot: alloc.slot,
         writes: !request.read_only,
         stage: alloc.stage().of_claims(),
-        phase: if attachment.link.is_usable() { Phase::Taken } else { Phase::Reserved },
+        phase: if attachment.link.is_usable() { ClaimPhase::Taken } else { ClaimPhase::Reserved },
         since: txn.now,
         self_fence: txn.group_of(alloc).and_then(|group| group.self_fence_time()),
         word: None,
@@ -96,22 +99,22 @@ pub(super) fn take(txn: &mut Txn<'_>, node: NodeId, id: AllocId, volume: &str) -
 }
 
 /// Frees what may be freed, by the planner's word on the present state.
-pub(super) fn advance(txn: &mut Txn<'_>, key: &AttachmentKey, rules: &ClaimRules) -> Applied {
+pub(crate) fn advance(txn: &mut Txn<'_>, key: &AttachmentKey, rules: &ClaimRules) -> Applied {
     let Some(mut attachment) = txn.attachment(&key.volume, key.node).map(|old| Attachment::clone(old)) else {
         return Ok(Vec::new());
     };
-    for id in plan::review(txn, &attachment, rules, txn.now).free {
-        let was_mounted = attachment.claims.remove(&id).is_some_and(|claim| claim.phase == Phase::Taken);
+    for id in review(txn, &attachment, rules, txn.now).free {
+        let was_mounted = attachment.claims.remove(&id).is_some_and(|claim| claim.phase == ClaimPhase::Taken);
         attachment.unmounts.extend(was_mounted.then_some(id));
         attachment.freed_at = txn.now;
         attachment.overridden |= rules.release == Release::Always && attachment.lost.is_some();
     }
-    let is_over = plan::review(txn, &attachment, rules, txn.now).is_over;
+    let is_over = review(txn, &attachment, rules, txn.now).is_over;
     txn.set_attachment(key, (!is_over).then_some(attachment));
     Ok(Vec::new())
 }
 
-pub(super) fn retry(txn: &mut Txn<'_>, keys: &[AttachmentKey]) {
+pub(crate) fn retry(txn: &mut Txn<'_>, keys: &[AttachmentKey]) {
     for key in keys {
         txn.edit_attachment(key, |attachment| {
             attachment.failure.iter_mut().for_each(|failure| failure.retry_now = true)
@@ -119,7 +122,7 @@ pub(super) fn retry(txn: &mut Txn<'_>, keys: &[AttachmentKey]) {
     }
 }
 
-pub(super) fn retry_all(txn: &mut Txn<'_>) -> Applied {
+pub(crate) fn retry_all(txn: &mut Txn<'_>) -> Applied {
     let failing: Vec<AttachmentKey> = txn.failing_attachments().map(|attachment| attachment.key()).collect();
     retry(txn, &failing);
     Ok(Vec::new())
@@ -131,21 +134,21 @@ fn edit_on(txn: &mut Txn<'_>, node: NodeId, change: impl Fn(&mut Attachment)) {
     }
 }
 
-pub(super) fn node_lost(txn: &mut Txn<'_>, node: NodeId, was_heard: bool) {
-    let loss = Loss { since: txn.now, was_heard };
+pub(crate) fn node_lost(txn: &mut Txn<'_>, node: NodeId, was_heard: bool) {
+    let loss = NodeLoss { since: txn.now, was_heard };
     edit_on(txn, node, |attachment| attachment.lost = attachment.lost.or(Some(loss)));
 }
 
 /// The word covers only the claims that are held at this moment.
-pub(super) fn node_off(txn: &mut Txn<'_>, node: NodeId) {
+pub(crate) fn node_off(txn: &mut Txn<'_>, node: NodeId) {
     node_lost(txn, node, false);
     edit_on(txn, node, |attachment| {
-        attachment.claims.values_mut().for_each(|claim| claim.word = Some(Word::Off))
+        attachment.claims.values_mut().for_each(|claim| claim.word = Some(OperatorOverride::Off))
     });
 }
 
 /// The node's own step is owed again, and no countdown or word holds any more.
-pub(super) fn node_returned(txn: &mut Txn<'_>, node: NodeId) {
+pub(crate) fn node_returned(txn: &mut Txn<'_>, node: NodeId) {
     edit_on(txn, node, |attachment| {
         attachment.lost = None;
         attachment.claims.values_mut().for_each(|claim| claim.word = None);
@@ -157,12 +160,12 @@ fn audit(
     volume: &VolumeKey,
     node: NodeId,
     what: String,
-    Override { by, reason }: &Override,
+    AuditInfo { by, reason }: &AuditInfo,
 ) {
     if let Ok(mut node) = txn.node_to_edit(node) {
         txn.note(
             &mut node,
-            Happening::ClaimOverridden { what: what.clone(), by: by.clone(), reason: reason.clone() },
+            NodeEventKind::ClaimOverridden { what: what.clone(), by: by.clone(), reason: reason.clone() },
         );
         txn.put_node(node);
     }
@@ -173,7 +176,7 @@ fn audit(
     });
 }
 
-fn check_override(word: &Override) -> Result<(), Refusal> {
+fn check_override(word: &AuditInfo) -> Result<(), Refusal> {
     Refusal::unless_empty(Checker::run(|check| {
         check.text("the reason", &word.reason, limits::TEXT_BYTES);
         check.text("the operator's name", &word.by, limits::TEXT_BYTES);
@@ -181,14 +184,14 @@ fn check_override(word: &Override) -> Result<(), Refusal> {
 }
 
 /// An operator asks for the ended claims on a node to be released now. It skips no step that can be taken.
-pub(super) fn detach(txn: &mut Txn<'_>, key: &AttachmentKey, word: &Override) -> Applied {
+pub(crate) fn detach(txn: &mut Txn<'_>, key: &AttachmentKey, word: &AuditInfo) -> Applied {
     check_override(word)?;
     txn.volume(&key.volume).ok_or_else(|| Refusal::NoSuchVolume(key.volume.clone()))?;
     let Some(mut attachment) = txn.attachment(&key.volume, key.node).map(|old| Attachment::clone(old)) else {
         return Ok(Vec::new());
     };
     let needs_controller = !attachment.link.is_gone();
-    if needs_controller && plan::pick_controller(txn, &attachment.plugin, None).is_none() {
+    if needs_controller && pick_controller(txn, &attachment.plugin, None).is_none() {
         return Err(Refusal::Conflict(format!(
             "could not detach volume {}: plugin {} has no healthy controller; start one and ask again",
             key.volume, attachment.plugin
@@ -201,7 +204,7 @@ pub(super) fn detach(txn: &mut Txn<'_>, key: &AttachmentKey, word: &Override) ->
     for (_, claim) in
         attachment.claims.iter_mut().filter(|(id, claim)| attachment.lost.is_some() && is_new(id, claim))
     {
-        (claim.word, is_override) = (Some(Word::Detach), true);
+        (claim.word, is_override) = (Some(OperatorOverride::Detach), true);
     }
     let what =
         format!("Detach of volume {} from the lost node {} approved", key.volume, attachment.site.name);
@@ -213,11 +216,11 @@ pub(super) fn detach(txn: &mut Txn<'_>, key: &AttachmentKey, word: &Override) ->
     Ok(Vec::new())
 }
 
-pub(super) fn withdraw_detach(txn: &mut Txn<'_>, key: &AttachmentKey) -> Applied {
+pub(crate) fn withdraw_detach(txn: &mut Txn<'_>, key: &AttachmentKey) -> Applied {
     let Some(old) = txn.attachment(&key.volume, key.node).cloned() else { return Ok(Vec::new()) };
     let mut attachment = Attachment::clone(&old);
     for claim in attachment.claims.values_mut() {
-        if claim.word == Some(Word::Detach) {
+        if claim.word == Some(OperatorOverride::Detach) {
             claim.word = None;
         }
     }
@@ -229,18 +232,18 @@ pub(super) fn withdraw_detach(txn: &mut Txn<'_>, key: &AttachmentKey) -> Applied
             &key.volume,
             key.node,
             what,
-            &Override { by: "unmoor".into(), reason: "it failed".into() },
+            &AuditInfo { by: "unmoor".into(), reason: "it failed".into() },
         );
     }
     Ok(Vec::new())
 }
 
 /// Frees one claim or all on the node, whatever the plugin says. An allocation that still runs is told to stop.
-pub(super) fn force(
+pub(crate) fn force(
     txn: &mut Txn<'_>,
     key: &AttachmentKey,
     only: Option<AllocId>,
-    word: &Override,
+    word: &AuditInfo,
 ) -> Applied {
     check_override(word)?;
     if word.reason.trim().is_empty() {
@@ -274,8 +277,15 @@ pub(super) fn force(
     for (id, claim) in freed {
         if txn.alloc(id).is_some_and(|alloc| alloc.is_active()) {
             txn.edit_alloc(id, |alloc| alloc.vacate(StopReason::Operator));
-            evals.extend(txn.ask_eval(&claim.job, Trigger::AllocStop, Some(key.node)));
+            evals.extend(txn.request_eval(&claim.job, Trigger::AllocStop, Some(key.node)));
         }
     }
     Ok(evals)
+}
+
+/// Who overrode the rules, and why.
+#[derive(Clone, Debug, Default)]
+pub struct AuditInfo {
+    pub by: String,
+    pub reason: String,
 }

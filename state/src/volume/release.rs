@@ -4,8 +4,10 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::Snag;
-use crate::{AllocId, Attachment, CallKind, Claim, Link, NodeStatus, Phase, State, Timestamp, Word};
+use crate::model::{
+    AllocId, Attachment, CallKind, Claim, ClaimBlocker, ClaimPhase, NodeStatus, OperatorOverride,
+    PublishState, State, Timestamp,
+};
 
 /// When the claim of a lost node is freed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -33,11 +35,11 @@ pub struct ClaimRules {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(super) enum Position {
+pub(super) enum ClaimState {
     /// Its allocation should run, on a node that is heard.
     Wanted,
     /// It may be mounted, and nothing can be done about that yet.
-    Held(Snag),
+    Held(ClaimBlocker),
     ToUnmount,
     /// The node has unmounted it, or was never given it.
     Unmounted,
@@ -45,28 +47,28 @@ pub(super) enum Position {
     Skipped,
 }
 
-impl Position {
+impl ClaimState {
     pub fn keeps_link(&self) -> bool {
         !matches!(self, Self::Unmounted | Self::Skipped)
     }
 }
 
 /// Why the node cannot be asked, if it cannot.
-pub(super) fn silence(state: &State, attachment: &Attachment) -> Option<Snag> {
+pub(super) fn silence(state: &State, attachment: &Attachment) -> Option<ClaimBlocker> {
     match state.node(attachment.site.node) {
-        Some(node) if node.status.is_heard() => None,
+        Some(node) if node.status.is_connected() => None,
         Some(node) if node.braked_at.is_some() && node.status == NodeStatus::Disconnected => {
-            Some(Snag::Brake)
+            Some(ClaimBlocker::Brake)
         }
-        _ => Some(Snag::Disconnected),
+        _ => Some(ClaimBlocker::Disconnected),
     }
 }
 
 /// For a mount on a node that is heard. `lost` is only the server's guess, so it does not count as an end.
-pub(super) fn unmount_position(state: &State, alloc: AllocId) -> Position {
+pub(super) fn unmount_position(state: &State, alloc: AllocId) -> ClaimState {
     match state.alloc(alloc).is_none_or(|alloc| alloc.end_confirmed) {
-        true => Position::ToUnmount,
-        false => Position::Held(Snag::Stopping),
+        true => ClaimState::ToUnmount,
+        false => ClaimState::Held(ClaimBlocker::Stopping),
     }
 }
 
@@ -77,27 +79,27 @@ pub(super) fn position(
     claim: &Claim,
     rules: &ClaimRules,
     now: Timestamp,
-) -> Position {
+) -> ClaimState {
     let (alloc, silence) = (state.alloc(id), silence(state, attachment));
-    if claim.phase != Phase::Taken && !alloc.is_some_and(|alloc| alloc.is_active()) {
-        return Position::Unmounted;
+    if claim.phase != ClaimPhase::Taken && !alloc.is_some_and(|alloc| alloc.is_active()) {
+        return ClaimState::Unmounted;
     }
     let Some(silence) = silence else {
         return if alloc.is_some_and(|alloc| alloc.is_active()) {
-            Position::Wanted
+            ClaimState::Wanted
         } else {
             unmount_position(state, id)
         };
     };
     let Some(loss) = attachment.lost.filter(|_| alloc.is_none_or(|alloc| alloc.has_ended())) else {
-        return Position::Held(silence);
+        return ClaimState::Held(silence);
     };
     let until = loss.since + if loss.was_heard { rules.purge_wait } else { Duration::ZERO } + rules.after;
     match claim.word {
-        Some(_) => Position::Skipped,
-        None if rules.release == Release::Manual => Position::Held(Snag::Manual),
-        None if now < until => Position::Held(Snag::Patience { until }),
-        None => Position::Skipped,
+        Some(_) => ClaimState::Skipped,
+        None if rules.release == Release::Manual => ClaimState::Held(ClaimBlocker::Manual),
+        None if now < until => ClaimState::Held(ClaimBlocker::Patience { until }),
+        None => ClaimState::Skipped,
     }
 }
 
@@ -118,7 +120,7 @@ pub(super) struct Surroundings {
 pub(super) fn may_free(
     attachment: &Attachment,
     claim: &Claim,
-    position: &Position,
+    position: &ClaimState,
     around: Surroundings,
     rules: &ClaimRules,
     now: Timestamp,
@@ -129,11 +131,11 @@ pub(super) fn may_free(
     let needs_no_detach = attachment.link.is_gone() || around.is_kept;
     let has_failed = attachment.failure.as_ref().is_some_and(|failure| failure.kind == CallKind::Unpublish);
     let was_tried = needs_no_detach || has_failed || !around.has_controller;
-    let is_stopped =
-        claim.word == Some(Word::Off) || self_fenced_at(attachment, claim).is_some_and(|at| at <= now);
+    let is_stopped = claim.word == Some(OperatorOverride::Off)
+        || self_fenced_at(attachment, claim).is_some_and(|at| at <= now);
     let is_detached = match (position, claim.word) {
-        (Position::Unmounted, _) | (_, Some(Word::Detach)) => needs_no_detach,
-        _ => attachment.link == Link::Detached && rules.detach_fences,
+        (ClaimState::Unmounted, _) | (_, Some(OperatorOverride::Detach)) => needs_no_detach,
+        _ => attachment.link == PublishState::Detached && rules.detach_fences,
     };
     is_detached || is_stopped || (rules.release == Release::Always && attachment.lost.is_some() && was_tried)
 }

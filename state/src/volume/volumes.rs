@@ -2,10 +2,10 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use super::{Applied, claim};
-use crate::{
-    AttachmentKey, Capability, Medium, Name, Plugin, PluginInstance, Refusal, Share, State, Txn, Volume,
-    VolumeKey, VolumeSpec, limits,
+use super::claims;
+use crate::model::{
+    Applied, AttachmentKey, AttachmentMode, Capability, Name, NodeId, Plugin, PluginInstance, Refusal, Share,
+    State, Txn, Volume, VolumeKey, VolumeSpec, limits,
 };
 
 fn in_use(state: &State, key: &VolumeKey, advice: &str) -> Refusal {
@@ -43,7 +43,7 @@ fn check_change(state: &State, key: &VolumeKey, old: &VolumeSpec, new: &VolumeSp
 
 /// Whether the plugin may find this volume's storage by its external ID alone.
 fn is_found_by_id(state: &State, spec: &VolumeSpec) -> bool {
-    if spec.capabilities.iter().any(|modes| modes.medium == Medium::BlockDevice) {
+    if spec.capabilities.iter().any(|modes| modes.medium == AttachmentMode::BlockDevice) {
         return true;
     }
     let Some(plugin) = state.plugin(&spec.plugin) else { return true };
@@ -120,7 +120,7 @@ fn check(
     state.volume(key).map_or(Ok(()), |old| check_change(state, key, &old.spec, spec))
 }
 
-pub(super) fn register(txn: &mut Txn<'_>, volumes: &[(VolumeKey, Arc<VolumeSpec>)]) -> Applied {
+pub(crate) fn register(txn: &mut Txn<'_>, volumes: &[(VolumeKey, Arc<VolumeSpec>)]) -> Applied {
     if !(1..=limits::VOLUMES_AT_ONCE).contains(&volumes.len()) {
         return Err(Refusal::Invalid(vec![format!(
             "missing volume definition, or over the limit of {} in one request",
@@ -145,7 +145,7 @@ pub(super) fn register(txn: &mut Txn<'_>, volumes: &[(VolumeKey, Arc<VolumeSpec>
         // New secrets may be just what a failed call lacked.
         let attachments: Vec<AttachmentKey> =
             txn.attachments_of(key).map(|attachment| attachment.key()).collect();
-        claim::retry(txn, &attachments);
+        claims::retry(txn, &attachments);
     }
     Ok(Vec::new())
 }
@@ -155,7 +155,7 @@ fn is_busy(state: &State, key: &VolumeKey) -> bool {
     state.attachments_of(key).any(|it| !it.claims.is_empty() || (it.owes_detach() && !it.overridden))
 }
 
-pub(super) fn deregister(txn: &mut Txn<'_>, key: &VolumeKey, force: bool) -> Applied {
+pub(crate) fn deregister(txn: &mut Txn<'_>, key: &VolumeKey, force: bool) -> Applied {
     txn.volume(key).ok_or_else(|| Refusal::NoSuchVolume(key.clone()))?;
     let mut holders = txn.attachments_of(key).flat_map(|attachment| attachment.claims.keys());
     if holders.any(|id| txn.alloc(*id).is_some_and(|alloc| !alloc.has_ended())) {
@@ -193,7 +193,7 @@ fn check_can_delete(state: &State, volume: &Volume) -> Result<(), Refusal> {
 }
 
 /// Bars claims for as long as a call to destroy the storage may take, or with `None` lifts the bar.
-pub(super) fn mark_deleting(txn: &mut Txn<'_>, key: &VolumeKey, span: Option<Duration>) -> Applied {
+pub(crate) fn mark_deleting(txn: &mut Txn<'_>, key: &VolumeKey, span: Option<Duration>) -> Applied {
     let volume = txn.volume(key).ok_or_else(|| Refusal::NoSuchVolume(key.clone()))?;
     if span.is_some() {
         check_can_delete(txn, volume)?;
@@ -233,12 +233,7 @@ fn learn(txn: &mut Txn<'_>, instance: &PluginInstance, is_hosted: bool) {
 }
 
 /// Takes note of the plugins that a node has just reported. Calls that failed there may now work.
-pub(super) fn meet_plugins(
-    txn: &mut Txn<'_>,
-    node: crate::NodeId,
-    old: &[PluginInstance],
-    new: &[PluginInstance],
-) {
+pub(crate) fn meet_plugins(txn: &mut Txn<'_>, node: NodeId, old: &[PluginInstance], new: &[PluginInstance]) {
     for instance in new.iter().filter(|instance| instance.healthy && !old.contains(instance)) {
         learn(txn, instance, false);
         let concerned: Vec<AttachmentKey> = match instance.kind.controls() {
@@ -247,11 +242,11 @@ pub(super) fn meet_plugins(
             }
             false => txn.attachments_on(node).map(|it| it.key()).collect(),
         };
-        claim::retry(txn, &concerned);
+        claims::retry(txn, &concerned);
     }
 }
 
-pub(super) fn host_controllers(txn: &mut Txn<'_>, controllers: &[PluginInstance]) -> Applied {
+pub(crate) fn host_controllers(txn: &mut Txn<'_>, controllers: &[PluginInstance]) -> Applied {
     Refusal::unless_empty(controllers.iter().flat_map(PluginInstance::problems).collect())?;
     let is_dropped =
         |plugin: &&Arc<Plugin>| plugin.hosted && controllers.iter().all(|kept| kept.id != plugin.id);
@@ -262,7 +257,7 @@ pub(super) fn host_controllers(txn: &mut Txn<'_>, controllers: &[PluginInstance]
     Ok(Vec::new())
 }
 
-pub(super) fn delete_plugin(txn: &mut Txn<'_>, id: &Name) -> Applied {
+pub(crate) fn delete_plugin(txn: &mut Txn<'_>, id: &Name) -> Applied {
     let plugin = txn.plugin(id).ok_or_else(|| Refusal::NoSuchPlugin(id.clone()))?;
     let tally = txn.plugin_tally(id);
     if plugin.hosted || !tally.is_empty() {

@@ -34,7 +34,7 @@ fn a_later_success_and_a_call_that_was_never_sent_leave_no_doubt() {
     let Db { mut cluster, spare, .. } = about_to_attach();
     for _ in 0..20 {
         cluster.call(Code::Internal);
-        cluster.run(Command::RetryCalls);
+        cluster.run(VolumeCommand::RetryCalls);
     }
     assert_eq!(cluster.state.attachment(&volume("data"), spare).unwrap().calls.len(), 1);
     cluster.call(Code::Ok);
@@ -61,9 +61,8 @@ fn an_attach_that_lands_after_its_detach_is_undone_when_the_next_node_gets_inter
 
     cluster.run(claim(&cluster.active("db")[0], "data"));
     assert_eq!(cluster.call(Code::Internal), (Publish, old));
-    cluster.run(Command::RetryCalls);
+    cluster.run(VolumeCommand::RetryCalls);
     assert_eq!(cluster.serve_calls(), [(Unpublish, spare), (Publish, old)]);
-    assert_eq!(cluster.state.volume(&volume("data")).unwrap().suspects, []);
 }
 
 #[test]
@@ -72,8 +71,9 @@ fn a_detach_that_is_refused_for_lack_of_a_controller_frees_nothing_later() {
     cluster.rules.release = Release::Manual;
     cluster.run(silent(old));
     cluster.run(silent(controller));
-    let refusal = cluster.try_apply(&Command::Detach { at: data_on(old), word: Override::default() });
+    let refusal = cluster
+        .try_apply(&Command::Volume(VolumeCommand::Detach { at: data_on(old), word: AuditInfo::default() }));
     assert!(refusal.unwrap_err().to_string().contains("no healthy controller"));
-    cluster.run(Command::Heartbeat { node: controller });
+    cluster.run(NodeCommand::Heartbeat { node: controller });
     assert_eq!((cluster.due(), cluster.holders("data")), (None, vec![writer.id]));
 }

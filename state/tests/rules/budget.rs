@@ -8,9 +8,9 @@ fn moves_in_one_pass(max_parallel: u32, proven: usize, unproven: usize) -> usize
     let old = cluster.add_node(10);
     cluster.start("web", service(10, |group| group.migrate.max_parallel = max_parallel));
     cluster.add_node(20);
-    cluster.run(Command::SetEligibility { node: old, eligible: false });
+    cluster.run(NodeCommand::SetEligibility { node: old, eligible: false });
     for (at, alloc) in cluster.active("web").iter().take(proven + unproven).enumerate() {
-        cluster.run(Command::StopAlloc { alloc: alloc.id, skip_shutdown_delay: false });
+        cluster.run(JobCommand::StopAlloc { alloc: alloc.id, skip_shutdown_delay: false });
         if at < proven {
             cluster.start_pending();
         }

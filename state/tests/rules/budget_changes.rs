@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::prelude::*;
 
-const ROLL: RollId = RollId::MAX;
+const ROLL: FleetDrainId = FleetDrainId::MAX;
 
 fn serving(cluster: &Cluster) -> u32 {
     cluster.state.serving(&key("web"), "main")
@@ -25,7 +25,7 @@ fn spread_out(count: u32, change: impl FnOnce(&mut Group)) -> (Cluster, Vec<Arc<
 
 fn numbered(alloc: &Alloc, sequence: u64, status: ClientStatus, healthy: Option<bool>) -> Command {
     let update = AllocUpdate { id: alloc.id, status, healthy, tasks: None, sequence: Some(sequence) };
-    Command::Report { node: alloc.node, updates: vec![update] }
+    Command::Node(NodeCommand::Report { node: alloc.node, updates: vec![update] })
 }
 
 #[test]
@@ -55,7 +55,7 @@ fn a_start_first_move_keeps_the_old_allocation_while_others_are_unhealthy() {
     let step = Step::Stop { alloc: allocs[0].id, reason: StopReason::Drained };
     let plan =
         Plan { job: key("web"), revision: Some(allocs[0].revision), eval: EvalId::MAX, steps: vec![step] };
-    assert_eq!(cluster.run(Command::Migrate(plan)).stale_steps, 1, "the guard refuses it too");
+    assert_eq!(cluster.run(JobCommand::Migrate(plan)).stale_steps, 1, "the guard refuses it too");
     cluster.report(&allocs[1], Running, Some(true));
     assert_eq!((cluster.current(&allocs[0]).stop, serving(&cluster)), (Some(StopReason::Drained), 3));
 }
@@ -75,7 +75,9 @@ fn a_lower_count_stops_the_least_healthy_first() {
 #[test]
 fn a_scale_in_that_was_planned_on_old_health_is_refused() {
     let (mut cluster, allocs) = spread_out(2, |_| {});
-    cluster.try_apply(&Command::RegisterJob(Submission::new(key("web"), service(1, |_| {})))).unwrap();
+    cluster
+        .try_apply(&Command::Job(JobCommand::Register(Submission::new(key("web"), service(1, |_| {})))))
+        .unwrap();
     let planned = plan_job(&mut cluster.draft(), &key("web")).unwrap().command.unwrap();
     cluster.try_apply(&report(&allocs[0], Running, Some(false))).unwrap();
     cluster.run(planned);
@@ -86,11 +88,15 @@ fn a_scale_in_that_was_planned_on_old_health_is_refused() {
 fn a_drain_does_not_count_on_allocations_that_a_lower_count_is_about_to_stop() {
     let (mut cluster, allocs) = spread_out(4, |_| {});
     cluster.add_nodes(3, 1);
-    cluster.try_apply(&Command::RegisterJob(Submission::new(key("web"), service(2, |_| {})))).unwrap();
+    cluster
+        .try_apply(&Command::Job(JobCommand::Register(Submission::new(key("web"), service(2, |_| {})))))
+        .unwrap();
     for alloc in &allocs[..3] {
         cluster.try_apply(&drain(alloc.node, Deadline::Never)).unwrap();
     }
-    let Some(Command::Migrate(plan)) = cluster.moves(&key("web")).command else { panic!("one may move") };
+    let Some(Command::Job(JobCommand::Migrate(plan))) = cluster.moves(&key("web")).command else {
+        panic!("one may move")
+    };
     assert_eq!(plan.steps.len(), 1);
 }
 
@@ -147,7 +153,7 @@ fn a_retry_goes_to_a_node_where_it_has_not_failed_however_empty_that_one_is() {
     let good = cluster.add_node(9);
     cluster.start("web", service(4, |_| {}));
     let broken = cluster.add_nodes(2, 9);
-    cluster.run(Command::StopAlloc { alloc: cluster.active("web")[0].id, skip_shutdown_delay: false });
+    cluster.run(JobCommand::StopAlloc { alloc: cluster.active("web")[0].id, skip_shutdown_delay: false });
     for _ in &broken {
         let retry = cluster.active("web").remove(0);
         assert!(broken.contains(&retry.node));
@@ -163,7 +169,7 @@ fn rolling_onto_broken_nodes(deadline: Deadline, overrides_budgets: bool) -> (Cl
     let nodes = cluster.add_nodes(2, 2);
     cluster.start("web", service(4, |_| {}));
     cluster.add_node(9);
-    cluster.run(Command::StartRoll(NewRoll {
+    cluster.run(DrainCommand::StartFleet(NewFleetDrain {
         id: ROLL,
         title: String::new(),
         nodes: nodes.iter().copied().collect(),
@@ -174,29 +180,30 @@ fn rolling_onto_broken_nodes(deadline: Deadline, overrides_budgets: bool) -> (Cl
         by: None,
     }));
     for _ in 0..3 {
-        cluster.finish_stopping();
+        while cluster.finish_stopping() > 0 {}
         cluster.pass(HOUR);
     }
     (cluster, nodes)
 }
 
-fn roll_status(cluster: &Cluster) -> RollStatus {
-    cluster.state.roll(ROLL).unwrap().status.clone()
+fn fleet_drain_status(cluster: &Cluster) -> FleetDrainStatus {
+    cluster.state.fleet_drain(ROLL).unwrap().status.clone()
 }
 
 #[test]
 fn a_fleet_drain_pauses_at_each_deadline_that_would_break_a_budget() {
     let (mut cluster, nodes) = rolling_onto_broken_nodes(Deadline::After(HOUR), false);
     let why = "node node-0: its deadline would take web.main to 2 healthy, below its floor of 3";
-    assert_eq!((roll_status(&cluster), serving(&cluster)), (RollStatus::Paused(why.into()), 3));
+    assert_eq!((fleet_drain_status(&cluster), serving(&cluster)), (FleetDrainStatus::Paused(why.into()), 3));
 
-    cluster.run(Command::SteerRoll { roll: ROLL, steer: Steer::Resume });
+    cluster.run(DrainCommand::ControlFleet { fleet_drain: ROLL, steer: FleetControl::Resume });
     cluster.pass(HOUR - NANO);
-    assert_eq!(roll_status(&cluster), RollStatus::Running);
+    assert_eq!(fleet_drain_status(&cluster), FleetDrainStatus::Running);
     cluster.pass(NANO);
-    assert_eq!((roll_status(&cluster), serving(&cluster)), (RollStatus::Paused(why.into()), 3));
+    assert_eq!((fleet_drain_status(&cluster), serving(&cluster)), (FleetDrainStatus::Paused(why.into()), 3));
 
-    cluster.run(Command::SteerRoll { roll: ROLL, steer: Steer::ResumeAndOverrideBudgets });
+    cluster
+        .run(DrainCommand::ControlFleet { fleet_drain: ROLL, steer: FleetControl::ResumeAndOverrideBudgets });
     let breach = BudgetBreach { job: key("web"), group: "main".into(), healthy: 2, floor: 3 };
     assert_eq!(cluster.node(nodes[0]).last_drain.as_ref().unwrap().overridden_budgets, [breach]);
 }
@@ -206,15 +213,15 @@ fn a_fleet_drain_breaks_a_budget_only_when_asked_to_and_then_records_it() {
     for (deadline, overrides_budgets) in [(Deadline::After(HOUR), true), (Deadline::Now, false)] {
         let (cluster, _) = rolling_onto_broken_nodes(deadline, overrides_budgets);
         let breach = BudgetBreach { job: key("web"), group: "main".into(), healthy: 0, floor: 3 };
-        assert_eq!(cluster.state.roll(ROLL).unwrap().overridden_budgets, [breach]);
-        assert_eq!(roll_status(&cluster), RollStatus::Complete);
+        assert_eq!(cluster.state.fleet_drain(ROLL).unwrap().overridden_budgets, [breach]);
+        assert_eq!(fleet_drain_status(&cluster), FleetDrainStatus::Complete);
     }
 }
 
 #[test]
 fn a_node_that_is_about_to_shut_down_keeps_its_own_deadline_in_a_paused_fleet_drain() {
     let (mut cluster, nodes) = rolling_onto_broken_nodes(Deadline::After(HOUR), false);
-    cluster.run(Command::DrainSelf { node: nodes[0], within: secs(90) });
+    cluster.run(DrainCommand::StartOwn { node: nodes[0], within: secs(90) });
     cluster.pass(secs(90));
     assert_eq!(cluster.active_on(nodes[0]), 0);
 }

@@ -5,10 +5,10 @@ use crate::prelude::*;
 #[test]
 fn a_release_waits_for_the_nodes_report_and_takes_its_steps_in_order() {
     let Db { mut cluster, old, spare, writer, .. } = db(&[Attach], |_| {});
-    assert_eq!((cluster.due(), cluster.snag_on(old)), (None, Some(Snag::InUse)));
+    assert_eq!((cluster.due(), cluster.blocker_on(old)), (None, Some(ClaimBlocker::InUse)));
     cluster.run(drain(old, Deadline::Never));
     let next = cluster.active("db").remove(0);
-    assert_eq!((cluster.due(), cluster.snag_on(old)), (None, Some(Snag::Stopping)));
+    assert_eq!((cluster.due(), cluster.blocker_on(old)), (None, Some(ClaimBlocker::Stopping)));
     assert!(
         cluster
             .try_apply(&claim(&next, "data"))
@@ -111,7 +111,7 @@ fn the_first_claim_fixes_the_modes_until_the_last_is_freed() {
 fn only_the_last_user_on_a_node_detaches() {
     let Db { mut cluster, old, spare, writer, .. } =
         db(&[Attach], shared(Access::MultiNodeMultiWriter, false));
-    cluster.run(Command::SetEligibility { node: spare, eligible: false });
+    cluster.run(NodeCommand::SetEligibility { node: spare, eligible: false });
     cluster.register("other", database(shared(Access::MultiNodeMultiWriter, false)));
     let other = cluster.active("other").remove(0);
     cluster.run(claim(&other, "data"));
@@ -139,7 +139,7 @@ fn a_live_node_that_cannot_unmount_keeps_its_claim_whatever_the_policy() {
     }
     cluster.pass(HOUR);
     cluster.call(Code::Internal);
-    cluster.run(Command::RetryCalls);
+    cluster.run(VolumeCommand::RetryCalls);
     assert_eq!(cluster.serve_calls(), [(Unmount(writer.id), old), (Unpublish, old)]);
 }
 
@@ -171,15 +171,19 @@ fn each_code_means_what_csi_says_for_that_call() {
 fn a_final_error_is_tried_again_once_something_has_changed() {
     let new_secrets =
         register_volume("data", VolumeSpec { secrets: Hidden(labels(&[("key", "new")])), ..disk("data") });
-    let detach = |node| Command::Detach { at: data_on(node), word: Override::default() };
+    let detach =
+        |node| Command::Volume(VolumeCommand::Detach { at: data_on(node), word: AuditInfo::default() });
     for change in 0..4 {
         let Db { mut cluster, old, .. } = db(&[Attach], |_| {});
         cluster.run(silent(old));
         cluster.call(Code::PermissionDenied);
-        assert!(matches!(cluster.snag_on(old), Some(Snag::Failed { retry: Retry::OnRequest, .. })));
+        assert!(matches!(
+            cluster.blocker_on(old),
+            Some(ClaimBlocker::Failed { retry: Retry::OnRequest, .. })
+        ));
         match change {
             0 => drop(cluster.run(new_secrets.clone())),
-            1 => drop(cluster.run(Command::RetryCalls)),
+            1 => drop(cluster.run(VolumeCommand::RetryCalls)),
             2 => drop(cluster.run(detach(old))),
             _ => assert_ne!(cluster.add_controller(&[Attach]), old),
         }
@@ -192,8 +196,8 @@ fn a_failure_stays_the_reason_through_every_retry_until_a_call_succeeds() {
     for capabilities in [&[Attach][..], &[Attach, Capability::Locate]] {
         let Db { mut cluster, old, .. } = db(capabilities, |_| {});
         cluster.run(silent(old));
-        let shown = |cluster: &Cluster| match cluster.snag_on(old) {
-            Some(Snag::Failed { failure, retry }) => (failure.kind, failure.code, retry),
+        let shown = |cluster: &Cluster| match cluster.blocker_on(old) {
+            Some(ClaimBlocker::Failed { failure, retry }) => (failure.kind, failure.code, retry),
             other => panic!("{capabilities:?}: {other:?}"),
         };
         cluster.call(Code::Internal);
@@ -206,7 +210,7 @@ fn a_failure_stays_the_reason_through_every_retry_until_a_call_succeeds() {
         }
         cluster.pass(HOUR);
         cluster.serve_calls();
-        assert_eq!(cluster.snag_on(old), None);
+        assert_eq!(cluster.blocker_on(old), None);
     }
 }
 
@@ -224,7 +228,7 @@ fn after_a_failure_the_next_healthy_controller_is_asked() {
         cluster.pass(secs(30));
     }
     healthy.into_iter().for_each(|node| drop(cluster.run(silent(node))));
-    assert_eq!(cluster.snag_on(old), Some(Snag::NoController { plugin: PLUGIN.into() }));
+    assert_eq!(cluster.blocker_on(old), Some(ClaimBlocker::NoController { plugin: PLUGIN.into() }));
 }
 
 #[test]
@@ -261,14 +265,17 @@ fn a_publish_that_lands_late_is_waited_out_and_then_undone() {
 #[test]
 fn a_node_is_not_attached_again_while_its_detach_may_still_land() {
     let Db { mut cluster, old, spare, writer, .. } = db(&[Attach], |_| {});
-    cluster.run(Command::SetEligibility { node: spare, eligible: false });
-    cluster.run(Command::StopAlloc { alloc: writer.id, skip_shutdown_delay: false });
+    cluster.run(NodeCommand::SetEligibility { node: spare, eligible: false });
+    cluster.run(JobCommand::StopAlloc { alloc: writer.id, skip_shutdown_delay: false });
     cluster.finish_stopping();
     cluster.call(Code::Ok);
     let (_, unanswered) = cluster.issue();
     cluster.call(Code::Ok);
     cluster.run(claim(&cluster.active("db")[0], "data"));
-    assert_eq!(cluster.snag_on(old), Some(Snag::Unanswered { kind: Unpublish, until: unanswered.expires }));
+    assert_eq!(
+        cluster.blocker_on(old),
+        Some(ClaimBlocker::Unanswered { kind: Unpublish, until: unanswered.expires })
+    );
     cluster.pass(cluster.rules.call_timeout);
     assert_eq!(cluster.serve_calls(), [(Publish, old)]);
 }
@@ -276,10 +283,16 @@ fn a_node_is_not_attached_again_while_its_detach_may_still_land() {
 #[test]
 fn apply_refuses_a_call_that_is_not_due_and_a_claim_that_is_not_the_nodes() {
     let Db { mut cluster, old, spare, controller, writer } = db(&[Attach], |_| {});
-    let call = Call::new(CallId::MIN, Unpublish, Some(controller), HOUR, cluster.now);
+    let call = PendingCall::new(CallId::MIN, Unpublish, Some(controller), HOUR, cluster.now);
     let refusals = [
-        (Command::IssueCall { at: data_on(old), call, rules: cluster.rules }, "no detach"),
-        (Command::Claim { node: spare, alloc: writer.id, volume: "data".into() }, "alloc not found"),
+        (
+            Command::Volume(VolumeCommand::IssueCall { at: data_on(old), call, rules: cluster.rules }),
+            "no detach",
+        ),
+        (
+            Command::Volume(VolumeCommand::Claim { node: spare, alloc: writer.id, volume: "data".into() }),
+            "alloc not found",
+        ),
         (claim(&writer, "other"), "does not ask for that volume"),
     ];
     for (command, expected) in refusals {

@@ -52,13 +52,14 @@ fn a_health_report_costs_no_pass_over_a_job_that_is_being_drained() {
 }
 
 #[test]
-fn a_health_report_costs_no_pass_over_a_job_that_rolls() {
+fn a_health_report_costs_no_pass_over_a_job_that_fleet_drains() {
     for kind in [Service, System] {
         assert_flat(|nodes| {
             let mut cluster = Cluster::fleet(nodes, usize::MAX);
             let job = spec(kind, if kind == System { 1 } else { nodes as u32 });
             cluster.launch("web", job.clone());
-            cluster.react(&Command::RegisterJob(Submission::new(key("web"), changed(job, "v2"))));
+            cluster
+                .react(&Command::Job(JobCommand::Register(Submission::new(key("web"), changed(job, "v2")))));
             turns_healthy(cluster, "web")
         });
     }
@@ -91,7 +92,7 @@ fn a_new_node_costs_no_pass_over_a_system_job() {
 #[test]
 fn a_collection_does_not_look_at_what_is_in_use() {
     let cluster = Cluster::fleet(40, 2);
-    let (ages, before) = (Ages { now: cluster.now, ..Ages::default() }, visits());
-    assert_eq!(Sweep::ALL.into_iter().flat_map(|sweep| garbage(&cluster.state, sweep, &ages)).count(), 0);
+    let (ages, before) = (GcThresholds { now: cluster.now, ..GcThresholds::default() }, visits());
+    assert_eq!(GcKind::ALL.into_iter().flat_map(|sweep| garbage(&cluster.state, sweep, &ages)).count(), 0);
     assert_eq!(visits(), before);
 }

@@ -37,7 +37,7 @@ fn a_failed_rollout_stays_halted_even_once_its_record_is_gone() {
     cluster.pass(DEADLINE);
     assert_eq!(
         latest(&cluster, "web").0,
-        DeploymentStatus::Failed { cause: Setback::ProgressDeadline, reverted_to: None }
+        DeploymentStatus::Failed { cause: FailureCause::ProgressDeadline, reverted_to: None }
     );
     let kept = cluster.state.records().filter(|record| !matches!(record, Record::Deployment(_)));
     cluster.state = State::load(cluster.state.index(), kept.collect::<Vec<_>>());
@@ -71,14 +71,14 @@ fn auto_revert_goes_back_to_the_last_stable_version_once() {
         statuses(&cluster)[..2],
         [
             DeploymentStatus::Running,
-            DeploymentStatus::Failed { cause: Setback::Unhealthy, reverted_to: Some(0) }
+            DeploymentStatus::Failed { cause: FailureCause::Unhealthy, reverted_to: Some(0) }
         ]
     );
     assert_eq!(cluster.stopped("web"), 2, "the two old copies never stopped");
     fail_newest(&mut cluster);
     assert_eq!(
         statuses(&cluster)[0],
-        DeploymentStatus::Failed { cause: Setback::Unhealthy, reverted_to: None }
+        DeploymentStatus::Failed { cause: FailureCause::Unhealthy, reverted_to: None }
     );
     assert_eq!(cluster.state.job(&key("web")).unwrap().version, 2);
 }

@@ -2,8 +2,8 @@
 
 use crate::prelude::*;
 
-const ON_TIME: Happening = Happening::DrainComplete { deadline_reached: false };
-const AT_DEADLINE: Happening = Happening::DrainComplete { deadline_reached: true };
+const ON_TIME: NodeEventKind = NodeEventKind::DrainComplete { deadline_reached: false };
+const AT_DEADLINE: NodeEventKind = NodeEventKind::DrainComplete { deadline_reached: true };
 
 /// A node with two service copies, two batch copies and a system copy, and a spare node.
 fn mixed() -> (Cluster, NodeId, NodeId) {
@@ -26,7 +26,7 @@ fn a_service_moves_and_the_node_stays_ineligible() {
     cluster.run(drain(old, Deadline::After(secs(600))));
     cluster.obey();
     assert_eq!((cluster.active_on(old), cluster.active_on(new)), (0, 2));
-    assert_eq!(cluster.events(old), [Happening::Registered, Happening::DrainSet, ON_TIME]);
+    assert_eq!(cluster.events(old), [NodeEventKind::Registered, NodeEventKind::DrainSet, ON_TIME]);
     assert!(cluster.node(old).drain.is_none() && !cluster.node(old).eligible);
     for pair in cluster.allocs("web").chunks(2) {
         assert_eq!((pair[0].next, pair[1].previous), (Some(pair[1].id), Some(pair[0].id)));
@@ -48,7 +48,7 @@ fn an_empty_node_finishes_at_once() {
     let mut cluster = Cluster::default();
     let node = cluster.add_node(1);
     cluster.run(drain(node, Deadline::After(secs(600))));
-    assert_eq!(cluster.events(node), [Happening::Registered, Happening::DrainSet, ON_TIME]);
+    assert_eq!(cluster.events(node), [NodeEventKind::Registered, NodeEventKind::DrainSet, ON_TIME]);
     assert_eq!(last_drain(&cluster, node), DrainStatus::Complete);
 }
 
@@ -103,7 +103,7 @@ fn the_deadline_stops_batch_work_for_good_and_system_work_last() {
     let (mut cluster, old, new) = mixed();
     // Ended allocations of a node that is gone are no obstacle.
     let gone = cluster.add_node(1);
-    cluster.run(Command::PurgeNode { node: gone });
+    cluster.run(NodeCommand::Purge { node: gone });
     cluster.run(drain(old, Deadline::After(secs(2))));
     cluster.obey();
     assert_eq!(cluster.active_on(old), 3);
@@ -153,7 +153,7 @@ fn ignoring_system_jobs_leaves_them_running() {
     cluster.start("logs", spec(System, 1));
     cluster.start("probe", spec(Sysbatch, 1));
     let spec = DrainSpec { deadline: Deadline::Now, ignore_system_jobs: true };
-    cluster.run(Command::Drain { node, spec, meta: Labels::new(), by: None });
+    cluster.run(DrainCommand::Start { node, spec, meta: Labels::new(), by: None });
     assert_eq!((cluster.active_on(node), last_drain(&cluster, node)), (2, DrainStatus::Complete));
 }
 
@@ -171,7 +171,7 @@ fn a_task_keeps_its_kill_timeout_and_then_the_drain_gives_up_by_name() {
     cluster.report(&cluster.allocs("logs")[0], Complete, None);
     assert_eq!(last_drain(&cluster, old), DrainStatus::Canceled);
     let left = vec![format!("web.main[0] ({})", cluster.allocs("web")[0].id)];
-    assert_eq!(cluster.events(old).pop(), Some(Happening::DrainGaveUp { left, count: 1 }));
+    assert_eq!(cluster.events(old).pop(), Some(NodeEventKind::DrainGaveUp { left, count: 1 }));
 }
 
 #[test]
@@ -198,7 +198,7 @@ fn a_deadline_can_be_extended_and_shortened() {
     assert_eq!(cluster.stopped("report"), 2);
     assert_eq!(
         cluster.events(old)[1..],
-        [Happening::DrainSet, Happening::DrainUpdated, Happening::DrainUpdated]
+        [NodeEventKind::DrainSet, NodeEventKind::DrainUpdated, NodeEventKind::DrainUpdated]
     );
 }
 
@@ -206,9 +206,9 @@ fn a_deadline_can_be_extended_and_shortened() {
 fn a_cancel_keeps_what_has_not_moved_and_the_meta() {
     let (mut cluster, node, _) = mixed();
     let spec = DrainSpec { deadline: Deadline::After(secs(10)), ignore_system_jobs: false };
-    cluster.run(Command::Drain { node, spec, meta: labels(&[("message", "kernel")]), by: None });
+    cluster.run(DrainCommand::Start { node, spec, meta: labels(&[("message", "kernel")]), by: None });
     assert!(matches!(
-        cluster.try_apply(&Command::SetEligibility { node, eligible: true }),
+        cluster.try_apply(&Command::Node(NodeCommand::SetEligibility { node, eligible: true })),
         Err(Refusal::Conflict(_))
     ));
     cluster.run(cancel(node, false));
@@ -307,9 +307,9 @@ fn a_fleet_drains_deadline_spares_a_copy_whose_node_is_back_and_has_not_reported
     let mut cluster = Cluster::default();
     let node = cluster.add_node(2);
     cluster.start("web", service(2, |group| group.disconnect.lost_after = Some(HOUR)));
-    cluster.run(Command::NodeSilent { node, brake: false });
-    cluster.run(Command::StartRoll(NewRoll {
-        id: RollId::MIN,
+    cluster.run(NodeCommand::MissedHeartbeat { node, brake: false });
+    cluster.run(DrainCommand::StartFleet(NewFleetDrain {
+        id: FleetDrainId::MIN,
         title: String::new(),
         nodes: [node].into(),
         spec: DrainSpec { deadline: Deadline::After(secs(5)), ignore_system_jobs: false },
@@ -319,9 +319,12 @@ fn a_fleet_drains_deadline_spares_a_copy_whose_node_is_back_and_has_not_reported
         by: None,
     }));
     cluster.pass(secs(10));
-    cluster.run(Command::Heartbeat { node });
+    cluster.run(NodeCommand::Heartbeat { node });
     assert_eq!(cluster.active_on(node), 2);
-    assert!(matches!(cluster.state.roll(RollId::MIN).unwrap().status, RollStatus::Paused(_)));
+    assert!(matches!(
+        cluster.state.fleet_drain(FleetDrainId::MIN).unwrap().status,
+        FleetDrainStatus::Paused(_)
+    ));
 }
 
 #[test]
@@ -337,8 +340,8 @@ fn a_scale_in_is_planned_again_if_a_drain_has_moved_the_copy_that_it_meant_to_st
     cluster.run(drain(old, Deadline::Never));
     let steps = vec![Step::Stop { alloc: outgoing.id, reason: StopReason::NotNeeded }];
     let plan = Plan { job: key("web"), revision: Some(outgoing.revision), eval: EvalId::MIN, steps };
-    assert_eq!(cluster.try_apply(&Command::Migrate(plan)).unwrap().stale_steps, 1);
-    assert_eq!(cluster.current(&outgoing).standing, Standing::Outgoing);
+    assert_eq!(cluster.try_apply(&Command::Job(JobCommand::Migrate(plan))).unwrap().stale_steps, 1);
+    assert_eq!(cluster.current(&outgoing).standing, Membership::Outgoing);
 }
 
 #[test]
@@ -346,9 +349,9 @@ fn a_countdown_that_a_new_leader_restarts_ends_although_its_job_waited_for_room(
     let mut cluster = Cluster::default();
     let node = cluster.add_node(1);
     cluster.start("web", service(1, |group| group.disconnect.stop_on_client_after = Some(secs(30))));
-    cluster.run(Command::NodeSilent { node, brake: false });
+    cluster.run(NodeCommand::MissedHeartbeat { node, brake: false });
     cluster.pass(HOUR);
     assert_eq!(cluster.state.pending_evals(&key("web")).count(), 0);
-    cluster.try_apply(&Command::RestartSafetyWaits { call_timeout: secs(60) }).unwrap();
+    cluster.try_apply(&Command::Node(NodeCommand::RestartSafetyWaits { call_timeout: secs(60) })).unwrap();
     assert_eq!(cluster.state.pending_evals(&key("web")).count(), 1);
 }

@@ -44,9 +44,9 @@ fn work_goes_then_its_claims_then_system_jobs_then_theirs_then_the_plugin() {
 #[test]
 fn a_controller_that_runs_as_a_service_moves_as_soon_as_only_plugins_are_left() {
     let Db { mut cluster, old, spare, .. } = db(&[Attach], |_| {});
-    cluster.run(Command::SetEligibility { node: spare, eligible: false });
+    cluster.run(NodeCommand::SetEligibility { node: spare, eligible: false });
     cluster.start("controller", plugin_job(Service, PluginKind::Controller));
-    cluster.run(Command::SetEligibility { node: spare, eligible: true });
+    cluster.run(NodeCommand::SetEligibility { node: spare, eligible: true });
     cluster.run(drain(old, Deadline::After(HOUR)));
     cluster.finish_stopping();
     assert_eq!(
@@ -73,7 +73,7 @@ fn an_unmount_that_outlasts_the_deadline_fails_the_drain_and_keeps_its_plugin() 
     assert_eq!(told(&cluster, old), ["shipper"]);
     cluster.finish_stopping();
     cluster.pass(cluster.policy.stage_grace);
-    let Some(Happening::DrainGaveUp { left, count: 2 }) = cluster.events(old).pop() else {
+    let Some(NodeEventKind::DrainGaveUp { left, count: 2 }) = cluster.events(old).pop() else {
         panic!("{:?}", cluster.events(old))
     };
     assert!(left[0] == "the claim of db.main[0] on volume data" && left[1].starts_with("plugin.main[0]"));
@@ -86,7 +86,7 @@ fn ignoring_system_jobs_leaves_the_plugins_but_waits_for_the_works_claims() {
     let Db { mut cluster, old, .. } = db(&[Attach], |_| {});
     cluster.start("plugin", plugin_job(System, PluginKind::Node));
     let spec = DrainSpec { deadline: Deadline::Never, ignore_system_jobs: true };
-    cluster.run(Command::Drain { node: old, spec, meta: Labels::new(), by: None });
+    cluster.run(DrainCommand::Start { node: old, spec, meta: Labels::new(), by: None });
     cluster.finish_stopping();
     assert_eq!(last_drain(&cluster, old), DrainStatus::Draining);
     cluster.serve_calls();
@@ -118,7 +118,7 @@ fn a_writer_is_not_moved_while_no_controller_could_move_its_disk() {
             .to_string()
             .contains("plugin disks has no healthy controller")
     );
-    cluster.run(Command::Heartbeat { node: controller });
+    cluster.run(NodeCommand::Heartbeat { node: controller });
     assert_eq!(told(&cluster, old), ["db"]);
 }
 
@@ -128,7 +128,7 @@ fn a_node_that_returns_while_its_drain_waits_for_claims_must_first_stop_its_work
     cluster.start("web", spec(Service, 2));
     cluster.run(drain(old, Deadline::Never));
     cluster.run(silent(old));
-    cluster.run(Command::Heartbeat { node: old });
+    cluster.run(NodeCommand::Heartbeat { node: old });
     cluster.report(&writer, Complete, None);
     cluster.serve_calls();
     assert_eq!((told(&cluster, old), last_drain(&cluster, old)), (vec!["web".into()], DrainStatus::Draining));

@@ -36,7 +36,11 @@ fn it_has_the_waves_and_the_time_of_the_real_drain() {
         let case = format!("{count} by {max_parallel}, start-first {starts_first}");
         assert_eq!(made.takes, Some(cluster.now.since(began)), "{case}");
         let foretold = made.leavers.iter().map(|it| {
-            if let Fortune::Moved { to, wave } = &it.fortune { (to.clone(), *wave) } else { panic!("{it:?}") }
+            if let ForecastOutcome::Moved { to, wave } = &it.fortune {
+                (to.clone(), *wave)
+            } else {
+                panic!("{it:?}")
+            }
         });
         let (mut targets, foretold_waves): (Vec<Name>, Vec<u32>) = foretold.unzip();
         let mut real: Vec<Name> = cluster.active("web").iter().map(|alloc| alloc.node_name.clone()).collect();
@@ -60,11 +64,11 @@ fn what_cannot_move_is_stuck_with_no_deadline_and_killed_with_one() {
         let (never, timed) =
             (foretell(&cluster, node, Deadline::Never), foretell(&cluster, node, Deadline::After(HOUR)));
         assert!(
-            matches!(&never.leavers[0].fortune, Fortune::Stuck(wait) if wait.code() == code),
+            matches!(&never.leavers[0].fortune, ForecastOutcome::Stuck(wait) if wait.code() == code),
             "{never:?}"
         );
         assert!(
-            matches!(&timed.leavers[0].fortune, Fortune::Killed { despite: Some(wait), .. } if wait.code() == code),
+            matches!(&timed.leavers[0].fortune, ForecastOutcome::Killed { despite: Some(wait), .. } if wait.code() == code),
             "{timed:?}"
         );
         assert_eq!((never.takes, timed.takes), (None, Some(HOUR)));

@@ -3,16 +3,16 @@
 use crate::prelude::*;
 
 fn force(cluster: &mut Cluster) -> usize {
-    cluster.collect(Ages::default())
+    cluster.collect(GcThresholds::default())
 }
 
 fn count(cluster: &Cluster, kind: &str) -> usize {
     cluster.state.counts().into_iter().find(|(name, _)| *name == kind).unwrap().1
 }
 
-fn defaults() -> Ages {
+fn defaults() -> GcThresholds {
     let day = 24 * HOUR;
-    Ages {
+    GcThresholds {
         job: 4 * HOUR,
         eval: HOUR,
         batch_eval: day,
@@ -21,7 +21,7 @@ fn defaults() -> Ages {
         claim: secs(300),
         token: HOUR,
         node: day,
-        ..Ages::default()
+        ..GcThresholds::default()
     }
 }
 
@@ -31,7 +31,7 @@ fn ended_copies_go_while_their_evaluation_stays_for_the_live_one() {
     cluster.add_nodes(3, 1);
     cluster.start("web", spec(Service, 3));
     let [stopped, lost, live] = <[_; 3]>::try_from(cluster.active("web")).unwrap();
-    cluster.run(Command::StopAlloc { alloc: stopped.id, skip_shutdown_delay: false });
+    cluster.run(JobCommand::StopAlloc { alloc: stopped.id, skip_shutdown_delay: false });
     cluster.obey();
     cluster.add_node(1);
     cluster.run(silent(lost.node));
@@ -45,7 +45,7 @@ fn ended_copies_go_while_their_evaluation_stays_for_the_live_one() {
         [false, true, true],
         "the lost copy may still run"
     );
-    cluster.run(Command::Heartbeat { node: lost.node });
+    cluster.run(NodeCommand::Heartbeat { node: lost.node });
     cluster.obey();
 
     cluster.pass(HOUR);
@@ -81,7 +81,7 @@ fn a_failed_copy_goes_only_once_it_has_a_successor_or_its_job_is_stopped() {
         let failed = cluster.active("web").remove(0);
         cluster.report(&failed, Failed, None);
         force(&mut cluster);
-        cluster.run(Command::EvaluateJob { job: key("web"), force_reschedule: false });
+        cluster.run(JobCommand::Evaluate { job: key("web"), force_reschedule: false });
         assert_eq!(cluster.allocs("web").len(), 1, "a collection must not bring a new try");
         cluster.pass(2 * HOUR);
         is_stopped.then(|| cluster.run(stop_job("web", false)));
@@ -92,7 +92,7 @@ fn a_failed_copy_goes_only_once_it_has_a_successor_or_its_job_is_stopped() {
 
 #[test]
 fn finished_batch_work_stays_until_the_whole_job_goes_at_its_threshold() {
-    let (mut cluster, ages) = (Cluster::default(), Ages { job: 96 * HOUR, ..defaults() });
+    let (mut cluster, ages) = (Cluster::default(), GcThresholds { job: 96 * HOUR, ..defaults() });
     cluster.add_node(2);
     cluster.start("report", spec(Batch, 2));
     cluster.report(&cluster.active("report")[0], Complete, None);
@@ -120,7 +120,7 @@ fn a_job_that_is_run_in_many_versions_keeps_only_the_last_few() {
         cluster.register("web", changed(spec(Service, 0), &version.to_string()));
     }
     cluster.pass(24 * HOUR);
-    cluster.collect(Ages { job: 99 * HOUR, ..defaults() });
+    cluster.collect(GcThresholds { job: 99 * HOUR, ..defaults() });
     // One version of `web` more, for its copy that is still stopping.
     assert_eq!(["allocation", "evaluation", "job_version"].map(|kind| count(&cluster, kind)), [2, 2, 11]);
 }
@@ -193,10 +193,10 @@ fn a_plugin_stays_while_an_instance_a_volume_or_a_job_has_it() {
     };
     let steps = [
         (register_volume("data", disk("data")), 1),
-        (Command::PurgeNode { node }, 1),
-        (Command::RegisterJob(Submission::new(key("plugin"), job(PLUGIN))), 1),
-        (Command::DeregisterVolume { volume: volume("data"), force: false }, 1),
-        (Command::RegisterJob(Submission::new(key("plugin"), job("other"))), 0),
+        (Command::Node(NodeCommand::Purge { node }), 1),
+        (Command::Job(JobCommand::Register(Submission::new(key("plugin"), job(PLUGIN)))), 1),
+        (Command::Volume(VolumeCommand::Deregister { volume: volume("data"), force: false }), 1),
+        (Command::Job(JobCommand::Register(Submission::new(key("plugin"), job("other")))), 0),
     ];
     for (command, plugins) in steps {
         cluster.run(command);
@@ -228,11 +228,11 @@ fn apply_spares_what_has_come_back_to_life_since_it_was_picked() {
     cluster.run(stop_job("web", false));
     cluster.finish_stopping();
     cluster.run(silent(node));
-    let ages = Ages { now: cluster.now, ..Ages::default() };
+    let ages = GcThresholds { now: cluster.now, ..GcThresholds::default() };
     let keys: Vec<Key> =
-        Sweep::ALL.into_iter().flat_map(|sweep| garbage(&cluster.state, sweep, &ages)).collect();
+        GcKind::ALL.into_iter().flat_map(|sweep| garbage(&cluster.state, sweep, &ages)).collect();
     assert!(keys.contains(&Key::Node(node)) && keys.contains(&Key::Job(key("web"))));
-    cluster.run(Command::Heartbeat { node });
+    cluster.run(NodeCommand::Heartbeat { node });
     cluster.register("web", spec(Service, 1));
     cluster.run(Command::Collect { keys, ages });
     assert_eq!(["node", "job", "allocation"].map(|kind| count(&cluster, kind)), [1; 3]);
@@ -253,9 +253,13 @@ fn a_restore_keeps_the_disks_where_they_are_now() {
     let writer = cluster.active("db").remove(0);
     assert_eq!(
         (writer.node, cluster.admission(&writer, "data")),
-        (old, Admission::Barred(Bar::Held { node: spare, alloc: newer.id }))
+        (old, Admission::Barred(ClaimConflict::Held { node: spare, alloc: newer.id }))
     );
-    assert_eq!((cluster.due(), cluster.snag_on(spare)), (None, Some(Snag::Stopping)), "it still runs");
+    assert_eq!(
+        (cluster.due(), cluster.blocker_on(spare)),
+        (None, Some(ClaimBlocker::Stopping)),
+        "it still runs"
+    );
     assert_eq!(cluster.finish_stopping(), 1);
     assert_eq!(cluster.serve_calls(), [(Unmount(newer.id), spare), (Unpublish, spare)]);
 }

@@ -3,7 +3,7 @@
 use crate::prelude::*;
 
 fn pending_plan(cluster: &mut Cluster, job: &str, spec: JobSpec) -> Command {
-    cluster.try_apply(&Command::RegisterJob(Submission::new(key(job), spec))).unwrap();
+    cluster.try_apply(&Command::Job(JobCommand::Register(Submission::new(key(job), spec)))).unwrap();
     plan_job(&mut cluster.draft(), &key(job)).unwrap().command.unwrap()
 }
 
@@ -80,12 +80,12 @@ fn a_foreign_late_or_repeated_report_changes_nothing() {
 fn a_known_node_needs_its_secret() {
     let mut cluster = Cluster::default();
     let node = cluster.add_node(1);
-    let intruder = Command::RegisterNode {
+    let intruder = Command::Node(NodeCommand::Register {
         node,
         secret: SecretHash::of("other"),
         profile: profile("x", 1).into(),
         session: SessionChange::default(),
-    };
+    });
     assert_eq!(cluster.try_apply(&intruder), Err(Refusal::WrongSecret(node)));
 }
 
@@ -110,7 +110,7 @@ fn a_job_is_refused_by_what_is_wrong_with_it() {
     ];
     for (job, expected) in cases {
         let refusal = Cluster::default()
-            .try_apply(&Command::RegisterJob(Submission::new(key("web"), job)))
+            .try_apply(&Command::Job(JobCommand::Register(Submission::new(key("web"), job))))
             .unwrap_err();
         assert!(refusal.to_string().contains(expected), "{refusal}");
     }
@@ -120,17 +120,19 @@ fn a_job_is_refused_by_what_is_wrong_with_it() {
 fn a_namespace_is_deleted_only_once_its_jobs_are_dead() {
     let mut cluster = Cluster::default();
     let job = JobKey::new("team", "web");
-    let register = Command::RegisterJob(Submission::new(job.clone(), spec(Service, 1)));
-    let delete = Command::DeleteNamespace { name: "team".into() };
+    let register = Command::Job(JobCommand::Register(Submission::new(job.clone(), spec(Service, 1))));
+    let delete = Command::Acl(AclCommand::DeleteNamespace { name: "team".into() });
     assert_eq!(cluster.try_apply(&register), Err(Refusal::NoSuchNamespace("team".into())));
-    cluster.run(Command::PutNamespace {
+    cluster.run(AclCommand::PutNamespace {
         name: "team".into(),
         description: String::new(),
         meta: Labels::new(),
     });
     cluster.run(register);
     assert!(matches!(cluster.try_apply(&delete), Err(Refusal::Conflict(_))));
-    cluster.run(Command::StopJob { job, purge: false, skip_shutdown_delay: false });
+    cluster.run(JobCommand::Stop { job, purge: false, skip_shutdown_delay: false });
     cluster.run(delete);
-    assert!(cluster.try_apply(&Command::DeleteNamespace { name: "default".into() }).is_err());
+    assert!(
+        cluster.try_apply(&Command::Acl(AclCommand::DeleteNamespace { name: "default".into() })).is_err()
+    );
 }

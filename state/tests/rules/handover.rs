@@ -35,7 +35,7 @@ fn it_serves_on_whatever_befalls_its_replacement() {
         |new| report(new, Failed, None),
         |new| silent(new.node),
         |new| drain(new.node, Deadline::Never),
-        |new| Command::StopAlloc { alloc: new.id, skip_shutdown_delay: false },
+        |new| Command::Job(JobCommand::StopAlloc { alloc: new.id, skip_shutdown_delay: false }),
     ];
     for mishap in mishaps {
         let (mut cluster, old, new) = handing_over(Deadline::Never);

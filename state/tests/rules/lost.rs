@@ -27,7 +27,7 @@ fn status(cluster: &Cluster, alloc: &Alloc) -> (NodeStatus, ClientStatus, usize)
 }
 
 fn come_back(cluster: &mut Cluster, alloc: &Alloc) {
-    cluster.run(Command::Heartbeat { node: alloc.node });
+    cluster.run(NodeCommand::Heartbeat { node: alloc.node });
     cluster.report(alloc, Running, Some(true));
 }
 
@@ -42,7 +42,7 @@ fn lost_work_is_replaced_at_once_and_stays_lost_when_its_node_returns() {
     assert_eq!(status(&cluster, &alloc), (NodeStatus::Ready, Lost, 2));
     assert_eq!(
         cluster.events(alloc.node)[1..],
-        [Happening::HeartbeatMissed { braked: false }, Happening::HeardAgain]
+        [NodeEventKind::HeartbeatMissed { braked: false }, NodeEventKind::HeardAgain]
     );
     assert_eq!(cluster.state.assigned_to(alloc.node).count(), 1, "the node must be told to stop it");
     cluster.finish_stopping();
@@ -64,7 +64,7 @@ fn system_copies_are_lost_with_their_node_and_return_with_it() {
     cluster.start("logs", spec(System, 1));
     cluster.run(silent(nodes[0]));
     assert_eq!(cluster.active("logs").len(), 1);
-    cluster.run(Command::Heartbeat { node: nodes[0] });
+    cluster.run(NodeCommand::Heartbeat { node: nodes[0] });
     assert_eq!((cluster.active_on(nodes[0]), cluster.active_on(nodes[1])), (1, 1));
 }
 
@@ -76,7 +76,7 @@ fn inside_its_window_a_copy_is_unknown_until_its_node_reports() {
     let index = cluster.state.index();
     assert_eq!(cluster.run(silent(alloc.node)).index, index, "a repeated miss writes nothing");
     assert_eq!(status(&cluster, &alloc), (NodeStatus::Disconnected, ClientStatus::Unknown, 1));
-    cluster.run(Command::Heartbeat { node: alloc.node });
+    cluster.run(NodeCommand::Heartbeat { node: alloc.node });
     assert_eq!(status(&cluster, &alloc), (NodeStatus::Initializing, ClientStatus::Unknown, 1));
     cluster.report(&alloc, Running, Some(true));
     cluster.pass(HOUR);
@@ -111,7 +111,7 @@ fn only_running_copies_with_a_window_survive_a_disconnect() {
 fn a_node_that_misses_again_before_reporting_is_down() {
     let (mut cluster, alloc) = one_copy(window(), 0);
     cluster.run(silent(alloc.node));
-    cluster.run(Command::Heartbeat { node: alloc.node });
+    cluster.run(NodeCommand::Heartbeat { node: alloc.node });
     cluster.run(silent(alloc.node));
     assert_eq!(status(&cluster, &alloc), (NodeStatus::Down, Lost, 1));
 }
@@ -124,7 +124,7 @@ fn a_copy_that_must_not_be_replaced_outlives_its_node_until_a_fence() {
     assert_eq!(status(&cluster, &alloc), (NodeStatus::Down, ClientStatus::Unknown, 1));
     cluster.run(drain(alloc.node, Deadline::Never));
     assert_eq!((last_drain(&cluster, alloc.node), cluster.allocs("web").len()), (DrainStatus::Complete, 1));
-    cluster.run(Command::Fence { node: alloc.node, reason: String::new() });
+    cluster.run(NodeCommand::Fence { node: alloc.node, reason: String::new() });
     assert_eq!(status(&cluster, &alloc), (NodeStatus::Down, Lost, 2));
 }
 
@@ -133,7 +133,7 @@ fn a_pinned_copy_that_returns_was_only_ever_one() {
     let (mut cluster, alloc) = one_copy(window(), 0);
     cluster.run(silent(alloc.node));
     cluster.pass(secs(60));
-    cluster.run(Command::Heartbeat { node: alloc.node });
+    cluster.run(NodeCommand::Heartbeat { node: alloc.node });
     assert_eq!(cluster.wait_of(&alloc), Some(Wait::Unreported));
     cluster.report(&alloc, Running, Some(true));
     assert_eq!(status(&cluster, &alloc), (NodeStatus::Ready, Running, 1));
@@ -193,7 +193,7 @@ fn an_original_that_failed_is_outdated_or_must_leave_never_wins() {
         }
         cluster.obey();
         let replacement = cluster.active("web").into_iter().find(|alloc| alloc.id != original.id).unwrap();
-        cluster.run(Command::Heartbeat { node: original.node });
+        cluster.run(NodeCommand::Heartbeat { node: original.node });
         cluster.report(&original, if case == "failed" { Failed } else { Running }, None);
         cluster.pass(secs(600));
         assert_eq!(cluster.active("web"), [replacement], "{case}");
@@ -204,7 +204,11 @@ fn an_original_that_failed_is_outdated_or_must_leave_never_wins() {
 fn a_self_fencing_copy_is_replaced_once_it_has_surely_stopped() {
     for purge in [false, true] {
         let (mut cluster, alloc) = one_copy(self_fencing(), 2);
-        cluster.run(if purge { Command::PurgeNode { node: alloc.node } } else { silent(alloc.node) });
+        cluster.run(if purge {
+            Command::Node(NodeCommand::Purge { node: alloc.node })
+        } else {
+            silent(alloc.node)
+        });
         assert_eq!(
             cluster.wait_of(&alloc),
             Some(Wait::SelfFencing { node: alloc.node, until: cluster.now + secs(65) })
@@ -225,7 +229,7 @@ fn a_return_voids_the_countdown_and_a_second_loss_starts_it_anew() {
         let (mut cluster, alloc) = one_copy(self_fencing(), 2);
         cluster.run(silent(alloc.node));
         cluster.pass(secs(30));
-        cluster.run(Command::Heartbeat { node: alloc.node });
+        cluster.run(NodeCommand::Heartbeat { node: alloc.node });
         cluster.pass(HOUR);
         assert_eq!(cluster.active("web").len(), 0);
         if reports {
@@ -253,9 +257,9 @@ fn work_that_its_node_fenced_runs_again_with_no_attempt_spent() {
 fn under_the_brake_nothing_is_stopped_or_replaced() {
     for policy in [Disconnect::default(), window(), self_fencing()] {
         let (mut cluster, alloc) = one_copy(policy, 2);
-        cluster.run(Command::NodeSilent { node: alloc.node, brake: true });
+        cluster.run(NodeCommand::MissedHeartbeat { node: alloc.node, brake: true });
         cluster.run(drain(alloc.node, Deadline::Now));
-        cluster.run(Command::EvaluateJob { job: key("web"), force_reschedule: true });
+        cluster.run(JobCommand::Evaluate { job: key("web"), force_reschedule: true });
         cluster.pass(2 * HOUR);
         cluster.run(silent(alloc.node));
         assert_eq!(status(&cluster, &alloc), (NodeStatus::Disconnected, ClientStatus::Unknown, 1));
@@ -263,7 +267,7 @@ fn under_the_brake_nothing_is_stopped_or_replaced() {
             (cluster.stopped("web"), cluster.wait_of(&alloc)),
             (0, Some(Wait::Brake { node: alloc.node }))
         );
-        cluster.run(Command::LiftBrake { node: alloc.node });
+        cluster.run(NodeCommand::LiftBrake { node: alloc.node });
         cluster.pass(secs(65));
         assert_eq!(status(&cluster, &alloc), (NodeStatus::Down, Lost, 2));
     }
@@ -273,11 +277,11 @@ fn under_the_brake_nothing_is_stopped_or_replaced() {
 fn a_fence_goes_past_any_window_brake_or_countdown_until_the_next_heartbeat() {
     for (policy, brake) in [(window(), false), (self_fencing(), false), (Disconnect::default(), true)] {
         let (mut cluster, alloc) = one_copy(policy, 2);
-        cluster.run(Command::NodeSilent { node: alloc.node, brake });
-        cluster.run(Command::Fence { node: alloc.node, reason: "terminated".into() });
+        cluster.run(NodeCommand::MissedHeartbeat { node: alloc.node, brake });
+        cluster.run(NodeCommand::Fence { node: alloc.node, reason: "terminated".into() });
         cluster.report(&alloc, Running, Some(true));
         assert_eq!(status(&cluster, &alloc), (NodeStatus::Down, Lost, 2));
-        cluster.run(Command::Heartbeat { node: alloc.node });
+        cluster.run(NodeCommand::Heartbeat { node: alloc.node });
         assert!(!cluster.node(alloc.node).fenced);
     }
 }
@@ -298,7 +302,7 @@ fn a_draining_node_that_goes_down_is_done() {
 fn a_returned_node_is_not_empty_until_it_has_stopped_its_lost_copies() {
     let (mut cluster, alloc) = one_copy(Disconnect::default(), 2);
     cluster.run(silent(alloc.node));
-    cluster.run(Command::Heartbeat { node: alloc.node });
+    cluster.run(NodeCommand::Heartbeat { node: alloc.node });
     cluster.run(drain(alloc.node, Deadline::Never));
     assert_eq!(last_drain(&cluster, alloc.node), DrainStatus::Draining);
     cluster.finish_stopping();

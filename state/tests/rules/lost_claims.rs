@@ -9,7 +9,8 @@ fn self_fencing(group: &mut Group) {
 #[test]
 fn the_policy_decides_when_a_lost_nodes_claim_is_freed() {
     use Release::*;
-    let detach = |node| Command::Detach { at: data_on(node), word: Override::default() };
+    let detach =
+        |node| Command::Volume(VolumeCommand::Detach { at: data_on(node), word: AuditInfo::default() });
     // The policy, whether a detach fences, the plugin's answer if it attaches, and whether the claim is free:
     // by itself, after the operator's detach, after a fence.
     let cases = [
@@ -41,14 +42,14 @@ fn the_policy_decides_when_a_lost_nodes_claim_is_freed() {
 fn nothing_is_detached_before_its_time() {
     let Db { mut cluster, old, .. } = db(&[Attach], |_| {});
     cluster.rules.after = secs(60);
-    cluster.run(Command::NodeSilent { node: old, brake: true });
+    cluster.run(NodeCommand::MissedHeartbeat { node: old, brake: true });
     cluster.pass(HOUR);
-    assert_eq!((cluster.due(), cluster.snag_on(old)), (None, Some(Snag::Brake)));
-    cluster.run(Command::LiftBrake { node: old });
+    assert_eq!((cluster.due(), cluster.blocker_on(old)), (None, Some(ClaimBlocker::Brake)));
+    cluster.run(NodeCommand::LiftBrake { node: old });
     cluster.pass(secs(60) - NANO);
     assert_eq!(
-        (cluster.due(), cluster.snag_on(old)),
-        (None, Some(Snag::Patience { until: cluster.now + NANO }))
+        (cluster.due(), cluster.blocker_on(old)),
+        (None, Some(ClaimBlocker::Patience { until: cluster.now + NANO }))
     );
     cluster.pass(NANO);
     assert_eq!(cluster.serve_calls(), [(Unpublish, old)]);
@@ -62,7 +63,7 @@ fn a_copy_that_is_not_given_up_keeps_its_volume() {
         });
         cluster.run(silent(old));
         cluster.pass(HOUR - NANO);
-        assert_eq!((cluster.due(), cluster.snag_on(old)), (None, Some(Snag::Disconnected)));
+        assert_eq!((cluster.due(), cluster.blocker_on(old)), (None, Some(ClaimBlocker::Disconnected)));
         cluster.pass(NANO);
         assert_eq!(cluster.serve_calls().len(), usize::from(lost_after.is_some()));
     }
@@ -73,7 +74,7 @@ fn a_node_that_is_purged_alive_has_time_to_register_again() {
     for returns in [true, false] {
         let Db { mut cluster, old, .. } = db(&[Attach], |_| {});
         let profile = Profile::clone(&cluster.node(old).profile);
-        cluster.run(Command::PurgeNode { node: old });
+        cluster.run(NodeCommand::Purge { node: old });
         cluster.pass(cluster.rules.purge_wait - NANO);
         assert_eq!(cluster.due(), None);
         returns.then(|| cluster.run(registration(old, profile)));
@@ -86,7 +87,7 @@ fn a_node_that_is_purged_alive_has_time_to_register_again() {
 fn a_purged_node_can_still_be_declared_off() {
     let Db { mut cluster, old, .. } = db(&[], self_fencing);
     cluster.run(silent(old));
-    cluster.run(Command::PurgeNode { node: old });
+    cluster.run(NodeCommand::Purge { node: old });
     assert!(cluster.active("db").is_empty());
     cluster.run(fence(old));
     cluster.mount(&cluster.active("db")[0], "data");
@@ -121,7 +122,10 @@ fn self_fencing_frees_the_claim_but_the_next_node_waits_for_the_detach() {
     let next = cluster.active("db").remove(0);
     cluster.run(claim(&next, "data"));
     assert_eq!(cluster.call(Code::Unavailable), (Unpublish, old));
-    assert_eq!((cluster.due(), cluster.snag_on(spare)), (None, Some(Snag::OwedElsewhere(data_on(old)))));
+    assert_eq!(
+        (cluster.due(), cluster.blocker_on(spare)),
+        (None, Some(ClaimBlocker::OwedElsewhere(data_on(old))))
+    );
     assert!(
         cluster
             .wait_of(&next)
@@ -142,11 +146,11 @@ fn a_node_that_returns_in_mid_release_owes_its_step_again() {
         cluster.run(silent(old));
         cluster.call(Code::Unavailable);
         cluster.pass(away);
-        cluster.run(Command::Heartbeat { node: old });
+        cluster.run(NodeCommand::Heartbeat { node: old });
         cluster.pass(HOUR);
         assert_eq!(
-            (cluster.due(), cluster.snag_on(old)),
-            (None, Some(Snag::Stopping)),
+            (cluster.due(), cluster.blocker_on(old)),
+            (None, Some(ClaimBlocker::Stopping)),
             "being lost is no report"
         );
         cluster.report(&writer, Complete, None);
@@ -157,12 +161,12 @@ fn a_node_that_returns_in_mid_release_owes_its_step_again() {
 #[test]
 fn a_node_that_returns_gets_no_volume_back_while_its_lost_copy_may_run() {
     let Db { mut cluster, old, spare, writer, .. } = db(&[Attach], |_| {});
-    cluster.run(Command::SetEligibility { node: spare, eligible: false });
+    cluster.run(NodeCommand::SetEligibility { node: spare, eligible: false });
     cluster.run(silent(old));
     cluster.serve_calls();
-    cluster.run(Command::Heartbeat { node: old });
+    cluster.run(NodeCommand::Heartbeat { node: old });
     let next = cluster.active("db").remove(0);
-    assert_eq!(cluster.admission(&next, "data"), Admission::Barred(Bar::StaleCopy(writer.id)));
+    assert_eq!(cluster.admission(&next, "data"), Admission::Barred(ClaimConflict::StaleCopy(writer.id)));
     cluster.report(&writer, Complete, None);
     cluster.mount(&next, "data");
 }
@@ -170,18 +174,18 @@ fn a_node_that_returns_gets_no_volume_back_while_its_lost_copy_may_run() {
 #[test]
 fn a_fence_does_not_outlast_the_machines_return() {
     let Db { mut cluster, old, spare, writer, .. } = db(&[], |_| {});
-    cluster.run(Command::SetEligibility { node: spare, eligible: false });
+    cluster.run(NodeCommand::SetEligibility { node: spare, eligible: false });
     cluster.run(fence(old));
     assert_eq!(cluster.holders("data"), []);
-    cluster.run(Command::Heartbeat { node: old });
+    cluster.run(NodeCommand::Heartbeat { node: old });
     cluster.report(&writer, Complete, None);
     let second = cluster.active("db").remove(0);
     cluster.mount(&second, "data");
     cluster.run(silent(old));
     cluster.pass(HOUR);
     assert_eq!(
-        (cluster.holders("data"), cluster.snag_on(old)),
-        (vec![second.id], Some(Snag::Unfenced { until: None }))
+        (cluster.holders("data"), cluster.blocker_on(old)),
+        (vec![second.id], Some(ClaimBlocker::Unfenced { until: None }))
     );
 }
 
@@ -193,13 +197,16 @@ fn a_forced_release_lets_the_next_node_in_and_still_owes_the_detach() {
     cluster.run(force(old));
     assert_eq!(cluster.call(Code::Internal), (Unpublish, old));
     cluster.mount(&cluster.active("db")[0], "data");
-    assert!(matches!(cluster.snag_on(old), Some(Snag::Failed { failure: Failure { count: 2, .. }, .. })));
+    assert!(matches!(
+        cluster.blocker_on(old),
+        Some(ClaimBlocker::Failed { failure: Failure { count: 2, .. }, .. })
+    ));
     let event = &cluster.state.volume(&volume("data")).unwrap().events[0];
     assert!(
         event.what.contains("by force on node-1: db.main[0]")
             && (&*event.by, &*event.reason) == ("ops", "stuck")
     );
-    assert!(matches!(cluster.events(old).last(), Some(Happening::ClaimOverridden { .. })));
+    assert!(matches!(cluster.events(old).last(), Some(NodeEventKind::ClaimOverridden { .. })));
     cluster.pass(secs(2));
     assert_eq!(cluster.serve_calls(), [(Unpublish, old)]);
     assert_eq!(
@@ -211,7 +218,7 @@ fn a_forced_release_lets_the_next_node_in_and_still_owes_the_detach() {
 #[test]
 fn an_owed_detach_is_dropped_when_that_node_claims_the_volume_again() {
     let Db { mut cluster, old, spare, writer, .. } = db(&[Attach], |_| {});
-    cluster.run(Command::SetEligibility { node: spare, eligible: false });
+    cluster.run(NodeCommand::SetEligibility { node: spare, eligible: false });
     cluster.run(force(old));
     assert!(cluster.current(&writer).stop.is_some(), "a writer whose claim is taken must stop");
     cluster.call(Code::Internal);
@@ -236,7 +243,7 @@ fn a_machine_under_a_new_id_gets_its_disk_back_only_if_its_old_copy_cannot_run()
         let Db { mut cluster, old, spare, .. } = db(&[Attach], |_| {});
         let attributes = labels(&[("unique.boot_id", "first")]);
         cluster.run(registration(old, Profile { attributes, ..Profile::clone(&cluster.node(old).profile) }));
-        cluster.run(Command::PurgeNode { node: spare });
+        cluster.run(NodeCommand::Purge { node: spare });
         let new = twin(&mut cluster, old, boot);
         cluster.run(silent(old));
         cluster.serve_calls();
@@ -250,13 +257,13 @@ fn a_machine_under_a_new_id_gets_its_disk_back_only_if_its_old_copy_cannot_run()
 fn a_detach_for_a_machines_old_id_never_takes_the_disk_from_its_new_one() {
     let Db { mut cluster, old, spare, writer, .. } =
         db(&[Attach], shared(Access::MultiNodeMultiWriter, false));
-    cluster.run(Command::PurgeNode { node: spare });
+    cluster.run(NodeCommand::Purge { node: spare });
     let new = twin(&mut cluster, old, "second");
     cluster.run(silent(old));
     let next = cluster.active("db").remove(0);
     assert_eq!(
         cluster.admission(&next, "data"),
-        Admission::Barred(Bar::Held { node: old, alloc: writer.id })
+        Admission::Barred(ClaimConflict::Held { node: old, alloc: writer.id })
     );
     cluster.call(Code::Internal);
     cluster.run(force(old));

@@ -9,6 +9,7 @@ mod cost;
 mod deployments;
 mod drain;
 mod drain_storage;
+mod fleet_drains;
 mod forecast;
 mod garbage;
 mod guard;
@@ -17,7 +18,6 @@ mod lost;
 mod lost_claims;
 mod placement;
 mod random_drains;
-mod rolls;
 mod scheduler;
 mod slow_placer;
 mod takeover;
@@ -28,27 +28,36 @@ mod prelude {
     pub use std::time::Duration;
 
     pub use unmoor_state::{
-        CallKind::{Locate, Publish, Unmount, Unpublish},
-        Capability::Attach,
-        ClientStatus::{Complete, Failed, Lost, Pending, Running},
-        JobKind::{Batch, Service, Sysbatch, System},
-        plan::*,
+        acl::*,
+        command::*,
+        drain::*,
+        explain::*,
+        gc::*,
+        liveness::*,
+        model::{
+            CallKind::{Locate, Publish, Unmount, Unpublish},
+            Capability::Attach,
+            ClientStatus::{Complete, Failed, Lost, Pending, Running},
+            JobKind::{Batch, Service, Sysbatch, System},
+            *,
+        },
+        scheduler::*,
         testing::*,
-        *,
+        volume::*,
     };
 
     pub const NANO: Duration = Duration::from_nanos(1);
 
     pub fn silent(node: NodeId) -> Command {
-        Command::NodeSilent { node, brake: false }
+        Command::Node(NodeCommand::MissedHeartbeat { node, brake: false })
     }
 
     pub fn cancel(node: NodeId, mark_eligible: bool) -> Command {
-        Command::CancelDrain { node, mark_eligible, meta: Labels::new(), by: None }
+        Command::Drain(DrainCommand::Cancel { node, mark_eligible, meta: Labels::new(), by: None })
     }
 
     pub fn stop_job(job: &str, purge: bool) -> Command {
-        Command::StopJob { job: key(job), purge, skip_shutdown_delay: false }
+        Command::Job(JobCommand::Stop { job: key(job), purge, skip_shutdown_delay: false })
     }
 
     pub fn labels(pairs: &[(&str, &str)]) -> Labels {
@@ -91,15 +100,15 @@ mod prelude {
     }
 
     pub fn fence(node: NodeId) -> Command {
-        Command::Fence { node, reason: String::new() }
+        Command::Node(NodeCommand::Fence { node, reason: String::new() })
     }
 
     pub fn force(node: NodeId) -> Command {
-        Command::ForceRelease {
+        Command::Volume(VolumeCommand::ForceRelease {
             at: data_on(node),
             alloc: None,
-            word: Override { by: "ops".into(), reason: "stuck".into() },
-        }
+            word: AuditInfo { by: "ops".into(), reason: "stuck".into() },
+        })
     }
 
     /// Makes a request one of that access mode.

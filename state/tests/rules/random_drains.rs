@@ -86,7 +86,9 @@ impl World {
         let command = match *act {
             Act::Drain(pick) => Some(drain(node(pick), Deadline::Never)),
             Act::Cancel(pick) => Some(cancel(node(pick), true)),
-            Act::WatchNode(pick) => Some(Command::AdvanceDrain { node: node(pick), stage_grace: secs(30) }),
+            Act::WatchNode(pick) => {
+                Some(Command::Drain(DrainCommand::Advance { node: node(pick), stage_grace: secs(30) }))
+            }
             Act::Commit => (!self.plans.is_empty()).then(|| self.plans.remove(0)),
             Act::Deliver(pick) => {
                 let at = self.reports.iter().position(|(from, _)| *from == node(pick));

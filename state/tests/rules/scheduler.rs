@@ -92,7 +92,7 @@ fn a_failure_is_rescheduled_elsewhere_after_its_delay_until_the_attempts_are_spe
     cluster.report(&second, Failed, None);
     cluster.pass(HOUR);
     assert_eq!((cluster.active("web").len(), cluster.wait_of(&second)), (0, Some(Wait::NoAttemptsLeft)));
-    cluster.run(Command::EvaluateJob { job: key("web"), force_reschedule: true });
+    cluster.run(JobCommand::Evaluate { job: key("web"), force_reschedule: true });
     assert_eq!(cluster.active("web").len(), 1);
 }
 
@@ -111,7 +111,7 @@ fn a_spent_and_a_waiting_failure_keep_their_slots_while_a_stopped_copy_is_replac
     let (copies, before) = (cluster.active("web"), cluster.allocs("web").len());
     cluster.report(&copies[0], Failed, None);
     cluster.report(&copies[1], Failed, None);
-    cluster.run(Command::StopAlloc { alloc: copies[2].id, skip_shutdown_delay: false });
+    cluster.run(JobCommand::StopAlloc { alloc: copies[2].id, skip_shutdown_delay: false });
     assert_eq!(cluster.allocs("web").len(), before + 1);
     assert!(cluster.current(&copies[2]).next.is_some());
 }
@@ -145,7 +145,7 @@ fn a_job_keeps_only_its_newest_blocked_evaluation() {
 }
 
 #[test]
-fn a_change_rolls_within_max_parallel_even_on_full_nodes() {
+fn a_change_fleet_drains_within_max_parallel_even_on_full_nodes() {
     for kind in [Service, System] {
         let mut cluster = Cluster::default();
         cluster.add_nodes(5, 1);
@@ -205,7 +205,7 @@ fn a_system_job_follows_the_nodes_and_a_sysbatch_job_runs_once() {
     cluster.start("probe", spec(Sysbatch, 1));
     cluster.report(&cluster.active("probe")[0], Complete, None);
     let second = cluster.add_node(2);
-    cluster.run(Command::EvaluateNode { node: first });
+    cluster.run(NodeCommand::Evaluate { node: first });
     assert_eq!(
         (cluster.active_on(first), cluster.active_on(second), cluster.allocs("probe").len()),
         (1, 1, 1)

@@ -10,7 +10,7 @@ const CALL_TIME: Duration = Duration::from_millis(17);
 struct Counting(AtomicU32);
 
 impl Placer for Counting {
-    fn place(&self, state: &State, ask: &Ask<'_>) -> Result<Choice, Shortfall> {
+    fn place(&self, state: &State, ask: &PlacementRequest<'_>) -> Result<Choice, PlacementFailure> {
         self.0.fetch_add(1, SeqCst);
         Spread.place(state, ask)
     }
@@ -37,7 +37,7 @@ fn the_last_allocation_is_reached_behind_many_that_find_no_node() {
     cluster.add_storage_node(9);
     cluster.run(register_volume("data[9]", disk("data[9]")));
     let shards = database(|group| (group.count, group.volumes[0].per_alloc) = (10, true));
-    cluster.try_apply(&Command::RegisterJob(Submission::new(key("db"), shards))).unwrap();
+    cluster.try_apply(&Command::Job(JobCommand::Register(Submission::new(key("db"), shards)))).unwrap();
     let mut failed = FailedPlacements::default();
     for _ in 0..4 {
         assert_eq!(pass(&mut cluster, &mut failed), (2, true));

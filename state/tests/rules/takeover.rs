@@ -9,8 +9,8 @@ fn self_fencing(group: &mut Group) {
 /// A new leader, whose time of day says that `gap` has passed.
 fn take_over(cluster: &mut Cluster, gap: Duration) {
     cluster.now = cluster.now + gap;
-    cluster.try_apply(&Command::RestartSafetyWaits { call_timeout: secs(60) }).unwrap();
-    cluster.run(Command::ExtendDisconnectWindows { at_least: secs(60) });
+    cluster.try_apply(&Command::Node(NodeCommand::RestartSafetyWaits { call_timeout: secs(60) })).unwrap();
+    cluster.run(NodeCommand::ExtendDisconnectWindows { at_least: secs(60) });
 }
 
 #[test]
@@ -86,12 +86,12 @@ fn a_node_that_was_down_in_the_snapshot_gets_time_to_be_heard() {
 fn the_time_goes_on_from_the_offset_and_never_goes_back_past_the_last_write() {
     let mut cluster = Cluster::default();
     let shown = |at: Timestamp| ClockOffset::ZERO.time_of_day(at + 2 * HOUR);
-    cluster.run(Command::SetClockOffset(ClockOffset::between(cluster.now, shown(cluster.now))));
+    cluster.run(NodeCommand::SetClockOffset(ClockOffset::between(cluster.now, shown(cluster.now))));
     let id = cluster.state.cluster_id();
     cluster.add_node(1);
     let loaded = State::load(cluster.state.index(), cluster.state.records());
     assert_eq!(loaded.time_at(shown(cluster.now + secs(9))), cluster.now + secs(9));
     assert_eq!(loaded.time_at(shown(cluster.now - HOUR)), cluster.now);
-    cluster.run(Command::SetClockOffset(ClockOffset::ZERO));
+    cluster.run(NodeCommand::SetClockOffset(ClockOffset::ZERO));
     assert!(id.is_some() && cluster.state.cluster_id() == id);
 }

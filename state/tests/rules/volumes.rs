@@ -14,7 +14,7 @@ fn shortfall(cluster: &Cluster, job: &str) -> String {
 fn a_bad_volume_is_refused_by_name_with_all_that_came_with_it() {
     let Db { mut cluster, .. } = db(&[Attach], |_| {});
     let mount = MountOptions { fs_type: "xfs".into(), ..MountOptions::default() };
-    let block = [Modes { access: Access::SingleNodeWriter, medium: Medium::BlockDevice }].into();
+    let block = [Modes { access: Access::SingleNodeWriter, medium: AttachmentMode::BlockDevice }].into();
     let cases = [
         ("", disk("x"), "missing volume ID"),
         ("../x", disk("x"), "must not contain a slash"),
@@ -38,7 +38,10 @@ fn a_bad_volume_is_refused_by_name_with_all_that_came_with_it() {
     for (id, spec, expected) in cases {
         let text = refusal(
             &mut cluster,
-            Command::RegisterVolumes(vec![(volume("good"), disk("good").into()), (volume(id), spec.into())]),
+            Command::Volume(VolumeCommand::Register(vec![
+                (volume("good"), disk("good").into()),
+                (volume(id), spec.into()),
+            ])),
         );
         assert!(text.contains(expected), "{text}");
     }
@@ -47,8 +50,9 @@ fn a_bad_volume_is_refused_by_name_with_all_that_came_with_it() {
 #[test]
 fn a_claimed_volume_is_not_deregistered_or_deleted_and_force_needs_its_work_ended() {
     let Db { mut cluster, old, .. } = db(&[Attach], |_| {});
-    let deregister = |force| Command::DeregisterVolume { volume: volume("data"), force };
-    let delete = Command::MarkDeleting { volume: volume("data"), span: Some(secs(60)) };
+    let deregister = |force| Command::Volume(VolumeCommand::Deregister { volume: volume("data"), force });
+    let delete =
+        Command::Volume(VolumeCommand::MarkDeleting { volume: volume("data"), span: Some(secs(60)) });
     for command in [deregister(false), deregister(true), delete.clone()] {
         assert!(refusal(&mut cluster, command).starts_with("volume in use: data"));
     }
@@ -87,11 +91,11 @@ fn a_plugins_counts_follow_its_nodes_and_only_an_unused_one_is_deleted() {
     cluster.run(registration(spare, sick));
     cluster.run(silent(old));
     assert_eq!(counts(&cluster), [1, 1, 0, 1]);
-    [controller, spare].into_iter().for_each(|node| drop(cluster.run(Command::PurgeNode { node })));
+    [controller, spare].into_iter().for_each(|node| drop(cluster.run(NodeCommand::Purge { node })));
     assert!(counts(&cluster) == [0; 4] && cluster.state.indexes_are_sound());
-    let delete = Command::DeletePlugin { plugin: PLUGIN.into() };
+    let delete = Command::Volume(VolumeCommand::DeletePlugin { plugin: PLUGIN.into() });
     assert!(refusal(&mut cluster, delete.clone()).starts_with("plugin in use"));
-    cluster.run(Command::DeregisterVolume { volume: volume("data"), force: true });
+    cluster.run(VolumeCommand::Deregister { volume: volume("data"), force: true });
     cluster.run(delete);
     assert_eq!(cluster.state.plugins().count(), 0);
 }
@@ -121,7 +125,7 @@ fn work_goes_only_where_its_volume_can_be_mounted() {
             "data",
             VolumeSpec { topologies: vec![labels(&[("zone", "a")])], ..disk("data") },
         ));
-        cluster.run(Command::EvaluateJob { job: key("db"), force_reschedule: false });
+        cluster.run(JobCommand::Evaluate { job: key("db"), force_reschedule: false });
         assert!(shortfall(&cluster, "db").contains(expected), "{}", shortfall(&cluster, "db"));
         cluster.run(registration(node, Profile { plugins: vec![good], ..profile("a", 4) }));
         assert_eq!(cluster.active_on(node), 1);
@@ -165,7 +169,7 @@ fn a_system_job_reaches_a_node_that_joined_while_the_controller_was_away() {
     cluster.run(silent(controller));
     cluster.register("logs", job);
     let late = cluster.add_storage_node(1);
-    cluster.run(Command::Heartbeat { node: controller });
+    cluster.run(NodeCommand::Heartbeat { node: controller });
     assert_eq!(cluster.active_on(late), 1);
 }
 
@@ -266,7 +270,8 @@ fn shares_of_one_external_id_cannot_be_made_aliases_or_delete_each_other() {
     assert!(refusal(&mut cluster, register("data", "/d")).contains("cannot change until it is free"));
     cluster.run(register("data", "/a/"));
 
-    let delete = Command::MarkDeleting { volume: volume("other"), span: Some(secs(60)) };
+    let delete =
+        Command::Volume(VolumeCommand::MarkDeleting { volume: volume("other"), span: Some(secs(60)) });
     assert!(refusal(&mut cluster, delete).contains("the same external ID as volume data"));
 }
 

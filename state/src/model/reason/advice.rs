@@ -1,6 +1,6 @@
 //! A command that goes with a reason for waiting.
 
-use crate::NodeId;
+use crate::model::NodeId;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Advice {
@@ -11,7 +11,7 @@ pub enum Advice {
 }
 
 impl Advice {
-    pub(super) fn fence(node: NodeId) -> Self {
+    pub(crate) fn fence(node: NodeId) -> Self {
         Self::Fix(format!("unmoor fence {}", node.short()))
     }
 }

@@ -2,11 +2,11 @@
 
 use std::fmt;
 
-use super::Advice;
-use crate::{AttachmentKey, CallKind, ClockOffset, Failure, Name, Timestamp, shell_operand};
+use super::advice::Advice;
+use crate::model::{AttachmentKey, CallKind, ClockOffset, Failure, Name, Timestamp, shell_operand};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Snag {
+pub enum ClaimBlocker {
     /// Its allocation runs.
     InUse,
     /// The node is heard, and has not reported the allocation's end.
@@ -53,7 +53,7 @@ pub enum Retry {
     OnRequest,
 }
 
-impl Snag {
+impl ClaimBlocker {
     /// A stable name for scripts.
     pub fn code(&self) -> &'static str {
         match self {
@@ -95,7 +95,7 @@ impl Snag {
 pub struct ClaimWait {
     pub at: AttachmentKey,
     pub node_name: Name,
-    pub snag: Snag,
+    pub blocker: ClaimBlocker,
     /// A forced release would end it.
     pub yields_to_force: bool,
     pub holder: Holder,
@@ -116,27 +116,31 @@ impl ClaimWait {
     /// The safest thing that an operator can do about it.
     pub fn advice(&self) -> Option<Advice> {
         let node = self.at.node;
-        let advice = match &self.snag {
-            Snag::Disconnected | Snag::Patience { .. } | Snag::Unfenced { .. } => Advice::fence(node),
-            Snag::Failed { .. } | Snag::NoController { .. } if self.holder == Holder::Lost => {
+        let advice = match &self.blocker {
+            ClaimBlocker::Disconnected | ClaimBlocker::Patience { .. } | ClaimBlocker::Unfenced { .. } => {
                 Advice::fence(node)
             }
-            Snag::Failed { .. } if self.is_safe_to_force() => Advice::Fix(self.force_command()),
-            Snag::Failed { .. } => {
+            ClaimBlocker::Failed { .. } | ClaimBlocker::NoController { .. }
+                if self.holder == Holder::Lost =>
+            {
+                Advice::fence(node)
+            }
+            ClaimBlocker::Failed { .. } if self.is_safe_to_force() => Advice::Fix(self.force_command()),
+            ClaimBlocker::Failed { .. } => {
                 Advice::See(format!("nomad volume status {}", self.at.volume.arguments("-")))
             }
-            Snag::NoController { plugin } => {
+            ClaimBlocker::NoController { plugin } => {
                 Advice::See(format!("nomad plugin status {}", shell_operand(plugin)))
             }
-            Snag::Brake => Advice::Fix("unmoor brake release".into()),
-            Snag::Manual => {
+            ClaimBlocker::Brake => Advice::Fix("unmoor brake release".into()),
+            ClaimBlocker::Manual => {
                 Advice::Fix(format!("nomad volume detach {} {}", self.at.volume.arguments("-"), node.short()))
             }
-            Snag::InUse
-            | Snag::Stopping
-            | Snag::Due(_)
-            | Snag::Unanswered { .. }
-            | Snag::OwedElsewhere(_) => {
+            ClaimBlocker::InUse
+            | ClaimBlocker::Stopping
+            | ClaimBlocker::Due(_)
+            | ClaimBlocker::Unanswered { .. }
+            | ClaimBlocker::OwedElsewhere(_) => {
                 return None;
             }
         };
@@ -187,26 +191,34 @@ impl ClaimWait {
         let fence = format!("if the machine is off, run `unmoor fence {node}`");
         let detach = format!("`nomad volume detach {} {node}`", volume.arguments("-"));
         let way_around = self.way_around();
-        match &self.snag {
-            Snag::InUse => write!(f, "it is in use on {name}"),
-            Snag::Stopping => {
+        match &self.blocker {
+            ClaimBlocker::InUse => write!(f, "it is in use on {name}"),
+            ClaimBlocker::Stopping => {
                 write!(f, "{name} has not yet reported the end of the allocation that mounted it")
             }
-            Snag::Disconnected => write!(f, "{name} is silent, and its work has not been given up; {fence}"),
-            Snag::Brake => write!(f, "the brake holds {name}; see `unmoor brake`, or {fence}"),
-            Snag::Patience { until } => write!(f, "{name} has until {} to come back; {fence}", time(until)),
-            Snag::Manual => write!(f, "{name} is lost, and release = \"manual\"; run {detach}, or {fence}"),
-            Snag::Unfenced { until: Some(at) } => {
+            ClaimBlocker::Disconnected => {
+                write!(f, "{name} is silent, and its work has not been given up; {fence}")
+            }
+            ClaimBlocker::Brake => write!(f, "the brake holds {name}; see `unmoor brake`, or {fence}"),
+            ClaimBlocker::Patience { until } => {
+                write!(f, "{name} has until {} to come back; {fence}", time(until))
+            }
+            ClaimBlocker::Manual => {
+                write!(f, "{name} is lost, and release = \"manual\"; run {detach}, or {fence}")
+            }
+            ClaimBlocker::Unfenced { until: Some(at) } => {
                 write!(f, "{name} may write to it until it fences itself at {}; {fence}", time(at))
             }
-            Snag::Unfenced { until: None } => {
+            ClaimBlocker::Unfenced { until: None } => {
                 write!(f, "{name} is lost, and no detach proves that it cannot write; {fence}")
             }
-            Snag::Due(kind) => write!(f, "its {kind} on {name} is next, within the plugin's rate limit"),
-            Snag::Unanswered { kind, until } => {
+            ClaimBlocker::Due(kind) => {
+                write!(f, "its {kind} on {name} is next, within the plugin's rate limit")
+            }
+            ClaimBlocker::Unanswered { kind, until } => {
                 write!(f, "its {kind} on {name} has no final answer yet, and may land until {}", time(until))
             }
-            Snag::Failed { failure: Failure { kind, code, message, count, .. }, retry } => {
+            ClaimBlocker::Failed { failure: Failure { kind, code, message, count, .. }, retry } => {
                 let times = if *count == 1 { "once".into() } else { format!("{count} times") };
                 write!(
                     f,
@@ -222,10 +234,10 @@ impl ClaimWait {
                 }
                 f.write_str(&way_around)
             }
-            Snag::NoController { plugin } => {
+            ClaimBlocker::NoController { plugin } => {
                 write!(f, "plugin {plugin} has no healthy controller; start one{way_around}")
             }
-            Snag::OwedElsewhere(other) => {
+            ClaimBlocker::OwedElsewhere(other) => {
                 write!(f, "its detach from node {} is not confirmed yet", other.node.short())
             }
         }

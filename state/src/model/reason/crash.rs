@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Alloc, TaskPhase};
+use crate::model::{Alloc, TaskPhase};
 
 /// A task that has exited when it should have run on.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,6 +35,6 @@ impl fmt::Display for Crash {
 }
 
 /// Why the node cannot confirm that the allocation has ended, if it has said.
-pub(super) fn unverified_stop(alloc: &Alloc) -> Option<&str> {
+pub(crate) fn unverified_stop(alloc: &Alloc) -> Option<&str> {
     alloc.tasks.as_deref()?.values().find_map(|task| task.unverified_stop())
 }

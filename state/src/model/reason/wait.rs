@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use super::{Advice, Bar, ClaimWait, Crash};
-use crate::{
-    Alloc, AllocId, ClockOffset, DEFAULT_NAMESPACE, NodeId, Shortfall, Stage, Timestamp, VolumeKey,
+use super::{advice::Advice, claim_conflict::ClaimConflict, claim_wait::ClaimWait, crash::Crash};
+use crate::model::{
+    Alloc, AllocId, ClockOffset, DEFAULT_NAMESPACE, NodeId, PlacementFailure, Stage, Timestamp, VolumeKey,
     shell_operand, shell_word,
 };
 
@@ -17,7 +17,7 @@ pub enum Wait {
     },
     /// Its group's `migrate.max_parallel` is 0.
     MayNotMigrate,
-    NoRoom(Shortfall),
+    NoRoom(PlacementFailure),
     BatchRunning,
     EarlierStage(Stage),
     /// That allocation has a lower `unmoor.drain_order`, and is still on the node.
@@ -70,7 +70,7 @@ pub enum Wait {
     },
     VolumeBarred {
         volume: VolumeKey,
-        bar: Bar,
+        bar: ClaimConflict,
     },
     /// It is a storage plugin that a claim on a draining node still needs.
     NeededByClaim,
@@ -102,7 +102,7 @@ impl Wait {
             Self::Unreported => "unreported",
             Self::SelfFencing { .. } => "self-fencing",
             Self::EndUnconfirmed { .. } => "end-unconfirmed",
-            Self::Volume { cause, .. } => cause.snag.code(),
+            Self::Volume { cause, .. } => cause.blocker.code(),
             Self::VolumeBarred { .. } => "volume-unusable",
             Self::NeededByClaim => "needed-by-claim",
         }
@@ -127,7 +127,7 @@ impl Wait {
             Self::NodeSilent { node, .. }
             | Self::SelfFencing { node, .. }
             | Self::EndUnconfirmed { node }
-            | Self::VolumeBarred { bar: Bar::StaleTwin(node), .. } => Advice::fence(*node),
+            | Self::VolumeBarred { bar: ClaimConflict::StaleTwin(node), .. } => Advice::fence(*node),
             Self::NoRoom(_) => Advice::See("nomad node status".into()),
             Self::Unhealthy | Self::CrashLoop(_) | Self::StopUnverified(_) => {
                 Advice::See(format!("nomad alloc status {within}{id}"))
@@ -159,7 +159,7 @@ impl Wait {
                 Some(("it is replaced", *until))
             }
             Self::NodeSilent { lost_at, .. } => lost_at.map(|at| ("it counts as lost", at)),
-            Self::Volume { cause, .. } => cause.snag.next(),
+            Self::Volume { cause, .. } => cause.blocker.next(),
             _ => None,
         }
     }

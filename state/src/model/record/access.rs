@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
-use crate::{Index, Name, SecretHash, Timestamp, TokenId};
+use crate::model::{Index, Name, SecretHash, Timestamp, TokenId};
 
 /// The policy of requests that carry no token.
 pub const ANONYMOUS: &str = "anonymous";

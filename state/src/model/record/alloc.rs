@@ -4,14 +4,16 @@ use std::{collections::BTreeMap, num::NonZeroU64, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{AllocId, EvalId, Index, JobKey, JobKind, Name, NodeId, Resources, Stage, TimeOfDay, Timestamp};
+use crate::model::{
+    AllocId, EvalId, Index, JobKey, JobKind, Name, NodeId, Resources, Stage, TimeOfDay, Timestamp,
+};
 
 /// Allocations are most of a state's memory, so the fields that few of them use are boxed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Alloc {
     pub id: AllocId,
     pub job: JobKey,
-    /// The [`Job::revision`](crate::Job::revision) that it runs.
+    /// The [`Job::revision`](crate::model::Job::revision) that it runs.
     pub revision: Index,
     pub kind: JobKind,
     pub group: Name,
@@ -29,10 +31,10 @@ pub struct Alloc {
     /// It runs a storage plugin.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_plugin: bool,
-    /// Its group's [`Group::drain_order`](crate::Group::drain_order).
+    /// Its group's [`Group::drain_order`](crate::model::Group::drain_order).
     #[serde(default, skip_serializing_if = "is_zero")]
     pub tier: u8,
-    pub standing: Standing,
+    pub standing: Membership,
     /// Why it was told to stop. `None` means that it should run.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stop: Option<StopReason>,
@@ -52,7 +54,7 @@ pub struct Alloc {
     pub unknown: Option<Box<Unknown>>,
     /// What must happen before a lost copy may be replaced.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub hold: Option<Box<Hold>>,
+    pub hold: Option<Box<ReplacementHold>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub previous: Option<AllocId>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -105,7 +107,7 @@ impl Alloc {
 
 /// How an allocation counts towards its group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Standing {
+pub enum Membership {
     /// It is one of the group's `count`. Failed and finished copies keep their slot until replaced.
     Holds,
     /// It was stopped or lost, and its slot awaits a replacement.
@@ -118,7 +120,7 @@ pub enum Standing {
     Released,
 }
 
-impl Standing {
+impl Membership {
     pub fn fills_slot(self) -> bool {
         matches!(self, Self::Holds | Self::Vacated)
     }
@@ -162,7 +164,7 @@ pub struct Unknown {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Hold {
+pub enum ReplacementHold {
     /// By then the node has surely stopped the copy on its own.
     Until(Timestamp),
     /// Only the node's report, a fence or a purge ends the wait.
@@ -217,4 +219,23 @@ pub struct TaskEvent {
     pub at: TimeOfDay,
     pub kind: String,
     pub message: String,
+}
+
+impl Alloc {
+    /// Tells it to stop, and leaves its slot to be filled again.
+    pub(crate) fn vacate(&mut self, reason: StopReason) {
+        if self.stop.is_none() {
+            let is_replaced = self.standing == Membership::Holds && !self.kind.is_per_node();
+            self.stop = Some(reason);
+            self.standing = if is_replaced { Membership::Vacated } else { Membership::Released };
+        }
+    }
+
+    /// Tells it to stop, unless it has ended, and takes it out of its group.
+    pub(crate) fn release(&mut self, reason: StopReason) {
+        if self.stop.is_none() && (!self.has_ended() || reason == StopReason::Rescheduled) {
+            self.stop = Some(reason);
+        }
+        self.standing = Membership::Released;
+    }
 }

@@ -10,7 +10,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use crate::{
+use crate::model::{
     AllocId, CallId, Code, Index, JobKey, Labels, Modes, MountOptions, Name, NodeId, Stage, Timestamp,
     VolumeKey,
 };
@@ -29,7 +29,7 @@ impl fmt::Display for AttachmentKey {
 
 /// A node, as both sides name it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Site {
+pub struct AttachedNode {
     pub node: NodeId,
     pub name: Name,
     pub external_id: String,
@@ -38,21 +38,21 @@ pub struct Site {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Attachment {
     pub volume: VolumeKey,
-    pub site: Site,
+    pub site: AttachedNode,
     pub plugin: Name,
     pub modes: Modes,
     pub mount: MountOptions,
     /// The controller attaches it for reading only.
     pub read_only: bool,
-    pub link: Link,
+    pub link: PublishState,
     pub claims: BTreeMap<AllocId, Claim>,
     /// Claims that were freed while the node was lost. If it returns before the detach, it unmounts them first.
     pub unmounts: BTreeSet<AllocId>,
     /// Calls whose outcome is not known, oldest first.
-    pub calls: Vec<Call>,
+    pub calls: Vec<PendingCall>,
     pub failure: Option<Failure>,
     /// Set while the node is down or purged.
-    pub lost: Option<Loss>,
+    pub lost: Option<NodeLoss>,
     /// Publishing elsewhere does not wait for this detach.
     pub overridden: bool,
     /// Changes whenever the node starts using the volume afresh, so that it can tell a stale mount.
@@ -90,7 +90,7 @@ impl Attachment {
 
 /// What is known of the controller's attachment. Doubt is stored before the call that causes it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Link {
+pub enum PublishState {
     /// The plugin has no such step.
     NotNeeded,
     Detached,
@@ -101,7 +101,7 @@ pub enum Link {
     Detaching,
 }
 
-impl Link {
+impl PublishState {
     pub fn is_gone(&self) -> bool {
         matches!(self, Self::NotNeeded | Self::Detached)
     }
@@ -119,12 +119,12 @@ pub struct Claim {
     pub writes: bool,
     /// The stage of a drain that waits for it.
     pub stage: Stage,
-    pub phase: Phase,
+    pub phase: ClaimPhase,
     pub since: Timestamp,
     /// How long after its node is lost the copy has surely stopped itself.
     pub self_fence: Option<Duration>,
     /// An operator's word on it while its node is lost. The node's return voids that.
-    pub word: Option<Word>,
+    pub word: Option<OperatorOverride>,
 }
 
 impl Claim {
@@ -136,7 +136,7 @@ impl Claim {
 
 /// A claim only moves down this list. It is freed, and so deleted, once the detach allows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Phase {
+pub enum ClaimPhase {
     /// It shuts others out, but the node has not been given the volume.
     Reserved,
     Taken,
@@ -144,7 +144,7 @@ pub enum Phase {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Word {
+pub enum OperatorOverride {
     /// Detach it, and free it once that is done.
     Detach,
     /// The machine is powered off.
@@ -152,14 +152,14 @@ pub enum Word {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Loss {
+pub struct NodeLoss {
     pub since: Timestamp,
     /// It was purged while it still sent heartbeats, so it may be about to register again.
     pub was_heard: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Call {
+pub struct PendingCall {
     pub id: CallId,
     pub kind: CallKind,
     /// The node that carries it out; `None` for a controller that the host reaches.
@@ -173,7 +173,7 @@ pub struct Call {
     pub is_answered: bool,
 }
 
-impl Call {
+impl PendingCall {
     pub fn new(id: CallId, kind: CallKind, via: Option<NodeId>, timeout: Duration, now: Timestamp) -> Self {
         Self { id, kind, via, expires: now + timeout, timeout: Some(timeout), is_answered: false }
     }

@@ -6,7 +6,7 @@ use regex::{Regex, RegexBuilder};
 use serde::{Deserialize, Serialize};
 
 use super::{limits, version};
-use crate::{NodeId, Profile};
+use crate::model::{NodeId, Profile};
 
 /// `left operator right`, where either side is plain text or a variable such as `${meta.rack}`.
 #[derive(Clone, Debug, Serialize, Deserialize)]

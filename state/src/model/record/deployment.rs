@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{DeploymentId, Index, JobKey, Name, Timestamp};
+use crate::model::{DeploymentId, Index, JobKey, Name, Timestamp};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Deployment {
@@ -25,7 +25,7 @@ pub enum DeploymentStatus {
     Running,
     Successful,
     Failed {
-        cause: Setback,
+        cause: FailureCause,
         reverted_to: Option<u64>,
     },
     /// A newer version took over, or the job was stopped.
@@ -35,7 +35,7 @@ pub enum DeploymentStatus {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Setback {
+pub enum FailureCause {
     ProgressDeadline,
     Unhealthy,
     Operator,

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{DeploymentId, EvalId, Index, JobKey, JobKind, Name, NodeId, Timestamp};
+use crate::model::{DeploymentId, EvalId, Index, JobKey, JobKind, Name, NodeId, Timestamp};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Eval {
@@ -65,11 +65,11 @@ pub enum Trigger {
 }
 
 /// By group, the copies that found no node.
-pub type Unplaced = BTreeMap<Name, Shortfall>;
+pub type Unplaced = BTreeMap<Name, PlacementFailure>;
 
 /// Why no node could take a copy.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Shortfall {
+pub struct PlacementFailure {
     pub copies: u32,
     /// Ready and eligible nodes, by datacenter of the job.
     pub available: BTreeMap<Name, u32>,
@@ -79,7 +79,7 @@ pub struct Shortfall {
     pub exhausted: BTreeMap<String, u32>,
 }
 
-impl fmt::Display for Shortfall {
+impl fmt::Display for PlacementFailure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let nodes = |count: u32| if count == 1 { "1 node".to_owned() } else { format!("{count} nodes") };
         let filtered =

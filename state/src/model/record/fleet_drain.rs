@@ -6,11 +6,11 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{BudgetBreach, DrainSpec, Index, NodeId, RollId, Timestamp, TokenId};
+use crate::model::{BudgetBreach, DrainSpec, FleetDrainId, Index, NodeId, Timestamp, TokenId};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Roll {
-    pub id: RollId,
+pub struct FleetDrain {
+    pub id: FleetDrainId,
     /// What was selected, in the operator's words.
     pub title: String,
     pub spec: DrainSpec,
@@ -24,7 +24,7 @@ pub struct Roll {
     /// The first few services that they did take below it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub overridden_budgets: Vec<BudgetBreach>,
-    pub status: RollStatus,
+    pub status: FleetDrainStatus,
     /// The steps that have begun and are not reported, each with its runner. One may outlast its node.
     pub steps: BTreeMap<NodeId, u64>,
     /// How many nodes it began with.
@@ -36,7 +36,7 @@ pub struct Roll {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum RollStatus {
+pub enum FleetDrainStatus {
     Running,
     /// No further drain or step begins, for this reason.
     Paused(String),
@@ -44,7 +44,7 @@ pub enum RollStatus {
     Canceled,
 }
 
-impl RollStatus {
+impl FleetDrainStatus {
     pub fn is_open(&self) -> bool {
         matches!(self, Self::Running | Self::Paused(_))
     }
@@ -52,15 +52,16 @@ impl RollStatus {
 
 /// A node's part in its latest roll.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Turn {
-    pub roll: RollId,
-    pub phase: TurnPhase,
+pub struct FleetMember {
+    #[serde(rename = "roll")]
+    pub fleet_drain: FleetDrainId,
+    pub phase: FleetPhase,
     /// It was a roll that took it out of service. One that an operator had taken out is not put back.
     pub was_eligible: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum TurnPhase {
+pub enum FleetPhase {
     Waiting,
     Draining,
     /// It awaits the operator's step.
@@ -75,7 +76,7 @@ pub enum TurnPhase {
     Skipped,
 }
 
-impl TurnPhase {
+impl FleetPhase {
     pub const ALL: [Self; 8] = [
         Self::Waiting,
         Self::Draining,

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
-use crate::{
+use crate::model::{
     Constraint, Disconnect, Index, JobKey, Labels, Name, Pace, PluginTask, Reschedule, Resources, Restart,
     Stage, Timestamp, VolumeMount, VolumeRequest,
 };

@@ -9,11 +9,11 @@ mod cluster;
 mod constraint;
 mod deployment;
 mod eval;
+mod fleet_drain;
 mod job;
 mod node;
 mod plugin;
 mod policy;
-mod roll;
 mod share;
 mod validate;
 mod validate_storage;
@@ -22,26 +22,40 @@ mod volume;
 
 use std::{collections::BTreeMap, sync::Arc};
 
-pub use access::*;
-pub use alloc::*;
-pub use answer::*;
-pub use attachment::*;
+pub use access::{ANONYMOUS, Area, Grants, Level, Policy, Token, TokenKind};
+pub use alloc::{
+    Alloc, Attempt, ClientStatus, Membership, ReplacementHold, StopReason, TaskEvent, TaskPhase, TaskState,
+    TaskStates, Unknown,
+};
+pub use answer::{Answer, Code};
+pub use attachment::{
+    AttachedNode, Attachment, AttachmentKey, CallKind, Claim, ClaimPhase, Failure, NodeLoss,
+    OperatorOverride, PendingCall, PublishState,
+};
 pub use cluster::ClusterInfo;
-pub use constraint::*;
-pub use deployment::*;
-pub use eval::*;
-pub use job::*;
-pub use node::*;
-pub use plugin::*;
-pub use policy::*;
-pub use roll::*;
+pub use constraint::{Constraint, Operator};
+pub use deployment::{Deployment, DeploymentStatus, FailureCause, GroupProgress};
+pub use eval::{Eval, EvalStatus, PlacementFailure, Trigger, Unplaced};
+pub use fleet_drain::{FleetDrain, FleetDrainStatus, FleetMember, FleetPhase};
+pub use job::{Group, Job, JobKind, JobSpec, Logs, Rollout, Source, Task};
+pub use node::{
+    AgentSession, BudgetBreach, Deadline, Drain, DrainSpec, DrainStatus, LastDrain, Node, NodeEvent,
+    NodeEventKind, NodeStatus, Profile, SecretHash, Stage,
+};
+pub use plugin::{Capability, Plugin, PluginInstance, PluginKind, PluginTask};
+pub use policy::{Disconnect, Growth, Pace, Reconcile, Reschedule, Restart};
 use serde::{Deserialize, Serialize};
 pub(crate) use share::Share;
 pub(crate) use validate::Checker;
 pub use validate::limits;
-pub use volume::*;
+pub use volume::{
+    Access, AttachmentMode, Hidden, Modes, MountOptions, Provisioning, Volume, VolumeEvent, VolumeKey,
+    VolumeMount, VolumeRequest, VolumeSpec, scrub,
+};
 
-use crate::{AllocId, DeploymentId, EvalId, Index, JobKey, Name, NodeId, RollId, Timestamp, TokenId};
+use crate::model::{
+    AllocId, DeploymentId, EvalId, FleetDrainId, Index, JobKey, Name, NodeId, Timestamp, TokenId,
+};
 
 /// Free-form keys and values: meta, attributes, environment.
 pub type Labels = BTreeMap<String, String>;
@@ -94,7 +108,8 @@ pub enum Record {
     Deployment(Arc<Deployment>),
     Policy(Arc<Policy>),
     Token(Arc<Token>),
-    Roll(Arc<Roll>),
+    #[serde(rename = "Roll")]
+    FleetDrain(Arc<FleetDrain>),
     /// The index at which the first management token was made.
     Bootstrap(Index),
     Cluster(ClusterInfo),
@@ -115,7 +130,8 @@ pub enum Key {
     Deployment(DeploymentId),
     Policy(Name),
     Token(TokenId),
-    Roll(RollId),
+    #[serde(rename = "Roll")]
+    FleetDrain(FleetDrainId),
     Bootstrap,
     Cluster,
 }
@@ -125,8 +141,8 @@ impl Record {
     pub fn format(&self) -> u64 {
         match self {
             Self::Cluster(_) => 3,
-            Self::Roll(_) => 2,
-            Self::Alloc(alloc) if alloc.tier > 0 || alloc.standing == Standing::Outgoing => 2,
+            Self::FleetDrain(_) => 2,
+            Self::Alloc(alloc) if alloc.tier > 0 || alloc.standing == Membership::Outgoing => 2,
             Self::Job(job) | Self::JobVersion(job) if job.spec.has_drain_settings() => 2,
             _ => 1,
         }
@@ -140,7 +156,7 @@ impl Record {
             Self::Eval(eval) => Some((eval.modify_index, eval.modified_at)),
             Self::Deployment(deployment) => Some((deployment.modify_index, deployment.modified_at)),
             Self::Volume(volume) => Some((volume.modify_index, volume.modified_at)),
-            Self::Roll(roll) => Some((roll.modify_index, roll.modified_at)),
+            Self::FleetDrain(fleet_drain) => Some((fleet_drain.modify_index, fleet_drain.modified_at)),
             Self::Token(token) => Some((token.create_index, token.created_at)),
             _ => None,
         }
@@ -160,7 +176,7 @@ impl Record {
             Self::Deployment(deployment) => Key::Deployment(deployment.id),
             Self::Policy(policy) => Key::Policy(policy.name.clone()),
             Self::Token(token) => Key::Token(token.accessor),
-            Self::Roll(roll) => Key::Roll(roll.id),
+            Self::FleetDrain(fleet_drain) => Key::FleetDrain(fleet_drain.id),
             Self::Bootstrap(_) => Key::Bootstrap,
             Self::Cluster(_) => Key::Cluster,
         }

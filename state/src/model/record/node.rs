@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
-use crate::{
-    Index, JobKey, Labels, Name, NodeId, PluginInstance, Resources, SessionId, Timestamp, TokenId, Turn,
-    TurnPhase,
+use crate::model::{
+    FleetMember, FleetPhase, Index, JobKey, Labels, Name, NodeId, PluginInstance, Resources, SessionId,
+    Timestamp, TokenId,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -29,7 +29,7 @@ pub struct Node {
     pub drain: Option<Drain>,
     pub last_drain: Option<LastDrain>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub turn: Option<Turn>,
+    pub turn: Option<FleetMember>,
     pub events: Vec<NodeEvent>,
     pub create_index: Index,
     pub modify_index: Index,
@@ -51,7 +51,7 @@ impl Node {
 
     /// A roll is going to drain it, so it gets work only if no other node has room.
     pub fn is_to_be_drained(&self) -> bool {
-        self.turn.is_some_and(|turn| turn.phase == TurnPhase::Waiting)
+        self.turn.is_some_and(|turn| turn.phase == FleetPhase::Waiting)
     }
 
     /// Its last drain was complete, and it has taken no work since.
@@ -124,7 +124,7 @@ pub enum NodeStatus {
 }
 
 impl NodeStatus {
-    pub fn is_heard(self) -> bool {
+    pub fn is_connected(self) -> bool {
         matches!(self, Self::Initializing | Self::Ready)
     }
 }
@@ -314,11 +314,11 @@ pub enum DrainStatus {
 pub struct NodeEvent {
     pub at: Timestamp,
     pub index: Index,
-    pub what: Happening,
+    pub what: NodeEventKind,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Happening {
+pub enum NodeEventKind {
     Registered,
     Reregistered,
     MarkedEligible,

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{AllocId, Index, Labels, Name, Timestamp};
+use crate::model::{AllocId, Index, Labels, Name, Timestamp};
 
 /// What must be remembered of a plugin while none of its instances runs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -3,7 +3,7 @@
 //! The NFS and SMB drivers mount what the context says and ignore the volume's external ID, so volumes
 //! with one external ID can be different storage.
 
-use crate::Labels;
+use crate::model::Labels;
 
 /// A directory on a file server, with the differences of spelling removed.
 #[derive(Debug, PartialEq, Eq)]

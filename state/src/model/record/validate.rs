@@ -2,7 +2,9 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use crate::{Constraint, Group, Growth, JobKey, JobKind, JobSpec, Labels, Namespace, Pace, Profile, Task};
+use crate::model::{
+    Constraint, Group, Growth, JobKey, JobKind, JobSpec, Labels, Namespace, Pace, Profile, Task,
+};
 
 /// The largest inputs that are accepted.
 pub mod limits {

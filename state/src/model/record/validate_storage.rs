@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{Checker, limits};
-use crate::{
+use crate::model::{
     Group, JobKind, Labels, MountOptions, PluginInstance, VolumeKey, VolumeMount, VolumeRequest, VolumeSpec,
 };
 

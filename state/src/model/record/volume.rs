@@ -4,7 +4,9 @@ use std::{collections::BTreeSet, fmt, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{DEFAULT_NAMESPACE, Index, Labels, Name, Site, Timestamp, shell_operand, shell_word};
+use crate::model::{
+    AttachedNode, DEFAULT_NAMESPACE, Index, Labels, Name, Timestamp, shell_operand, shell_word,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct VolumeKey {
@@ -43,7 +45,7 @@ pub struct Volume {
     /// Until then, a call to destroy the storage may land, so nothing may claim it.
     pub deleting_until: Option<Timestamp>,
     /// Nodes whose publish was never answered. A plugin may carry one out long after.
-    pub suspects: Vec<Site>,
+    pub suspects: Vec<AttachedNode>,
     /// The latest overrides of the rules, oldest first.
     pub events: Vec<VolumeEvent>,
     pub created_at: Timestamp,
@@ -170,7 +172,7 @@ impl MountOptions {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Modes {
     pub access: Access,
-    pub medium: Medium,
+    pub medium: AttachmentMode,
 }
 
 impl fmt::Display for Modes {
@@ -218,12 +220,12 @@ impl Access {
 
 /// Nomad's attachment mode.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Medium {
+pub enum AttachmentMode {
     FileSystem,
     BlockDevice,
 }
 
-impl Medium {
+impl AttachmentMode {
     pub const SPELLINGS: [(&str, Self); 2] =
         [("file-system", Self::FileSystem), ("block-device", Self::BlockDevice)];
 
@@ -251,7 +253,7 @@ impl VolumeRequest {
             name: name.into(),
             source: source.into(),
             per_alloc: false,
-            modes: Modes { access: Access::SingleNodeWriter, medium: Medium::FileSystem },
+            modes: Modes { access: Access::SingleNodeWriter, medium: AttachmentMode::FileSystem },
             read_only: false,
             mount: MountOptions::default(),
         }

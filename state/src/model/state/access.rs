@@ -3,7 +3,7 @@
 use std::{ops::RangeBounds, sync::Arc};
 
 use super::write::replace;
-use crate::{Grants, Index, Name, Policy, SecretHash, State, Token, TokenId};
+use crate::model::{Grants, Index, Name, Policy, SecretHash, State, Token, TokenId};
 
 impl State {
     pub(super) fn set_token(&mut self, id: TokenId, new: Option<Arc<Token>>) {

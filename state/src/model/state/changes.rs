@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use super::tally::Host;
-use crate::{
-    Alloc, AllocId, Attachment, DeploymentId, EvalId, Index, JobKey, Key, Name, Node, NodeId, NodeStatus,
-    PluginInstance, Record, RollId, State, VolumeKey,
+use crate::model::{
+    Alloc, AllocId, Attachment, DeploymentId, EvalId, FleetDrainId, Index, JobKey, Key, Name, Node, NodeId,
+    NodeStatus, PluginInstance, Record, State, VolumeKey,
 };
 
 /// Something that a blocking query or an actor can wait on.
@@ -20,7 +20,7 @@ pub enum Topic {
     Plugins,
     Volumes,
     /// Every roll, and where its nodes stand.
-    Rolls,
+    FleetDrains,
     /// Tokens and policies.
     Access,
     Node(NodeId),
@@ -51,7 +51,7 @@ pub struct Changes {
     /// Work that needs a volume might now be placed.
     pub frees_storage: bool,
     /// Rolls that have changed, or one of whose nodes has.
-    pub rolls: BTreeSet<RollId>,
+    pub fleet_drains: BTreeSet<FleetDrainId>,
 }
 
 impl State {
@@ -87,9 +87,9 @@ impl State {
             None | Some(Record::JobVersion(_) | Record::Cluster(_)) => Vec::new(),
             Some(Record::Namespace(_)) => vec![Topic::Namespaces],
             Some(Record::Policy(_) | Record::Token(_) | Record::Bootstrap(_)) => vec![Topic::Access],
-            Some(Record::Roll(roll)) => {
-                changes.rolls.insert(roll.id);
-                vec![Topic::Rolls]
+            Some(Record::FleetDrain(fleet_drain)) => {
+                changes.fleet_drains.insert(fleet_drain.id);
+                vec![Topic::FleetDrains]
             }
             Some(Record::Node(node)) => self.node_changed(node.id, both!(Node), changes),
             Some(Record::Job(job)) => vec![Topic::Jobs, Topic::Job(job.key.clone())],
@@ -133,8 +133,8 @@ impl State {
         }
         let mut topics = vec![Topic::Nodes, Topic::Node(id)];
         let turns = [old, new].map(|node| node.and_then(|node| node.turn));
-        changes.rolls.extend(turns.iter().flatten().map(|turn| turn.roll));
-        topics.extend((turns[0] != turns[1]).then_some(Topic::Rolls));
+        changes.fleet_drains.extend(turns.iter().flatten().map(|turn| turn.fleet_drain));
+        topics.extend((turns[0] != turns[1]).then_some(Topic::FleetDrains));
         let offer =
             |node: Option<&Node>| node.filter(|node| node.takes_work()).map(|node| node.profile.clone());
         if offer(new).is_some() && offer(new) != offer(old) {

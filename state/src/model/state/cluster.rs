@@ -1,6 +1,6 @@
 //! The cluster's ID, and the conversions between its monotonic time and the time of day.
 
-use crate::{ClockOffset, ClusterId, State, TimeOfDay, Timestamp};
+use crate::model::{ClockOffset, ClusterId, State, TimeOfDay, Timestamp};
 
 impl State {
     /// `None` until a server of 0.3 or later has led with no older one beside it.

@@ -2,29 +2,38 @@
 
 use std::{ops::RangeBounds, sync::Arc};
 
-use crate::{Alloc, Node, NodeStatus, Record, Roll, RollId, Stage, State, TurnPhase, Txn};
+use crate::model::{
+    Alloc, FleetDrain, FleetDrainId, FleetPhase, Node, NodeStatus, Record, Stage, State, Txn,
+};
 
 impl State {
-    pub fn roll(&self, id: RollId) -> Option<&Arc<Roll>> {
-        self.rolls.get(&id)
+    pub fn fleet_drain(&self, id: FleetDrainId) -> Option<&Arc<FleetDrain>> {
+        self.fleet_drains.get(&id)
     }
 
-    pub fn rolls(&self, range: impl RangeBounds<RollId>) -> impl Iterator<Item = &Arc<Roll>> {
-        self.rolls.range(range).map(|(_, roll)| roll)
+    pub fn fleet_drains(
+        &self,
+        range: impl RangeBounds<FleetDrainId>,
+    ) -> impl Iterator<Item = &Arc<FleetDrain>> {
+        self.fleet_drains.range(range).map(|(_, fleet_drain)| fleet_drain)
     }
 
     /// In the order of their names.
-    pub fn nodes_in_turn(&self, roll: RollId, phase: TurnPhase) -> impl Iterator<Item = &Arc<Node>> {
-        self.derived.turns.get(&(roll, phase)).filter_map(|(_, id)| self.node(*id))
+    pub fn nodes_in_phase(
+        &self,
+        fleet_drain: FleetDrainId,
+        phase: FleetPhase,
+    ) -> impl Iterator<Item = &Arc<Node>> {
+        self.derived.turns.get(&(fleet_drain, phase)).filter_map(|(_, id)| self.node(*id))
     }
 
-    pub fn count_in_turn(&self, roll: RollId, phase: TurnPhase) -> usize {
-        self.derived.turns.count(&(roll, phase))
+    pub fn count_in_phase(&self, fleet_drain: FleetDrainId, phase: FleetPhase) -> usize {
+        self.derived.turns.count(&(fleet_drain, phase))
     }
 
     /// Whether the deadline of one of the roll's drains is suspended, to keep a budget.
-    pub fn is_held_by_budget(&self, roll: RollId) -> bool {
-        let mut drains = self.nodes_in_turn(roll, TurnPhase::Draining).filter_map(|node| node.drain);
+    pub fn is_held_by_budget(&self, fleet_drain: FleetDrainId) -> bool {
+        let mut drains = self.nodes_in_phase(fleet_drain, FleetPhase::Draining).filter_map(|node| node.drain);
         drains.any(|drain| drain.is_deadline_suspended())
     }
 
@@ -32,7 +41,11 @@ impl State {
     pub fn returns_before(&self, node: &Node) -> Option<usize> {
         let turn = node.turn.filter(|_| node.is_to_be_drained())?;
         // With no step, a node that is done stays out.
-        Some(if self.roll(turn.roll)?.has_step { self.count_in_turn(turn.roll, TurnPhase::Done) } else { 0 })
+        Some(if self.fleet_drain(turn.fleet_drain)?.has_step {
+            self.count_in_phase(turn.fleet_drain, FleetPhase::Done)
+        } else {
+            0
+        })
     }
 
     /// It is drained, and no work has turned up on it since, as lost copies do when their node returns.
@@ -44,16 +57,18 @@ impl State {
     }
 
     /// The open roll that is not yet done with the node.
-    pub fn roll_holding(&self, node: &Node) -> Option<&Arc<Roll>> {
-        let turn = node.turn.filter(|turn| turn.phase != TurnPhase::Done)?;
-        self.roll(turn.roll).filter(|roll| roll.status.is_open())
+    pub fn fleet_drain_holding(&self, node: &Node) -> Option<&Arc<FleetDrain>> {
+        let turn = node.turn.filter(|turn| turn.phase != FleetPhase::Done)?;
+        self.fleet_drain(turn.fleet_drain).filter(|fleet_drain| fleet_drain.status.is_open())
     }
 }
 
 impl Txn<'_> {
-    pub fn put_roll(&mut self, roll: Roll) {
-        if self.roll(roll.id).map(Arc::as_ref) != Some(&roll) {
-            self.put(Record::Roll(Roll { modified_at: self.now, modify_index: self.index, ..roll }.into()));
+    pub fn put_fleet_drain(&mut self, fleet_drain: FleetDrain) {
+        if self.fleet_drain(fleet_drain.id).map(Arc::as_ref) != Some(&fleet_drain) {
+            self.put(Record::FleetDrain(
+                FleetDrain { modified_at: self.now, modify_index: self.index, ..fleet_drain }.into(),
+            ));
         }
     }
 }

@@ -9,9 +9,9 @@ use super::{
     tally::JobTally,
     write::replace,
 };
-use crate::{
+use crate::model::{
     Alloc, Deployment, DeploymentId, DeploymentStatus, Eval, EvalId, Index, Job, JobKey, JobKind, Key,
-    NodeStatus, Record, Rollout, Standing, State, Timestamp,
+    Membership, NodeStatus, Record, Rollout, State, Timestamp,
 };
 
 /// Superseded versions that are kept of a job, besides those that are still needed.
@@ -19,7 +19,7 @@ pub(crate) const KEPT_VERSIONS: usize = 5;
 
 /// The records that share a threshold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Heap {
+pub enum GcCategory {
     Jobs,
     Evals,
     BatchEvals,
@@ -31,18 +31,18 @@ pub enum Heap {
 /// Candidates only: the planner has the last word.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Aging {
-    since: OrdSet<(Heap, Timestamp, Key)>,
+    since: OrdSet<(GcCategory, Timestamp, Key)>,
     /// Jobs that are purged or have versions to spare.
     overgrown: OrdSet<JobKey>,
 }
 
-fn heap_of(kind: JobKind) -> Heap {
-    if kind.runs_to_completion() { Heap::BatchEvals } else { Heap::Evals }
+fn heap_of(kind: JobKind) -> GcCategory {
+    if kind.runs_to_completion() { GcCategory::BatchEvals } else { GcCategory::Evals }
 }
 
-fn alloc_age(alloc: &Alloc) -> Option<(Heap, Timestamp)> {
+fn alloc_age(alloc: &Alloc) -> Option<(GcCategory, Timestamp)> {
     let is_over =
-        alloc.has_ended() && (alloc.standing == Standing::Released || alloc.kind == JobKind::System);
+        alloc.has_ended() && (alloc.standing == Membership::Released || alloc.kind == JobKind::System);
     is_over.then_some((heap_of(alloc.kind), alloc.modified_at))
 }
 
@@ -53,17 +53,16 @@ impl Aging {
 }
 
 impl State {
-    fn eval_age(&self, eval: &Eval) -> Option<(Heap, Timestamp)> {
+    fn eval_age(&self, eval: &Eval) -> Option<(GcCategory, Timestamp)> {
         (!eval.status.is_open() && !self.has_made_allocs(eval))
             .then_some((heap_of(eval.kind), eval.modified_at))
     }
 
     /// From when a record has been waiting to be collected.
-    pub(crate) fn age_of(&self, record: &Record) -> Option<(Heap, Timestamp)> {
+    pub(crate) fn age_of(&self, record: &Record) -> Option<(GcCategory, Timestamp)> {
         match record {
-            Record::Job(job) => {
-                (job.stopped || job.spec.kind.runs_to_completion()).then_some((Heap::Jobs, job.submitted_at))
-            }
+            Record::Job(job) => (job.stopped || job.spec.kind.runs_to_completion())
+                .then_some((GcCategory::Jobs, job.submitted_at)),
             Record::Alloc(alloc) => alloc_age(alloc),
             Record::Eval(eval) => self.eval_age(eval),
             Record::Deployment(it) => {
@@ -71,13 +70,15 @@ impl State {
                 let is_current = it.status == DeploymentStatus::Successful
                     && self.job(&it.job).is_some_and(|job| job.revision == it.revision);
                 (it.status != DeploymentStatus::Running && !is_current)
-                    .then_some((Heap::Deployments, it.modified_at))
+                    .then_some((GcCategory::Deployments, it.modified_at))
             }
             Record::Node(node) => {
-                (node.status == NodeStatus::Down).then_some((Heap::Nodes, node.status_since))
+                (node.status == NodeStatus::Down).then_some((GcCategory::Nodes, node.status_since))
             }
-            Record::Roll(roll) => (!roll.status.is_open()).then_some((Heap::Nodes, roll.modified_at)),
-            Record::Token(token) => token.expires_at.map(|at| (Heap::Tokens, at)),
+            Record::FleetDrain(fleet_drain) => {
+                (!fleet_drain.status.is_open()).then_some((GcCategory::Nodes, fleet_drain.modified_at))
+            }
+            Record::Token(token) => token.expires_at.map(|at| (GcCategory::Tokens, at)),
             _ => None,
         }
     }
@@ -108,7 +109,7 @@ impl State {
     }
 
     /// The candidates of a heap that have waited since `cutoff` or longer, oldest first.
-    pub(crate) fn older_than(&self, heap: Heap, cutoff: Timestamp) -> impl Iterator<Item = &Key> {
+    pub(crate) fn older_than(&self, heap: GcCategory, cutoff: Timestamp) -> impl Iterator<Item = &Key> {
         let all = self.derived.aging.since.range((heap, Timestamp(i64::MIN), Key::Namespace("".into()))..);
         all.take_while(move |(other, at, _)| *other == heap && *at <= cutoff).map(|(.., key)| key)
     }

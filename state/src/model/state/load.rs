@@ -7,7 +7,7 @@ use super::{
     multi::edit,
     tally::{Host, JobTally, NodeTally, Placed},
 };
-use crate::{Alloc, DEFAULT_NAMESPACE, Index, Labels, Namespace, NodeId, Record, State};
+use crate::model::{Alloc, DEFAULT_NAMESPACE, Index, Labels, Namespace, NodeId, Record, State};
 
 /// Allocations.
 const WORTH_A_THREAD: usize = 2000;

@@ -3,12 +3,15 @@
 mod access;
 mod changes;
 mod cluster;
+mod evals;
+mod fleet_drains;
 mod history;
+mod holders;
 mod load;
 mod multi;
+mod node_classes;
+mod nodes;
 mod restore;
-mod rolls;
-mod rooms;
 mod storage;
 mod tally;
 mod txn;
@@ -22,11 +25,12 @@ use std::{
 
 pub use changes::{Changes, Topic};
 use history::Aging;
-pub use history::Heap;
+pub use history::GcCategory;
+pub(crate) use holders::holder_of;
 use imbl::{OrdMap, OrdSet};
 use multi::Multi;
-pub use rooms::Pool;
-use rooms::Rooms;
+pub use node_classes::NodeClassIndex;
+use node_classes::NodeClasses;
 use storage::StorageIndexes;
 pub use storage::{PluginTally, VolumeTally};
 pub use tally::{GroupTally, Readiness};
@@ -36,10 +40,10 @@ use visits::visit;
 #[cfg(feature = "testing")]
 pub use visits::visits;
 
-use crate::{
-    Alloc, AllocId, Attachment, AttachmentKey, ClusterInfo, Deployment, DeploymentId, Eval, EvalId, Group,
-    Index, Job, JobKey, JobKind, Key, Name, Namespace, Node, NodeId, Plugin, Policy, Record, Resources, Roll,
-    RollId, Stage, Timestamp, Token, TokenId, TurnPhase, Volume, VolumeKey,
+use crate::model::{
+    Alloc, AllocId, Attachment, AttachmentKey, ClusterInfo, Deployment, DeploymentId, Eval, EvalId,
+    FleetDrain, FleetDrainId, FleetPhase, Group, Index, Job, JobKey, JobKind, Key, Name, Namespace, Node,
+    NodeId, Plugin, Policy, Record, Resources, Stage, Timestamp, Token, TokenId, Volume, VolumeKey,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -57,7 +61,7 @@ pub struct State {
     deployments: OrdMap<DeploymentId, Arc<Deployment>>,
     policies: OrdMap<Name, Arc<Policy>>,
     tokens: OrdMap<TokenId, Arc<Token>>,
-    rolls: OrdMap<RollId, Arc<Roll>>,
+    fleet_drains: OrdMap<FleetDrainId, Arc<FleetDrain>>,
     bootstrapped_at: Option<Index>,
     cluster: Option<ClusterInfo>,
     /// The index and the time of the latest write that a record tells of.
@@ -76,14 +80,14 @@ pub struct State {
 struct Derived {
     by_node: OrdMap<NodeId, NodeTally>,
     by_job: OrdMap<JobKey, JobTally>,
-    rooms: Rooms,
+    rooms: NodeClasses,
     nodes_by_name: OrdSet<(Name, NodeId)>,
     /// Nodes that are not down, by datacenter.
     members: Multi<Name, NodeId>,
     draining: OrdSet<NodeId>,
     disconnected: OrdSet<NodeId>,
     /// By name, which is the order in which a roll takes its nodes.
-    turns: Multi<(RollId, TurnPhase), (Name, NodeId)>,
+    turns: Multi<(FleetDrainId, FleetPhase), (Name, NodeId)>,
     braked: OrdSet<(Timestamp, NodeId)>,
     system_jobs: OrdSet<JobKey>,
     blocked: OrdMap<JobKey, EvalId>,
@@ -120,7 +124,7 @@ impl State {
             Key::Deployment(id) => self.deployments.get(id).cloned().map(Record::Deployment),
             Key::Policy(name) => self.policies.get(name).cloned().map(Record::Policy),
             Key::Token(id) => self.tokens.get(id).cloned().map(Record::Token),
-            Key::Roll(id) => self.rolls.get(id).cloned().map(Record::Roll),
+            Key::FleetDrain(id) => self.fleet_drains.get(id).cloned().map(Record::FleetDrain),
             Key::Bootstrap => self.bootstrapped_at.map(Record::Bootstrap),
             Key::Cluster => self.cluster.map(Record::Cluster),
         }
@@ -139,7 +143,7 @@ impl State {
             .chain(self.deployments.values().cloned().map(Record::Deployment))
             .chain(self.policies.values().cloned().map(Record::Policy))
             .chain(self.tokens.values().cloned().map(Record::Token))
-            .chain(self.rolls.values().cloned().map(Record::Roll))
+            .chain(self.fleet_drains.values().cloned().map(Record::FleetDrain))
             .chain(self.bootstrapped_at.map(Record::Bootstrap))
             .chain(self.cluster.map(Record::Cluster))
     }
@@ -159,7 +163,7 @@ impl State {
             ("attachment", self.attachments.len()),
             ("policy", self.policies.len()),
             ("token", self.tokens.len()),
-            ("fleet_drain", self.rolls.len()),
+            ("fleet_drain", self.fleet_drains.len()),
         ]
     }
 
@@ -221,7 +225,7 @@ impl State {
     }
 
     /// The nodes that take work, in pools of nodes that are alike.
-    pub fn pools(&self) -> impl Iterator<Item = &Pool> {
+    pub fn pools(&self) -> impl Iterator<Item = &NodeClassIndex> {
         self.derived.rooms.pools()
     }
 

@@ -5,17 +5,17 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use imbl::{OrdMap, OrdSet};
 
 use super::multi::{edit, set};
-use crate::{Node, NodeId, Resources};
+use crate::model::{Node, NodeId, Resources};
 
 /// Nodes that take work and differ only in their size and their `unique.` values. Any other
 /// constraint gives one answer for all of them.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Pool {
+pub struct NodeClassIndex {
     by_memory: OrdSet<(u64, NodeId)>,
     by_cpu: OrdSet<(u64, NodeId)>,
 }
 
-impl Pool {
+impl NodeClassIndex {
     pub fn size(&self) -> u32 {
         self.by_memory.len().try_into().unwrap_or(u32::MAX)
     }
@@ -32,8 +32,8 @@ impl Pool {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(super) struct Rooms {
-    pools: OrdMap<u64, Pool>,
+pub(super) struct NodeClasses {
+    pools: OrdMap<u64, NodeClassIndex>,
     listed: OrdMap<NodeId, (u64, Resources)>,
 }
 
@@ -52,8 +52,8 @@ fn shape(node: &Node) -> u64 {
     hasher.finish()
 }
 
-impl Rooms {
-    pub fn pools(&self) -> impl Iterator<Item = &Pool> {
+impl NodeClasses {
+    pub fn pools(&self) -> impl Iterator<Item = &NodeClassIndex> {
         self.pools.values()
     }
 

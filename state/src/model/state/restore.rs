@@ -2,23 +2,26 @@
 
 use std::sync::Arc;
 
-use crate::{
-    AgentSession, Alloc, AllocId, Attachment, ClockOffset, ClusterInfo, Index, Key, Loss, Node, NodeStatus,
-    Record, Roll, RollStatus, Standing, State, StopReason, Timestamp, Turn, TurnPhase,
+use crate::model::{
+    AgentSession, Alloc, AllocId, Attachment, ClockOffset, ClusterInfo, FleetDrain, FleetDrainStatus,
+    FleetMember, FleetPhase, Index, Key, Membership, Node, NodeLoss, NodeStatus, Record, State, StopReason,
+    Timestamp,
 };
 
 /// A saved roll may have gone on since, and a node that was empty then may have work now.
 fn halted(record: Record) -> Record {
     match record {
-        Record::Roll(roll) if roll.status.is_open() => {
+        Record::FleetDrain(fleet_drain) if fleet_drain.status.is_open() => {
             let status =
-                RollStatus::Paused("a snapshot was restored, so resuming it may repeat steps".into());
-            Record::Roll(Roll { status, steps: Default::default(), ..Roll::clone(&roll) }.into())
+                FleetDrainStatus::Paused("a snapshot was restored, so resuming it may repeat steps".into());
+            Record::FleetDrain(
+                FleetDrain { status, steps: Default::default(), ..FleetDrain::clone(&fleet_drain) }.into(),
+            )
         }
         Record::Node(node)
-            if node.turn.is_some_and(|turn| matches!(turn.phase, TurnPhase::Empty | TurnPhase::InStep)) =>
+            if node.turn.is_some_and(|turn| matches!(turn.phase, FleetPhase::Empty | FleetPhase::InStep)) =>
         {
-            let turn = node.turn.map(|turn| Turn { phase: TurnPhase::Failed, ..turn });
+            let turn = node.turn.map(|turn| FleetMember { phase: FleetPhase::Failed, ..turn });
             Record::Node(Node { turn, ..Node::clone(&node) }.into())
         }
         record => record,
@@ -41,7 +44,7 @@ impl State {
     /// The disks are where they are now, not where they were then. So for each volume that this state
     /// knows, its attachments replace the saved ones, and what releasing them takes is kept.
     ///
-    /// Apply [`Command::RestartSafetyWaits`](crate::Command::RestartSafetyWaits) before anything else.
+    /// Apply `NodeCommand::RestartSafetyWaits`(Command::Node(NodeCommand::RestartSafetyWaits)) before anything else.
     pub fn restored(&self, index: Index, saved: impl IntoIterator<Item = Record>) -> Self {
         let is_outdated =
             |record: &Record| matches!(record, Record::Attachment(old) if self.volume(&old.volume).is_some());
@@ -89,7 +92,7 @@ impl State {
             self.insert(Record::JobVersion(job.clone()));
         }
         let stopping = Alloc {
-            standing: Standing::Released,
+            standing: Membership::Released,
             stop: alloc.stop.or(Some(StopReason::NotNeeded)),
             ..Alloc::clone(alloc)
         };
@@ -101,8 +104,8 @@ impl State {
     fn reset_loss(&mut self, attachment: &Attachment) {
         let is_lost = self.node(attachment.site.node).is_none_or(|node| node.status == NodeStatus::Down);
         let mut attachment = attachment.clone();
-        // `Command::RestartSafetyWaits` sets the time.
-        attachment.lost = is_lost.then_some(Loss { since: Timestamp::MAX, was_heard: true });
+        // `NodeCommand::RestartSafetyWaits` sets the time.
+        attachment.lost = is_lost.then_some(NodeLoss { since: Timestamp::MAX, was_heard: true });
         for claim in attachment.claims.values_mut() {
             claim.word = None;
         }

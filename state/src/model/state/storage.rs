@@ -9,9 +9,9 @@ use super::{
     visit,
     write::replace,
 };
-use crate::{
-    Alloc, AllocId, Attachment, AttachmentKey, Claim, Job, JobKey, Key, Link, Modes, Name, Node, NodeId,
-    NodeStatus, Plugin, Record, State, Txn, Volume, VolumeKey, VolumeRequest,
+use crate::model::{
+    Alloc, AllocId, Attachment, AttachmentKey, Claim, Job, JobKey, Key, Modes, Name, Node, NodeId,
+    NodeStatus, Plugin, PublishState, Record, State, Txn, Volume, VolumeKey, VolumeRequest,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -217,7 +217,7 @@ impl State {
         let same = sites.range((external_id.to_owned(), NodeId::MIN)..=(external_id.to_owned(), NodeId::MAX));
         same.filter(|(_, other)| *other != node)
             .filter_map(|(_, other)| self.attachment(volume, *other))
-            .find(|twin| twin.link != Link::NotNeeded)
+            .find(|twin| twin.link != PublishState::NotNeeded)
     }
 
     /// Attachments whose last call failed.

@@ -5,9 +5,9 @@ use std::sync::{Arc, LazyLock};
 use imbl::{OrdMap, OrdSet};
 
 use super::multi::{edit, recount, swap};
-use crate::{
-    Alloc, AllocId, ClientStatus, DeploymentId, Eval, EvalId, EvalStatus, Index, JobKind, Name, Node, NodeId,
-    NodeStatus, Resources, Stage, Standing, State, Timestamp,
+use crate::model::{
+    Alloc, AllocId, ClientStatus, DeploymentId, Eval, EvalId, EvalStatus, Index, JobKind, Membership, Name,
+    Node, NodeId, NodeStatus, Resources, Stage, State, Timestamp,
 };
 
 /// An allocation together with what its totals need to know of its node.
@@ -65,31 +65,33 @@ impl Placed<'_> {
     }
 
     fn is_outgoing(self) -> bool {
-        self.alloc.standing == Standing::Outgoing
+        self.alloc.standing == Membership::Outgoing
     }
 
     fn holding(self) -> Option<(Index, Readiness)> {
         let readiness =
             if self.alloc.status == ClientStatus::Failed { Readiness::Unhealthy } else { self.readiness() };
-        (self.alloc.standing == Standing::Holds).then_some((self.alloc.revision, readiness))
+        (self.alloc.standing == Membership::Holds).then_some((self.alloc.revision, readiness))
     }
 
     fn settled(self) -> Option<Settled> {
         let alloc = self.alloc;
         let has_finished = alloc.kind.runs_to_completion() && alloc.status == ClientStatus::Complete;
-        (alloc.standing == Standing::Holds && alloc.unknown.is_none() && (alloc.is_active() || has_finished))
+        (alloc.standing == Membership::Holds
+            && alloc.unknown.is_none()
+            && (alloc.is_active() || has_finished))
             .then(|| (alloc.revision, self.readiness(), alloc.slot, alloc.id))
     }
 
     fn unsettled(self) -> Option<(u32, AllocId)> {
-        (self.alloc.standing != Standing::Released && self.settled().is_none())
+        (self.alloc.standing != Membership::Released && self.settled().is_none())
             .then_some((self.alloc.slot, self.alloc.id))
     }
 
     fn leaving(self) -> Option<Leaving> {
         let (alloc, (stage, force_at)) = (self.alloc, self.host.draining?);
         let moves = alloc.kind == JobKind::Service
-            && alloc.standing == Standing::Holds
+            && alloc.standing == Membership::Holds
             && alloc.is_active()
             && alloc.status != ClientStatus::Unknown;
         (moves && alloc.stage() <= stage).then(|| (self.readiness(), force_at, alloc.node, alloc.id))
@@ -124,7 +126,7 @@ impl GroupTally {
 
     fn update(&mut self, old: Option<Placed<'_>>, new: Option<Placed<'_>>) {
         let (was, is) = (old.map(|placed| placed.alloc), new.map(|placed| placed.alloc));
-        let open = |alloc: &Alloc| (alloc.standing != Standing::Released).then_some((alloc.slot, alloc.id));
+        let open = |alloc: &Alloc| (alloc.standing != Membership::Released).then_some((alloc.slot, alloc.id));
         swap(&mut self.open, was.and_then(open), is.and_then(open));
         swap(&mut self.settled, old.and_then(Placed::settled), new.and_then(Placed::settled));
         swap(&mut self.unsettled, old.and_then(Placed::unsettled), new.and_then(Placed::unsettled));

@@ -2,7 +2,7 @@
 
 use std::{ops::Deref, sync::Arc};
 
-use crate::{
+use crate::model::{
     Alloc, AllocId, Changes, Deployment, Eval, IdSource, Index, Job, JobKey, Key, Name, Namespace, Node,
     NodeId, Record, State, Timestamp,
 };

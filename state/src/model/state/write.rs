@@ -8,7 +8,7 @@ use super::{
     multi::{edit, set, swap},
     tally::{Host, JobTally, Placed},
 };
-use crate::{
+use crate::model::{
     Alloc, AllocId, Eval, EvalId, EvalStatus, Job, JobKey, JobKind, Key, Node, NodeId, NodeStatus, Record,
     State,
 };
@@ -53,7 +53,7 @@ impl State {
             Key::Deployment(id) => state.set_deployment(*id, as_a!(Deployment)),
             Key::Policy(name) => drop(replace(&mut state.policies, name, as_a!(Policy))),
             Key::Token(id) => state.set_token(*id, as_a!(Token)),
-            Key::Roll(id) => drop(replace(&mut state.rolls, id, as_a!(Roll))),
+            Key::FleetDrain(id) => drop(replace(&mut state.fleet_drains, id, as_a!(FleetDrain))),
             Key::Bootstrap => state.bootstrapped_at = as_a!(Bootstrap),
             Key::Cluster => state.cluster = as_a!(Cluster),
         });
@@ -68,7 +68,7 @@ impl State {
             set(&mut derived.nodes_by_name, (node.profile.name.clone(), id), present);
             derived.storage.enter_node(node, present);
             if let Some(turn) = node.turn {
-                derived.turns.set(&(turn.roll, turn.phase), (node.profile.name.clone(), id), present);
+                derived.turns.set(&(turn.fleet_drain, turn.phase), (node.profile.name.clone(), id), present);
             }
             derived.members.set(&node.profile.datacenter, id, present && node.status != NodeStatus::Down);
         }

@@ -1,11 +1,11 @@
 //! Fleet drains, and a node's drain of itself.
 
-use TurnPhase::*;
+use FleetPhase::*;
 
 use crate::prelude::*;
 
-const ROLL: RollId = RollId::MAX;
-const BEGUN: StepNews = StepNews::Begun { runner: 0 };
+const ROLL: FleetDrainId = FleetDrainId::MAX;
+const BEGUN: StepStatus = StepStatus::Begun { runner: 0 };
 
 /// Three nodes with a copy each, and a roll over them. The nodes come in the roll's order.
 fn rolling(
@@ -17,14 +17,14 @@ fn rolling(
     let nodes = cluster.add_nodes(3, 9);
     cluster.start("web", service(3, |_| {}));
     prepare(&mut cluster, &nodes);
-    cluster.run(start_roll(&nodes, max_nodes, has_step));
+    cluster.run(start_fleet_drain(&nodes, max_nodes, has_step));
     (cluster, nodes)
 }
 
-fn start_roll(nodes: &[NodeId], max_nodes: u32, has_step: bool) -> Command {
+fn start_fleet_drain(nodes: &[NodeId], max_nodes: u32, has_step: bool) -> Command {
     let spec = DrainSpec { deadline: Deadline::Never, ignore_system_jobs: false };
     let nodes = nodes.iter().copied().collect();
-    Command::StartRoll(NewRoll {
+    Command::Drain(DrainCommand::StartFleet(NewFleetDrain {
         id: ROLL,
         title: String::new(),
         nodes,
@@ -33,34 +33,34 @@ fn start_roll(nodes: &[NodeId], max_nodes: u32, has_step: bool) -> Command {
         has_step,
         overrides_budgets: false,
         by: None,
-    })
+    }))
 }
 
-fn phases(cluster: &Cluster, nodes: &[NodeId]) -> Vec<TurnPhase> {
+fn phases(cluster: &Cluster, nodes: &[NodeId]) -> Vec<FleetPhase> {
     nodes.iter().map(|node| cluster.node(*node).turn.unwrap().phase).collect()
 }
 
-fn status(cluster: &Cluster) -> RollStatus {
-    cluster.state.roll(ROLL).unwrap().status.clone()
+fn status(cluster: &Cluster) -> FleetDrainStatus {
+    cluster.state.fleet_drain(ROLL).unwrap().status.clone()
 }
 
-fn news(node: NodeId, news: StepNews) -> Command {
-    Command::RollStep { roll: ROLL, node, news }
+fn news(node: NodeId, news: StepStatus) -> Command {
+    Command::Drain(DrainCommand::ReportStep { fleet_drain: ROLL, node, news })
 }
 
-fn steer(steer: Steer) -> Command {
-    Command::SteerRoll { roll: ROLL, steer }
+fn steer(steer: FleetControl) -> Command {
+    Command::Drain(DrainCommand::ControlFleet { fleet_drain: ROLL, steer })
 }
 
 #[test]
-fn work_goes_to_a_node_outside_the_roll_while_that_has_room_however_full_it_is() {
+fn work_goes_to_a_node_outside_the_fleet_drain_while_that_has_room_however_full_it_is() {
     for (room, moves) in [(3, 3), (2, 2)] {
         let (mut cluster, _) = rolling(1, false, |cluster, _| _ = cluster.add_node(room));
         cluster.obey();
         let landed_outside =
             cluster.allocs("web").into_iter().filter(|alloc| cluster.node(alloc.node).turn.is_none()).count();
         assert_eq!((landed_outside, cluster.stopped("web")), (moves, moves));
-        assert_eq!(status(&cluster) == RollStatus::Complete, room == 3);
+        assert_eq!(status(&cluster) == FleetDrainStatus::Complete, room == 3);
     }
 }
 
@@ -71,7 +71,7 @@ fn a_move_to_a_waiting_node_is_planned_again_if_another_node_came_back_meanwhile
     cluster.run(news(nodes[0], BEGUN));
     cluster.try_apply(&drain(nodes[1], Deadline::Never)).unwrap();
     let stale = cluster.moves(&key("web")).command.unwrap();
-    cluster.try_apply(&news(nodes[0], StepNews::Done)).unwrap();
+    cluster.try_apply(&news(nodes[0], StepStatus::Done)).unwrap();
     assert_eq!(cluster.try_apply(&stale).unwrap().stale_steps, 1);
     let fresh = cluster.moves(&key("web")).command.unwrap();
     assert_eq!(cluster.try_apply(&fresh).unwrap().stale_steps, 0);
@@ -79,12 +79,14 @@ fn a_move_to_a_waiting_node_is_planned_again_if_another_node_came_back_meanwhile
 }
 
 #[test]
-fn a_copy_is_not_placed_by_a_plan_from_before_its_nodes_roll_began() {
+fn a_copy_is_not_placed_by_a_plan_from_before_its_nodes_fleet_drain_began() {
     let mut cluster = Cluster::default();
     let nodes = [0, 9].map(|slots| cluster.add_node(slots));
-    cluster.try_apply(&Command::RegisterJob(Submission::new(key("web"), spec(Service, 1)))).unwrap();
+    cluster
+        .try_apply(&Command::Job(JobCommand::Register(Submission::new(key("web"), spec(Service, 1)))))
+        .unwrap();
     let stale = plan_job(&mut cluster.draft(), &key("web")).unwrap().command.unwrap();
-    cluster.try_apply(&start_roll(&nodes, 1, true)).unwrap();
+    cluster.try_apply(&start_fleet_drain(&nodes, 1, true)).unwrap();
     assert_eq!(phases(&cluster, &nodes)[1], Waiting);
     assert_eq!(cluster.try_apply(&stale).unwrap().stale_steps, 1);
     cluster.settle();
@@ -94,44 +96,44 @@ fn a_copy_is_not_placed_by_a_plan_from_before_its_nodes_roll_began() {
 #[test]
 fn a_node_stays_out_until_its_step_is_done_and_a_step_begins_once() {
     let (mut cluster, nodes) = rolling(2, true, |cluster, nodes| {
-        drop(cluster.run(Command::SetEligibility { node: nodes[1], eligible: false }))
+        drop(cluster.run(NodeCommand::SetEligibility { node: nodes[1], eligible: false }))
     });
     assert!(cluster.try_apply(&news(nodes[0], BEGUN)).is_err());
     cluster.obey();
     assert_eq!(phases(&cluster, &nodes), [Empty, Empty, Waiting]);
     for (node, was_eligible) in [(nodes[0], true), (nodes[1], false), (nodes[2], true)] {
-        assert!(cluster.try_apply(&news(node, StepNews::Done)).is_err());
+        assert!(cluster.try_apply(&news(node, StepStatus::Done)).is_err());
         cluster.run(news(node, BEGUN));
         assert!(cluster.try_apply(&news(node, BEGUN)).is_err() && !cluster.node(node).eligible);
-        (0..2).for_each(|_| drop(cluster.run(news(node, StepNews::Done))));
+        (0..2).for_each(|_| drop(cluster.run(news(node, StepStatus::Done))));
         assert_eq!(cluster.node(node).eligible, was_eligible);
         cluster.obey();
     }
-    assert_eq!(status(&cluster), RollStatus::Complete);
+    assert_eq!(status(&cluster), FleetDrainStatus::Complete);
     assert!(cluster.state.indexes_are_sound());
 }
 
 #[test]
-fn whatever_leaves_a_node_in_doubt_pauses_the_roll_and_resuming_takes_that_node_first() {
+fn whatever_leaves_a_node_in_doubt_pauses_the_fleet_drain_and_resuming_takes_that_node_first() {
     let mishaps: [fn(&mut Cluster, NodeId); 3] = [
         |cluster, node| drop(cluster.run(cancel(node, true))),
         |cluster, node| {
             cluster.obey();
-            cluster.run(Command::SetEligibility { node, eligible: true });
+            cluster.run(NodeCommand::SetEligibility { node, eligible: true });
         },
         |cluster, node| {
             cluster.obey();
             cluster.run(news(node, BEGUN));
-            cluster.run(news(node, StepNews::Failed("no".into())));
+            cluster.run(news(node, StepStatus::Failed("no".into())));
         },
     ];
     for mishap in mishaps {
         let (mut cluster, nodes) = rolling(1, true, |_, _| {});
         mishap(&mut cluster, nodes[0]);
         cluster.obey();
-        assert!(matches!(status(&cluster), RollStatus::Paused(_)));
-        assert_eq!(phases(&cluster, &nodes), [TurnPhase::Failed, Waiting, Waiting]);
-        cluster.run(steer(Steer::Resume));
+        assert!(matches!(status(&cluster), FleetDrainStatus::Paused(_)));
+        assert_eq!(phases(&cluster, &nodes), [FleetPhase::Failed, Waiting, Waiting]);
+        cluster.run(steer(FleetControl::Resume));
         cluster.obey();
         assert_eq!(phases(&cluster, &nodes), [Empty, Waiting, Waiting]);
     }
@@ -141,7 +143,7 @@ fn whatever_leaves_a_node_in_doubt_pauses_the_roll_and_resuming_takes_that_node_
 fn in_step() -> (Cluster, Vec<NodeId>) {
     let (mut cluster, nodes) = rolling(1, true, |_, _| {});
     cluster.obey();
-    cluster.run(news(nodes[0], StepNews::Begun { runner: 7 }));
+    cluster.run(news(nodes[0], StepStatus::Begun { runner: 7 }));
     (cluster, nodes)
 }
 
@@ -149,21 +151,21 @@ fn in_step() -> (Cluster, Vec<NodeId>) {
 fn only_its_own_runner_may_begin_a_step_again() {
     let (mut cluster, nodes) = in_step();
     assert_eq!(
-        [7, 8, 0].map(|runner| cluster.try_apply(&news(nodes[0], StepNews::Begun { runner })).is_ok()),
+        [7, 8, 0].map(|runner| cluster.try_apply(&news(nodes[0], StepStatus::Begun { runner })).is_ok()),
         [true, false, false]
     );
-    assert_eq!(cluster.state.roll(ROLL).unwrap().steps.len(), 1);
+    assert_eq!(cluster.state.fleet_drain(ROLL).unwrap().steps.len(), 1);
 }
 
 #[test]
 fn a_step_that_purges_its_node_holds_its_place_until_it_is_reported() {
-    for (verdict, next) in [(StepNews::Done, Draining), (StepNews::Failed("no".into()), Waiting)] {
+    for (verdict, next) in [(StepStatus::Done, Draining), (StepStatus::Failed("no".into()), Waiting)] {
         let (mut cluster, nodes) = in_step();
-        cluster.run(Command::PurgeNode { node: nodes[0] });
+        cluster.run(NodeCommand::Purge { node: nodes[0] });
         assert_eq!(phases(&cluster, &nodes[1..]), [Waiting, Waiting]);
         cluster.run(news(nodes[0], verdict));
         assert_eq!(
-            (phases(&cluster, &nodes[1..])[0], status(&cluster) == RollStatus::Running),
+            (phases(&cluster, &nodes[1..])[0], status(&cluster) == FleetDrainStatus::Running),
             (next, next == Draining)
         );
     }
@@ -171,14 +173,17 @@ fn a_step_that_purges_its_node_holds_its_place_until_it_is_reported() {
 
 #[test]
 fn the_next_node_waits_until_the_last_is_back_or_is_declared_gone() {
-    let ways: [fn(NodeId) -> Command; 3] =
-        [|node| Command::Heartbeat { node }, fence, |node| Command::PurgeNode { node }];
+    let ways: [fn(NodeId) -> Command; 3] = [
+        |node| Command::Node(NodeCommand::Heartbeat { node }),
+        fence,
+        |node| Command::Node(NodeCommand::Purge { node }),
+    ];
     for way in ways {
         let (mut cluster, nodes) = in_step();
         cluster.run(silent(nodes[0]));
-        cluster.run(news(nodes[0], StepNews::Done));
+        cluster.run(news(nodes[0], StepStatus::Done));
         cluster.pass(1000 * HOUR);
-        cluster.collect(Ages::default());
+        cluster.collect(GcThresholds::default());
         assert_eq!(phases(&cluster, &nodes), [Returning, Waiting, Waiting]);
         cluster.run(way(nodes[0]));
         assert_eq!(phases(&cluster, &nodes[1..]), [Draining, Waiting]);
@@ -190,7 +195,7 @@ fn the_next_node_waits_until_the_last_is_back_or_is_declared_gone() {
 fn no_step_begins_while_a_returned_node_still_runs_lost_work() {
     let (mut cluster, nodes) = rolling(1, true, |_, _| {});
     cluster.run(silent(nodes[0]));
-    cluster.run(Command::Heartbeat { node: nodes[0] });
+    cluster.run(NodeCommand::Heartbeat { node: nodes[0] });
     assert!(phases(&cluster, &nodes)[0] == Empty && cluster.try_apply(&news(nodes[0], BEGUN)).is_err());
     cluster.obey();
     cluster.run(news(nodes[0], BEGUN));
@@ -198,56 +203,57 @@ fn no_step_begins_while_a_returned_node_still_runs_lost_work() {
 
 #[test]
 fn a_node_is_taken_as_it_is_at_its_turn() {
-    let cordon = |node| Command::SetEligibility { node, eligible: false };
-    let leave = |node| Command::DrainSelf { node, within: secs(120) };
+    let cordon = |node| Command::Node(NodeCommand::SetEligibility { node, eligible: false });
+    let leave = |node| Command::Drain(DrainCommand::StartOwn { node, within: secs(120) });
     for (change, deadline, comes_back) in
         [(&cordon as &dyn Fn(_) -> _, None, false), (&leave, Some(secs(120)), true)]
     {
         let (mut cluster, nodes) = in_step();
         cluster.run(change(nodes[1]));
-        cluster.run(news(nodes[0], StepNews::Done));
+        cluster.run(news(nodes[0], StepStatus::Done));
         assert_eq!(cluster.node(nodes[1]).drain.unwrap().force_at, deadline.map(|span| cluster.now + span));
         cluster.obey();
-        cluster.run(Command::UndoOwnDrain { node: nodes[1] });
-        [BEGUN, StepNews::Done].into_iter().for_each(|it| drop(cluster.run(news(nodes[1], it))));
+        cluster.run(DrainCommand::UndoOwn { node: nodes[1] });
+        [BEGUN, StepStatus::Done].into_iter().for_each(|it| drop(cluster.run(news(nodes[1], it))));
         assert_eq!(cluster.node(nodes[1]).eligible, comes_back);
     }
 }
 
 #[test]
-fn a_new_roll_waits_for_the_step_of_a_cancelled_one_and_brings_back_what_that_left_out() {
+fn a_new_fleet_drain_waits_for_the_step_of_a_cancelled_one_and_brings_back_what_that_left_out() {
     let again = |node| {
         let spec = DrainSpec { deadline: Deadline::Never, ignore_system_jobs: false };
-        Command::StartRoll(NewRoll {
+        Command::Drain(DrainCommand::StartFleet(NewFleetDrain {
             overrides_budgets: false,
-            id: RollId::MIN,
+            id: FleetDrainId::MIN,
             title: String::new(),
             nodes: [node].into(),
             spec,
             max_nodes: 1,
             has_step: true,
             by: None,
-        })
+        }))
     };
     let (mut cluster, nodes) = in_step();
-    cluster.run(steer(Steer::Cancel));
+    cluster.run(steer(FleetControl::Cancel));
     assert!(cluster.try_apply(&again(nodes[0])).is_err());
-    cluster.run(news(nodes[0], StepNews::Failed("no".into())));
+    cluster.run(news(nodes[0], StepStatus::Failed("no".into())));
     cluster.run(again(nodes[0]));
-    for news in [BEGUN, StepNews::Done] {
-        cluster.run(Command::RollStep { roll: RollId::MIN, node: nodes[0], news });
+    for news in [BEGUN, StepStatus::Done] {
+        cluster.run(DrainCommand::ReportStep { fleet_drain: FleetDrainId::MIN, node: nodes[0], news });
     }
     assert!(cluster.node(nodes[0]).eligible);
 }
 
 #[test]
-fn a_restored_roll_is_paused_and_trusts_no_node_to_be_empty() {
+fn a_restored_fleet_drain_is_paused_and_trusts_no_node_to_be_empty() {
     let (mut cluster, nodes) = rolling(1, true, |_, _| {});
     cluster.obey();
     cluster.state = cluster.state.restored(1, cluster.state.records());
     cluster.settle();
     assert!(
-        matches!(status(&cluster), RollStatus::Paused(_)) && phases(&cluster, &nodes)[0] == TurnPhase::Failed
+        matches!(status(&cluster), FleetDrainStatus::Paused(_))
+            && phases(&cluster, &nodes)[0] == FleetPhase::Failed
     );
 }
 
@@ -258,30 +264,38 @@ fn a_node_that_an_earlier_version_put_back_into_service_does_not_pass_for_draine
     cluster.run(drain(node, Deadline::Never));
     cluster.state =
         State::load(9, [Record::Node(Node { eligible: true, ..Node::clone(&cluster.node(node)) }.into())]);
-    cluster.run(Command::SetEligibility { node, eligible: false });
+    cluster.run(NodeCommand::SetEligibility { node, eligible: false });
     assert!(!cluster.node(node).is_drained());
 }
 
 #[test]
-fn a_cancelled_roll_gives_its_nodes_back() {
+fn a_cancelled_fleet_drain_gives_its_nodes_back() {
     let (mut cluster, nodes) = rolling(1, false, |_, _| {});
-    cluster.run(steer(Steer::Cancel));
+    cluster.run(steer(FleetControl::Cancel));
     assert!(
         nodes
             .iter()
             .map(|node| cluster.node(*node))
             .all(|node| node.takes_work() && !node.is_to_be_drained())
     );
-    assert!(cluster.try_apply(&steer(Steer::Resume)).is_err());
+    assert!(cluster.try_apply(&steer(FleetControl::Resume)).is_err());
 }
 
 #[test]
 fn a_node_undoes_only_its_own_drain_and_never_puts_off_a_deadline() {
-    let own = |node| Command::DrainSelf { node, within: secs(120) };
+    let own = |node| Command::Drain(DrainCommand::StartOwn { node, within: secs(120) });
     type Script<'a> = &'a dyn Fn(NodeId) -> Vec<Command>;
     let cases: [(Script, u64, bool); 6] = [
-        (&|node| vec![own(node), Command::DrainSelf { node, within: secs(119) }], 119, true),
-        (&|node| vec![own(node), Command::SetEligibility { node, eligible: false }], 120, false),
+        (
+            &|node| vec![own(node), Command::Drain(DrainCommand::StartOwn { node, within: secs(119) })],
+            119,
+            true,
+        ),
+        (
+            &|node| vec![own(node), Command::Node(NodeCommand::SetEligibility { node, eligible: false })],
+            120,
+            false,
+        ),
         (&|node| vec![own(node), own(node)], 120, true),
         (&|node| vec![drain(node, Deadline::After(HOUR)), own(node)], 120, false),
         (&|node| vec![drain(node, Deadline::After(secs(5))), own(node)], 5, false),
@@ -293,7 +307,7 @@ fn a_node_undoes_only_its_own_drain_and_never_puts_off_a_deadline() {
         cluster.start("web", service(1, |_| {}));
         commands(node).into_iter().for_each(|command| drop(cluster.run(command)));
         assert_eq!(cluster.node(node).drain.unwrap().force_at, Some(cluster.now + secs(deadline)));
-        cluster.run(Command::UndoOwnDrain { node });
+        cluster.run(DrainCommand::UndoOwn { node });
         assert_eq!(cluster.node(node).eligible, comes_back);
     }
 }

@@ -10,14 +10,19 @@ use std::{
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
-use unmoor_state::{AllocUpdate, Command, IdSource, NodeId, NodeStatus, Outcome, Refusal, plan::Placer};
-
-use crate::{
-    Clock, ClusterClock, Health, Role, Settings, Store, SubmitError, heartbeats::Heartbeats,
-    registration::RefusedAgents, status::Board, storage::Switchboard, store::TakeoverRules,
+use unmoor_state::{
+    command::Command,
+    liveness::{AllocUpdate, NodeCommand},
+    model::{IdSource, NodeId, NodeStatus, Outcome, Refusal},
+    scheduler::Placer,
 };
 
-pub struct Hub {
+use crate::{
+    ActorKind, Clock, ClusterClock, Health, Settings, Store, SubmitError, heartbeats::Heartbeats,
+    registration::RefusedAgents, status::StatusRegistry, storage::Switchboard, store::TakeoverRules,
+};
+
+pub struct EngineContext {
     pub store: Store,
     pub clock: ClusterClock,
     pub placer: Arc<dyn Placer>,
@@ -27,7 +32,7 @@ pub struct Hub {
     pub(crate) calls: Switchboard,
     pub(crate) heartbeats: Heartbeats,
     pub(crate) refused_agents: RefusedAgents,
-    pub(crate) board: Board,
+    pub(crate) board: StatusRegistry,
     pub(crate) ids: Mutex<IdSource>,
     pub(crate) abandoned_threads: AtomicU32,
 }
@@ -47,7 +52,7 @@ fn takeover_rules(settings: &Settings) -> TakeoverRules {
     }
 }
 
-impl Hub {
+impl EngineContext {
     pub fn new(
         store: Store,
         clock: Arc<dyn Clock>,
@@ -68,7 +73,7 @@ impl Hub {
         ids: IdSource,
     ) -> Arc<Self> {
         let heartbeats = Heartbeats::new(settings.heartbeat.min_ttl);
-        let (board, ids, abandoned_threads) = (Board::default(), Mutex::new(ids), AtomicU32::new(0));
+        let (board, ids, abandoned_threads) = (StatusRegistry::default(), Mutex::new(ids), AtomicU32::new(0));
         store.writer.set_takeover_rules(takeover_rules(&settings));
         Arc::new(Self {
             term,
@@ -97,7 +102,7 @@ impl Hub {
         self.store.listener().inspect(|crew| crew.reloaded());
     }
 
-    pub fn dirty_keys(&self, role: Role) -> usize {
+    pub fn dirty_keys(&self, role: ActorKind) -> usize {
         self.store.listener().map_or(0, |crew| crew.dirty_keys(role))
     }
 
@@ -121,8 +126,8 @@ impl Hub {
         let ttl = self.ttl();
         let is_on_trial = self.heartbeats.beat(node, ttl, self.settings().heartbeat.grace);
         let mut status = self.status_of(node)?;
-        if is_on_trial || !status.is_heard() {
-            self.store.submit(Command::Heartbeat { node }).await?;
+        if is_on_trial || !status.is_connected() {
+            self.store.submit(NodeCommand::Heartbeat { node }).await?;
             status = self.status_of(node)?;
         }
         Ok(Contact { ttl, status })
@@ -133,7 +138,7 @@ impl Hub {
         if self.status_of(node)? == NodeStatus::Disconnected {
             self.heartbeats.beat(node, self.ttl(), self.settings().heartbeat.grace);
         }
-        self.store.submit(Command::Report { node, updates }).await
+        self.store.submit(NodeCommand::Report { node, updates }).await
     }
 
     /// Lets go of the nodes that the brake holds, in one datacenter or in all. Returns how many.
@@ -142,7 +147,8 @@ impl Hub {
         let held = state
             .braked_nodes()
             .filter(|node| datacenter.is_none_or(|name| &*node.profile.datacenter == name));
-        let commands: Vec<Command> = held.map(|node| Command::LiftBrake { node: node.id }).collect();
+        let commands: Vec<Command> =
+            held.map(|node| Command::Node(NodeCommand::LiftBrake { node: node.id })).collect();
         for batch in commands.chunks(self.settings().limiter.keys_per_pass.get() as usize) {
             self.store.submit_all(batch.to_vec()).await?;
         }
@@ -153,7 +159,7 @@ impl Hub {
         Health {
             store_fault: self.store.fault(),
             abandoned_threads: self.abandoned_threads.load(Ordering::Relaxed),
-            actors: Role::ALL.map(|role| (role, self.board.with(role, |status| status.clone()))).into(),
+            actors: ActorKind::ALL.map(|role| (role, self.board.with(role, |status| status.clone()))).into(),
         }
     }
 }

@@ -1,0 +1,7 @@
+//! Namespaces, policies and tokens.
+
+mod command;
+mod namespaces;
+mod tokens;
+
+pub use command::AclCommand;

@@ -1,0 +1,82 @@
+//! Commands on drains and fleet drains.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use super::{
+    drains,
+    fleet_drains::{self, FleetControl, NewFleetDrain, StepStatus},
+};
+use crate::model::{Applied, DrainSpec, FleetDrainId, Labels, NodeId, TokenId, Txn};
+
+#[derive(Clone, Debug)]
+pub enum DrainCommand {
+    /// Starts or updates a drain. Empty `meta` keeps what an ongoing drain has.
+    Start {
+        node: NodeId,
+        spec: DrainSpec,
+        meta: Labels,
+        by: Option<TokenId>,
+    },
+    Cancel {
+        node: NodeId,
+        mark_eligible: bool,
+        meta: Labels,
+        by: Option<TokenId>,
+    },
+    /// Takes a drain as far as it can go now.
+    Advance {
+        node: NodeId,
+        stage_grace: Duration,
+    },
+    /// Starts or updates the drains of all of these, or of none.
+    StartAll {
+        nodes: BTreeSet<NodeId>,
+        spec: DrainSpec,
+        by: Option<TokenId>,
+    },
+    /// The node is about to be shut down.
+    StartOwn {
+        node: NodeId,
+        within: Duration,
+    },
+    /// It is back.
+    UndoOwn {
+        node: NodeId,
+    },
+    StartFleet(NewFleetDrain),
+    /// Takes a roll as far as it can go now.
+    AdvanceFleet {
+        fleet_drain: FleetDrainId,
+    },
+    ControlFleet {
+        fleet_drain: FleetDrainId,
+        steer: FleetControl,
+    },
+    /// News of the operator's step for an empty node.
+    ReportStep {
+        fleet_drain: FleetDrainId,
+        node: NodeId,
+        news: StepStatus,
+    },
+}
+
+impl DrainCommand {
+    pub(crate) fn apply(&self, txn: &mut Txn<'_>) -> Applied {
+        match self {
+            Self::Start { node, spec, meta, by } => drains::set(txn, *node, *spec, meta, *by),
+            Self::Cancel { node, mark_eligible, meta, by } => {
+                drains::cancel(txn, *node, *mark_eligible, meta, *by)
+            }
+            Self::Advance { node, stage_grace } => drains::advance(txn, *node, *stage_grace),
+            Self::StartAll { nodes, spec, by } => drains::set_all(txn, nodes, *spec, *by),
+            Self::StartOwn { node, within } => drains::set_own(txn, *node, *within),
+            Self::UndoOwn { node } => drains::undo_own(txn, *node),
+            Self::StartFleet(new) => fleet_drains::start(txn, new),
+            Self::AdvanceFleet { fleet_drain } => fleet_drains::advance(txn, *fleet_drain),
+            Self::ControlFleet { fleet_drain, steer } => fleet_drains::steer(txn, *fleet_drain, *steer),
+            Self::ReportStep { fleet_drain, node, news } => {
+                fleet_drains::step(txn, *fleet_drain, *node, news)
+            }
+        }
+    }
+}

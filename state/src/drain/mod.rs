@@ -1,0 +1,20 @@
+//! Drains: which allocation may leave (`moves`, `budget`), and when a node is empty (`stages`).
+
+mod budget;
+mod command;
+mod drains;
+mod fleet_drains;
+mod fleet_order;
+mod selector;
+mod stages;
+mod start_first;
+
+pub use budget::budget_breaches;
+pub(crate) use budget::drain_budget;
+pub use command::DrainCommand;
+pub use fleet_drains::{FleetControl, NewFleetDrain, StepStatus};
+pub use fleet_order::{FleetDecision, decide_fleet_drain};
+pub use selector::Selector;
+pub use stages::{DrainDecision, DrainPolicy, WhenNoRoom, decide_drain};
+pub(crate) use stages::{earlier_tier, is_needed};
+pub(crate) use start_first::{handover_wait, serves_on};

@@ -1,0 +1,41 @@
+//! IDs, time, the stored records, their indexes, and the reasons for waiting. It imports no other folder.
+
+mod ids;
+mod outcome;
+mod reason;
+mod record;
+mod refusal;
+mod state;
+mod time;
+
+pub use ids::{
+    AllocId, CallId, ClusterId, DEFAULT_NAMESPACE, DeploymentId, EvalId, FleetDrainId, IdSource, Index,
+    JobKey, Name, NodeId, SessionId, TokenId, ids_starting_with, shell_operand, shell_word,
+};
+pub(crate) use outcome::Applied;
+pub use outcome::{Outcome, Stamp};
+pub(crate) use reason::unverified_stop;
+pub use reason::{Advice, ClaimBlocker, ClaimConflict, ClaimWait, Crash, Holder, Retry, Wait};
+pub use record::{
+    ANONYMOUS, Access, AgentSession, Alloc, Answer, Area, AttachedNode, Attachment, AttachmentKey,
+    AttachmentMode, Attempt, BudgetBreach, CallKind, Capability, Claim, ClaimPhase, ClientStatus,
+    ClusterInfo, Code, Constraint, Deadline, Deployment, DeploymentStatus, Disconnect, Drain, DrainSpec,
+    DrainStatus, Eval, EvalStatus, Failure, FailureCause, FleetDrain, FleetDrainStatus, FleetMember,
+    FleetPhase, Grants, Group, GroupProgress, Growth, Hidden, Job, JobKind, JobSpec, Key, Labels, LastDrain,
+    Level, Logs, Membership, Modes, MountOptions, Namespace, Node, NodeEvent, NodeEventKind, NodeLoss,
+    NodeStatus, Operator, OperatorOverride, Pace, PendingCall, PlacementFailure, Plugin, PluginInstance,
+    PluginKind, PluginTask, Policy, Profile, Provisioning, PublishState, Reconcile, Record, ReplacementHold,
+    Reschedule, Resources, Restart, Rollout, SecretHash, Source, Stage, StopReason, Task, TaskEvent,
+    TaskPhase, TaskState, TaskStates, Token, TokenKind, Trigger, Unknown, Unplaced, Volume, VolumeEvent,
+    VolumeKey, VolumeMount, VolumeRequest, VolumeSpec, limits, scrub,
+};
+pub(crate) use record::{Checker, Share};
+pub use refusal::{IdentityRefusal, Refusal};
+#[cfg(feature = "testing")]
+pub use state::visits;
+pub use state::{
+    Changes, GcCategory, GroupTally, JobStatus, NodeClassIndex, PluginTally, Readiness, State, Topic,
+    VolumeTally,
+};
+pub(crate) use state::{Txn, holder_of};
+pub use time::{ClockOffset, TimeOfDay, Timestamp, nanos};

@@ -1,0 +1,14 @@
+//! Why something waits, as codes and data.
+
+mod advice;
+mod claim_conflict;
+mod claim_wait;
+mod crash;
+mod wait;
+
+pub use advice::Advice;
+pub use claim_conflict::ClaimConflict;
+pub use claim_wait::{ClaimBlocker, ClaimWait, Holder, Retry};
+pub use crash::Crash;
+pub(crate) use crash::unverified_stop;
+pub use wait::Wait;

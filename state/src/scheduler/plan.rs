@@ -1,0 +1,83 @@
+//! What the scheduler asks the writer to do to one job.
+
+use std::time::Duration;
+
+use crate::model::{AllocId, EvalId, Index, JobKey, Name, NodeId, StopReason, Timestamp, Unplaced};
+
+/// Changes to one job's allocations. `apply` checks each step anew and skips those that no longer hold.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub job: JobKey,
+    /// The job's revision when this was planned; `None` if it was purged.
+    pub revision: Option<Index>,
+    /// The evaluation that new allocations belong to.
+    pub eval: EvalId,
+    pub steps: Vec<Step>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Step {
+    Place(Placement),
+    /// Ends an allocation's part in its group, with no replacement.
+    Stop {
+        alloc: AllocId,
+        reason: StopReason,
+    },
+    /// Stops a copy for a drain although there is no room for its replacement yet.
+    Vacate {
+        alloc: AllocId,
+    },
+    /// Moves a running copy to the job's current version, with no restart.
+    Update {
+        alloc: AllocId,
+    },
+    /// Has the job evaluated again when the allocation may be replaced.
+    Defer {
+        alloc: AllocId,
+        until: Timestamp,
+    },
+    /// Gives up on an unknown copy whose window has closed.
+    Lose {
+        alloc: AllocId,
+    },
+    /// Gives a returned copy its slot back, and stops whichever copy held it meanwhile.
+    Restore {
+        alloc: AllocId,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Placement {
+    pub id: AllocId,
+    pub group: Name,
+    pub slot: u32,
+    pub node: NodeId,
+    pub score: i32,
+    /// [`State::returns_before`](crate::model::State::returns_before) for the node, as the planner saw it.
+    pub returns_before: Option<usize>,
+    /// The allocation that this one takes over from, and why.
+    pub replaces: Option<(AllocId, Cause)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// It is on a draining node. Spends the `migrate` budget.
+    Drain,
+    /// It runs an older version. Spends the `update` budget.
+    Update,
+    /// It was stopped or lost, or it ended when it should have gone on.
+    Vacancy,
+    /// It failed, and this long was waited.
+    Reschedule(Duration),
+    /// Its node is silent, and this long was waited. It is not stopped.
+    Cover(Duration),
+}
+
+/// How the evaluations behind a plan end.
+#[derive(Clone, Debug)]
+pub struct Verdict {
+    pub evals: Vec<EvalId>,
+    pub unplaced: Unplaced,
+    /// The whole job was looked at, so an older blocked evaluation is out of date.
+    pub whole_job: bool,
+}

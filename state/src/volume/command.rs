@@ -1,0 +1,90 @@
+//! Commands on volumes, plugins, claims and the calls to storage.
+
+use std::{sync::Arc, time::Duration};
+
+use super::{
+    calls,
+    claims::{self, AuditInfo},
+    release::ClaimRules,
+    volumes,
+};
+use crate::model::{
+    AllocId, Answer, Applied, AttachmentKey, CallId, Name, NodeId, PendingCall, PluginInstance, Txn,
+    VolumeKey, VolumeSpec,
+};
+
+#[derive(Clone, Debug)]
+pub enum VolumeCommand {
+    /// Registers or updates all of these, or none.
+    Register(Vec<(VolumeKey, Arc<VolumeSpec>)>),
+    Deregister {
+        volume: VolumeKey,
+        force: bool,
+    },
+    /// Bars claims for that long, while the storage is destroyed.
+    MarkDeleting {
+        volume: VolumeKey,
+        span: Option<Duration>,
+    },
+    /// These, and no others, are the controllers that the host reaches by itself.
+    HostControllers(Vec<PluginInstance>),
+    DeletePlugin {
+        plugin: Name,
+    },
+    Claim {
+        node: NodeId,
+        alloc: AllocId,
+        volume: Name,
+    },
+    /// Frees the claims there that may be freed now.
+    AdvanceClaims {
+        at: AttachmentKey,
+        rules: ClaimRules,
+    },
+    /// Has every failed call tried again at once.
+    RetryCalls,
+    Detach {
+        at: AttachmentKey,
+        word: AuditInfo,
+    },
+    /// Takes back an operator's approval of a detach, for the claims that it has not freed.
+    WithdrawDetach {
+        at: AttachmentKey,
+    },
+    ForceRelease {
+        at: AttachmentKey,
+        alloc: Option<AllocId>,
+        word: AuditInfo,
+    },
+    /// Stores a call, if it is the one that is due. Only then may it go out.
+    IssueCall {
+        at: AttachmentKey,
+        call: PendingCall,
+        rules: ClaimRules,
+    },
+    CallAnswered {
+        at: AttachmentKey,
+        call: CallId,
+        answer: Box<Answer>,
+    },
+}
+
+impl VolumeCommand {
+    pub(crate) fn apply(&self, txn: &mut Txn<'_>) -> Applied {
+        match self {
+            Self::Register(volumes) => volumes::register(txn, volumes),
+            Self::Deregister { volume, force } => volumes::deregister(txn, volume, *force),
+            Self::MarkDeleting { volume, span } => volumes::mark_deleting(txn, volume, *span),
+            Self::HostControllers(controllers) => volumes::host_controllers(txn, controllers),
+            Self::DeletePlugin { plugin } => volumes::delete_plugin(txn, plugin),
+            Self::Claim { node, alloc, volume } => claims::take(txn, *node, *alloc, volume),
+            Self::AdvanceClaims { at, rules } => claims::advance(txn, at, rules),
+            Self::RetryCalls => claims::retry_all(txn),
+            Self::Detach { at, word } => claims::detach(txn, at, word),
+            Self::WithdrawDetach { at } => claims::withdraw_detach(txn, at),
+            Self::ForceRelease { at, alloc, word } => claims::force(txn, at, *alloc, word),
+            Self::IssueCall { at, call, rules } => calls::issue(txn, at, *call, rules),
+            Self::CallAnswered { at, call, answer } => calls::answered(txn, at, *call, answer),
+        }
+    }
+}

@@ -1,0 +1,16 @@
+//! Volume claims: who may take one (`admission`), the next storage call (`attach`), and when one is freed (`release`).
+
+mod admission;
+mod attach;
+mod calls;
+pub(crate) mod claims;
+mod command;
+mod release;
+pub(crate) mod volumes;
+
+pub use admission::{Admission, admission, claimant};
+pub(crate) use admission::{flaw, flaw_on, rival, stale_twin};
+pub use attach::{Review, pick_controller, review};
+pub use claims::AuditInfo;
+pub use command::VolumeCommand;
+pub use release::{ClaimRules, Release};

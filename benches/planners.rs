@@ -29,7 +29,7 @@ pub fn apply(criterion: &mut Criterion, fleet: &Cluster) {
 
 pub fn placement(criterion: &mut Criterion, fleet: &Cluster) {
     let (state, job) = (&fleet.state, fleet.state.job(&key("job-0")).unwrap());
-    let ask = PlacementRequest { job, group: &job.spec.groups[0], slot: 0, replacing: None };
+    let ask = PlacementRequest { job, group: &job.spec.groups[0], index: 0, replacing: None };
     bench(criterion, "place/fits", state.node_count(), || Spread.place(state, &ask).unwrap());
     let mut huge = ask.group.clone();
     huge.tasks[0].resources.memory_mb = 1 << 20;

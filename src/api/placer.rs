@@ -36,7 +36,7 @@ impl<'a> Placement<'a> {
 
     /// The copy's number in its group.
     pub fn index(&self) -> u32 {
-        self.ask.slot
+        self.ask.index
     }
 
     /// A value of the group's meta.

@@ -193,7 +193,7 @@ pub fn alloc(alloc: &seen::Alloc, job: Option<&Arc<Job>>) -> Option<Record> {
         revision: INDEX,
         kind: named(&KINDS, &alloc.job_type).or(job.map(|job| job.spec.kind)).unwrap_or(JobKind::Service),
         group: alloc.task_group.as_str().into(),
-        slot: slot.unwrap_or(0),
+        index: slot.unwrap_or(0),
         node: alloc.node.parse().ok()?,
         node_name: alloc.node_name.as_str().into(),
         eval: EvalId::MIN,
@@ -202,32 +202,35 @@ pub fn alloc(alloc: &seen::Alloc, job: Option<&Arc<Job>>) -> Option<Record> {
         rollout: false,
         is_plugin: job.is_some_and(|job| job.spec.plugins().next().is_some()),
         tier: 0,
-        standing: if is_leaving || status == ClientStatus::Unknown {
-            Membership::Released
-        } else {
-            Membership::Holds
-        },
-        stop: is_leaving.then_some(StopReason::Drained),
-        skip_shutdown_delay: false,
-        status,
-        // Nomad's drainer counts a copy as healthy once it has any verdict.
-        healthy: alloc.deployment_status.as_ref().and_then(|it| it.healthy).map(|_| true),
-        report_sequence: None,
-        end_confirmed: false,
-        unknown: None,
-        hold: None,
         previous: None,
         next: None,
         followup: None,
-        force_reschedule: false,
         attempts: Box::default(),
-        tasks: None,
-        started_at: (status != ClientStatus::Pending).then_some(Timestamp(alloc.create_time)),
-        ended_at: None,
         created_at: Timestamp(alloc.create_time),
         modified_at: Timestamp(alloc.modify_time),
         create_index: INDEX,
         modify_index: INDEX,
+        desired: Desired {
+            membership: if is_leaving || status == ClientStatus::Unknown {
+                Membership::Released
+            } else {
+                Membership::Holds
+            },
+            stop: is_leaving.then_some(StopReason::Drained),
+            skip_shutdown_delay: false,
+            hold: None,
+            force_reschedule: false,
+        },
+        observed: Observed {
+            status,
+            healthy: alloc.deployment_status.as_ref().and_then(|it| it.healthy).map(|_| true),
+            report_sequence: None,
+            end_confirmed: false,
+            unknown: None,
+            tasks: None,
+            started_at: (status != ClientStatus::Pending).then_some(Timestamp(alloc.create_time)),
+            ended_at: None,
+        },
     })))
 }
 

@@ -186,16 +186,16 @@ fn evict(txn: &mut Txn<'_>, node: &Node, allocs: &[AllocId]) -> Vec<EvalId> {
             // Only a copy that must never run twice outlives its node, so its replacement waits.
             lost_nodes::lose(txn, id);
             txn.edit_alloc(id, |alloc| {
-                alloc.hold.get_or_insert(Box::new(ReplacementHold::UntilConfirmed));
+                alloc.desired.hold.get_or_insert(Box::new(ReplacementHold::UntilConfirmed));
             });
         }
         txn.edit_alloc(id, |alloc| {
             if alloc.kind == JobKind::Batch
-                && alloc.standing == Membership::Holds
-                && alloc.started_at.is_some()
+                && alloc.desired.membership == Membership::Holds
+                && alloc.observed.started_at.is_some()
             {
                 // Batch work that a deadline cut short keeps its slot, and does not run again. What never began is moved.
-                alloc.stop = Some(StopReason::Drained);
+                alloc.desired.stop = Some(StopReason::Drained);
             }
             alloc.vacate(StopReason::Drained);
             jobs.insert(alloc.job.clone());

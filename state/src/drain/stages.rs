@@ -121,8 +121,9 @@ fn next_in_order(
     let leaving = || remaining(drain.stage).filter(|alloc| is_down || !is_needed(state, alloc));
     if has_any(drain.stage) {
         // Until the deadline, the job watcher moves service copies and batch work finishes.
-        let is_due =
-            |alloc: &Alloc| alloc.stop.is_none() && (drain.is_overdue(now) || alloc.kind.is_per_node());
+        let is_due = |alloc: &Alloc| {
+            alloc.desired.stop.is_none() && (drain.is_overdue(now) || alloc.kind.is_per_node())
+        };
         let may_be_due = is_down || drain.is_overdue(now) || drain.stage != Stage::Work;
         let due: Vec<&Arc<Alloc>> =
             leaving().take_while(|_| may_be_due).filter(|alloc| is_down || is_due(alloc)).collect();
@@ -135,7 +136,7 @@ fn next_in_order(
         let Some(force_at) = drain.force_at.filter(|_| drain.is_overdue(now)) else {
             return DrainDecision::Wait { until: drain.force_at };
         };
-        let stopping = leaving().filter(|alloc| alloc.stop.is_some());
+        let stopping = leaving().filter(|alloc| alloc.desired.stop.is_some());
         let slowest = stopping.filter_map(|alloc| state.group_of(alloc)).map(|group| group.stop_time()).max();
         let give_up_at = force_at.max(drain.stage_since) + slowest.unwrap_or_default() + stage_grace;
         if now < give_up_at {

@@ -4,9 +4,10 @@ use crate::model::{Alloc, Group, Membership, Readiness, State, Wait, holder_of};
 
 /// Whether a copy in this one's slot waits to be relieved.
 fn has_outgoing(state: &State, alloc: &Alloc) -> bool {
-    let mut open = state.tally(&alloc.job, &alloc.group).open_in(alloc.slot).filter_map(|id| state.alloc(id));
+    let mut open =
+        state.tally(&alloc.job, &alloc.group).open_in(alloc.index).filter_map(|id| state.alloc(id));
     // A system job's copies share one slot, and none of them moves.
-    !alloc.kind.is_per_node() && open.any(|other| other.standing == Membership::Outgoing)
+    !alloc.kind.is_per_node() && open.any(|other| other.desired.membership == Membership::Outgoing)
 }
 
 /// Whether a copy that a drain moves keeps running for now. One that serves nobody need not.
@@ -24,7 +25,7 @@ pub(crate) fn handover_wait(state: &State, group: &Group, outgoing: &Alloc) -> O
     if !outgoing.is_active() {
         return None;
     }
-    let replacement = holder_of(state, &outgoing.job, &outgoing.group, outgoing.slot);
+    let replacement = holder_of(state, &outgoing.job, &outgoing.group, outgoing.index);
     if let Some(replacement) = replacement
         && state.readiness(replacement) != Readiness::Healthy
     {

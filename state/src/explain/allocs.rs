@@ -30,7 +30,7 @@ pub fn explain_node(
     };
     let mut waits: Vec<Waiting> = state.assigned_to(node.id).filter_map(waiting).collect();
     waits.sort_by_cached_key(|Waiting { alloc, .. }| {
-        (alloc.stage(), alloc.tier, alloc.job.clone(), alloc.group.clone(), alloc.slot)
+        (alloc.stage(), alloc.tier, alloc.job.clone(), alloc.group.clone(), alloc.index)
     });
     waits
 }
@@ -54,24 +54,25 @@ pub fn explain_alloc(
             .filter(|_| !alloc.kind.is_per_node())
             .map(Wait::NoRoom)
     };
-    if alloc.stop.is_some() && !alloc.end_confirmed && is_connected {
+    if alloc.desired.stop.is_some() && !alloc.observed.end_confirmed && is_connected {
         return Some(unverified_stop(alloc).map_or(Wait::Stopping, |why| Wait::StopUnverified(why.into())));
     }
-    if alloc.standing == Membership::Outgoing && alloc.unknown.is_none() {
+    if alloc.desired.membership == Membership::Outgoing && alloc.observed.unknown.is_none() {
         return Some(
             current.and_then(|(_, group)| handover_wait(state, group, alloc)).unwrap_or(Wait::InHand),
         );
     }
     let drain = node.and_then(|node| node.drain).filter(|drain| drain.stages().contains(&alloc.stage()));
-    if let Some(drain) = drain.filter(|_| alloc.is_active() && alloc.unknown.is_none()) {
+    if let Some(drain) = drain.filter(|_| alloc.is_active() && alloc.observed.unknown.is_none()) {
         let budget = || current.and_then(|(_, group)| drain_budget(state, group, alloc).err());
         return held_by_order(state, &drain, alloc, now)
             .or_else(budget)
             .or_else(needs_room)
             .or(Some(Wait::InHand));
     }
-    let mut volumes =
-        state.volumes_of(alloc).filter(|_| alloc.is_active() && alloc.started_at.is_none() && is_connected);
+    let mut volumes = state
+        .volumes_of(alloc)
+        .filter(|_| alloc.is_active() && alloc.observed.started_at.is_none() && is_connected);
     if let Some(wait) =
         volumes.find_map(|(key, request)| explain_claiming(state, alloc, &key, request, rules, now))
     {
@@ -80,8 +81,11 @@ pub fn explain_alloc(
     match current.map(|(job, group)| reconcile_action(state, job, group, alloc, now)) {
         Some(ReconcileAction::Wait(wait)) => Some(wait),
         Some(ReconcileAction::Replace(_)) if !alloc.kind.is_per_node() => needs_room().or(Some(Wait::InHand)),
-        _ if alloc.unknown.is_some() => Some(silence(state, alloc)),
-        _ if !alloc.is_active() || alloc.standing != Membership::Holds || alloc.kind.runs_to_completion() => {
+        _ if alloc.observed.unknown.is_some() => Some(silence(state, alloc)),
+        _ if !alloc.is_active()
+            || alloc.desired.membership != Membership::Holds
+            || alloc.kind.runs_to_completion() =>
+        {
             None
         }
         _ => match state.readiness(alloc) {

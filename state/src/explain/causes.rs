@@ -157,7 +157,9 @@ impl<'a> Causes<'a> {
             .unsettled()
             .chain(unready.flat_map(|(revision, readiness)| tally.settled(revision, readiness)));
         let ids = ids.filter(|id| {
-            state.alloc(*id).is_some_and(|it| matches!(it.standing, Membership::Holds | Membership::Vacated))
+            state
+                .alloc(*id)
+                .is_some_and(|it| matches!(it.desired.membership, Membership::Holds | Membership::Vacated))
         });
         let mut waiters: Vec<Waiter> = ids.filter_map(|id| self.alloc(id)).take(BRANCHES).collect();
         let blocked = state.blocked_eval(job).filter(|_| waiters.is_empty());

@@ -22,8 +22,8 @@ impl ClaimReport {
     /// When its present wait began.
     pub fn since(&self, state: &State, attachment: &Attachment) -> Timestamp {
         let Some((id, claim)) = &self.claim else { return attachment.freed_at };
-        let leaving = state.alloc(*id).filter(|alloc| !alloc.is_active() || alloc.unknown.is_some());
-        let left_at = leaving.map(|alloc| alloc.ended_at.unwrap_or(alloc.modified_at));
+        let leaving = state.alloc(*id).filter(|alloc| !alloc.is_active() || alloc.observed.unknown.is_some());
+        let left_at = leaving.map(|alloc| alloc.observed.ended_at.unwrap_or(alloc.modified_at));
         attachment.lost.map(|loss| loss.since).into_iter().chain(left_at).min().unwrap_or(claim.since)
     }
 }

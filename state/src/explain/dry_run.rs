@@ -215,20 +215,20 @@ impl<'a> DryRun<'a> {
         let is_connected =
             |alloc: &&Arc<Alloc>| self.state.node(alloc.node).is_some_and(|node| node.status.is_connected());
         let Some(alloc) =
-            self.state.alloc(id).filter(is_connected).filter(|alloc| !alloc.end_confirmed).cloned()
+            self.state.alloc(id).filter(is_connected).filter(|alloc| !alloc.observed.end_confirmed).cloned()
         else {
             return;
         };
         let Some(group) = self.state.group_of(&alloc) else { return };
-        let (status, delay) = if alloc.stop.is_some() {
+        let (status, delay) = if alloc.desired.stop.is_some() {
             let slowest = group.tasks.iter().map(|task| task.shutdown_delay).max().unwrap_or_default();
             (ClientStatus::Complete, group.shutdown_delay.saturating_add(slowest))
         } else {
-            let so_far = alloc.started_at.map_or(Duration::ZERO, |at| self.now.since(at));
+            let so_far = alloc.observed.started_at.map_or(Duration::ZERO, |at| self.now.since(at));
             (ClientStatus::Running, group.health_pace(alloc.rollout).min_healthy_time.saturating_sub(so_far))
         };
-        let is_due =
-            status == ClientStatus::Complete || (alloc.healthy.is_none() && self.claim_volumes(&alloc));
+        let is_due = status == ClientStatus::Complete
+            || (alloc.observed.healthy.is_none() && self.claim_volumes(&alloc));
         if is_due && self.seen.insert(Cue::Report(id, status)) {
             self.alarms.insert((self.now + delay, Cue::Report(id, status)));
         }

@@ -118,7 +118,7 @@ impl Notes<'_> {
             }
             return;
         }
-        let is_sent_off = old.is_active() && (new.stop.is_some() || new.next != old.next);
+        let is_sent_off = old.is_active() && (new.desired.stop.is_some() || new.next != old.next);
         if !is_sent_off || !self.nodes.contains(&old.node) {
             return;
         }

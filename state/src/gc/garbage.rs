@@ -93,13 +93,17 @@ pub fn garbage<'s>(
 fn is_at_rest(state: &State, alloc: &Alloc) -> bool {
     // A lost copy may still run. If its node returns, it takes room, keeps its volumes and holds up
     // a drain until the node has stopped it. So it stays for as long as the node does.
-    alloc.has_ended() && (alloc.end_confirmed || state.node(alloc.node).is_none())
+    alloc.has_ended() && (alloc.observed.end_confirmed || state.node(alloc.node).is_none())
 }
 
 /// A lost copy's hold keeps its slot empty, even while its job is stopped.
 fn is_held(alloc: &Alloc, now: Timestamp) -> bool {
-    alloc.standing != Membership::Released
-        && alloc.hold.as_deref().is_some_and(|hold| !matches!(*hold, ReplacementHold::Until(at) if at <= now))
+    alloc.desired.membership != Membership::Released
+        && alloc
+            .desired
+            .hold
+            .as_deref()
+            .is_some_and(|hold| !matches!(*hold, ReplacementHold::Until(at) if at <= now))
 }
 
 fn is_finished(state: &State, job: &Job, ages: &GcThresholds) -> bool {
@@ -121,7 +125,8 @@ pub fn is_garbage(state: &State, key: &Key, ages: &GcThresholds) -> bool {
         Record::Job(job) => is_old && is_finished(state, job, ages),
         Record::Alloc(alloc) => {
             // A copy that failed or finished keeps its slot. Without it, the scheduler would run it again.
-            let is_history = alloc.standing == Membership::Released || state.node(alloc.node).is_none();
+            let is_history =
+                alloc.desired.membership == Membership::Released || state.node(alloc.node).is_none();
             is_at_rest(state, alloc)
                 && !is_held(alloc, ages.now)
                 && ((is_old && is_history) || is_orphaned(&alloc.job, alloc.modified_at))

@@ -30,11 +30,12 @@ pub(crate) fn lose(txn: &mut Txn<'_>, id: AllocId) {
     let (countdown, now) = (txn.alloc(id).and_then(|alloc| countdown(txn, alloc)), txn.now);
     txn.edit_alloc(id, |alloc| {
         if !alloc.has_ended() {
-            (alloc.status, alloc.ended_at, alloc.hold) = (ClientStatus::Lost, Some(now), countdown);
-            (alloc.healthy, alloc.unknown) = (None, None);
+            (alloc.observed.status, alloc.observed.ended_at, alloc.desired.hold) =
+                (ClientStatus::Lost, Some(now), countdown);
+            (alloc.observed.healthy, alloc.observed.unknown) = (None, None);
             alloc.vacate(StopReason::Lost);
-        } else if alloc.hold.as_deref() == Some(&ReplacementHold::UntilConfirmed) {
-            alloc.hold = countdown.or(alloc.hold.take());
+        } else if alloc.desired.hold.as_deref() == Some(&ReplacementHold::UntilConfirmed) {
+            alloc.desired.hold = countdown.or(alloc.desired.hold.take());
         }
     });
 }
@@ -42,9 +43,9 @@ pub(crate) fn lose(txn: &mut Txn<'_>, id: AllocId) {
 /// A node that is heard again no longer fences itself, so only its own report will do.
 pub(crate) fn void_countdowns(txn: &mut Txn<'_>, node: NodeId) {
     for alloc in assigned(txn, node) {
-        if let Some(&ReplacementHold::Until(at)) = alloc.hold.as_deref() {
+        if let Some(&ReplacementHold::Until(at)) = alloc.desired.hold.as_deref() {
             let hold = (txn.now < at).then(|| Box::new(ReplacementHold::UntilConfirmed));
-            txn.edit_alloc(alloc.id, |alloc| alloc.hold = hold);
+            txn.edit_alloc(alloc.id, |alloc| alloc.desired.hold = hold);
         }
     }
 }
@@ -52,12 +53,12 @@ pub(crate) fn void_countdowns(txn: &mut Txn<'_>, node: NodeId) {
 /// What a silent node's copy is given instead of being lost, if anything.
 fn disconnect_grace(state: &State, alloc: &Alloc, now: Timestamp) -> Option<(Unknown, bool)> {
     let policy = state.group_of(alloc)?.disconnect;
-    let since = alloc.unknown.as_ref().map_or(now, |unknown| unknown.since);
+    let since = alloc.observed.unknown.as_ref().map_or(now, |unknown| unknown.since);
     // The window may have been extended while the server was away.
-    let extended_to = alloc.unknown.as_ref().and_then(|unknown| unknown.expires).unwrap_or(since);
+    let extended_to = alloc.observed.unknown.as_ref().and_then(|unknown| unknown.expires).unwrap_or(since);
     let expires = policy.lost_after.map(|span| extended_to.max(since + span));
     let has_time = expires.map_or(!policy.replace, |at| now < at);
-    (alloc.is_active() && alloc.started_at.is_some() && has_time)
+    (alloc.is_active() && alloc.observed.started_at.is_some() && has_time)
         .then_some((Unknown { since, expires }, policy.replace))
 }
 
@@ -70,7 +71,8 @@ fn has_open_window(state: &State, node: NodeId, now: Timestamp) -> bool {
 
 fn mark_unknown(txn: &mut Txn<'_>, id: AllocId, unknown: Unknown) {
     txn.edit_alloc(id, |alloc| {
-        (alloc.status, alloc.unknown, alloc.healthy) = (ClientStatus::Unknown, Some(Box::new(unknown)), None)
+        (alloc.observed.status, alloc.observed.unknown, alloc.observed.healthy) =
+            (ClientStatus::Unknown, Some(Box::new(unknown)), None)
     });
 }
 
@@ -114,7 +116,7 @@ pub(crate) fn silent(txn: &mut Txn<'_>, id: NodeId, brake: bool) -> Applied {
     set_status(&mut node, NodeStatus::Disconnected, txn.now);
     node.braked_at = Some(txn.now);
     for alloc in assigned(txn, id).iter().filter(|alloc| !alloc.has_ended()) {
-        let since = alloc.unknown.as_ref().map_or(txn.now, |unknown| unknown.since);
+        let since = alloc.observed.unknown.as_ref().map_or(txn.now, |unknown| unknown.since);
         mark_unknown(txn, alloc.id, Unknown { since, expires: None });
     }
     txn.put_node(node);
@@ -157,7 +159,7 @@ pub(crate) fn fence(txn: &mut Txn<'_>, id: NodeId, reason: &str) -> Applied {
         Err(_) => {
             let held = txn
                 .assigned_to(id)
-                .filter(|alloc| alloc.hold.is_some())
+                .filter(|alloc| alloc.desired.hold.is_some())
                 .map(|alloc| alloc.job.clone())
                 .collect();
             txn.request_node_evals(id, &held)
@@ -166,7 +168,7 @@ pub(crate) fn fence(txn: &mut Txn<'_>, id: NodeId, reason: &str) -> Applied {
     claims::node_off(txn, id);
     for alloc in assigned(txn, id) {
         lose(txn, alloc.id);
-        txn.edit_alloc(alloc.id, |alloc| alloc.hold = None);
+        txn.edit_alloc(alloc.id, |alloc| alloc.desired.hold = None);
     }
     Ok(evals)
 }
@@ -179,7 +181,8 @@ pub(crate) fn purge(txn: &mut Txn<'_>, id: NodeId) -> Applied {
     for alloc in assigned(txn, id) {
         lose(txn, alloc.id);
         txn.edit_alloc(alloc.id, |alloc| {
-            alloc.hold = alloc.hold.take().filter(|hold| **hold != ReplacementHold::UntilConfirmed)
+            alloc.desired.hold =
+                alloc.desired.hold.take().filter(|hold| **hold != ReplacementHold::UntilConfirmed)
         });
     }
     txn.delete_node(id);
@@ -188,7 +191,7 @@ pub(crate) fn purge(txn: &mut Txn<'_>, id: NodeId) -> Applied {
 
 /// Changes the record of a silent node that has been heard. The caller stores it.
 pub(crate) fn revive(txn: &mut Txn<'_>, node: &mut Node, event: NodeEventKind) {
-    let must_report = txn.assigned_to(node.id).any(|alloc| alloc.status == ClientStatus::Unknown);
+    let must_report = txn.assigned_to(node.id).any(|alloc| alloc.observed.status == ClientStatus::Unknown);
     set_status(node, if must_report { NodeStatus::Initializing } else { NodeStatus::Ready }, txn.now);
     (node.braked_at, node.fenced) = (None, false);
     txn.note(node, event);

@@ -72,7 +72,7 @@ pub(super) fn register(
 fn forget_report_sequences(txn: &mut Txn<'_>, node: NodeId) {
     let allocs: Vec<AllocId> = txn.assigned_to(node).map(|alloc| alloc.id).collect();
     for id in allocs {
-        txn.edit_alloc(id, |alloc| alloc.report_sequence = None);
+        txn.edit_alloc(id, |alloc| alloc.observed.report_sequence = None);
     }
 }
 

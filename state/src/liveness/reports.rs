@@ -16,7 +16,7 @@ pub(super) fn take(txn: &mut Txn<'_>, id: NodeId, updates: &[AllocUpdate]) -> Ap
         // Nothing brings an ended allocation back, and only a heartbeat brings a down node back.
         let is_outdated = old.has_ended() || node.status == NodeStatus::Down || is_overtaken(&old, update);
         let is_late = is_outdated && !update.status.is_final();
-        if old.end_confirmed || is_late || update.status == ClientStatus::Unknown {
+        if old.observed.end_confirmed || is_late || update.status == ClientStatus::Unknown {
             counts |= node.status.is_connected();
             continue;
         }
@@ -37,30 +37,36 @@ pub(super) fn take(txn: &mut Txn<'_>, id: NodeId, updates: &[AllocUpdate]) -> Ap
 
 /// Whether a newer report on this allocation has arrived already. A repeat of the newest is not overtaken.
 fn is_overtaken(alloc: &Alloc, update: &AllocUpdate) -> bool {
-    match (update.sequence, alloc.report_sequence) {
+    match (update.sequence, alloc.observed.report_sequence) {
         (Some(sequence), Some(newest)) => sequence < newest.get(),
         _ => false,
     }
 }
 
 fn updated(old: &Alloc, update: &AllocUpdate, now: Timestamp) -> Alloc {
-    let mut alloc = Alloc { tasks: update.tasks.clone().or_else(|| old.tasks.clone()), ..old.clone() };
+    let mut alloc = old.clone();
+    if let Some(tasks) = &update.tasks {
+        alloc.observed.tasks = Some(tasks.clone());
+    }
     if !old.has_ended() {
-        (alloc.status, alloc.healthy, alloc.unknown) = (update.status, update.healthy, None);
-        alloc.report_sequence = update.sequence.and_then(NonZeroU64::new).or(old.report_sequence);
+        (alloc.observed.status, alloc.observed.healthy, alloc.observed.unknown) =
+            (update.status, update.healthy, None);
+        alloc.observed.report_sequence =
+            update.sequence.and_then(NonZeroU64::new).or(old.observed.report_sequence);
     }
     if update.status == ClientStatus::Running {
-        alloc.started_at = old.started_at.or(Some(now));
+        alloc.observed.started_at = old.observed.started_at.or(Some(now));
     }
     if update.status.is_final() {
-        (alloc.end_confirmed, alloc.ended_at, alloc.hold) = (true, old.ended_at.or(Some(now)), None);
+        (alloc.observed.end_confirmed, alloc.observed.ended_at, alloc.desired.hold) =
+            (true, old.observed.ended_at.or(Some(now)), None);
     }
     // A node says `lost` of work that it stopped through no fault of the work's own.
     if update.status == ClientStatus::Lost {
         alloc.vacate(StopReason::Lost);
         // Batch work that a deadline was meant to cut short had stopped already, so it is owed another run.
-        if alloc.standing == Membership::Holds && alloc.kind == JobKind::Batch {
-            alloc.standing = Membership::Vacated;
+        if alloc.desired.membership == Membership::Holds && alloc.kind == JobKind::Batch {
+            alloc.desired.membership = Membership::Vacated;
         }
     }
     alloc
@@ -68,29 +74,32 @@ fn updated(old: &Alloc, update: &AllocUpdate, now: Timestamp) -> Alloc {
 
 /// Why the scheduler should look at the job after this change, if it should.
 fn trigger(state: &State, old: &Alloc, new: &Alloc) -> Option<Trigger> {
-    if old.standing == Membership::Released {
+    if old.desired.membership == Membership::Released {
         return None;
     }
-    if old.status == ClientStatus::Unknown {
+    if old.observed.status == ClientStatus::Unknown {
         return Some(Trigger::Reconnect);
     }
-    if new.end_confirmed {
-        let needs_replacing = match (new.status, new.kind) {
-            (ClientStatus::Lost, _) => old.hold.is_some() || old.standing == Membership::Holds,
+    if new.observed.end_confirmed {
+        let needs_replacing = match (new.observed.status, new.kind) {
+            (ClientStatus::Lost, _) => {
+                old.desired.hold.is_some() || old.desired.membership == Membership::Holds
+            }
             (ClientStatus::Failed, JobKind::Service | JobKind::Batch) | (_, JobKind::Service) => {
-                new.stop.is_none()
+                new.desired.stop.is_none()
             }
             _ => false,
         };
         return needs_replacing.then_some(Trigger::AllocFailure);
     }
-    let has_changed = (old.healthy, old.status) != (new.healthy, new.status);
+    let has_changed =
+        (old.observed.healthy, old.observed.status) != (new.observed.healthy, new.observed.status);
     if has_changed && state.tally(&new.job, &new.group).has_outgoing() {
         return Some(Trigger::NodeDrain);
     }
     let revision = state.job(&new.job)?.revision;
     let is_rolling = state.tally(&new.job, &new.group).holders(|held, _| held != revision) > 0;
-    (is_rolling && has_changed && new.healthy.is_some()).then_some(Trigger::Rollout)
+    (is_rolling && has_changed && new.observed.healthy.is_some()).then_some(Trigger::Rollout)
 }
 
 /// What a node says about one allocation.

@@ -52,13 +52,15 @@ fn restart_self_fencing(txn: &mut Txn<'_>) {
     let silent_nodes = txn.nodes_with_allocs().filter(is_silent);
     let allocs: Vec<Arc<Alloc>> = silent_nodes.flat_map(|node| txn.assigned_to(node)).cloned().collect();
     for alloc in allocs {
-        let is_counting_down = matches!(alloc.hold.as_deref(), Some(ReplacementHold::Until(_)));
-        if !is_counting_down || alloc.standing == Membership::Released {
+        let is_counting_down = matches!(alloc.desired.hold.as_deref(), Some(ReplacementHold::Until(_)));
+        if !is_counting_down || alloc.desired.membership == Membership::Released {
             continue;
         }
         if let Some(span) = txn.group_of(&alloc).and_then(|group| group.self_fence_time()) {
             let until = txn.now + span;
-            txn.edit_alloc(alloc.id, |alloc| alloc.hold = Some(Box::new(ReplacementHold::Until(until))));
+            txn.edit_alloc(alloc.id, |alloc| {
+                alloc.desired.hold = Some(Box::new(ReplacementHold::Until(until)))
+            });
             // The old countdown may have ended, and then nothing else is due to look at the job again.
             txn.request_eval(&alloc.job, Trigger::NodeUpdate, Some(alloc.node));
         }
@@ -70,10 +72,10 @@ pub(super) fn extend_disconnect_windows(txn: &mut Txn<'_>, at_least: Duration) -
     let allocs: Vec<Arc<Alloc>> =
         txn.disconnected_nodes().flat_map(|node| txn.assigned_to(node)).cloned().collect();
     for alloc in allocs {
-        let Some(&unknown) = alloc.unknown.as_deref() else { continue };
+        let Some(&unknown) = alloc.observed.unknown.as_deref() else { continue };
         if unknown.expires.is_some_and(|end| end < earliest_end) {
             let extended = Unknown { expires: Some(earliest_end), ..unknown };
-            txn.edit_alloc(alloc.id, |alloc| alloc.unknown = Some(Box::new(extended)));
+            txn.edit_alloc(alloc.id, |alloc| alloc.observed.unknown = Some(Box::new(extended)));
             txn.request_eval_at(&alloc.job, Trigger::DisconnectTimeout, earliest_end, earliest_end);
         }
     }

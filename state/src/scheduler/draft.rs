@@ -191,7 +191,7 @@ impl<'a> Draft<'a> {
         Step::Place(Placement {
             id: self.ids.fresh(),
             group: ask.group.name.clone(),
-            slot: ask.slot,
+            index: ask.index,
             node: choice.node,
             score: choice.score,
             returns_before: self.state.node(choice.node).and_then(|node| self.state.returns_before(node)),

@@ -151,7 +151,7 @@ fn stop_unwanted(draft: &mut Draft<'_>, key: &JobKey, job: Option<&Job>) -> Resu
     for group in groups {
         for alloc in open_allocs(&draft.state, key, &group) {
             // A lost copy that may still run keeps its slot, in case the job is started again.
-            let may_still_run = job.is_none() && alloc.hold.is_some();
+            let may_still_run = job.is_none() && alloc.desired.hold.is_some();
             if !is_wanted(&alloc) && !may_still_run {
                 draft.take(key, Step::Stop { alloc: alloc.id, reason })?;
             }

@@ -22,7 +22,7 @@ struct OfJob {
 struct RequestKey {
     revision: Index,
     group: Name,
-    slot: u32,
+    index: u32,
     replacing: Option<AllocId>,
 }
 
@@ -31,7 +31,7 @@ impl RequestKey {
         Self {
             revision: ask.job.revision,
             group: ask.group.name.clone(),
-            slot: ask.slot,
+            index: ask.index,
             replacing: ask.replacing.map(|old| old.id),
         }
     }

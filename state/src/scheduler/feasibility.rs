@@ -24,7 +24,7 @@ pub struct Choice {
 pub struct PlacementRequest<'a> {
     pub job: &'a Job,
     pub group: &'a Group,
-    pub slot: u32,
+    pub index: u32,
     /// The copy that it takes over from, whose room and place it may have. A node starts the new
     /// one only once the old one has ended.
     pub replacing: Option<&'a Alloc>,
@@ -104,7 +104,7 @@ impl<'a> PlacementRequest<'a> {
 
     /// The node's free room, counting that of the copy being replaced.
     pub fn room_on(&self, state: &State, node: &Node) -> Resources {
-        let handed_over = self.replacing.filter(|old| old.node == node.id && !old.end_confirmed);
+        let handed_over = self.replacing.filter(|old| old.node == node.id && !old.observed.end_confirmed);
         let used = state.used_on(node.id).minus(handed_over.map(|old| old.resources).unwrap_or_default());
         node.profile.capacity.minus(used)
     }
@@ -172,7 +172,7 @@ impl<'a> PlacementRequest<'a> {
 pub fn room_may_help(state: &State, key: &JobKey, node: NodeId) -> bool {
     let Some(job) = state.job(key) else { return false };
     job.spec.groups.iter().any(|group| {
-        let ask = PlacementRequest { job, group, slot: 0, replacing: None };
+        let ask = PlacementRequest { job, group, index: 0, replacing: None };
         // With a copy on the node, an update could have that copy's room as well.
         let has_copy = state.tally(key, &group.name).copies_on(node) > 0;
         let fits = |node: &Node| {
@@ -189,5 +189,5 @@ pub(crate) fn replacement_request<'a>(
     group: &'a Group,
     old: &'a Alloc,
 ) -> PlacementRequest<'a> {
-    PlacementRequest { job, group, slot: old.slot, replacing: Some(old) }
+    PlacementRequest { job, group, index: old.index, replacing: Some(old) }
 }

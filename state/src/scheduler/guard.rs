@@ -14,7 +14,7 @@ use crate::{
     drain::{drain_budget, earlier_tier, handover_wait, is_needed, serves_on},
     liveness::lost_nodes,
     model::{
-        Alloc, AllocId, Attempt, ClientStatus, EvalId, Group, Job, JobKey, Membership, Refusal, State,
+        Alloc, AllocId, Attempt, Desired, EvalId, Group, Job, JobKey, Membership, Observed, Refusal, State,
         StopReason, Timestamp, Trigger, Txn, holder_of,
     },
 };
@@ -29,7 +29,8 @@ fn require(holds: bool, otherwise: &str) -> Result<(), Refusal> {
 }
 
 fn open_alloc(state: &State, job: &JobKey, id: AllocId) -> Result<Arc<Alloc>, Refusal> {
-    let alloc = state.alloc(id).filter(|alloc| alloc.job == *job && alloc.standing != Membership::Released);
+    let alloc =
+        state.alloc(id).filter(|alloc| alloc.job == *job && alloc.desired.membership != Membership::Released);
     alloc.cloned().ok_or_else(|| Refusal::Stale(format!("allocation {id} has left its group")))
 }
 
@@ -43,9 +44,9 @@ fn check_drain(state: &State, group: &Group, alloc: &Alloc) -> Result<(), Refusa
         state.node(alloc.node).is_some_and(|node| node.drain.is_some_and(|d| alloc.stage() <= d.stage));
     require(is_draining, "the node is not draining")?;
     require(
-        alloc.standing == Membership::Holds
+        alloc.desired.membership == Membership::Holds
             && alloc.is_active()
-            && alloc.unknown.is_none()
+            && alloc.observed.unknown.is_none()
             && !is_needed(state, alloc)
             && earlier_tier(state, alloc).is_none(),
         "the copy cannot move",
@@ -62,7 +63,7 @@ fn check_stop(state: &State, job: Option<&Job>, alloc: &Alloc, reason: StopReaso
             require(handover_wait(state, group, alloc).is_none(), "the allocation must go on serving")
         }
         // A drain has moved it since the scale-in was planned, so stopping it would leave the count too high.
-        StopReason::NotNeeded if alloc.standing == Membership::Outgoing => {
+        StopReason::NotNeeded if alloc.desired.membership == Membership::Outgoing => {
             require(false, "the allocation has a replacement")
         }
         StopReason::NotNeeded => {
@@ -116,13 +117,15 @@ pub(crate) fn take_step(txn: &mut Txn<'_>, key: &JobKey, eval: EvalId, step: &St
         Step::Restore { alloc } => {
             let alloc = open_alloc(txn, key, alloc)?;
             require(
-                alloc.standing == Membership::Covered && alloc.unknown.is_none(),
+                alloc.desired.membership == Membership::Covered && alloc.observed.unknown.is_none(),
                 "the copy has not returned",
             )?;
-            if let Some(rival) = holder_of(txn, key, &alloc.group, alloc.slot).map(|rival| rival.id) {
+            if let Some(rival) = holder_of(txn, key, &alloc.group, alloc.index).map(|rival| rival.id) {
                 txn.edit_alloc(rival, |rival| rival.release(StopReason::Reconnected));
             }
-            txn.edit_alloc(alloc.id, |alloc| (alloc.standing, alloc.next) = (Membership::Holds, None));
+            txn.edit_alloc(alloc.id, |alloc| {
+                (alloc.desired.membership, alloc.next) = (Membership::Holds, None)
+            });
         }
     }
     Ok(())
@@ -134,7 +137,7 @@ fn check_fresh(state: &State, job: &Job, group: &Group, placement: &Placement) -
         return require(group.count > 0 && is_absent, "the node has its copy");
     }
     require(state.tally(&job.key, &group.name).filled() < group.count, "the group is full")?;
-    require(holder_of(state, &job.key, &group.name, placement.slot).is_none(), "the slot is taken")
+    require(holder_of(state, &job.key, &group.name, placement.index).is_none(), "the slot is taken")
 }
 
 fn check_cause(
@@ -174,7 +177,7 @@ fn place(
     eval: EvalId,
     placement: &Placement,
 ) -> Result<(), Refusal> {
-    let &Placement { id, slot, node, score, replaces, .. } = placement;
+    let &Placement { id, index, node, score, replaces, .. } = placement;
     let replaces =
         replaces.map(|(old, cause)| open_alloc(txn, &job.key, old).map(|old| (old, cause))).transpose()?;
     match &replaces {
@@ -186,7 +189,7 @@ fn place(
     // A node that is still to be drained is a last resort, and a better one may have come back since.
     let is_as_planned = txn.returns_before(&node).is_none_or(|count| placement.returns_before == Some(count));
     require(is_as_planned, "the node's fleet drain has moved on")?;
-    let ask = PlacementRequest { job, group, slot, replacing: replaces.as_ref().map(|(old, _)| &**old) };
+    let ask = PlacementRequest { job, group, index, replacing: replaces.as_ref().map(|(old, _)| &**old) };
     ask.check(txn, &node)
         .map_err(|misfit| Refusal::Stale(format!("node {}: {misfit}", node.profile.name)))?;
 
@@ -196,7 +199,7 @@ fn place(
         revision: job.revision,
         kind: job.spec.kind,
         group: group.name.clone(),
-        slot,
+        index,
         node: node.id,
         node_name: node.profile.name.clone(),
         eval,
@@ -205,25 +208,16 @@ fn place(
         rollout: matches!(replaces, None | Some((_, Cause::Update))),
         is_plugin: group.is_plugin(),
         tier: group.drain_order(),
-        standing: Membership::Holds,
-        stop: None,
-        skip_shutdown_delay: false,
-        status: ClientStatus::Pending,
-        healthy: None,
-        report_sequence: None,
-        end_confirmed: false,
-        unknown: None,
-        hold: None,
+        desired: Desired::RUNNING,
+        observed: Observed::PENDING,
         previous: replaces.as_ref().map(|(old, _)| old.id),
         next: None,
         followup: None,
-        force_reschedule: false,
+
         attempts: replaces
             .as_ref()
             .map_or_else(Box::default, |(old, cause)| attempts_after(old, *cause, group, txn.now)),
-        tasks: None,
-        started_at: None,
-        ended_at: None,
+
         created_at: txn.now,
         modified_at: txn.now,
         create_index: txn.index,
@@ -237,8 +231,8 @@ fn place(
                 old.resources = old.resources.minus(alloc.resources);
             }
             match cause {
-                Cause::Cover(_) => old.standing = Membership::Covered,
-                Cause::Drain if serves_on => old.standing = Membership::Outgoing,
+                Cause::Cover(_) => old.desired.membership = Membership::Covered,
+                Cause::Drain if serves_on => old.desired.membership = Membership::Outgoing,
                 Cause::Drain => old.release(StopReason::Drained),
                 Cause::Update => old.release(StopReason::Updated),
                 Cause::Reschedule(_) => old.release(StopReason::Rescheduled),

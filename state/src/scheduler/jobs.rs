@@ -67,7 +67,7 @@ pub(super) fn stop(txn: &mut Txn<'_>, key: &JobKey, purge: bool, skip_shutdown_d
     }
     deployments::supersede(txn, key);
     if skip_shutdown_delay {
-        edit_allocs(txn, key, |alloc| !alloc.has_ended(), |alloc| alloc.skip_shutdown_delay = true);
+        edit_allocs(txn, key, |alloc| !alloc.has_ended(), |alloc| alloc.desired.skip_shutdown_delay = true);
     }
     Ok(txn.request_eval(key, Trigger::JobDeregister, None).into_iter().collect())
 }
@@ -75,9 +75,10 @@ pub(super) fn stop(txn: &mut Txn<'_>, key: &JobKey, purge: bool, skip_shutdown_d
 pub(super) fn evaluate(txn: &mut Txn<'_>, key: &JobKey, force_reschedule: bool) -> Applied {
     txn.job(key).ok_or_else(|| Refusal::NoSuchJob(key.clone()))?;
     if force_reschedule {
-        let has_failed =
-            |alloc: &Alloc| alloc.status == ClientStatus::Failed && alloc.standing == Membership::Holds;
-        edit_allocs(txn, key, has_failed, |alloc| alloc.force_reschedule = true);
+        let has_failed = |alloc: &Alloc| {
+            alloc.observed.status == ClientStatus::Failed && alloc.desired.membership == Membership::Holds
+        };
+        edit_allocs(txn, key, has_failed, |alloc| alloc.desired.force_reschedule = true);
     }
     Ok(txn.request_eval(key, Trigger::JobRegister, None).into_iter().collect())
 }
@@ -85,9 +86,9 @@ pub(super) fn evaluate(txn: &mut Txn<'_>, key: &JobKey, force_reschedule: bool) 
 pub(super) fn stop_alloc(txn: &mut Txn<'_>, id: AllocId, skip_shutdown_delay: bool) -> Applied {
     let alloc = txn.alloc(id).cloned().ok_or(Refusal::NoSuchAlloc(id))?;
     txn.edit_alloc(id, |alloc| {
-        alloc.skip_shutdown_delay |= skip_shutdown_delay;
+        alloc.desired.skip_shutdown_delay |= skip_shutdown_delay;
         // Finished batch work has nothing to stop, and must not run twice.
-        if !(alloc.kind.runs_to_completion() && alloc.status == ClientStatus::Complete) {
+        if !(alloc.kind.runs_to_completion() && alloc.observed.status == ClientStatus::Complete) {
             alloc.vacate(StopReason::Operator);
         }
     });

@@ -50,7 +50,7 @@ pub enum Step {
 pub struct Placement {
     pub id: AllocId,
     pub group: Name,
-    pub slot: u32,
+    pub index: u32,
     pub node: NodeId,
     pub score: i32,
     /// [`State::returns_before`](crate::model::State::returns_before) for the node, as the planner saw it.

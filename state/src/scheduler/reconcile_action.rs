@@ -22,7 +22,7 @@ pub(crate) enum ReconcileAction {
 }
 
 pub(crate) fn has_expired(alloc: &Alloc, now: Timestamp) -> bool {
-    alloc.unknown.as_ref().and_then(|unknown| unknown.expires).is_some_and(|at| at <= now)
+    alloc.observed.unknown.as_ref().and_then(|unknown| unknown.expires).is_some_and(|at| at <= now)
 }
 
 /// Why nothing is known of an unknown copy.
@@ -32,7 +32,7 @@ pub(crate) fn silence(state: &State, alloc: &Alloc) -> Wait {
         Some(node) if node.status.is_connected() => Wait::Unreported,
         _ => Wait::NodeSilent {
             node: alloc.node,
-            lost_at: alloc.unknown.as_ref().and_then(|unknown| unknown.expires),
+            lost_at: alloc.observed.unknown.as_ref().and_then(|unknown| unknown.expires),
         },
     }
 }
@@ -62,7 +62,7 @@ pub(crate) fn reconcile_action(
             ReconcileAction::Wait(Wait::RescheduleDelay { until })
         })
     };
-    match (alloc.standing, alloc.hold.as_deref().copied()) {
+    match (alloc.desired.membership, alloc.desired.hold.as_deref().copied()) {
         (Membership::Covered | Membership::Outgoing | Membership::Released, _) => {
             return ReconcileAction::Keep;
         }
@@ -75,7 +75,7 @@ pub(crate) fn reconcile_action(
         (Membership::Vacated, _) => return ReconcileAction::Replace(Cause::Vacancy),
         (Membership::Holds, _) => {}
     }
-    if let Some(unknown) = alloc.unknown.as_ref().filter(|_| alloc.stop.is_none()) {
+    if let Some(unknown) = alloc.observed.unknown.as_ref().filter(|_| alloc.desired.stop.is_none()) {
         let wait = silence(state, alloc);
         let may_cover =
             matches!(wait, Wait::NodeSilent { .. }) && group.disconnect.replace && !alloc.kind.is_per_node();
@@ -84,17 +84,17 @@ pub(crate) fn reconcile_action(
             .unwrap_or(ReconcileAction::Wait(wait));
     }
     if !alloc.is_active() {
-        return match (alloc.status, alloc.kind) {
+        return match (alloc.observed.status, alloc.kind) {
             // A new version is a new try, and of batch work a new run.
             _ if is_outdated => ReconcileAction::Replace(Cause::Update),
-            _ if alloc.stop.is_some() => ReconcileAction::Keep,
-            (ClientStatus::Failed, _) if alloc.force_reschedule => {
+            _ if alloc.desired.stop.is_some() => ReconcileAction::Keep,
+            (ClientStatus::Failed, _) if alloc.desired.force_reschedule => {
                 ReconcileAction::Replace(Cause::Reschedule(Duration::ZERO))
             }
             (_, JobKind::System) | (ClientStatus::Complete, JobKind::Service) => {
                 ReconcileAction::Replace(Cause::Vacancy)
             }
-            (ClientStatus::Failed, _) => retry(alloc.ended_at.unwrap_or(now), Cause::Reschedule)
+            (ClientStatus::Failed, _) => retry(alloc.observed.ended_at.unwrap_or(now), Cause::Reschedule)
                 .unwrap_or(ReconcileAction::Wait(Wait::NoAttemptsLeft)),
             _ => ReconcileAction::Keep,
         };

@@ -25,14 +25,14 @@ struct StopOrder {
 }
 
 fn worth(state: &State, alloc: &Alloc) -> Worth {
-    if alloc.standing == Membership::Vacated {
+    if alloc.desired.membership == Membership::Vacated {
         return Worth::Gone;
     }
     // Nobody judges the health of batch work.
     if alloc.kind != JobKind::Service {
         return Worth::Healthy;
     }
-    if alloc.status == ClientStatus::Failed {
+    if alloc.observed.status == ClientStatus::Failed {
         return Worth::Unhealthy;
     }
     match state.readiness(alloc) {
@@ -48,7 +48,7 @@ pub(super) fn excess_allocs(state: &State, job: &Job, group: &Group) -> Vec<Allo
     if group.has_per_alloc_volume() {
         // The index names the disk, so a count of N means the disks below N, whatever their health.
         let above_count = tally.open_from(group.count).filter_map(|id| state.alloc(id));
-        let holders = above_count.filter(|alloc| alloc.standing.fills_slot());
+        let holders = above_count.filter(|alloc| alloc.desired.membership.fills_index());
         // One that an earlier release left above the count stays until the job changes.
         return holders.filter(|it| excess > 0 || it.revision != job.revision).map(|it| it.id).collect();
     }
@@ -56,11 +56,11 @@ pub(super) fn excess_allocs(state: &State, job: &Job, group: &Group) -> Vec<Allo
         return Vec::new();
     }
     let mut allocs = open_allocs(state, &job.key, &group.name);
-    allocs.retain(|alloc| alloc.standing.fills_slot());
+    allocs.retain(|alloc| alloc.desired.membership.fills_index());
     allocs.sort_by_cached_key(|alloc| StopOrder {
         worth: worth(state, alloc),
         may_stay: state.node(alloc.node).is_some_and(|node| node.drain.is_none()),
-        highest_index_first: Reverse(alloc.slot),
+        highest_index_first: Reverse(alloc.index),
     });
     allocs.iter().take(excess).map(|alloc| alloc.id).collect()
 }
@@ -70,7 +70,7 @@ pub(crate) fn would_keep_a_worse_one(state: &State, group: &Group, alloc: &Alloc
     let tally = state.tally(&alloc.job, &alloc.group);
     let is_chosen_by_health = alloc.kind == JobKind::Service && !group.has_per_alloc_volume();
     is_chosen_by_health
-        && alloc.standing == Membership::Holds
+        && alloc.desired.membership == Membership::Holds
         && state.readiness(alloc) == Readiness::Healthy
         && tally.filled() > group.count
         && tally.healthy() < tally.filled()

@@ -38,7 +38,7 @@ fn settle_disconnects(draft: &mut Draft<'_>, job: &Job, group: &Group) -> Result
         let Some(alloc) = draft.state.alloc(id).cloned() else { continue };
         if has_expired(&alloc, draft.now) {
             draft.take(&job.key, Step::Lose { alloc: id })?;
-        } else if alloc.standing == Membership::Covered && alloc.unknown.is_none() {
+        } else if alloc.desired.membership == Membership::Covered && alloc.observed.unknown.is_none() {
             let step = match original_stays(&draft.state, job, group, &alloc) {
                 true => Step::Restore { alloc: id },
                 false => Step::Stop { alloc: id, reason: StopReason::Reconnected },
@@ -51,7 +51,9 @@ fn settle_disconnects(draft: &mut Draft<'_>, job: &Job, group: &Group) -> Result
 
 fn finish_handovers(draft: &mut Draft<'_>, job: &Job, group: &Group) -> Result<(), Halt> {
     for alloc in unsettled_allocs(&draft.state, &job.key, &group.name) {
-        if alloc.standing == Membership::Outgoing && handover_wait(&draft.state, group, &alloc).is_none() {
+        if alloc.desired.membership == Membership::Outgoing
+            && handover_wait(&draft.state, group, &alloc).is_none()
+        {
             draft.take(&job.key, Step::Stop { alloc: alloc.id, reason: StopReason::Drained })?;
         }
     }
@@ -124,13 +126,13 @@ impl Filling<'_, '_> {
     fn grow(&mut self) -> Result<(), Halt> {
         let (job, group) = (self.job, self.group);
         let mut wanted = group.count.saturating_sub(self.draft.state.tally(&job.key, &group.name).filled());
-        for slot in 0..group.count {
+        for index in 0..group.count {
             if wanted == 0 {
                 break;
             }
-            if holder_of(&self.draft.state, &job.key, &group.name, slot).is_none() {
+            if holder_of(&self.draft.state, &job.key, &group.name, index).is_none() {
                 wanted -= 1;
-                self.place(&PlacementRequest { job, group, slot, replacing: None }, None)?;
+                self.place(&PlacementRequest { job, group, index, replacing: None }, None)?;
             }
         }
         Ok(())
@@ -138,7 +140,7 @@ impl Filling<'_, '_> {
 
     fn place(&mut self, ask: &PlacementRequest<'_>, cause: Option<Cause>) -> Result<(), Halt> {
         let may_take_over = |old: &Alloc| {
-            !old.end_confirmed && self.draft.state.node(old.node).is_some_and(|n| n.takes_work())
+            !old.observed.end_confirmed && self.draft.state.node(old.node).is_some_and(|n| n.takes_work())
         };
         let is_plain = !ask.depends_on_the_copy() && !ask.replacing.is_some_and(may_take_over);
         let shortfall = match is_plain && self.is_out_of_room {

@@ -35,7 +35,7 @@ struct Rank {
 /// When an earlier try of the allocation last failed on that node.
 fn last_failure_on(ask: &PlacementRequest<'_>, node: NodeId) -> Option<Timestamp> {
     let old = ask.replacing?;
-    if old.node == node && old.status == ClientStatus::Failed {
+    if old.node == node && old.observed.status == ClientStatus::Failed {
         return Some(Timestamp::MAX);
     }
     old.attempts.iter().rfind(|attempt| attempt.node == node).map(|attempt| attempt.at)
@@ -168,7 +168,7 @@ mod tests {
             change(&mut job);
             cluster.register("web", job);
             let job = cluster.state.job(&key("web")).unwrap();
-            let ask = PlacementRequest { job, group: &job.spec.groups[0], slot: 0, replacing: None };
+            let ask = PlacementRequest { job, group: &job.spec.groups[0], index: 0, replacing: None };
             let search = Search::run(&cluster.state, &ask);
             (search.seen.len(), search.finish().is_ok())
         };

@@ -20,9 +20,9 @@ pub(crate) fn copy_on<'s>(
     group: &str,
     node: NodeId,
 ) -> Option<&'s Arc<Alloc>> {
-    state
-        .allocs_on(node)
-        .find(|alloc| alloc.standing != Membership::Released && alloc.job == *job && &*alloc.group == group)
+    state.allocs_on(node).find(|alloc| {
+        alloc.desired.membership != Membership::Released && alloc.job == *job && &*alloc.group == group
+    })
 }
 
 /// Looks at `nodes`, or with `None` at every node. With `is_rolling`, it also takes a rollout's next step.
@@ -88,7 +88,7 @@ impl Fitting<'_, '_> {
     /// Returns whether the copy has to wait.
     fn review(&mut self, alloc: &Alloc) -> Result<bool, Halt> {
         let (job, group, state) = (self.job, self.group, &self.draft.state);
-        let ask = PlacementRequest { job, group, slot: 0, replacing: Some(alloc) };
+        let ask = PlacementRequest { job, group, index: 0, replacing: Some(alloc) };
         let suited =
             state.node(alloc.node).filter(|node| group.count > 0 && ask.check_rules(node, |_| true).is_ok());
         match suited.cloned() {
@@ -116,7 +116,7 @@ impl Fitting<'_, '_> {
         let ask = PlacementRequest {
             job: self.job,
             group: self.group,
-            slot: 0,
+            index: 0,
             replacing: replacing.map(|(old, _)| old),
         };
         let verdict = ask.check(&self.draft.state, node);

@@ -12,7 +12,7 @@ impl PlacementRequest<'_> {
     /// The copy's volumes, if each is usable and no other job's claim shuts it out.
     fn volumes<'s>(&self, state: &'s State) -> Result<Vec<&'s Volume>, Infeasible> {
         let volumes = self.group.volumes.iter().map(|request| {
-            let key = request.key(&self.job.key.namespace, self.slot);
+            let key = request.key(&self.job.key.namespace, self.index);
             let volume = flaw(state, &key, request.modes).map_err(Infeasible::Storage)?;
             // A claim of the job's own is that of the copy being replaced, or of one that is leaving.
             let job_of = |node, alloc| Some(&state.attachment(&key, node)?.claims.get(&alloc)?.job);

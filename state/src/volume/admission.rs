@@ -149,7 +149,7 @@ fn bar(
     let here = state.attachment(key, node.id);
     let has_lost_it = |other: &Alloc| {
         let has_claim = here.is_some_and(|here| here.claims.contains_key(&other.id));
-        other.has_ended() || (other.stop.is_some() && !has_claim)
+        other.has_ended() || (other.desired.stop.is_some() && !has_claim)
     };
     let mut others = state.assigned_to(node.id).filter(|other| other.id != alloc.id && has_lost_it(other));
     if let Some(stale) = others.find(|other| state.volumes_of(other).any(|(other, _)| other == *key)) {

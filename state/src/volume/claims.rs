@@ -84,7 +84,7 @@ pub(crate) fn take(txn: &mut Txn<'_>, node: NodeId, id: AllocId, volume: &str) -
     let claim = Claim {
         job: alloc.job.clone(),
         group: alloc.group.clone(),
-        slot: alloc.slot,
+        index: alloc.index,
         writes: !request.read_only,
         stage: alloc.stage().of_claims(),
         phase: if attachment.link.is_usable() { ClaimPhase::Taken } else { ClaimPhase::Reserved },

@@ -66,7 +66,7 @@ pub(super) fn silence(state: &State, attachment: &Attachment) -> Option<ClaimBlo
 
 /// For a mount on a node that is heard. `lost` is only the server's guess, so it does not count as an end.
 pub(super) fn unmount_position(state: &State, alloc: AllocId) -> ClaimState {
-    match state.alloc(alloc).is_none_or(|alloc| alloc.end_confirmed) {
+    match state.alloc(alloc).is_none_or(|alloc| alloc.observed.end_confirmed) {
         true => ClaimState::ToUnmount,
         false => ClaimState::Held(ClaimBlocker::Stopping),
     }

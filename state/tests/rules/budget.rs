@@ -115,7 +115,8 @@ fn unhealthy_copies_move_first_and_for_free() {
     cluster.report(&copies[3], Running, Some(false));
     cluster.add_node(4);
     cluster.run(drain(old, Deadline::Never));
-    let stopped: Vec<bool> = copies.iter().map(|alloc| cluster.current(alloc).stop.is_some()).collect();
+    let stopped: Vec<bool> =
+        copies.iter().map(|alloc| cluster.current(alloc).desired.stop.is_some()).collect();
     assert_eq!(stopped, [false, false, true, true]);
 }
 

@@ -11,7 +11,7 @@ fn serving(cluster: &Cluster) -> u32 {
 }
 
 fn indexes(cluster: &Cluster, job: &str) -> Vec<u32> {
-    cluster.active(job).iter().map(|alloc| alloc.slot).collect()
+    cluster.active(job).iter().map(|alloc| alloc.index).collect()
 }
 
 /// The service `web`, with each allocation on a node of its own.
@@ -40,7 +40,7 @@ fn an_old_healthy_report_does_not_undo_a_newer_unhealthy_one() {
     cluster.run(numbered(&allocs[0], 6, Running, Some(true)));
     assert_eq!(cluster.stopped("web"), 1);
     cluster.run(numbered(&allocs[0], 1, Failed, None));
-    assert_eq!(cluster.current(&allocs[0]).status, Failed, "an end is never late");
+    assert_eq!(cluster.current(&allocs[0]).observed.status, Failed, "an end is never late");
 }
 
 #[test]
@@ -57,7 +57,7 @@ fn a_start_first_move_keeps_the_old_allocation_while_others_are_unhealthy() {
         Plan { job: key("web"), revision: Some(allocs[0].revision), eval: EvalId::MAX, steps: vec![step] };
     assert_eq!(cluster.run(JobCommand::Migrate(plan)).stale_steps, 1, "the guard refuses it too");
     cluster.report(&allocs[1], Running, Some(true));
-    assert_eq!((cluster.current(&allocs[0]).stop, serving(&cluster)), (Some(StopReason::Drained), 3));
+    assert_eq!((cluster.current(&allocs[0]).desired.stop, serving(&cluster)), (Some(StopReason::Drained), 3));
 }
 
 #[test]

@@ -26,7 +26,8 @@ fn first_node(cluster: &Cluster) -> NodeId {
 }
 
 fn turns_healthy(cluster: Cluster, job: &str) -> (Cluster, Command) {
-    let new: Vec<Arc<Alloc>> = cluster.active(job).into_iter().filter(|it| it.status == Pending).collect();
+    let new: Vec<Arc<Alloc>> =
+        cluster.active(job).into_iter().filter(|it| it.observed.status == Pending).collect();
     assert_eq!(new.len(), 1);
     (cluster, report(&new[0], Running, Some(true)))
 }

@@ -39,7 +39,7 @@ fn a_service_moves_and_the_node_stays_ineligible() {
 fn a_move_stops_and_places_at_one_index() {
     let (mut cluster, old, _) = mixed();
     cluster.run(drain(old, Deadline::Never));
-    let moved = cluster.allocs("web").into_iter().find(|alloc| alloc.stop.is_some()).unwrap();
+    let moved = cluster.allocs("web").into_iter().find(|alloc| alloc.desired.stop.is_some()).unwrap();
     assert_eq!(cluster.state.alloc(moved.next.unwrap()).unwrap().create_index, moved.modify_index);
 }
 
@@ -341,7 +341,7 @@ fn a_scale_in_is_planned_again_if_a_drain_has_moved_the_copy_that_it_meant_to_st
     let steps = vec![Step::Stop { alloc: outgoing.id, reason: StopReason::NotNeeded }];
     let plan = Plan { job: key("web"), revision: Some(outgoing.revision), eval: EvalId::MIN, steps };
     assert_eq!(cluster.try_apply(&Command::Job(JobCommand::Migrate(plan))).unwrap().stale_steps, 1);
-    assert_eq!(cluster.current(&outgoing).standing, Membership::Outgoing);
+    assert_eq!(cluster.current(&outgoing).desired.membership, Membership::Outgoing);
 }
 
 #[test]

@@ -10,7 +10,7 @@ fn plugin_job(kind: JobKind, side: PluginKind) -> JobSpec {
 }
 
 fn told(cluster: &Cluster, node: NodeId) -> Vec<String> {
-    let stopping = cluster.state.assigned_to(node).filter(|alloc| alloc.stop.is_some());
+    let stopping = cluster.state.assigned_to(node).filter(|alloc| alloc.desired.stop.is_some());
     stopping.map(|alloc| alloc.job.id.to_string()).collect()
 }
 

@@ -30,7 +30,7 @@ fn it_has_the_waves_and_the_time_of_the_real_drain() {
         while !cluster.node(node).is_drained() {
             cluster.pass(Pace::default().min_healthy_time);
             cluster.start_pending();
-            waves += u32::from(cluster.active("web").iter().any(|alloc| alloc.status == Pending));
+            waves += u32::from(cluster.active("web").iter().any(|alloc| alloc.observed.status == Pending));
             cluster.finish_stopping();
         }
         let case = format!("{count} by {max_parallel}, start-first {starts_first}");

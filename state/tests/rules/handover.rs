@@ -24,7 +24,7 @@ fn the_old_copy_stops_only_once_the_new_one_is_healthy() {
         assert!(cluster.current(&old).is_active() && cluster.state.serving(&key("web"), "main") == 1);
     }
     cluster.report(&new, Running, Some(true));
-    assert_eq!(cluster.current(&old).stop, Some(StopReason::Drained));
+    assert_eq!(cluster.current(&old).desired.stop, Some(StopReason::Drained));
     cluster.obey();
     assert_eq!((last_drain(&cluster, old.node), cluster.active("web").len()), (DrainStatus::Complete, 1));
 }

@@ -23,7 +23,7 @@ fn self_fencing() -> Disconnect {
 }
 
 fn status(cluster: &Cluster, alloc: &Alloc) -> (NodeStatus, ClientStatus, usize) {
-    (cluster.node(alloc.node).status, cluster.current(alloc).status, cluster.allocs("web").len())
+    (cluster.node(alloc.node).status, cluster.current(alloc).observed.status, cluster.allocs("web").len())
 }
 
 fn come_back(cluster: &mut Cluster, alloc: &Alloc) {
@@ -36,7 +36,7 @@ fn lost_work_is_replaced_at_once_and_stays_lost_when_its_node_returns() {
     let (mut cluster, alloc) = one_copy(Disconnect::default(), 2);
     cluster.run(silent(alloc.node));
     assert_eq!(status(&cluster, &alloc), (NodeStatus::Down, Lost, 2));
-    assert_eq!(cluster.current(&alloc).stop, Some(StopReason::Lost));
+    assert_eq!(cluster.current(&alloc).desired.stop, Some(StopReason::Lost));
     assert!(cluster.active("web")[0].attempts.is_empty(), "no reschedule attempt is spent");
     come_back(&mut cluster, &alloc);
     assert_eq!(status(&cluster, &alloc), (NodeStatus::Ready, Lost, 2));
@@ -46,7 +46,10 @@ fn lost_work_is_replaced_at_once_and_stays_lost_when_its_node_returns() {
     );
     assert_eq!(cluster.state.assigned_to(alloc.node).count(), 1, "the node must be told to stop it");
     cluster.finish_stopping();
-    assert_eq!((cluster.state.assigned_to(alloc.node).count(), cluster.current(&alloc).status), (0, Lost));
+    assert_eq!(
+        (cluster.state.assigned_to(alloc.node).count(), cluster.current(&alloc).observed.status),
+        (0, Lost)
+    );
 }
 
 #[test]
@@ -102,7 +105,7 @@ fn only_running_copies_with_a_window_survive_a_disconnect() {
     cluster.register("starting", service(1, |group| group.disconnect = window()));
     cluster.run(silent(node));
     assert_eq!(
-        ["kept", "plain", "starting"].map(|job| cluster.allocs(job)[0].status),
+        ["kept", "plain", "starting"].map(|job| cluster.allocs(job)[0].observed.status),
         [ClientStatus::Unknown, Lost, Lost]
     );
 }
@@ -140,7 +143,11 @@ fn a_pinned_copy_that_returns_was_only_ever_one() {
     assert!(cluster.state.blocked_eval(&key("web")).is_none());
 
     cluster.register("web", changed(service(1, |group| group.disconnect = window()), "new"));
-    assert_eq!(cluster.current(&alloc).stop, Some(StopReason::Updated), "it is updated like any other");
+    assert_eq!(
+        cluster.current(&alloc).desired.stop,
+        Some(StopReason::Updated),
+        "it is updated like any other"
+    );
 }
 
 #[test]

@@ -220,7 +220,7 @@ fn an_owed_detach_is_dropped_when_that_node_claims_the_volume_again() {
     let Db { mut cluster, old, spare, writer, .. } = db(&[Attach], |_| {});
     cluster.run(NodeCommand::SetEligibility { node: spare, eligible: false });
     cluster.run(force(old));
-    assert!(cluster.current(&writer).stop.is_some(), "a writer whose claim is taken must stop");
+    assert!(cluster.current(&writer).desired.stop.is_some(), "a writer whose claim is taken must stop");
     cluster.call(Code::Internal);
     cluster.finish_stopping();
     cluster.run(claim(&cluster.active("db")[0], "data"));

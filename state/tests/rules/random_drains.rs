@@ -102,7 +102,7 @@ impl World {
                 for alloc in self.cluster.state.assigned_to(node(pick)) {
                     let (_, life) =
                         self.copies.entry(alloc.id).or_insert((Alloc::clone(alloc), Life::Starting));
-                    if alloc.stop.is_some() && *life != Life::Gone {
+                    if alloc.desired.stop.is_some() && *life != Life::Gone {
                         *life = Life::Stopping;
                     }
                 }

@@ -65,7 +65,7 @@ fn a_service_copy_that_completes_is_replaced_at_once() {
     cluster.add_node(1);
     cluster.start("web", spec(Service, 1));
     cluster.report(&cluster.active("web")[0], Complete, None);
-    assert_eq!(cluster.active("web")[0].status, Pending);
+    assert_eq!(cluster.active("web")[0].observed.status, Pending);
 }
 
 #[test]
@@ -165,12 +165,15 @@ fn a_broken_version_halts_its_rollout_and_a_fix_replaces_it_first() {
     cluster.add_node(9);
     cluster.start("web", spec(Service, 3));
     cluster.register("web", changed(spec(Service, 3), "broken"));
-    let broken = cluster.active("web").into_iter().find(|alloc| alloc.status == Pending).unwrap();
+    let broken = cluster.active("web").into_iter().find(|alloc| alloc.observed.status == Pending).unwrap();
     cluster.report(&broken, Running, Some(false));
     cluster.pass(HOUR);
     assert_eq!(cluster.stopped("web"), 1);
     cluster.register("web", changed(spec(Service, 3), "fixed"));
-    assert_eq!((cluster.stopped("web"), cluster.current(&broken).stop), (2, Some(StopReason::Updated)));
+    assert_eq!(
+        (cluster.stopped("web"), cluster.current(&broken).desired.stop),
+        (2, Some(StopReason::Updated))
+    );
     cluster.obey();
     assert_eq!((cluster.stopped("web"), cluster.active("web").len()), (4, 3));
 }

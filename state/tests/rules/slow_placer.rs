@@ -47,5 +47,5 @@ fn the_last_allocation_is_reached_behind_many_that_find_no_node() {
     assert_eq!(pass(&mut cluster, &mut failed), (2, true), "what it remembers is out of date");
     assert_eq!(cluster.active("db").len(), 1);
     while pass(&mut cluster, &mut failed).1 {}
-    assert_eq!(cluster.active("db").iter().map(|alloc| alloc.slot).collect::<Vec<_>>(), [0, 9]);
+    assert_eq!(cluster.active("db").iter().map(|alloc| alloc.index).collect::<Vec<_>>(), [0, 9]);
 }

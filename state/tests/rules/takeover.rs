@@ -50,9 +50,12 @@ fn a_window_that_ended_while_the_server_was_away_lasts_for_the_failover_ttl() {
     take_over(&mut cluster, secs(6));
     cluster.pass(secs(60) - NANO);
     cluster.run(silent(node));
-    assert_eq!(cluster.allocs("web")[0].status, ClientStatus::Unknown);
+    assert_eq!(cluster.allocs("web")[0].observed.status, ClientStatus::Unknown);
     cluster.pass(NANO);
-    assert_eq!((cluster.allocs("web")[0].status, cluster.node(node).status), (Lost, NodeStatus::Down));
+    assert_eq!(
+        (cluster.allocs("web")[0].observed.status, cluster.node(node).status),
+        (Lost, NodeStatus::Down)
+    );
 }
 
 #[test]

@@ -142,7 +142,7 @@ fn each_copy_gets_its_own_volume_within_the_nodes_limit() {
         .into_iter()
         .for_each(|id| drop(cluster.run(register_volume(id, disk(id)))));
     cluster.register("db", database(|group| (group.count, group.volumes[0].per_alloc) = (4, true)));
-    let slots = |cluster: &Cluster| cluster.active("db").iter().map(|alloc| alloc.slot).collect::<Vec<_>>();
+    let slots = |cluster: &Cluster| cluster.active("db").iter().map(|alloc| alloc.index).collect::<Vec<_>>();
     assert_eq!(slots(&cluster), [1, 2]);
     cluster.mount(&cluster.active("db")[1], "data[2]");
     cluster.add_storage_node(9);

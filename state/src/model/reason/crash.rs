@@ -16,7 +16,7 @@ pub struct Crash {
 impl Crash {
     /// The task that has failed, is between two tries, or has been restarted more than once.
     pub fn of(alloc: &Alloc) -> Option<Self> {
-        alloc.tasks.as_deref()?.iter().find_map(|(name, task)| {
+        alloc.observed.tasks.as_deref()?.iter().find_map(|(name, task)| {
             let is_between_tries = task.restarts > 0 && task.phase == TaskPhase::Pending;
             if !task.failed && !is_between_tries && task.restarts < 2 {
                 return None;
@@ -36,5 +36,5 @@ impl fmt::Display for Crash {
 
 /// Why the node cannot confirm that the allocation has ended, if it has said.
 pub(crate) fn unverified_stop(alloc: &Alloc) -> Option<&str> {
-    alloc.tasks.as_deref()?.values().find_map(|task| task.unverified_stop())
+    alloc.observed.tasks.as_deref()?.values().find_map(|task| task.unverified_stop())
 }

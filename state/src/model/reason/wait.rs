@@ -119,7 +119,7 @@ impl Wait {
         let advice = match self {
             Self::MayNotMigrate | Self::BatchRunning => Advice::Fix(format!("nomad alloc stop {within}{id}")),
             // It has not failed: its replacement waits in case its node comes back.
-            Self::RescheduleDelay { .. } if alloc.unknown.is_some() => Advice::fence(alloc.node),
+            Self::RescheduleDelay { .. } if alloc.observed.unknown.is_some() => Advice::fence(alloc.node),
             Self::RescheduleDelay { .. } | Self::NoAttemptsLeft => {
                 Advice::Fix(format!("nomad job eval -force-reschedule {within}{job}"))
             }

@@ -4,12 +4,14 @@ use std::{collections::BTreeMap, num::NonZeroU64, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
+use super::stored_alloc::StoredAlloc;
 use crate::model::{
     AllocId, EvalId, Index, JobKey, JobKind, Name, NodeId, Resources, Stage, TimeOfDay, Timestamp,
 };
 
 /// Allocations are most of a state's memory, so the fields that few of them use are boxed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(from = "StoredAlloc", into = "StoredAlloc")]
 pub struct Alloc {
     pub id: AllocId,
     pub job: JobKey,
@@ -18,7 +20,7 @@ pub struct Alloc {
     pub kind: JobKind,
     pub group: Name,
     /// The number in its name, which its replacements inherit.
-    pub slot: u32,
+    pub index: u32,
     pub node: NodeId,
     pub node_name: Name,
     pub eval: EvalId,
@@ -29,74 +31,90 @@ pub struct Alloc {
     /// It was placed for a new job version, so the `update` block says when it is healthy.
     pub rollout: bool,
     /// It runs a storage plugin.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_plugin: bool,
     /// Its group's [`Group::drain_order`](crate::model::Group::drain_order).
-    #[serde(default, skip_serializing_if = "is_zero")]
     pub tier: u8,
-    pub standing: Membership,
-    /// Why it was told to stop. `None` means that it should run.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub stop: Option<StopReason>,
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub skip_shutdown_delay: bool,
-    pub status: ClientStatus,
-    /// The verdict in the node's latest report.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub healthy: Option<bool>,
-    /// The sequence number of that report, if it had one.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub report_sequence: Option<NonZeroU64>,
-    /// The node itself said that it ended. Being `lost` is only the server's guess.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub end_confirmed: bool,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub unknown: Option<Box<Unknown>>,
-    /// What must happen before a lost copy may be replaced.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub hold: Option<Box<ReplacementHold>>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub desired: Desired,
+    pub observed: Observed,
     pub previous: Option<AllocId>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub next: Option<AllocId>,
     /// The delayed evaluation that will replace it.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub followup: Option<Box<EvalId>>,
-    /// An operator asked for it to be replaced whatever its reschedule policy says.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub force_reschedule: bool,
     /// The reschedules that led to it, oldest first.
-    #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
     pub attempts: Box<[Attempt]>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub tasks: Option<Arc<TaskStates>>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub started_at: Option<Timestamp>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub ended_at: Option<Timestamp>,
     pub created_at: Timestamp,
     pub modified_at: Timestamp,
     pub create_index: Index,
     pub modify_index: Index,
 }
 
-fn is_zero(tier: &u8) -> bool {
-    *tier == 0
+/// What the server wants of an allocation. Planners and operators write this.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Desired {
+    pub membership: Membership,
+    /// Why it was told to stop. `None` means that it should run.
+    pub stop: Option<StopReason>,
+    pub skip_shutdown_delay: bool,
+    /// What must happen before a lost copy may be replaced.
+    pub hold: Option<Box<ReplacementHold>>,
+    /// An operator asked for it to be replaced whatever its reschedule policy says.
+    pub force_reschedule: bool,
+}
+
+impl Desired {
+    /// It should run, and counts towards its group.
+    pub const RUNNING: Self = Self {
+        membership: Membership::Holds,
+        stop: None,
+        skip_shutdown_delay: false,
+        hold: None,
+        force_reschedule: false,
+    };
+}
+
+/// What is known of an allocation, from its node's reports or from that node's silence.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Observed {
+    pub status: ClientStatus,
+    /// The verdict in the node's latest report.
+    pub healthy: Option<bool>,
+    /// The sequence number of that report, if it had one.
+    pub report_sequence: Option<NonZeroU64>,
+    /// The node itself said that it ended. Being `lost` is only the server's guess.
+    pub end_confirmed: bool,
+    pub unknown: Option<Box<Unknown>>,
+    pub tasks: Option<Arc<TaskStates>>,
+    pub started_at: Option<Timestamp>,
+    pub ended_at: Option<Timestamp>,
+}
+
+impl Observed {
+    /// Its node has not reported on it yet.
+    pub const PENDING: Self = Self {
+        status: ClientStatus::Pending,
+        healthy: None,
+        report_sequence: None,
+        end_confirmed: false,
+        unknown: None,
+        tasks: None,
+        started_at: None,
+        ended_at: None,
+    };
 }
 
 impl Alloc {
     /// Such as `web.frontend[2]`.
     pub fn name(&self) -> String {
-        format!("{}.{}[{}]", self.job.id, self.group, self.slot)
+        format!("{}.{}[{}]", self.job.id, self.group, self.index)
     }
 
     pub fn has_ended(&self) -> bool {
-        self.status.is_final()
+        self.observed.status.is_final()
     }
 
     /// It should run, and as far as anyone knows it does or will.
     pub fn is_active(&self) -> bool {
-        self.stop.is_none() && !self.has_ended()
+        self.desired.stop.is_none() && !self.has_ended()
     }
 
     /// The drain stage in which it leaves its node.
@@ -121,7 +139,7 @@ pub enum Membership {
 }
 
 impl Membership {
-    pub fn fills_slot(self) -> bool {
+    pub fn fills_index(self) -> bool {
         matches!(self, Self::Holds | Self::Vacated)
     }
 }
@@ -224,18 +242,18 @@ pub struct TaskEvent {
 impl Alloc {
     /// Tells it to stop, and leaves its slot to be filled again.
     pub(crate) fn vacate(&mut self, reason: StopReason) {
-        if self.stop.is_none() {
-            let is_replaced = self.standing == Membership::Holds && !self.kind.is_per_node();
-            self.stop = Some(reason);
-            self.standing = if is_replaced { Membership::Vacated } else { Membership::Released };
+        if self.desired.stop.is_none() {
+            let is_replaced = self.desired.membership == Membership::Holds && !self.kind.is_per_node();
+            self.desired.stop = Some(reason);
+            self.desired.membership = if is_replaced { Membership::Vacated } else { Membership::Released };
         }
     }
 
     /// Tells it to stop, unless it has ended, and takes it out of its group.
     pub(crate) fn release(&mut self, reason: StopReason) {
-        if self.stop.is_none() && (!self.has_ended() || reason == StopReason::Rescheduled) {
-            self.stop = Some(reason);
+        if self.desired.stop.is_none() && (!self.has_ended() || reason == StopReason::Rescheduled) {
+            self.desired.stop = Some(reason);
         }
-        self.standing = Membership::Released;
+        self.desired.membership = Membership::Released;
     }
 }

@@ -115,7 +115,8 @@ impl PublishState {
 pub struct Claim {
     pub job: JobKey,
     pub group: Name,
-    pub slot: u32,
+    #[serde(rename = "slot")]
+    pub index: u32,
     pub writes: bool,
     /// The stage of a drain that waits for it.
     pub stage: Stage,
@@ -130,7 +131,7 @@ pub struct Claim {
 impl Claim {
     /// The name of its allocation.
     pub fn name(&self) -> String {
-        format!("{}.{}[{}]", self.job.id, self.group, self.slot)
+        format!("{}.{}[{}]", self.job.id, self.group, self.index)
     }
 }
 

@@ -15,6 +15,7 @@ mod node;
 mod plugin;
 mod policy;
 mod share;
+mod stored_alloc;
 mod validate;
 mod validate_storage;
 mod version;
@@ -24,8 +25,8 @@ use std::{collections::BTreeMap, sync::Arc};
 
 pub use access::{ANONYMOUS, Area, Grants, Level, Policy, Token, TokenKind};
 pub use alloc::{
-    Alloc, Attempt, ClientStatus, Membership, ReplacementHold, StopReason, TaskEvent, TaskPhase, TaskState,
-    TaskStates, Unknown,
+    Alloc, Attempt, ClientStatus, Desired, Membership, Observed, ReplacementHold, StopReason, TaskEvent,
+    TaskPhase, TaskState, TaskStates, Unknown,
 };
 pub use answer::{Answer, Code};
 pub use attachment::{
@@ -142,7 +143,7 @@ impl Record {
         match self {
             Self::Cluster(_) => 3,
             Self::FleetDrain(_) => 2,
-            Self::Alloc(alloc) if alloc.tier > 0 || alloc.standing == Membership::Outgoing => 2,
+            Self::Alloc(alloc) if alloc.tier > 0 || alloc.desired.membership == Membership::Outgoing => 2,
             Self::Job(job) | Self::JobVersion(job) if job.spec.has_drain_settings() => 2,
             _ => 1,
         }

@@ -259,8 +259,9 @@ impl VolumeRequest {
         }
     }
 
-    pub fn key(&self, namespace: &Name, slot: u32) -> VolumeKey {
-        let id = if self.per_alloc { format!("{}[{slot}]", self.source).into() } else { self.source.clone() };
+    pub fn key(&self, namespace: &Name, index: u32) -> VolumeKey {
+        let id =
+            if self.per_alloc { format!("{}[{index}]", self.source).into() } else { self.source.clone() };
         VolumeKey { namespace: namespace.clone(), id }
     }
 }

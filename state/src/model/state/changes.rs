@@ -185,9 +185,11 @@ impl State {
 
 fn alloc_changed(alloc: &Alloc, [old, new]: [Option<&Alloc>; 2], changes: &mut Changes) -> Vec<Topic> {
     let orders = |it: Option<&Alloc>| {
-        it.filter(|it| !it.end_confirmed).map(|it| (it.stop.is_some(), it.revision, it.skip_shutdown_delay))
+        it.filter(|it| !it.observed.end_confirmed)
+            .map(|it| (it.desired.stop.is_some(), it.revision, it.desired.skip_shutdown_delay))
     };
-    let load = |it: Option<&Alloc>| it.map_or((false, false), |it| (!it.has_ended(), !it.end_confirmed));
+    let load =
+        |it: Option<&Alloc>| it.map_or((false, false), |it| (!it.has_ended(), !it.observed.end_confirmed));
     if load(new) < load(old) {
         changes.room.insert(alloc.node);
     }

@@ -41,8 +41,8 @@ fn heap_of(kind: JobKind) -> GcCategory {
 }
 
 fn alloc_age(alloc: &Alloc) -> Option<(GcCategory, Timestamp)> {
-    let is_over =
-        alloc.has_ended() && (alloc.standing == Membership::Released || alloc.kind == JobKind::System);
+    let is_over = alloc.has_ended()
+        && (alloc.desired.membership == Membership::Released || alloc.kind == JobKind::System);
     is_over.then_some((heap_of(alloc.kind), alloc.modified_at))
 }
 

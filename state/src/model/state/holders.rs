@@ -10,11 +10,11 @@ pub(crate) fn holder_of<'s>(
     state: &'s State,
     job: &JobKey,
     group: &str,
-    slot: u32,
+    index: u32,
 ) -> Option<&'s Arc<Alloc>> {
     state
         .tally(job, group)
-        .open_in(slot)
+        .open_in(index)
         .filter_map(|id| state.alloc(id))
-        .find(|alloc| alloc.standing.fills_slot())
+        .find(|alloc| alloc.desired.membership.fills_index())
 }

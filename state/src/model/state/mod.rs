@@ -323,9 +323,9 @@ impl State {
 
     /// The allocation that must end before this one starts, since this one has its room.
     pub fn room_giver(&self, alloc: &Alloc) -> Option<AllocId> {
-        alloc
-            .previous
-            .filter(|id| self.alloc(*id).is_some_and(|old| old.node == alloc.node && !old.end_confirmed))
+        alloc.previous.filter(|id| {
+            self.alloc(*id).is_some_and(|old| old.node == alloc.node && !old.observed.end_confirmed)
+        })
     }
 
     pub fn allocs_of(&self, job: &JobKey) -> impl Iterator<Item = &Arc<Alloc>> + use<'_> {

@@ -24,7 +24,8 @@ impl Txn<'_> {
 
     /// The jobs whose work a change to this node can affect.
     pub(crate) fn jobs_touching(&self, node: &Node) -> BTreeSet<JobKey> {
-        let present = self.assigned_to(node.id).filter(|alloc| alloc.standing != Membership::Released);
+        let present =
+            self.assigned_to(node.id).filter(|alloc| alloc.desired.membership != Membership::Released);
         let present = present.filter(|alloc| alloc.kind != JobKind::Sysbatch).map(|alloc| &alloc.job);
         let system =
             self.system_jobs().filter(|job| node.takes_work() && job.spec.runs_in(&node.profile.datacenter));

@@ -91,11 +91,9 @@ impl State {
         {
             self.insert(Record::JobVersion(job.clone()));
         }
-        let stopping = Alloc {
-            standing: Membership::Released,
-            stop: alloc.stop.or(Some(StopReason::NotNeeded)),
-            ..Alloc::clone(alloc)
-        };
+        let mut stopping = Alloc::clone(alloc);
+        stopping.desired.membership = Membership::Released;
+        stopping.desired.stop.get_or_insert(StopReason::NotNeeded);
         self.insert(Record::Alloc(stopping.into()));
     }
 

@@ -170,7 +170,7 @@ impl State {
         alloc: &'s Alloc,
     ) -> impl Iterator<Item = (VolumeKey, &'s VolumeRequest)> {
         let requests = self.group_of(alloc).into_iter().flat_map(|group| &group.volumes);
-        requests.map(|request| (request.key(&alloc.job.namespace, alloc.slot), request))
+        requests.map(|request| (request.key(&alloc.job.namespace, alloc.index), request))
     }
 
     pub fn attachment(&self, volume: &VolumeKey, node: NodeId) -> Option<&Arc<Attachment>> {

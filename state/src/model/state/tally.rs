@@ -56,8 +56,9 @@ type Settled = (Index, Readiness, u32, AllocId);
 
 impl Placed<'_> {
     fn readiness(self) -> Readiness {
-        let serves = self.alloc.is_active() && self.alloc.status == ClientStatus::Running && self.host.ready;
-        match self.alloc.healthy {
+        let serves =
+            self.alloc.is_active() && self.alloc.observed.status == ClientStatus::Running && self.host.ready;
+        match self.alloc.observed.healthy {
             Some(true) if serves => Readiness::Healthy,
             Some(false) => Readiness::Unhealthy,
             _ => Readiness::Unproven,
@@ -65,35 +66,38 @@ impl Placed<'_> {
     }
 
     fn is_outgoing(self) -> bool {
-        self.alloc.standing == Membership::Outgoing
+        self.alloc.desired.membership == Membership::Outgoing
     }
 
     fn holding(self) -> Option<(Index, Readiness)> {
-        let readiness =
-            if self.alloc.status == ClientStatus::Failed { Readiness::Unhealthy } else { self.readiness() };
-        (self.alloc.standing == Membership::Holds).then_some((self.alloc.revision, readiness))
+        let readiness = if self.alloc.observed.status == ClientStatus::Failed {
+            Readiness::Unhealthy
+        } else {
+            self.readiness()
+        };
+        (self.alloc.desired.membership == Membership::Holds).then_some((self.alloc.revision, readiness))
     }
 
     fn settled(self) -> Option<Settled> {
         let alloc = self.alloc;
-        let has_finished = alloc.kind.runs_to_completion() && alloc.status == ClientStatus::Complete;
-        (alloc.standing == Membership::Holds
-            && alloc.unknown.is_none()
+        let has_finished = alloc.kind.runs_to_completion() && alloc.observed.status == ClientStatus::Complete;
+        (alloc.desired.membership == Membership::Holds
+            && alloc.observed.unknown.is_none()
             && (alloc.is_active() || has_finished))
-            .then(|| (alloc.revision, self.readiness(), alloc.slot, alloc.id))
+            .then(|| (alloc.revision, self.readiness(), alloc.index, alloc.id))
     }
 
     fn unsettled(self) -> Option<(u32, AllocId)> {
-        (self.alloc.standing != Membership::Released && self.settled().is_none())
-            .then_some((self.alloc.slot, self.alloc.id))
+        (self.alloc.desired.membership != Membership::Released && self.settled().is_none())
+            .then_some((self.alloc.index, self.alloc.id))
     }
 
     fn leaving(self) -> Option<Leaving> {
         let (alloc, (stage, force_at)) = (self.alloc, self.host.draining?);
         let moves = alloc.kind == JobKind::Service
-            && alloc.standing == Membership::Holds
+            && alloc.desired.membership == Membership::Holds
             && alloc.is_active()
-            && alloc.status != ClientStatus::Unknown;
+            && alloc.observed.status != ClientStatus::Unknown;
         (moves && alloc.stage() <= stage).then(|| (self.readiness(), force_at, alloc.node, alloc.id))
     }
 }
@@ -126,11 +130,15 @@ impl GroupTally {
 
     fn update(&mut self, old: Option<Placed<'_>>, new: Option<Placed<'_>>) {
         let (was, is) = (old.map(|placed| placed.alloc), new.map(|placed| placed.alloc));
-        let open = |alloc: &Alloc| (alloc.standing != Membership::Released).then_some((alloc.slot, alloc.id));
+        let open = |alloc: &Alloc| {
+            (alloc.desired.membership != Membership::Released).then_some((alloc.index, alloc.id))
+        };
         swap(&mut self.open, was.and_then(open), is.and_then(open));
         swap(&mut self.settled, old.and_then(Placed::settled), new.and_then(Placed::settled));
         swap(&mut self.unsettled, old.and_then(Placed::unsettled), new.and_then(Placed::unsettled));
-        let fills = |alloc: Option<&Alloc>| u32::from(alloc.is_some_and(|alloc| alloc.standing.fills_slot()));
+        let fills = |alloc: Option<&Alloc>| {
+            u32::from(alloc.is_some_and(|alloc| alloc.desired.membership.fills_index()))
+        };
         self.filled = self.filled + fills(is) - fills(was);
         let outgoing = |placed: Option<Placed<'_>>| u32::from(placed.is_some_and(Placed::is_outgoing));
         self.outgoing = self.outgoing + outgoing(new) - outgoing(old);
@@ -142,8 +150,8 @@ impl GroupTally {
         swap(&mut self.leaving, old.and_then(Placed::leaving), new.and_then(Placed::leaving));
         let node = |alloc: &Alloc| (!alloc.has_ended()).then_some(alloc.node);
         recount(&mut self.nodes, was.and_then(node), is.and_then(node));
-        was.inspect(|alloc| self.statuses[alloc.status as usize] -= 1);
-        is.inspect(|alloc| self.statuses[alloc.status as usize] += 1);
+        was.inspect(|alloc| self.statuses[alloc.observed.status as usize] -= 1);
+        is.inspect(|alloc| self.statuses[alloc.observed.status as usize] += 1);
     }
 
     /// Allocations that are not yet history, in slot order.
@@ -152,12 +160,12 @@ impl GroupTally {
     }
 
     /// The open allocations in that slot and the higher ones.
-    pub fn open_from(&self, slot: u32) -> impl Iterator<Item = AllocId> {
-        self.open.range((slot, AllocId::MIN)..).map(|(_, id)| *id)
+    pub fn open_from(&self, index: u32) -> impl Iterator<Item = AllocId> {
+        self.open.range((index, AllocId::MIN)..).map(|(_, id)| *id)
     }
 
-    pub fn open_in(&self, slot: u32) -> impl Iterator<Item = AllocId> {
-        self.open.range((slot, AllocId::MIN)..=(slot, AllocId::MAX)).map(|(_, id)| *id)
+    pub fn open_in(&self, index: u32) -> impl Iterator<Item = AllocId> {
+        self.open.range((index, AllocId::MIN)..=(index, AllocId::MAX)).map(|(_, id)| *id)
     }
 
     /// Open allocations that have ended too soon, were stopped, or are or were out of touch. In slot order.
@@ -167,7 +175,7 @@ impl GroupTally {
 
     /// The other open allocations that run a revision and have that readiness, in slot order.
     pub fn settled(&self, revision: Index, readiness: Readiness) -> impl Iterator<Item = AllocId> {
-        let end = |slot, id| (revision, readiness, slot, id);
+        let end = |index, id| (revision, readiness, index, id);
         self.settled.range(end(0, AllocId::MIN)..=end(u32::MAX, AllocId::MAX)).map(|(.., id)| *id)
     }
 
@@ -276,7 +284,10 @@ pub(super) struct NodeTally {
 impl NodeTally {
     pub fn update(&mut self, old: Option<&Alloc>, new: Option<&Alloc>) {
         swap(&mut self.allocs, old.map(|alloc| alloc.id), new.map(|alloc| alloc.id));
-        let (old, new) = (old.filter(|alloc| !alloc.end_confirmed), new.filter(|alloc| !alloc.end_confirmed));
+        let (old, new) = (
+            old.filter(|alloc| !alloc.observed.end_confirmed),
+            new.filter(|alloc| !alloc.observed.end_confirmed),
+        );
         let entry = |alloc: &Alloc| (alloc.stage(), alloc.tier, alloc.id);
         swap(&mut self.assigned, old.map(entry), new.map(entry));
         let held = |alloc: Option<&Alloc>| alloc.map(|alloc| alloc.resources).unwrap_or_default();

@@ -79,7 +79,7 @@ pub fn one_large_job(criterion: &mut Criterion, nodes: usize) {
     job.groups[0].tasks[0].args.push("v2".into());
     rolling.react(&Command::Job(JobCommand::Register(Submission::new(key("web"), job))));
     for (name, cluster) in [("large-job/drain-step", draining), ("large-job/rollout-step", rolling)] {
-        let new = cluster.active("web").into_iter().find(|alloc| alloc.healthy.is_none()).unwrap();
+        let new = cluster.active("web").into_iter().find(|alloc| alloc.observed.healthy.is_none()).unwrap();
         let healthy = report(&new, ClientStatus::Running, Some(true));
         bench(criterion, name, nodes, || cluster.clone().react(&healthy));
     }

@@ -86,8 +86,8 @@ impl Assignment {
             id: alloc.id.to_string(),
             job: alloc.job.id.to_string(),
             group: alloc.group.to_string(),
-            index: alloc.slot,
-            should_run: alloc.stop.is_none(),
+            index: alloc.index,
+            should_run: alloc.desired.stop.is_none(),
             command: task
                 .iter()
                 .flat_map(|task| [&task.command].into_iter().chain(&task.args))

@@ -133,8 +133,8 @@ fn of_alloc(old: Option<&Alloc>, new: &Alloc, events: &mut VecDeque<Event>) {
         }
     };
     on_change(|_| true, |alloc, job, node| Event::Placed { alloc, job, node });
-    on_change(|it| it.healthy == Some(true), |alloc, job, node| Event::Healthy { alloc, job, node });
-    on_change(|it| it.stop.is_some(), |alloc, job, node| Event::Stopping { alloc, job, node });
+    on_change(|it| it.observed.healthy == Some(true), |alloc, job, node| Event::Healthy { alloc, job, node });
+    on_change(|it| it.desired.stop.is_some(), |alloc, job, node| Event::Stopping { alloc, job, node });
     on_change(Alloc::has_ended, |alloc, job, node| Event::Ended { alloc, job, node });
 }
 

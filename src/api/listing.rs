@@ -59,11 +59,11 @@ impl Allocation {
         Self {
             id: alloc.id.to_string(),
             group: alloc.group.to_string(),
-            index: alloc.slot,
+            index: alloc.index,
             node: alloc.node_name.to_string(),
-            should_run: alloc.stop.is_none(),
+            should_run: alloc.desired.stop.is_none(),
             has_ended: alloc.has_ended(),
-            healthy: alloc.healthy,
+            healthy: alloc.observed.healthy,
         }
     }
 }

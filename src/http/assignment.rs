@@ -17,7 +17,7 @@ use crate::{
 };
 
 pub(super) fn assignment(state: &State, alloc: &Alloc) -> Assignment {
-    let job = state.job_at(&alloc.job, alloc.revision).filter(|_| alloc.stop.is_none());
+    let job = state.job_at(&alloc.job, alloc.revision).filter(|_| alloc.desired.stop.is_none());
     let named = |(key, request): (VolumeKey, &VolumeRequest)| VolumeAssignment {
         id: key.id.to_string(),
         name: request.name.to_string(),
@@ -28,10 +28,10 @@ pub(super) fn assignment(state: &State, alloc: &Alloc) -> Assignment {
     Assignment {
         id: alloc.id,
         job_id: alloc.job.id.to_string(),
-        desired_status: if alloc.stop.is_none() { "run" } else { "stop" }.into(),
-        stop_reason: alloc.stop.map(|reason| format!("{reason:?}")),
+        desired_status: if alloc.desired.stop.is_none() { "run" } else { "stop" }.into(),
+        stop_reason: alloc.desired.stop.map(|reason| format!("{reason:?}")),
         volumes,
-        no_shutdown_delay: alloc.skip_shutdown_delay,
+        no_shutdown_delay: alloc.desired.skip_shutdown_delay,
         spec: job.and_then(|job| Some(alloc_spec(state, alloc, &job.spec, job.spec.group(&alloc.group)?))),
     }
 }
@@ -47,7 +47,7 @@ fn alloc_spec(state: &State, alloc: &Alloc, job: &JobSpec, group: &Group) -> All
         namespace: alloc.job.namespace.to_string(),
         job_name: job.name.to_string(),
         task_group: group.name.to_string(),
-        index: alloc.slot,
+        index: alloc.index,
         after: state.room_giver(alloc),
         runs_to_completion: job.kind.runs_to_completion(),
         health: (!job.kind.runs_to_completion()).then_some(health),

@@ -240,8 +240,8 @@ impl Link for Direct {
             let orders = state.assigned_to(node).map(|alloc| Order {
                 id: alloc.id,
                 job: alloc.job.id.clone(),
-                slot: alloc.slot,
-                stop: alloc.stop,
+                slot: alloc.index,
+                stop: alloc.desired.stop,
                 after: alloc.previous,
             });
             Ok((orders.collect(), state.index_of(&topic)))

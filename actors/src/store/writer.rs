@@ -324,7 +324,7 @@ impl Drop for Writer {
 
 #[cfg(test)]
 mod tests {
-    use unmoor_state::{model::Labels, testing::Cluster};
+    use unmoor_state::{acl::AclCommand, model::Labels, testing::Cluster};
 
     use super::*;
 

@@ -45,7 +45,7 @@ async fn chain(others: usize) -> (Cost, u64) {
     rig.run(drain(node, Deadline::Never)).await;
     while rig.state().node(node).unwrap().drain.is_some() {
         for alloc in rig.state().allocs_of(&key("web")).filter(|alloc| !alloc.has_ended()) {
-            match (alloc.stop, alloc.healthy) {
+            match (alloc.desired.stop, alloc.observed.healthy) {
                 (Some(_), _) => rig.run(report(alloc, ClientStatus::Complete, None)).await,
                 (None, None) => rig.run(report(alloc, ClientStatus::Running, Some(true))).await,
                 _ => {}

@@ -149,6 +149,6 @@ fn a_verdict_that_may_have_been_stored_renews_no_lease() {
         assert!(matches!(rig.context.heartbeat(nodes[0]).await, Err(SubmitError::Unavailable(_))));
         *rig.disk.trouble.lock().unwrap() = Finding::None;
         assert_eq!(rig.context.heartbeat(nodes[0]).await.unwrap().status, Ready);
-        assert!(rig.state().allocs(..).any(|alloc| alloc.status == ClientStatus::Lost));
+        assert!(rig.state().allocs(..).any(|alloc| alloc.observed.status == ClientStatus::Lost));
     });
 }

@@ -155,13 +155,13 @@ impl Rig {
     pub async fn obey(&self) {
         loop {
             let state = self.state();
-            let Some(alloc) = state
-                .allocs(..)
-                .find(|a| a.status == ClientStatus::Pending || (a.stop.is_some() && !a.has_ended()))
-            else {
+            let Some(alloc) = state.allocs(..).find(|a| {
+                a.observed.status == ClientStatus::Pending || (a.desired.stop.is_some() && !a.has_ended())
+            }) else {
                 return;
             };
-            let status = if alloc.stop.is_some() { ClientStatus::Complete } else { ClientStatus::Running };
+            let status =
+                if alloc.desired.stop.is_some() { ClientStatus::Complete } else { ClientStatus::Running };
             self.run(report(alloc, status, Some(true))).await;
         }
     }

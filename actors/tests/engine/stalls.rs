@@ -234,7 +234,7 @@ async fn a_deadline_and_a_lost_node_do_not_wait_for_a_placer() {
     engine.until(|_| engine.placer.calls.load(SeqCst) == 1).await;
 
     store.submit(drain(NodeId::MAX, Deadline::After(50 * MS))).await.unwrap();
-    engine.until(|state| state.allocs(..).all(|alloc| alloc.stop.is_some())).await;
+    engine.until(|state| state.allocs(..).all(|alloc| alloc.desired.stop.is_some())).await;
     settings.heartbeat.min_ttl = 100 * MS;
     settings.heartbeat.grace = Duration::ZERO;
     engine.context.retune(settings);

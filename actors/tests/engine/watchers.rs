@@ -11,7 +11,7 @@ fn a_drain_runs_to_its_end_and_then_everything_sleeps() {
         rig.start("logs", spec(System, 1)).await;
         rig.run(drain(old, Deadline::Never)).await;
         assert_eq!(
-            rig.state().allocs(..).filter(|alloc| alloc.stop.is_some()).count(),
+            rig.state().allocs(..).filter(|alloc| alloc.desired.stop.is_some()).count(),
             0,
             "there is no room yet"
         );

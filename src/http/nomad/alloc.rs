@@ -20,7 +20,7 @@ pub fn client_status(status: ClientStatus) -> &'static str {
 
 /// Why it was told to stop, if it was.
 pub fn stop_description(alloc: &Alloc) -> Option<&'static str> {
-    let description = match alloc.stop? {
+    let description = match alloc.desired.stop? {
         StopReason::Drained if alloc.kind == JobKind::Service => "alloc is being migrated",
         // Work on every node has nowhere to go, and batch work that has begun is not run again.
         StopReason::Drained => "alloc was stopped by a drain of its node",
@@ -41,8 +41,8 @@ pub(super) fn id_or_empty(id: Option<impl ToString>) -> String {
 }
 
 pub fn alloc_stub(state: &State, alloc: &Alloc) -> Value {
-    let is_drained = alloc.stop == Some(StopReason::Drained);
-    let tasks = alloc.tasks.as_ref().map(|tasks| {
+    let is_drained = alloc.desired.stop == Some(StopReason::Drained);
+    let tasks = alloc.observed.tasks.as_ref().map(|tasks| {
         tasks.iter().map(|(name, task)| (name.clone(), task_state(task))).collect::<Map<_, _>>()
     });
     json!({
@@ -56,17 +56,17 @@ pub fn alloc_stub(state: &State, alloc: &Alloc) -> Value {
         "NodeID": alloc.node,
         "NodeName": alloc.node_name,
         "EvalID": alloc.eval,
-        "DesiredStatus": if alloc.stop.is_none() { "run" } else { "stop" },
+        "DesiredStatus": if alloc.desired.stop.is_none() { "run" } else { "stop" },
         "DesiredDescription": stop_description(alloc).unwrap_or_default(),
         "DesiredTransition": {
             "Migrate": is_drained.then_some(true),
             "MigrateDisablePlacement": (is_drained && alloc.kind == JobKind::Batch).then_some(true),
-            "NoShutdownDelay": alloc.skip_shutdown_delay.then_some(true),
-            "ForceReschedule": alloc.force_reschedule.then_some(true),
+            "NoShutdownDelay": alloc.desired.skip_shutdown_delay.then_some(true),
+            "ForceReschedule": alloc.desired.force_reschedule.then_some(true),
         },
-        "ClientStatus": client_status(alloc.status),
+        "ClientStatus": client_status(alloc.observed.status),
         "ClientDescription": "",
-        "DeploymentStatus": alloc.healthy.map(|healthy| json!({ "Healthy": healthy, "Canary": false })),
+        "DeploymentStatus": alloc.observed.healthy.map(|healthy| json!({ "Healthy": healthy, "Canary": false })),
         "TaskStates": tasks,
         "PreviousAllocation": id_or_empty(alloc.previous),
         "NextAllocation": id_or_empty(alloc.next),

@@ -52,7 +52,9 @@ pub fn heading(old: Option<&Record>, new: Option<&Record>) -> Option<Heading> {
         (Record::Alloc(_) | Record::Eval(_) | Record::Deployment(_), _) if new.is_none() => return None,
         (Record::Alloc(alloc), _) => {
             let kind = match old {
-                Some(Record::Alloc(old)) if old.stop != alloc.stop => "AllocationUpdateDesiredStatus",
+                Some(Record::Alloc(old)) if old.desired.stop != alloc.desired.stop => {
+                    "AllocationUpdateDesiredStatus"
+                }
                 Some(_) => "AllocationUpdated",
                 None => "PlanResult",
             };

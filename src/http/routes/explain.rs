@@ -146,7 +146,7 @@ pub async fn alloc(Path(typed): Path<String>, call: Call) -> Answer {
         )));
     };
     let waits = waits(&call, &state, |causes| waits_of_allocs(causes, found.iter().copied()));
-    let mut summary = vec![format!("{} on {}", nomad::client_status(alloc.status), alloc.node_name)];
+    let mut summary = vec![format!("{} on {}", nomad::client_status(alloc.observed.status), alloc.node_name)];
     summary.extend(nomad::stop_description(alloc).map(String::from));
     summary.extend(alloc.next.map(|next| format!("replaced by {}", next.short())));
     if found.len() > 1 {

@@ -41,22 +41,12 @@ mod client;
 mod config;
 #[cfg(feature = "csi")]
 mod csi;
-
-#[cfg(feature = "cli")]
-mod doctor;
 mod engine;
-mod error;
-#[cfg(feature = "etcd")]
-mod etcd;
-mod files;
+mod leader;
+#[cfg(feature = "cli")]
+mod nomad;
 #[cfg(feature = "server")]
-mod http;
-mod leadership;
-mod lookup;
-mod nodes;
-#[cfg(feature = "server")]
-mod protocol;
-mod seat;
+mod server;
 #[cfg(feature = "cli")]
 mod sim;
 mod store;
@@ -64,18 +54,15 @@ mod text;
 #[cfg(feature = "server")]
 mod tls;
 #[cfg(feature = "server")]
-mod trouble;
+mod wire;
 
 pub use api::{
-    Allocation, Assignment, Candidate, Drain, DrainState, Event, Events, FleetDrain, FleetStatus, Forecast,
-    Grant, Group, Job, JobKind, Liveness, MaxNodes, Move, Next, Node, NodeDrain, NodeSummary, Outcome,
-    Placement, Placer, Reason, Report, Started, Step, Volume,
+    Allocation, Assignment, CallKind, Candidate, Controller, Drain, DrainState, Error, ErrorKind, Event,
+    Events, FleetDrain, FleetStatus, Forecast, Grant, Group, Job, JobKind, Liveness, MaxNodes, Move,
+    NewVolume, Next, Node, NodeDrain, NodeSummary, Nodes, Outcome, PendingAnswer, Placement, Placer, Reason,
+    Report, Started, Step, StorageAnswer, StorageCall, Volume, VolumeMode,
 };
 pub use config::Config;
 #[cfg(feature = "csi")]
 pub use csi::DirectController;
 pub use engine::{Builder, Engine};
-pub use error::{Error, ErrorKind};
-pub use nodes::{
-    CallKind, Controller, NewVolume, Nodes, PendingAnswer, StorageAnswer, StorageCall, VolumeMode,
-};

@@ -15,7 +15,7 @@ use super::{
     storage::Storage,
     task::{Directive, STOP_UNVERIFIED, TaskRunner},
 };
-use crate::protocol::{
+use crate::wire::protocol::{
     AllocReport, AllocSpec, EventReport, Nanos, ReportedStatus, TaskStatus, VolumeAssignment,
 };
 
@@ -48,14 +48,14 @@ impl Orders {
         })
     }
 
-    fn plugins(&self) -> impl Iterator<Item = &crate::protocol::PluginRule> {
+    fn plugins(&self) -> impl Iterator<Item = &crate::wire::protocol::PluginRule> {
         self.spec.tasks.iter().filter_map(|task| task.plugin.as_ref())
     }
 
     /// Whether all that it names stays inside the allocation's directory.
     pub fn is_safe(&self) -> bool {
         let mut mounts = self.spec.tasks.iter().flat_map(|task| &task.volume_mounts);
-        self.spec.tasks.iter().all(|task| crate::files::is_plain_name(&task.name))
+        self.spec.tasks.iter().all(|task| crate::config::files::is_plain_name(&task.name))
             && mounts.all(|mount| VolumeMount::parts(&mount.destination).is_some())
     }
 }

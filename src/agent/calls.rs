@@ -17,7 +17,11 @@ use super::{
     link::{POLL, RETRY},
     mounts::MountSource,
 };
-use crate::{CallKind, StorageAnswer, StorageCall, csi::code_of, protocol::HandedCall};
+use crate::{
+    api::{CallKind, StorageAnswer, StorageCall},
+    csi::code_of,
+    wire::protocol::HandedCall,
+};
 
 /// `contacts` changes when contact is regained, by which time an open poll may be dead.
 pub async fn serve(context: &Arc<Context>, mut contacts: watch::Receiver<u64>) -> Infallible {

@@ -13,7 +13,7 @@ use unmoor_state::model::NodeId;
 use uuid::Uuid;
 
 use super::{aside, disk};
-use crate::protocol::Session;
+use crate::wire::protocol::Session;
 
 const MAX_PREVIOUS_SESSIONS: usize = 16;
 

@@ -32,7 +32,7 @@ use super::{
     mark::TaskMark,
     procfs,
 };
-use crate::protocol::LogRule;
+use crate::wire::protocol::LogRule;
 
 pub const SUBCOMMAND: &str = "keeper";
 pub(super) const LOCK: &str = "lock";

@@ -11,7 +11,7 @@ use super::{
     file_limit,
     keeper::{Kill, Launch, Owner, SelfFence},
 };
-use crate::{files::create_private_dir, protocol::TaskSpec};
+use crate::{config::files::create_private_dir, wire::protocol::TaskSpec};
 
 /// The longest path that a Unix socket can have.
 const SOCKET_PATH_BYTES: usize = 107;

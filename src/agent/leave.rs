@@ -11,7 +11,10 @@ use super::{
     clock::{Uptime, sleep, timeout_at},
     link::{POLL, RETRY},
 };
-use crate::{DrainState, NodeDrain, protocol::Nanos};
+use crate::{
+    api::{DrainState, NodeDrain},
+    wire::protocol::Nanos,
+};
 
 /// After the deadline the server's stages take their time. This only bounds the wait for a server that is gone.
 const OVERTIME: Duration = Duration::from_secs(120);

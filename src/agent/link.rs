@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     client::ClientError,
-    protocol::{Assignment, ContactReply, IdentityRefusal, JOIN_HEADER, Registration},
+    wire::protocol::{Assignment, ContactReply, IdentityRefusal, JOIN_HEADER, Registration},
 };
 
 pub const RETRY: Duration = Duration::from_millis(250);

@@ -8,7 +8,7 @@ use std::{
     thread::{self, JoinHandle},
 };
 
-use crate::protocol::LogRule;
+use crate::wire::protocol::LogRule;
 
 /// Copies the child's output into files until it is closed.
 pub fn collect(child: &mut Child, start: &Path, rule: LogRule) -> Vec<JoinHandle<()>> {

@@ -30,9 +30,9 @@ use super::{
     mount_table, process,
 };
 use crate::{
+    config::files::create_private_dir,
     csi::{Client, code_of},
-    files::create_private_dir,
-    protocol::Grant,
+    wire::protocol::Grant,
 };
 
 /// Staging may have to check or format a file system.

@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 use unmoor_state::model::AllocId;
 
 use super::clock::Uptime;
-use crate::protocol::AllocReport;
+use crate::wire::protocol::AllocReport;
 
 /// Keeps a request well below the server's limit on bodies.
 const BATCH_TASKS: usize = 200;

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, convert::Infallible, time::Duration};
 use tokio::{sync::watch, time::sleep};
 use unmoor_state::model::{AllocId, PluginInstance, PluginKind, limits};
 
-use crate::{csi::Client, protocol::PluginReport};
+use crate::{csi::Client, wire::protocol::PluginReport};
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(5);
 /// A plugin that is not healthy is probed after this long at first, and then ever more rarely.

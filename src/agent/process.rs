@@ -26,7 +26,7 @@ use super::{
     mark::TaskMark,
     procfs::{self, ProcessInfo},
 };
-use crate::files::create_private_dir;
+use crate::config::files::create_private_dir;
 
 /// A keeper takes a few milliseconds to start its task, and to exit.
 const BRIEF: Duration = Duration::from_millis(5);

@@ -20,8 +20,8 @@ use super::{
     disk,
 };
 use crate::{
-    files::create_private_dir,
-    protocol::{AllocReport, Assignment, EventReport, ReportedStatus, TaskReport, TaskStatus},
+    config::files::create_private_dir,
+    wire::protocol::{AllocReport, Assignment, EventReport, ReportedStatus, TaskReport, TaskStatus},
 };
 
 struct Entry {

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::clock::{BOOT_ID, TimeOfDay, Uptime};
-use crate::protocol::{HealthRule, ReportedStatus, RestartRule, TaskReport, TaskStatus};
+use crate::wire::protocol::{HealthRule, ReportedStatus, RestartRule, TaskReport, TaskStatus};
 
 /// How far one task has come. It is saved at each change.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -119,7 +119,7 @@ mod tests {
     use unmoor_state::testing::secs;
 
     use super::{TaskStatus::*, *};
-    use crate::protocol::Nanos;
+    use crate::wire::protocol::Nanos;
 
     fn at(seconds: u64) -> Uptime {
         Uptime::BOOT + secs(1000 + seconds)

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     csi::Client,
-    protocol::{EventReport, TaskReport, TaskStatus, plugin_kind},
+    wire::protocol::{EventReport, TaskReport, TaskStatus, plugin_kind},
 };
 
 /// A plugin that is told to stop runs on for up to this long, to undo the mounts of work that is stopping too.

@@ -18,8 +18,8 @@ use super::{
     rules::Progress,
 };
 use crate::{
-    files::create_private_dir,
-    protocol::{EventReport, TaskSpec, TaskStatus},
+    config::files::create_private_dir,
+    wire::protocol::{EventReport, TaskSpec, TaskStatus},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -10,7 +10,7 @@ use super::{Context, alloc::Orders, disk::Digest};
 use crate::{
     client::ClientError,
     csi::code_of,
-    protocol::{ClaimRequest, Grant},
+    wire::protocol::{ClaimRequest, Grant},
 };
 
 /// The first wait is short, so that the reason for a long one soon shows among the task's events.

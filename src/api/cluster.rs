@@ -10,7 +10,11 @@ use unmoor_state::{
     },
 };
 
-use crate::{Engine, Error, ErrorKind, text::clipped};
+use crate::{
+    api::{Error, ErrorKind},
+    engine::Engine,
+    text::clipped,
+};
 
 /// No header can hold it, so nobody can speak for a host's node over HTTP.
 const HOSTS_SECRET: &str = "\n";

@@ -21,7 +21,8 @@ use uuid::Uuid;
 
 use super::Reason;
 use crate::{
-    Engine, Error, ErrorKind, lookup,
+    api::{Error, ErrorKind, lookup},
+    engine::Engine,
     text::{clipped, flattened},
 };
 
@@ -39,7 +40,7 @@ pub struct Drain {
     pub deadline: Option<Duration>,
     /// Leaves system jobs, their claims and storage plugins running.
     pub ignore_system_jobs: bool,
-    /// Makes it a [fleet drain](crate::FleetDrain), which has only this many nodes out at once.
+    /// Makes it a [fleet drain](crate::api::FleetDrain), which has only this many nodes out at once.
     pub max_nodes: Option<MaxNodes>,
     /// Makes it a fleet drain in which each empty node waits for a [step](Engine::fleet_step), and then goes back into service.
     pub has_step: bool,

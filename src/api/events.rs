@@ -6,7 +6,7 @@ use tokio::sync::watch;
 use unmoor_actors::Store;
 use unmoor_state::model::{Alloc, Attachment, DrainStatus, Index, Node, NodeStatus, Record};
 
-use crate::Engine;
+use crate::engine::Engine;
 
 /// Something that has been stored. Nodes are given by name, and the rest by ID.
 #[derive(Clone, Debug, PartialEq, Eq)]

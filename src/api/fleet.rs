@@ -15,7 +15,11 @@ use unmoor_state::{
 };
 
 use super::{DrainState, NodeDrain, system_time};
-use crate::{Engine, Error, lookup, text::flattened};
+use crate::{
+    api::{Error, lookup},
+    engine::Engine,
+    text::flattened,
+};
 
 /// A stored drain of many nodes, a few at a time. It goes on after a restart or a failover.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

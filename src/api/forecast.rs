@@ -10,7 +10,7 @@ use unmoor_state::{
 };
 
 use super::Drain;
-use crate::{Engine, Error};
+use crate::{api::Error, engine::Engine};
 
 /// The real planners' work on a copy of the state.
 ///

@@ -2,7 +2,7 @@
 
 use unmoor_state::model::{Alloc, DEFAULT_NAMESPACE, JobKey, NodeStatus, Refusal};
 
-use crate::{Engine, Error};
+use crate::{api::Error, engine::Engine};
 
 /// Whether a node is heard.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use unmoor_state::model::{Membership, Name, Node, NodeId, NodeStatus, State, ids_starting_with};
 
-use crate::{Error, text::clipped};
+use crate::{api::Error, text::clipped};
 
 /// The fewest digits that stand for an ID.
 #[cfg(feature = "server")]

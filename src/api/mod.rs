@@ -2,20 +2,27 @@
 
 mod cluster;
 mod drain;
+mod error;
 mod events;
 mod fleet;
 mod forecast;
 mod listing;
+pub(crate) mod lookup;
+pub(crate) mod nodes;
 mod placer;
 mod reason;
 mod work;
 
 pub use cluster::{Assignment, Grant, Node, Report};
 pub use drain::{Drain, DrainState, MaxNodes, NodeDrain, Started};
+pub use error::{Error, ErrorKind};
 pub use events::{Event, Events};
 pub use fleet::{FleetDrain, FleetStatus, Step};
 pub use forecast::{Forecast, Move, Outcome};
 pub use listing::{Allocation, Liveness, NodeSummary};
+pub use nodes::{
+    CallKind, Controller, NewVolume, Nodes, PendingAnswer, StorageAnswer, StorageCall, VolumeMode,
+};
 pub(crate) use placer::HostPlacer;
 pub use placer::{Candidate, Placement, Placer};
 pub use reason::{Next, Reason};
@@ -32,7 +39,7 @@ use unmoor_state::{
     model::{NodeId, State, Timestamp, Topic},
 };
 
-use crate::{Engine, Error, lookup};
+use crate::engine::Engine;
 
 pub(crate) fn system_time(state: &State, at: Timestamp) -> SystemTime {
     state.time_of_day(at).into()

@@ -10,7 +10,10 @@ use unmoor_state::{
 };
 
 use super::{cluster::alloc_id, system_time, work::volume_key};
-use crate::{Engine, Error, lookup};
+use crate::{
+    api::{Error, lookup},
+    engine::Engine,
+};
 
 /// One wait, with the waits behind it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -13,7 +13,11 @@ use unmoor_state::{
 };
 
 use super::cluster::alloc_id;
-use crate::{Engine, Error, lookup, text::named};
+use crate::{
+    api::{Error, lookup},
+    engine::Engine,
+    text::named,
+};
 
 /// How a job's copies are run and drained.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,7 +64,7 @@ pub struct Group {
     pub command: Vec<String>,
     /// Passed on to the node.
     pub env: BTreeMap<String, String>,
-    /// For a [`Placer`](crate::Placer).
+    /// For a [`Placer`](crate::api::Placer).
     pub meta: BTreeMap<String, String>,
     /// Each copy's, in MHz. 100 at first.
     pub cpu: u64,
@@ -275,7 +279,7 @@ impl Engine {
 
     /// Has the volume detached from a node whose work has ended, or that is lost and surely does not write.
     ///
-    /// That is the word that `release = "manual"` waits for. [`Event::ClaimFreed`](crate::Event::ClaimFreed) follows.
+    /// That is the word that `release = "manual"` waits for. [`Event::ClaimFreed`](crate::api::Event::ClaimFreed) follows.
     pub async fn detach(&self, volume: &str, node: &str) -> Result<(), Error> {
         let (node, _) = lookup::machine(&*self.state()?, node, lookup::CAREFUL_PREFIX)?;
         let word = AuditInfo { by: "the host".into(), reason: "Engine::detach".into() };

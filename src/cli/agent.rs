@@ -16,7 +16,7 @@ use super::{
 use crate::{
     agent::{self, Agent, Options},
     client::Client,
-    files::read_text,
+    config::files::read_text,
     tls::ClientTls,
 };
 

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 
 use super::output::{count, note, say, span};
 use crate::{
-    DrainState, NodeDrain,
+    api::{DrainState, NodeDrain},
     client::{Client, ClientError},
     text::one_line,
 };

@@ -6,7 +6,7 @@ use clap::Subcommand;
 use serde_json::json;
 
 use super::output::{say_json, say_line};
-use crate::{Config, http::Tuning};
+use crate::{config::Config, server::Tuning};
 
 #[derive(Subcommand)]
 pub enum ConfigCommand {

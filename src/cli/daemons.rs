@@ -19,7 +19,7 @@ use tokio::{
 
 pub use super::hangup::on_hangup;
 use super::{logging::Logging, stop_signal};
-use crate::{Config, Engine, Error, csi::dir_plugin, http, store::restore};
+use crate::{api::Error, config::Config, csi::dir_plugin, engine::Engine, server, store::restore};
 
 /// A whole fleet may connect at once after a restart.
 const BACKLOG: u32 = 4096;
@@ -89,7 +89,7 @@ pub async fn server(args: ServerArgs) -> anyhow::Result<()> {
     let address = address.with_context(|| {
         format!("--listen {:?} is not an address; give one like 127.0.0.1:4646", args.listen)
     })?;
-    http::check_address(address, &config)?;
+    server::check_address(address, &config)?;
     super::raise_file_limit();
 
     // Caught, a limit on file size is a failed commit like a full disk, and not the end of the process.

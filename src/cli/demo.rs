@@ -14,11 +14,11 @@ use tokio::{net::TcpListener, task::JoinSet};
 
 use super::{exit::INTERRUPTED, output::say, stop_signal};
 use crate::{
-    Config, Engine,
     agent::{self, Agent, Options},
     client::Client,
-    config::{AgentConfig, PluginConfig, PluginType},
+    config::{AgentConfig, Config, PluginConfig, PluginType},
     csi::dir_plugin,
+    engine::Engine,
 };
 
 const NODES: [&str; 3] = ["node-1", "node-2", "node-3"];

@@ -17,7 +17,7 @@ use super::{
     stop_signal,
 };
 use crate::{
-    Drain, DrainState, MaxNodes, NodeDrain, Started,
+    api::{Drain, DrainState, MaxNodes, NodeDrain, Started},
     client::{Client, ClientError},
 };
 

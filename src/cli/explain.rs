@@ -11,7 +11,7 @@ use super::{
     connection::{Connection, list, text, titled, with_id},
     output::{age, span},
 };
-use crate::{Reason, client::ClientError, text::clipped};
+use crate::{api::Reason, client::ClientError, text::clipped};
 
 #[derive(Args)]
 pub struct ExplainArgs {

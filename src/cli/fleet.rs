@@ -15,7 +15,11 @@ use super::{
     step::StepArgs,
     stop_signal,
 };
-use crate::{DrainState, FleetDrain, FleetStatus, client::Client, text::clipped};
+use crate::{
+    api::{DrainState, FleetDrain, FleetStatus},
+    client::Client,
+    text::clipped,
+};
 
 #[derive(Args)]
 pub struct FleetArgs {

@@ -1,7 +1,7 @@
 //! A forecast in words.
 
 use super::output::{count, span, table};
-use crate::{Forecast, Move, Outcome};
+use crate::api::{Forecast, Move, Outcome};
 
 /// `--json` has them all.
 const MOST_ROWS: usize = 200;

@@ -15,7 +15,7 @@ use super::{
     stop_signal,
 };
 use crate::{
-    DrainState, FleetDrain, FleetStatus, NodeDrain, Step,
+    api::{DrainState, FleetDrain, FleetStatus, NodeDrain, Step},
     client::{Client, ClientError},
 };
 

@@ -13,8 +13,8 @@ use super::{
     output::{age, count, say, say_json, say_labelled, say_line},
 };
 use crate::{
-    doctor,
-    trouble::{Finding, Overview, Severity},
+    nomad::doctor,
+    wire::finding::{Finding, Overview, Severity},
 };
 
 /// With a line for each one's fix, that fills a screen.

@@ -13,7 +13,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::process::{Child, Command};
 
 use super::output::span;
-use crate::{NodeDrain, Step};
+use crate::api::{NodeDrain, Step};
 
 /// How much of a step's output is shown at a time.
 const OUTPUT_BYTES: usize = 64 << 10;

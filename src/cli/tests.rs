@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, iter::successors};
 use unmoor_state::{explain::*, model::*, testing::*};
 
 use super::{Cli, CommandFactory, Parser, explain::tree};
-use crate::Reason;
+use crate::api::Reason;
 
 fn check(command: &clap::Command) {
     let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();

@@ -6,7 +6,10 @@ use std::{
     path::Path,
 };
 
-use crate::{Error, ErrorKind, text::decode};
+use crate::{
+    api::{Error, ErrorKind},
+    text::decode,
+};
 
 const MAX_TEXT_BYTES: u64 = 1 << 20;
 

@@ -6,8 +6,8 @@ use serde::de::DeserializeOwned;
 use toml::de::{DeTable, DeValue};
 
 use crate::{
-    Error,
-    files::read_text,
+    api::Error,
+    config::files::read_text,
     text::{clipped, nearest},
 };
 

@@ -9,7 +9,7 @@ use tonic_prost::ProstCodec;
 use unmoor_state::model::{Capability, Code, PluginInstance, PluginKind, limits};
 
 use super::messages::{Empty, NodeInfo, Offers, PluginInfo, Probed, offers};
-use crate::{Error, text::flattened};
+use crate::{api::Error, text::flattened};
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 

@@ -5,7 +5,7 @@ use tonic::Status;
 use unmoor_state::model::{Code, Labels, scrub};
 
 use super::{Client, client::code_of, messages::*};
-use crate::{
+use crate::api::{
     CallKind, NewVolume, StorageAnswer, StorageCall,
     nodes::{NOT_CONFIRMED_BECAUSE, UNCONFIRMED},
 };

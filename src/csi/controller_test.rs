@@ -10,7 +10,7 @@ use tonic::{Status, server::Grpc};
 use tonic_prost::ProstCodec;
 
 use super::{Client, messages::*};
-use crate::{CallKind, NewVolume, StorageAnswer, StorageCall, nodes::UNCONFIRMED};
+use crate::api::{CallKind, NewVolume, StorageAnswer, StorageCall, nodes::UNCONFIRMED};
 
 /// Adds a controller's method that always gives `reply`.
 fn answering(plugin: Router, method: &str, reply: impl Message + Clone + 'static) -> Router {

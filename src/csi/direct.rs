@@ -4,7 +4,7 @@ use tokio::time::Instant;
 use unmoor_state::model::PluginKind;
 
 use super::Client;
-use crate::{CallKind, Controller, Error, Nodes, PendingAnswer, StorageCall};
+use crate::api::{CallKind, Controller, Error, Nodes, PendingAnswer, StorageCall};
 
 /// Carries one plugin's controller calls straight to its socket, so that no node has to run the controller.
 ///

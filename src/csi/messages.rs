@@ -8,7 +8,7 @@ use std::fmt;
 use prost::Message;
 use unmoor_state::model::{Access, AttachmentMode, Labels};
 
-use crate::VolumeMode;
+use crate::api::VolumeMode;
 
 /// `Offer` types of `GetPluginCapabilities`, `ControllerGetCapabilities` and `NodeGetCapabilities`.
 pub mod offers {

@@ -9,7 +9,7 @@ use super::{
     Client,
     messages::{Capability, Empty, Publish, Stage, Undo},
 };
-use crate::protocol::Grant;
+use crate::wire::protocol::Grant;
 
 fn text(path: &Path) -> String {
     path.to_string_lossy().into_owned()

@@ -22,7 +22,7 @@ use sha2::{Digest, Sha256};
 use unmoor_state::model::Access;
 
 use super::messages::Capability;
-use crate::VolumeMode;
+use crate::api::VolumeMode;
 
 const SPEC_CRATE: &str = "k8s-csi";
 const SPEC_CRATE_VERSION: &str = "0.4.0";

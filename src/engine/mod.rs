@@ -11,11 +11,12 @@ use unmoor_state::{
 use uuid::Uuid;
 
 use crate::{
-    Config, Error, Nodes, Placer,
-    api::HostPlacer,
-    leadership::Leadership,
-    lookup,
-    seat::{Post, Role},
+    api::{Error, HostPlacer, Nodes, Placer, lookup},
+    config::Config,
+    leader::{
+        state::{Post, Role},
+        term::Leadership,
+    },
     store,
 };
 
@@ -27,7 +28,7 @@ pub struct Engine {
     /// As it was at the start.
     config: Config,
     #[cfg(feature = "server")]
-    tuning: Arc<arc_swap::ArcSwap<crate::http::Tuning>>,
+    tuning: Arc<arc_swap::ArcSwap<crate::server::Tuning>>,
     #[cfg(feature = "server")]
     /// Ends the blocking queries of mounted routers.
     closing: tokio_util::sync::DropGuard,
@@ -75,11 +76,11 @@ impl Builder {
     pub fn start(self, data_dir: impl AsRef<Path>) -> Result<Engine, Error> {
         let Self { config, parts } = self;
         #[cfg(feature = "server")]
-        let tuning = Arc::new(arc_swap::ArcSwap::from_pointee(crate::http::Tuning::new(&config)?));
+        let tuning = Arc::new(arc_swap::ArcSwap::from_pointee(crate::server::Tuning::new(&config)?));
         let (post, running) = match config.store.kind {
             #[cfg(feature = "etcd")]
             crate::config::StoreKind::Etcd => {
-                crate::etcd::join(&config, parts).map(|(post, it)| (post, Box::new(it) as Running))?
+                crate::leader::etcd::join(&config, parts).map(|(post, it)| (post, Box::new(it) as Running))?
             }
             _ => start_alone(&config, data_dir.as_ref(), parts)?,
         };
@@ -136,7 +137,7 @@ impl Engine {
             )));
         }
         #[cfg(feature = "server")]
-        self.tuning.store(Arc::new(crate::http::Tuning::new(config)?));
+        self.tuning.store(Arc::new(crate::server::Tuning::new(config)?));
         // While the seat is borrowed, no new hub can copy the old settings.
         self.post.seat.borrow().context.retune(config.settings.clone());
         Ok(())
@@ -148,7 +149,7 @@ impl Engine {
     /// countdown or brake. If the machine is in fact running, its work then runs twice. `node` is
     /// a name, an ID or the first eight digits of one; `reason` goes into the node's events.
     ///
-    /// Of several servers only the leader can do this; the others give [`crate::ErrorKind::Unavailable`].
+    /// Of several servers only the leader can do this; the others give [`crate::api::ErrorKind::Unavailable`].
     pub async fn fence(&self, node: &str, reason: &str) -> Result<(), Error> {
         fence(&self.post.context(), node, reason).await.map(drop)
     }
@@ -170,7 +171,7 @@ impl Engine {
                 cause = self.post.failed() => failure = Some(cause),
             }
         };
-        crate::http::serve(self.post.clone(), self.tuning.clone(), listener, stop).await?;
+        crate::server::serve(self.post.clone(), self.tuning.clone(), listener, stop).await?;
         failure.map_or(Ok(()), |cause| Err(Error::unavailable(cause)))
     }
 
@@ -180,7 +181,7 @@ impl Engine {
     /// the limits on connections and rates are the host's to provide. Call this within a tokio runtime.
     #[cfg(feature = "server")]
     pub fn router(&self, address: std::net::SocketAddr) -> Result<axum::Router, Error> {
-        crate::http::router(self.post.clone(), self.tuning.clone(), address, self.closing.token().clone())
+        crate::server::router(self.post.clone(), self.tuning.clone(), address, self.closing.token().clone())
     }
 }
 

@@ -10,7 +10,7 @@ use std::{
 use unmoor_actors::{EngineContext, StorageCall, Watchdog, Writer};
 use unmoor_state::{command::Command, model::Answer, volume::VolumeCommand};
 
-use crate::{Controller, Error, Nodes, nodes::Hosted};
+use crate::api::{Controller, Error, Nodes, nodes::Hosted};
 
 /// How long a shutdown waits for the writer, at most.
 const LONGEST_STOP: Duration = Duration::from_secs(5);

@@ -6,8 +6,11 @@ use std::{sync::Arc, time::Duration};
 
 use unmoor_state::model::*;
 
-use super::{KINDS, client_status, seen};
-use crate::text::named;
+use super::seen;
+use crate::{
+    text::named,
+    wire::nomad::{KINDS, client_status, node_status},
+};
 
 const POOL: &str = "${attr.nomad.pool}";
 /// Every record has this index, so that every copy runs its job's present version.
@@ -91,7 +94,7 @@ pub fn node(node: &seen::Node, now: Timestamp) -> Option<Record> {
         profile: Arc::new(profile),
         status: [NodeStatus::Ready, NodeStatus::Down, NodeStatus::Disconnected]
             .into_iter()
-            .find(|status| super::node_status(*status) == node.status)
+            .find(|status| node_status(*status) == node.status)
             .unwrap_or(NodeStatus::Initializing),
         status_since: now,
         braked_at: None,

@@ -6,7 +6,10 @@ use axum::http::{HeaderMap, header};
 use unmoor_state::model::{ANONYMOUS, Area, Grants, Level, SecretHash, State, Timestamp, Token, TokenKind};
 
 use super::policy;
-use crate::{Error, ErrorKind, protocol::TOKEN_HEADER};
+use crate::{
+    api::{Error, ErrorKind},
+    wire::protocol::TOKEN_HEADER,
+};
 
 /// Any one of these capabilities will do.
 pub type Capabilities = &'static [&'static str];

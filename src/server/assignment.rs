@@ -11,9 +11,9 @@ use unmoor_state::{
 };
 
 use crate::{
-    Error, VolumeMode,
-    protocol::*,
+    api::{Error, VolumeMode},
     text::{clipped, printable},
+    wire::protocol::*,
 };
 
 pub(super) fn assignment(state: &State, alloc: &Alloc) -> Assignment {

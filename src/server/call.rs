@@ -29,8 +29,8 @@ use super::{
     unsupported,
 };
 use crate::{
-    Error, ErrorKind, lookup,
-    seat::Seat,
+    api::{Error, ErrorKind, lookup},
+    leader::state::Seat,
     text::{clipped, decode},
 };
 

@@ -11,7 +11,12 @@ use axum::{
 use reqwest::{Url, redirect::Policy};
 
 use super::relay::FORWARDED_HEADER;
-use crate::{Config, Error, config::StoreKind, text::root_cause, tls::ClientTls};
+use crate::{
+    api::Error,
+    config::{Config, StoreKind},
+    text::root_cause,
+    tls::ClientTls,
+};
 
 const CONNECT_TIME: Duration = Duration::from_secs(2);
 /// A reply that is larger, or has no stated length, is streamed. A break in it then cannot become a 503.

@@ -19,10 +19,10 @@ use super::{
     throttle::Asker,
 };
 use crate::{
-    Error, ErrorKind,
-    protocol::{JOIN_HEADER, SESSION_HEADER},
-    seat::Role,
+    api::{Error, ErrorKind},
+    leader::state::Role,
     text::clipped,
+    wire::protocol::{JOIN_HEADER, SESSION_HEADER},
 };
 
 /// What the gate has found out, for the handler.

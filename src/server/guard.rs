@@ -11,7 +11,10 @@ use axum::{
 };
 
 use super::Api;
-use crate::{Error, ErrorKind, text::clipped};
+use crate::{
+    api::{Error, ErrorKind},
+    text::clipped,
+};
 
 fn is_own_host(api: &Api, authority: &str) -> bool {
     let Some(authority) = authority.parse::<Authority>().ok().filter(|_| !authority.contains('@')) else {

@@ -10,7 +10,7 @@ use super::{
     call::Call,
     reply::{Answer, Reply, json},
 };
-use crate::{Error, ErrorKind};
+use crate::api::{Error, ErrorKind};
 
 /// Where a job or a volume stands in a listing. Its token is `NAMESPACE.ID`.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]

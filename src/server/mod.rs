@@ -10,7 +10,6 @@ mod gate;
 mod guard;
 mod listen;
 mod listing;
-pub(crate) mod nomad;
 mod policy;
 mod relay;
 mod reply;
@@ -29,7 +28,7 @@ use tokio::{net::TcpListener, runtime};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
-use crate::{Config, Error, seat::Post, tls};
+use crate::{api::Error, config::Config, leader::state::Post, tls};
 
 /// The threads for operators' requests. Nodes' requests stay on the caller's runtime, so no flood can crowd them out.
 const OPERATOR_THREADS: usize = 2;

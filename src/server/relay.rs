@@ -12,8 +12,8 @@ use futures_util::StreamExt;
 
 use super::Api;
 use crate::{
-    Error,
-    seat::{Role, Seat},
+    api::Error,
+    leader::state::{Role, Seat},
 };
 
 /// Marks a request that has made its one hop.

@@ -8,9 +8,9 @@ use serde::Serialize;
 use unmoor_state::model::Index;
 
 use crate::{
-    Error, ErrorKind,
-    protocol::{INDEX_HEADER, NEXT_HEADER},
+    api::{Error, ErrorKind},
     text::printable,
+    wire::protocol::{INDEX_HEADER, NEXT_HEADER},
 };
 
 pub(super) type Answer = Result<Reply, Error>;

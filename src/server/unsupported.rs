@@ -1,6 +1,6 @@
 //! The parts of Nomad's API that unmoor lacks: what each is called, and what to do without it.
 
-use crate::{Error, text::clipped};
+use crate::{api::Error, text::clipped};
 
 const NO_POOLS: &str =
     "node pools are not supported; set a node's class or meta, and give the job a `constraint`";

@@ -12,7 +12,7 @@ use super::{
     scenario::Churn,
     world::World,
 };
-use crate::{DrainState, FleetDrain, FleetStatus};
+use crate::api::{DrainState, FleetDrain, FleetStatus};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// How often a paused fleet drain is simply resumed, before the operator cancels it or overrides the budgets.

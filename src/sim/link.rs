@@ -14,7 +14,7 @@ use unmoor_state::{
     },
 };
 
-use crate::FleetDrain;
+use crate::api::FleetDrain;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Failed {

@@ -34,7 +34,7 @@ use super::{
     scenario::Finding,
     world::Tasks,
 };
-use crate::FleetDrain;
+use crate::api::FleetDrain;
 
 const QUEUE_SIZE: usize = 8192;
 const CLAIM_WAIT: Duration = Duration::from_secs(5);

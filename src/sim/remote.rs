@@ -29,10 +29,12 @@ use super::{
     metrics::Metrics,
 };
 use crate::{
-    FleetDrain, Step, VolumeMode,
+    api::{FleetDrain, Step, VolumeMode},
     client::{Client, ClientError},
-    http::nomad,
-    protocol::{ClaimRequest, ContactReply, HandedCall, JOIN_HEADER, PluginReport, Registration},
+    wire::{
+        nomad,
+        protocol::{ClaimRequest, ContactReply, HandedCall, JOIN_HEADER, PluginReport, Registration},
+    },
 };
 
 /// Requests that do not block share this many connections.
@@ -155,10 +157,10 @@ impl Remote {
 
 fn call(handed: HandedCall) -> Option<Call> {
     let kind = match handed.call.kind {
-        crate::CallKind::ControllerPublish => CallKind::Publish,
-        crate::CallKind::ControllerUnpublish => CallKind::Unpublish,
-        crate::CallKind::ControllerLocate => CallKind::Locate,
-        crate::CallKind::NodeUnpublish => CallKind::Unmount(handed.call.alloc_id.parse().ok()?),
+        crate::api::CallKind::ControllerPublish => CallKind::Publish,
+        crate::api::CallKind::ControllerUnpublish => CallKind::Unpublish,
+        crate::api::CallKind::ControllerLocate => CallKind::Locate,
+        crate::api::CallKind::NodeUnpublish => CallKind::Unmount(handed.call.alloc_id.parse().ok()?),
         _ => CallKind::Validate,
     };
     Some(Call {

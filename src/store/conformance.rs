@@ -129,7 +129,7 @@ macro_rules! for_each_backend {
         mod on_etcd {
             $(#[test]
             fn $test() {
-                let bench = crate::etcd::tests::Bench::new();
+                let bench = crate::store::etcd::tests::Bench::new();
                 super::$test(&|| bench.open());
             })*
         }

@@ -18,7 +18,7 @@ use std::{
 
 use unmoor_state::model::Index;
 
-use crate::{Error, files};
+use crate::{api::Error, config::files};
 
 const FIRST_START: &str = "first-start";
 const LAST_COMMIT: &str = "last-commit";

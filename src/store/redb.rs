@@ -17,7 +17,7 @@ use super::{
     codec,
     data_dir::{DataDir, remove_if_present},
 };
-use crate::Error;
+use crate::api::Error;
 
 const META: TableDefinition<&str, u64> = TableDefinition::new("meta");
 const RECORDS: TableDefinition<&[u8], &[u8]> = TableDefinition::new("records");

@@ -11,7 +11,7 @@ use unmoor_actors::Backend;
 use unmoor_state::model::{Index, Record, State};
 
 use super::{codec, redb::Redb, snapshot};
-use crate::{Config, Engine};
+use crate::{config::Config, engine::Engine};
 
 type Row = (Vec<u8>, Vec<u8>);
 

@@ -18,9 +18,9 @@ use super::{
     snapshot,
 };
 use crate::{
-    Config, Error, ErrorKind,
-    config::{StoreConfig, StoreKind},
-    etcd,
+    api::{Error, ErrorKind},
+    config::{Config, StoreConfig, StoreKind},
+    store::etcd,
 };
 
 const RECEIPT: &str = "restored-from";

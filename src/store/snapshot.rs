@@ -9,7 +9,7 @@ use sha2::{Digest, Sha256};
 use unmoor_state::model::{Index, Record, State};
 
 use super::codec;
-use crate::{Error, ErrorKind};
+use crate::api::{Error, ErrorKind};
 
 const MAGIC: &[u8] = b"unmoor snapshot\n";
 

@@ -13,7 +13,7 @@ use rustls::{
 };
 
 use super::{identity, mismatch, provider, trust};
-use crate::{Error, config::TlsConfig};
+use crate::{api::Error, config::TlsConfig};
 
 #[derive(Clone, Debug, Default)]
 pub struct ClientTls {

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use crate::Reason;
+use crate::api::Reason;
 
 /// The reply of `/v1/unmoor/status`.
 #[derive(Debug, Serialize, Deserialize)]

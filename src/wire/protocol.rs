@@ -8,7 +8,7 @@ pub use unmoor_state::model::IdentityRefusal;
 use unmoor_state::model::{AllocId, CallId, Capability, Index, Labels, PluginInstance, PluginKind};
 use uuid::Uuid;
 
-use crate::{StorageCall, VolumeMode};
+use crate::api::{StorageCall, VolumeMode};
 
 pub const TOKEN_HEADER: &str = "x-nomad-token";
 /// Carries the token that lets a node join, beside the node's own secret.

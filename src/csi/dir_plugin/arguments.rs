@@ -34,7 +34,7 @@ pub fn absolute_path<'v>(field: &str, value: &'v str) -> Result<&'v Path, Status
 }
 
 pub fn is_file_name(name: &str) -> bool {
-    crate::files::is_plain_name(name) && name.len() <= MAX_NAME_BYTES
+    crate::config::files::is_plain_name(name) && name.len() <= MAX_NAME_BYTES
 }
 
 pub fn file_name<'v>(field: &str, value: &'v str) -> Result<&'v str, Status> {

@@ -1,25 +1,14 @@
 //! Several servers on etcd. One leads by a lease, and the others keep a copy.
 
-mod client;
-mod layout;
-mod messages;
 mod presence;
-mod read;
-#[cfg(feature = "cli")]
-pub mod restore;
 mod server;
-#[cfg(test)]
-pub mod tests;
-mod write;
 
 use std::{
     sync::{Arc, mpsc},
     thread::{self, JoinHandle},
-    time::{Duration, Instant},
+    time::Instant,
 };
 
-use client::{Client, Failure};
-use layout::Space;
 use presence::Presence;
 use server::Server;
 use tokio::{runtime, sync::watch, time::timeout};
@@ -27,19 +16,20 @@ use tokio_util::sync::CancellationToken;
 use unmoor_actors::Replica;
 
 use crate::{
-    Config, Error,
-    config::StoreConfig,
+    api::Error,
+    config::Config,
     engine::Parts,
-    leadership::no_thread,
-    seat::{Member, Post, Role},
+    leader::{
+        state::{Post, Role},
+        term::no_thread,
+    },
+    store::etcd::{
+        START_TIME, STOP_TIME, TICK,
+        client::{Client, Failure},
+        layout::Space,
+        new_runtime, own_member,
+    },
 };
-
-/// How long a server that starts waits for etcd.
-const START_TIME: Duration = Duration::from_secs(5);
-/// A lookup of a name cannot be interrupted.
-const STOP_TIME: Duration = Duration::from_secs(1);
-/// How soon a lease that has lapsed is noticed. Requests check it for themselves.
-const TICK: Duration = Duration::from_millis(100);
 
 /// Dropping it finishes the queued writes, and hands the lead over.
 pub struct Membership {
@@ -54,20 +44,6 @@ impl Drop for Membership {
             tracing::error!("the thread that spoke to etcd had panicked");
         }
     }
-}
-
-fn own_member(config: &StoreConfig) -> Result<Member, Error> {
-    if config.advertise.is_empty() {
-        return Err(Error::invalid(
-            "the other servers need an address for this one; set [store] advertise to its host and port",
-        ));
-    }
-    Ok(Member { address: config.advertise.clone(), version: env!("CARGO_PKG_VERSION").into() })
-}
-
-fn new_runtime() -> Result<runtime::Runtime, Error> {
-    let mut builder = runtime::Builder::new_multi_thread();
-    builder.worker_threads(1).thread_name("unmoor-etcd").enable_all().build().map_err(no_thread)
 }
 
 /// Blocks until the stored records are read. After an error, nothing has been written.

@@ -11,12 +11,14 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{
-    client::Failure,
-    layout::{Space, View, json},
-    messages::{Grant, Granted, Ignored, LeaseId, Put},
+use crate::{
+    leader::state::{Lease, Member, Moment, Post},
+    store::etcd::{
+        client::Failure,
+        layout::{Space, View, json},
+        messages::{Grant, Granted, Ignored, LeaseId, Put},
+    },
 };
-use crate::seat::{Lease, Member, Moment, Post};
 
 /// The shortest pause between looks, in which changes pile up. A leader has no need to hear of its own.
 const PACE: Duration = Duration::from_millis(5);

@@ -12,17 +12,19 @@ use unmoor_actors::{EngineContext, Replica, Settings, Store, SystemClock};
 use unmoor_state::{command::Peer, model::IdSource};
 use uuid::Uuid;
 
-use super::{
-    client::Failure,
-    layout::{Shelf, Space, View, json},
-    messages::{Compare, Ignored, LeaseId, Op, Txn},
-    presence::Sighting,
-    write::{Log, Pen, needs_checkpoint},
-};
+use super::presence::Sighting;
 use crate::{
     engine::Parts,
-    leadership::Leadership,
-    seat::{Member, Post, Role, Seat},
+    leader::{
+        state::{Member, Post, Role, Seat},
+        term::Leadership,
+    },
+    store::etcd::{
+        client::Failure,
+        layout::{Shelf, Space, View, json},
+        messages::{Compare, Ignored, LeaseId, Op, Txn},
+        write::{Log, Pen, needs_checkpoint},
+    },
 };
 
 const CALL_TIME: Duration = Duration::from_secs(1);

@@ -6,9 +6,9 @@ use unmoor_state::model::{ClockOffset, Timestamp, VolumeKey, shell_word};
 
 use super::{by_age, survey::Survey};
 use crate::{
-    http::nomad::seen,
+    nomad::seen,
     text::clipped,
-    trouble::{Finding, Severity},
+    wire::finding::{Finding, Severity},
 };
 
 /// A node gets this long to release the claim of an allocation that has ended.

@@ -12,9 +12,8 @@ use unmoor_state::{
 
 use super::{by_age, survey::Survey};
 use crate::{
-    Error, Forecast, Move, Outcome, Reason,
-    api::system_time,
-    trouble::{Finding, Severity},
+    api::{Error, Forecast, Move, Outcome, Reason, system_time},
+    wire::finding::{Finding, Severity},
 };
 
 /// Nomad ends the drain of an empty node within a few seconds, or never.
@@ -125,7 +124,7 @@ pub fn open(survey: &Survey, state: &State, claims: &[(VolumeKey, Finding)], now
 }
 
 /// Nomad stops a copy whether or not its replacement has room.
-pub fn forecast(state: &State, drain: &crate::Drain, now: Timestamp) -> Result<Forecast, Error> {
+pub fn forecast(state: &State, drain: &crate::api::Drain, now: Timestamp) -> Result<Forecast, Error> {
     let policy = DrainPolicy { when_no_room: WhenNoRoom::Stop, stage_grace: Duration::from_secs(30) };
     Forecast::by_rules(state, drain, &Rules { placer: &Spread, drain: policy, claims: &|_| CLAIMS }, now)
 }

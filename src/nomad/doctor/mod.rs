@@ -19,9 +19,9 @@ use unmoor_actors::{Clock, SystemClock};
 use unmoor_state::model::{ClockOffset, Timestamp};
 
 use crate::{
-    Drain, Forecast,
+    api::{Drain, Forecast},
     client::{Client, ClientError},
-    trouble::{Finding, Overview, Severity},
+    wire::finding::{Finding, Overview, Severity},
 };
 
 /// What `nomad node drain` gives a drain unless told otherwise.
@@ -49,7 +49,7 @@ fn of_nomad(
     survey: &Survey,
     drain: Option<&Drain>,
     now: Timestamp,
-) -> Result<(Vec<Finding>, Option<Forecast>), crate::Error> {
+) -> Result<(Vec<Finding>, Option<Forecast>), crate::api::Error> {
     let (state, claims) = (survey.state(now), claims::stale(survey, now));
     let mut troubles = drains::open(survey, &state, &claims, now);
     troubles.extend(claims.into_iter().map(|(_, trouble)| trouble));

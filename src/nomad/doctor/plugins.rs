@@ -4,8 +4,8 @@ use unmoor_state::model::shell_operand;
 
 use super::survey::Survey;
 use crate::{
-    http::nomad::seen,
-    trouble::{Finding, Severity},
+    nomad::seen,
+    wire::finding::{Finding, Severity},
 };
 
 type Instances = fn(&seen::Node) -> &seen::Map<seen::Instance>;

@@ -8,7 +8,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 
 use crate::{
     client::{Client, ClientError},
-    http::nomad::seen,
+    nomad::seen,
 };
 
 /// Far below the 100 connections that Nomad allows one client.

@@ -7,7 +7,7 @@ use unmoor_state::model::{JobKey, Record, State, Timestamp};
 use super::reader::Reader;
 use crate::{
     client::ClientError,
-    http::nomad::{import, seen},
+    nomad::{import, seen},
 };
 
 #[derive(Default)]

@@ -11,14 +11,13 @@ use unmoor_state::{
 };
 
 use crate::{
-    Error,
-    http::{
+    api::{Error, lookup},
+    server::{
         call::Call,
         listing::ByAge,
-        nomad,
         reply::{Answer, json},
     },
-    lookup,
+    wire::nomad,
 };
 
 pub fn find<'s>(call: &Call, state: &'s State, typed: &str) -> Result<&'s Arc<Alloc>, Error> {

@@ -15,13 +15,15 @@ use unmoor_state::{
 
 use super::{cut_names, volumes::find};
 use crate::{
-    Error, ErrorKind,
-    http::{
+    api::{
+        Error, ErrorKind,
+        lookup::{self, Machine},
+    },
+    server::{
         call::Call,
-        nomad::{self, Fields},
         reply::{Answer, json},
     },
-    lookup::{self, Machine},
+    wire::nomad::{self, Fields},
 };
 
 /// The node that a detach names, or `None` for an ID that nothing remembers.

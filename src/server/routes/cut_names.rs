@@ -6,9 +6,11 @@
 use unmoor_state::model::{NodeId, State};
 
 use crate::{
-    Error,
-    http::call::Call,
-    lookup::{self, Machine},
+    api::{
+        Error,
+        lookup::{self, Machine},
+    },
+    server::call::Call,
 };
 
 fn has_odd_length(text: &str) -> bool {

@@ -12,14 +12,13 @@ use unmoor_state::{
 
 use super::jobs;
 use crate::{
-    Error,
-    http::{
+    api::{Error, lookup},
+    server::{
         call::Call,
         listing::ByAge,
-        nomad,
         reply::{Answer, json},
     },
-    lookup,
+    wire::nomad,
 };
 
 fn find<'s>(call: &Call, state: &'s State, typed: &str) -> Result<&'s Arc<Deployment>, Error> {

@@ -9,12 +9,12 @@ use unmoor_state::{
 };
 
 use crate::{
-    Drain, Error, ErrorKind, FleetDrain, Forecast, NodeDrain,
-    http::{
+    api::{Drain, Error, ErrorKind, FleetDrain, Forecast, NodeDrain},
+    server::{
         call::Call,
         reply::{Answer, json},
     },
-    protocol::Nanos,
+    wire::protocol::Nanos,
 };
 
 /// A forecast can take seconds of one of the operators' threads.

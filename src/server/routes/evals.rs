@@ -7,13 +7,13 @@ use serde_json::Value;
 use unmoor_state::model::{Eval, EvalId, EvalStatus, State, Topic};
 
 use crate::{
-    Error,
-    http::{
+    api::Error,
+    server::{
         call::Call,
         listing::ByAge,
-        nomad,
         reply::{Answer, json},
     },
+    wire::nomad,
 };
 
 /// The CLI sleeps for a second if it finds an evaluation pending, and most end within milliseconds.

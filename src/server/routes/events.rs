@@ -12,15 +12,17 @@ use unmoor_actors::Commit;
 use unmoor_state::model::{Area, Index, Level};
 
 use crate::{
-    Error,
-    http::{
+    api::Error,
+    server::{
         access::{Caller, Need, READ_JOB, READ_VOLUME},
         call::Call,
-        nomad::event::{Heading, TOPICS, heading, payload},
         throttle::Share,
     },
-    protocol::INDEX_HEADER,
     text::{clipped, nearest},
+    wire::{
+        nomad::event::{Heading, TOPICS, heading, payload},
+        protocol::INDEX_HEADER,
+    },
 };
 
 /// An empty object goes out this often, so that both sides notice a dead connection.

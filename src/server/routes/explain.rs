@@ -11,14 +11,13 @@ use unmoor_state::{
 
 use super::{allocs, jobs, volumes};
 use crate::{
-    Error, Reason,
-    http::{
+    api::{Error, Reason, lookup},
+    server::{
         call::Call,
-        nomad::{self, merged, time},
         reply::{Answer, json},
     },
-    lookup,
     text::clipped,
+    wire::nomad::{self, merged, time},
 };
 
 /// How many allocations' waits one answer holds.

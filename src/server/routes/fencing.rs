@@ -7,8 +7,8 @@ use unmoor_state::{
 };
 
 use crate::{
-    http::{access::READ_JOB, call::Call},
-    trouble::{Finding, Severity},
+    server::{access::READ_JOB, call::Call},
+    wire::finding::{Finding, Severity},
 };
 
 /// The warnings for `unmoor status`, as far as the caller may see them.

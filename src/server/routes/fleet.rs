@@ -9,9 +9,8 @@ use unmoor_state::{
 };
 
 use crate::{
-    Error, FleetDrain, Step,
-    api::find_fleet_drain,
-    http::{
+    api::{Error, FleetDrain, Step, find_fleet_drain},
+    server::{
         call::Call,
         reply::{Answer, json},
     },

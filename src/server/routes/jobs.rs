@@ -13,14 +13,14 @@ use unmoor_state::{
 
 use super::table::PLUGIN_READ;
 use crate::{
-    Error, ErrorKind,
-    http::{
+    api::{Error, ErrorKind},
+    server::{
         access::{MOUNT_VOLUME, Need},
         call::{AnyRegion, Call},
         listing::ByName,
-        nomad::{self, Fields, JobRequest},
         reply::{Answer, json},
     },
+    wire::nomad::{self, Fields, JobRequest},
 };
 
 pub fn find<'s>(state: &'s State, key: &JobKey) -> Result<&'s Arc<Job>, Error> {

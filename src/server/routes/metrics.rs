@@ -8,10 +8,12 @@ use unmoor_state::{
     model::{ClaimBlocker, Deadline, DrainStatus, NodeStatus, State, Timestamp},
 };
 
-use crate::http::{
-    call::Call,
-    nomad,
-    reply::{Answer, raw},
+use crate::{
+    server::{
+        call::Call,
+        reply::{Answer, raw},
+    },
+    wire::nomad,
 };
 
 #[derive(Default)]

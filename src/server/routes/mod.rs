@@ -36,7 +36,7 @@ use axum::{
 };
 
 use super::{Api, access::Need, gate, guard, relay::Service, unsupported};
-use crate::{Error, text::clipped};
+use crate::{api::Error, text::clipped};
 
 /// Unless it `is_alone`, other paths are the host's.
 pub(super) fn router(api: &Arc<Api>, is_alone: bool) -> Router {

@@ -9,13 +9,13 @@ use unmoor_state::{
 };
 
 use crate::{
-    Error,
-    http::{
+    api::Error,
+    server::{
         access::denied,
         call::Call,
-        nomad::Fields,
         reply::{Answer, json},
     },
+    wire::nomad::Fields,
 };
 
 fn shown(namespace: &Namespace) -> Value {

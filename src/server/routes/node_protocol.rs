@@ -7,14 +7,16 @@ use unmoor_actors::{Contact, SubmitError};
 use unmoor_state::model::{AgentSession, Profile, Refusal, Resources, SecretHash, Topic, limits};
 
 use crate::{
-    Error,
-    http::{
+    api::Error,
+    server::{
         assignment::{alloc_update, assignment, shown},
         call::Call,
-        nomad,
         reply::{Answer, json},
     },
-    protocol::{AllocReport, ContactReply, IdentityRefusal, Nanos, PluginReport, Registration, Session},
+    wire::{
+        nomad,
+        protocol::{AllocReport, ContactReply, IdentityRefusal, Nanos, PluginReport, Registration, Session},
+    },
 };
 
 const MOST_PREVIOUS_SESSIONS: usize = 32;

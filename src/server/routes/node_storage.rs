@@ -12,13 +12,13 @@ use unmoor_state::{
 };
 
 use crate::{
-    Error, ErrorKind, StorageAnswer, StorageCall,
-    http::{
+    api::{Error, ErrorKind, StorageAnswer, StorageCall},
+    server::{
         assignment::grant,
         call::Call,
         reply::{Answer, json},
     },
-    protocol::{ClaimRequest, HandedCall, Nanos},
+    wire::protocol::{ClaimRequest, HandedCall, Nanos},
 };
 
 /// How long a claim waits for its attach, unless the request gives `wait`.

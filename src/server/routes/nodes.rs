@@ -13,14 +13,13 @@ use unmoor_state::{
 
 use super::cut_names;
 use crate::{
-    Error,
-    http::{
+    api::{Error, lookup},
+    server::{
         call::Call,
-        nomad::{self, Fields},
         reply::{Answer, json},
         unsupported,
     },
-    lookup,
+    wire::nomad::{self, Fields},
 };
 
 fn find(call: &Call, typed: &str, shortest: usize) -> Result<NodeId, Error> {

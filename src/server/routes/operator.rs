@@ -8,13 +8,14 @@ use unmoor_actors::ActorStatus;
 use unmoor_state::model::{Area, Level, Node, State, Topic};
 
 use crate::{
-    Error, engine,
-    http::{
+    api::Error,
+    engine,
+    leader::state::Role,
+    server::{
         call::Call,
-        nomad::{Fields, time},
         reply::{Answer, Reply, json},
     },
-    seat::Role,
+    wire::nomad::{Fields, time},
 };
 
 fn actor(state: &State, status: &ActorStatus) -> Value {

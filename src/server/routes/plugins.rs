@@ -9,12 +9,12 @@ use unmoor_state::{
 };
 
 use crate::{
-    Error,
-    http::{
+    api::Error,
+    server::{
         call::Call,
-        nomad,
         reply::{Answer, json},
     },
+    wire::nomad,
 };
 
 pub async fn list(call: Call) -> Answer {

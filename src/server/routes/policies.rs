@@ -10,15 +10,15 @@ use unmoor_state::{
 
 use super::tokens::check_enabled;
 use crate::{
-    Error,
-    http::{
+    api::Error,
+    server::{
         access::denied,
         call::Call,
-        nomad::{self, Fields},
         policy,
         reply::{Answer, json},
     },
     text::clipped,
+    wire::nomad::{self, Fields},
 };
 
 /// A client sees its own policies.

@@ -3,12 +3,12 @@
 use serde_json::{Value, json};
 
 use crate::{
-    Error,
-    http::{
+    api::Error,
+    leader::state::{Member, Role},
+    server::{
         call::Call,
         reply::{Answer, json},
     },
-    seat::{Member, Role},
 };
 
 fn own_address(call: &Call) -> String {

@@ -6,8 +6,8 @@ use axum::{body::Body, extract::State};
 use serde_json::json;
 
 use crate::{
-    Error, ErrorKind,
-    http::{
+    api::{Error, ErrorKind},
+    server::{
         Api,
         call::{Call, read_body},
         reply::{Answer, json, raw},

@@ -11,14 +11,15 @@ use unmoor_state::{
 };
 
 use crate::{
-    DrainState, NodeDrain, Reason,
-    api::system_time,
-    http::{
+    api::{DrainState, NodeDrain, Reason, system_time},
+    server::{
         call::Call,
-        nomad,
         reply::{Answer, json},
     },
-    trouble::{Finding, Overview, Severity},
+    wire::{
+        finding::{Finding, Overview, Severity},
+        nomad,
+    },
 };
 
 const MOST_SHOWN: usize = 1000;

@@ -13,7 +13,7 @@ use unmoor_state::model::{
 };
 
 use super::*;
-use crate::http::access::{Capabilities, MOUNT_VOLUME, Need::*, READ_JOB, READ_VOLUME};
+use crate::server::access::{Capabilities, MOUNT_VOLUME, Need::*, READ_JOB, READ_VOLUME};
 
 const NODE_READ: Need = Area(Node, Read);
 const NODE_WRITE: Need = Area(Node, Write);

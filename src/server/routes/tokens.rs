@@ -12,14 +12,14 @@ use unmoor_state::{
 use uuid::Uuid;
 
 use crate::{
-    Error,
-    http::{
+    api::Error,
+    server::{
         access::Need,
         call::Call,
         listing::ByAge,
-        nomad::{self, Fields},
         reply::{Answer, json},
     },
+    wire::nomad::{self, Fields},
 };
 
 pub fn check_enabled(call: &Call) -> Result<(), Error> {

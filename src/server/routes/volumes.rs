@@ -14,15 +14,16 @@ use unmoor_state::{
 
 use super::fencing;
 use crate::{
-    Error, ErrorKind,
-    http::{
+    api::{
+        Error, ErrorKind, lookup,
+        nodes::{NOT_CONFIRMED_BECAUSE, UNCONFIRMED},
+    },
+    server::{
         call::Call,
         listing::ByName,
-        nomad,
         reply::{Answer, json},
     },
-    lookup,
-    nodes::{NOT_CONFIRMED_BECAUSE, UNCONFIRMED},
+    wire::nomad,
 };
 
 pub fn find<'s>(state: &'s State, key: &VolumeKey) -> Result<&'s Arc<Volume>, Error> {

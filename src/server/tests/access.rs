@@ -7,7 +7,7 @@ use unmoor_state::{
 };
 
 use super::*;
-use crate::http::routes::table;
+use crate::server::routes::table;
 
 /// The least caller that a route lets in.
 #[derive(Clone, Copy, Debug, PartialEq)]

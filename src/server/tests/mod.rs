@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use tower::ServiceExt;
 
 use super::{Api, Tuning, routes};
-use crate::{Config, Engine};
+use crate::{config::Config, engine::Engine};
 
 const NODE: &str = "11111111-0000-0000-0000-000000000000";
 

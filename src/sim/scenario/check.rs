@@ -5,7 +5,7 @@ use std::{path::Path, time::Duration};
 use unmoor_state::model::limits;
 
 use super::{Churn, Finding, Jobs, Kind, Scenario};
-use crate::{Error, config::TomlFile};
+use crate::{api::Error, config::TomlFile};
 
 const MAX_NODES: u64 = 200_000;
 const MAX_COPIES: u64 = 2_000_000;

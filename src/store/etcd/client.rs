@@ -24,9 +24,8 @@ use tonic_prost::ProstCodec;
 
 use super::messages::{Ignored, LoggedIn, Login, Span, Watch};
 use crate::{
-    Error,
-    config::StoreConfig,
-    files::read_text,
+    api::Error,
+    config::{StoreConfig, files::read_text},
     text::{clipped, root_cause},
 };
 

@@ -25,7 +25,7 @@ use super::{
     client::{Client, Failure},
     messages::{Deleted, Entry, Found, Range, Span},
 };
-use crate::{seat::Member, store::codec};
+use crate::{leader::state::Member, store::codec};
 
 pub const PART_BYTES: usize = 512 << 10;
 

@@ -21,9 +21,9 @@ use super::{
     write::Pen,
 };
 use crate::{
-    Error,
+    api::Error,
     config::StoreConfig,
-    seat::Member,
+    leader::state::Member,
     store::{
         codec,
         restore::{Outcome, Source},

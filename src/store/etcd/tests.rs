@@ -2,20 +2,28 @@
 
 #[cfg(feature = "cli")]
 mod connection;
-#[path = "../../tests/system/polling.rs"]
+#[path = "../../../tests/system/polling.rs"]
 mod polling;
-#[path = "../../tests/system/etcd_process.rs"]
+#[path = "../../../tests/system/etcd_process.rs"]
 mod process;
 
+use std::{sync::Arc, time::Instant};
+
 use tokio::runtime::Runtime;
+use tokio_util::sync::CancellationToken;
 use unmoor_actors::Backend;
 use unmoor_state::model::{Index, Key, Namespace, Record, State};
 
 use super::{
-    layout::{PART_BYTES, Shelf, View, json},
+    client::Client,
+    layout::{PART_BYTES, Shelf, Space, View, json},
     messages::{Ignored, LeaseId, Op, Txn},
     write::{Log, Pen},
     *,
+};
+use crate::leader::{
+    etcd::{Membership, join},
+    state::{Post, Role},
 };
 
 const PATIENCE: Duration = Duration::from_secs(20);

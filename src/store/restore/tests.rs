@@ -4,7 +4,7 @@ use tempfile::TempDir;
 use unmoor_actors::Backend;
 
 use super::*;
-use crate::{Engine, store::released};
+use crate::{engine::Engine, store::released};
 
 struct Machine {
     root: TempDir,

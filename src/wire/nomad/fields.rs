@@ -8,7 +8,7 @@ use unmoor_state::model::Labels;
 
 use super::job_file;
 use crate::{
-    Error,
+    api::Error,
     text::{clipped, named, nearest},
 };
 

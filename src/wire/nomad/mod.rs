@@ -4,38 +4,34 @@ mod access;
 mod alloc;
 mod deployment;
 mod eval;
-pub(super) mod event;
+pub(crate) mod event;
 mod fields;
-#[cfg(feature = "cli")]
-pub(crate) mod import;
 mod job;
 mod job_file;
 mod node;
 mod read_job;
 mod read_policy;
 mod read_volume;
-#[cfg(feature = "cli")]
-pub(crate) mod seen;
 mod volume;
 
-pub(super) use access::{TOKEN_KINDS, policy, token};
+pub(crate) use access::{TOKEN_KINDS, policy, token};
 pub(crate) use alloc::{alloc, alloc_stub, allocated_resources, client_status, stop_description};
-pub(super) use deployment::deployment;
-pub(super) use eval::{eval, eval_status};
-pub(super) use fields::Fields;
+pub(crate) use deployment::deployment;
+pub(crate) use eval::{eval, eval_status};
+pub(crate) use fields::Fields;
 #[cfg(feature = "cli")]
 pub(crate) use job::job_spec;
-pub(super) use job::{job, job_status, job_stub, job_summary};
+pub(crate) use job::{job, job_status, job_stub, job_summary};
 pub(crate) use node::{node, node_os, node_resources, node_status, node_stub};
-pub(super) use read_job::{JobRequest, read_job};
-pub(super) use read_volume::read_volumes;
+pub(crate) use read_job::{JobRequest, read_job};
+pub(crate) use read_volume::read_volumes;
 use serde_json::Value;
 use unmoor_state::model::{Growth, JobKind, Reconcile, State, TimeOfDay, Timestamp};
-pub(super) use volume::{
+pub(crate) use volume::{
     claim, claim_state, claims, plugin, plugin_stub, volume, volume_events, volume_stub,
 };
 
-const KINDS: [(&str, JobKind); 4] = [
+pub(crate) const KINDS: [(&str, JobKind); 4] = [
     ("service", JobKind::Service),
     ("batch", JobKind::Batch),
     ("system", JobKind::System),
@@ -56,7 +52,7 @@ fn spelled<T: PartialEq>(spellings: &[(&'static str, T)], value: T) -> &'static 
 }
 
 /// RFC 3339 with nanoseconds.
-pub(super) fn time(state: &State, at: Timestamp) -> String {
+pub(crate) fn time(state: &State, at: Timestamp) -> String {
     rfc3339(state.time_of_day(at))
 }
 
@@ -65,7 +61,7 @@ fn rfc3339(time: TimeOfDay) -> String {
 }
 
 /// Adds the fields of one object to another.
-pub(super) fn merged(mut object: Value, more: Value) -> Value {
+pub(crate) fn merged(mut object: Value, more: Value) -> Value {
     if let (Value::Object(fields), Value::Object(more)) = (&mut object, more) {
         fields.extend(more);
     }

@@ -9,7 +9,7 @@ use unmoor_state::model::{
 };
 
 use super::Fields;
-use crate::Error;
+use crate::api::Error;
 
 const HEALTH_TIMEOUT: Duration = Duration::from_secs(30);
 

@@ -12,7 +12,7 @@ use unmoor_state::{
 };
 
 use super::{alloc::id_or_empty, alloc_stub, merged, time};
-use crate::Reason;
+use crate::api::Reason;
 
 pub(super) const REDACTED: &str = "[REDACTED]";
 

@@ -9,7 +9,7 @@ use tonic_prost::ProstCodec;
 use tower::{ServiceExt, service_fn};
 
 use super::*;
-use crate::etcd::messages::{Found, Header, Range};
+use crate::store::etcd::messages::{Found, Header, Range};
 
 fn http() -> reqwest::blocking::Client {
     reqwest::blocking::Client::builder().no_proxy().build().unwrap()

@@ -1,0 +1,5 @@
+//! What goes over HTTP: the shapes that servers, agents and commands share.
+
+pub mod finding;
+pub mod nomad;
+pub mod protocol;

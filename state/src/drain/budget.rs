@@ -1,24 +1,37 @@
-//! How many copies of a group may be away at once.
+//! The budget rule: how many allocations of a group a drain may take at once, over all nodes.
 
 use std::collections::BTreeMap;
 
-use crate::model::{Alloc, AllocId, BudgetBreach, Group, JobKey, JobKind, Name, Readiness, State, Wait};
+use crate::model::{
+    Alloc, AllocId, BudgetBreach, Group, GroupTally, JobKey, JobKind, Name, Readiness, State, Wait,
+};
 
-/// Whether a drain may take this copy now. The budget is the group's, over all nodes.
+/// Whether the group's budget lets a drain take this allocation now.
 pub(crate) fn drain_budget(state: &State, group: &Group, alloc: &Alloc) -> Result<(), Wait> {
-    let tally = state.tally(&alloc.job, &alloc.group);
-    // After the count is lowered, the scheduler is about to stop this many, and they may be healthy ones.
-    let excess = tally.filled().saturating_sub(group.count);
-    let healthy = tally.healthy().saturating_sub(excess);
-    let floor = group.floor();
-    match state.readiness(alloc) {
-        Readiness::Unhealthy => Ok(()),
-        _ if group.migrate.max_parallel == 0 => Err(Wait::MayNotMigrate),
-        // It may be healthy by now, with the report on its way, so the others must suffice.
-        Readiness::Unproven if healthy >= floor => Ok(()),
-        Readiness::Healthy if healthy > floor => Ok(()),
-        Readiness::Unproven | Readiness::Healthy => Err(Wait::TooFewHealthy { healthy, floor }),
+    let readiness = state.readiness(alloc);
+    if group.migrate.max_parallel == 0 && readiness != Readiness::Unhealthy {
+        return Err(Wait::MayNotMigrate);
     }
+    let tally = state.tally(&alloc.job, &alloc.group);
+    let healthy = tally.healthy().saturating_sub(excess_over_count(tally, group));
+    keeps_floor(readiness, healthy, group.floor())
+}
+
+/// Whether a group with `healthy` allocations stays at its `floor` if one with this readiness stops.
+pub(super) fn keeps_floor(readiness: Readiness, healthy: u32, floor: u32) -> Result<(), Wait> {
+    let may_stop = match readiness {
+        // An unhealthy allocation serves nobody.
+        Readiness::Unhealthy => true,
+        // An unproven one may be healthy by now, with the report on its way, so the others must suffice.
+        Readiness::Unproven => healthy >= floor,
+        Readiness::Healthy => healthy > floor,
+    };
+    if may_stop { Ok(()) } else { Err(Wait::TooFewHealthy { healthy, floor }) }
+}
+
+/// After the count is lowered, this many allocations are about to be stopped, and they may be healthy ones.
+pub(super) fn excess_over_count(tally: &GroupTally, group: &Group) -> u32 {
+    tally.filled().saturating_sub(group.count)
 }
 
 /// The services that would be left below their floor if these allocations were stopped now.
@@ -35,10 +48,14 @@ pub fn budget_breaches(state: &State, stopping: &[AllocId]) -> Vec<BudgetBreach>
                 u32::from(readiness == Readiness::Healthy);
         }
     }
-    let breach = |((job, group), stops): ((&JobKey, &Name), u32)| {
-        let floor = state.job(job)?.wanted_group(group)?.floor();
+    let mut breaches = Vec::new();
+    for ((job, group), stops) in healthy_stops {
+        let Some(wanted) = state.job(job).and_then(|job| job.wanted_group(group)) else { continue };
+        let floor = wanted.floor();
         let healthy = state.serving(job, group).saturating_sub(stops);
-        (healthy < floor).then(|| BudgetBreach { job: job.clone(), group: group.clone(), healthy, floor })
-    };
-    healthy_stops.into_iter().filter_map(breach).collect()
+        if healthy < floor {
+            breaches.push(BudgetBreach { job: job.clone(), group: group.clone(), healthy, floor });
+        }
+    }
+    breaches
 }

@@ -1,12 +1,14 @@
-//! What happens next to a draining node as a whole.
+//! Takes a draining node through its stages, and decides when its drain is complete.
+//!
+//! The stages are: service and batch work, its claims, system jobs, their claims, storage plugins. A stage ends when
+//! the node has reported the end of its allocations, and its claims are free. Past the deadline a stage also ends
+//! after a bounded wait. A drain is complete only if, after its last stage, nothing is left of any stage.
 
 use std::{sync::Arc, time::Duration};
 
-use serde::{Deserialize, Serialize};
-
-use super::budget::budget_breaches;
+use super::{budget::budget_breaches, moves::WhenNoRoom, order::is_needed};
 use crate::model::{
-    Alloc, AllocId, BudgetBreach, Claim, Drain, Name, Node, NodeStatus, Stage, State, Timestamp,
+    Alloc, AllocId, Attachment, BudgetBreach, Claim, Drain, Node, NodeStatus, Stage, State, Timestamp,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,58 +18,21 @@ pub struct DrainPolicy {
     pub stage_grace: Duration,
 }
 
-/// What a drain does, before its deadline, with a copy whose replacement has nowhere to go.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum WhenNoRoom {
-    Hold,
-    Stop,
-}
-
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum DrainDecision {
     /// Nothing to do until something changes, or until that time.
     Wait {
         until: Option<Timestamp>,
     },
-    /// Stop these, whatever their budgets.
+    /// Stop these allocations, whatever their budgets.
     Stop(Vec<AllocId>),
-    /// The deadline would take these services below their floor, so the roll pauses and the deadline is dropped.
+    /// The deadline would take these services below their floor, so the fleet drain pauses and the deadline is dropped.
     SuspendDeadline(Vec<BudgetBreach>),
     Enter(Stage),
     /// End the drain. It is complete only if nothing is left.
     Finish {
         left: Vec<String>,
     },
-}
-
-/// Whether a claim on some draining node would be left with no controller once the draining nodes' own have stopped.
-fn strands_a_claim(state: &State, plugin: &Name) -> bool {
-    let (controllers, drain_of) =
-        (state.plugin_tally(plugin).healthy_controllers, |node| state.node(node).and_then(|node| node.drain));
-    let is_leaving = |node| {
-        let is_drained =
-            |claim: &Claim| drain_of(node).is_some_and(|drain| drain.stages().contains(&claim.stage));
-        state.claims_on(node).any(|(attachment, _, claim)| attachment.plugin == *plugin && is_drained(claim))
-    };
-    state.plugin(plugin).is_some_and(|plugin| !plugin.hosted)
-        && controllers.iter().all(|node| drain_of(*node).is_some())
-        && state.draining_nodes().any(|node| !controllers.contains(&node) && is_leaving(node))
-}
-
-/// Whether it runs a plugin that a claim still needs. A controller that is a service moves instead.
-pub(crate) fn is_needed(state: &State, alloc: &Alloc) -> bool {
-    let group = state.group_of(alloc).filter(|_| alloc.is_plugin && alloc.is_active());
-    group.into_iter().flat_map(|group| &group.tasks).filter_map(|task| task.plugin.as_ref()).any(|plugin| {
-        state.claims_on(alloc.node).any(|(attachment, ..)| attachment.plugin == plugin.id)
-            || (plugin.kind.controls() && alloc.kind.is_per_node() && strands_a_claim(state, &plugin.id))
-    })
-}
-
-/// A copy of a lower tier that must leave the node before this one does.
-pub(crate) fn earlier_tier<'s>(state: &'s State, alloc: &Alloc) -> Option<&'s Alloc> {
-    let first = (alloc.tier > 0).then(|| state.assigned_in(alloc.node, alloc.stage()).next())??;
-    (first.tier < alloc.tier).then_some(first)
 }
 
 pub fn decide_drain(
@@ -77,12 +42,10 @@ pub fn decide_drain(
     stage_grace: Duration,
     now: Timestamp,
 ) -> DrainDecision {
-    let decision = next_in_order(state, node, drain, stage_grace, now);
-    if let DrainDecision::Stop(allocs) = &decision
-        && drain.keeps_budgets
-        && drain.is_overdue(now)
-        && node.status != NodeStatus::Down
-    {
+    let draining = DrainingNode { state, node, drain, stage_grace, now };
+    let decision = draining.next_step();
+    let must_keep_budgets = drain.keeps_budgets && drain.is_overdue(now) && !draining.is_down();
+    if must_keep_budgets && let DrainDecision::Stop(allocs) = &decision {
         let breaches = budget_breaches(state, allocs);
         if !breaches.is_empty() {
             return DrainDecision::SuspendDeadline(breaches);
@@ -91,79 +54,162 @@ pub fn decide_drain(
     decision
 }
 
-/// What the stages and the deadline call for.
-fn next_in_order(
-    state: &State,
-    node: &Node,
-    drain: &Drain,
+struct DrainingNode<'a> {
+    state: &'a State,
+    node: &'a Node,
+    drain: &'a Drain,
     stage_grace: Duration,
     now: Timestamp,
-) -> DrainDecision {
-    // Nobody knows what runs there. The lost-node rules end this, one way or the other.
-    if node.status == NodeStatus::Disconnected {
-        return DrainDecision::Wait { until: None };
-    }
-    // A down node's work counts as stopped, but a returned node's only once it says so.
-    let is_down = node.status == NodeStatus::Down;
-    let remaining =
-        |stage: Stage| state.assigned_in(node.id, stage).filter(move |alloc| !(is_down && alloc.has_ended()));
+}
 
-    let claims = |stage: Stage| state.claims_on(node.id).filter(move |(.., claim)| claim.stage == stage);
-    // A node that comes back brings back work that counted as stopped.
-    let has_any = |stage: Stage| remaining(stage).next().is_some() || claims(stage).next().is_some();
-    let earlier = drain
-        .stages()
-        .iter()
-        .find(|stage| **stage < drain.stage && !drain.is_overdue(now) && has_any(**stage));
-    if let Some(stage) = earlier {
-        return DrainDecision::Enter(*stage);
+impl<'a> DrainingNode<'a> {
+    fn next_step(&self) -> DrainDecision {
+        // Nobody knows what runs there. The lost-node rules end this, one way or the other.
+        if self.node.status == NodeStatus::Disconnected {
+            return DrainDecision::Wait { until: None };
+        }
+        if let Some(stage) = self.stage_to_repeat() {
+            return DrainDecision::Enter(stage);
+        }
+        if let Some(decision) = self.continue_stage() {
+            return decision;
+        }
+        if let Some(decision) = self.wait_for_unlisted_work() {
+            return decision;
+        }
+        match self.drain.stages().iter().find(|stage| **stage > self.drain.stage) {
+            Some(next) => DrainDecision::Enter(*next),
+            None => DrainDecision::Finish { left: self.leftovers() },
+        }
     }
-    let leaving = || remaining(drain.stage).filter(|alloc| is_down || !is_needed(state, alloc));
-    if has_any(drain.stage) {
-        // Until the deadline, the job watcher moves service copies and batch work finishes.
-        let is_due = |alloc: &Alloc| {
-            alloc.desired.stop.is_none() && (drain.is_overdue(now) || alloc.kind.is_per_node())
-        };
-        let may_be_due = is_down || drain.is_overdue(now) || drain.stage != Stage::Work;
-        let due: Vec<&Arc<Alloc>> =
-            leaving().take_while(|_| may_be_due).filter(|alloc| is_down || is_due(alloc)).collect();
-        let lowest_tier = due.iter().take_while(|alloc| is_down || alloc.tier == due[0].tier);
-        let next = DrainDecision::Stop(lowest_tier.map(|alloc| alloc.id).collect());
-        let is_first = |alloc: &Alloc| leaving().next().is_some_and(|first| first.tier == alloc.tier);
-        if due.first().is_some_and(|alloc| is_down || is_first(alloc)) {
-            return next;
+
+    fn is_down(&self) -> bool {
+        self.node.status == NodeStatus::Down
+    }
+
+    fn is_overdue(&self) -> bool {
+        self.drain.is_overdue(self.now)
+    }
+
+    /// A down node's work counts as stopped. A connected node's counts as stopped only once the node says so.
+    fn allocs_in(&self, stage: Stage) -> impl Iterator<Item = &'a Arc<Alloc>> + use<'a> {
+        let is_down = self.is_down();
+        self.state.assigned_in(self.node.id, stage).filter(move |alloc| !(is_down && alloc.has_ended()))
+    }
+
+    fn claims_in(
+        &self,
+        stage: Stage,
+    ) -> impl Iterator<Item = (&'a Attachment, AllocId, &'a Claim)> + use<'a> {
+        self.state.claims_on(self.node.id).filter(move |(.., claim)| claim.stage == stage)
+    }
+
+    fn is_empty_in(&self, stage: Stage) -> bool {
+        self.allocs_in(stage).next().is_none() && self.claims_in(stage).next().is_none()
+    }
+
+    /// A node that comes back brings back work that counted as stopped.
+    fn stage_to_repeat(&self) -> Option<Stage> {
+        if self.is_overdue() {
+            return None;
         }
-        let Some(force_at) = drain.force_at.filter(|_| drain.is_overdue(now)) else {
-            return DrainDecision::Wait { until: drain.force_at };
-        };
-        let stopping = leaving().filter(|alloc| alloc.desired.stop.is_some());
-        let slowest = stopping.filter_map(|alloc| state.group_of(alloc)).map(|group| group.stop_time()).max();
-        let give_up_at = force_at.max(drain.stage_since) + slowest.unwrap_or_default() + stage_grace;
-        if now < give_up_at {
-            return DrainDecision::Wait { until: Some(give_up_at) };
+        let mut earlier = self.drain.stages().iter().copied().filter(|stage| *stage < self.drain.stage);
+        earlier.find(|stage| !self.is_empty_in(*stage))
+    }
+
+    /// What the current stage still calls for, or `None` once it is empty or out of time.
+    fn continue_stage(&self) -> Option<DrainDecision> {
+        if self.is_empty_in(self.drain.stage) {
+            return None;
         }
+        let due = self.next_to_stop();
+        if let Some(first) = due.first()
+            && self.has_its_turn(first)
+        {
+            return Some(stop(&due));
+        }
+        if !self.is_overdue() {
+            return Some(DrainDecision::Wait { until: self.drain.force_at });
+        }
+        let give_up_at = self.give_up_time(self.longest_stop())?;
+        if self.now < give_up_at {
+            return Some(DrainDecision::Wait { until: Some(give_up_at) });
+        }
+        // An earlier tier has not stopped in time, and holds up the next one no longer.
         if !due.is_empty() {
-            return next;
+            return Some(stop(&due));
+        }
+        None
+    }
+
+    /// The allocations of this stage, lowest tier first, less the plugins that a claim still needs.
+    fn leaving(&self) -> impl Iterator<Item = &'a Arc<Alloc>> {
+        self.allocs_in(self.drain.stage).filter(|alloc| self.is_down() || !is_needed(self.state, alloc))
+    }
+
+    /// The next tier of allocations that the drain itself stops. On a down node, order no longer matters.
+    fn next_to_stop(&self) -> Vec<&'a Arc<Alloc>> {
+        if self.is_down() {
+            return self.leaving().collect();
+        }
+        // Until the deadline, the job watcher moves services, and batch work is left to finish.
+        if !self.is_overdue() && self.drain.stage == Stage::Work {
+            return Vec::new();
+        }
+        let mut due = self
+            .leaving()
+            .filter(|alloc| alloc.desired.stop.is_none())
+            .filter(|alloc| self.is_overdue() || alloc.kind.is_per_node())
+            .peekable();
+        let lowest_tier = due.peek().map(|alloc| alloc.tier);
+        due.take_while(|alloc| Some(alloc.tier) == lowest_tier).collect()
+    }
+
+    fn has_its_turn(&self, alloc: &Alloc) -> bool {
+        self.is_down() || self.leaving().next().is_some_and(|first| first.tier == alloc.tier)
+    }
+
+    /// The longest that any allocation which was told to stop may take over it.
+    fn longest_stop(&self) -> Duration {
+        let stopping = self.leaving().filter(|alloc| alloc.desired.stop.is_some());
+        let groups = stopping.filter_map(|alloc| self.state.group_of(alloc));
+        groups.map(|group| group.stop_time()).max().unwrap_or_default()
+    }
+
+    /// When the current stage stops waiting. A drain with no deadline never does.
+    fn give_up_time(&self, stop_time: Duration) -> Option<Timestamp> {
+        let waiting_since = self.drain.force_at?.max(self.drain.stage_since);
+        Some(waiting_since + stop_time + self.stage_grace)
+    }
+
+    /// Work that the server has forgotten may have volumes mounted, so the plugins stay until it has ended.
+    fn wait_for_unlisted_work(&self) -> Option<DrainDecision> {
+        if self.drain.stage != Stage::WorkClaims || self.node.unlisted_work().is_none() {
+            return None;
+        }
+        match self.give_up_time(Duration::ZERO) {
+            Some(at) if at <= self.now => None,
+            until => Some(DrainDecision::Wait { until }),
         }
     }
-    if drain.stage == Stage::WorkClaims && node.unlisted_work().is_some() {
-        let give_up_at = drain.force_at.map(|at| at.max(drain.stage_since) + stage_grace);
-        if give_up_at.is_none_or(|at| now < at) {
-            return DrainDecision::Wait { until: give_up_at };
+
+    /// Names everything that is still on the node, for the node's event.
+    fn leftovers(&self) -> Vec<String> {
+        let stages = self.drain.stages();
+        let mut left = Vec::new();
+        for (attachment, _, claim) in stages.iter().flat_map(|stage| self.claims_in(*stage)) {
+            left.push(format!("the claim of {} on volume {}", claim.name(), attachment.volume));
         }
-    }
-    match drain.stages().iter().find(|stage| **stage > drain.stage) {
-        Some(next) => DrainDecision::Enter(*next),
-        None => {
-            let allocs = drain.stages().iter().flat_map(|stage| remaining(*stage));
-            let claims = drain.stages().iter().flat_map(|stage| claims(*stage));
-            let allocs = allocs.map(|alloc| format!("{} ({})", alloc.name(), alloc.id));
-            let claims = claims.map(|(attachment, _, claim)| {
-                format!("the claim of {} on volume {}", claim.name(), attachment.volume)
-            });
-            let unlisted =
-                node.unlisted_work().map(|ids| format!("work that the server has forgotten ({ids})"));
-            DrainDecision::Finish { left: claims.chain(allocs).chain(unlisted).collect() }
+        for alloc in stages.iter().flat_map(|stage| self.allocs_in(*stage)) {
+            left.push(format!("{} ({})", alloc.name(), alloc.id));
         }
+        if let Some(ids) = self.node.unlisted_work() {
+            left.push(format!("work that the server has forgotten ({ids})"));
+        }
+        left
     }
+}
+
+fn stop(allocs: &[&Arc<Alloc>]) -> DrainDecision {
+    DrainDecision::Stop(allocs.iter().map(|alloc| alloc.id).collect())
 }

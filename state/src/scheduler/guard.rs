@@ -11,7 +11,7 @@ use super::{
     system_jobs::copy_on,
 };
 use crate::{
-    drain::{drain_budget, earlier_tier, handover_wait, is_needed, serves_on},
+    drain::{handover_wait, is_leaving, may_leave, serves_on},
     liveness::lost_nodes,
     model::{
         Alloc, AllocId, Attempt, Desired, EvalId, Group, Job, JobKey, Membership, Observed, Refusal, State,
@@ -40,18 +40,8 @@ fn wanted<'j>(job: Option<&'j Job>, group: &str) -> Result<(&'j Job, &'j Group),
 }
 
 fn check_drain(state: &State, group: &Group, alloc: &Alloc) -> Result<(), Refusal> {
-    let is_draining =
-        state.node(alloc.node).is_some_and(|node| node.drain.is_some_and(|d| alloc.stage() <= d.stage));
-    require(is_draining, "the node is not draining")?;
-    require(
-        alloc.desired.membership == Membership::Holds
-            && alloc.is_active()
-            && alloc.observed.unknown.is_none()
-            && !is_needed(state, alloc)
-            && earlier_tier(state, alloc).is_none(),
-        "the copy cannot move",
-    )?;
-    drain_budget(state, group, alloc).map_err(|wait| Refusal::Stale(wait.code().into()))
+    require(is_leaving(state, alloc), "the allocation is not leaving a draining node")?;
+    may_leave(state, group, alloc).map_err(|wait| Refusal::Stale(wait.code().into()))
 }
 
 /// Health may have changed since the stop was planned.

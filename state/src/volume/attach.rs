@@ -3,11 +3,12 @@
 use std::{collections::BTreeMap, ops::Bound};
 
 use super::release::{
-    ClaimRules, ClaimState, Surroundings, may_free, position, self_fenced_at, silence, unmount_position,
+    AttachmentFacts, ClaimRules, ClaimState, claim_state, release_evidence, self_fenced_at, unmount_state,
+    why_unreachable,
 };
 use crate::model::{
-    AllocId, Attachment, AttachmentKey, CallKind, Capability, ClaimBlocker, Failure, NodeId, Retry, State,
-    Timestamp,
+    AllocId, Attachment, AttachmentKey, CallKind, Capability, Claim, ClaimBlocker, Failure, NodeId, Retry,
+    State, Timestamp,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -36,69 +37,95 @@ pub fn pick_controller(state: &State, plugin: &str, after: Option<NodeId>) -> Op
     next.or(healthy.get_min()).copied().map(Some)
 }
 
-struct Case<'a> {
+/// A fault such as bad credentials may be one controller's own, so this many get a try before an error is final.
+const CONTROLLERS_TRIED: usize = 3;
+
+type ClaimStates = BTreeMap<AllocId, ClaimState>;
+
+pub fn review(state: &State, attachment: &Attachment, rules: &ClaimRules, now: Timestamp) -> Review {
+    let planner = AttachmentPlanner { state, attachment, rules, now };
+    let mut claim_states = ClaimStates::new();
+    for (id, claim) in &attachment.claims {
+        claim_states.insert(*id, claim_state(state, attachment, *id, claim, rules, now));
+    }
+    let facts = AttachmentFacts {
+        is_still_needed: claim_states.values().any(ClaimState::needs_attachment),
+        has_controller: pick_controller(state, &attachment.plugin, None).is_some(),
+    };
+    // A lost node that is back before its detach must first unmount what was freed meanwhile.
+    if why_unreachable(state, attachment).is_none() && !attachment.link.is_gone() {
+        claim_states.extend(attachment.unmounts.iter().map(|id| (*id, unmount_state(state, *id))));
+    }
+
+    let mut review = Review::default();
+    match planner.next_call(&claim_states) {
+        Ok(call) => {
+            review.call = call;
+            review.link = call.map(|(kind, _)| planner.wait_for_call(kind));
+        }
+        Err(blocker) => review.link = Some(blocker),
+    }
+    for (id, claim) in &attachment.claims {
+        let claim_state = &claim_states[id];
+        if release_evidence(attachment, claim, claim_state, facts, rules, now).is_some() {
+            review.free.push(*id);
+        } else {
+            let blocker = planner.claim_blocker(claim, claim_state, facts, review.link.as_ref());
+            review.claims.insert(*id, blocker);
+        }
+    }
+    let is_detached = attachment.claims.is_empty() && attachment.link.is_gone();
+    review.is_over = is_detached && planner.doubts().next().is_none();
+    review.revisit_at = planner.next_change(&review);
+    review
+}
+
+struct AttachmentPlanner<'a> {
     state: &'a State,
     attachment: &'a Attachment,
     rules: &'a ClaimRules,
     now: Timestamp,
 }
 
-pub fn review(state: &State, attachment: &Attachment, rules: &ClaimRules, now: Timestamp) -> Review {
-    let case = Case { state, attachment, rules, now };
-    let mut positions: BTreeMap<AllocId, ClaimState> = attachment
-        .claims
-        .iter()
-        .map(|(id, claim)| (*id, position(state, attachment, *id, claim, rules, now)))
-        .collect();
-    let around = Surroundings {
-        is_kept: positions.values().any(ClaimState::keeps_link),
-        has_controller: pick_controller(state, &attachment.plugin, None).is_some(),
-    };
-    if silence(state, attachment).is_none() && !attachment.link.is_gone() {
-        positions.extend(attachment.unmounts.iter().map(|id| (*id, unmount_position(state, *id))));
+impl AttachmentPlanner<'_> {
+    /// Until when an attach or a detach may still land.
+    fn doubts(&self) -> impl Iterator<Item = Timestamp> {
+        [CallKind::Publish, CallKind::Unpublish]
+            .into_iter()
+            .filter_map(|kind| self.attachment.in_doubt(kind, self.now))
     }
 
-    let mut review = Review::default();
-    match case.needed_call(&positions).and_then(|kind| kind.map(|kind| case.route(kind)).transpose()) {
-        Ok(call) => {
-            review.call = call;
-            review.link = call.map(|(kind, _)| case.under_way(kind));
-        }
-        Err(blocker) => review.link = Some(blocker),
+    /// When time alone would change the review.
+    fn next_change(&self, review: &Review) -> Option<Timestamp> {
+        let blockers = review.claims.values().chain(&review.link).filter_map(ClaimBlocker::until);
+        let held = review.claims.keys().map(|id| &self.attachment.claims[id]);
+        let countdowns = held.filter_map(|claim| self_fenced_at(self.attachment, claim));
+        blockers.chain(countdowns).chain(self.doubts()).filter(|at| self.now < *at).min()
     }
-    let mut times = Vec::new();
-    for (id, claim) in &attachment.claims {
-        let position = &positions[id];
-        if may_free(attachment, claim, position, around, rules, now) {
-            review.free.push(*id);
-            continue;
-        }
-        times.extend(self_fenced_at(attachment, claim));
-        let own = match position {
-            ClaimState::Held(blocker) => Some(blocker.clone()),
-            ClaimState::Wanted if attachment.link.is_usable() => Some(ClaimBlocker::InUse),
-            ClaimState::Skipped if around.is_kept => None,
-            _ => review.link.clone().or_else(|| case.unanswered(CallKind::Publish)),
-        };
-        review
-            .claims
-            .insert(*id, own.unwrap_or(ClaimBlocker::Unfenced { until: self_fenced_at(attachment, claim) }));
-    }
-    let doubts = [CallKind::Publish, CallKind::Unpublish].map(|kind| attachment.in_doubt(kind, now));
-    review.is_over = attachment.claims.is_empty() && attachment.link.is_gone() && doubts == [None, None];
-    let blockers = review.claims.values().chain(&review.link).filter_map(ClaimBlocker::until);
-    review.revisit_at =
-        blockers.chain(times).chain(doubts.into_iter().flatten()).filter(|at| now < *at).min();
-    review
-}
 
-impl Case<'_> {
+    /// What a claim that cannot be freed waits for.
+    fn claim_blocker(
+        &self,
+        claim: &Claim,
+        claim_state: &ClaimState,
+        facts: AttachmentFacts,
+        call_blocker: Option<&ClaimBlocker>,
+    ) -> ClaimBlocker {
+        let unfenced = ClaimBlocker::Unfenced { until: self_fenced_at(self.attachment, claim) };
+        match claim_state {
+            ClaimState::Held(blocker) => blocker.clone(),
+            ClaimState::Wanted if self.attachment.link.is_usable() => ClaimBlocker::InUse,
+            ClaimState::Skipped if facts.is_still_needed => unfenced,
+            _ => call_blocker.cloned().or_else(|| self.unanswered(CallKind::Publish)).unwrap_or(unfenced),
+        }
+    }
+
     fn unanswered(&self, kind: CallKind) -> Option<ClaimBlocker> {
         self.attachment.in_doubt(kind, self.now).map(|until| ClaimBlocker::Unanswered { kind, until })
     }
 
-    /// The wait for a call that is due or out. An earlier failure says more than that, so it stays in view.
-    fn under_way(&self, kind: CallKind) -> ClaimBlocker {
+    /// The wait for a call that is due or in flight. An earlier failure says more than that, so it stays in view.
+    fn wait_for_call(&self, kind: CallKind) -> ClaimBlocker {
         let step = if kind == CallKind::Locate { CallKind::Unpublish } else { kind };
         match (self.failure_of(step).cloned(), self.attachment.awaited_until(kind, self.now)) {
             (None, None) => ClaimBlocker::Due(kind),
@@ -112,79 +139,111 @@ impl Case<'_> {
         self.attachment.failure.as_ref().filter(|failure| is_same_step(failure.kind, kind))
     }
 
-    /// The call that brings the storage in line with the claims, or why that must wait.
-    fn needed_call(
+    fn next_call(
         &self,
-        positions: &BTreeMap<AllocId, ClaimState>,
-    ) -> Result<Option<CallKind>, ClaimBlocker> {
-        let (state, attachment) = (self.state, self.attachment);
-        let unmounts = || {
-            positions
-                .iter()
-                .filter(|(_, at)| **at == ClaimState::ToUnmount)
-                .map(|(id, _)| CallKind::Unmount(*id))
-        };
-        // In turn, so that one busy mount does not keep the others.
-        let failed = attachment.failure.as_ref().map(|failure| failure.kind);
-        if let Some(kind) = unmounts().skip_while(|kind| Some(*kind) != failed).nth(1).or(unmounts().next()) {
-            return Ok(Some(kind));
+        claim_states: &ClaimStates,
+    ) -> Result<Option<(CallKind, Option<NodeId>)>, ClaimBlocker> {
+        let Some(kind) = self.needed_call(claim_states)? else { return Ok(None) };
+        let via = self.route(kind)?;
+        self.check_backoff(kind)?;
+        Ok(Some((kind, via)))
+    }
+
+    /// The call that brings the storage in line with the claims, or why that must wait.
+    fn needed_call(&self, claim_states: &ClaimStates) -> Result<Option<CallKind>, ClaimBlocker> {
+        if let Some(unmount) = self.next_unmount(claim_states) {
+            return Ok(Some(unmount));
         }
-        if !attachment.link.is_usable() && positions.values().any(|at| *at == ClaimState::Wanted) {
-            let obstacle = self
-                .unanswered(CallKind::Unpublish)
-                .or_else(|| self.owed_elsewhere().map(ClaimBlocker::OwedElsewhere));
-            return obstacle.map_or(Ok(Some(CallKind::Publish)), Err);
+        let is_wanted = claim_states.values().any(|claim| *claim == ClaimState::Wanted);
+        if is_wanted && !self.attachment.link.is_usable() {
+            return self.attach().map(Some);
         }
-        if attachment.link.is_gone() || positions.values().any(ClaimState::keeps_link) {
-            let held = positions
-                .values()
-                .find_map(|at| if let ClaimState::Held(blocker) = at { Some(blocker.clone()) } else { None });
-            return held.map_or(Ok(None), Err);
+        let is_needed = claim_states.values().any(ClaimState::needs_attachment);
+        if !is_needed && !self.attachment.link.is_gone() {
+            return self.detach().map(Some);
         }
-        if silence(state, attachment) == Some(ClaimBlocker::Brake) && !attachment.overridden {
+        for claim in claim_states.values() {
+            if let ClaimState::Held(blocker) = claim {
+                return Err(blocker.clone());
+            }
+        }
+        Ok(None)
+    }
+
+    /// Unmounts take turns, so that one busy mount does not hold up the others.
+    fn next_unmount(&self, claim_states: &ClaimStates) -> Option<CallKind> {
+        let due = claim_states.iter().filter(|(_, claim)| **claim == ClaimState::ToUnmount);
+        let mut unmounts = due.map(|(id, _)| CallKind::Unmount(*id));
+        let failed = self.attachment.failure.as_ref().map(|failure| failure.kind);
+        let after_the_failed = unmounts.clone().skip_while(|kind| Some(*kind) != failed).nth(1);
+        after_the_failed.or_else(|| unmounts.next())
+    }
+
+    fn attach(&self) -> Result<CallKind, ClaimBlocker> {
+        if let Some(late_detach) = self.unanswered(CallKind::Unpublish) {
+            return Err(late_detach);
+        }
+        if let Some(other) = self.owed_elsewhere() {
+            return Err(ClaimBlocker::OwedElsewhere(other));
+        }
+        Ok(CallKind::Publish)
+    }
+
+    fn detach(&self) -> Result<CallKind, ClaimBlocker> {
+        let is_braked = why_unreachable(self.state, self.attachment) == Some(ClaimBlocker::Brake);
+        if is_braked && !self.attachment.overridden {
             return Err(ClaimBlocker::Brake);
         }
+        if let Some(late_attach) = self.unanswered(CallKind::Publish) {
+            return Err(late_attach);
+        }
+        // After a failed detach, the controller may be able to say that the volume is not attached anyway.
         let can_locate =
-            state.plugin(&attachment.plugin).is_some_and(|plugin| plugin.can(Capability::Locate));
-        let should_locate =
-            can_locate && self.failure_of(CallKind::Unpublish).is_some_and(|failure| !failure.located);
-        self.unanswered(CallKind::Publish)
-            .map_or(Ok(Some(if should_locate { CallKind::Locate } else { CallKind::Unpublish })), Err)
+            self.state.plugin(&self.attachment.plugin).is_some_and(|plugin| plugin.can(Capability::Locate));
+        if can_locate && self.failure_of(CallKind::Unpublish).is_some_and(|failure| !failure.located) {
+            return Ok(CallKind::Locate);
+        }
+        Ok(CallKind::Unpublish)
     }
 
     /// A detach from another node that must be confirmed before this one is attached.
     fn owed_elsewhere(&self) -> Option<AttachmentKey> {
         let ours = self.attachment;
-        let is_exclusive = ours.modes.access.excludes(ours.claims.values().any(|claim| claim.writes));
+        let writes = ours.claims.values().any(|claim| claim.writes);
+        let is_exclusive = ours.modes.access.excludes(writes);
         let owing = self.state.volume_tally(&ours.volume).owing;
         let mut others = owing.iter().filter_map(|node| self.state.attachment(&ours.volume, *node));
-        others
-            .find(|other| other.modes.access.is_single_node() || (is_exclusive && !other.read_only))
-            .map(|other| other.key())
+        let conflicting =
+            others.find(|other| other.modes.access.is_single_node() || (is_exclusive && !other.read_only));
+        conflicting.map(|other| other.key())
     }
 
-    /// Who takes the call, unless the last failure or the lack of a controller holds it back.
-    fn route(&self, kind: CallKind) -> Result<(CallKind, Option<NodeId>), ClaimBlocker> {
-        let (attachment, failure) = (self.attachment, self.failure_of(kind));
-        let (via, choices) = match kind {
-            CallKind::Unmount(_) => (Some(attachment.site.node), 1),
-            _ => {
-                let failed = attachment.failure.as_ref().and_then(|failure| failure.via);
-                let via = pick_controller(self.state, &attachment.plugin, failed);
-                let choices = self.state.plugin_tally(&attachment.plugin).healthy_controllers.len();
-                (via.ok_or(ClaimBlocker::NoController { plugin: attachment.plugin.clone() })?, choices)
-            }
+    /// The node that carries the call out, or `None` for a controller that the host reaches.
+    fn route(&self, kind: CallKind) -> Result<Option<NodeId>, ClaimBlocker> {
+        let plugin = &self.attachment.plugin;
+        if let CallKind::Unmount(_) = kind {
+            return Ok(Some(self.attachment.site.node));
+        }
+        let failed = self.attachment.failure.as_ref().and_then(|failure| failure.via);
+        pick_controller(self.state, plugin, failed)
+            .ok_or_else(|| ClaimBlocker::NoController { plugin: plugin.clone() })
+    }
+
+    /// Whether the last failure of this step lets it be tried again now.
+    fn check_backoff(&self, kind: CallKind) -> Result<(), ClaimBlocker> {
+        let Some(failure) = self.failure_of(kind).filter(|failure| !failure.retry_now) else { return Ok(()) };
+        let routes = match kind {
+            CallKind::Unmount(_) => 1,
+            _ => self.state.plugin_tally(&self.attachment.plugin).healthy_controllers.len(),
         };
-        let Some(failure) = failure.filter(|failure| !failure.retry_now) else { return Ok((kind, via)) };
-        // A fault such as bad credentials may be one controller's own, so a few get a try.
-        let is_final = failure.code.is_final() && failure.count as usize >= choices.min(3);
-        let pause = self.rules.min_retry.saturating_mul(2u32.saturating_pow(failure.count.saturating_sub(1)));
-        let retry = match failure.at + pause.min(self.rules.max_retry) {
-            _ if is_final => Retry::OnRequest,
-            at if self.now < at => Retry::At(at),
-            _ => return Ok((kind, via)),
-        };
-        Err(ClaimBlocker::Failed { failure: failure.clone(), retry })
+        if failure.code.is_final() && failure.count as usize >= routes.min(CONTROLLERS_TRIED) {
+            return Err(ClaimBlocker::Failed { failure: failure.clone(), retry: Retry::OnRequest });
+        }
+        let retry_at = failure.at + self.rules.backoff(failure.count);
+        if self.now < retry_at {
+            return Err(ClaimBlocker::Failed { failure: failure.clone(), retry: Retry::At(retry_at) });
+        }
+        Ok(())
     }
 }
 

@@ -1,4 +1,7 @@
-//! Where one claim stands, and whether it may be freed. This is where two writers are prevented.
+//! The one-writer rule: when a claim is freed, so that its volume may be given to another node.
+//!
+//! [`claim_state`] says whether the node's own unmount is done, due, or left out because the node is lost.
+//! [`release_evidence`] then says what proves that the node can no longer write.
 
 use std::time::Duration;
 
@@ -34,45 +37,103 @@ pub struct ClaimRules {
     pub max_retry: Duration,
 }
 
+impl ClaimRules {
+    /// The pause after that many failures in a row.
+    pub(super) fn backoff(&self, failures: u32) -> Duration {
+        self.min_retry.saturating_mul(2u32.saturating_pow(failures.saturating_sub(1))).min(self.max_retry)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum ClaimState {
-    /// Its allocation should run, on a node that is heard.
+    /// Its allocation should run, on a node that is connected.
     Wanted,
-    /// It may be mounted, and nothing can be done about that yet.
+    /// The volume may be mounted, and nothing can be done about that yet.
     Held(ClaimBlocker),
     ToUnmount,
-    /// The node has unmounted it, or was never given it.
+    /// The node has unmounted the volume, or was never given it.
     Unmounted,
-    /// The node is lost, so its step is left out.
+    /// The node is lost, so its unmount is left out.
     Skipped,
 }
 
 impl ClaimState {
-    pub fn keeps_link(&self) -> bool {
+    pub fn needs_attachment(&self) -> bool {
         !matches!(self, Self::Unmounted | Self::Skipped)
     }
 }
 
-/// Why the node cannot be asked, if it cannot.
-pub(super) fn silence(state: &State, attachment: &Attachment) -> Option<ClaimBlocker> {
-    match state.node(attachment.site.node) {
-        Some(node) if node.status.is_connected() => None,
-        Some(node) if node.braked_at.is_some() && node.status == NodeStatus::Disconnected => {
-            Some(ClaimBlocker::Brake)
-        }
-        _ => Some(ClaimBlocker::Disconnected),
-    }
+/// Why a claim may be freed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum ReleaseEvidence {
+    /// The node unmounted the volume itself, and any detach is done.
+    Unmounted,
+    /// An operator declared the machine powered off.
+    DeclaredOff,
+    /// The group's `stop_on_client_after` has surely run out.
+    SelfFenced,
+    /// The detach is confirmed, by a driver whose detach cuts a running node off.
+    Detached,
+    /// The detach is done, and an operator has accepted it as enough.
+    ApprovedDetach,
+    /// `release = "always"`, and the detach has been tried. This proves nothing.
+    DetachTried,
 }
 
-/// For a mount on a node that is heard. `lost` is only the server's guess, so it does not count as an end.
-pub(super) fn unmount_position(state: &State, alloc: AllocId) -> ClaimState {
-    match state.alloc(alloc).is_none_or(|alloc| alloc.observed.end_confirmed) {
-        true => ClaimState::ToUnmount,
-        false => ClaimState::Held(ClaimBlocker::Stopping),
-    }
+/// What is known of an attachment beyond one claim.
+#[derive(Clone, Copy)]
+pub(super) struct AttachmentFacts {
+    /// Another claim on the node still needs the volume attached.
+    pub is_still_needed: bool,
+    pub has_controller: bool,
 }
 
-pub(super) fn position(
+/// Returns why the claim may be freed now, if it may.
+pub(super) fn release_evidence(
+    attachment: &Attachment,
+    claim: &Claim,
+    claim_state: &ClaimState,
+    facts: AttachmentFacts,
+    rules: &ClaimRules,
+    now: Timestamp,
+) -> Option<ReleaseEvidence> {
+    if claim_state.needs_attachment() {
+        return None;
+    }
+    // An attach that lands late would give the node its volume back.
+    if attachment.in_doubt(CallKind::Publish, now).is_some() {
+        return None;
+    }
+    let needs_no_detach = attachment.link.is_gone() || facts.is_still_needed;
+    if *claim_state == ClaimState::Unmounted && needs_no_detach {
+        return Some(ReleaseEvidence::Unmounted);
+    }
+    if claim.word == Some(OperatorOverride::Off) {
+        return Some(ReleaseEvidence::DeclaredOff);
+    }
+    if self_fenced_at(attachment, claim).is_some_and(|at| at <= now) {
+        return Some(ReleaseEvidence::SelfFenced);
+    }
+    if attachment.link == PublishState::Detached && rules.detach_fences {
+        return Some(ReleaseEvidence::Detached);
+    }
+    if claim.word == Some(OperatorOverride::Detach) && needs_no_detach {
+        return Some(ReleaseEvidence::ApprovedDetach);
+    }
+    let has_failed = attachment.failure.as_ref().is_some_and(|failure| failure.kind == CallKind::Unpublish);
+    let was_tried = needs_no_detach || has_failed || !facts.has_controller;
+    if rules.release == Release::Always && attachment.lost.is_some() && was_tried {
+        return Some(ReleaseEvidence::DetachTried);
+    }
+    None
+}
+
+/// When the allocation has surely stopped itself, if its node stays lost.
+pub(super) fn self_fenced_at(attachment: &Attachment, claim: &Claim) -> Option<Timestamp> {
+    Some(attachment.lost?.since + claim.self_fence?)
+}
+
+pub(super) fn claim_state(
     state: &State,
     attachment: &Attachment,
     id: AllocId,
@@ -80,62 +141,50 @@ pub(super) fn position(
     rules: &ClaimRules,
     now: Timestamp,
 ) -> ClaimState {
-    let (alloc, silence) = (state.alloc(id), silence(state, attachment));
-    if claim.phase != ClaimPhase::Taken && !alloc.is_some_and(|alloc| alloc.is_active()) {
+    let alloc = state.alloc(id);
+    let should_run = alloc.is_some_and(|alloc| alloc.is_active());
+    if claim.phase != ClaimPhase::Taken && !should_run {
         return ClaimState::Unmounted;
     }
-    let Some(silence) = silence else {
-        return if alloc.is_some_and(|alloc| alloc.is_active()) {
-            ClaimState::Wanted
-        } else {
-            unmount_position(state, id)
-        };
+    let Some(unreachable) = why_unreachable(state, attachment) else {
+        return if should_run { ClaimState::Wanted } else { unmount_state(state, id) };
     };
-    let Some(loss) = attachment.lost.filter(|_| alloc.is_none_or(|alloc| alloc.has_ended())) else {
-        return ClaimState::Held(silence);
-    };
-    let until = loss.since + if loss.was_heard { rules.purge_wait } else { Duration::ZERO } + rules.after;
-    match claim.word {
-        Some(_) => ClaimState::Skipped,
-        None if rules.release == Release::Manual => ClaimState::Held(ClaimBlocker::Manual),
-        None if now < until => ClaimState::Held(ClaimBlocker::Patience { until }),
-        None => ClaimState::Skipped,
+    let Some(loss) = attachment.lost else { return ClaimState::Held(unreachable) };
+    // An allocation with `disconnect.replace = false` outlives the loss of its node.
+    if alloc.is_some_and(|alloc| !alloc.has_ended()) {
+        return ClaimState::Held(unreachable);
     }
-}
-
-/// When the copy has surely stopped itself, if its node stays lost.
-pub(super) fn self_fenced_at(attachment: &Attachment, claim: &Claim) -> Option<Timestamp> {
-    Some(attachment.lost?.since + claim.self_fence?)
-}
-
-/// What is known of the link as a whole.
-#[derive(Clone, Copy)]
-pub(super) struct Surroundings {
-    /// Another claim on the node still needs it.
-    pub is_kept: bool,
-    pub has_controller: bool,
-}
-
-/// Whether a claim that is `Unmounted` or `Skipped` may go now.
-pub(super) fn may_free(
-    attachment: &Attachment,
-    claim: &Claim,
-    position: &ClaimState,
-    around: Surroundings,
-    rules: &ClaimRules,
-    now: Timestamp,
-) -> bool {
-    if position.keeps_link() || attachment.in_doubt(CallKind::Publish, now).is_some() {
-        return false;
+    if claim.word.is_some() {
+        return ClaimState::Skipped;
     }
-    let needs_no_detach = attachment.link.is_gone() || around.is_kept;
-    let has_failed = attachment.failure.as_ref().is_some_and(|failure| failure.kind == CallKind::Unpublish);
-    let was_tried = needs_no_detach || has_failed || !around.has_controller;
-    let is_stopped = claim.word == Some(OperatorOverride::Off)
-        || self_fenced_at(attachment, claim).is_some_and(|at| at <= now);
-    let is_detached = match (position, claim.word) {
-        (ClaimState::Unmounted, _) | (_, Some(OperatorOverride::Detach)) => needs_no_detach,
-        _ => attachment.link == PublishState::Detached && rules.detach_fences,
-    };
-    is_detached || is_stopped || (rules.release == Release::Always && attachment.lost.is_some() && was_tried)
+    if rules.release == Release::Manual {
+        return ClaimState::Held(ClaimBlocker::Manual);
+    }
+    let time_to_register = if loss.was_heard { rules.purge_wait } else { Duration::ZERO };
+    let until = loss.since + time_to_register + rules.after;
+    if now < until {
+        return ClaimState::Held(ClaimBlocker::Patience { until });
+    }
+    ClaimState::Skipped
+}
+
+/// Why the node cannot be asked to unmount, if it cannot.
+pub(super) fn why_unreachable(state: &State, attachment: &Attachment) -> Option<ClaimBlocker> {
+    let Some(node) = state.node(attachment.site.node) else { return Some(ClaimBlocker::Disconnected) };
+    if node.status.is_connected() {
+        return None;
+    }
+    if node.status == NodeStatus::Disconnected && node.braked_at.is_some() {
+        return Some(ClaimBlocker::Brake);
+    }
+    Some(ClaimBlocker::Disconnected)
+}
+
+/// For a mount on a connected node. `lost` is only the server's guess, so it does not count as an end.
+pub(super) fn unmount_state(state: &State, alloc: AllocId) -> ClaimState {
+    if state.alloc(alloc).is_none_or(|alloc| alloc.observed.end_confirmed) {
+        ClaimState::ToUnmount
+    } else {
+        ClaimState::Held(ClaimBlocker::Stopping)
+    }
 }

@@ -151,7 +151,7 @@ impl EngineContext {
         let name = registration.profile.name.clone();
         let is_news = earlier.as_ref().is_none_or(|earlier| earlier.refusal != refusal);
         if is_news && refusal != IdentityRefusal::SessionPending {
-            tracing::warn!(node_id = %registration.node, agent = &*name, "refusing an agent: {}", refusal.text());
+            tracing::warn!(node_id = %registration.node, agent = &*name, code = refusal.code(), "refusing an agent: {refusal}");
         }
         let since = earlier.as_ref().map_or(self.clock.now(), |earlier| earlier.since);
         let first_asked = earlier.map_or(now, |earlier| earlier.first_asked);

@@ -1,14 +1,28 @@
 //! The one error type of the public API.
 
+use std::fmt;
+
 use unmoor_actors::SubmitError;
 use unmoor_state::model::Refusal;
 
+use crate::api::wording::{self, Audience};
+
 /// Something went wrong. The text names the cause and the next step; match on [`Error::kind`].
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
     kind: ErrorKind,
+    /// For an embedder, so it names no command.
     message: String,
+    /// What the HTTP API and the command line show instead, if that differs.
+    operator_message: Option<String>,
+}
+
+// Not derived, since a host's `unwrap` or `main` prints this, and must not show the operator's message.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Error").field("kind", &self.kind).field("message", &self.message).finish()
+    }
 }
 
 /// What kind of thing went wrong.
@@ -35,7 +49,18 @@ pub enum ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: message.into(), operator_message: None }
+    }
+
+    /// An error whose next step depends on who reads it.
+    pub(crate) fn worded(kind: ErrorKind, text: impl Fn(Audience) -> String) -> Self {
+        Self { kind, message: text(Audience::Embedder), operator_message: Some(text(Audience::Operator)) }
+    }
+
+    /// `Display` gives the embedder's text, so the HTTP API and the command line must call this instead.
+    #[cfg_attr(not(feature = "server"), allow(dead_code))]
+    pub(crate) fn operator_text(&self) -> &str {
+        self.operator_message.as_deref().unwrap_or(&self.message)
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
@@ -62,14 +87,20 @@ impl Error {
             | Refusal::NoSuchToken(_)
             | Refusal::NoSuchFleetDrain(_)
             | Refusal::NoSuchNamespace(_) => ErrorKind::NotFound,
-            Refusal::Invalid(_) => ErrorKind::Invalid,
+            Refusal::Invalid(_) | Refusal::UnknownPlugin(_) => ErrorKind::Invalid,
             Refusal::WrongSecret(_) => ErrorKind::Denied,
             Refusal::Identity(_)
             | Refusal::WrongRevision { .. }
+            | Refusal::JobTypeChanged(_)
+            | Refusal::NodeIsDraining { .. }
+            | Refusal::NodeInFleetDrain { .. }
+            | Refusal::NodeInCancelledStep { .. }
+            | Refusal::NodeNotAtStep { .. }
+            | Refusal::VolumeNotReleased { .. }
             | Refusal::Conflict(_)
             | Refusal::Stale(_) => ErrorKind::Conflict,
         };
-        Self::new(kind, refusal.to_string())
+        Self::worded(kind, |audience| wording::refusal::text(&refusal, audience))
     }
 
     pub(crate) fn unsubmitted(error: SubmitError) -> Self {

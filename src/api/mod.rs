@@ -11,6 +11,7 @@ pub(crate) mod lookup;
 pub(crate) mod nodes;
 mod placer;
 mod reason;
+pub(crate) mod wording;
 mod work;
 
 pub use cluster::{Assignment, Grant, Node, Report};

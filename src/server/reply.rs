@@ -62,6 +62,7 @@ impl IntoResponse for Error {
             ErrorKind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
             ErrorKind::Internal => StatusCode::INTERNAL_SERVER_ERROR,
         };
-        (status, [(header::X_CONTENT_TYPE_OPTIONS, "nosniff")], printable(&self.to_string())).into_response()
+        (status, [(header::X_CONTENT_TYPE_OPTIONS, "nosniff")], printable(self.operator_text()))
+            .into_response()
     }
 }

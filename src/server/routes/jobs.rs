@@ -123,7 +123,7 @@ pub async fn validate(AnyRegion(call): AnyRegion) -> Answer {
             call.require(&submission.job.namespace)?;
             warnings = found;
             if let Err(error) = call.rehearse(&Command::Job(JobCommand::Register(submission))) {
-                problems.push(error.to_string());
+                problems.push(error.operator_text().into());
             }
         }
         Err(found) => problems.extend(found),

@@ -10,6 +10,7 @@ use unmoor_state::{
     },
 };
 
+use crate::api::wording::refusal::identity_step;
 use crate::{
     api::{DrainState, NodeDrain, Reason, system_time},
     server::{
@@ -53,8 +54,12 @@ fn of_server(call: &Call, state: &State, troubles: &mut Vec<Finding>) {
 fn of_refused_agents(call: &Call, state: &State, troubles: &mut Vec<Finding>) {
     for agent in call.context().refused_agents() {
         let refusal = agent.refusal;
-        let text =
-            format!("agent {} is refused as node {}: {}", agent.name, agent.node.short(), refusal.text());
+        let text = format!(
+            "agent {} is refused as node {}: {refusal}; {}",
+            agent.name,
+            agent.node.short(),
+            identity_step(refusal)
+        );
         let since = Some(system_time(state, agent.since));
         troubles.push(Finding { since, ..Finding::new(Severity::Stuck, refusal.code(), text) });
     }

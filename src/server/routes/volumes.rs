@@ -239,7 +239,11 @@ fn naming_those_created(error: Error, created: &[(VolumeKey, Arc<VolumeSpec>)]) 
     let names: Vec<String> = created.iter().map(|(key, _)| key.to_string()).collect();
     Error::new(
         error.kind(),
-        format!("{error}; these were created before it, and stay registered: {}", names.join(", ")),
+        format!(
+            "{}; these were created before it, and stay registered: {}",
+            error.operator_text(),
+            names.join(", ")
+        ),
     )
 }
 
@@ -267,7 +271,8 @@ async fn create_one(
         spec.context.extend(made.context);
     }
     store(call, vec![(key.clone(), Arc::new(spec))]).await.map_err(|error| {
-        Error::new(error.kind(), format!("the provider has volume {key}, but it is not registered: {error}"))
+        let cause = error.operator_text();
+        Error::new(error.kind(), format!("the provider has volume {key}, but it is not registered: {cause}"))
     })
 }
 

@@ -40,21 +40,13 @@ pub(super) fn start(txn: &mut Txn<'_>, new: &NewFleetDrain) -> Applied {
     for id in &new.nodes {
         let node = txn.node(*id).ok_or(Refusal::NoSuchNode(*id))?;
         if let Some(other) = txn.fleet_drain_holding(node) {
-            return Err(Refusal::Conflict(format!(
-                "node {} is part of fleet drain {1}; let that finish, or run `unmoor fleet cancel {1}`",
-                node.profile.name,
-                other.id.short()
-            )));
+            return Err(Refusal::NodeInFleetDrain { name: node.profile.name.clone(), fleet_drain: other.id });
         }
         if node.turn.is_some_and(|turn| {
             txn.fleet_drain(turn.fleet_drain).is_some_and(|fleet_drain| fleet_drain.steps.contains_key(id))
         }) && !node.eligible
         {
-            return Err(Refusal::Conflict(format!(
-                "node {} is in the step of a cancelled fleet drain; once that is over, run `unmoor drain --cancel {}`",
-                node.profile.name,
-                id.short()
-            )));
+            return Err(Refusal::NodeInCancelledStep { node: *id, name: node.profile.name.clone() });
         }
     }
     txn.put_fleet_drain(FleetDrain {
@@ -248,11 +240,7 @@ pub(super) fn step(txn: &mut Txn<'_>, id: FleetDrainId, node: NodeId, news: &Ste
             if matches!(phase, None | Some(FleetPhase::Returning | FleetPhase::Done)) => {}
         (StepStatus::Failed(_), None) if matches!(phase, None | Some(FleetPhase::Failed)) => {}
         _ => {
-            return Err(Refusal::Conflict(format!(
-                "node {} is not at that step; see `unmoor fleet status {}`",
-                node.short(),
-                id.short()
-            )));
+            return Err(Refusal::NodeNotAtStep { node, fleet_drain: id });
         }
     }
     advance(txn, id)

@@ -79,11 +79,7 @@ fn forget_report_sequences(txn: &mut Txn<'_>, node: NodeId) {
 pub(crate) fn set_eligibility(txn: &mut Txn<'_>, id: NodeId, eligible: bool) -> Applied {
     let mut node = txn.node_to_edit(id)?;
     if eligible && node.drain.is_some() {
-        return Err(Refusal::Conflict(format!(
-            "node {} cannot be made eligible while it drains; cancel the drain with `nomad node drain -disable {}`",
-            node.profile.name,
-            id.short()
-        )));
+        return Err(Refusal::NodeIsDraining { node: id, name: node.profile.name.clone() });
     }
     node.disown_drain();
     if node.eligible == eligible {

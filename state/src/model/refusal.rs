@@ -4,31 +4,49 @@ use super::ids::{AllocId, FleetDrainId, Index, JobKey, Name, NodeId, TokenId};
 use crate::model::VolumeKey;
 
 /// A refused command changes nothing.
+///
+/// The text gives the cause and never names a command. The caller knows who is asking, and adds the next step.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
-    #[error("node not found: {0}; `nomad node status` lists the nodes")]
+    #[error("node not found: {0}")]
     NoSuchNode(NodeId),
-    #[error("job not found: {0}; `nomad job status -namespace='*'` lists the jobs")]
+    #[error("job not found: {0}")]
     NoSuchJob(JobKey),
-    #[error("alloc not found: {0}; `nomad job allocs JOB` lists a job's allocations")]
+    #[error("alloc not found: {0}")]
     NoSuchAlloc(AllocId),
-    #[error("namespace not found: {0:?}; `nomad namespace apply` creates one")]
+    #[error("namespace not found: {0:?}")]
     NoSuchNamespace(Name),
-    #[error("volume not found: {0}; `nomad volume status` lists the volumes")]
+    #[error("volume not found: {0}")]
     NoSuchVolume(VolumeKey),
-    #[error("plugin not found: {0}; `nomad plugin status` lists the plugins")]
+    #[error("plugin not found: {0}")]
     NoSuchPlugin(Name),
-    #[error("ACL policy not found: {0:?}; `nomad acl policy list` lists them")]
+    #[error("ACL policy not found: {0:?}")]
     NoSuchPolicy(Name),
-    #[error("ACL token not found: {0}; `nomad acl token list` lists their accessor IDs")]
+    #[error("ACL token not found: {0}")]
     NoSuchToken(TokenId),
-    #[error("fleet drain not found: {0}; `unmoor fleet list` lists them")]
+    #[error("fleet drain not found: {0}")]
     NoSuchFleetDrain(FleetDrainId),
+    /// A volume names a plugin that is not registered.
+    #[error("no CSI plugin named: {0} could be found")]
+    UnknownPlugin(Name),
+    #[error("job {0} cannot change its type")]
+    JobTypeChanged(JobKey),
+    #[error("node {name} cannot be made eligible while it drains")]
+    NodeIsDraining { node: NodeId, name: Name },
+    #[error("node {name} is part of fleet drain {}", fleet_drain.short())]
+    NodeInFleetDrain { name: Name, fleet_drain: FleetDrainId },
+    #[error("node {name} is in the step of a cancelled fleet drain")]
+    NodeInCancelledStep { node: NodeId, name: Name },
+    #[error("node {} is not at that step", node.short())]
+    NodeNotAtStep { node: NodeId, fleet_drain: FleetDrainId },
+    /// No running allocation uses the volume, but a claim or a detach is still outstanding.
+    #[error("volume in use: {volume} is claimed by or attached to {node_name}")]
+    VolumeNotReleased { volume: VolumeKey, node_name: Name },
     #[error("{}", .0.join("; "))]
     Invalid(Vec<String>),
     #[error("node {0} is registered with another secret; use its own data directory, or purge the node")]
     WrongSecret(NodeId),
-    #[error("{}: {}", .0.code(), .0.text())]
+    #[error("{}: {}", .0.code(), .0)]
     Identity(IdentityRefusal),
     #[error("the job is at index {actual}, not {expected}; read it again before you change it")]
     WrongRevision { expected: Index, actual: Index },
@@ -47,13 +65,16 @@ impl Refusal {
 }
 
 /// Why the server will not take an agent as its node.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum IdentityRefusal {
     /// The node belongs to another cluster, and this one does not know it.
+    #[error("the node belongs to another cluster")]
     OtherCluster,
     /// Another agent is this node.
+    #[error("another agent is this node, so this one has a copy of its data directory")]
     DuplicateAgent,
     /// The node's last agent may still run. Register again shortly.
+    #[error("the node's last agent may still run, so this one waits")]
     SessionPending,
 }
 
@@ -64,22 +85,6 @@ impl IdentityRefusal {
             Self::OtherCluster => "other-cluster",
             Self::DuplicateAgent => "duplicate-agent",
             Self::SessionPending => "session-pending",
-        }
-    }
-
-    pub fn text(self) -> &'static str {
-        match self {
-            Self::OtherCluster => {
-                "the node belongs to another cluster; restore this server with `unmoor server --restore FILE`, \
-                 give the agent its own server, or start the agent with --new-identity"
-            }
-            Self::DuplicateAgent => {
-                "another agent is this node, so this one has a copy of its data directory; \
-                 start it with --new-identity to join as a node of its own"
-            }
-            Self::SessionPending => {
-                "the node's last agent may still run, so this one waits; if that machine is off, fence the node"
-            }
         }
     }
 }

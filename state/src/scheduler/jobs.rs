@@ -18,9 +18,7 @@ pub(super) fn register(txn: &mut Txn<'_>, submission: &Submission) -> Applied {
         return Err(Refusal::WrongRevision { expected, actual });
     }
     if old.as_ref().is_some_and(|old| old.spec.kind != spec.kind) {
-        return Err(Refusal::Conflict(format!(
-            "job {key} cannot change its type; remove it with `nomad job stop -purge` first"
-        )));
+        return Err(Refusal::JobTypeChanged(key.clone()));
     }
     Ok(put(txn, submission))
 }

@@ -8,9 +8,13 @@ use crate::model::{
     State, Txn, Volume, VolumeKey, VolumeSpec, limits,
 };
 
+/// The name of a node that has the volume.
+fn holder_name(state: &State, key: &VolumeKey) -> Name {
+    state.attachments_of(key).next().map(|attachment| attachment.site.name.clone()).unwrap_or_default()
+}
+
 fn in_use(state: &State, key: &VolumeKey, advice: &str) -> Refusal {
-    let holder =
-        state.attachments_of(key).next().map(|attachment| &*attachment.site.name).unwrap_or_default();
+    let holder = holder_name(state, key);
     Refusal::Conflict(format!("volume in use: {key} is claimed by or attached to {holder}; {advice}"))
 }
 
@@ -98,10 +102,7 @@ fn check(
     let invalid = |problem: String| Err(Refusal::Invalid(vec![problem]));
     state.namespace(&key.namespace).ok_or_else(|| Refusal::NoSuchNamespace(key.namespace.clone()))?;
     if state.plugin(&spec.plugin).is_none() {
-        return invalid(format!(
-            "no CSI plugin named: {} could be found; `nomad plugin status` lists them",
-            spec.plugin
-        ));
+        return Err(Refusal::UnknownPlugin(spec.plugin.clone()));
     }
     if spec.external_id.is_empty() || earlier.iter().any(|(other, _)| other == key) {
         return invalid(format!("volume {key} has no external ID, or is given twice"));
@@ -163,11 +164,7 @@ pub(crate) fn deregister(txn: &mut Txn<'_>, key: &VolumeKey, force: bool) -> App
     }
     drop(holders);
     if !force && is_busy(txn, key) {
-        let advice = format!(
-            "`unmoor explain volume {}` says why; -force forgets it and detaches nothing",
-            key.arguments("--")
-        );
-        return Err(in_use(txn, key, &advice));
+        return Err(Refusal::VolumeNotReleased { volume: key.clone(), node_name: holder_name(txn, key) });
     }
     for attachment in txn.attachments_of(key).map(|attachment| attachment.key()).collect::<Vec<_>>() {
         txn.set_attachment(&attachment, None);

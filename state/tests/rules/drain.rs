@@ -209,7 +209,7 @@ fn a_cancel_keeps_what_has_not_moved_and_the_meta() {
     cluster.run(DrainCommand::Start { node, spec, meta: labels(&[("message", "kernel")]), by: None });
     assert!(matches!(
         cluster.try_apply(&Command::Node(NodeCommand::SetEligibility { node, eligible: true })),
-        Err(Refusal::Conflict(_))
+        Err(Refusal::NodeIsDraining { .. })
     ));
     cluster.run(cancel(node, false));
     cluster.obey();

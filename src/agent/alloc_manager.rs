@@ -1,10 +1,9 @@
-//! Matches the allocations that run here to the server's list, and clears away those that are over.
+//! Reconciles the allocations that run here with the server's list.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     convert::Infallible,
-    fs, io,
-    path::PathBuf,
+    io,
     sync::Arc,
 };
 
@@ -13,80 +12,64 @@ use tokio_util::sync::CancellationToken;
 use unmoor_state::model::AllocId;
 
 use super::{
-    Context,
-    alloc::{Orders, Runner, report_end},
-    aside,
-    clock::TimeOfDay,
-    disk,
+    alloc_end::report_end, alloc_gc::AllocGc, alloc_runner::AllocRunner, blocking::run_blocking,
+    context::Context, desired::DesiredAlloc, disk, task_state::event_now,
 };
 use crate::{
     config::files::create_private_dir,
-    wire::protocol::{AllocReport, Assignment, EventReport, ReportedStatus, TaskReport, TaskStatus},
+    wire::protocol::{AllocReport, Assignment, ReportedStatus, TaskReport, TaskStatus},
 };
 
 struct Entry {
-    orders: watch::Sender<Orders>,
-    /// Its processes are gone.
+    desired: watch::Sender<DesiredAlloc>,
+    /// Cancelled once the allocation's processes are gone.
     ended: CancellationToken,
-    /// Its mounts are gone too, and its end is in the outbox.
+    /// Cancelled once its mounts are gone too, and its end is in the outbox.
     reported: CancellationToken,
 }
 
-struct Roster {
+struct AllocManager {
     context: Arc<Context>,
     entries: BTreeMap<AllocId, Entry>,
     runners: JoinSet<()>,
-    /// `None` until the server has been heard.
+    /// `None` until the server's first list has arrived.
     listed: Option<BTreeSet<AllocId>>,
-    /// Directories that are being removed. That changes their times, so they would pass for the newest.
-    removing: BTreeSet<PathBuf>,
-}
-
-pub fn saved_orders(layout: &disk::Layout) -> io::Result<Vec<(AllocId, Orders)>> {
-    let mut saved = Vec::new();
-    for id in layout.saved_allocs()? {
-        saved.extend(disk::try_read(&layout.orders(id))?.map(|orders| (id, orders)));
-    }
-    Ok(saved)
+    gc: AllocGc,
 }
 
 pub async fn run(
     context: Arc<Context>,
-    saved: Vec<(AllocId, Orders)>,
-    mut lists: watch::Receiver<Option<Vec<Assignment>>>,
+    saved: Vec<(AllocId, DesiredAlloc)>,
+    mut assignments: watch::Receiver<Option<Vec<Assignment>>>,
 ) -> Infallible {
-    let mut roster = Roster {
+    let mut manager = AllocManager {
         context: context.clone(),
         entries: BTreeMap::new(),
         runners: JoinSet::new(),
         listed: None,
-        removing: BTreeSet::new(),
+        gc: AllocGc::default(),
     };
-    roster.start_all(saved, &[]);
+    manager.start_all(saved, &[]);
     loop {
         tokio::select! {
-            Ok(()) = lists.changed() => {
-                let list = lists.borrow_and_update().clone();
-                roster.obey(list.unwrap_or_default()).await;
+            Ok(()) = assignments.changed() => {
+                let list = assignments.borrow_and_update().clone();
+                manager.reconcile(list.unwrap_or_default()).await;
             }
-            Some(_) = roster.runners.join_next() => {}
+            Some(_) = manager.runners.join_next() => {}
             else => std::future::pending().await,
         }
-        roster.retire();
-        roster.publish_unlisted();
+        manager.remove_ended();
+        manager.publish_unlisted();
     }
 }
 
 /// The report on an allocation that this node will not start.
-fn refusal(id: AllocId, orders: &Orders, reason: &str) -> AllocReport {
-    let event = EventReport {
-        r#type: "Setup Failure".into(),
-        time: TimeOfDay::now().for_report(),
-        display_message: reason.into(),
-    };
+fn setup_failure(id: AllocId, desired: &DesiredAlloc, reason: &str) -> AllocReport {
+    let event = event_now("Setup Failure", reason.into());
     let state =
         TaskReport { state: TaskStatus::Dead, failed: true, events: vec![event], ..TaskReport::default() };
-    let task_states = orders.spec.tasks.iter().map(|task| (task.name.clone(), state.clone())).collect();
+    let task_states = desired.spec.tasks.iter().map(|task| (task.name.clone(), state.clone())).collect();
     AllocReport {
         id,
         client_status: ReportedStatus::Failed,
@@ -96,26 +79,38 @@ fn refusal(id: AllocId, orders: &Orders, reason: &str) -> AllocReport {
     }
 }
 
-impl Roster {
+/// A stop is final: a later assignment to run does not take it back.
+fn updated(mut desired: DesiredAlloc, assignment: Assignment) -> DesiredAlloc {
+    desired.is_confirmed = true;
+    desired.no_shutdown_delay = assignment.no_shutdown_delay;
+    match assignment.spec {
+        Some(spec) if assignment.desired_status == "run" => desired.spec = spec,
+        _ => desired.stop = true,
+    }
+    desired
+}
+
+impl AllocManager {
     /// All are entered before any starts, since one may have to wait for another.
-    /// All wait for the `strays`: the server has forgotten those, and counts their room as free.
-    fn start_all(&mut self, new: Vec<(AllocId, Orders)>, strays: &[AllocId]) {
-        for (id, orders) in &new {
+    /// All wait for the `unlisted` ones: the server has forgotten those, and counts their capacity as free.
+    fn start_all(&mut self, new: Vec<(AllocId, DesiredAlloc)>, unlisted: &[AllocId]) {
+        for (id, desired) in &new {
             self.context.mounts.live.send_modify(|live| live.extend([*id]));
             self.entries.insert(
                 *id,
                 Entry {
-                    orders: watch::Sender::new(orders.clone()),
+                    desired: watch::Sender::new(desired.clone()),
                     ended: CancellationToken::new(),
                     reported: CancellationToken::new(),
                 },
             );
         }
-        for (id, orders) in new {
+        for (id, desired) in new {
             let entry = &self.entries[&id];
-            let previous = orders.spec.after.iter().chain(strays).filter_map(|id| self.entries.get(id));
-            let previous = previous.chain(self.outgoing_plugins(&orders)).map(|entry| entry.ended.clone());
-            let runner = Runner::new(self.context.clone(), id, entry.orders.subscribe(), previous.collect());
+            let previous = desired.spec.after.iter().chain(unlisted).filter_map(|id| self.entries.get(id));
+            let previous = previous.chain(self.outgoing_plugins(&desired)).map(|entry| entry.ended.clone());
+            let runner =
+                AllocRunner::new(self.context.clone(), id, entry.desired.subscribe(), previous.collect());
             let context = self.context.clone();
             let ended = entry.ended.clone().drop_guard();
             let reported = entry.reported.clone().drop_guard();
@@ -130,101 +125,109 @@ impl Roster {
 
     /// The allocations that run the same plugin and were told to stop, such as a lost one on a node that is back.
     /// Two instances of a plugin would work on the same state.
-    fn outgoing_plugins(&self, orders: &Orders) -> Vec<&Entry> {
-        if orders.stop {
+    fn outgoing_plugins(&self, desired: &DesiredAlloc) -> Vec<&Entry> {
+        if desired.stop {
             return Vec::new();
         }
         let is_outgoing = |entry: &&Entry| {
-            let other = entry.orders.borrow();
-            other.stop && orders.shares_plugin_with(&other)
+            let other = entry.desired.borrow();
+            other.stop && desired.shares_plugin_with(&other)
         };
         self.entries.values().filter(is_outgoing).collect()
     }
 
-    async fn save(&self, id: AllocId, orders: &Orders) -> io::Result<()> {
+    async fn save(&self, id: AllocId, desired: &DesiredAlloc) -> io::Result<()> {
         if self.context.has_lost_directory() {
             return Err(io::Error::other("it was deleted"));
         }
-        let (layout, orders) = (&self.context.layout, orders.clone());
-        let (dir, path) = (layout.alloc_state(id), layout.orders(id));
-        aside(move || create_private_dir(&dir).and_then(|()| disk::write(&path, &orders)))
+        let layout = &self.context.layout;
+        let desired = desired.clone();
+        let dir = layout.alloc_state_dir(id);
+        let path = layout.desired_file(id);
+        run_blocking(move || create_private_dir(&dir).and_then(|()| disk::write(&path, &desired)))
             .await
             .inspect_err(|error| tracing::error!(alloc = %id, %error, "cannot write to the data directory"))
     }
 
-    /// The allocation's orders after that change, saved. `None` if they stay as they are.
-    async fn revise(&self, id: AllocId, change: impl FnOnce(&mut Orders)) -> Option<(AllocId, Orders)> {
-        let current = &self.entries[&id].orders;
-        let mut orders = current.borrow().clone();
-        change(&mut orders);
-        if orders == *current.borrow() {
-            return None;
+    /// Saves the allocation's new desired state, if it differs, and adds it to `updates`.
+    async fn update(&self, id: AllocId, desired: DesiredAlloc, updates: &mut Vec<(AllocId, DesiredAlloc)>) {
+        if desired == *self.entries[&id].desired.borrow() {
+            return;
         }
         // A stop must take effect even if it cannot be saved.
-        let _ = self.save(id, &orders).await;
-        Some((id, orders))
+        let _ = self.save(id, &desired).await;
+        updates.push((id, desired));
     }
 
     /// The whole list is saved before any of it takes effect: a plugin that is told to stop
     /// must see that its users were told so too.
-    async fn obey(&mut self, list: Vec<Assignment>) {
+    async fn reconcile(&mut self, list: Vec<Assignment>) {
         let listed: BTreeSet<AllocId> = list.iter().map(|assignment| assignment.id).collect();
-        let (mut new, mut revised) = (Vec::new(), Vec::new());
-        for Assignment { id, job_id, desired_status, no_shutdown_delay, spec, volumes, .. } in list {
-            let spec = spec.filter(|_| desired_status == "run");
-            if self.entries.contains_key(&id) {
-                let change = |orders: &mut Orders| {
-                    (orders.is_confirmed, orders.no_shutdown_delay) = (true, no_shutdown_delay);
-                    match spec {
-                        Some(spec) => orders.spec = spec,
-                        None => orders.stop = true,
-                    }
-                };
-                revised.extend(self.revise(id, change).await);
-                continue;
+        let mut new = Vec::new();
+        let mut updates = Vec::new();
+        for assignment in list {
+            let id = assignment.id;
+            if let Some(entry) = self.entries.get(&id) {
+                let desired = updated(entry.desired.borrow().clone(), assignment);
+                self.update(id, desired, &mut updates).await;
+            } else if let Some(desired) = self.admit(assignment).await {
+                new.push((id, desired));
             }
-            // Its end is on its way to the server, so it must not start after all.
-            if self.context.outbox.has_report_on(id) {
-                continue;
+        }
+        let unlisted: Vec<AllocId> = self.entries.keys().filter(|id| !listed.contains(id)).copied().collect();
+        for id in &unlisted {
+            let desired = DesiredAlloc { stop: true, ..self.entries[id].desired.borrow().clone() };
+            self.update(*id, desired, &mut updates).await;
+        }
+
+        for (id, desired) in updates {
+            self.entries[&id].desired.send_replace(desired);
+        }
+        self.start_all(new, &unlisted);
+        for id in self.listed.iter().flatten() {
+            if !listed.contains(id) && !self.entries.contains_key(id) {
+                self.context.outbox.forget(*id);
             }
+        }
+        self.listed = Some(listed);
+    }
+
+    /// Saves an allocation that is new to this node. Returns `None` if it must not start.
+    async fn admit(&self, assignment: Assignment) -> Option<DesiredAlloc> {
+        let Assignment { id, job_id, desired_status, no_shutdown_delay, spec, volumes, .. } = assignment;
+        let outbox = &self.context.outbox;
+        // The allocation's end is already on its way to the server.
+        if outbox.has_report(id) {
+            return None;
+        }
+        let spec = match spec {
+            Some(spec) if desired_status == "run" => spec,
             // What never started has nothing to stop.
-            let Some(spec) = spec else {
+            _ => {
                 let client_status = ReportedStatus::Complete;
-                self.context.outbox.put(AllocReport {
+                outbox.put(AllocReport {
                     id,
                     client_status,
                     healthy: None,
                     task_states: None,
                     sequence: None,
                 });
-                continue;
-            };
-            let orders = Orders { job_id, spec, volumes, stop: false, no_shutdown_delay, is_confirmed: true };
-            if !orders.is_safe() {
-                self.context.outbox.put(refusal(id, &orders, "It names a path outside of its directory"));
-                continue;
+                return None;
             }
-            // What cannot be recorded must not start.
-            match self.save(id, &orders).await {
-                Ok(()) => new.push((id, orders)),
-                Err(error) => {
-                    let reason = format!("Cannot write to the agent's data directory: {error}");
-                    self.context.outbox.put(refusal(id, &orders, &reason));
-                }
-            }
+        };
+        let desired =
+            DesiredAlloc { job_id, spec, volumes, stop: false, no_shutdown_delay, is_confirmed: true };
+        if !desired.has_safe_paths() {
+            outbox.put(setup_failure(id, &desired, "It names a path outside of its directory"));
+            return None;
         }
-        let strays: Vec<AllocId> = self.entries.keys().filter(|id| !listed.contains(id)).copied().collect();
-        for id in &strays {
-            revised.extend(self.revise(*id, |orders| orders.stop = true).await);
+        // What cannot be recorded must not start.
+        if let Err(error) = self.save(id, &desired).await {
+            let reason = format!("Cannot write to the agent's data directory: {error}");
+            outbox.put(setup_failure(id, &desired, &reason));
+            return None;
         }
-        for (id, orders) in revised {
-            self.entries[&id].orders.send_replace(orders);
-        }
-        self.start_all(new, &strays);
-        let dropped =
-            self.listed.iter().flatten().filter(|id| !listed.contains(id) && !self.entries.contains_key(id));
-        dropped.for_each(|id| self.context.outbox.forget(*id));
-        self.listed = Some(listed);
+        Some(desired)
     }
 
     /// The server has no record of these that could hold up a drain, so the registration names them.
@@ -238,37 +241,17 @@ impl Roster {
     }
 
     /// An ended allocation is remembered while the server lists it, or it would be started again.
-    fn retire(&mut self) {
+    fn remove_ended(&mut self) {
         let Some(listed) = &self.listed else { return };
-        let over =
+        let ended =
             self.entries.extract_if(.., |id, entry| entry.reported.is_cancelled() && !listed.contains(id));
-        let over: Vec<AllocId> = over.map(|(id, _)| id).collect();
-        if over.is_empty() || self.context.has_lost_directory() {
+        let ended: Vec<AllocId> = ended.map(|(id, _)| id).collect();
+        if ended.is_empty() || self.context.has_lost_directory() {
             return;
         }
-        let layout = &self.context.layout;
-        let mut doomed = Vec::new();
-        for id in over {
-            self.context.outbox.forget(id);
-            doomed.push(layout.alloc_state(id));
-            // Marks when it ended. Without that, it is merely removed out of turn.
-            let _ = fs::File::open(layout.alloc(id))
-                .and_then(|dir| dir.set_modified(std::time::SystemTime::now()));
+        for id in &ended {
+            self.context.outbox.forget(*id);
         }
-        let mut ended = disk::try_entries(&layout.allocs()).unwrap_or_default();
-        self.removing.retain(|dir| dir.exists());
-        ended.retain(|dir| !self.removing.contains(dir));
-        ended.retain(|dir| disk::alloc_named_by(dir).is_some_and(|id| !self.entries.contains_key(&id)));
-        ended.sort_by_cached_key(|dir| {
-            std::cmp::Reverse(dir.metadata().and_then(|metadata| metadata.modified()).ok())
-        });
-        doomed.extend(ended.into_iter().skip(self.context.config.keep_ended_allocs));
-        self.removing.extend(doomed.iter().cloned());
-        tokio::task::spawn_blocking(move || {
-            for dir in doomed.iter().filter(|dir| dir.exists()) {
-                let _ = fs::remove_dir_all(dir)
-                    .inspect_err(|error| tracing::warn!(%error, "cannot remove {}", dir.display()));
-            }
-        });
+        self.gc.collect(&self.context, &ended, |id| self.entries.contains_key(&id));
     }
 }

@@ -2,123 +2,97 @@
 
 use std::{sync::Arc, time::Duration};
 
-use serde::{Deserialize, Serialize};
 use tokio::{sync::watch, task::JoinSet};
 use tokio_util::sync::CancellationToken;
-use unmoor_state::model::{AllocId, VolumeMount};
+use unmoor_state::model::AllocId;
 
 use super::{
-    Context,
-    clock::{self, TimeOfDay, Uptime},
-    lease::Hold,
-    rules::{self, Progress},
-    storage::Storage,
-    task::{Directive, STOP_UNVERIFIED, TaskRunner},
+    alloc_storage::AllocStorage,
+    clock::{self, Uptime},
+    context::Context,
+    desired::DesiredAlloc,
+    lease::LeaseDeadline,
+    task_runner::{Directive, TaskRunner},
+    task_state::{self, Health, TaskState},
 };
-use crate::wire::protocol::{
-    AllocReport, AllocSpec, EventReport, Nanos, ReportedStatus, TaskStatus, VolumeAssignment,
-};
+use crate::wire::protocol::{AllocReport, AllocSpec, Nanos, ReportedStatus, TaskStatus};
 
 /// How long a runner waits when nothing is due.
 const LONGEST_SLEEP: Duration = Duration::from_secs(5);
-const MOUNT_CHECK: Duration = Duration::from_millis(100);
 
-/// What the server last asked of an allocation.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Orders {
-    pub job_id: String,
-    pub spec: AllocSpec,
-    #[serde(default)]
-    pub volumes: Vec<VolumeAssignment>,
-    pub stop: bool,
-    pub no_shutdown_delay: bool,
-    /// They were heard since the agent started, rather than read from disk.
-    #[serde(skip)]
-    pub is_confirmed: bool,
+struct TaskHandle {
+    name: String,
+    is_leader: bool,
+    directive: watch::Sender<Directive>,
 }
 
-impl Orders {
-    /// Whether both run the same side of the same storage plugin.
-    pub fn shares_plugin_with(&self, other: &Self) -> bool {
-        self.plugins().any(|own| {
-            other.plugins().any(|other| {
-                own.id == other.id
-                    && (own.r#type == other.r#type || own.r#type == "monolith" || other.r#type == "monolith")
-            })
-        })
-    }
-
-    fn plugins(&self) -> impl Iterator<Item = &crate::wire::protocol::PluginRule> {
-        self.spec.tasks.iter().filter_map(|task| task.plugin.as_ref())
-    }
-
-    /// Whether all that it names stays inside the allocation's directory.
-    pub fn is_safe(&self) -> bool {
-        let mut mounts = self.spec.tasks.iter().flat_map(|task| &task.volume_mounts);
-        self.spec.tasks.iter().all(|task| crate::config::files::is_plain_name(&task.name))
-            && mounts.all(|mount| VolumeMount::parts(&mount.destination).is_some())
-    }
-}
-
-pub struct Runner {
+pub struct AllocRunner {
     context: Arc<Context>,
     id: AllocId,
-    orders: watch::Receiver<Orders>,
-    /// The allocations whose room this one may take, until they have ended.
+    desired: watch::Receiver<DesiredAlloc>,
+    /// The allocations whose capacity this one takes over. Each is removed once it has ended.
     previous: Vec<CancellationToken>,
-    progress: watch::Receiver<Vec<Progress>>,
-    /// For each task, whether it is the leader, and how to direct it.
-    directives: Vec<(bool, watch::Sender<Directive>)>,
-    names: Vec<String>,
-    _tasks: JoinSet<()>,
-    storage: Storage,
-    /// It has run on the lease, so a lapse from now on ends it.
-    hold: Option<Hold>,
+    tasks: Vec<TaskHandle>,
+    /// In the order of `tasks`.
+    task_states: watch::Receiver<Vec<TaskState>>,
+    _task_runners: JoinSet<()>,
+    storage: AllocStorage,
+    /// Set once the allocation has had a valid lease. From then on, an expiry ends the allocation.
+    lease_deadline: Option<LeaseDeadline>,
     fenced_at: Option<Uptime>,
     /// A task has been seen running since the agent started.
     has_run: bool,
     stopping_since: Option<Uptime>,
+    /// Where `healthy_deadline` counts from.
     trying_since: Uptime,
     was_healthy: bool,
 }
 
-impl Runner {
+impl AllocRunner {
     pub fn new(
         context: Arc<Context>,
         id: AllocId,
-        orders: watch::Receiver<Orders>,
+        desired: watch::Receiver<DesiredAlloc>,
         previous: Vec<CancellationToken>,
     ) -> Self {
-        let spec = orders.borrow().spec.clone();
-        let saved: Vec<Progress> =
+        let spec = desired.borrow().spec.clone();
+        let saved: Vec<TaskState> =
             spec.tasks.iter().map(|task| TaskRunner::saved(&context, id, &task.name)).collect();
         let has_started = saved.iter().any(|task| task.report.start_time.is_some());
-        let hold = match spec.stop_on_client_after {
-            Some(span) if has_started => Some(Hold::new(*context.lease.renewed_at.borrow(), span.get())),
+        let lease_deadline = match spec.stop_on_client_after {
+            Some(ttl) if has_started => {
+                Some(LeaseDeadline::new(*context.lease.renewed_at.borrow(), ttl.get()))
+            }
             _ => None,
         };
-        let (progress, mut tasks, mut directives) = (watch::Sender::new(saved), JoinSet::new(), Vec::new());
-        for (at, task) in spec.tasks.iter().enumerate() {
-            let (sender, directive) = watch::channel(Directive::Hold);
-            let (context, orders, progress) = (context.clone(), orders.clone(), progress.clone());
-            tasks.spawn(
-                TaskRunner { context, alloc: id, at, first_spec: task.clone(), orders, directive, progress }
-                    .run(),
-            );
-            directives.push((task.leader, sender));
+        let task_states = watch::Sender::new(saved);
+        let mut task_runners = JoinSet::new();
+        let mut tasks = Vec::new();
+        for (index, task) in spec.tasks.iter().enumerate() {
+            let directive = watch::Sender::new(Directive::Wait);
+            let runner = TaskRunner {
+                context: context.clone(),
+                alloc: id,
+                index,
+                first_spec: task.clone(),
+                desired: desired.clone(),
+                directive: directive.subscribe(),
+                task_states: task_states.clone(),
+            };
+            task_runners.spawn(runner.run());
+            tasks.push(TaskHandle { name: task.name.clone(), is_leader: task.leader, directive });
         }
-        let storage = Storage::start(&context, id, &orders.borrow());
+        let storage = AllocStorage::start(&context, id, &desired.borrow());
         let mut runner = Self {
-            storage,
             context,
             id,
-            orders,
+            desired,
             previous,
-            progress: progress.subscribe(),
-            directives,
-            names: spec.tasks.iter().map(|task| task.name.clone()).collect(),
-            _tasks: tasks,
-            hold,
+            tasks,
+            task_states: task_states.subscribe(),
+            _task_runners: task_runners,
+            storage,
+            lease_deadline,
             fenced_at: None,
             has_run: false,
             stopping_since: None,
@@ -129,15 +103,15 @@ impl Runner {
         runner
     }
 
-    /// Returns the last report once every process is gone. It is for [`report_end`] to send.
+    /// Returns the last report once every process is gone. `report_end` sends that one.
     pub async fn run(mut self) -> AllocReport {
-        let (context, id) = (self.context.clone(), self.id);
-        let span = self.orders.borrow().spec.stop_on_client_after.map(Nanos::get);
+        let context = self.context.clone();
+        let id = self.id;
+        let lease_ttl = self.desired.borrow().spec.stop_on_client_after.map(Nanos::get);
         let mut renewals = context.lease.renewed_at.subscribe();
-        context
-            .lease
-            .spans
-            .send_if_modified(|spans| span.is_some_and(|span| spans.insert(id, span).is_none()));
+        if let Some(ttl) = lease_ttl {
+            context.lease.ttls.send_if_modified(|ttls| ttls.insert(id, ttl).is_none());
+        }
         let last_report = loop {
             let (report, pause) = self.step();
             if !matches!(report.client_status, ReportedStatus::Pending | ReportedStatus::Running) {
@@ -146,159 +120,183 @@ impl Runner {
             context.outbox.put(report);
             let previous = self.previous.last().cloned().unwrap_or_default();
             tokio::select! {
-                Ok(()) = self.orders.changed() => {}
-                Ok(()) = self.progress.changed() => {}
+                Ok(()) = self.desired.changed() => {}
+                Ok(()) = self.task_states.changed() => {}
                 () = self.storage.changed() => {}
-                Ok(()) = renewals.changed(), if span.is_some() => {}
-                () = previous.cancelled(), if !self.previous.is_empty() => drop(self.previous.pop()),
+                Ok(()) = renewals.changed(), if lease_ttl.is_some() => {}
+                () = previous.cancelled(), if !self.previous.is_empty() => {
+                    self.previous.pop();
+                }
                 () = clock::sleep(pause.min(LONGEST_SLEEP)) => {}
             }
         };
-        context.lease.spans.send_if_modified(|spans| spans.remove(&id).is_some());
+        context.lease.ttls.send_if_modified(|ttls| ttls.remove(&id).is_some());
         context.mounts.live.send_if_modified(|live| live.remove(&id));
         last_report
     }
 
-    /// Notes a lapse, and returns what is left of the lease.
+    /// Fences the allocation if its lease has expired. Returns what is left of the lease.
     fn check_lease(&mut self, spec: &AllocSpec) -> Duration {
-        let Some(span) = spec.stop_on_client_after else { return Duration::MAX };
+        let Some(ttl) = spec.stop_on_client_after else { return Duration::MAX };
         let now = Uptime::now();
         let renewed_at = *self.context.lease.renewed_at.borrow();
-        let mut hold = self.hold.unwrap_or(Hold::new(renewed_at, span.get()));
-        hold.extend(renewed_at, span.get());
-        if now < hold.ends_at() {
-            self.hold = Some(hold);
-        } else if self.hold.is_some() {
-            self.fenced_at.get_or_insert(hold.ends_at());
+        let mut deadline = self.lease_deadline.unwrap_or(LeaseDeadline::new(renewed_at, ttl.get()));
+        deadline.extend(renewed_at, ttl.get());
+        if now < deadline.expires_at() {
+            self.lease_deadline = Some(deadline);
+        } else if self.lease_deadline.is_some() {
+            self.fenced_at.get_or_insert(deadline.expires_at());
         }
-        hold.ends_at().since(now)
+        deadline.expires_at().since(now)
     }
 
     /// Acts on the present state. Returns what to report, and how long that holds if nothing happens.
     fn step(&mut self) -> (AllocReport, Duration) {
-        let (orders, tasks) =
-            (self.orders.borrow_and_update().clone(), self.progress.borrow_and_update().clone());
-        let (now, lease_left) = (Uptime::now(), self.check_lease(&orders.spec));
-        if tasks.iter().any(|task| task.is_fenced) {
+        let desired = self.desired.borrow_and_update().clone();
+        let states = self.task_states.borrow_and_update().clone();
+        let now = Uptime::now();
+        let lease_left = self.check_lease(&desired.spec);
+        if states.iter().any(|task| task.is_fenced) {
             self.fenced_at.get_or_insert(now);
         }
-        let plugin_due_at = self.storage.review(&tasks, now);
-        let stop_at = self.direct(&orders, &tasks, !lease_left.is_zero(), now);
+        let plugin_deadline = self.storage.update(&states, now);
+        self.has_run |= is_any_running(&states);
+        if self.must_stop(&desired, &states) {
+            self.stopping_since.get_or_insert(now);
+        }
+        let stop_at = self.stop_at(&desired, &states, now);
+        if let Some(stop_at) = stop_at {
+            self.stop_tasks(&desired, &states, stop_at, now);
+        } else {
+            self.start_tasks(&desired, lease_left);
+        }
+        let health = self.check_health(&desired.spec, &states, now);
 
-        let (healthy, verdict_at) = self.judge(&orders.spec, &tasks, now);
-        // Its end frees the room that it was given, which the one before it may still be using.
+        let deadlines = [stop_at, health.recheck_at, plugin_deadline].into_iter().flatten();
+        let pauses = deadlines.map(|at| at.since(now)).chain([lease_left]);
+        let pause = pauses.filter(|pause| !pause.is_zero()).min().unwrap_or(Duration::MAX);
+        (self.report(states, health), pause)
+    }
+
+    fn report(&self, states: Vec<TaskState>, health: Health) -> AllocReport {
+        // A reported end would free this allocation's capacity, which a previous one may still be using.
         let client_status = if !self.previous.is_empty() && !self.has_run {
             ReportedStatus::Pending
         } else {
-            rules::status(&tasks)
+            task_state::status(&states)
         };
-        let reports = tasks.into_iter().map(|task| self.storage.annotate(task.report));
-        let task_states = Some(self.names.iter().cloned().zip(reports).collect());
-        let report = AllocReport { id: self.id, client_status, healthy, task_states, sequence: None };
-
-        let pauses = [stop_at, verdict_at, plugin_due_at]
-            .into_iter()
-            .flatten()
-            .map(|at| at.since(now))
-            .chain([lease_left]);
-        let pause = pauses.filter(|pause| !pause.is_zero()).min().unwrap_or(Duration::MAX);
-        (report, pause)
+        let names = self.tasks.iter().map(|task| task.name.clone());
+        let reports = states.into_iter().map(|task| self.storage.annotate(task.report));
+        AllocReport {
+            id: self.id,
+            client_status,
+            healthy: health.healthy,
+            task_states: Some(names.zip(reports).collect()),
+            sequence: None,
+        }
     }
 
-    fn judge(&mut self, spec: &AllocSpec, tasks: &[Progress], now: Uptime) -> (Option<bool>, Option<Uptime>) {
-        if self.was_healthy || !self.previous.is_empty() || !self.storage.is_ready() {
+    fn check_health(&mut self, spec: &AllocSpec, states: &[TaskState], now: Uptime) -> Health {
+        let is_blocked = !self.previous.is_empty() || !self.storage.is_ready();
+        if self.was_healthy || is_blocked {
             self.trying_since = now;
         }
-        let (verdict, next) =
-            spec.health.map_or((None, None), |rule| rules::health(&rule, tasks, self.trying_since, now));
-        let verdict = verdict.filter(|healthy| !healthy || self.storage.plugins_are_healthy());
-        self.was_healthy = verdict == Some(true);
-        // A copy that is on its way out must not count towards a budget.
-        (verdict.filter(|healthy| !healthy || self.stopping_since.is_none()), next)
+        let mut health = match &spec.health {
+            Some(rule) => task_state::health(rule, states, self.trying_since, now),
+            None => Health::default(),
+        };
+        if health.healthy == Some(true) && !self.storage.plugins_are_healthy() {
+            health.healthy = None;
+        }
+        self.was_healthy = health.healthy == Some(true);
+        // An allocation that is stopping must not count towards a budget.
+        if self.was_healthy && self.stopping_since.is_some() {
+            health.healthy = None;
+        }
+        health
     }
 
-    /// Tells each task what to do. Returns when a stop that is being delayed is due.
-    fn direct(
-        &mut self,
-        orders: &Orders,
-        tasks: &[Progress],
-        has_lease: bool,
-        now: Uptime,
-    ) -> Option<Uptime> {
-        let is_running = tasks.iter().any(|task| task.is(TaskStatus::Running));
-        self.has_run |= is_running;
-        let leader =
-            self.directives.iter().zip(tasks).find(|((is_leader, _), _)| *is_leader).map(|(_, task)| task);
-        let is_failure = self.storage.has_failed();
-        let has_broken_up = is_failure
-            || tasks.iter().any(|task| task.report.failed)
-            || leader.is_some_and(|task| task.is(TaskStatus::Dead));
-        if orders.stop || self.fenced_at.is_some() || has_broken_up {
-            self.stopping_since.get_or_insert(now);
+    fn start_tasks(&self, desired: &DesiredAlloc, lease_left: Duration) {
+        let directive = if self.may_start(desired, lease_left) { Directive::Run } else { Directive::Wait };
+        for task in &self.tasks {
+            task.send(directive);
         }
-        let is_prompt = orders.no_shutdown_delay || self.fenced_at.is_some();
-        let delay = if is_prompt || has_broken_up || !is_running {
-            Duration::ZERO
-        } else {
-            orders.spec.shutdown_delay.get()
+    }
+
+    fn may_start(&self, desired: &DesiredAlloc, lease_left: Duration) -> bool {
+        // After a restart of the agent, what is on disk may be out of date.
+        if !desired.is_confirmed && !self.has_run {
+            return false;
+        }
+        if lease_left.is_zero() {
+            return false;
+        }
+        if !self.previous.is_empty() {
+            return false;
+        }
+        self.storage.is_ready()
+    }
+
+    fn must_stop(&self, desired: &DesiredAlloc, states: &[TaskState]) -> bool {
+        desired.stop || self.fenced_at.is_some() || self.cannot_continue(states)
+    }
+
+    /// Whether the allocation ends for a cause of its own.
+    fn cannot_continue(&self, states: &[TaskState]) -> bool {
+        if self.storage.has_failed() {
+            return true;
+        }
+        if states.iter().any(|task| task.report.failed) {
+            return true;
+        }
+        self.leader(states).is_some_and(|leader| leader.is(TaskStatus::Dead))
+    }
+
+    fn leader<'a>(&self, states: &'a [TaskState]) -> Option<&'a TaskState> {
+        states.get(self.tasks.iter().position(|task| task.is_leader)?)
+    }
+
+    fn skips_shutdown_delay(&self, desired: &DesiredAlloc) -> bool {
+        desired.no_shutdown_delay || self.fenced_at.is_some()
+    }
+
+    /// When the tasks are told to stop. `None` if the allocation is not stopping.
+    fn stop_at(&self, desired: &DesiredAlloc, states: &[TaskState], now: Uptime) -> Option<Uptime> {
+        let since = self.stopping_since?;
+        if self.skips_shutdown_delay(desired) {
+            return Some(since);
+        }
+        if self.cannot_continue(states) || !is_any_running(states) {
+            return Some(since);
+        }
+        if let Some(later) = self.storage.postpones_stop(since, now) {
+            return Some(later);
+        }
+        Some(since + desired.spec.shutdown_delay.get())
+    }
+
+    /// The leader task stops first, unless the allocation is fenced.
+    fn stop_tasks(&self, desired: &DesiredAlloc, states: &[TaskState], stop_at: Uptime, now: Uptime) {
+        let stop = Directive::Stop {
+            skips_delay: self.skips_shutdown_delay(desired),
+            fenced_at: self.fenced_at,
+            is_failure: self.storage.has_failed(),
         };
-        let lingers =
-            |since| self.storage.lingers(since, now).filter(|_| is_running && !is_prompt && !has_broken_up);
-        let stop_at = self.stopping_since.map(|since| lingers(since).unwrap_or(since + delay));
-        // After its own restart, the agent starts nothing on old orders.
-        let may_start = (orders.is_confirmed || self.has_run)
-            && has_lease
-            && self.previous.is_empty()
-            && self.storage.is_ready();
-        for (is_leader, sender) in &self.directives {
-            let has_turn =
-                *is_leader || self.fenced_at.is_some() || leader.is_none_or(|task| task.is(TaskStatus::Dead));
-            let directive = match stop_at {
-                Some(at) if at <= now && has_turn => {
-                    Directive::Stop { is_prompt, fenced_at: self.fenced_at, is_failure }
-                }
-                None if may_start => Directive::Run,
-                _ => Directive::Hold,
-            };
-            sender.send_if_modified(|current| std::mem::replace(current, directive) != directive);
+        let has_live_leader = self.leader(states).is_some_and(|leader| !leader.is(TaskStatus::Dead));
+        let stops_leader_first = has_live_leader && self.fenced_at.is_none();
+        for task in &self.tasks {
+            let waits_for_leader = stops_leader_first && !task.is_leader;
+            task.send(if now < stop_at || waits_for_leader { Directive::Wait } else { stop });
         }
-        stop_at
     }
 }
 
-/// Reports the end of an allocation whose processes are gone, once the kernel shows none of its mounts.
-///
-/// The server's claim alone would not do: it may have been freed while the node was lost.
-pub async fn report_end(context: &Context, report: AllocReport) {
-    let mut last_reason = None;
-    loop {
-        let reason = match context.has_live_mount(report.id) {
-            Ok(false) => break,
-            Ok(true) => context.mounts.failure_of(report.id),
-            Err(error) => Some(format!("Cannot verify that the volumes are unmounted: {error}")),
-        };
-        if let Some(message) = &reason
-            && reason != last_reason
-        {
-            context.outbox.put(held_open(&report, message));
-            last_reason = reason;
-        } else if last_reason.is_none() {
-            context.outbox.put(AllocReport { client_status: ReportedStatus::Pending, ..report.clone() });
-        }
-        clock::sleep(if last_reason.is_some() { MOUNT_CHECK * 10 } else { MOUNT_CHECK }).await;
+impl TaskHandle {
+    fn send(&self, directive: Directive) {
+        self.directive.send_if_modified(|current| std::mem::replace(current, directive) != directive);
     }
-    context.outbox.put(report);
 }
 
-fn held_open(report: &AllocReport, reason: &str) -> AllocReport {
-    let mut report = AllocReport { client_status: ReportedStatus::Pending, ..report.clone() };
-    let event = EventReport {
-        r#type: STOP_UNVERIFIED.into(),
-        time: TimeOfDay::now().for_report(),
-        display_message: reason.into(),
-    };
-    for task in report.task_states.iter_mut().flat_map(|tasks| tasks.values_mut()) {
-        task.events.push(event.clone());
-    }
-    report
+fn is_any_running(states: &[TaskState]) -> bool {
+    states.iter().any(|task| task.is(TaskStatus::Running))
 }

@@ -6,12 +6,12 @@ use tokio::{sync::watch, task::JoinSet};
 use unmoor_state::model::{AllocId, PluginInstance};
 
 use super::{
-    Context,
-    alloc::Orders,
-    clock::{TimeOfDay, Uptime},
-    plugins::Source,
-    rules::Progress,
-    volumes::{self, Setup},
+    clock::Uptime,
+    context::Context,
+    desired::DesiredAlloc,
+    plugins::PluginSource,
+    task_state::{TaskState, event_now},
+    volume_setup::{self, VolumeSetup},
 };
 use crate::{
     csi::Client,
@@ -19,62 +19,70 @@ use crate::{
 };
 
 /// A plugin that is told to stop runs on for up to this long, to undo the mounts of work that is stopping too.
-const LINGER: Duration = Duration::from_secs(120);
-const LINGER_CHECK: Duration = Duration::from_millis(50);
+const MAX_STOP_DELAY: Duration = Duration::from_secs(120);
+const UNMOUNT_CHECK: Duration = Duration::from_millis(50);
+const PLUGIN_NOT_HEALTHY: &str =
+    "the storage plugin did not get healthy within health_timeout; it must serve the socket in $CSI_ENDPOINT";
 
 struct PluginTask {
-    /// Its place among the tasks.
-    at: usize,
+    /// Among the tasks of the allocation.
+    index: usize,
     id: String,
     socket: String,
     health_timeout: Duration,
     /// When it was first seen running, until it has been healthy.
-    unproven_since: Option<Uptime>,
+    unhealthy_since: Option<Uptime>,
     was_healthy: bool,
 }
 
-pub struct Storage {
+pub struct AllocStorage {
     context: Arc<Context>,
-    setup: watch::Receiver<Setup>,
+    setup: watch::Receiver<VolumeSetup>,
     plugins: Vec<PluginTask>,
     probes: watch::Receiver<BTreeMap<String, (PluginInstance, Client)>>,
     failure: Option<String>,
     /// What to show among the tasks' events.
-    notice: Option<EventReport>,
-    _work: JoinSet<()>,
+    event: Option<EventReport>,
+    _background: JoinSet<()>,
 }
 
-impl Storage {
-    pub fn start(context: &Arc<Context>, alloc: AllocId, orders: &Orders) -> Self {
-        let (mut work, mut plugins) = (JoinSet::new(), Vec::new());
-        let is_ready = volumes::are_mounted(context, alloc, orders);
-        let (sender, setup) = watch::channel(if is_ready { Setup::Ready } else { Setup::Waiting(None) });
+impl AllocStorage {
+    pub fn start(context: &Arc<Context>, alloc: AllocId, desired: &DesiredAlloc) -> Self {
+        let mut background = JoinSet::new();
+        let mut plugins = Vec::new();
+        let is_ready = volume_setup::are_mounted(context, alloc, desired);
+        let (sender, setup) =
+            watch::channel(if is_ready { VolumeSetup::Ready } else { VolumeSetup::Waiting(None) });
         if !is_ready {
-            work.spawn(volumes::provide(context.clone(), alloc, orders.clone(), sender));
+            background.spawn(volume_setup::mount_all(context.clone(), alloc, desired.clone(), sender));
         }
-        for (at, task) in orders.spec.tasks.iter().enumerate() {
-            let Some((rule, kind)) =
-                task.plugin.as_ref().and_then(|rule| Some((rule, plugin_kind(&rule.r#type)?)))
-            else {
-                continue;
-            };
+        for (index, task) in desired.spec.tasks.iter().enumerate() {
+            let Some(rule) = &task.plugin else { continue };
+            let Some(kind) = plugin_kind(&rule.r#type) else { continue };
             let socket = context.layout.plugin_socket(alloc, &task.name).to_string_lossy().into_owned();
-            let (context, source) = (
-                context.clone(),
-                Source { id: rule.id.clone(), kind, socket: socket.clone(), alloc: Some(alloc) },
-            );
-            work.spawn(async move { match context.plugins.watch(source).await {} });
+            let context = context.clone();
+            let source =
+                PluginSource { id: rule.id.clone(), kind, socket: socket.clone(), alloc: Some(alloc) };
+            background.spawn(async move { match context.plugins.watch(source).await {} });
             plugins.push(PluginTask {
-                at,
+                index,
                 id: rule.id.clone(),
                 socket,
                 health_timeout: rule.health_timeout.get(),
-                unproven_since: None,
+                unhealthy_since: None,
                 was_healthy: false,
             });
         }
         let probes = context.plugins.known.subscribe();
-        Self { context: context.clone(), setup, plugins, probes, failure: None, notice: None, _work: work }
+        Self {
+            context: context.clone(),
+            setup,
+            plugins,
+            probes,
+            failure: None,
+            event: None,
+            _background: background,
+        }
     }
 
     pub async fn changed(&mut self) {
@@ -86,7 +94,7 @@ impl Storage {
     }
 
     pub fn is_ready(&self) -> bool {
-        *self.setup.borrow() == Setup::Ready
+        *self.setup.borrow() == VolumeSetup::Ready
     }
 
     pub fn has_failed(&self) -> bool {
@@ -98,59 +106,73 @@ impl Storage {
     }
 
     /// When to ask again, if a stop that was asked for at `since` has to wait.
-    pub fn lingers(&self, since: Uptime, now: Uptime) -> Option<Uptime> {
-        (now < since + LINGER && self.plugins.iter().any(|plugin| self.context.owes_unmount(&plugin.id)))
-            .then_some(now + LINGER_CHECK)
+    pub fn postpones_stop(&self, since: Uptime, now: Uptime) -> Option<Uptime> {
+        if since + MAX_STOP_DELAY <= now {
+            return None;
+        }
+        let is_needed = self.plugins.iter().any(|plugin| self.context.has_pending_unmount(&plugin.id));
+        is_needed.then_some(now + UNMOUNT_CHECK)
     }
 
-    /// Takes in what has happened. Returns when a plugin's time to get healthy runs out.
-    pub fn review(&mut self, tasks: &[Progress], now: Uptime) -> Option<Uptime> {
-        let mut due = Vec::new();
+    /// Updates the failure and the event to show. Returns when a plugin's `health_timeout` next runs out.
+    pub fn update(&mut self, tasks: &[TaskState], now: Uptime) -> Option<Uptime> {
+        let deadline = self.plugin_health_deadline(tasks, now);
+        if deadline.is_some_and(|at| at <= now) {
+            self.failure.get_or_insert_with(|| PLUGIN_NOT_HEALTHY.into());
+        }
+        let setup = self.setup.borrow_and_update().clone();
+        if let VolumeSetup::Failed(reason) = &setup {
+            self.failure.get_or_insert_with(|| reason.clone());
+        }
+        if let Some(failure) = self.failure.clone() {
+            self.show("Setup Failure", failure);
+        } else if let VolumeSetup::Waiting(Some(reason)) = setup {
+            self.show("Waiting", reason);
+        } else {
+            self.event = None;
+        }
+        deadline
+    }
+
+    fn plugin_health_deadline(&mut self, tasks: &[TaskState], now: Uptime) -> Option<Uptime> {
+        let mut deadlines = Vec::new();
         for plugin in &mut self.plugins {
             plugin.was_healthy |= self.context.plugins.is_healthy(&plugin.socket);
-            let is_unproven = !plugin.was_healthy && tasks[plugin.at].is(TaskStatus::Running);
-            plugin.unproven_since = is_unproven.then(|| plugin.unproven_since.unwrap_or(now));
-            due.extend(plugin.unproven_since.map(|since| since + plugin.health_timeout));
+            if plugin.was_healthy || !tasks[plugin.index].is(TaskStatus::Running) {
+                plugin.unhealthy_since = None;
+                continue;
+            }
+            deadlines.push(*plugin.unhealthy_since.get_or_insert(now) + plugin.health_timeout);
         }
-        if due.iter().any(|at| *at <= now) {
-            self.failure.get_or_insert("the storage plugin did not get healthy within health_timeout; it must serve the socket in $CSI_ENDPOINT".into());
+        deadlines.into_iter().min()
+    }
+
+    /// An event that is already shown keeps its time.
+    fn show(&mut self, kind: &str, message: String) {
+        let is_shown =
+            self.event.as_ref().is_some_and(|event| event.r#type == kind && event.display_message == message);
+        if !is_shown {
+            self.event = Some(event_now(kind, message));
         }
-        let waiting = match &*self.setup.borrow_and_update() {
-            Setup::Failed(why) => Some(self.failure.get_or_insert(why.clone()).clone()),
-            Setup::Waiting(why) => why.clone(),
-            Setup::Ready => None,
-        };
-        let (kind, text) =
-            if self.has_failed() { ("Setup Failure", self.failure.clone()) } else { ("Waiting", waiting) };
-        if self.notice.as_ref().map(|event| (&*event.r#type, &event.display_message))
-            != text.as_ref().map(|text| (kind, text))
-        {
-            self.notice = text.map(|display_message| EventReport {
-                r#type: kind.into(),
-                time: TimeOfDay::now().for_report(),
-                display_message,
-            });
-        }
-        due.into_iter().min()
     }
 
     pub fn annotate(&self, mut report: TaskReport) -> TaskReport {
-        if let Some(notice) = &self.notice {
+        if let Some(event) = &self.event {
             // The events stay in the order in which they happened, even if the time of day has stepped back.
-            let later = report.events.iter().rev().take_while(|event| event.time > notice.time).count();
-            report.events.insert(report.events.len() - later, notice.clone());
+            let later = report.events.iter().rev().take_while(|other| other.time > event.time).count();
+            report.events.insert(report.events.len() - later, event.clone());
         }
         report
     }
 }
 
-impl Drop for Storage {
+impl Drop for AllocStorage {
     fn drop(&mut self) {
         // The agent may be stopping while the plugin runs on, so only a socket that nobody serves is removed.
-        let dead = self
-            .plugins
-            .iter()
-            .filter(|plugin| std::os::unix::net::UnixStream::connect(&plugin.socket).is_err());
-        dead.for_each(|plugin| drop(std::fs::remove_file(&plugin.socket)));
+        for plugin in &self.plugins {
+            if std::os::unix::net::UnixStream::connect(&plugin.socket).is_err() {
+                let _ = std::fs::remove_file(&plugin.socket);
+            }
+        }
     }
 }

@@ -11,11 +11,11 @@ use tokio::{sync::watch, task::JoinSet, time::Instant};
 use unmoor_state::model::{CallId, Code, PluginKind};
 
 use super::{
-    Context,
     clock::{Uptime, sleep, timeout_at},
-    disk::Digest,
-    link::{POLL, RETRY},
-    mounts::MountSource,
+    connection::{POLL, RETRY},
+    context::Context,
+    layout::Digest,
+    unmount::MountSource,
 };
 use crate::{
     api::{CallKind, StorageAnswer, StorageCall},
@@ -23,37 +23,38 @@ use crate::{
     wire::protocol::HandedCall,
 };
 
-/// `contacts` changes when contact is regained, by which time an open poll may be dead.
-pub async fn serve(context: &Arc<Context>, mut contacts: watch::Receiver<u64>) -> Infallible {
-    let (mut tasks, mut is_first) = (JoinSet::new(), true);
+/// `reconnects` changes at each reconnect, by which time an open poll may be dead.
+pub async fn serve(context: &Arc<Context>, mut reconnects: watch::Receiver<u64>) -> Infallible {
+    let mut tasks = JoinSet::new();
+    let mut is_first = true;
     loop {
         while tasks.try_join_next().is_some() {}
         let query = [("wait", format!("{}s", POLL.as_secs())), ("restarted", is_first.to_string())];
-        let (request, sent_at) =
-            (context.request(Method::GET, &["calls"]).query(&query).timeout(POLL + POLL / 4), Uptime::now());
+        let request = context.request(Method::GET, &["calls"]).query(&query).timeout(POLL + POLL / 4);
+        let sent_at = Uptime::now();
         let calls: Vec<HandedCall> = tokio::select! {
             biased;
             reply = context.client.send(request) => match reply {
                 Ok((calls, _)) => calls,
                 Err(_) => {
-                    tokio::select! { () = sleep(RETRY) => {}, _ = contacts.changed() => {} }
+                    tokio::select! { () = sleep(RETRY) => {}, _ = reconnects.changed() => {} }
                     continue;
                 }
             },
-            _ = contacts.changed() => continue,
+            _ = reconnects.changed() => continue,
         };
         is_first = false;
         for HandedCall { id, term, held, call } in calls {
             // The reply may have lain in a buffer while this process was frozen, so the time counts from the request.
             let expires_at = sent_at + held.get() + call.timeout;
             if context.term.fetch_max(term, Ordering::SeqCst) <= term {
-                tasks.spawn(carry_out(context.clone(), id, call, expires_at));
+                tasks.spawn(handle(context.clone(), id, call, expires_at));
             }
         }
     }
 }
 
-async fn carry_out(context: Arc<Context>, id: CallId, call: StorageCall, expires_at: Uptime) {
+async fn handle(context: Arc<Context>, id: CallId, call: StorageCall, expires_at: Uptime) {
     let work = async {
         let deadline = Instant::now() + expires_at.since(Uptime::now());
         let answer = perform(&context, &call, deadline).await;
@@ -80,8 +81,9 @@ async fn perform(context: &Context, call: &StorageCall, deadline: Instant) -> St
     let Ok(alloc) = call.alloc_id.parse() else {
         return StorageAnswer::new(Code::InvalidArgument, "the call names no allocation");
     };
-    let named = MountSource { plugin: call.plugin_id.clone(), external_id: call.external_id.clone() };
-    match context.unmount(&Digest::of(&call.namespace, &call.volume_id), alloc, Some(named), deadline).await {
+    let source = MountSource { plugin: call.plugin_id.clone(), external_id: call.external_id.clone() };
+    match context.unmount(&Digest::of(&call.namespace, &call.volume_id), alloc, Some(source), deadline).await
+    {
         Ok(()) => StorageAnswer::new(Code::Ok, ""),
         // The server would take NOT_FOUND to mean that nothing is mounted.
         Err(status) if code_of(&status) == Code::NotFound => {

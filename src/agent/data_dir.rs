@@ -9,10 +9,11 @@ use std::{
 };
 
 use super::{
-    Context, aside,
+    blocking::run_blocking,
     clock::{BOOT_ID, sleep},
-    disk::{self, Layout},
-    identity,
+    context::Context,
+    disk, identity,
+    layout::Layout,
 };
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -61,16 +62,16 @@ impl Context {
 /// Keeps the node's problem and its saved identity up to date.
 /// Returns once the directory or the identity is gone.
 pub async fn watch(context: &Arc<Context>) {
-    let mut standing = context.standing.subscribe();
+    let mut registration_state = context.registration_state.subscribe();
     loop {
-        tokio::select! { () = sleep(CHECK_INTERVAL) => {}, _ = standing.changed() => {} }
+        tokio::select! { () = sleep(CHECK_INTERVAL) => {}, _ = registration_state.changed() => {} }
         if context.has_lost_identity() {
             return;
         }
         // A failure is tried again, and the probe gives its cause.
         let _ = context.identity.save().await;
         let probing = context.clone();
-        if let Ok(problem) = aside(move || Ok(write_problem(&probing.layout))).await {
+        if let Ok(problem) = run_blocking(move || Ok(write_problem(&probing.layout))).await {
             context.set_problem(problem);
         }
     }

@@ -1,12 +1,4 @@
-//! The agent's data directory.
-//!
-//! ```text
-//! identity.json, lease.json, lock
-//! alloc/ID/alloc/{data,logs,tmp}, alloc/ID/TASK/{local,secrets,tmp}    what tasks see
-//! state/ID/orders.json, state/ID/TASK.d/                               what the agent needs after a restart
-//! csi/records/VOLUME.ID                                                what is or may be mounted
-//! csi/staging/VOLUME, csi/mounts/VOLUME.ID, csi/TASK.sock              what plugins see
-//! ```
+//! Reads and writes of the agent's files. A write is atomic, and still works on a full disk where it can.
 
 use std::{
     fs::{self, File},
@@ -19,151 +11,9 @@ use std::{
 };
 
 use serde::{Serialize, de::DeserializeOwned};
-use sha2::{Digest as _, Sha256};
-use unmoor_state::model::AllocId;
 
-/// Room for any record that is written to a reserved draft.
+/// Enough for any record that is written to reserved space.
 const RESERVED_BYTES: usize = 1024;
-
-/// Stands in a path for a name that may hold anything.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Digest(String);
-
-impl Digest {
-    pub fn of(scope: &str, name: &str) -> Self {
-        let hash = Sha256::new().chain_update(scope).chain_update([0]).chain_update(name).finalize();
-        Self(hash[..16].iter().map(|byte| format!("{byte:02x}")).collect())
-    }
-}
-
-pub struct Layout(PathBuf);
-
-impl Layout {
-    pub fn new(root: PathBuf) -> Self {
-        Self(root)
-    }
-
-    pub fn root(&self) -> &Path {
-        &self.0
-    }
-
-    /// Whether `root` exists, and is not this directory under another name.
-    pub fn is_other_than(&self, root: &Path) -> io::Result<bool> {
-        let other = match fs::metadata(root) {
-            Ok(other) => other,
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
-            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => return Ok(true),
-            Err(error) => return Err(error),
-        };
-        let own = if_present(fs::metadata(&self.0))?;
-        Ok(own.is_none_or(|own| (own.dev(), own.ino()) != (other.dev(), other.ino())))
-    }
-
-    pub fn lock(&self) -> PathBuf {
-        self.0.join("lock")
-    }
-
-    pub fn write_probe(&self) -> PathBuf {
-        self.0.join("probe")
-    }
-
-    pub fn identity(&self) -> PathBuf {
-        self.0.join("identity.json")
-    }
-
-    pub fn lease(&self) -> PathBuf {
-        self.0.join("lease.json")
-    }
-
-    pub fn allocs(&self) -> PathBuf {
-        self.0.join("alloc")
-    }
-
-    pub fn alloc(&self, id: AllocId) -> PathBuf {
-        self.allocs().join(id.to_string())
-    }
-
-    /// What an allocation's tasks know as `NOMAD_ALLOC_DIR`.
-    pub fn shared_dir(&self, id: AllocId) -> PathBuf {
-        self.alloc(id).join("alloc")
-    }
-
-    pub fn root_of_shared_dir(dir: &Path) -> Option<&Path> {
-        dir.ancestors().nth(3)
-    }
-
-    pub fn alloc_of_shared_dir(&self, dir: &Path) -> Option<AllocId> {
-        alloc_named_by(dir.parent()?).filter(|id| self.shared_dir(*id) == dir)
-    }
-
-    pub fn task_of_state(&self, dir: &Path) -> Option<(AllocId, String)> {
-        let alloc = alloc_named_by(dir.parent()?)?;
-        let task = dir.file_name()?.to_str()?.strip_suffix(".d")?;
-        (self.task_state(alloc, task) == dir).then(|| (alloc, task.into()))
-    }
-
-    pub fn alloc_state(&self, id: AllocId) -> PathBuf {
-        self.0.join("state").join(id.to_string())
-    }
-
-    pub fn orders(&self, id: AllocId) -> PathBuf {
-        self.alloc_state(id).join("orders.json")
-    }
-
-    pub fn task_state(&self, id: AllocId, task: &str) -> PathBuf {
-        self.alloc_state(id).join(format!("{task}.d"))
-    }
-
-    pub fn mount_record(&self, volume: &Digest, alloc: AllocId) -> PathBuf {
-        self.0.join(format!("csi/records/{}.{alloc}", volume.0))
-    }
-
-    pub fn mount_point(&self, volume: &Digest, alloc: AllocId) -> PathBuf {
-        self.0.join(format!("csi/mounts/{}.{alloc}", volume.0))
-    }
-
-    pub fn staging(&self, volume: &Digest) -> PathBuf {
-        self.0.join("csi/staging").join(&volume.0)
-    }
-
-    /// Short, since the path of a socket can have only about a hundred bytes.
-    pub fn plugin_socket(&self, alloc: AllocId, task: &str) -> PathBuf {
-        self.0.join(format!("csi/{}.sock", &Digest::of(&alloc.to_string(), task).0[..12]))
-    }
-
-    /// The mounts that have a record.
-    pub fn try_mounts(&self) -> io::Result<Vec<(Digest, AllocId)>> {
-        let mount = |path: &PathBuf| {
-            let (volume, alloc) = path.file_name()?.to_str()?.split_once('.')?;
-            Some((Digest(volume.into()), alloc.parse().ok()?))
-        };
-        Ok(list(&self.0.join("csi/records"))?.iter().filter_map(mount).collect())
-    }
-
-    /// Every mount point and staging directory, with or without a record.
-    pub fn mount_dirs(&self) -> io::Result<Vec<(Digest, PathBuf)>> {
-        let paths = [list(&self.0.join("csi/mounts"))?, list(&self.0.join("csi/staging"))?].concat();
-        let with_volume = |path: PathBuf| Some((Digest(path.file_stem()?.to_str()?.into()), path));
-        Ok(paths.into_iter().filter_map(with_volume).collect())
-    }
-
-    pub fn users_of(&self, volume: &Digest) -> io::Result<Vec<AllocId>> {
-        Ok(self
-            .try_mounts()?
-            .into_iter()
-            .filter(|(other, _)| other == volume)
-            .map(|(_, alloc)| alloc)
-            .collect())
-    }
-
-    pub fn saved_allocs(&self) -> io::Result<Vec<AllocId>> {
-        Ok(try_entries(&self.0.join("state"))?.iter().filter_map(|path| alloc_named_by(path)).collect())
-    }
-}
-
-pub fn alloc_named_by(path: &Path) -> Option<AllocId> {
-    path.file_name()?.to_str()?.parse().ok()
-}
 
 /// Tells a missing file from every other failure.
 pub fn if_present<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
@@ -173,12 +23,12 @@ pub fn if_present<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
-fn list(dir: &Path) -> io::Result<Vec<PathBuf>> {
+pub fn list(dir: &Path) -> io::Result<Vec<PathBuf>> {
     if_present(fs::read_dir(dir))?.into_iter().flatten().map(|entry| Ok(entry?.path())).collect()
 }
 
 /// The directories in a directory; none if it is missing.
-pub fn try_entries(dir: &Path) -> io::Result<Vec<PathBuf>> {
+pub fn subdirs(dir: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(list(dir)?.into_iter().filter(|path| path.is_dir()).collect())
 }
 
@@ -206,22 +56,22 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> Option<T> {
     try_read(path).ok()?
 }
 
-fn draft_of(path: &Path) -> PathBuf {
+fn temp_path(path: &Path) -> PathBuf {
     path.with_extension("new")
 }
 
-/// It is not truncated first, which would give up the room that was reserved.
-fn write_draft(path: &Path, bytes: &[u8]) -> io::Result<File> {
+/// The file is not truncated first, which would give up the space that was reserved.
+fn write_temp(path: &Path, bytes: &[u8]) -> io::Result<File> {
     let mut file =
-        File::options().write(true).create(true).truncate(false).mode(0o600).open(draft_of(path))?;
+        File::options().write(true).create(true).truncate(false).mode(0o600).open(temp_path(path))?;
     file.write_all(bytes)?;
     file.set_len(bytes.len() as u64)?;
     Ok(file)
 }
 
-/// Sets room aside, so that the next write of this file works on a full disk.
+/// Reserves space, so that the next write of this file works on a full disk.
 pub fn reserve(path: &Path) -> io::Result<()> {
-    write_draft(path, &[b' '; RESERVED_BYTES]).map(drop)
+    write_temp(path, &[b' '; RESERVED_BYTES]).map(drop)
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -233,7 +83,7 @@ enum Durability {
 fn replace(path: &Path, value: &impl Serialize, durability: Durability) -> io::Result<()> {
     let bytes = serde_json::to_vec(value)?;
     let sync = |file: File| if durability == Durability::PowerCut { file.sync_all() } else { Ok(()) };
-    match write_draft(path, &bytes).and_then(sync).and_then(|()| fs::rename(draft_of(path), path)) {
+    match write_temp(path, &bytes).and_then(sync).and_then(|()| fs::rename(temp_path(path), path)) {
         Err(full) if matches!(full.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) => {
             overwrite(path, bytes).and_then(sync).map_err(|_| full)
         }

@@ -9,7 +9,7 @@ static INHERITED: OnceLock<Option<u64>> = OnceLock::new();
 
 /// A quarter of the limit. The rest is for connections, files and starting tasks.
 static SPARE: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(limit() / 4));
-static TURNS: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new((limit() / 32).clamp(2, 64)));
+static PERMITS: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new((limit() / 32).clamp(2, 64)));
 
 fn limit() -> usize {
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(1 << 20) as usize
@@ -36,8 +36,8 @@ pub fn restore(inherited: u64) {
 }
 
 /// The right to open a few files for a moment. A burst of starts would otherwise use up the limit.
-pub async fn take_turn() -> Option<SemaphorePermit<'static>> {
-    TURNS.acquire().await.ok()
+pub async fn acquire_permit() -> Option<SemaphorePermit<'static>> {
+    PERMITS.acquire().await.ok()
 }
 
 /// The right to keep a file open for as long as a task runs.

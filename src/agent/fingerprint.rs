@@ -27,7 +27,8 @@ fn megahertz() -> u64 {
 pub fn profile(name: Option<String>, config: &AgentConfig) -> Profile {
     let system = rustix::system::uname();
     let hostname = system.nodename().to_string_lossy().into_owned();
-    let (cores, mhz) = (thread::available_parallelism().map_or(1, NonZero::get) as u64, megahertz());
+    let cores = thread::available_parallelism().map_or(1, NonZero::get) as u64;
+    let mhz = megahertz();
     let memory_kb = field("/proc/meminfo", "MemTotal", ':')
         .and_then(|text| text.split(' ').next()?.parse().ok())
         .unwrap_or(0u64);

@@ -3,8 +3,7 @@
 use std::{
     io,
     path::{Path, PathBuf},
-    sync::Mutex,
-    sync::PoisonError,
+    sync::{Mutex, PoisonError},
 };
 
 use anyhow::Context as _;
@@ -12,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use unmoor_state::model::NodeId;
 use uuid::Uuid;
 
-use super::{aside, disk};
+use super::{blocking::run_blocking, disk};
 use crate::wire::protocol::Session;
 
 const MAX_PREVIOUS_SESSIONS: usize = 16;
@@ -117,7 +116,7 @@ pub fn begin_session(path: &Path, instance: &str) -> anyhow::Result<Identity> {
     let may_go_on = !is_new && stored.session.as_ref().is_none_or(|last| last.instance == instance);
     if !may_go_on {
         return Err(error)
-            .with_context(|| format!("cannot write {}; make room on that disk", path.display()));
+            .with_context(|| format!("cannot write {}; free some space on that disk", path.display()));
     }
     tracing::warn!(%error, "cannot write {}; going on with the last session", path.display());
     Ok(stored)
@@ -151,7 +150,7 @@ impl IdentityFile {
             return Ok(());
         }
         let path = self.path.clone();
-        *saved = aside(move || disk::write_durably(&path, &current).map(|()| current)).await?;
+        *saved = run_blocking(move || disk::write_durably(&path, &current).map(|()| current)).await?;
         Ok(())
     }
 }

@@ -5,19 +5,19 @@ use std::{cell::RefCell, collections::BTreeSet, fs, io, os::unix::fs::symlink, p
 use unmoor_state::model::{AllocId, Labels, VolumeMount};
 
 use super::{
-    Context,
-    alloc::Orders,
-    disk::Digest,
+    context::Context,
+    desired::DesiredAlloc,
     file_limit,
-    keeper::{Kill, Launch, Owner, SelfFence},
+    keeper_files::{KillPolicy, LaunchSpec, Owner, SelfFence},
+    layout::Digest,
 };
 use crate::{config::files::create_private_dir, wire::protocol::TaskSpec};
 
 /// The longest path that a Unix socket can have.
 const SOCKET_PATH_BYTES: usize = 107;
 
-pub fn kill_for(task: &TaskSpec) -> Kill {
-    Kill { signal: task.kill_signal.clone(), timeout: task.kill_timeout.get() }
+pub fn kill_policy(task: &TaskSpec) -> KillPolicy {
+    KillPolicy { signal: task.kill_signal.clone(), timeout: task.kill_timeout.get() }
 }
 
 /// Replaces each `${name}` that has a value. Others stay, since they may be meant for a shell.
@@ -49,8 +49,15 @@ pub fn unresolved_references(context: &Context, task: &TaskSpec) -> BTreeSet<Str
     unresolved.into_inner()
 }
 
-fn standard_env(context: &Context, alloc: AllocId, orders: &Orders, task: &TaskSpec, dir: &Path) -> Labels {
-    let (spec, path) = (&orders.spec, |path: &Path| path.to_string_lossy().into_owned());
+fn standard_env(
+    context: &Context,
+    alloc: AllocId,
+    desired: &DesiredAlloc,
+    task: &TaskSpec,
+    dir: &Path,
+) -> Labels {
+    let spec = &desired.spec;
+    let path = |path: &Path| path.to_string_lossy().into_owned();
     let fixed = [
         ("ALLOC_ID", alloc.to_string()),
         ("SHORT_ALLOC_ID", alloc.short()),
@@ -61,7 +68,7 @@ fn standard_env(context: &Context, alloc: AllocId, orders: &Orders, task: &TaskS
         ("SECRETS_DIR", path(&dir.join(&task.name).join("secrets"))),
         ("TASK_NAME", task.name.clone()),
         ("GROUP_NAME", spec.task_group.clone()),
-        ("JOB_ID", orders.job_id.clone()),
+        ("JOB_ID", desired.job_id.clone()),
         ("JOB_NAME", spec.job_name.clone()),
         ("NAMESPACE", spec.namespace.clone()),
         ("DC", context.profile.datacenter.to_string()),
@@ -77,39 +84,38 @@ fn standard_env(context: &Context, alloc: AllocId, orders: &Orders, task: &TaskS
     fixed.into_iter().map(|(key, value)| (format!("NOMAD_{key}"), value)).chain(meta).collect()
 }
 
+fn ensure_symlink(source: &Path, link: &Path) -> io::Result<()> {
+    if fs::read_link(link).is_ok_and(|current| current == source) {
+        return Ok(());
+    }
+    if let Some(parent) = link.parent() {
+        create_private_dir(parent)?;
+    }
+    symlink(source, link)
+}
+
 /// Links the task's volumes into its directory. Returns the variables that say where they and a plugin's socket are.
 fn prepare_storage(
     context: &Context,
     alloc: AllocId,
-    orders: &Orders,
+    desired: &DesiredAlloc,
     task: &TaskSpec,
-    own: &Path,
+    task_dir: &Path,
 ) -> io::Result<Labels> {
     let mut env = Labels::new();
-    for volume in &orders.volumes {
-        let source = context.layout.mount_point(&Digest::of(&orders.spec.namespace, &volume.id), alloc);
+    for volume in &desired.volumes {
+        let source = context.layout.mount_point(&Digest::of(&desired.spec.namespace, &volume.id), alloc);
         let name = volume.name.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
         env.extend(
             [name.to_uppercase(), name]
                 .map(|name| (format!("NOMAD_VOLUME_{name}"), source.to_string_lossy().into_owned())),
         );
         for mount in task.volume_mounts.iter().filter(|mount| mount.volume == volume.name) {
-            let link = VolumeMount::parts(&mount.destination)
-                .into_iter()
-                .flatten()
-                .fold(own.to_owned(), |path, part| path.join(part));
-            if fs::read_link(&link).ok().as_ref() != Some(&source) {
-                link.parent()
-                    .map_or(Ok(()), create_private_dir)
-                    .and_then(|()| symlink(&source, &link))
-                    .map_err(|error| {
-                        io::Error::other(format!(
-                            "cannot link volume {} to {}: {error}",
-                            volume.name,
-                            link.display()
-                        ))
-                    })?;
-            }
+            let mut link = task_dir.to_owned();
+            link.extend(VolumeMount::parts(&mount.destination).into_iter().flatten());
+            ensure_symlink(&source, &link).map_err(|error| {
+                io::Error::other(format!("cannot link volume {} to {}: {error}", volume.name, link.display()))
+            })?;
         }
     }
     if task.plugin.is_some() {
@@ -128,13 +134,19 @@ fn prepare_storage(
     Ok(env)
 }
 
-pub fn prepare(context: &Context, alloc: AllocId, orders: &Orders, task: &TaskSpec) -> io::Result<Launch> {
+pub fn prepare(
+    context: &Context,
+    alloc: AllocId,
+    desired: &DesiredAlloc,
+    task: &TaskSpec,
+) -> io::Result<LaunchSpec> {
     let dir = context.layout.alloc(alloc);
-    let (shared, own) = (dir.join("alloc"), dir.join(&task.name));
+    let shared = dir.join("alloc");
+    let task_dir = dir.join(&task.name);
     let dirs = ["data", "logs", "tmp"]
         .map(|name| shared.join(name))
         .into_iter()
-        .chain(["local", "secrets", "tmp"].map(|name| own.join(name)));
+        .chain(["local", "secrets", "tmp"].map(|name| task_dir.join(name)));
     for dir in dirs {
         create_private_dir(&dir)
             .map_err(|error| io::Error::other(format!("cannot create {}: {error}", dir.display())))?;
@@ -144,24 +156,29 @@ pub fn prepare(context: &Context, alloc: AllocId, orders: &Orders, task: &TaskSp
             env.get(name).cloned().or_else(|| context.profile.variable(context.id, name).map(String::from))
         })
     };
-    let mut standard = standard_env(context, alloc, orders, task, &dir);
-    standard.extend(prepare_storage(context, alloc, orders, task, &own)?);
+    let mut standard = standard_env(context, alloc, desired, task, &dir);
+    standard.extend(prepare_storage(context, alloc, desired, task, &task_dir)?);
     let mut env: Labels = task.env.iter().map(|(key, value)| (key.clone(), fill(value, &standard))).collect();
     env.extend(standard);
     // A command in the task's own directories comes before one on the PATH.
     let command = fill(&task.command, &env);
-    let local =
-        [own.join("local").join(&command), own.join(&command)].into_iter().find(|path| path.is_file());
-    Ok(Launch {
+    let local = [task_dir.join("local").join(&command), task_dir.join(&command)]
+        .into_iter()
+        .find(|path| path.is_file());
+    Ok(LaunchSpec {
         command: local.unwrap_or(command.into()),
         args: task.args.iter().map(|arg| fill(arg, &env)).collect(),
-        owner: Some(Owner { node: context.id, identity: context.layout.identity(), task_dir: own.clone() }),
+        owner: Some(Owner {
+            node: context.id,
+            identity: context.layout.identity(),
+            task_dir: task_dir.clone(),
+        }),
         open_files: file_limit::inherited(),
-        work_dir: task.work_dir.as_ref().map_or(own, |dir| fill(dir, &env).into()),
+        work_dir: task.work_dir.as_ref().map_or(task_dir, |dir| fill(dir, &env).into()),
         env,
         logs: task.logs.map(|rule| (shared.join("logs").join(&task.name), rule)),
-        kill: kill_for(task),
-        self_fence: orders
+        kill: kill_policy(task),
+        self_fence: desired
             .spec
             .stop_on_client_after
             .map(|after| SelfFence { lease: context.layout.lease(), after: after.get() }),

@@ -1,4 +1,7 @@
-//! When the server last vouched for this node. Work with `stop_on_client_after` runs only so long after that.
+//! The node's lease: when its last accepted heartbeat was sent.
+//!
+//! An allocation with `stop_on_client_after` fences itself that long afterwards. The agent and each keeper
+//! check the lease independently, so either is enough to stop a task.
 
 use std::{
     collections::BTreeMap,
@@ -15,11 +18,11 @@ use super::{
     disk,
 };
 
-/// A lapse that is noticed later than this was slept through, and the volume may be another node's by now.
-const NOTICE_TIME: Duration = Duration::from_secs(1);
+/// An expiry that is noticed later than this fell into a suspend or a freeze, and the volume may be another node's by now.
+const MAX_DETECTION_DELAY: Duration = Duration::from_secs(1);
 
 #[derive(Serialize, Deserialize)]
-struct Stored {
+struct LeaseFile {
     boot_id: String,
     renewed_at: Uptime,
     /// Missing if release 0.2.0 wrote the file.
@@ -29,39 +32,39 @@ struct Stored {
 
 /// When that node's last good heartbeat was sent, if it was since the machine started.
 pub fn read(path: &Path, node: NodeId) -> Option<Uptime> {
-    let stored: Stored = disk::read(path)?;
+    let stored: LeaseFile = disk::read(path)?;
     let is_ours = stored.boot_id == *BOOT_ID && stored.node.is_none_or(|owner| owner == node);
     is_ours.then_some(stored.renewed_at)
 }
 
-/// One allocation's hold on the lease. Once it has lapsed, no renewal brings it back.
+/// When the lease expires for one allocation. A renewal after that time does not extend it.
 #[derive(Clone, Copy, Debug)]
-pub struct Hold {
-    ends_at: Uptime,
+pub struct LeaseDeadline {
+    expires_at: Uptime,
 }
 
-impl Hold {
-    pub fn new(renewed_at: Option<Uptime>, span: Duration) -> Self {
-        Self { ends_at: renewed_at.map_or(Uptime::BOOT, |at| at + span) }
+impl LeaseDeadline {
+    pub fn new(renewed_at: Option<Uptime>, ttl: Duration) -> Self {
+        Self { expires_at: renewed_at.map_or(Uptime::BOOT, |at| at + ttl) }
     }
 
-    pub fn extend(&mut self, renewed_at: Option<Uptime>, span: Duration) {
+    pub fn extend(&mut self, renewed_at: Option<Uptime>, ttl: Duration) {
         if let Some(at) = renewed_at
-            && at <= self.ends_at
+            && at <= self.expires_at
         {
-            self.ends_at = at + span;
+            self.expires_at = at + ttl;
         }
     }
 
-    pub fn ends_at(self) -> Uptime {
-        self.ends_at
+    pub fn expires_at(self) -> Uptime {
+        self.expires_at
     }
 }
 
-/// How long a task may take to stop, if its lease lapsed at `lapsed_at`. The server counts from then too.
-pub fn time_to_stop(lapsed_at: Uptime, now: Uptime, kill_timeout: Duration) -> Duration {
-    let late_by = now.since(lapsed_at);
-    if late_by > NOTICE_TIME {
+/// How long a task may take to stop, if its lease expired at `expired_at`. The server counts from then too.
+pub fn remaining_kill_timeout(expired_at: Uptime, now: Uptime, kill_timeout: Duration) -> Duration {
+    let late_by = now.since(expired_at);
+    if late_by > MAX_DETECTION_DELAY {
         return Duration::ZERO;
     }
     kill_timeout.saturating_sub(late_by)
@@ -71,25 +74,22 @@ pub struct Lease {
     path: PathBuf,
     node: NodeId,
     pub renewed_at: watch::Sender<Option<Uptime>>,
-    /// The span of each allocation that depends on the lease. Heartbeats must outpace the shortest.
-    pub spans: watch::Sender<BTreeMap<AllocId, Duration>>,
+    /// The `stop_on_client_after` of each allocation that depends on the lease. Heartbeats must outpace the shortest.
+    pub ttls: watch::Sender<BTreeMap<AllocId, Duration>>,
 }
 
 impl Lease {
     pub fn open(path: PathBuf, node: NodeId) -> Self {
-        Self {
-            renewed_at: watch::Sender::new(read(&path, node)),
-            spans: watch::Sender::default(),
-            path,
-            node,
-        }
+        Self { renewed_at: watch::Sender::new(read(&path, node)), ttls: watch::Sender::default(), path, node }
     }
 
     /// `sent_at` is when the heartbeat left: the server may have answered at any moment since.
     pub fn renew(&self, sent_at: Uptime) {
-        let stored = Stored { boot_id: BOOT_ID.clone(), renewed_at: sent_at, node: Some(self.node) };
+        let stored = LeaseFile { boot_id: BOOT_ID.clone(), renewed_at: sent_at, node: Some(self.node) };
         match disk::write(&self.path, &stored) {
-            Ok(()) => drop(self.renewed_at.send_replace(Some(sent_at))),
+            Ok(()) => {
+                self.renewed_at.send_replace(Some(sent_at));
+            }
             Err(error) => {
                 tracing::error!(%error, "cannot write {}; self-fencing tasks will stop", self.path.display())
             }
@@ -108,18 +108,18 @@ mod tests {
     }
 
     #[test]
-    fn only_a_renewal_from_before_the_lapse_extends_a_hold() {
-        for (renewed_at, ends_at) in [(Some(130), 160), (Some(131), 130), (None, 130)] {
-            let mut hold = Hold::new(Some(at(100)), secs(30));
-            hold.extend(renewed_at.map(at), secs(30));
-            assert_eq!(hold.ends_at(), at(ends_at), "{renewed_at:?}");
+    fn only_a_renewal_from_before_the_expiry_extends_the_deadline() {
+        for (renewed_at, expires_at) in [(Some(130), 160), (Some(131), 130), (None, 130)] {
+            let mut lease_deadline = LeaseDeadline::new(Some(at(100)), secs(30));
+            lease_deadline.extend(renewed_at.map(at), secs(30));
+            assert_eq!(lease_deadline.expires_at(), at(expires_at), "{renewed_at:?}");
         }
     }
 
     #[test]
-    fn a_lapse_that_was_slept_through_leaves_no_time_to_stop() {
+    fn an_expiry_that_is_noticed_late_leaves_no_time_to_stop() {
         assert_eq!(
-            [100, 101, 102].map(|now| time_to_stop(at(100), at(now), secs(30))),
+            [100, 101, 102].map(|now| remaining_kill_timeout(at(100), at(now), secs(30))),
             [30, 29, 0].map(secs)
         );
     }

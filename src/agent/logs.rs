@@ -12,15 +12,18 @@ use crate::wire::protocol::LogRule;
 
 /// Copies the child's output into files until it is closed.
 pub fn collect(child: &mut Child, start: &Path, rule: LogRule) -> Vec<JoinHandle<()>> {
-    let pump = |name: &str, mut stream: Box<dyn Read + Send>| {
+    let spawn_collector = |name: &str, mut stream: Box<dyn Read + Send>| {
         let mut files = Rotation::resume(start.with_added_extension(name), rule);
         thread::spawn(move || {
             // On a full disk, output is lost rather than the task blocked.
             while io::copy(&mut stream, &mut files).is_err() {}
         })
     };
-    let stdout = child.stdout.take().map(|stream| pump("stdout", Box::new(stream)));
-    stdout.into_iter().chain(child.stderr.take().map(|stream| pump("stderr", Box::new(stream)))).collect()
+    let stdout = child.stdout.take().map(|stream| spawn_collector("stdout", Box::new(stream)));
+    stdout
+        .into_iter()
+        .chain(child.stderr.take().map(|stream| spawn_collector("stderr", Box::new(stream))))
+        .collect()
 }
 
 struct Rotation {
@@ -65,14 +68,13 @@ impl Write for Rotation {
         let (mut file, mut size) = self.open.take().map_or_else(|| self.open_current(), Ok)?;
         if size >= limit {
             self.number = self.number.saturating_add(1);
-            let _ = self
-                .number
-                .checked_sub(self.rule.max_files.max(1).into())
-                .map(|oldest| fs::remove_file(self.path(oldest)));
+            if let Some(oldest) = self.number.checked_sub(self.rule.max_files.max(1).into()) {
+                let _ = fs::remove_file(self.path(oldest));
+            }
             (file, size) = self.open_current()?;
         }
-        let room = usize::try_from(limit.saturating_sub(size)).unwrap_or(usize::MAX);
-        let written = file.write(&bytes[..bytes.len().min(room)])?;
+        let space_left = usize::try_from(limit.saturating_sub(size)).unwrap_or(usize::MAX);
+        let written = file.write(&bytes[..bytes.len().min(space_left)])?;
         self.open = Some((file, size + written as u64));
         Ok(written)
     }

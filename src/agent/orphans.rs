@@ -1,4 +1,4 @@
-//! Processes and mounts that came from this data directory, but that it no longer has a record of.
+//! Orphans: processes and mounts that came from this data directory, but that it no longer has a record of.
 
 use std::{
     collections::BTreeSet,
@@ -13,15 +13,16 @@ use rustix::process::{Signal, getpid};
 use unmoor_state::model::AllocId;
 
 use super::{
-    Context,
-    alloc::Orders,
-    aside,
+    blocking::run_blocking,
     clock::{Uptime, sleep},
-    disk::{self, Digest, Layout},
-    keeper::{self, LAUNCH},
-    mark::{ALLOC_DIR_VARIABLE, TASK_NAME_VARIABLE},
+    context::Context,
+    desired::DesiredAlloc,
+    disk, keeper,
+    keeper_files::LAUNCH,
+    layout::{Digest, Layout},
     mount_table,
     procfs::{self, ProcessInfo},
+    task_marker::{ALLOC_DIR_VARIABLE, TASK_NAME_VARIABLE},
 };
 
 const RECHECK: Duration = Duration::from_millis(200);
@@ -32,7 +33,8 @@ pub async fn remove(context: &Arc<Context>) {
     let mut log_at = Uptime::BOOT;
     loop {
         let context = context.clone();
-        let pass = aside(move || stop_processes(&context.layout).and_then(|()| unmount(&context.layout)));
+        let pass =
+            run_blocking(move || stop_processes(&context.layout).and_then(|()| unmount(&context.layout)));
         let Err(reason) = pass.await else { return };
         if log_at <= Uptime::now() {
             tracing::warn!("waiting for work whose records are gone from the data directory: {reason}");
@@ -49,34 +51,36 @@ fn stop_processes(layout: &Layout) -> io::Result<()> {
     let mut keepers = Vec::new();
     let mut tasks = Vec::new();
     for process in &all {
-        if let Some((alloc, task)) = kept_task(layout, process)? {
+        if let Some((alloc, task)) = task_of_keeper(layout, process)? {
             if is_unrecorded(layout, process, alloc, &task)? {
                 keepers.push(*process);
             }
-        } else if let Some((alloc, task)) = own_task(layout, process)?
+        } else if let Some((alloc, task)) = task_of_process(layout, process)?
             && is_unrecorded(layout, process, alloc, &task)?
         {
             tasks.push(*process);
         }
     }
     // A keeper stops its task gracefully. What has no keeper is killed.
-    let kept = procfs::with_descendants(keepers.clone(), &all);
-    let mut orphans = procfs::with_descendants(tasks, &all);
-    orphans.retain(|process| !kept.contains(process));
+    let with_keeper = procfs::with_descendants(keepers.clone(), &all);
+    let mut without_keeper = procfs::with_descendants(tasks, &all);
+    without_keeper.retain(|process| !with_keeper.contains(process));
     for keeper in &keepers {
         keeper.signal(Signal::TERM);
         keeper.signal(Signal::CONT);
     }
-    orphans.iter().for_each(|process| process.signal(Signal::KILL));
-    let left = [kept, orphans].concat();
-    if left.is_empty() {
+    for process in &without_keeper {
+        process.signal(Signal::KILL);
+    }
+    let remaining = [with_keeper, without_keeper].concat();
+    if remaining.is_empty() {
         return Ok(());
     }
-    Err(io::Error::other(format!("stopping {}", procfs::describe(&left))))
+    Err(io::Error::other(format!("stopping {}", procfs::describe(&remaining))))
 }
 
 /// The task that the process is the keeper of, if it is a keeper from this path.
-fn kept_task(layout: &Layout, process: &ProcessInfo) -> io::Result<Option<(AllocId, String)>> {
+fn task_of_keeper(layout: &Layout, process: &ProcessInfo) -> io::Result<Option<(AllocId, String)>> {
     Ok(match &process.arguments()?[..] {
         [program, subcommand, dir] if program == "unmoor" && subcommand == keeper::SUBCOMMAND => {
             layout.task_of_state(Path::new(dir))
@@ -86,7 +90,7 @@ fn kept_task(layout: &Layout, process: &ProcessInfo) -> io::Result<Option<(Alloc
 }
 
 /// The task that the process belongs to, if it was started from this path.
-fn own_task(layout: &Layout, process: &ProcessInfo) -> io::Result<Option<(AllocId, String)>> {
+fn task_of_process(layout: &Layout, process: &ProcessInfo) -> io::Result<Option<(AllocId, String)>> {
     let environment = process.environment()?;
     let alloc =
         environment.get(ALLOC_DIR_VARIABLE).and_then(|dir| layout.alloc_of_shared_dir(Path::new(dir)));
@@ -94,22 +98,24 @@ fn own_task(layout: &Layout, process: &ProcessInfo) -> io::Result<Option<(AllocI
 }
 
 fn is_unrecorded(layout: &Layout, process: &ProcessInfo, alloc: AllocId, task: &str) -> io::Result<bool> {
-    let has_orders = disk::try_read::<Orders>(&layout.orders(alloc))?.is_some();
-    if has_orders && layout.task_state(alloc, task).join(LAUNCH).try_exists()? {
+    let has_record = disk::try_read::<DesiredAlloc>(&layout.desired_file(alloc))?.is_some();
+    if has_record && layout.task_state_dir(alloc, task).join(LAUNCH).try_exists()? {
         return Ok(false);
     }
     // In a container, the same path may be the data directory of another agent.
     let relative = layout.root().components().filter(|part| *part != Component::RootDir);
-    let as_it_sees_it = relative.fold(process.root(), |path, part| path.join(part));
-    Ok(!layout.is_other_than(&as_it_sees_it)?)
+    let data_dir_of_process = relative.fold(process.root(), |path, part| path.join(part));
+    Ok(!layout.is_other_than(&data_dir_of_process)?)
 }
 
 /// Without a record, neither the plugin nor the volume is known, so the kernel is asked directly.
 fn unmount(layout: &Layout) -> io::Result<()> {
-    let mut known: BTreeSet<Digest> = layout.try_mounts()?.into_iter().map(|(volume, _)| volume).collect();
+    let mut known: BTreeSet<Digest> =
+        layout.recorded_mounts()?.into_iter().map(|(volume, _)| volume).collect();
     for alloc in layout.saved_allocs()? {
-        if let Some(orders) = disk::try_read::<Orders>(&layout.orders(alloc))? {
-            known.extend(orders.volumes.iter().map(|volume| Digest::of(&orders.spec.namespace, &volume.id)));
+        if let Some(desired) = disk::try_read::<DesiredAlloc>(&layout.desired_file(alloc))? {
+            known
+                .extend(desired.volumes.iter().map(|volume| Digest::of(&desired.spec.namespace, &volume.id)));
         }
     }
     for (volume, path) in layout.mount_dirs()? {

@@ -1,4 +1,4 @@
-//! The latest word on each allocation, and which of those the server has yet to hear.
+//! The latest report on each allocation, and which of those have yet to be sent.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -26,7 +26,7 @@ fn sequence(generation: u64, now: Uptime, last: u64) -> u64 {
 pub struct Outbox {
     generation: u64,
     contents: Mutex<Contents>,
-    bell: Notify,
+    notify: Notify,
 }
 
 #[derive(Default)]
@@ -34,13 +34,13 @@ struct Contents {
     latest: BTreeMap<AllocId, AllocReport>,
     unsent: BTreeSet<AllocId>,
     /// The server wants a report, even an empty one.
-    is_owed: bool,
+    is_report_due: bool,
     last_sequence: u64,
 }
 
 impl Outbox {
     pub fn new(generation: u64) -> Self {
-        Self { generation, contents: Mutex::default(), bell: Notify::new() }
+        Self { generation, contents: Mutex::default(), notify: Notify::new() }
     }
 
     fn lock(&self) -> MutexGuard<'_, Contents> {
@@ -52,11 +52,11 @@ impl Outbox {
         if contents.latest.get(&report.id) != Some(&report) {
             contents.unsent.insert(report.id);
             contents.latest.insert(report.id, report);
-            self.bell.notify_one();
+            self.notify.notify_one();
         }
     }
 
-    pub fn has_report_on(&self, id: AllocId) -> bool {
+    pub fn has_report(&self, id: AllocId) -> bool {
         self.lock().latest.contains_key(&id)
     }
 
@@ -66,8 +66,9 @@ impl Outbox {
 
     pub fn resend_all(&self) {
         let mut contents = self.lock();
-        (contents.unsent, contents.is_owed) = (contents.latest.keys().copied().collect(), true);
-        self.bell.notify_one();
+        contents.unsent = contents.latest.keys().copied().collect();
+        contents.is_report_due = true;
+        self.notify.notify_one();
     }
 
     /// Waits until there is something to send.
@@ -76,12 +77,14 @@ impl Outbox {
             if let Some(batch) = self.take() {
                 return batch;
             }
-            self.bell.notified().await;
+            self.notify.notified().await;
         }
     }
 
     fn take(&self) -> Option<Vec<AllocReport>> {
-        let (mut contents, mut batch, mut tasks) = (self.lock(), Vec::new(), 0);
+        let mut contents = self.lock();
+        let mut batch = Vec::new();
+        let mut tasks = 0;
         contents.last_sequence = sequence(self.generation, Uptime::now(), contents.last_sequence);
         while tasks < BATCH_TASKS
             && let Some(id) = contents.unsent.pop_first()
@@ -90,7 +93,7 @@ impl Outbox {
             tasks += report.task_states.as_ref().map_or(1, BTreeMap::len);
             batch.push(AllocReport { sequence: Some(contents.last_sequence), ..report.clone() });
         }
-        (std::mem::take(&mut contents.is_owed) || !batch.is_empty()).then_some(batch)
+        (std::mem::take(&mut contents.is_report_due) || !batch.is_empty()).then_some(batch)
     }
 }
 

@@ -12,7 +12,7 @@ const PROBE_INTERVAL: Duration = Duration::from_secs(5);
 const FIRST_RETRY: Duration = Duration::from_millis(20);
 const LAST_RETRY: Duration = Duration::from_secs(1);
 
-pub struct Source {
+pub struct PluginSource {
     pub id: String,
     pub kind: PluginKind,
     pub socket: String,
@@ -25,39 +25,52 @@ pub struct Plugins {
     pub known: watch::Sender<BTreeMap<String, (PluginInstance, Client)>>,
 }
 
-struct Listed<'a>(&'a Plugins, &'a str);
+/// Takes the plugin off the list when dropped.
+struct Registered<'a> {
+    plugins: &'a Plugins,
+    socket: &'a str,
+}
 
-impl Drop for Listed<'_> {
+impl Drop for Registered<'_> {
     fn drop(&mut self) {
-        self.0.known.send_if_modified(|known| known.remove(self.1).is_some());
+        self.plugins.known.send_if_modified(|known| known.remove(self.socket).is_some());
     }
 }
 
 impl Plugins {
     /// Probes a plugin, and lists it, until the future is dropped.
-    pub async fn watch(&self, Source { id, kind, socket, alloc }: Source) -> Infallible {
-        let Ok(client) = Client::new(&socket).inspect_err(|error| tracing::error!(plugin = id, "{error}"))
-        else {
-            return std::future::pending().await;
+    pub async fn watch(&self, PluginSource { id, kind, socket, alloc }: PluginSource) -> Infallible {
+        let client = match Client::new(&socket) {
+            Ok(client) => client,
+            Err(error) => {
+                tracing::error!(plugin = id, "{error}");
+                return std::future::pending().await;
+            }
         };
-        let (_listed, mut retry) = (Listed(self, &socket), FIRST_RETRY);
+        let _registered = Registered { plugins: self, socket: &socket };
+        let mut retry = FIRST_RETRY;
         loop {
             let instance = PluginInstance { alloc, ..client.describe(&id, kind).await };
-            let (is_healthy, cause) = (instance.healthy, instance.description.clone());
-            let is_news = self.known.send_if_modified(|known| {
+            let is_healthy = instance.healthy;
+            let cause = instance.description.clone();
+            let has_changed = self.known.send_if_modified(|known| {
                 known
                     .insert(socket.clone(), (instance.clone(), client.clone()))
                     .is_none_or(|(old, _)| old != instance)
             });
-            match (is_news, is_healthy) {
-                (true, true) => tracing::info!(plugin = id, "a storage plugin is healthy"),
-                (true, false) => {
-                    tracing::info!(plugin = id, socket, "a storage plugin is not healthy: {cause}")
+            if is_healthy {
+                if has_changed {
+                    tracing::info!(plugin = id, "a storage plugin is healthy");
                 }
-                (false, _) => {}
+                sleep(PROBE_INTERVAL).await;
+                retry = FIRST_RETRY;
+            } else {
+                if has_changed {
+                    tracing::info!(plugin = id, socket, "a storage plugin is not healthy: {cause}");
+                }
+                sleep(retry).await;
+                retry = (retry * 2).min(LAST_RETRY);
             }
-            sleep(if is_healthy { PROBE_INTERVAL } else { retry }).await;
-            retry = if is_healthy { FIRST_RETRY } else { (retry * 2).min(LAST_RETRY) };
         }
     }
 
@@ -82,7 +95,8 @@ impl Plugins {
         let mut chosen: Vec<PluginInstance> = Vec::new();
         for (instance, _) in self.ranked() {
             let adds = |serves: fn(PluginKind) -> bool| {
-                serves(instance.kind) && !chosen.iter().any(|it| it.id == instance.id && serves(it.kind))
+                serves(instance.kind)
+                    && !chosen.iter().any(|other| other.id == instance.id && serves(other.kind))
             };
             let kind = match (adds(PluginKind::controls), adds(PluginKind::mounts)) {
                 (true, true) => PluginKind::Monolith,

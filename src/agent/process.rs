@@ -1,4 +1,4 @@
-//! The agent's hold on one run of a task, through its keeper and the files in its state directory.
+//! The agent's handle to one run of a task, through its keeper and the files in its state directory.
 //!
 //! The lock file is locked before the keeper is spawned and handed to it, so there is no moment at
 //! which a task runs and a restarted agent could miss it. Whatever fails here is an error, never an exit.
@@ -18,18 +18,18 @@ use tokio::io::unix::AsyncFd;
 use unmoor_state::model::AllocId;
 
 use super::{
-    aside,
+    blocking::run_blocking,
     clock::{BOOT_ID, Uptime, sleep},
-    disk::{self, Layout},
-    file_limit,
-    keeper::{self, EXIT, Ending, Exit, KILL, Kill, LAUNCH, LOCK, Launch, STARTED, Started},
-    mark::TaskMark,
+    disk, file_limit, keeper,
+    keeper_files::{EXIT, Exit, ExitStatus, KILL, KillPolicy, LAUNCH, LOCK, LaunchSpec, STARTED, Started},
+    layout::Layout,
     procfs::{self, ProcessInfo},
+    task_marker::TaskMarker,
 };
 use crate::config::files::create_private_dir;
 
 /// A keeper takes a few milliseconds to start its task, and to exit.
-const BRIEF: Duration = Duration::from_millis(5);
+const SHORT_WAIT: Duration = Duration::from_millis(5);
 /// For when no descriptor is to spare, and for kernels older than 5.3.
 const POLL: Duration = Duration::from_millis(500);
 /// A process that outlasts SIGKILL by this long is reported.
@@ -37,7 +37,7 @@ const KILL_WAIT: Duration = Duration::from_secs(2);
 
 pub struct Process {
     dir: PathBuf,
-    mark: TaskMark,
+    marker: TaskMarker,
     /// The state directory is a copy, and the run belongs to the agent of the original.
     is_foreign: bool,
     /// Kept in memory, since the directory may be deleted under a running task.
@@ -53,15 +53,15 @@ fn exit_handle(process: Pid) -> Option<AsyncFd<OwnedFd>> {
     unsafe { AsyncFd::register(descriptor) }.ok()
 }
 
-fn launched_with(dir: &Path) -> io::Result<Option<TaskMark>> {
-    Ok(disk::try_read::<Launch>(&dir.join(LAUNCH))?.and_then(|launch| TaskMark::in_env(&launch.env)))
+fn launch_marker(dir: &Path) -> io::Result<Option<TaskMarker>> {
+    Ok(disk::try_read::<LaunchSpec>(&dir.join(LAUNCH))?.and_then(|launch| TaskMarker::in_env(&launch.env)))
 }
 
 /// The data directory whose agent started this allocation, if that is another one on this machine.
 pub fn foreign_owner(layout: &Layout, alloc: AllocId) -> io::Result<Option<PathBuf>> {
-    for dir in disk::try_entries(&layout.alloc_state(alloc))? {
-        let Some(mark) = launched_with(&dir)? else { continue };
-        if let Some(root) = Layout::root_of_shared_dir(&mark.alloc_dir)
+    for dir in disk::subdirs(&layout.alloc_state_dir(alloc))? {
+        let Some(marker) = launch_marker(&dir)? else { continue };
+        if let Some(root) = Layout::root_of_shared_dir(&marker.alloc_dir)
             && layout.is_other_than(root)?
         {
             return Ok(Some(root.into()));
@@ -73,22 +73,27 @@ pub fn foreign_owner(layout: &Layout, alloc: AllocId) -> io::Result<Option<PathB
 impl Process {
     /// The run that was last launched here, whether it still goes on or not.
     pub fn adopt(layout: &Layout, alloc: AllocId, task: &str) -> io::Result<Option<Self>> {
-        let dir = layout.task_state(alloc, task);
-        let expected = TaskMark { alloc_dir: layout.shared_dir(alloc), task: task.into() };
-        let mark = launched_with(&dir)?.unwrap_or(expected);
-        let is_foreign = match Layout::root_of_shared_dir(&mark.alloc_dir) {
+        let dir = layout.task_state_dir(alloc, task);
+        let expected = TaskMarker { alloc_dir: layout.shared_dir(alloc), task: task.into() };
+        let marker = launch_marker(&dir)?.unwrap_or(expected);
+        let is_foreign = match Layout::root_of_shared_dir(&marker.alloc_dir) {
             Some(root) => layout.is_other_than(root)?,
             None => false,
         };
-        let process = Self { dir, mark, is_foreign, keeper: OnceLock::new(), child: None };
-        let was_launched = process.is_locked()?
-            || process.dir.join(STARTED).try_exists()?
-            || process.dir.join(EXIT).try_exists()?;
-        Ok(was_launched.then_some(process))
+        let process = Self { dir, marker, is_foreign, keeper: OnceLock::new(), child: None };
+        Ok(process.was_launched()?.then_some(process))
     }
 
-    pub fn launch(dir: &Path, launch: &Launch, env_denylist: &[String]) -> io::Result<Self> {
-        let mark = TaskMark::in_env(&launch.env).ok_or_else(|| io::Error::other("the task has no mark"))?;
+    fn was_launched(&self) -> io::Result<bool> {
+        if self.is_locked()? {
+            return Ok(true);
+        }
+        Ok(self.dir.join(STARTED).try_exists()? || self.dir.join(EXIT).try_exists()?)
+    }
+
+    pub fn launch(dir: &Path, launch: &LaunchSpec, env_denylist: &[String]) -> io::Result<Self> {
+        let marker =
+            TaskMarker::in_env(&launch.env).ok_or_else(|| io::Error::other("the task has no marker"))?;
         create_private_dir(dir)?;
         disk::write(&dir.join(LAUNCH), launch)?;
         // If the disk fills up, a task that has finished must still be known to have done so.
@@ -108,7 +113,7 @@ impl Process {
             Ok(Some(keeper)) => OnceLock::from(keeper),
             _ => OnceLock::new(),
         };
-        Ok(Self { dir: dir.into(), mark, is_foreign: false, keeper, child: Some(child) })
+        Ok(Self { dir: dir.into(), marker, is_foreign: false, keeper, child: Some(child) })
     }
 
     fn is_locked(&self) -> io::Result<bool> {
@@ -155,7 +160,7 @@ impl Process {
             if !had_keeper || !self.dir.join(LOCK).try_exists()? {
                 return Ok(None);
             }
-            sleep(BRIEF).await;
+            sleep(SHORT_WAIT).await;
         }
     }
 
@@ -170,7 +175,7 @@ impl Process {
         Ok(())
     }
 
-    pub fn stop(&self, kill: &Kill) {
+    pub fn stop(&self, kill: &KillPolicy) {
         let Some(keeper) = self.keeper.get() else { return };
         // Without the file, the keeper goes by the figures that it was launched with.
         let _ = disk::write(&self.dir.join(KILL), kill);
@@ -194,7 +199,7 @@ impl Process {
             return Ok(exit);
         }
         self.kill_marked().await?;
-        Ok(Exit::of(Ending::Vanished))
+        Ok(Exit::of(ExitStatus::Vanished))
     }
 
     async fn wait_for_keeper(&self) -> io::Result<()> {
@@ -208,7 +213,7 @@ impl Process {
                 Some(handle) => {
                     let _ready = handle.readable().await?;
                     if self.has_keeper()? {
-                        sleep(BRIEF).await;
+                        sleep(SHORT_WAIT).await;
                     }
                 }
                 None => sleep(POLL).await,
@@ -227,26 +232,28 @@ impl Process {
         // A process that forks and exits during a scan can hide its child from that one scan.
         let mut empty_scans = 0;
         while empty_scans < 2 {
-            let mark = self.mark.clone();
-            let left = aside(move || mark.find(keeper)).await?;
-            if left.is_empty() {
+            let marker = self.marker.clone();
+            let remaining = run_blocking(move || marker.find(keeper)).await?;
+            if remaining.is_empty() {
                 empty_scans += 1;
                 continue;
             }
             empty_scans = 0;
-            let names = procfs::describe(&left);
+            let names = procfs::describe(&remaining);
             if self.is_foreign {
                 return Err(io::Error::other(format!(
                     "the task runs as {names} for the agent whose data directory this one is a copy of"
                 )));
             }
-            left.iter().for_each(|process| process.signal(Signal::KILL));
+            for process in &remaining {
+                process.signal(Signal::KILL);
+            }
             if report_at <= Uptime::now() {
                 return Err(io::Error::other(format!(
                     "SIGKILL has not ended {names}; look for a hung disk or mount, or for a change of user"
                 )));
             }
-            sleep(BRIEF * 4).await;
+            sleep(SHORT_WAIT * 4).await;
         }
         Ok(())
     }

@@ -14,13 +14,13 @@ pub const ALLOC_DIR_VARIABLE: &str = "NOMAD_ALLOC_DIR";
 pub const TASK_NAME_VARIABLE: &str = "NOMAD_TASK_NAME";
 
 #[derive(Clone)]
-pub struct TaskMark {
+pub struct TaskMarker {
     /// Names the data directory and the allocation.
     pub alloc_dir: PathBuf,
     pub task: String,
 }
 
-impl TaskMark {
+impl TaskMarker {
     pub fn in_env(env: &Labels) -> Option<Self> {
         Some(Self {
             alloc_dir: env.get(ALLOC_DIR_VARIABLE)?.into(),
@@ -45,7 +45,7 @@ impl TaskMark {
                 found.push(*process);
             }
         }
-        // The session's number may have been given out again, so a member must first be seen to carry the mark.
+        // The session's number may have been given out again, so a member must first be seen to carry the marker.
         let in_session = |process: &ProcessInfo| Some(process.session) == keeper;
         if found.iter().any(in_session) {
             found.retain(|process| !in_session(process));

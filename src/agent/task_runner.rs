@@ -1,4 +1,4 @@
-//! Runs one task: starts it or takes it back, restarts it by its policy, and stops it.
+//! Runs one task: starts or adopts its process, restarts it by its policy, and stops it.
 
 use std::{io, path::PathBuf, pin::pin, sync::Arc, time::Duration};
 
@@ -6,31 +6,31 @@ use tokio::sync::watch;
 use unmoor_state::model::{AllocId, limits};
 
 use super::{
-    Context,
-    alloc::Orders,
-    aside,
+    blocking::run_blocking,
     clock::{self, TimeOfDay, Uptime, sleep},
+    context::Context,
+    desired::DesiredAlloc,
     disk,
-    keeper::{Ending, Exit, Kill},
-    launch::{self, kill_for},
+    keeper_files::{Exit, ExitStatus, KillPolicy},
+    launch::{self, kill_policy},
     lease,
     process::Process,
-    rules::Progress,
+    task_state::{TaskState, event_now},
 };
 use crate::{
     config::files::create_private_dir,
-    wire::protocol::{EventReport, TaskSpec, TaskStatus},
+    wire::protocol::{TaskSpec, TaskStatus},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Directive {
-    /// Start nothing, but leave a running process be.
-    Hold,
+    /// Start nothing, but leave a running process alone.
+    Wait,
     Run,
-    /// A prompt stop skips the shutdown delay.
     Stop {
-        is_prompt: bool,
-        /// When the lease lapsed, if that is the cause.
+        /// The task's `shutdown_delay` does not apply.
+        skips_delay: bool,
+        /// When the lease expired, if that is the cause.
         fenced_at: Option<Uptime>,
         /// The allocation could not be set up.
         is_failure: bool,
@@ -43,50 +43,62 @@ impl Directive {
     }
 }
 
+#[derive(Clone, Copy)]
+struct Outcome {
+    failed: bool,
+    is_fenced: bool,
+}
+
+impl Outcome {
+    const COMPLETE: Self = Self { failed: false, is_fenced: false };
+    const FAILED: Self = Self { failed: true, is_fenced: false };
+    const FENCED: Self = Self { failed: false, is_fenced: true };
+}
+
 pub struct TaskRunner {
     pub context: Arc<Context>,
     pub alloc: AllocId,
-    /// Its place in `progress`.
-    pub at: usize,
+    /// This task's index in `task_states`.
+    pub index: usize,
     pub first_spec: TaskSpec,
-    pub orders: watch::Receiver<Orders>,
+    pub desired: watch::Receiver<DesiredAlloc>,
     pub directive: watch::Receiver<Directive>,
-    pub progress: watch::Sender<Vec<Progress>>,
+    pub task_states: watch::Sender<Vec<TaskState>>,
 }
 
 const PROGRESS_FILE: &str = "progress.json";
 /// The type of the event that says why an end cannot be reported yet.
 pub const STOP_UNVERIFIED: &str = "Stop Unverified";
-const LOOK_AGAIN: Duration = Duration::from_secs(1);
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// How long a keeper gets, beyond the kill timeout, before the agent kills the task itself.
 const KEEPER_GRACE: Duration = Duration::from_secs(3);
 
 impl TaskRunner {
     /// What was known of a task when the agent last ran, less what is no longer sure.
-    pub fn saved(context: &Context, alloc: AllocId, task: &str) -> Progress {
-        let dir = context.layout.task_state(alloc, task);
-        let mut progress: Progress = disk::read(&dir.join(PROGRESS_FILE)).unwrap_or_default();
-        progress.resume_timers();
-        if progress.is(TaskStatus::Running) {
+    pub fn saved(context: &Context, alloc: AllocId, task: &str) -> TaskState {
+        let dir = context.layout.task_state_dir(alloc, task);
+        let mut state: TaskState = disk::read(&dir.join(PROGRESS_FILE)).unwrap_or_default();
+        state.resume_timers();
+        if state.is(TaskStatus::Running) {
             match Process::adopt(&context.layout, alloc, task) {
                 Ok(Some(process)) if process.has_keeper().unwrap_or(false) => {
-                    progress.running_since = process.running_since();
+                    state.running_since = process.running_since();
                 }
                 // Pending is not an end. The task's runner looks again.
-                _ => progress.report.state = TaskStatus::Pending,
+                _ => state.report.state = TaskStatus::Pending,
             }
         }
-        progress
+        state
     }
 
     fn dir(&self) -> PathBuf {
-        self.context.layout.task_state(self.alloc, &self.first_spec.name)
+        self.context.layout.task_state_dir(self.alloc, &self.first_spec.name)
     }
 
     /// The restart policy and the way to stop can change while the task runs.
     fn spec(&self) -> TaskSpec {
-        let orders = self.orders.borrow();
-        orders
+        let desired = self.desired.borrow();
+        desired
             .spec
             .tasks
             .iter()
@@ -95,49 +107,47 @@ impl TaskRunner {
             .clone()
     }
 
-    fn current(&self) -> Progress {
-        self.progress.borrow()[self.at].clone()
+    fn current(&self) -> TaskState {
+        self.task_states.borrow()[self.index].clone()
     }
 
-    /// Adds an event with the change that it stands for, and saves both before anyone hears of them.
-    async fn record(&self, kind: &str, message: String, change: impl FnOnce(&mut Progress)) {
+    /// Adds an event with the change that it stands for, and saves both before they are reported.
+    async fn record(&self, kind: &str, message: String, change: impl FnOnce(&mut TaskState)) {
         tracing::info!(
             alloc = self.alloc.short(),
-            job = self.orders.borrow().job_id,
+            job = self.desired.borrow().job_id,
             task = self.first_spec.name,
             "{kind}: {message}"
         );
-        let (mut progress, dir) = (self.current(), self.dir());
-        let events = &mut progress.report.events;
+        let mut state = self.current();
+        let dir = self.dir();
+        let events = &mut state.report.events;
         events.drain(..events.len().saturating_sub(limits::EVENTS - 1));
-        events.push(EventReport {
-            r#type: kind.into(),
-            time: TimeOfDay::now().for_report(),
-            display_message: message,
-        });
-        change(&mut progress);
+        events.push(event_now(kind, message));
+        change(&mut state);
         // Finished work must not run again, even after a power cut.
-        let write = if progress.is(TaskStatus::Dead) { disk::write_durably } else { disk::write };
-        let saved = progress.clone();
+        let write = if state.is(TaskStatus::Dead) { disk::write_durably } else { disk::write };
+        let saved = state.clone();
         let save = move || create_private_dir(&dir).and_then(|()| write(&dir.join(PROGRESS_FILE), &saved));
         if !self.context.has_lost_directory()
-            && let Err(error) = aside(save).await
+            && let Err(error) = run_blocking(save).await
         {
             tracing::error!(%error, "cannot write {}", self.dir().join(PROGRESS_FILE).display());
         }
-        self.progress.send_modify(|tasks| tasks[self.at] = progress);
+        self.task_states.send_modify(|tasks| tasks[self.index] = state);
     }
 
-    async fn finish(&self, kind: &str, message: String, failed: bool, is_fenced: bool) {
-        self.record(kind, message, |progress| {
-            (progress.report.state, progress.report.finish_time) =
-                (TaskStatus::Dead, Some(TimeOfDay::now().for_report()));
-            (progress.report.failed, progress.is_fenced) = (failed, is_fenced);
+    async fn finish(&self, kind: &str, message: String, outcome: Outcome) {
+        self.record(kind, message, |state| {
+            state.report.state = TaskStatus::Dead;
+            state.report.finish_time = Some(TimeOfDay::now().for_report());
+            state.report.failed = outcome.failed;
+            state.is_fenced = outcome.is_fenced;
         })
         .await;
     }
 
-    /// Says why the task stays open, unless that is the last thing that was said.
+    /// Records why the task's end cannot be reported yet, unless the last event says so already.
     async fn report_unverified(&self, reason: &io::Error) {
         let message = format!("Cannot verify that the task has ended: {reason}");
         if self.current().report.events.last().is_none_or(|last| last.display_message != message) {
@@ -145,14 +155,14 @@ impl TaskRunner {
         }
     }
 
-    /// Tries until it works: an error in looking says nothing about the task.
-    async fn until_known<T, F: Future<Output = io::Result<T>>>(&self, look: impl Fn() -> F) -> T {
+    /// A failure to inspect the task says nothing about whether it runs, so there is no limit on retries.
+    async fn retry_until_ok<T, F: Future<Output = io::Result<T>>>(&self, attempt: impl Fn() -> F) -> T {
         loop {
-            match look().await {
+            match attempt().await {
                 Ok(known) => return known,
                 Err(error) => self.report_unverified(&error).await,
             }
-            sleep(LOOK_AGAIN).await;
+            sleep(RETRY_INTERVAL).await;
         }
     }
 
@@ -161,7 +171,7 @@ impl TaskRunner {
             return;
         }
         let adopt = || async { Process::adopt(&self.context.layout, self.alloc, &self.first_spec.name) };
-        let mut adopted = self.until_known(adopt).await;
+        let mut adopted = self.retry_until_ok(adopt).await;
         loop {
             let process = match adopted.take() {
                 Some(process) => process,
@@ -170,16 +180,16 @@ impl TaskRunner {
                     None => return,
                 },
             };
-            self.note_start(&process).await;
+            self.record_start(&process).await;
             let exit = self.watch(&process).await;
-            self.settle(exit).await;
+            self.handle_exit(exit).await;
             // The last run's exit stays on disk, in case the disk was too full to record the end.
             if self.current().is(TaskStatus::Dead) {
                 return;
             }
             if let Err(error) = process.clear() {
-                let message = format!("cannot clear away the last run: {error}");
-                return self.finish("Driver Failure", message, true, false).await;
+                let message = format!("cannot remove the files of the last run: {error}");
+                return self.finish("Driver Failure", message, Outcome::FAILED).await;
             }
         }
     }
@@ -190,15 +200,15 @@ impl TaskRunner {
             clock::timeout_at(restart_at, self.directive.wait_for(|directive| directive.is_stop())).await;
         }
         let directive = loop {
-            let directive = *self.directive.wait_for(|directive| *directive != Directive::Hold).await.ok()?;
+            let directive = *self.directive.wait_for(|directive| *directive != Directive::Wait).await.ok()?;
             if directive.is_stop() || !self.context.has_lost_identity() {
                 break directive;
             }
-            sleep(LOOK_AGAIN).await;
+            sleep(RETRY_INTERVAL).await;
         };
         if let Directive::Stop { fenced_at, is_failure, .. } = directive {
-            self.finish("Killed", "Stopped while it was not running".into(), is_failure, fenced_at.is_some())
-                .await;
+            let outcome = Outcome { failed: is_failure, is_fenced: fenced_at.is_some() };
+            self.finish("Killed", "Stopped while it was not running".into(), outcome).await;
             return None;
         }
         let unresolved = Vec::from_iter(launch::unresolved_references(&self.context, &self.spec()));
@@ -209,51 +219,51 @@ impl TaskRunner {
             );
             self.record("Unresolved Reference", message, |_| {}).await;
         }
-        let (context, alloc, orders) = (self.context.clone(), self.alloc, self.orders.borrow().clone());
-        let (spec, dir) = (self.spec(), self.dir());
-        let launched = aside(move || {
-            Process::launch(
-                &dir,
-                &launch::prepare(&context, alloc, &orders, &spec)?,
-                &context.config.env_denylist,
-            )
+        let context = self.context.clone();
+        let alloc = self.alloc;
+        let desired = self.desired.borrow().clone();
+        let spec = self.spec();
+        let dir = self.dir();
+        let launched = run_blocking(move || {
+            let launch = launch::prepare(&context, alloc, &desired, &spec)?;
+            Process::launch(&dir, &launch, &context.config.env_denylist)
         })
         .await;
         if let Err(error) = &launched {
-            self.finish("Setup Failure", error.to_string(), true, false).await;
+            self.finish("Setup Failure", error.to_string(), Outcome::FAILED).await;
         }
         launched.ok()
     }
 
-    async fn note_start(&self, process: &Process) {
-        let Some(started) = self.until_known(|| process.started()).await else { return };
+    async fn record_start(&self, process: &Process) {
+        let Some(started) = self.retry_until_ok(|| process.started()).await else { return };
         let start_time = Some(started.at.for_report());
         let running_since = Some(process.running_since().unwrap_or_else(Uptime::now));
-        let change = |progress: &mut Progress| {
-            progress.report.state = TaskStatus::Running;
-            progress.report.start_time = start_time;
-            progress.running_since = running_since;
+        let change = |state: &mut TaskState| {
+            state.report.state = TaskStatus::Running;
+            state.report.start_time = start_time;
+            state.running_since = running_since;
         };
         if self.current().report.start_time != start_time {
             self.record("Started", format!("Running as process {}", started.pid), change).await;
         } else if process.has_keeper().unwrap_or(false) {
-            self.progress.send_modify(|tasks| change(&mut tasks[self.at]));
+            self.task_states.send_modify(|tasks| change(&mut tasks[self.index]));
         }
     }
 
-    /// Waits for the order to stop and for the shutdown delay. Returns how to stop the task.
-    async fn stop_is_due(&self) -> Kill {
+    /// Waits for the stop directive and for the shutdown delay. Returns how to stop the task.
+    async fn stop_is_due(&self) -> KillPolicy {
         let mut directive = self.directive.clone();
         if directive.wait_for(|directive| directive.is_stop()).await.is_err() {
             return std::future::pending().await;
         }
         tokio::select! {
             () = sleep(self.spec().shutdown_delay.get()) => {}
-            _ = directive.wait_for(|directive| matches!(directive, Directive::Stop { is_prompt: true, .. })) => {}
+            _ = directive.wait_for(|directive| matches!(directive, Directive::Stop { skips_delay: true, .. })) => {}
         }
-        let mut kill = kill_for(&self.spec());
+        let mut kill = kill_policy(&self.spec());
         if let Directive::Stop { fenced_at: Some(at), .. } = *directive.borrow() {
-            kill.timeout = lease::time_to_stop(at, Uptime::now(), kill.timeout);
+            kill.timeout = lease::remaining_kill_timeout(at, Uptime::now(), kill.timeout);
         }
         if kill.timeout.is_zero() {
             kill.signal = "SIGKILL".into();
@@ -264,11 +274,11 @@ impl TaskRunner {
     /// Stops the task when that is due, and returns once all its processes are known to be gone.
     async fn watch(&self, process: &Process) -> Exit {
         let mut stop_is_due = pin!(self.stop_is_due());
-        let mut look_at = Uptime::BOOT;
+        let mut check_at = Uptime::BOOT;
         let mut overdue_at: Option<Uptime> = None;
         loop {
             let ended = async move {
-                clock::sleep_until(look_at).await;
+                clock::sleep_until(check_at).await;
                 process.ended().await
             };
             tokio::select! {
@@ -278,10 +288,10 @@ impl TaskRunner {
                     Err(error) => {
                         // The task's main process has died with its keeper, so it must not count as healthy.
                         if matches!(process.has_keeper(), Ok(false)) {
-                            self.progress.send_modify(|tasks| tasks[self.at].running_since = None);
+                            self.task_states.send_modify(|tasks| tasks[self.index].running_since = None);
                         }
                         self.report_unverified(&error).await;
-                        look_at = Uptime::now() + LOOK_AGAIN;
+                        check_at = Uptime::now() + RETRY_INTERVAL;
                     }
                 },
                 kill = &mut stop_is_due, if overdue_at.is_none() => {
@@ -301,41 +311,49 @@ impl TaskRunner {
     }
 
     /// Decides what an exit means: the end of the task, or a restart.
-    async fn settle(&self, Exit { ending, was_stopped, is_fenced, is_abandoned }: Exit) {
-        let is_done = ending == Ending::Code(0) && self.orders.borrow().spec.runs_to_completion;
-        let (directive, is_told_to_stop) = (*self.directive.borrow(), self.orders.borrow().stop);
-        let how = if is_abandoned {
-            format!("Stopped, since its directory or the node's identity was deleted: {ending}")
+    async fn handle_exit(&self, exit: Exit) {
+        let cause = if exit.is_abandoned {
+            format!("Stopped, since its directory or the node's identity was deleted: {}", exit.ending)
         } else {
-            ending.to_string()
+            exit.ending.to_string()
         };
-        let (kind, message, failed, is_fenced) = match (directive, &ending) {
-            _ if is_done && !was_stopped => ("Terminated", how, false, false),
-            _ if is_fenced => ("Killed", format!("Out of contact with the server: {how}"), false, true),
-            (Directive::Stop { fenced_at, is_failure, .. }, _) => {
-                ("Killed", how, is_failure, fenced_at.is_some())
-            }
-            // The stop was asked for before the agent restarted.
-            _ if was_stopped && is_told_to_stop => ("Killed", how, false, false),
-            (_, Ending::NotStarted(_)) => ("Driver Failure", how, true, false),
-            _ => return self.restart(&how).await,
-        };
-        self.finish(kind, message, failed, is_fenced).await;
+        let has_succeeded = exit.ending == ExitStatus::Code(0) && !exit.was_stopped;
+        if has_succeeded && self.desired.borrow().spec.runs_to_completion {
+            return self.finish("Terminated", cause, Outcome::COMPLETE).await;
+        }
+        if exit.is_fenced {
+            let message = format!("Out of contact with the server: {cause}");
+            return self.finish("Killed", message, Outcome::FENCED).await;
+        }
+        let directive = *self.directive.borrow();
+        if let Directive::Stop { fenced_at, is_failure, .. } = directive {
+            let outcome = Outcome { failed: is_failure, is_fenced: fenced_at.is_some() };
+            return self.finish("Killed", cause, outcome).await;
+        }
+        // The stop was asked for before the agent restarted.
+        if exit.was_stopped && self.desired.borrow().stop {
+            return self.finish("Killed", cause, Outcome::COMPLETE).await;
+        }
+        if matches!(exit.ending, ExitStatus::NotStarted(_)) {
+            return self.finish("Driver Failure", cause, Outcome::FAILED).await;
+        }
+        self.restart(&cause).await;
     }
 
     /// Sets the time of the next start, unless the policy allows none.
-    async fn restart(&self, how: &str) {
-        self.record("Terminated", how.into(), |progress| progress.running_since = None).await;
-        let (mut restarts, now) = (self.current().timers.restarts, Uptime::now());
+    async fn restart(&self, cause: &str) {
+        self.record("Terminated", cause.into(), |state| state.running_since = None).await;
+        let mut restarts = self.current().timers.restarts;
+        let now = Uptime::now();
         let Some(at) = restarts.after_exit(&self.spec().restart, now) else {
-            return self
-                .finish("Not Restarting", format!("{how}, with no restart attempt left"), true, false)
-                .await;
+            let message = format!("{cause}, with no restart attempt left");
+            return self.finish("Not Restarting", message, Outcome::FAILED).await;
         };
-        self.record("Restarting", format!("{how}; it starts again in {:?}", at.since(now)), |progress| {
-            (progress.report.state, progress.report.restarts) =
-                (TaskStatus::Pending, progress.report.restarts + 1);
-            (progress.timers.restarts, progress.timers.restart_at) = (restarts, Some(at));
+        self.record("Restarting", format!("{cause}; it starts again in {:?}", at.since(now)), |state| {
+            state.report.state = TaskStatus::Pending;
+            state.report.restarts += 1;
+            state.timers.restarts = restarts;
+            state.timers.restart_at = Some(at);
         })
         .await;
     }

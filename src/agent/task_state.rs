@@ -1,16 +1,16 @@
-//! The agent's decisions, as pure functions.
+//! A task's state, and what follows from it: restarts, and the allocation's status and health.
 
 use serde::{Deserialize, Serialize};
 
 use super::clock::{BOOT_ID, TimeOfDay, Uptime};
-use crate::wire::protocol::{HealthRule, ReportedStatus, RestartRule, TaskReport, TaskStatus};
+use crate::wire::protocol::{EventReport, HealthRule, ReportedStatus, RestartRule, TaskReport, TaskStatus};
 
-/// How far one task has come. It is saved at each change.
+/// Saved as `progress.json` at each change.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Progress {
+pub struct TaskState {
     pub report: TaskReport,
-    /// It was stopped because the node was out of contact.
+    /// The task was stopped because the node's lease expired.
     pub is_fenced: bool,
     pub timers: RestartTimers,
     /// When the present run began.
@@ -36,7 +36,7 @@ struct OldRestarts {
     count: u32,
 }
 
-impl Progress {
+impl TaskState {
     pub fn is(&self, status: TaskStatus) -> bool {
         self.report.state == status
     }
@@ -70,48 +70,71 @@ impl Restarts {
         }
         self.count = self.count.saturating_add(1);
         let after_delay = now + rule.delay.get();
-        match (self.count <= rule.attempts, rule.fail_when_spent) {
-            (true, _) => Some(after_delay),
-            (false, true) => None,
-            (false, false) => Some(after_delay.max(self.since + rule.interval.get())),
+        if self.count <= rule.attempts {
+            return Some(after_delay);
         }
+        if rule.fail_when_spent {
+            return None;
+        }
+        Some(after_delay.max(self.since + rule.interval.get()))
     }
+}
+
+pub fn event_now(kind: &str, display_message: String) -> EventReport {
+    EventReport { r#type: kind.into(), time: TimeOfDay::now().for_report(), display_message }
 }
 
 /// An allocation ends only when all its processes have.
-pub fn status(tasks: &[Progress]) -> ReportedStatus {
-    let any = |test: fn(&Progress) -> bool| tasks.iter().any(test);
-    match () {
-        () if any(|task| task.is(TaskStatus::Running)) => ReportedStatus::Running,
-        () if any(|task| task.is(TaskStatus::Pending)) => ReportedStatus::Pending,
-        () if any(|task| task.report.failed) => ReportedStatus::Failed,
-        () if any(|task| task.is_fenced) => ReportedStatus::Lost,
-        () => ReportedStatus::Complete,
+pub fn status(tasks: &[TaskState]) -> ReportedStatus {
+    if tasks.iter().any(|task| task.is(TaskStatus::Running)) {
+        return ReportedStatus::Running;
     }
+    if tasks.iter().any(|task| task.is(TaskStatus::Pending)) {
+        return ReportedStatus::Pending;
+    }
+    if tasks.iter().any(|task| task.report.failed) {
+        return ReportedStatus::Failed;
+    }
+    if tasks.iter().any(|task| task.is_fenced) {
+        return ReportedStatus::Lost;
+    }
+    ReportedStatus::Complete
 }
 
-/// The verdict on an allocation that has been trying to get healthy since `trying_since`, and
-/// when time alone would change it.
-pub fn health(
-    rule: &HealthRule,
-    tasks: &[Progress],
-    trying_since: Uptime,
-    now: Uptime,
-) -> (Option<bool>, Option<Uptime>) {
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Health {
+    /// `None` while it is too early to say.
+    pub healthy: Option<bool>,
+    /// When time alone would change `healthy`.
+    pub recheck_at: Option<Uptime>,
+}
+
+/// The health of an allocation that has been trying to get healthy since `trying_since`.
+pub fn health(rule: &HealthRule, tasks: &[TaskState], trying_since: Uptime, now: Uptime) -> Health {
     if tasks.iter().any(|task| task.report.failed) {
-        return (Some(false), None);
+        return Health { healthy: Some(false), recheck_at: None };
     }
-    let running_since =
-        |task: &Progress| if task.is(TaskStatus::Running) { task.running_since } else { None };
-    let starts: Option<Vec<Uptime>> = tasks.iter().map(running_since).collect();
-    let last_start = starts.and_then(|starts| starts.into_iter().max());
-    let healthy_at = last_start.map(|start| start + rule.min_healthy_time.get());
+    let healthy_at = all_running_since(tasks).map(|since| since + rule.min_healthy_time.get());
+    if healthy_at.is_some_and(|at| at <= now) {
+        return Health { healthy: Some(true), recheck_at: None };
+    }
     let deadline = trying_since + rule.healthy_deadline.get();
-    match healthy_at {
-        Some(at) if at <= now => (Some(true), None),
-        _ if deadline <= now => (Some(false), healthy_at),
-        _ => (None, Some(healthy_at.map_or(deadline, |at| at.min(deadline)))),
+    if deadline <= now {
+        return Health { healthy: Some(false), recheck_at: healthy_at };
     }
+    Health { healthy: None, recheck_at: Some(healthy_at.map_or(deadline, |at| at.min(deadline))) }
+}
+
+/// When the last of the tasks started, if all of them are running.
+fn all_running_since(tasks: &[TaskState]) -> Option<Uptime> {
+    let mut latest = None;
+    for task in tasks {
+        if !task.is(TaskStatus::Running) {
+            return None;
+        }
+        latest = latest.max(Some(task.running_since?));
+    }
+    latest
 }
 
 #[cfg(test)]
@@ -125,9 +148,15 @@ mod tests {
         Uptime::BOOT + secs(1000 + seconds)
     }
 
-    fn task(state: TaskStatus, started: u64, failed: bool) -> Progress {
-        Progress {
-            report: TaskReport { state, failed, ..Default::default() },
+    fn failed_task(started: u64) -> TaskState {
+        let mut failed = task(Dead, started);
+        failed.report.failed = true;
+        failed
+    }
+
+    fn task(state: TaskStatus, started: u64) -> TaskState {
+        TaskState {
+            report: TaskReport { state, ..Default::default() },
             running_since: Some(at(started)),
             ..Default::default()
         }
@@ -160,17 +189,17 @@ mod tests {
         let rule =
             HealthRule { min_healthy_time: Nanos::of(secs(90)), healthy_deadline: Nanos::of(secs(300)) };
         let cases = [
-            ("just too early", task(Running, 10, false), 99, (None, Some(100))),
-            ("on time", task(Running, 10, false), 100, (Some(true), None)),
-            ("between restarts", task(Pending, 10, false), 200, (None, Some(300))),
-            ("past the deadline", task(Running, 250, false), 300, (Some(false), Some(340))),
-            ("late, but well", task(Running, 250, false), 340, (Some(true), None)),
-            ("failed", task(Dead, 10, true), 20, (Some(false), None)),
+            ("just too early", task(Running, 10), 99, (None, Some(100))),
+            ("on time", task(Running, 10), 100, (Some(true), None)),
+            ("between restarts", task(Pending, 10), 200, (None, Some(300))),
+            ("past the deadline", task(Running, 250), 300, (Some(false), Some(340))),
+            ("late, but well", task(Running, 250), 340, (Some(true), None)),
+            ("failed", failed_task(10), 20, (Some(false), None)),
         ];
         for (name, second, now, (verdict, next)) in cases {
             assert_eq!(
-                health(&rule, &[task(Running, 0, false), second], at(0), at(now)),
-                (verdict, next.map(at)),
+                health(&rule, &[task(Running, 0), second], at(0), at(now)),
+                Health { healthy: verdict, recheck_at: next.map(at) },
                 "{name}"
             );
         }
@@ -180,21 +209,21 @@ mod tests {
     fn timers_from_release_0_2_0_and_from_another_boot_are_carried_over() {
         let now = TimeOfDay::now().for_report();
         let old = serde_json::json!({ "restarts": { "since": now, "count": 2 }, "restart_at": now + 600_000_000_000 });
-        let mut progress: Progress = serde_json::from_value(old).unwrap();
-        progress.resume_timers();
-        let wait = progress.timers.restart_at.unwrap().since(Uptime::now());
+        let mut state: TaskState = serde_json::from_value(old).unwrap();
+        state.resume_timers();
+        let wait = state.timers.restart_at.unwrap().since(Uptime::now());
         assert!(secs(540) < wait && wait < secs(601), "{wait:?}");
-        assert_eq!(progress.timers.restarts.count, 2);
+        assert_eq!(state.timers.restarts.count, 2);
 
-        progress.timers.boot_id = "another".into();
-        progress.resume_timers();
-        assert_eq!(progress.timers.restart_at, None);
-        assert_eq!(progress.timers.restarts, Restarts { since: Uptime::BOOT, count: 2 });
+        state.timers.boot_id = "another".into();
+        state.resume_timers();
+        assert_eq!(state.timers.restart_at, None);
+        assert_eq!(state.timers.restarts, Restarts { since: Uptime::BOOT, count: 2 });
     }
 
     #[test]
     fn a_failure_shows_only_once_every_task_has_ended() {
-        assert_eq!(status(&[task(Dead, 0, true), task(Running, 0, false)]), ReportedStatus::Running);
-        assert_eq!(status(&[task(Dead, 0, true), task(Dead, 0, false)]), ReportedStatus::Failed);
+        assert_eq!(status(&[failed_task(0), task(Running, 0)]), ReportedStatus::Running);
+        assert_eq!(status(&[failed_task(0), task(Dead, 0)]), ReportedStatus::Failed);
     }
 }

@@ -6,7 +6,7 @@ use reqwest::Method;
 use tokio::{sync::watch, time::sleep};
 use unmoor_state::model::{AllocId, Code, scrub};
 
-use super::{Context, alloc::Orders, disk::Digest};
+use super::{context::Context, desired::DesiredAlloc, layout::Digest};
 use crate::{
     client::ClientError,
     csi::code_of,
@@ -14,64 +14,83 @@ use crate::{
 };
 
 /// The first wait is short, so that the reason for a long one soon shows among the task's events.
-const WAITS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(20)];
+const FIRST_CLAIM_WAIT: Duration = Duration::from_secs(1);
+const CLAIM_WAIT: Duration = Duration::from_secs(20);
 const RETRY: Duration = Duration::from_millis(250);
 /// With a pause that doubles, these take about a minute. Another node may then do better.
 const MOUNT_ATTEMPTS: u32 = 9;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Setup {
+pub enum VolumeSetup {
     Waiting(Option<String>),
     Ready,
     Failed(String),
 }
 
-pub fn are_mounted(context: &Context, alloc: AllocId, orders: &Orders) -> bool {
-    orders
+pub fn are_mounted(context: &Context, alloc: AllocId, desired: &DesiredAlloc) -> bool {
+    desired
         .volumes
         .iter()
-        .all(|volume| context.is_mounted(&Digest::of(&orders.spec.namespace, &volume.id), alloc))
+        .all(|volume| context.is_mounted(&Digest::of(&desired.spec.namespace, &volume.id), alloc))
 }
 
-pub async fn provide(context: Arc<Context>, alloc: AllocId, orders: Orders, setup: watch::Sender<Setup>) {
-    let tell = |why: String| drop(setup.send_replace(Setup::Waiting(Some(why))));
-    for volume in &orders.volumes {
-        if let Err(why) = provide_one(&context, alloc, &orders.spec.namespace, &volume.id, &tell).await {
-            setup.send_replace(Setup::Failed(why));
+pub async fn mount_all(
+    context: Arc<Context>,
+    alloc: AllocId,
+    desired: DesiredAlloc,
+    setup: watch::Sender<VolumeSetup>,
+) {
+    let report_wait = |reason: String| {
+        setup.send_replace(VolumeSetup::Waiting(Some(reason)));
+    };
+    for volume in &desired.volumes {
+        if let Err(reason) =
+            claim_and_mount(&context, alloc, &desired.spec.namespace, &volume.id, &report_wait).await
+        {
+            setup.send_replace(VolumeSetup::Failed(reason));
             return;
         }
     }
-    setup.send_replace(Setup::Ready);
+    setup.send_replace(VolumeSetup::Ready);
 }
 
-async fn provide_one(
+async fn claim_and_mount(
     context: &Arc<Context>,
     alloc: AllocId,
     namespace: &str,
     id: &str,
-    tell: &impl Fn(String),
+    report_wait: &impl Fn(String),
 ) -> Result<(), String> {
-    let (digest, mut attempts) = (Digest::of(namespace, id), 0);
+    let digest = Digest::of(namespace, id);
+    let mut attempts = 0;
     while !context.is_mounted(&digest, alloc) {
-        let grant = claim(context, alloc, id, tell).await;
-        let (own, volume, own_grant) = (context.clone(), digest.clone(), grant.clone());
+        let grant = claim(context, alloc, id, report_wait).await;
+        let mount = {
+            let context = context.clone();
+            let digest = digest.clone();
+            let grant = grant.clone();
+            async move { context.mount(&digest, alloc, &grant).await }
+        };
         // A task of its own: a mount that is dropped halfway could land after the unmount.
-        let mounted = tokio::spawn(async move { own.mount(&volume, alloc, &own_grant).await }).await;
+        let mounted = tokio::spawn(mount).await;
         let Err(status) = mounted.map_err(|error| error.to_string())? else { break };
-        let (code, message) = (code_of(&status), scrub(status.message(), &grant.secrets, &grant.mount_flags));
-        let why = format!("cannot mount volume {id}: {code}: {message}");
+        let code = code_of(&status);
+        let message = scrub(status.message(), &grant.secrets, &grant.mount_flags);
+        let reason = format!("cannot mount volume {id}: {code}: {message}");
         attempts += 1;
-        if code.is_final() || code == Code::FailedPrecondition || attempts == MOUNT_ATTEMPTS {
-            return Err(why);
+        let is_permanent = code.is_final() || code == Code::FailedPrecondition;
+        if is_permanent || attempts == MOUNT_ATTEMPTS {
+            return Err(reason);
         }
-        tell(why);
+        report_wait(reason);
         sleep(RETRY * (1 << (attempts - 1))).await;
     }
     Ok(())
 }
 
-async fn claim(context: &Context, alloc_id: AllocId, id: &str, tell: &impl Fn(String)) -> Grant {
-    let (body, mut wait) = (ClaimRequest { alloc_id, volume_id: id.into() }, WAITS[0]);
+async fn claim(context: &Context, alloc_id: AllocId, id: &str, report_wait: &impl Fn(String)) -> Grant {
+    let body = ClaimRequest { alloc_id, volume_id: id.into() };
+    let mut wait = FIRST_CLAIM_WAIT;
     loop {
         context.until_accepted().await;
         let request = context
@@ -81,10 +100,10 @@ async fn claim(context: &Context, alloc_id: AllocId, id: &str, tell: &impl Fn(St
         let asked_at = tokio::time::Instant::now();
         match context.client.send(request).await {
             Ok((grant, _)) => return grant,
-            Err(ClientError::Refused { text, .. }) => tell(text),
-            Err(error) => tell(error.to_string()),
+            Err(ClientError::Refused { text, .. }) => report_wait(text),
+            Err(error) => report_wait(error.to_string()),
         }
-        wait = WAITS[1];
+        wait = CLAIM_WAIT;
         tokio::time::sleep_until(asked_at + RETRY).await;
     }
 }

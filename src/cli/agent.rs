@@ -77,11 +77,11 @@ pub async fn run(args: AgentArgs) -> anyhow::Result<ExitCode> {
         }
     }
     let agent = Agent::open(options)?;
-    let door = agent.door();
+    let self_drain = agent.self_drain();
     let shutdown = async {
         let come_back = async {
             if !deadline.is_zero() {
-                door.come_back().await;
+                self_drain.cancel().await;
             }
             std::future::pending().await
         };
@@ -92,7 +92,8 @@ pub async fn run(args: AgentArgs) -> anyhow::Result<ExitCode> {
         }
         let again = stop_signal()?;
         tracing::info!("draining this node before stopping; a second signal stops the agent at once");
-        let is_empty = tokio::select! { is_empty = door.leave(deadline) => is_empty, () = again => false };
+        let is_empty =
+            tokio::select! { is_empty = self_drain.run(deadline) => is_empty, () = again => false };
         if is_empty {
             tracing::info!("stopped; the node is empty");
         } else {

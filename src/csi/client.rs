@@ -8,7 +8,7 @@ use tonic::{Request, Status, client::Grpc, transport::Channel, transport::Endpoi
 use tonic_prost::ProstCodec;
 use unmoor_state::model::{Capability, Code, PluginInstance, PluginKind, limits};
 
-use super::messages::{Empty, NodeInfo, Offers, PluginInfo, Probed, offers};
+use super::messages::{CapabilitiesResponse, Empty, NodeInfo, PluginInfo, ProbeResponse, capability_types};
 use crate::{api::Error, text::flattened};
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -36,11 +36,12 @@ impl Client {
         message: impl Message + 'static,
         deadline: Instant,
     ) -> Result<Reply, Status> {
-        let (mut grpc, mut request) = (Grpc::new(self.0.clone()), Request::new(message));
+        let mut grpc = Grpc::new(self.0.clone());
+        let mut request = Request::new(message);
         let left = deadline.saturating_duration_since(Instant::now());
-        let late = || Status::deadline_exceeded("the plugin gave no answer in time");
+        let timed_out = || Status::deadline_exceeded("the plugin gave no answer in time");
         if left.is_zero() {
-            return Err(late());
+            return Err(timed_out());
         }
         request.set_timeout(left);
         let path = format!("/csi.v1.{method}").parse().map_err(|_| Status::internal("no such method"))?;
@@ -48,7 +49,7 @@ impl Client {
             grpc.ready().await.map_err(|error| Status::unavailable(error.to_string()))?;
             grpc.unary(request, path, ProstCodec::default()).await
         };
-        timeout_at(deadline, exchange).await.map_err(|_| late())?.map(tonic::Response::into_inner)
+        timeout_at(deadline, exchange).await.map_err(|_| timed_out())?.map(tonic::Response::into_inner)
     }
 
     /// Probes the plugin. One that fails, hangs or talks nonsense comes back unhealthy, with the cause.
@@ -58,20 +59,21 @@ impl Client {
             description: flattened(cause, limits::TEXT_BYTES),
             ..PluginInstance::new(id, kind, "")
         };
-        match self.ask_about(id, kind).await {
+        match self.probe(id, kind).await {
             Ok(instance) => instance.problems().first().map_or(instance, |problem| unhealthy(problem)),
             Err(status) => unhealthy(&format!("{}: {}", code_of(&status), status.message())),
         }
     }
 
-    async fn ask_about(&self, id: &str, kind: PluginKind) -> Result<PluginInstance, Status> {
+    async fn probe(&self, id: &str, kind: PluginKind) -> Result<PluginInstance, Status> {
         let deadline = Instant::now() + PROBE_TIMEOUT;
-        if self.call::<Probed>("Identity/Probe", Empty {}, deadline).await?.ready == Some(false) {
+        if self.call::<ProbeResponse>("Identity/Probe", Empty {}, deadline).await?.ready == Some(false) {
             return Err(Status::unavailable("the plugin is not ready yet"));
         }
         let info: PluginInfo = self.call("Identity/GetPluginInfo", Empty {}, deadline).await?;
-        let services: Offers = self.call("Identity/GetPluginCapabilities", Empty {}, deadline).await?;
-        let has_controller = services.has(offers::CONTROLLER_SERVICE);
+        let services: CapabilitiesResponse =
+            self.call("Identity/GetPluginCapabilities", Empty {}, deadline).await?;
+        let has_controller = services.has(capability_types::CONTROLLER_SERVICE);
         let kind = match kind {
             PluginKind::Controller if !has_controller => {
                 return Err(Status::unimplemented("the plugin has no controller"));
@@ -86,33 +88,44 @@ impl Client {
             ..PluginInstance::new(id, kind, "")
         };
         if kind.controls() {
-            let it: Offers = self.call("Controller/ControllerGetCapabilities", Empty {}, deadline).await?;
-            let capabilities = [
-                (Capability::Attach, it.has(offers::PUBLISH_UNPUBLISH)),
-                (Capability::AttachReadOnly, it.has(offers::PUBLISH_READONLY)),
-                (Capability::Create, it.has(offers::CREATE_DELETE)),
-                (
-                    Capability::Locate,
-                    it.has(offers::PUBLISHED_NODES)
-                        && (it.has(offers::GET_VOLUME) || it.has(offers::LIST_VOLUMES)),
-                ),
-            ];
-            instance
-                .capabilities
-                .extend(capabilities.into_iter().filter_map(|(capability, has)| has.then_some(capability)));
+            let offered: CapabilitiesResponse =
+                self.call("Controller/ControllerGetCapabilities", Empty {}, deadline).await?;
+            instance.capabilities.extend(controller_capabilities(&offered));
         }
         if kind.mounts() {
-            let it: Offers = self.call("Node/NodeGetCapabilities", Empty {}, deadline).await?;
-            instance.capabilities.extend(it.has(offers::STAGE_UNSTAGE).then_some(Capability::Stage));
+            let offered: CapabilitiesResponse =
+                self.call("Node/NodeGetCapabilities", Empty {}, deadline).await?;
+            if offered.has(capability_types::STAGE_UNSTAGE) {
+                instance.capabilities.extend([Capability::Stage]);
+            }
             let node = match self.call::<NodeInfo>("Node/NodeGetInfo", Empty {}, deadline).await {
                 // Only a plugin that attaches has to know the node.
                 Err(status) if status.code() == tonic::Code::Unimplemented => NodeInfo::default(),
                 node => node?,
             };
-            (instance.external_node, instance.max_volumes) =
-                (node.node_id, node.max_volumes.try_into().unwrap_or(0));
+            instance.external_node = node.node_id;
+            instance.max_volumes = node.max_volumes.try_into().unwrap_or(0);
             instance.topology = node.topology.unwrap_or_default().map;
         }
         Ok(instance)
     }
+}
+
+fn controller_capabilities(offered: &CapabilitiesResponse) -> Vec<Capability> {
+    let mut capabilities = Vec::new();
+    if offered.has(capability_types::PUBLISH_UNPUBLISH) {
+        capabilities.push(Capability::Attach);
+    }
+    if offered.has(capability_types::PUBLISH_READONLY) {
+        capabilities.push(Capability::AttachReadOnly);
+    }
+    if offered.has(capability_types::CREATE_DELETE) {
+        capabilities.push(Capability::Create);
+    }
+    let can_look_up =
+        offered.has(capability_types::GET_VOLUME) || offered.has(capability_types::LIST_VOLUMES);
+    if can_look_up && offered.has(capability_types::PUBLISHED_NODES) {
+        capabilities.push(Capability::Locate);
+    }
+    capabilities
 }

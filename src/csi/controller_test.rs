@@ -39,7 +39,7 @@ async fn a_validation_is_refused_only_with_a_reason() {
         (None, "no blocks", "INVALID_ARGUMENT", "it does not confirm these capabilities: no blocks"),
     ];
     for (confirmed, message, code, shown) in cases {
-        let reply = Validated { confirmed, message: message.into() };
+        let reply = ValidateResponse { confirmed, message: message.into() };
         let plugin = answering(Router::new(), "ValidateVolumeCapabilities", reply);
         let answer =
             ask(plugin, StorageCall { kind: CallKind::ControllerValidate, ..Default::default() }).await;
@@ -52,15 +52,17 @@ async fn a_snapshot_or_a_clone_needs_its_capability_even_if_the_plugin_would_ign
     let snapshot = NewVolume { snapshot_id: "monday".into(), ..Default::default() };
     let clone = NewVolume { clone_id: "other".into(), ..Default::default() };
     let cases = [
-        (&snapshot, offers::SNAPSHOTS, "OK"),
-        (&snapshot, offers::CLONES, "INVALID_ARGUMENT"),
-        (&clone, offers::CLONES, "OK"),
-        (&clone, offers::SNAPSHOTS, "INVALID_ARGUMENT"),
+        (&snapshot, capability_types::SNAPSHOTS, "OK"),
+        (&snapshot, capability_types::CLONES, "INVALID_ARGUMENT"),
+        (&clone, capability_types::CLONES, "OK"),
+        (&clone, capability_types::SNAPSHOTS, "INVALID_ARGUMENT"),
     ];
     for (new, number, code) in cases {
-        let offers = Offers { all: vec![Offer { kind: Some(Numbered { number }) }] };
-        let created = Created { volume: Some(Volume { id: "made".into(), ..Volume::default() }) };
-        let plugin = answering(Router::new(), "ControllerGetCapabilities", offers);
+        let capability_types =
+            CapabilitiesResponse { all: vec![ServiceCapability { kind: Some(EnumValue { number }) }] };
+        let created =
+            CreateVolumeResponse { volume: Some(Volume { id: "made".into(), ..Volume::default() }) };
+        let plugin = answering(Router::new(), "ControllerGetCapabilities", capability_types);
         let plugin = answering(plugin, "CreateVolume", created);
         let call =
             StorageCall { kind: CallKind::ControllerCreate, create: Some(new.clone()), ..Default::default() };

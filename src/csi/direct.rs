@@ -55,7 +55,8 @@ impl Nodes for DirectController {
         if call.plugin_id != self.controller.plugin_id || call.kind == CallKind::NodeUnpublish {
             return None;
         }
-        let (client, deadline) = (self.client.clone(), Instant::now() + call.timeout);
+        let client = self.client.clone();
+        let deadline = Instant::now() + call.timeout;
         Some(Box::pin(async move { client.control(&call, deadline).await }))
     }
 }

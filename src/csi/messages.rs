@@ -10,8 +10,8 @@ use unmoor_state::model::{Access, AttachmentMode, Labels};
 
 use crate::api::VolumeMode;
 
-/// `Offer` types of `GetPluginCapabilities`, `ControllerGetCapabilities` and `NodeGetCapabilities`.
-pub mod offers {
+/// `ServiceCapability` types of `GetPluginCapabilities`, `ControllerGetCapabilities` and `NodeGetCapabilities`.
+pub mod capability_types {
     pub const CONTROLLER_SERVICE: i32 = 1;
 
     pub const CREATE_DELETE: i32 = 1;
@@ -38,32 +38,32 @@ pub struct PluginInfo {
 }
 
 #[derive(Clone, Message)]
-pub struct Probed {
+pub struct ProbeResponse {
     /// Missing means ready.
     #[prost(message, optional, tag = 1)]
     pub ready: Option<bool>,
 }
 
 #[derive(Clone, Message)]
-pub struct Offers {
+pub struct CapabilitiesResponse {
     #[prost(message, repeated, tag = 1)]
-    pub all: Vec<Offer>,
+    pub all: Vec<ServiceCapability>,
 }
 
 #[derive(Clone, Message)]
-pub struct Offer {
+pub struct ServiceCapability {
     #[prost(message, optional, tag = 1)]
-    pub kind: Option<Numbered>,
+    pub kind: Option<EnumValue>,
 }
 
 /// A message that holds one enum.
 #[derive(Clone, Message)]
-pub struct Numbered {
+pub struct EnumValue {
     #[prost(int32, tag = 1)]
     pub number: i32,
 }
 
-impl Offers {
+impl CapabilitiesResponse {
     pub fn has(&self, number: i32) -> bool {
         self.all.iter().flat_map(|offer| &offer.kind).any(|kind| kind.number == number)
     }
@@ -76,19 +76,19 @@ pub struct NodeInfo {
     #[prost(int64, tag = 2)]
     pub max_volumes: i64,
     #[prost(message, optional, tag = 3)]
-    pub topology: Option<Strings>,
+    pub topology: Option<StringMap>,
 }
 
 /// A topology, or the reply to a controller's publish.
 #[derive(Clone, Message)]
-pub struct Strings {
+pub struct StringMap {
     #[prost(btree_map = "string, string", tag = 1)]
     pub map: Labels,
 }
 
 /// A volume or a snapshot.
 #[derive(Clone, Message)]
-pub struct Named {
+pub struct IdMessage {
     #[prost(string, tag = 1)]
     pub id: String,
 }
@@ -100,7 +100,7 @@ pub struct Capability {
     #[prost(message, optional, tag = 2)]
     pub mount: Option<Mount>,
     #[prost(message, optional, tag = 3)]
-    pub access: Option<Numbered>,
+    pub access: Option<EnumValue>,
 }
 
 impl Capability {
@@ -113,7 +113,7 @@ impl Capability {
         Self {
             block: is_block.then_some(Empty {}),
             mount: (!is_block).then(|| Mount { fs_type: fs_type.into(), flags: flags.into() }),
-            access: Some(Numbered { number }),
+            access: Some(EnumValue { number }),
         }
     }
 }
@@ -129,11 +129,11 @@ pub struct Mount {
 
 #[derive(Clone, Message)]
 #[prost(skip_debug)]
-pub struct Create {
+pub struct CreateVolumeRequest {
     #[prost(string, tag = 1)]
     pub name: String,
     #[prost(message, optional, tag = 2)]
-    pub capacity: Option<Range>,
+    pub capacity: Option<CapacityRange>,
     #[prost(message, repeated, tag = 3)]
     pub capabilities: Vec<Capability>,
     #[prost(btree_map = "string, string", tag = 4)]
@@ -141,13 +141,13 @@ pub struct Create {
     #[prost(btree_map = "string, string", tag = 5)]
     pub secrets: Labels,
     #[prost(message, optional, tag = 6)]
-    pub source: Option<Source>,
+    pub source: Option<VolumeContentSource>,
     #[prost(message, optional, tag = 7)]
-    pub topologies: Option<Topologies>,
+    pub topologies: Option<TopologyRequirement>,
 }
 
 #[derive(Clone, Message)]
-pub struct Range {
+pub struct CapacityRange {
     #[prost(int64, tag = 1)]
     pub min: i64,
     #[prost(int64, tag = 2)]
@@ -155,19 +155,19 @@ pub struct Range {
 }
 
 #[derive(Clone, Message)]
-pub struct Source {
+pub struct VolumeContentSource {
     #[prost(message, optional, tag = 1)]
-    pub snapshot: Option<Named>,
+    pub snapshot: Option<IdMessage>,
     #[prost(message, optional, tag = 2)]
-    pub volume: Option<Named>,
+    pub volume: Option<IdMessage>,
 }
 
 #[derive(Clone, Message)]
-pub struct Topologies {
+pub struct TopologyRequirement {
     #[prost(message, repeated, tag = 1)]
-    pub required: Vec<Strings>,
+    pub required: Vec<StringMap>,
     #[prost(message, repeated, tag = 2)]
-    pub preferred: Vec<Strings>,
+    pub preferred: Vec<StringMap>,
 }
 
 #[derive(Clone, Message)]
@@ -179,32 +179,32 @@ pub struct Volume {
     #[prost(btree_map = "string, string", tag = 3)]
     pub context: Labels,
     #[prost(message, repeated, tag = 5)]
-    pub topologies: Vec<Strings>,
+    pub topologies: Vec<StringMap>,
 }
 
 #[derive(Clone, Message)]
-pub struct Created {
+pub struct CreateVolumeResponse {
     #[prost(message, optional, tag = 1)]
     pub volume: Option<Volume>,
 }
 
 /// The reply to `ControllerGetVolume`, or an entry of `ListVolumes`.
 #[derive(Clone, Message)]
-pub struct Entry {
+pub struct VolumeEntry {
     #[prost(message, optional, tag = 1)]
     pub volume: Option<Volume>,
     #[prost(message, optional, tag = 2)]
-    pub status: Option<Published>,
+    pub status: Option<VolumeStatus>,
 }
 
 #[derive(Clone, Message)]
-pub struct Published {
+pub struct VolumeStatus {
     #[prost(string, repeated, tag = 1)]
     pub node_ids: Vec<String>,
 }
 
 #[derive(Clone, Message)]
-pub struct List {
+pub struct ListVolumesRequest {
     #[prost(int32, tag = 1)]
     pub max_entries: i32,
     #[prost(string, tag = 2)]
@@ -212,16 +212,16 @@ pub struct List {
 }
 
 #[derive(Clone, Message)]
-pub struct Page {
+pub struct ListVolumesResponse {
     #[prost(message, repeated, tag = 1)]
-    pub entries: Vec<Entry>,
+    pub entries: Vec<VolumeEntry>,
     #[prost(string, tag = 2)]
     pub next_token: String,
 }
 
 #[derive(Clone, Message)]
 #[prost(skip_debug)]
-pub struct Delete {
+pub struct DeleteVolumeRequest {
     #[prost(string, tag = 1)]
     pub volume_id: String,
     #[prost(btree_map = "string, string", tag = 2)]
@@ -230,7 +230,7 @@ pub struct Delete {
 
 #[derive(Clone, Message)]
 #[prost(skip_debug)]
-pub struct Attach {
+pub struct ControllerPublishRequest {
     #[prost(string, tag = 1)]
     pub volume_id: String,
     #[prost(string, tag = 2)]
@@ -247,7 +247,7 @@ pub struct Attach {
 
 #[derive(Clone, Message)]
 #[prost(skip_debug)]
-pub struct Detach {
+pub struct ControllerUnpublishRequest {
     #[prost(string, tag = 1)]
     pub volume_id: String,
     #[prost(string, tag = 2)]
@@ -258,7 +258,7 @@ pub struct Detach {
 
 #[derive(Clone, Message)]
 #[prost(skip_debug)]
-pub struct Validate {
+pub struct ValidateRequest {
     #[prost(string, tag = 1)]
     pub volume_id: String,
     #[prost(btree_map = "string, string", tag = 2)]
@@ -272,7 +272,7 @@ pub struct Validate {
 }
 
 #[derive(Clone, Message)]
-pub struct Validated {
+pub struct ValidateResponse {
     #[prost(message, optional, tag = 1)]
     pub confirmed: Option<Confirmed>,
     #[prost(string, tag = 2)]
@@ -288,7 +288,7 @@ pub struct Confirmed {
 #[cfg(feature = "cli")]
 #[derive(Clone, Message)]
 #[prost(skip_debug)]
-pub struct Stage {
+pub struct NodeStageRequest {
     #[prost(string, tag = 1)]
     pub volume_id: String,
     #[prost(btree_map = "string, string", tag = 2)]
@@ -306,7 +306,7 @@ pub struct Stage {
 #[cfg(feature = "cli")]
 #[derive(Clone, Message)]
 #[prost(skip_debug)]
-pub struct Publish {
+pub struct NodePublishRequest {
     #[prost(string, tag = 1)]
     pub volume_id: String,
     #[prost(btree_map = "string, string", tag = 2)]
@@ -328,7 +328,7 @@ pub struct Publish {
 /// `NodeUnpublishVolume` or `NodeUnstageVolume`.
 #[cfg(feature = "cli")]
 #[derive(Clone, Message)]
-pub struct Undo {
+pub struct NodeUnmountRequest {
     #[prost(string, tag = 1)]
     pub volume_id: String,
     #[prost(string, tag = 2)]
@@ -345,6 +345,13 @@ macro_rules! hide {
     )*};
 }
 
-hide!(Mount, Create, Delete, Attach, Detach, Validate);
+hide!(
+    Mount,
+    CreateVolumeRequest,
+    DeleteVolumeRequest,
+    ControllerPublishRequest,
+    ControllerUnpublishRequest,
+    ValidateRequest
+);
 #[cfg(feature = "cli")]
-hide!(Stage, Publish);
+hide!(NodeStageRequest, NodePublishRequest);

@@ -7,7 +7,7 @@ use tonic::Status;
 
 use super::{
     Client,
-    messages::{Capability, Empty, Publish, Stage, Undo},
+    messages::{Capability, Empty, NodePublishRequest, NodeStageRequest, NodeUnmountRequest},
 };
 use crate::wire::protocol::Grant;
 
@@ -21,7 +21,7 @@ fn capability(grant: &Grant) -> Option<Capability> {
 
 impl Client {
     pub async fn stage(&self, grant: &Grant, staging: &Path, deadline: Instant) -> Result<(), Status> {
-        let request = Stage {
+        let request = NodeStageRequest {
             volume_id: grant.external_id.clone(),
             publish_context: grant.publish_context.clone(),
             staging_path: text(staging),
@@ -39,7 +39,7 @@ impl Client {
         target: &Path,
         deadline: Instant,
     ) -> Result<(), Status> {
-        let request = Publish {
+        let request = NodePublishRequest {
             volume_id: grant.external_id.clone(),
             publish_context: grant.publish_context.clone(),
             staging_path: staging.map(text).unwrap_or_default(),
@@ -68,8 +68,12 @@ impl Client {
         path: &Path,
         deadline: Instant,
     ) -> Result<(), Status> {
-        self.call::<Empty>(method, Undo { volume_id: volume_id.into(), path: text(path) }, deadline)
-            .await
-            .map(drop)
+        self.call::<Empty>(
+            method,
+            NodeUnmountRequest { volume_id: volume_id.into(), path: text(path) },
+            deadline,
+        )
+        .await
+        .map(drop)
     }
 }

@@ -33,23 +33,23 @@ const MESSAGES: &str = include_str!("messages.rs");
 
 /// Each method's path, with our types for its request and its reply.
 const METHODS: [(&str, &str, &str); 17] = [
-    ("Identity/Probe", "Empty", "Probed"),
+    ("Identity/Probe", "Empty", "ProbeResponse"),
     ("Identity/GetPluginInfo", "Empty", "PluginInfo"),
-    ("Identity/GetPluginCapabilities", "Empty", "Offers"),
-    ("Controller/ControllerGetCapabilities", "Empty", "Offers"),
-    ("Controller/CreateVolume", "Create", "Created"),
-    ("Controller/DeleteVolume", "Delete", "Empty"),
-    ("Controller/ValidateVolumeCapabilities", "Validate", "Validated"),
-    ("Controller/ControllerPublishVolume", "Attach", "Strings"),
-    ("Controller/ControllerUnpublishVolume", "Detach", "Empty"),
-    ("Controller/ControllerGetVolume", "Named", "Entry"),
-    ("Controller/ListVolumes", "List", "Page"),
-    ("Node/NodeGetCapabilities", "Empty", "Offers"),
+    ("Identity/GetPluginCapabilities", "Empty", "CapabilitiesResponse"),
+    ("Controller/ControllerGetCapabilities", "Empty", "CapabilitiesResponse"),
+    ("Controller/CreateVolume", "CreateVolumeRequest", "CreateVolumeResponse"),
+    ("Controller/DeleteVolume", "DeleteVolumeRequest", "Empty"),
+    ("Controller/ValidateVolumeCapabilities", "ValidateRequest", "ValidateResponse"),
+    ("Controller/ControllerPublishVolume", "ControllerPublishRequest", "StringMap"),
+    ("Controller/ControllerUnpublishVolume", "ControllerUnpublishRequest", "Empty"),
+    ("Controller/ControllerGetVolume", "IdMessage", "VolumeEntry"),
+    ("Controller/ListVolumes", "ListVolumesRequest", "ListVolumesResponse"),
+    ("Node/NodeGetCapabilities", "Empty", "CapabilitiesResponse"),
     ("Node/NodeGetInfo", "Empty", "NodeInfo"),
-    ("Node/NodeStageVolume", "Stage", "Empty"),
-    ("Node/NodeUnstageVolume", "Undo", "Empty"),
-    ("Node/NodePublishVolume", "Publish", "Empty"),
-    ("Node/NodeUnpublishVolume", "Undo", "Empty"),
+    ("Node/NodeStageVolume", "NodeStageRequest", "Empty"),
+    ("Node/NodeUnstageVolume", "NodeUnmountRequest", "Empty"),
+    ("Node/NodePublishVolume", "NodePublishRequest", "Empty"),
+    ("Node/NodeUnpublishVolume", "NodeUnmountRequest", "Empty"),
 ];
 
 /// The specification's names for a field of ours that is named otherwise. Comparing names catches two fields
@@ -57,24 +57,24 @@ const METHODS: [(&str, &str, &str); 17] = [
 fn spec_names<'f>(message: &str, field: &'f str) -> Vec<&'f str> {
     match (message, field) {
         ("PluginInfo", "version") => vec!["vendor_version"],
-        ("Offers", "all") => vec!["capabilities"],
-        ("Offer", "kind") => vec!["service", "rpc"],
-        ("Numbered", "number") => vec!["type", "mode"],
+        ("CapabilitiesResponse", "all") => vec!["capabilities"],
+        ("ServiceCapability", "kind") => vec!["service", "rpc"],
+        ("EnumValue", "number") => vec!["type", "mode"],
         ("NodeInfo", "max_volumes") => vec!["max_volumes_per_node"],
         ("NodeInfo", "topology") | ("Volume", "topologies") => vec!["accessible_topology"],
-        ("Strings", "map") => vec!["segments", "publish_context"],
-        ("Named" | "Volume", "id") => vec!["volume_id", "snapshot_id"],
+        ("StringMap", "map") => vec!["segments", "publish_context"],
+        ("IdMessage" | "Volume", "id") => vec!["volume_id", "snapshot_id"],
         ("Capability", "access") => vec!["access_mode"],
         ("Mount", "flags") => vec!["mount_flags"],
-        ("Create", "capacity") => vec!["capacity_range"],
-        ("Create", "source") => vec!["volume_content_source"],
-        ("Create", "topologies") => vec!["accessibility_requirements"],
-        ("Range", "min") => vec!["required_bytes"],
-        ("Range", "max") => vec!["limit_bytes"],
-        ("Topologies", "required") => vec!["requisite"],
-        ("Published", "node_ids") => vec!["published_node_ids"],
-        ("List", "token") => vec!["starting_token"],
-        ("Undo", "path") => vec!["target_path", "staging_target_path"],
+        ("CreateVolumeRequest", "capacity") => vec!["capacity_range"],
+        ("CreateVolumeRequest", "source") => vec!["volume_content_source"],
+        ("CreateVolumeRequest", "topologies") => vec!["accessibility_requirements"],
+        ("CapacityRange", "min") => vec!["required_bytes"],
+        ("CapacityRange", "max") => vec!["limit_bytes"],
+        ("TopologyRequirement", "required") => vec!["requisite"],
+        ("VolumeStatus", "node_ids") => vec!["published_node_ids"],
+        ("ListVolumesRequest", "token") => vec!["starting_token"],
+        ("NodeUnmountRequest", "path") => vec!["target_path", "staging_target_path"],
         (_, "capability") => vec!["volume_capability"],
         (_, "capabilities") => vec!["volume_capabilities"],
         (_, "context") => vec!["volume_context"],
@@ -84,7 +84,7 @@ fn spec_names<'f>(message: &str, field: &'f str) -> Vec<&'f str> {
     }
 }
 
-/// The specification's enum and value for a constant in `messages::offers`.
+/// The specification's enum and value for a constant in `messages::capability_types`.
 fn spec_value(constant: &str) -> Option<(&str, &str)> {
     let controller = "ControllerServiceCapability.RPC.Type";
     Some(match constant {
@@ -335,13 +335,13 @@ fn the_comparison_with_the_csi_spec_finds_each_kind_of_mistake() {
         (
             "bool, tag = 4",
             "bool, tag = 9",
-            "Attach.read_only is `bool, tag = 9` but should be `bool, tag = 4`",
+            "ControllerPublishRequest.read_only is `bool, tag = 9` but should be `bool, tag = 4`",
         ),
         ("int64, tag = 2", "sint64, tag = 2", "NodeInfo.max_volumes is `sint64, tag = 2`"),
         ("string, repeated, tag = 2", "string, tag = 2", "should be `string, repeated, tag = 2`"),
-        ("pub parameters: Labels", "pub secrets: Labels", "Create.secrets is"),
+        ("pub parameters: Labels", "pub secrets: Labels", "CreateVolumeRequest.secrets is"),
         ("pub fs_type:", "pub file_system:", "Mount.file_system is not in VolumeCapability.MountVolume"),
-        ("Option<Range>", "Option<Named>", "Named.id is not in CapacityRange"),
+        ("Option<CapacityRange>", "Option<IdMessage>", "IdMessage.id is not in CapacityRange"),
         ("GET_VOLUME: i32 = 12", "GET_VOLUME: i32 = 11", "GET_VOLUME should be 12"),
         ("const CLONES", "const EXPAND", "EXPAND is compared with nothing"),
         ("macro_rules!", added, "Added is compared with nothing"),

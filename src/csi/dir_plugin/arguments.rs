@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use tonic::Status;
 use unmoor_state::model::Access;
 
-use crate::csi::messages::{Capability, Range};
+use crate::csi::messages::{Capability, CapacityRange};
 
 /// The longest name of a file, which is what names a volume or a node here.
 const MAX_NAME_BYTES: usize = 255;
@@ -71,7 +71,7 @@ pub fn some_capabilities(capabilities: &[Capability]) -> Result<&[Capability], S
     Ok(capabilities)
 }
 
-pub fn capacity(range: Option<Range>) -> Result<Range, Status> {
+pub fn capacity(range: Option<CapacityRange>) -> Result<CapacityRange, Status> {
     let range = range.unwrap_or_default();
     if range.min < 0 || range.max < 0 {
         return Err(Status::invalid_argument("capacity_range is negative"));

@@ -3,8 +3,8 @@
 //! Instances on one machine that share a root act as one provider.
 
 mod arguments;
-mod disks;
 mod processes;
+mod provider;
 #[cfg(test)]
 mod tests;
 
@@ -20,8 +20,8 @@ use axum::{
     extract::Request,
     response::{IntoResponse, Response},
 };
-use disks::Provider;
 use prost::Message;
+use provider::Provider;
 use tokio::net::{UnixListener, UnixStream};
 use tonic::{Status, server::Grpc};
 use tonic_prost::ProstCodec;
@@ -30,7 +30,7 @@ use unmoor_state::model::Code;
 
 use super::{
     code_of,
-    messages::{offers::*, *},
+    messages::{capability_types::*, *},
 };
 
 #[derive(Clone, Debug, clap::Args)]
@@ -71,20 +71,23 @@ pub async fn bind(options: Options) -> io::Result<impl Future<Output = io::Resul
     Ok(axum::serve(UnixListener::bind(socket)?, router).into_future())
 }
 
-fn offer(numbers: &[i32]) -> Result<Offers, Status> {
-    Ok(Offers {
-        all: numbers.iter().map(|number| Offer { kind: Some(Numbered { number: *number }) }).collect(),
+fn offer(numbers: &[i32]) -> Result<CapabilitiesResponse, Status> {
+    Ok(CapabilitiesResponse {
+        all: numbers
+            .iter()
+            .map(|number| ServiceCapability { kind: Some(EnumValue { number: *number }) })
+            .collect(),
     })
 }
 
 async fn route(provider: Arc<Provider>, request: Request) -> Response {
     let method = request.uri().path().rsplit('/').next().unwrap_or_default().to_owned();
-    let call = Call { provider, method: method.clone(), request };
+    let call = RpcCall { provider, method: method.clone(), request };
     match &*method {
-        "Probe" => call.serve(|_, Empty {}| Ok(Probed { ready: Some(true) })).await,
+        "Probe" => call.serve(|_, Empty {}| Ok(ProbeResponse { ready: Some(true) })).await,
         "GetPluginInfo" => {
-            call.serve(|it, Empty {}| {
-                let name = if it.options.strict { STRICT_DIR_PLUGIN } else { DIR_PLUGIN };
+            call.serve(|provider, Empty {}| {
+                let name = if provider.options.strict { STRICT_DIR_PLUGIN } else { DIR_PLUGIN };
                 Ok(PluginInfo { name: name.into(), version: env!("CARGO_PKG_VERSION").into() })
             })
             .await
@@ -97,10 +100,10 @@ async fn route(provider: Arc<Provider>, request: Request) -> Response {
         }
         "NodeGetCapabilities" => call.serve(|_, Empty {}| offer(&[STAGE_UNSTAGE])).await,
         "NodeGetInfo" => {
-            call.serve(|it, Empty {}| {
+            call.serve(|provider, Empty {}| {
                 Ok(NodeInfo {
-                    node_id: it.options.node_id.clone(),
-                    max_volumes: it.options.max_volumes.into(),
+                    node_id: provider.options.node_id.clone(),
+                    max_volumes: provider.options.max_volumes.into(),
                     topology: None,
                 })
             })
@@ -111,7 +114,7 @@ async fn route(provider: Arc<Provider>, request: Request) -> Response {
         "ValidateVolumeCapabilities" => call.serve(Provider::validate).await,
         "ControllerPublishVolume" => call.serve(Provider::attach).await,
         "ControllerUnpublishVolume" => call.serve(Provider::detach).await,
-        "ControllerGetVolume" => call.serve(|it, Named { id }| it.entry(&id)).await,
+        "ControllerGetVolume" => call.serve(|provider, IdMessage { id }| provider.entry(&id)).await,
         "ListVolumes" => call.serve(Provider::list).await,
         "NodeStageVolume" => call.serve(Provider::stage).await,
         "NodeUnstageVolume" => call.serve(Provider::unstage).await,
@@ -121,13 +124,13 @@ async fn route(provider: Arc<Provider>, request: Request) -> Response {
     }
 }
 
-struct Call {
+struct RpcCall {
     provider: Arc<Provider>,
     method: String,
     request: Request,
 }
 
-impl Call {
+impl RpcCall {
     async fn serve<In, Out>(
         self,
         act: impl Fn(&Provider, In) -> Result<Out, Status> + Copy + Send + Sync + 'static,
@@ -138,7 +141,8 @@ impl Call {
     {
         let Self { provider, method, request } = self;
         let service = tower::service_fn(move |request: tonic::Request<In>| {
-            let (provider, method) = (provider.clone(), method.clone());
+            let provider = provider.clone();
+            let method = method.clone();
             // A task of its own goes on after the caller has given up, as a real provider's work does.
             let work = tokio::spawn(async move {
                 let root = &provider.options.root;
@@ -165,11 +169,15 @@ async fn with_fault<T>(
     act: impl FnOnce() -> Result<T, Status>,
 ) -> Result<T, Status> {
     let text = fs::read_to_string(root.join("faults").join(method)).unwrap_or_default();
-    let (acts, text) = text.trim().strip_prefix("then ").map_or((false, text.trim()), |rest| (true, rest));
-    let (word, message) = text.split_once(' ').unwrap_or((text, "the plugin was told to fail"));
-    match (Code::named(word), humantime::parse_duration(text)) {
+    let text = text.trim();
+    let acts_first = text.starts_with("then ");
+    let text = text.strip_prefix("then ").unwrap_or(text);
+    let (status_name, message) = text.split_once(' ').unwrap_or((text, "the plugin was told to fail"));
+    match (Code::named(status_name), humantime::parse_duration(text)) {
         (Some(code), _) if code != Code::Ok => {
-            acts.then(act).transpose()?;
+            if acts_first {
+                act()?;
+            }
             return Err(Status::new(tonic::Code::from_i32(code as i32), message));
         }
         (_, Ok(delay)) => tokio::time::sleep(delay).await,

@@ -34,11 +34,11 @@ pub struct Provider {
 }
 
 /// By node.
-type Attachments = BTreeMap<String, Attached>;
+type Attachments = BTreeMap<String, Attachment>;
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-struct Attached {
+struct Attachment {
     is_exclusive: bool,
     /// Missing if version 0.2.0 attached it.
     mode: Option<Mode>,
@@ -48,7 +48,7 @@ struct Attached {
     read_only_at: BTreeSet<String>,
 }
 
-impl Attached {
+impl Attachment {
     fn has_mode(&self, mode: Mode) -> bool {
         self.mode.is_none_or(|attached| attached == mode)
     }
@@ -60,7 +60,7 @@ impl Attached {
 }
 
 fn require(holds: bool, otherwise: impl Into<String>) -> Result<(), Status> {
-    holds.then_some(()).ok_or_else(|| Status::failed_precondition(otherwise))
+    if holds { Ok(()) } else { Err(Status::failed_precondition(otherwise)) }
 }
 
 fn unlink(path: &Path) -> io::Result<()> {
@@ -96,7 +96,7 @@ impl Provider {
         is_file_name(id) && self.path("volumes", id).is_dir()
     }
 
-    fn gate(&self, id: &str, node: &str) -> PathBuf {
+    fn device_link(&self, id: &str, node: &str) -> PathBuf {
         self.path("attached", node).join(id)
     }
 
@@ -112,7 +112,7 @@ impl Provider {
     }
 
     /// Runs `change` on a volume's attachments, and stores them if it succeeds.
-    fn with<T>(
+    fn update_attachments<T>(
         &self,
         id: &str,
         change: impl FnOnce(&mut Attachments) -> Result<T, Status>,
@@ -129,13 +129,13 @@ impl Provider {
             .map_or(Ok(Attachments::new()), |bytes| serde_json::from_slice(&bytes))
             .map_err(io::Error::from)?;
         let result = change(&mut attachments)?;
-        let draft = self.options.root.join("draft");
-        fs::write(&draft, serde_json::to_vec(&attachments).map_err(io::Error::from)?)?;
-        fs::rename(draft, path)?;
+        let temp_path = self.options.root.join("draft");
+        fs::write(&temp_path, serde_json::to_vec(&attachments).map_err(io::Error::from)?)?;
+        fs::rename(temp_path, path)?;
         Ok(result)
     }
 
-    fn here<'a>(&self, all: &'a mut Attachments) -> Result<&'a mut Attached, Status> {
+    fn own_attachment<'a>(&self, all: &'a mut Attachments) -> Result<&'a mut Attachment, Status> {
         all.get_mut(&self.options.node_id)
             .ok_or_else(|| Status::failed_precondition("the volume is not attached to this node"))
     }
@@ -144,12 +144,13 @@ impl Provider {
         Volume { id: id.into(), capacity_bytes: read_number(&self.path("sizes", id)), ..Volume::default() }
     }
 
-    pub fn entry(&self, id: &str) -> Result<Entry, Status> {
-        let node_ids = self.with(required("volume_id", id)?, |all| Ok(all.keys().cloned().collect()))?;
-        Ok(Entry { volume: Some(self.volume(id)), status: Some(Published { node_ids }) })
+    pub fn entry(&self, id: &str) -> Result<VolumeEntry, Status> {
+        let node_ids =
+            self.update_attachments(required("volume_id", id)?, |all| Ok(all.keys().cloned().collect()))?;
+        Ok(VolumeEntry { volume: Some(self.volume(id)), status: Some(VolumeStatus { node_ids }) })
     }
 
-    pub fn list(&self, request: List) -> Result<Page, Status> {
+    pub fn list(&self, request: ListVolumesRequest) -> Result<ListVolumesResponse, Status> {
         let page_size = match usize::try_from(request.max_entries) {
             Ok(0) => usize::MAX,
             Ok(most) => most.min(PAGE_SIZE),
@@ -165,13 +166,13 @@ impl Provider {
             entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
         let mut rest = ids.range(first.to_owned()..);
         let entries = rest.by_ref().take(page_size).filter_map(|id| self.entry(id).ok()).collect();
-        Ok(Page {
+        Ok(ListVolumesResponse {
             entries,
             next_token: rest.next().map(|id| format!("{TOKEN_PREFIX}{id}")).unwrap_or_default(),
         })
     }
 
-    pub fn create(&self, request: Create) -> Result<Created, Status> {
+    pub fn create(&self, request: CreateVolumeRequest) -> Result<CreateVolumeResponse, Status> {
         let id = file_name("name", &request.name)?;
         for capability in arguments::some_capabilities(&request.capabilities)? {
             arguments::mode(Some(capability))?;
@@ -192,15 +193,15 @@ impl Provider {
         if is_too_small || is_too_large {
             return Err(Status::already_exists(format!("the volume exists, with {size} bytes")));
         }
-        Ok(Created { volume: Some(volume) })
+        Ok(CreateVolumeResponse { volume: Some(volume) })
     }
 
-    pub fn delete(&self, request: Delete) -> Result<Empty, Status> {
+    pub fn delete(&self, request: DeleteVolumeRequest) -> Result<Empty, Status> {
         let id = required("volume_id", &request.volume_id)?;
         if !self.has_volume(id) {
             return Ok(Empty {});
         }
-        self.with(id, |all| {
+        self.update_attachments(id, |all| {
             require(all.is_empty(), "the volume is attached")?;
             fs::remove_dir_all(self.path("volumes", id))?;
             // A volume that was made by hand has no size.
@@ -211,7 +212,7 @@ impl Provider {
         })
     }
 
-    pub fn validate(&self, request: Validate) -> Result<Validated, Status> {
+    pub fn validate(&self, request: ValidateRequest) -> Result<ValidateResponse, Status> {
         let id = required("volume_id", &request.volume_id)?;
         let mut supports_all = true;
         for capability in arguments::some_capabilities(&request.capabilities)? {
@@ -219,28 +220,31 @@ impl Provider {
         }
         self.entry(id)?;
         if !supports_all {
-            return Ok(Validated { confirmed: None, message: "an access mode is not supported".into() });
+            return Ok(ValidateResponse {
+                confirmed: None,
+                message: "an access mode is not supported".into(),
+            });
         }
-        Ok(Validated {
+        Ok(ValidateResponse {
             confirmed: Some(Confirmed { capabilities: request.capabilities }),
             message: String::new(),
         })
     }
 
-    pub fn attach(&self, request: Attach) -> Result<Strings, Status> {
+    pub fn attach(&self, request: ControllerPublishRequest) -> Result<StringMap, Status> {
         let id = required("volume_id", &request.volume_id)?;
         let node = required("node_id", &request.node_id)?;
         let mode = arguments::mode(request.capability.as_ref())?;
         if request.read_only {
             return Err(Status::invalid_argument("readonly needs PUBLISH_READONLY, which this plugin lacks"));
         }
-        self.with(id, |all| {
+        self.update_attachments(id, |all| {
             if !is_file_name(node) || !self.path("nodes", node).exists() {
                 return Err(Status::not_found(format!("no plugin has run with the node ID {node:?}")));
             }
             let is_exclusive = mode.access.is_single_node();
             if let Some((other, _)) =
-                all.iter().find(|(other, it)| *other != node && (is_exclusive || it.is_exclusive))
+                all.iter().find(|(other, attached)| *other != node && (is_exclusive || attached.is_exclusive))
             {
                 return Err(Status::failed_precondition(format!("the volume is attached to {other}")));
             }
@@ -250,20 +254,20 @@ impl Provider {
                 Some(_) => {
                     return Err(Status::already_exists("the volume is attached there in another mode"));
                 }
-                None => self.check_has_room(node)?,
+                None => self.check_volume_limit(node)?,
             }
-            let gate = self.gate(id, node);
-            if !gate.is_symlink() {
-                symlink(self.path("volumes", id), &gate)?;
+            let device_link = self.device_link(id, node);
+            if !device_link.is_symlink() {
+                symlink(self.path("volumes", id), &device_link)?;
             }
             let attached = all.entry(node.into()).or_default();
             attached.is_exclusive = is_exclusive;
             attached.mode = Some(mode);
-            Ok(Strings { map: [("device".into(), gate.to_string_lossy().into_owned())].into() })
+            Ok(StringMap { map: [("device".into(), device_link.to_string_lossy().into_owned())].into() })
         })
     }
 
-    fn check_has_room(&self, node: &str) -> Result<(), Status> {
+    fn check_volume_limit(&self, node: &str) -> Result<(), Status> {
         let limit = read_number(&self.path("nodes", node));
         let attached = fs::read_dir(self.path("attached", node))?.count();
         if limit > 0 && attached as i64 >= limit {
@@ -272,12 +276,12 @@ impl Provider {
         Ok(())
     }
 
-    pub fn detach(&self, request: Detach) -> Result<Empty, Status> {
+    pub fn detach(&self, request: ControllerUnpublishRequest) -> Result<Empty, Status> {
         let id = required("volume_id", &request.volume_id)?;
         if !self.has_volume(id) {
             return Ok(Empty {});
         }
-        self.with(id, |all| {
+        self.update_attachments(id, |all| {
             // CSI reads a missing node as every node.
             let is_meant = |node: &&String| request.node_id.is_empty() || **node == request.node_id;
             let nodes: Vec<String> = all.keys().filter(is_meant).cloned().collect();
@@ -285,7 +289,7 @@ impl Provider {
                 nodes.iter().try_for_each(|node| self.check_cannot_write(id, node, all))?;
             }
             for node in nodes {
-                unlink(&self.gate(id, &node))?;
+                unlink(&self.device_link(id, &node))?;
                 all.remove(&node);
             }
             Ok(Empty {})
@@ -314,36 +318,36 @@ impl Provider {
         }
     }
 
-    pub fn stage(&self, request: Stage) -> Result<Empty, Status> {
+    pub fn stage(&self, request: NodeStageRequest) -> Result<Empty, Status> {
         let id = required("volume_id", &request.volume_id)?;
         let staging = absolute_path("staging_target_path", &request.staging_path)?;
         let mode = arguments::mode(request.capability.as_ref())?;
-        self.with(id, |all| {
-            let here = self.here(all)?;
+        self.update_attachments(id, |all| {
+            let attachment = self.own_attachment(all)?;
             require(request.publish_context.contains_key("device"), "the publish context is missing")?;
             require(staging.is_dir(), "the staging path is not a directory")?;
-            if here.staged_at.as_ref() == Some(&request.staging_path) && !here.has_mode(mode) {
+            if attachment.staged_at.as_ref() == Some(&request.staging_path) && !attachment.has_mode(mode) {
                 return Err(Status::already_exists("the volume is staged there in another mode"));
             }
-            require(here.has_mode(mode), "the volume is attached in another mode")?;
-            let staged_at = here.staged_at.get_or_insert_with(|| request.staging_path.clone());
+            require(attachment.has_mode(mode), "the volume is attached in another mode")?;
+            let staged_at = attachment.staged_at.get_or_insert_with(|| request.staging_path.clone());
             require(*staged_at == request.staging_path, "the volume is staged elsewhere on this node")?;
             Ok(Empty {})
         })
     }
 
-    pub fn publish(&self, request: Publish) -> Result<Empty, Status> {
+    pub fn publish(&self, request: NodePublishRequest) -> Result<Empty, Status> {
         let id = required("volume_id", &request.volume_id)?;
         let target = absolute_path("target_path", &request.target_path)?;
         let mode = arguments::mode(request.capability.as_ref())?;
-        self.with(id, |all| {
-            let here = self.here(all)?;
-            check_can_publish(here, &request, mode)?;
+        self.update_attachments(id, |all| {
+            let attachment = self.own_attachment(all)?;
+            check_can_publish(attachment, &request, mode)?;
             require(
                 target.parent().is_some_and(Path::is_dir),
                 "the target path's parent is not a directory",
             )?;
-            let mut source = self.gate(id, &self.options.node_id);
+            let mut source = self.device_link(id, &self.options.node_id);
             if mode.is_block {
                 source.push("block");
                 File::options().create(true).append(true).open(&source)?;
@@ -351,35 +355,35 @@ impl Provider {
             if !target.is_symlink() {
                 symlink(&source, target)?;
             }
-            here.published_at.insert(request.target_path.clone());
+            attachment.published_at.insert(request.target_path.clone());
             if request.read_only {
-                here.read_only_at.insert(request.target_path.clone());
+                attachment.read_only_at.insert(request.target_path.clone());
             }
             Ok(Empty {})
         })
     }
 
-    pub fn unpublish(&self, request: Undo) -> Result<Empty, Status> {
+    pub fn unpublish(&self, request: NodeUnmountRequest) -> Result<Empty, Status> {
         let id = required("volume_id", &request.volume_id)?;
         unlink(absolute_path("target_path", &request.path)?)?;
-        self.with(id, |all| {
-            if let Ok(here) = self.here(all) {
-                here.published_at.remove(&request.path);
-                here.read_only_at.remove(&request.path);
+        self.update_attachments(id, |all| {
+            if let Ok(attachment) = self.own_attachment(all) {
+                attachment.published_at.remove(&request.path);
+                attachment.read_only_at.remove(&request.path);
             }
             Ok(Empty {})
         })
     }
 
-    pub fn unstage(&self, request: Undo) -> Result<Empty, Status> {
+    pub fn unstage(&self, request: NodeUnmountRequest) -> Result<Empty, Status> {
         let id = required("volume_id", &request.volume_id)?;
         absolute_path("staging_target_path", &request.path)?;
-        self.with(id, |all| {
-            if let Ok(here) = self.here(all)
-                && here.staged_at.as_ref() == Some(&request.path)
+        self.update_attachments(id, |all| {
+            if let Ok(attachment) = self.own_attachment(all)
+                && attachment.staged_at.as_ref() == Some(&request.path)
             {
-                require(here.published_at.is_empty(), "the volume is still published on this node")?;
-                here.staged_at = None;
+                require(attachment.published_at.is_empty(), "the volume is still published on this node")?;
+                attachment.staged_at = None;
             }
             Ok(Empty {})
         })
@@ -387,18 +391,22 @@ impl Provider {
 }
 
 /// CSI's rules for a node's publish, including a second one of the same volume.
-fn check_can_publish(here: &Attached, request: &Publish, mode: Mode) -> Result<(), Status> {
-    require(here.staged_at.as_ref() == Some(&request.staging_path), "the volume is not staged there")?;
-    if here.published_at.contains(&request.target_path) {
+fn check_can_publish(
+    attachment: &Attachment,
+    request: &NodePublishRequest,
+    mode: Mode,
+) -> Result<(), Status> {
+    require(attachment.staged_at.as_ref() == Some(&request.staging_path), "the volume is not staged there")?;
+    if attachment.published_at.contains(&request.target_path) {
         // Version 0.2.0 recorded neither the mode nor whether a mount is read-only.
-        let Some(published_mode) = here.mode else { return Ok(()) };
-        let is_read_only = here.read_only_at.contains(&request.target_path);
+        let Some(published_mode) = attachment.mode else { return Ok(()) };
+        let is_read_only = attachment.read_only_at.contains(&request.target_path);
         if published_mode != mode || is_read_only != request.read_only {
             return Err(Status::already_exists("the volume is published there in another way"));
         }
         return Ok(());
     }
-    require(here.has_mode(mode), "the volume is attached in another mode")?;
-    let is_published = here.published_at.iter().any(|path| Path::new(path).is_symlink());
+    require(attachment.has_mode(mode), "the volume is attached in another mode")?;
+    let is_published = attachment.published_at.iter().any(|path| Path::new(path).is_symlink());
     require(!(is_published && mode.access.is_single_node()), "a single-node volume is published only once")
 }

@@ -9,7 +9,7 @@ use std::{
 use tempfile::TempDir;
 use tonic::{Code, Status};
 
-use super::{Options, disks::Provider};
+use super::{Options, provider::Provider};
 use crate::csi::messages::*;
 
 const ONE_WRITER: i32 = 1;
@@ -18,7 +18,7 @@ const MANY_WRITERS: i32 = 5;
 const UNSUPPORTED_ACCESS: i32 = 7;
 
 fn capability(access: i32) -> Capability {
-    Capability { block: None, mount: Some(Mount::default()), access: Some(Numbered { number: access }) }
+    Capability { block: None, mount: Some(Mount::default()), access: Some(EnumValue { number: access }) }
 }
 
 /// A root with the volume `data`, and requests for it that are valid until a test changes them.
@@ -53,41 +53,41 @@ impl Root {
         self.dir.path().join(name).to_str().unwrap().into()
     }
 
-    fn creation(&self, name: &str) -> Create {
-        Create {
+    fn creation(&self, name: &str) -> CreateVolumeRequest {
+        CreateVolumeRequest {
             name: name.into(),
-            capacity: Some(Range { min: 100, max: 0 }),
+            capacity: Some(CapacityRange { min: 100, max: 0 }),
             capabilities: vec![capability(self.access)],
-            ..Create::default()
+            ..CreateVolumeRequest::default()
         }
     }
 
-    fn attach(&self, node: &str) -> Attach {
-        Attach {
+    fn attach(&self, node: &str) -> ControllerPublishRequest {
+        ControllerPublishRequest {
             volume_id: "data".into(),
             node_id: node.into(),
             capability: Some(capability(self.access)),
-            ..Attach::default()
+            ..ControllerPublishRequest::default()
         }
     }
 
-    fn stage(&self) -> Stage {
-        Stage {
+    fn stage(&self) -> NodeStageRequest {
+        NodeStageRequest {
             volume_id: "data".into(),
             publish_context: [("device".into(), "any".into())].into(),
             staging_path: self.path("volumes"),
             capability: Some(capability(self.access)),
-            ..Stage::default()
+            ..NodeStageRequest::default()
         }
     }
 
-    fn publish(&self, target: &str) -> Publish {
-        Publish {
+    fn publish(&self, target: &str) -> NodePublishRequest {
+        NodePublishRequest {
             volume_id: "data".into(),
             staging_path: self.path("volumes"),
             target_path: self.path(target),
             capability: Some(capability(self.access)),
-            ..Publish::default()
+            ..NodePublishRequest::default()
         }
     }
 
@@ -101,8 +101,12 @@ impl Root {
     }
 }
 
-fn detach(node: &str) -> Detach {
-    Detach { volume_id: "data".into(), node_id: node.into(), ..Detach::default() }
+fn detach(node: &str) -> ControllerUnpublishRequest {
+    ControllerUnpublishRequest {
+        volume_id: "data".into(),
+        node_id: node.into(),
+        ..ControllerUnpublishRequest::default()
+    }
 }
 
 fn code<T>(outcome: Result<T, Status>) -> Code {
@@ -128,8 +132,8 @@ fn check<Request: Clone, Reply>(
 fn create_and_delete_answer_with_the_codes_of_the_spec() {
     let root = Root::new(ONE_WRITER);
     let plugin = root.mount("a");
-    let range = |min, max| Some(Range { min, max });
-    let creations: &[Case<Create>] = &[
+    let range = |min, max| Some(CapacityRange { min, max });
+    let creations: &[Case<CreateVolumeRequest>] = &[
         ("a repeat", &|_| {}, Code::Ok),
         ("a repeat with any size", &|it| it.capacity = None, Code::Ok),
         ("the longest name", &|it| it.name = "x".repeat(128), Code::Ok),
@@ -144,20 +148,20 @@ fn create_and_delete_answer_with_the_codes_of_the_spec() {
             &|it| it.capabilities[0] = capability(UNSUPPORTED_ACCESS),
             Code::InvalidArgument,
         ),
-        ("a source", &|it| it.source = Some(Source::default()), Code::InvalidArgument),
+        ("a source", &|it| it.source = Some(VolumeContentSource::default()), Code::InvalidArgument),
         ("a negative size", &|it| it.capacity = range(-1, 0), Code::InvalidArgument),
         ("an empty range", &|it| it.capacity = range(2, 1), Code::OutOfRange),
         ("a larger size", &|it| it.capacity = range(101, 0), Code::AlreadyExists),
         ("a smaller size", &|it| it.capacity = range(1, 99), Code::AlreadyExists),
     ];
     check(root.creation("data"), |it| plugin.create(it), creations);
-    let deletions: &[Case<Delete>] = &[
+    let deletions: &[Case<DeleteVolumeRequest>] = &[
         ("no ID", &|_| {}, Code::InvalidArgument),
         ("an unknown volume", &|it| it.volume_id = "other".into(), Code::Ok),
         ("an ID that is a path", &|it| it.volume_id = "../state".into(), Code::Ok),
         ("a volume in use", &|it| it.volume_id = "data".into(), Code::FailedPrecondition),
     ];
-    check(Delete::default(), |it| plugin.delete(it), deletions);
+    check(DeleteVolumeRequest::default(), |it| plugin.delete(it), deletions);
     assert!(root.dir.path().join("state").is_dir());
 }
 
@@ -165,12 +169,12 @@ fn create_and_delete_answer_with_the_codes_of_the_spec() {
 fn validate_get_and_list_answer_with_the_codes_of_the_spec() {
     let root = Root::new(ONE_WRITER);
     let plugin = root.plugin("a");
-    let validation = |access| Validate {
+    let validation = |access| ValidateRequest {
         volume_id: "data".into(),
         capabilities: vec![capability(access)],
-        ..Validate::default()
+        ..ValidateRequest::default()
     };
-    let validations: &[Case<Validate>] = &[
+    let validations: &[Case<ValidateRequest>] = &[
         ("no ID", &|it| it.volume_id.clear(), Code::InvalidArgument),
         ("no capabilities", &|it| it.capabilities.clear(), Code::InvalidArgument),
         ("an unknown volume", &|it| it.volume_id = "other".into(), Code::NotFound),
@@ -181,17 +185,17 @@ fn validate_get_and_list_answer_with_the_codes_of_the_spec() {
     assert!(plugin.validate(validation(UNSUPPORTED_ACCESS)).unwrap().confirmed.is_none());
     assert_eq!(["", "other"].map(|id| code(plugin.entry(id))), [Code::InvalidArgument, Code::NotFound]);
 
-    let listings: &[Case<List>] = &[
+    let listings: &[Case<ListVolumesRequest>] = &[
         ("a made-up token", &|it| it.token = "made-up".into(), Code::Aborted),
         ("a negative count", &|it| it.max_entries = -1, Code::InvalidArgument),
     ];
-    check(List::default(), |it| plugin.list(it), listings);
+    check(ListVolumesRequest::default(), |it| plugin.list(it), listings);
     for name in ["b", "c"] {
         plugin.create(root.creation(name)).unwrap();
     }
-    assert_eq!(plugin.list(List::default()).unwrap().entries.len(), 3);
-    let first = plugin.list(List { max_entries: 1, token: String::new() }).unwrap();
-    let rest = plugin.list(List { max_entries: 9, token: first.next_token }).unwrap();
+    assert_eq!(plugin.list(ListVolumesRequest::default()).unwrap().entries.len(), 3);
+    let first = plugin.list(ListVolumesRequest { max_entries: 1, token: String::new() }).unwrap();
+    let rest = plugin.list(ListVolumesRequest { max_entries: 9, token: first.next_token }).unwrap();
     assert_eq!((first.entries.len(), rest.entries.len(), &*rest.next_token), (1, 2, ""));
 }
 
@@ -200,7 +204,7 @@ fn attach_and_detach_answer_with_the_codes_of_the_spec() {
     let root = Root::new(ONE_WRITER);
     let plugin = Provider::open(Options { max_volumes: 1, ..root.options("a") }).unwrap();
     root.plugin("b").create(root.creation("second")).unwrap();
-    let attaches: &[Case<Attach>] = &[
+    let attaches: &[Case<ControllerPublishRequest>] = &[
         ("the first", &|_| {}, Code::Ok),
         ("a repeat", &|_| {}, Code::Ok),
         ("no ID", &|it| it.volume_id.clear(), Code::InvalidArgument),
@@ -215,7 +219,7 @@ fn attach_and_detach_answer_with_the_codes_of_the_spec() {
         ("a full node", &|it| it.volume_id = "second".into(), Code::ResourceExhausted),
     ];
     check(root.attach("a"), |it| plugin.attach(it), attaches);
-    let detaches: &[Case<Detach>] = &[
+    let detaches: &[Case<ControllerUnpublishRequest>] = &[
         ("no ID", &|it| it.volume_id.clear(), Code::InvalidArgument),
         ("an unknown volume", &|it| it.volume_id = "other".into(), Code::Ok),
         ("an unknown node", &|it| it.node_id = "z".into(), Code::Ok),
@@ -231,7 +235,7 @@ fn attach_and_detach_answer_with_the_codes_of_the_spec() {
 fn the_node_service_answers_with_the_codes_of_the_spec() {
     let root = Root::new(ONE_WRITER);
     let plugin = root.mount("a");
-    let stages: &[Case<Stage>] = &[
+    let stages: &[Case<NodeStageRequest>] = &[
         ("a repeat", &|_| {}, Code::Ok),
         ("no ID", &|it| it.volume_id.clear(), Code::InvalidArgument),
         ("no path", &|it| it.staging_path.clear(), Code::InvalidArgument),
@@ -241,7 +245,7 @@ fn the_node_service_answers_with_the_codes_of_the_spec() {
         ("another mode", &|it| it.capability = Some(capability(MANY_WRITERS)), Code::AlreadyExists),
     ];
     check(root.stage(), |it| plugin.stage(it), stages);
-    let publishes: &[Case<Publish>] = &[
+    let publishes: &[Case<NodePublishRequest>] = &[
         ("a repeat", &|_| {}, Code::Ok),
         ("no ID", &|it| it.volume_id.clear(), Code::InvalidArgument),
         ("no target", &|it| it.target_path.clear(), Code::InvalidArgument),
@@ -252,14 +256,14 @@ fn the_node_service_answers_with_the_codes_of_the_spec() {
         ("a second target", &|it| it.target_path = root.path("second"), Code::FailedPrecondition),
     ];
     check(root.publish("mount-a"), |it| plugin.publish(it), publishes);
-    let undos: &[Case<Undo>] = &[
+    let undos: &[Case<NodeUnmountRequest>] = &[
         ("no ID", &|it| it.volume_id.clear(), Code::InvalidArgument),
         ("no path", &|it| it.path.clear(), Code::InvalidArgument),
         ("the first", &|_| {}, Code::Ok),
         ("a repeat", &|_| {}, Code::Ok),
         ("an unknown volume", &|it| it.volume_id = "other".into(), Code::NotFound),
     ];
-    let undo = |path| Undo { volume_id: "data".into(), path: root.path(path) };
+    let undo = |path| NodeUnmountRequest { volume_id: "data".into(), path: root.path(path) };
     check(undo("mount-a"), |it| plugin.unpublish(it), undos);
     check(undo("volumes"), |it| plugin.unstage(it), undos);
     assert!(!root.dir.path().join("mount-a").is_symlink());

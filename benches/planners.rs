@@ -12,7 +12,8 @@ fn first_node(cluster: &Cluster) -> NodeId {
 }
 
 pub fn apply(criterion: &mut Criterion, fleet: &Cluster) {
-    let (node, mut draining) = (first_node(fleet), fleet.clone());
+    let node = first_node(fleet);
+    let mut draining = fleet.clone();
     let alloc = fleet.state.assigned_to(node).next().unwrap();
     draining.just_apply(&drain(node, Deadline::Never));
     let moves = draining.moves(&alloc.job).command.unwrap();
@@ -28,7 +29,8 @@ pub fn apply(criterion: &mut Criterion, fleet: &Cluster) {
 }
 
 pub fn placement(criterion: &mut Criterion, fleet: &Cluster) {
-    let (state, job) = (&fleet.state, fleet.state.job(&key("job-0")).unwrap());
+    let state = &fleet.state;
+    let job = fleet.state.job(&key("job-0")).unwrap();
     let ask = PlacementRequest { job, group: &job.spec.groups[0], index: 0, replacing: None };
     bench(criterion, "place/fits", state.node_count(), || Spread.place(state, &ask).unwrap());
     let mut huge = ask.group.clone();
@@ -38,10 +40,15 @@ pub fn placement(criterion: &mut Criterion, fleet: &Cluster) {
 }
 
 pub fn work(criterion: &mut Criterion, fleet: &Cluster) {
-    let (nodes, id, mut cluster) = (fleet.state.node_count(), first_node(fleet), fleet.clone());
+    let nodes = fleet.state.node_count();
+    let id = first_node(fleet);
+    let mut cluster = fleet.clone();
     cluster.just_apply(&drain(id, Deadline::Never));
     cluster.just_apply(&Command::Job(JobCommand::Register(Submission::new(key("new"), service(20, |_| {})))));
-    let (state, now, rules, node) = (cluster.state.clone(), cluster.now, cluster.rules, cluster.node(id));
+    let state = cluster.state.clone();
+    let now = cluster.now;
+    let rules = cluster.rules;
+    let node = cluster.node(id);
     let job = &state.assigned_to(id).next().unwrap().job;
     bench(criterion, "plan/moves", nodes, || cluster.moves(job).command.unwrap());
     bench(criterion, "plan/schedule-20", nodes, || plan_job(&mut cluster.draft(), &key("new")).unwrap());
@@ -67,7 +74,7 @@ pub fn storage(criterion: &mut Criterion, fleet: &Cluster) {
     });
 }
 
-/// One job has five copies for each node. A health report lets its next copy move, or be updated.
+/// One job has five allocations for each node. A health report lets its next allocation move, or be updated.
 pub fn one_large_job(criterion: &mut Criterion, nodes: usize) {
     let mut draining = Cluster::fleet(nodes, usize::MAX);
     let mut job = service(nodes as u32 * 5, |_| {});

@@ -28,7 +28,8 @@ pub fn load(criterion: &mut Criterion, fleet: &Cluster) {
 
 /// A hundred nodes report at once.
 pub fn group_commit(criterion: &mut Criterion, fleet: &Cluster) {
-    let ((runtime, store), mut is_healthy) = (open(fleet), true);
+    let (runtime, store) = open(fleet);
+    let mut is_healthy = true;
     bench(criterion, "commit/100-reports", fleet.state.node_count(), || {
         is_healthy = !is_healthy;
         let reports =
@@ -39,7 +40,9 @@ pub fn group_commit(criterion: &mut Criterion, fleet: &Cluster) {
 
 /// Every node is watched by a blocking query, and one of them changes.
 pub fn wake_up(criterion: &mut Criterion, fleet: &Cluster) {
-    let ((runtime, store), mut waiters, mut eligible) = (open(fleet), JoinSet::new(), true);
+    let (runtime, store) = open(fleet);
+    let mut waiters = JoinSet::new();
+    let mut eligible = true;
     let mut ids = fleet.state.nodes(..).map(|node| node.id);
     let node = ids.next().unwrap();
     for topic in ids.map(Topic::Node) {

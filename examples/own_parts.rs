@@ -45,12 +45,14 @@ async fn machine(engine: Arc<Engine>, name: &str) -> Result<(), Error> {
         loop {
             let assignments;
             (assignments, index) = engine.assignments(name, index).await?;
-            for copy in assignments {
-                for volume in copy.volumes.iter().filter(|_| copy.should_run) {
-                    engine.claim(name, &copy.id, volume).await?;
+            for alloc in assignments {
+                if alloc.should_run {
+                    for volume in &alloc.volumes {
+                        engine.claim(name, &alloc.id, volume).await?;
+                    }
                 }
-                let report = if copy.should_run { Report::Healthy } else { Report::Complete };
-                engine.report(name, &[(&copy.id, report)]).await?;
+                let report = if alloc.should_run { Report::Healthy } else { Report::Complete };
+                engine.report(name, &[(&alloc.id, report)]).await?;
             }
         }
     };
@@ -74,7 +76,8 @@ async fn until_healthy(events: &mut Events) {
 async fn main() -> Result<(), Error> {
     let builder = Engine::builder("[store]\nkind = 'memory'".parse()?);
     let engine = Arc::new(builder.placer(Pack).nodes(Cloud).start("unused")?);
-    let (mut events, mut machines) = (engine.events(), tokio::task::JoinSet::new());
+    let mut events = engine.events();
+    let mut machines = tokio::task::JoinSet::new();
     for (name, memory_mb) in [("small", 1024), ("medium", 4096), ("large", 16384)] {
         let mut node = Node::new(name, 4000, memory_mb);
         node.plugins.insert("cloud".into(), name.into());

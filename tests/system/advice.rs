@@ -10,7 +10,7 @@ use crate::{
 const HEARTBEATS: &str = "[heartbeat]\nmin_ttl = \"2s\"\ngrace = \"1s\"\n";
 const HOUR: u64 = 3600 * SECOND;
 
-/// The wait with that code, at any depth, among the reasons or troubles.
+/// The wait with that code, at any depth, among the reasons or findings.
 fn find(list: &Value, code: &str) -> Option<Value> {
     list.as_array()?
         .iter()

@@ -195,17 +195,17 @@ fn a_drain_goes_on_through_a_killed_server_and_keeps_the_budget() {
 }
 
 #[test]
-fn an_update_on_the_same_node_starts_only_after_the_old_copy_has_ended() {
+fn an_update_on_the_same_node_starts_only_after_the_old_allocation_has_ended() {
     let cluster = one_node();
-    let version = |mark: &str| {
+    let version = |label: &str| {
         let file = cluster.path("order").display().to_string();
         let script = format!(
-            "trap 'sleep 0.3; echo {mark} ends >> {file}; exit' INT; echo {mark} starts >> {file}; while :; do sleep 0.05; done"
+            "trap 'sleep 0.3; echo {label} ends >> {file}; exit' INT; echo {label} starts >> {file}; while :; do sleep 0.05; done"
         );
         job("web", "service", vec![task("main", &script, json!({}))], json!({}))
     };
-    for (mark, expected) in [("old", "old starts\n"), ("new", "old starts\nold ends\nnew starts\n")] {
-        cluster.run(version(mark));
+    for (label, expected) in [("old", "old starts\n"), ("new", "old starts\nold ends\nnew starts\n")] {
+        cluster.run(version(label));
         until(expected, || fs::read_to_string(cluster.path("order")).unwrap_or_default() == expected);
     }
 }

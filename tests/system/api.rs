@@ -74,7 +74,8 @@ fn listings_go_by_namespace_prefix_and_page() {
     }
     assert_eq!(ids(&cluster.get("/v1/jobs?prefix=web")), ["web", "web.2"]);
     assert_eq!(ids(&cluster.get("/v1/jobs?namespace=team")), ["web"]);
-    let (mut pages, mut token) = (Vec::new(), Some(String::new()));
+    let mut pages = Vec::new();
+    let mut token = Some(String::new());
     while let Some(from) = token {
         let reply = cluster
             .request("GET", &format!("/v1/jobs?namespace=*&prefix=w&per_page=1&next_token={from}"))

@@ -18,7 +18,8 @@ fn each_mistake_is_refused_by_name_and_changes_nothing() {
     cluster.fake_node(TWIN, "twin");
     let group = |changes| sleeper("web", changes).to_string();
     let in_task = |changes| job("web", "service", vec![task("main", "true", changes)], json!({})).to_string();
-    let (drain, register) = (format!("/v1/node/{NODE}/drain"), format!("/v1/unmoor/node/{NODE}"));
+    let drain = format!("/v1/node/{NODE}/drain");
+    let register = format!("/v1/unmoor/node/{NODE}");
     let cases = [
         ("PUT", "/v1/jobs", "{\"Job\": ".to_owned(), 400, "not valid JSON"),
         ("PUT", "/v1/jobs", "[".repeat(500), 400, "recursion limit"),

@@ -41,14 +41,16 @@ fn a_bad_start_names_its_cause_and_creates_nothing() {
 #[test]
 fn the_demo_keeps_the_budget_and_cleans_up_even_when_interrupted() {
     for interrupt in [false, true] {
-        let (scratch, log) = (tempfile::tempdir().unwrap(), tempfile::NamedTempFile::new().unwrap());
+        let scratch = tempfile::tempdir().unwrap();
+        let log = tempfile::NamedTempFile::new().unwrap();
         let mut demo =
             Daemon::spawn(Command::new(UNMOOR).arg("demo").env("TMPDIR", scratch.path()), log.path());
         until("the demo's processes", || !processes_under(scratch.path()).is_empty());
         if interrupt {
             demo.signal(Signal::INT);
         }
-        let (code, text) = (demo.exit_code(), fs::read_to_string(log.path()).unwrap());
+        let code = demo.exit_code();
+        let text = fs::read_to_string(log.path()).unwrap();
         assert_eq!(code, Some(if interrupt { 130 } else { 0 }), "{text}");
         assert_eq!(
             text.contains("Lowest healthy count: 5 of 6") && text.contains("healthy again"),

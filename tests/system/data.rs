@@ -20,12 +20,14 @@ fn a_snapshot_takes_a_running_cluster_back_and_loads_into_another_store() {
     cluster.agent("a", "");
     cluster.run(sleeper("kept", json!({})));
     cluster.until_healthy("kept", 1);
-    let (kept, file) = (cluster.processes("kept"), cluster.path("backup").display().to_string());
+    let kept = cluster.processes("kept");
+    let file = cluster.path("backup").display().to_string();
     assert!(printed(&cluster.unmoor(&["snapshot", "save", &file])).starts_with("Saved"));
     cluster.run(sleeper("later", json!({})));
     cluster.until_healthy("later", 1);
 
-    let (bytes, index) = (fs::read(&file).unwrap(), cluster.index_of("/v1/nodes"));
+    let bytes = fs::read(&file).unwrap();
+    let index = cluster.index_of("/v1/nodes");
     let flipped = |at: usize| [&bytes[..at], &[!bytes[at]], &bytes[at + 1..]].concat();
     let damaged = [
         bytes[..bytes.len() - 1].to_vec(),
@@ -62,7 +64,8 @@ fn a_snapshot_takes_a_running_cluster_back_and_loads_into_another_store() {
 
 #[test]
 fn sighup_puts_a_good_file_in_force_and_leaves_the_old_one_after_a_bad_one() {
-    let (cluster, node) = (Cluster::start(""), "11111111-0000-0000-0000-000000000000");
+    let cluster = Cluster::start("");
+    let node = "11111111-0000-0000-0000-000000000000";
     cluster.fake_node(node, "a");
     let cases = [
         ("[heartbeat]\nmin_ttl = '40s'", "reloaded"),
@@ -80,7 +83,8 @@ fn sighup_puts_a_good_file_in_force_and_leaves_the_old_one_after_a_bad_one() {
 #[test]
 fn no_acknowledged_write_is_lost_to_kill_9() {
     let rounds = std::env::var("UNMOOR_KILL_ROUNDS").map_or(5, |rounds| rounds.parse().unwrap());
-    let (mut cluster, mut acknowledged) = (Cluster::start(""), std::collections::BTreeSet::new());
+    let mut cluster = Cluster::start("");
+    let mut acknowledged = std::collections::BTreeSet::new();
     for round in 0..rounds {
         let has_enough = AtomicBool::new(false);
         let write = |writer: u32| {

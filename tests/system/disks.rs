@@ -33,7 +33,7 @@ impl Cluster {
         )
     }
 
-    /// Starts an agent with a plugin beside it, and returns its node's ID once the server has heard of both.
+    /// Starts an agent with a plugin beside it, and returns its node's ID once the server knows of both.
     pub fn storage_node(&mut self, name: &str, flags: &[&str]) -> String {
         self.spawn_plugin(name, flags);
         let id = self.agent(name, &self.plugin_config(name, "monolith"));

@@ -57,16 +57,19 @@ const READS_JOBS: &str = "namespace \"default\" { capabilities = [\"list-jobs\",
 #[test]
 fn it_finds_a_blocked_drain_a_stuck_claim_and_a_wrong_count_with_a_nomad_cli_server() {
     let Some(mut cluster) = Cluster::start_nomad() else { return };
-    let (doctor, [a, b]) = (Watched::new(&cluster), [1, 2].map(node_id));
+    let doctor = Watched::new(&cluster);
+    let [a, b] = [1, 2].map(node_id);
     cluster.nomad_node(&a, "a\u{1b}[2J", 3);
     let volume = json!({ "ID": "data", "Name": "data", "ExternalID": "x", "PluginID": "disks", "RequestedCapabilities": [modes("single-node-writer")] });
     cluster.put("/v1/volume/csi/data", json!({ "Volumes": [volume] }));
     let all_at_once = |count: u8| json!({ "Count": count, "Update": { "MaxParallel": 0 } });
     cluster.run(sleeper("web", all_at_once(2)));
     cluster.run(writer("db", "single-node-writer", all_at_once(1)));
-    until("the copies", || cluster.allocs("web").len() + cluster.allocs("db").len() == 3);
+    until("the allocations", || cluster.allocs("web").len() + cluster.allocs("db").len() == 3);
     let db = cluster.allocs("db").remove(0);
-    cluster.allocs("web").iter().chain([&db]).for_each(|alloc| cluster.nomad_report(alloc, "running"));
+    for alloc in cluster.allocs("web").iter().chain([&db]) {
+        cluster.nomad_report(alloc, "running");
+    }
     let mut claim = modes("single-node-writer");
     merge(&mut claim, json!({ "VolumeID": "data", "AllocationID": db["ID"], "Claim": 1 }));
     cluster.rpc(&a, "CSIVolume.Claim", claim);

@@ -14,8 +14,8 @@ fn a_host_calls_the_controller_itself_while_agents_only_mount() {
     });
     let config: Config = "[store]\nkind = 'memory'".parse().unwrap();
     let engine = std::sync::Arc::new(Engine::builder(config).nodes(disks).start("unused").unwrap());
-    let (listener, serving) =
-        (runtime.block_on(tokio::net::TcpListener::bind(&cluster.address)).unwrap(), engine.clone());
+    let listener = runtime.block_on(tokio::net::TcpListener::bind(&cluster.address)).unwrap();
+    let serving = engine.clone();
     runtime.spawn(async move { serving.serve(listener, std::future::pending()).await });
 
     cluster.create_volume("data", "single-node-writer", json!({}));

@@ -7,7 +7,7 @@ use std::{
 
 use crate::{disks::writer, etcd_process::Etcd, several::Several, support::*};
 
-const COPIES: usize = 4;
+const WEB_COUNT: usize = 4;
 const SINGLE: &str = "single-node-writer";
 
 #[derive(Clone, Copy, Debug)]
@@ -20,7 +20,7 @@ enum Fault {
 }
 
 /// It may fail or pass the request on, but it must not answer from its old state.
-fn assert_not_fooled(all: &Several, old: usize, name: &str, wake: impl FnOnce()) {
+fn assert_old_leader_is_fenced(all: &Several, old: usize, name: &str, wake: impl FnOnce()) {
     let next = (old + 1) % 3;
     let write = || all.request(next, "PUT", "/v1/namespace").json(&json!({ "Name": name })).send();
     until("a write", || write().is_ok_and(|reply| reply.status() == 200));
@@ -33,8 +33,9 @@ fn assert_not_fooled(all: &Several, old: usize, name: &str, wake: impl FnOnce())
     assert!(reply.starts_with("HTTP/1.1 503") || reply.starts_with("HTTP/1.1 200"), "{reply}");
 }
 
-fn strike(all: &mut Several, fault: Fault, leader: usize, round: usize, node: &str) {
-    let (name, member) = (format!("probe{round}"), round % 3);
+fn inject(all: &mut Several, fault: Fault, leader: usize, round: usize, node: &str) {
+    let name = format!("probe{round}");
+    let member = round % 3;
     match fault {
         Fault::KillLeader => {
             all.servers[leader] = None;
@@ -45,29 +46,32 @@ fn strike(all: &mut Several, fault: Fault, leader: usize, round: usize, node: &s
             let server = all.servers[leader].as_ref().unwrap();
             server.signal(Signal::STOP);
             all.until_replaced(leader);
-            assert_not_fooled(all, leader, &name, || server.signal(Signal::CONT));
+            assert_old_leader_is_fenced(all, leader, &name, || server.signal(Signal::CONT));
         }
         Fault::CutOffLeader => {
-            let cut =
-                |on| [&all.cuts[leader].requests, &all.cuts[leader].replies].map(|it| it.store(on, SeqCst));
-            cut(true);
+            let cut = &all.cuts[leader];
+            cut.requests.store(true, SeqCst);
+            cut.replies.store(true, SeqCst);
             all.until_replaced(leader);
-            assert_not_fooled(all, leader, &name, || ());
+            assert_old_leader_is_fenced(all, leader, &name, || ());
             let beat = all.request(leader, "PUT", &format!("/v1/unmoor/node/{node}/heartbeat"));
             assert_eq!(all.cluster.send(beat).0, 503);
             let both = format!("{},{}", all.addresses[leader], all.addresses[(leader + 1) % 3]);
             let output = all.cluster.unmoor(&["brake", "release", "--address", &both]);
             assert!(output.status.success(), "{}", printed(&output));
-            cut(false);
+            cut.requests.store(false, SeqCst);
+            cut.replies.store(false, SeqCst);
         }
         Fault::KillMember => {
             all.etcd.kill(member);
-            all.insist("PUT", "/v1/namespace", json!({ "Name": name }));
+            all.retry_until_ok("PUT", "/v1/namespace", json!({ "Name": name }));
             all.etcd.revive(member);
         }
         Fault::LoseQuorum => {
             let lost = [member, (member + 1) % 3];
-            lost.into_iter().for_each(|at| all.etcd.kill(at));
+            for at in lost {
+                all.etcd.kill(at);
+            }
             until("no leader", || (0..3).all(|at| all.leader_for(at).is_none()));
             // This outlasts a node's TTL and grace.
             let stale =
@@ -79,7 +83,9 @@ fn strike(all: &mut Several, fault: Fault, leader: usize, round: usize, node: &s
                 let (status, text) = all.cluster.send(all.request(at, "GET", "/v1/nodes"));
                 assert!(status == 503 && text.contains("No cluster leader: etcd at"), "{text}");
             }
-            lost.into_iter().for_each(|at| all.etcd.revive(at));
+            for at in lost {
+                all.etcd.revive(at);
+            }
         }
     }
 }
@@ -97,9 +103,14 @@ impl Drop for Finish<'_> {
 fn keep_writing(addresses: &[String], is_over: &AtomicBool) -> Vec<String> {
     let http =
         reqwest::blocking::Client::builder().no_proxy().timeout(Duration::from_secs(1)).build().unwrap();
-    let (mut names, mut last) = (Vec::new(), 0);
-    for (count, address) in addresses.iter().cycle().enumerate().take_while(|_| !is_over.load(SeqCst)) {
-        let (name, url) = (format!("n{count}"), format!("http://{address}/v1/namespace"));
+    let mut names = Vec::new();
+    let mut last = 0;
+    for (count, address) in addresses.iter().cycle().enumerate() {
+        if is_over.load(SeqCst) {
+            break;
+        }
+        let name = format!("n{count}");
+        let url = format!("http://{address}/v1/namespace");
         for request in [http.put(&url).json(&json!({ "Name": name })), http.get(format!("{url}s?per_page=1"))]
         {
             let Some(reply) = request.send().ok().filter(|reply| reply.status() == 200) else { break };
@@ -114,11 +125,14 @@ fn keep_writing(addresses: &[String], is_over: &AtomicBool) -> Vec<String> {
 }
 
 fn run_round(all: &mut Several, round: usize, fault: Fault, dead: &mut BTreeSet<String>) {
-    let (leader, dir) = (all.settle(), all.cluster.path(""));
+    let leader = all.settle();
+    let dir = all.cluster.path("");
     let name = all.cluster.nodes_running("db").remove(0);
-    let nodes = all.insist("GET", "/v1/nodes", json!({}));
+    let nodes = all.retry_until_ok("GET", "/v1/nodes", json!({}));
     let id = nodes.as_array().unwrap().iter().find(|it| it["Name"] == name).unwrap()["ID"].as_str().unwrap();
-    let (path, dies, is_over) = (format!("/v1/node/{id}"), round % 3 == 2, AtomicBool::new(false));
+    let path = format!("/v1/node/{id}");
+    let dies = round % 3 == 2;
+    let is_over = AtomicBool::new(false);
     if dies {
         all.cluster.power_off(&name);
         all.cluster.spawn_plugin(&format!("r{round}"), &["--strict"]);
@@ -134,7 +148,7 @@ fn run_round(all: &mut Several, round: usize, fault: Fault, dead: &mut BTreeSet<
                 let all = processes_under(&dir);
                 let on = |job: &'static str| all.iter().filter(move |it| it.job == job);
                 on("db").map(|it| &it.node).collect::<BTreeSet<_>>().len() > 1
-                    || (!dies && on("web").count() < COPIES - 1)
+                    || (!dies && on("web").count() < WEB_COUNT - 1)
             };
             while !is_over.load(SeqCst) {
                 assert!(!(is_broken() && is_broken()), "{fault:?}: {:?}", processes_under(&dir));
@@ -142,13 +156,15 @@ fn run_round(all: &mut Several, round: usize, fault: Fault, dead: &mut BTreeSet<
             }
         });
         if !dies {
-            all.insist("PUT", &format!("{path}/drain"), json!({ "DrainSpec": { "Deadline": 0 } }));
+            all.retry_until_ok("PUT", &format!("{path}/drain"), json!({ "DrainSpec": { "Deadline": 0 } }));
         }
-        strike(all, fault, leader, round, id);
+        inject(all, fault, leader, round, id);
         if !dies {
-            until("the drain", || all.insist("GET", &path, json!({}))["LastDrain"]["Status"] == "complete");
+            until("the drain", || {
+                all.retry_until_ok("GET", &path, json!({}))["LastDrain"]["Status"] == "complete"
+            });
             assert!(processes_under(&dir).iter().all(|process| process.node != name));
-            all.insist("PUT", &format!("{path}/eligibility"), json!({ "Eligibility": "eligible" }));
+            all.retry_until_ok("PUT", &format!("{path}/eligibility"), json!({ "Eligibility": "eligible" }));
         }
         let serves = |it: &&Value| {
             it["DesiredStatus"] == "run"
@@ -156,11 +172,16 @@ fn run_round(all: &mut Several, round: usize, fault: Fault, dead: &mut BTreeSet<
                 && it["NodeName"] != name
         };
         let healthy = || {
-            all.insist("GET", "/v1/allocations", json!({})).as_array().unwrap().iter().filter(serves).count()
+            all.retry_until_ok("GET", "/v1/allocations", json!({}))
+                .as_array()
+                .unwrap()
+                .iter()
+                .filter(serves)
+                .count()
         };
-        until("all work to be back", || healthy() == COPIES + 1);
+        until("all work to be back", || healthy() == WEB_COUNT + 1);
     });
-    assert_eq!((all.cluster.processes("web").len(), all.cluster.processes("db").len()), (COPIES, 1));
+    assert_eq!((all.cluster.processes("web").len(), all.cluster.processes("db").len()), (WEB_COUNT, 1));
 }
 
 /// `UNMOOR_ETCD_FAULTS` sets how many.
@@ -176,22 +197,25 @@ fn every_promise_holds_while_servers_and_etcd_fail() {
     }
     all.cluster.create_volume("data", SINGLE, json!({}));
     all.cluster.run(writer("db", SINGLE, json!({})));
-    all.cluster.run(sleeper("web", json!({ "Count": COPIES, "Migrate": { "MinHealthyTime": SECOND / 4 } })));
+    all.cluster
+        .run(sleeper("web", json!({ "Count": WEB_COUNT, "Migrate": { "MinHealthyTime": SECOND / 4 } })));
     all.cluster.until_healthy("db", 1);
-    all.cluster.until_healthy("web", COPIES);
+    all.cluster.until_healthy("web", WEB_COUNT);
 
-    let (addresses, is_over, mut dead) = (all.addresses.clone(), AtomicBool::new(false), BTreeSet::new());
+    let addresses = all.addresses.clone();
+    let is_over = AtomicBool::new(false);
+    let mut dead = BTreeSet::new();
     let acknowledged = std::thread::scope(|scope| {
-        let (finish, writes) = (Finish(&is_over), scope.spawn(|| keep_writing(&addresses, &is_over)));
+        let finish = Finish(&is_over);
+        let writes = scope.spawn(|| keep_writing(&addresses, &is_over));
         let faults = [KillLeader, FreezeLeader, CutOffLeader, KillMember, LoseQuorum].into_iter().cycle();
-        faults
-            .take(rounds)
-            .enumerate()
-            .for_each(|(round, fault)| run_round(&mut all, round, fault, &mut dead));
+        for (round, fault) in faults.take(rounds).enumerate() {
+            run_round(&mut all, round, fault, &mut dead);
+        }
         drop(finish);
         writes.join().unwrap()
     });
-    let list = |path: &str| all.insist("GET", path, json!({})).as_array().unwrap().clone();
+    let list = |path: &str| all.retry_until_ok("GET", path, json!({})).as_array().unwrap().clone();
     let stored: BTreeSet<String> =
         list("/v1/namespaces").iter().map(|it| it["Name"].as_str().unwrap().into()).collect();
     assert!(!acknowledged.is_empty() && acknowledged.iter().all(|name| stored.contains(name)));

@@ -31,7 +31,9 @@ impl Etcd {
 
     pub fn start(size: usize, flags: &[&str]) -> Self {
         let mut etcd = Self::prepare(size, flags);
-        (0..size).for_each(|at| etcd.revive(at));
+        for at in 0..size {
+            etcd.revive(at);
+        }
         etcd.wait();
         etcd
     }
@@ -84,6 +86,8 @@ impl Etcd {
 
 impl Drop for Etcd {
     fn drop(&mut self) {
-        (0..self.members.len()).for_each(|at| self.kill(at));
+        for at in 0..self.members.len() {
+            self.kill(at);
+        }
     }
 }

@@ -29,7 +29,8 @@ fn nomad_cli_works_through_a_follower_and_lists_the_servers() {
     let leader = all.settle();
     all.servers[leader].as_ref().unwrap().signal(Signal::TERM);
     assert_eq!(all.servers[leader].as_mut().unwrap().exit_code(), Some(0));
-    let members = || all.insist("GET", "/v1/agent/members", json!({}))["Members"].as_array().unwrap().len();
+    let members =
+        || all.retry_until_ok("GET", "/v1/agent/members", json!({}))["Members"].as_array().unwrap().len();
     until("the server to be gone", || members() == 2);
     all.until_replaced(leader);
     let addresses = format!("{},{}", all.addresses[leader], all.cluster.address);
@@ -40,8 +41,10 @@ fn nomad_cli_works_through_a_follower_and_lists_the_servers() {
 #[test]
 fn a_follower_passes_on_tokens_errors_and_streams_and_answers_stale_reads() {
     let mut all = three(&[], &format!("{LONG_LEASE}[acl]\nenabled = true"));
-    let (leader, cluster) = (all.settle(), &all.cluster);
-    let (follower, root) = ((leader + 1) % 3, cluster.put("/v1/acl/bootstrap", json!({})));
+    let leader = all.settle();
+    let cluster = &all.cluster;
+    let follower = (leader + 1) % 3;
+    let root = cluster.put("/v1/acl/bootstrap", json!({}));
     let ask = |at, method, path| {
         all.request(at, method, path).header("X-Nomad-Token", root["SecretID"].as_str().unwrap())
     };
@@ -64,7 +67,7 @@ fn a_follower_passes_on_tokens_errors_and_streams_and_answers_stale_reads() {
         std::io::BufRead::lines(std::io::BufReader::new(stream)).any(|line| line.unwrap().contains("web"))
     );
 
-    until("the copy", || cluster.send(ask(follower, "GET", "/v1/job/web?stale")).0 == 200);
+    until("the replica", || cluster.send(ask(follower, "GET", "/v1/job/web?stale")).0 == 200);
     all.servers[leader].as_ref().unwrap().signal(Signal::STOP);
     let stale = ask(follower, "GET", "/v1/job/web?stale=").send().unwrap();
     assert!(stale.status() == 200 && stale.headers()["x-nomad-knownleader"] == "true");
@@ -81,7 +84,7 @@ fn a_commit_whose_answer_is_lost_is_acknowledged_once() {
     all.cuts[leader].replies.store(true, SeqCst);
     std::thread::scope(|scope| {
         let write = scope.spawn(|| namespace(&all, leader, "late"));
-        until("the copy", || {
+        until("the replica", || {
             all.cluster.send(all.cluster.request("GET", "/v1/namespace/late?stale")).0 == 200
         });
         // A blocking query that lasts as long as one try of a commit.
@@ -113,7 +116,8 @@ fn a_leader_whose_commit_hangs_steps_down_and_may_lead_again() {
 #[test]
 fn a_full_quota_refuses_writes_and_loses_nothing() {
     let mut all = three(&["--quota-backend-bytes", "3000000"], LONG_LEASE);
-    let (leader, cluster) = (all.settle(), &all.cluster);
+    let leader = all.settle();
+    let cluster = &all.cluster;
     let large = |at| sleeper(&format!("job{at}"), json!({ "Meta": { "a": "a".repeat(100 << 10) } }));
 
     let mut replies =
@@ -134,14 +138,19 @@ fn a_full_quota_refuses_writes_and_loses_nothing() {
     )
     .unwrap();
     until("a write", || namespace(&all, leader, "after").0 == 200);
-    (0..count).for_each(|at| drop(cluster.get(&format!("/v1/job/job{at}"))));
+    for at in 0..count {
+        cluster.get(&format!("/v1/job/job{at}"));
+    }
 }
 
 #[test]
 fn a_snapshot_moves_from_redb_to_etcd_and_back() {
-    let (single, back) = (Cluster::start(""), Cluster::start(""));
+    let single = Cluster::start("");
+    let back = Cluster::start("");
     let meta = json!({ "Meta": { "a": "a".repeat(100 << 10) } });
-    (0..60).for_each(|at| single.run(sleeper(&format!("job{at}"), meta.clone())));
+    for at in 0..60 {
+        single.run(sleeper(&format!("job{at}"), meta.clone()));
+    }
     let mut all = three(&[], LONG_LEASE);
     for (from, to) in [(&single, &all.cluster), (&all.cluster, &back)] {
         let file = from.path("state.snap").display().to_string();
@@ -186,9 +195,11 @@ fn endpoints_that_do_not_answer_are_named() {
 
 #[test]
 fn servers_speak_tls_to_etcd_and_to_each_other() {
-    let (mut cluster, mut other) = (Cluster::prepare(""), Cluster::prepare(""));
+    let mut cluster = Cluster::prepare("");
+    let mut other = Cluster::prepare("");
     cluster.scheme = "https";
-    [&mut cluster, &mut other].into_iter().for_each(tls::issue);
+    tls::issue(&mut cluster);
+    tls::issue(&mut other);
     let flags = [("cert", "server.pem"), ("key", "server.key"), ("trusted-ca", "ca.pem")]
         .map(|(flag, file)| format!("--{flag}-file={}", cluster.path(file).display()));
     let etcd = Etcd::start(1, &[&flags[0], &flags[1], &flags[2], "--client-cert-auth"]);
@@ -200,7 +211,8 @@ fn servers_speak_tls_to_etcd_and_to_each_other() {
 
 #[test]
 fn servers_log_in_to_etcd_and_again_when_it_has_forgotten_them() {
-    let (cluster, etcd) = (Cluster::prepare(""), Etcd::start(1, &["--bcrypt-cost", "4"]));
+    let cluster = Cluster::prepare("");
+    let etcd = Etcd::start(1, &["--bcrypt-cost", "4"]);
     let admin = |path, body| Several::administer(&etcd, &cluster, path, body);
     let [key, range_end] = ["/unmoor/", "/unmoor0"].map(|key| data_encoding::BASE64.encode(key.as_bytes()));
     for name in ["root", "unmoor"] {
@@ -227,5 +239,5 @@ fn servers_log_in_to_etcd_and_again_when_it_has_forgotten_them() {
     assert_eq!(namespace(&all, 0, "before").0, 200);
     all.etcd.kill(0);
     all.etcd.revive(0);
-    all.insist("PUT", "/v1/namespace", json!({ "Name": "after" }));
+    all.retry_until_ok("PUT", "/v1/namespace", json!({ "Name": "after" }));
 }

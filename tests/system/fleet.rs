@@ -25,21 +25,25 @@ fn latest(cluster: &Cluster) -> String {
 fn twenty_agents_fleet_drain_through_a_server_restart_within_every_budget_and_with_no_needless_move() {
     const JOBS: [(&str, usize, usize); 2] = [("web", 20, 3), ("api", 8, 1)];
     let mut cluster = Cluster::start("");
-    (0..20).for_each(|number| cluster.spawn_agent(&format!("n{number}"), ""));
+    for number in 0..20 {
+        cluster.spawn_agent(&format!("n{number}"), "");
+    }
     until("the agents", || list(&cluster, "/v1/nodes").len() == 20);
     for (job, count, max_parallel) in JOBS {
         cluster.run(sleeper(job, json!({ "Count": count, "Migrate": { "MaxParallel": max_parallel } })));
         cluster.until_healthy(job, count);
     }
     let step = ["--max-nodes", "20%", "--exec", "echo $UNMOOR_NODE_NAME >> steps"];
-    let (dir, is_over) = (cluster.path(""), AtomicBool::new(false));
+    let dir = cluster.path("");
+    let is_over = AtomicBool::new(false);
     std::thread::scope(|scope| {
         scope.spawn(|| {
             let running =
                 |job: &str| processes_under(&dir).iter().filter(|process| process.job == job).count();
-            for (job, count, max_parallel) in
-                JOBS.iter().cycle().take_while(|_| !is_over.load(SeqCst)).take(100_000)
-            {
+            for (job, count, max_parallel) in JOBS.iter().cycle().take(100_000) {
+                if is_over.load(SeqCst) {
+                    break;
+                }
                 // A scan of the process table is not one instant, so it can miss both ends of a move.
                 assert!((0..2).any(|_| running(job) >= count - max_parallel), "{job} is over its budget");
                 std::thread::sleep(Duration::from_millis(5));
@@ -78,7 +82,7 @@ fn twenty_agents_fleet_drain_through_a_server_restart_within_every_budget_and_wi
     });
     assert_eq!(out.max(), Some(4));
 
-    // Only while no node was done could a copy have to land on one that was still to be drained.
+    // Only while no node was done could an allocation have to land on one that was still to be drained.
     let first_back = changes.iter().find(|(_, change)| *change < 0).unwrap().0;
     let mut moves: BTreeMap<String, usize> = BTreeMap::new();
     for alloc in list(&cluster, "/v1/allocations").iter().filter(|alloc| alloc["DesiredStatus"] == "stop") {
@@ -121,7 +125,9 @@ fn a_failed_step_pauses_the_fleet_drain_and_a_name_stays_text() {
 #[test]
 fn ctrl_c_lets_a_step_finish_and_a_step_that_was_never_reported_is_repeated_only_on_request() {
     let cluster = Cluster::start("");
-    (1..=3).for_each(|number| cluster.fake_node(&node_id(number), &format!("n{number}")));
+    for number in 1..=3 {
+        cluster.fake_node(&node_id(number), &format!("n{number}"));
+    }
     let step = "echo $UNMOOR_NODE_NAME >> steps; for _ in $(seq 6000); do test -e $UNMOOR_NODE_NAME -o ! -e steps && exit; sleep 0.01; done";
     let release = |name: &str| fs::write(cluster.path(name), "").unwrap();
     let mut drain = cluster.background("first", &[&EVERY_NODE[..], &["--exec", step]].concat());
@@ -140,7 +146,8 @@ fn ctrl_c_lets_a_step_finish_and_a_step_that_was_never_reported_is_repeated_only
     let killed = cluster.background("second", &resume);
     until("the second step", || lines(&cluster, "steps").len() == 2);
     drop(killed);
-    ["n2", "n3"].into_iter().for_each(release);
+    release("n2");
+    release("n3");
     let waiting = cluster.background("third", &resume);
     until("the advice", || cluster.log("third").contains("--repeat-steps"));
     drop(waiting);
@@ -151,9 +158,11 @@ fn ctrl_c_lets_a_step_finish_and_a_step_that_was_never_reported_is_repeated_only
 #[test]
 fn a_fleet_drain_with_no_step_is_listed_paused_and_cancelled_or_leaves_its_nodes_empty() {
     let mut cluster = Cluster::start("");
-    (1..=2).for_each(|number| cluster.fake_node(&node_id(number), &format!("n{number}")));
+    for number in 1..=2 {
+        cluster.fake_node(&node_id(number), &format!("n{number}"));
+    }
     cluster.run(sleeper("web", json!({ "Count": 2 })));
-    until("the copies", || cluster.allocs("web").len() == 2);
+    until("the allocations", || cluster.allocs("web").len() == 2);
     cluster.expect(&["drain", "n1", "n2", "--max-nodes", "1", "--detach"], 0, "has begun, with 2 nodes");
     let id = latest(&cluster);
     cluster.expect(&["fleet", "pause", &id], 0, "an operator paused it");
@@ -163,7 +172,9 @@ fn a_fleet_drain_with_no_step_is_listed_paused_and_cancelled_or_leaves_its_nodes
     cluster.expect(&["fleet", "resume", &id], 1, "has ended");
     assert_eq!(cluster.json(&["status"])["Nodes"], json!({ "ready": 2 }));
 
-    (3..=4).for_each(|number| cluster.fake_node(&node_id(number), &format!("n{number}")));
+    for number in 3..=4 {
+        cluster.fake_node(&node_id(number), &format!("n{number}"));
+    }
     cluster.expect(&["drain", "n3", "n4", "--max-nodes", "1"], 0, "It is safe to power them off.");
     assert_eq!(cluster.json(&["status"])["Nodes"], json!({ "ready": 2, "drained": 2 }));
 }

@@ -90,11 +90,14 @@ fn a_flood_gets_429s_and_costs_no_node_its_life() {
     cluster.run(sleeper("large", json!({ "Count": 30, "Meta": { "a": "a".repeat(100 << 10) } })));
     // It falls silent now, so once it is down the flood has lasted as long as it takes to lose a node.
     cluster.fake_node(NODE, "witness");
-    let (is_over, was_refused) = (AtomicBool::new(false), AtomicBool::new(false));
+    let is_over = AtomicBool::new(false);
+    let was_refused = AtomicBool::new(false);
     let paths = [format!("/v1/node/{node}/allocations"), "/v1/unmoor/node/nobody/allocations".into()];
     std::thread::scope(|scope| {
         for path in paths.iter().cycle().take(16) {
-            let (cluster, is_over, was_refused) = (&cluster, &is_over, &was_refused);
+            let cluster = &cluster;
+            let is_over = &is_over;
+            let was_refused = &was_refused;
             scope.spawn(move || {
                 while !is_over.load(Ordering::Relaxed) {
                     was_refused

@@ -7,8 +7,8 @@ use rustix::{
 
 use crate::{nomad_server::node_id, support::*};
 
-/// One copy on node `a`, and an empty node `b`. Returns the ID of `a`.
-fn one_copy(disconnect: Value) -> (Cluster, String) {
+/// One allocation on node `a`, and an empty node `b`. Returns the ID of `a`.
+fn one_allocation(disconnect: Value) -> (Cluster, String) {
     let mut cluster = Cluster::start(QUICK_HEARTBEATS);
     let node = cluster.agent("a", "");
     let reschedule = json!({ "Delay": SECOND, "DelayFunction": "constant" });
@@ -20,7 +20,7 @@ fn one_copy(disconnect: Value) -> (Cluster, String) {
 
 #[test]
 fn a_dead_nodes_work_runs_elsewhere() {
-    let (mut cluster, node) = one_copy(json!({}));
+    let (mut cluster, node) = one_allocation(json!({}));
     cluster.power_off("a");
     until("the replacement", || cluster.nodes_running("web") == ["b"]);
     assert_eq!(cluster.get(&format!("/v1/node/{node}"))["Status"], "down");
@@ -35,18 +35,18 @@ fn a_dead_nodes_work_runs_elsewhere() {
 }
 
 #[test]
-fn a_frozen_agent_that_wakes_stops_its_stale_copy() {
-    let (cluster, node) = one_copy(json!({}));
+fn a_frozen_agent_that_wakes_stops_its_stale_allocation() {
+    let (cluster, node) = one_allocation(json!({}));
     cluster.agents["a"].signal(Signal::STOP);
-    until("the replacement beside the stale copy", || cluster.nodes_running("web") == ["a", "b"]);
+    until("the replacement beside the stale allocation", || cluster.nodes_running("web") == ["a", "b"]);
     cluster.agents["a"].signal(Signal::CONT);
-    until("the stale copy to stop", || cluster.nodes_running("web") == ["b"]);
+    until("the stale allocation to stop", || cluster.nodes_running("web") == ["b"]);
     cluster.until_status(&node, "ready");
 }
 
 #[test]
-fn a_copy_inside_its_window_returns_and_its_replacement_stops() {
-    let (cluster, node) = one_copy(json!({ "LostAfter": 3600 * SECOND, "Reconcile": "keep_original" }));
+fn a_allocation_inside_its_window_returns_and_its_replacement_stops() {
+    let (cluster, node) = one_allocation(json!({ "LostAfter": 3600 * SECOND, "Reconcile": "keep_original" }));
     let original = cluster.processes("web");
     cluster.agents["a"].signal(Signal::STOP);
     cluster.until_status(&node, "disconnected");
@@ -59,11 +59,11 @@ fn a_copy_inside_its_window_returns_and_its_replacement_stops() {
 #[test]
 fn a_task_fences_itself_before_its_replacement_even_if_its_agent_is_dead_or_frozen() {
     for how in [Signal::KILL, Signal::STOP] {
-        let (cluster, _) = one_copy(json!({ "StopOnClientAfter": SECOND }));
+        let (cluster, _) = one_allocation(json!({ "StopOnClientAfter": SECOND }));
         cluster.agents["a"].signal(how);
         until("the replacement", || {
             let running = cluster.nodes_running("web");
-            assert!(running.len() <= 1, "two copies ran at once");
+            assert!(running.len() <= 1, "two allocations ran at once");
             running == ["b"]
         });
     }
@@ -71,7 +71,7 @@ fn a_task_fences_itself_before_its_replacement_even_if_its_agent_is_dead_or_froz
 
 #[test]
 fn work_that_fenced_itself_during_a_server_outage_runs_again_afterwards() {
-    let (mut cluster, _) = one_copy(json!({ "StopOnClientAfter": SECOND }));
+    let (mut cluster, _) = one_allocation(json!({ "StopOnClientAfter": SECOND }));
     cluster.server = None;
     until("the task to stop itself", || cluster.processes("web").is_empty());
     cluster.restart_server();
@@ -81,7 +81,7 @@ fn work_that_fenced_itself_during_a_server_outage_runs_again_afterwards() {
 
 #[test]
 fn a_frozen_server_marks_only_the_dead_node_down() {
-    let (mut cluster, live) = one_copy(json!({}));
+    let (mut cluster, live) = one_allocation(json!({}));
     cluster.server.as_ref().unwrap().signal(Signal::STOP);
     cluster.power_off("b");
     // The freeze itself is the input here: twice as long as the TTL and the grace together.
@@ -120,7 +120,7 @@ fn an_agent_keeps_its_heartbeats_up_while_a_start_or_a_record_hangs() {
 
 #[test]
 fn a_purged_live_node_joins_again_and_drops_what_was_lost() {
-    let (cluster, node) = one_copy(json!({}));
+    let (cluster, node) = one_allocation(json!({}));
     let original = cluster.processes("web");
     cluster.put(&format!("/v1/node/{node}/purge"), json!({}));
     until("only the replacement", || {
@@ -132,25 +132,26 @@ fn a_purged_live_node_joins_again_and_drops_what_was_lost() {
 #[test]
 fn a_forgotten_node_ends_its_old_work_before_it_starts_new() {
     let mut cluster = Cluster::start(QUICK_HEARTBEATS);
-    let (node, trace) = (cluster.agent("a", ""), cluster.path("trace"));
+    let node = cluster.agent("a", "");
+    let trace = cluster.path("trace");
     let script = format!(
         "trap 'sleep 1; echo end >> {trace:?}; exit' INT TERM; echo start >> {trace:?}; sleep 600 & wait"
     );
     cluster.run(job("web", "system", vec![task("main", &script, json!({}))], json!({})));
     let lines = || fs::read_to_string(&trace).unwrap_or_default();
-    until("the first copy", || lines() == "start\n");
+    until("the first allocation", || lines() == "start\n");
     cluster.agents["a"].signal(Signal::STOP);
     cluster.until_status(&node, "down");
     cluster.put("/v1/system/gc", json!({}));
     assert_eq!(cluster.get("/v1/allocations"), json!([]));
     cluster.agents["a"].signal(Signal::CONT);
-    until("the next copy", || lines().lines().count() == 3);
+    until("the next allocation", || lines().lines().count() == 3);
     assert_eq!(lines(), "start\nend\nstart\n");
 }
 
 #[test]
 fn fence_replaces_work_past_its_window() {
-    let (mut cluster, node) = one_copy(json!({ "LostAfter": 3600 * SECOND, "Replace": false }));
+    let (mut cluster, node) = one_allocation(json!({ "LostAfter": 3600 * SECOND, "Replace": false }));
     cluster.power_off("a");
     cluster.until_status(&node, "disconnected");
     let advice = printed(&cluster.unmoor(&["explain", "node", "a"]));
@@ -206,7 +207,7 @@ fn a_full_disk_gives_503_loses_nothing_and_passes() {
 
 #[test]
 fn sigterm_ends_blocking_queries_and_exits_cleanly_with_tasks_left_running() {
-    let (mut cluster, _) = one_copy(json!({}));
+    let (mut cluster, _) = one_allocation(json!({}));
     for mut daemon in [cluster.server.take().unwrap(), cluster.agents.remove("a").unwrap()] {
         daemon.signal(Signal::TERM);
         assert_eq!(daemon.exit_code(), Some(0));

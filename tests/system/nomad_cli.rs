@@ -122,7 +122,8 @@ fn the_clis_other_commands_work() {
     let node = cluster.agent("a", "");
     cluster.until_healthy("shop", 6);
     let alloc = &cluster.allocs("shop")[0];
-    let (id, eval) = (&alloc["ID"].as_str().unwrap()[..8], &alloc["EvalID"].as_str().unwrap()[..8]);
+    let id = &alloc["ID"].as_str().unwrap()[..8];
+    let eval = &alloc["EvalID"].as_str().unwrap()[..8];
     let cases = [
         ("job status".to_owned(), 0, "running"),
         ("job status sh".into(), 0, "Allocations"),
@@ -202,7 +203,7 @@ fn the_cli_follows_a_deployment_to_its_failure_and_its_rollback() {
     );
     nomad.expect("job status fragile", 0, "Latest Deployment");
     nomad.expect("job stop fragile", 0, "");
-    until("the copies to end", || {
+    until("the allocations to end", || {
         cluster
             .allocs("fragile")
             .iter()

@@ -42,7 +42,8 @@ impl Cluster {
     pub fn start_nomad() -> Option<Self> {
         let mut cluster = Self::prepare("");
         let nomad = Nomad::find(&cluster)?;
-        let (config, data) = (cluster.path("server.hcl"), cluster.path("nomad"));
+        let config = cluster.path("server.hcl");
+        let data = cluster.path("nomad");
         fs::write(&config, CONFIG.replace("HOST", cluster.host())).unwrap();
         let mut server =
             nomad.command(&format!("agent -config {} -data-dir {}", config.display(), data.display()));
@@ -82,14 +83,14 @@ impl Cluster {
     }
 
     /// It has the plugin `disks`.
-    pub fn nomad_node(&self, id: &str, name: &str, slots: u64) {
+    pub fn nomad_node(&self, id: &str, name: &str, max_allocs: u64) {
         let node = json!({
             "ID": id, "SecretID": secret(id), "Name": name, "Datacenter": "dc1", "Status": "ready",
             "Attributes": { "kernel.name": "linux", "nomad.version": "1.11.3", "driver.raw_exec": "1" },
             "Drivers": { "raw_exec": { "Detected": true, "Healthy": true } },
             "CSINodePlugins": { "disks": { "PluginID": "disks", "AllocID": id, "Healthy": true, "NodeInfo": { "ID": name, "MaxVolumes": 9 } } },
             "NodeResources": {
-                "Cpu": { "CpuShares": slots * 100, "TotalCpuCores": 1 }, "Memory": { "MemoryMB": slots * 100 }, "Disk": { "DiskMB": 99_999 },
+                "Cpu": { "CpuShares": max_allocs * 100, "TotalCpuCores": 1 }, "Memory": { "MemoryMB": max_allocs * 100 }, "Disk": { "DiskMB": 99_999 },
                 "Networks": [{ "Mode": "host", "Device": "lo", "IP": "127.0.0.1" }],
             },
             "ReservedResources": {},

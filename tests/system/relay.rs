@@ -43,9 +43,12 @@ pub fn relay(host: &str, target: String, cut: Arc<Cut>) -> String {
     thread::spawn(move || {
         for near in listener.incoming().flatten() {
             let Ok(far) = TcpStream::connect(&target) else { continue };
-            let (out, back) = (cut.clone(), cut.clone());
+            let out = cut.clone();
+            let back = cut.clone();
             pump(near.try_clone().unwrap(), far.try_clone().unwrap(), move |bytes| {
-                out.sent.iter().for_each(|sent| sent.lock().unwrap().extend(bytes));
+                if let Some(sent) = &out.sent {
+                    sent.lock().unwrap().extend(bytes);
+                }
                 out.requests.load(SeqCst)
             });
             pump(far, near, move |_| back.replies.load(SeqCst));

@@ -61,7 +61,9 @@ fn an_empty_prefix_in_etcd_is_restored_once_and_a_used_one_is_refused() {
     let mut cluster = Cluster::start("");
     // Enough for several parts.
     let meta = json!({ "Meta": { "a": "a".repeat(100 << 10) } });
-    (0..12).for_each(|number| cluster.run(sleeper(&format!("job{number}"), meta.clone())));
+    for number in 0..12 {
+        cluster.run(sleeper(&format!("job{number}"), meta.clone()));
+    }
     cluster.expect(&["snapshot", "save", "backup"], 0, "Saved");
 
     let etcd = Etcd::start(1, &[]);

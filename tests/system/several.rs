@@ -24,7 +24,8 @@ impl Several {
         let mut all =
             Self { servers: Default::default(), cuts: Default::default(), addresses, etcd, cluster };
         for at in 0..3 {
-            let (etcd, size) = (&all.etcd, all.etcd.members.len());
+            let etcd = &all.etcd;
+            let size = all.etcd.members.len();
             let endpoint = |to| {
                 etcd.url(to)
                     .replace(&etcd.address(to), &relay(&etcd.host, etcd.address(to), all.cuts[at].clone()))
@@ -68,7 +69,7 @@ impl Several {
 
     /// Asks each server in turn until one answers 200.
     #[track_caller]
-    pub fn insist(&self, method: &str, path: &str, body: Value) -> Value {
+    pub fn retry_until_ok(&self, method: &str, path: &str, body: Value) -> Value {
         eventually(path, || {
             (0..3).find_map(|at| {
                 let request = self.request(at, method, path).json(&body).timeout(Duration::from_secs(2));

@@ -264,7 +264,7 @@ impl Cluster {
     pub fn until_healthy(&self, job: &str, count: usize) {
         let serves =
             |alloc: &&Value| alloc["DesiredStatus"] == "run" && alloc["DeploymentStatus"]["Healthy"] == true;
-        until("healthy copies", || self.allocs(job).iter().filter(serves).count() == count);
+        until("healthy allocations", || self.allocs(job).iter().filter(serves).count() == count);
     }
 
     #[track_caller]
@@ -348,7 +348,9 @@ impl Drop for Cluster {
 pub fn merge(base: &mut Value, changes: Value) {
     match changes {
         Value::Object(fields) if base.is_object() => {
-            fields.into_iter().for_each(|(key, value)| merge(&mut base[key], value))
+            for (key, value) in fields {
+                merge(&mut base[key], value);
+            }
         }
         value => *base = value,
     }
@@ -375,7 +377,7 @@ pub fn job(id: &str, kind: &str, tasks: Vec<Value>, group_changes: Value) -> Val
     json!({ "Job": { "ID": id, "Type": kind, "TaskGroups": [group] } })
 }
 
-/// A service whose copies are one process each.
+/// A service whose allocations are one process each.
 pub fn sleeper(id: &str, group_changes: Value) -> Value {
     job(id, "service", vec![task("main", "exec sleep 600", json!({}))], group_changes)
 }

@@ -95,7 +95,7 @@ impl SyntheticNode {
         Self::start(cluster, name, json!({ "CSIPlugins": [plugin] }))
     }
 
-    /// One with no room that runs the controller of `disks`. It also registers the volume `data`.
+    /// One with no capacity that runs the controller of `disks`. It also registers the volume `data`.
     pub fn controller(cluster: &Cluster) -> Self {
         let plugin =
             json!({ "ID": "disks", "Type": "controller", "Healthy": true, "Capabilities": ["attach"] });

@@ -10,9 +10,9 @@ use unmoor::{
 use crate::support::*;
 
 /// A controller that does all it is asked.
-struct Obliging;
+struct AlwaysOkController;
 
-impl unmoor::Nodes for Obliging {
+impl unmoor::Nodes for AlwaysOkController {
     fn controllers(&self) -> Vec<unmoor::Controller> {
         let mut controller = unmoor::Controller::default();
         (controller.plugin_id, controller.capabilities) = ("disks".into(), vec!["attach".into()]);
@@ -48,8 +48,9 @@ async fn placed(events: &mut Events) -> (String, String) {
 }
 
 #[tokio::test]
-async fn a_single_copy_moves_start_first_in_a_fleet_drain() {
-    let (engine, other) = (in_memory(), in_memory());
+async fn a_single_allocation_moves_start_first_in_a_fleet_drain() {
+    let engine = in_memory();
+    let other = in_memory();
     let mut events = engine.events();
     engine.register_node(Node::new("a", 1000, 1000)).await.unwrap();
     let mut group = Group::new("main", 1, ["serve", "--fast"]);
@@ -103,11 +104,13 @@ async fn a_single_copy_moves_start_first_in_a_fleet_drain() {
 }
 
 #[tokio::test]
-async fn a_host_frees_the_claim_of_a_lost_node_by_its_word() {
+async fn a_host_frees_the_claim_of_a_lost_node_by_an_override() {
     for is_forced in [false, true] {
         let config = "store.kind = 'memory'\nvolumes.lost.release = 'manual'\nheartbeat = { min_ttl = '1s', grace = '1s' }";
-        let engine = Engine::builder(config.parse().unwrap()).nodes(Obliging).start("unused").unwrap();
-        let (mut events, mut node) = (engine.events(), Node::new("a", 1000, 1000));
+        let engine =
+            Engine::builder(config.parse().unwrap()).nodes(AlwaysOkController).start("unused").unwrap();
+        let mut events = engine.events();
+        let mut node = Node::new("a", 1000, 1000);
         node.plugins.insert("disks".into(), "i-1".into());
         engine.register_node(node).await.unwrap();
         engine.register_volume(Volume::new("data", "disks", "vol-1")).await.unwrap();
@@ -145,7 +148,8 @@ fn two_engines_leave_no_thread_behind() {
         fs::read_to_string(task.path().join("status")).is_ok_and(|text| text.contains("VmSize"))
     };
     let threads = || fs::read_dir("/proc/self/task").unwrap().flatten().filter(is_live).count();
-    let (before, dir) = (threads(), tempfile::tempdir().unwrap());
+    let before = threads();
+    let dir = tempfile::tempdir().unwrap();
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
         for round in 0..2 {
             let engines = [in_memory(), Engine::start(Default::default(), dir.path()).unwrap()];

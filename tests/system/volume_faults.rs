@@ -63,7 +63,8 @@ fn an_agent_that_is_killed_at_any_step_leaks_no_mount() {
 
 #[test]
 fn two_users_share_a_staged_volume_across_an_agents_restart() {
-    let (mut cluster, shared) = (Cluster::start(""), "multi-node-multi-writer");
+    let mut cluster = Cluster::start("");
+    let shared = "multi-node-multi-writer";
     cluster.storage_node("a", &["--strict"]);
     cluster.create_volume("data", shared, json!({}));
     for job in ["one", "two"] {
@@ -88,7 +89,9 @@ fn a_detach_that_reports_failure_is_confirmed_by_asking_where_the_volume_is() {
     for (flags, asked) in [(&[][..], "ControllerGetVolume"), (&["--list"], "ListVolumes")] {
         let (mut cluster, node) = with_writer("", flags);
         // These put it on the third page of a listing.
-        (0..4).for_each(|number| drop(cluster.create_volume(&format!("a{number}"), ONE_WRITER, json!({}))));
+        for number in 0..4 {
+            cluster.create_volume(&format!("a{number}"), ONE_WRITER, json!({}));
+        }
         cluster.storage_node("b", flags);
         cluster.fault("ControllerUnpublishVolume", "then NOT_FOUND");
         cluster.power_off("a");

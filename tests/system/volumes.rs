@@ -24,12 +24,12 @@ fn nomad_cli_ten_databases_keep_their_data_while_every_node_is_killed_and_replac
     run_plugin_job(&cluster, &nomad, 4);
     let file =
         fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/jobs/ledger.volume.hcl")).unwrap();
-    for slot in 0..10 {
-        fs::write(cluster.path("volume.hcl"), file.replace('0', &slot.to_string())).unwrap();
+    for index in 0..10 {
+        fs::write(cluster.path("volume.hcl"), file.replace('0', &index.to_string())).unwrap();
         nomad.expect(
             &format!("volume create {}", cluster.path("volume.hcl").display()),
             0,
-            &format!("ledger-{slot}"),
+            &format!("ledger-{index}"),
         );
     }
     nomad.expect("job run -detach -var count=10 ledger.nomad.hcl", 0, "");
@@ -38,14 +38,14 @@ fn nomad_cli_ten_databases_keep_their_data_while_every_node_is_killed_and_replac
     let mut check_journals = |cluster: &Cluster| {
         cluster.until_healthy("ledger", 10);
         for alloc in cluster.allocs("ledger").iter().filter(|alloc| alloc["DesiredStatus"] == "run") {
-            let slot: usize =
+            let index: usize =
                 alloc["Name"].as_str().unwrap().trim_matches(|c: char| !c.is_ascii_digit()).parse().unwrap();
-            histories[slot].push(alloc["NodeName"].as_str().unwrap().into());
-            histories[slot].dedup();
+            histories[index].push(alloc["NodeName"].as_str().unwrap().into());
+            histories[index].dedup();
             until("the journal", || {
-                cluster.journal(&format!("ledger-{slot}")).len() >= histories[slot].len()
+                cluster.journal(&format!("ledger-{index}")).len() >= histories[index].len()
             });
-            assert_eq!(cluster.journal(&format!("ledger-{slot}")), histories[slot]);
+            assert_eq!(cluster.journal(&format!("ledger-{index}")), histories[index]);
         }
         assert_eq!(cluster.processes("ledger").len(), 10);
     };
@@ -184,7 +184,9 @@ fn a_forced_release_says_the_risk_first_and_leaves_its_trace() {
     assert!(text.contains("released by force on a") && text.contains("gone for good"), "{text}");
     cluster.fault("ControllerUnpublishVolume", "");
     cluster.put("/v1/system/gc", json!({}));
-    until("the owed detach", || cluster.get("/v1/volume/csi/data")["Claims"].as_array().unwrap().len() == 1);
+    until("the pending detach", || {
+        cluster.get("/v1/volume/csi/data")["Claims"].as_array().unwrap().len() == 1
+    });
 }
 
 #[test]

@@ -1,6 +1,5 @@
 //! What happens next in a fleet drain.
 
-
 use crate::model::{FleetDrain, FleetDrainStatus, FleetPhase, Node, NodeId, NodeStatus, State};
 
 #[derive(Clone, Debug, PartialEq, Eq)]

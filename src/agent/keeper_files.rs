@@ -4,7 +4,6 @@
 
 use std::{fmt, path::PathBuf, time::Duration};
 
-use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 use unmoor_state::model::{Labels, NodeId};
 

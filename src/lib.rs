@@ -45,6 +45,7 @@ mod engine;
 mod leader;
 #[cfg(feature = "cli")]
 mod nomad;
+mod operator;
 #[cfg(feature = "server")]
 mod server;
 #[cfg(feature = "cli")]

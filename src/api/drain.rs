@@ -4,6 +4,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fmt,
     str::FromStr,
+    sync::Arc,
     time::Duration,
 };
 
@@ -14,15 +15,16 @@ use unmoor_state::{
     drain::{DrainCommand, NewFleetDrain, Selector},
     explain::Waiter,
     model::{
-        Deadline, DrainSpec, DrainStatus, FleetPhase, Labels, Node, NodeId, NodeStatus, State, TokenId, Topic,
+        Deadline, DrainSpec, DrainStatus, FleetPhase, Node, NodeId, NodeStatus, State, TokenId,
     },
 };
 use uuid::Uuid;
 
 use super::Reason;
+#[cfg(doc)]
+use crate::engine::Engine;
 use crate::{
     api::{Error, ErrorKind, lookup},
-    engine::Engine,
     text::{clipped, flattened},
 };
 
@@ -36,7 +38,7 @@ pub struct Drain {
     pub selector: Option<String>,
     /// Lets the selector take every node of a datacenter.
     pub whole_datacenter: bool,
-    /// When the budgets lapse, from the start of each node's drain. `None` means never.
+    /// When to stop all remaining work, ignoring budgets, from the start of each node's drain. `None` means never.
     pub deadline: Option<Duration>,
     /// Leaves system jobs, their claims and storage plugins running.
     pub ignore_system_jobs: bool,
@@ -62,10 +64,11 @@ impl FromStr for MaxNodes {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let parsed = text
-            .strip_suffix('%')
-            .map_or(text.parse().map(Self::Count), |share| share.parse().map(Self::Percent));
-        parsed.ok().filter(|max| max.of(1).is_ok()).ok_or_else(Self::wrong)
+        let parsed = match text.strip_suffix('%') {
+            Some(share) => share.parse().map(Self::Percent),
+            None => text.parse().map(Self::Count),
+        };
+        parsed.ok().filter(|max| max.resolve(1).is_ok()).ok_or_else(Self::invalid)
     }
 }
 
@@ -79,17 +82,17 @@ impl fmt::Display for MaxNodes {
 }
 
 impl MaxNodes {
-    fn wrong() -> Error {
+    fn invalid() -> Error {
         Error::invalid("the most nodes at once must be a number from 1, or a share from 1% to 100%")
     }
 
-    fn of(self, nodes: usize) -> Result<u32, Error> {
+    fn resolve(self, nodes: usize) -> Result<u32, Error> {
         match self {
             Self::Count(count @ 1..) => Ok(count),
             Self::Percent(share @ 1..=100) => {
                 Ok((nodes * usize::from(share) / 100).max(1).try_into().unwrap_or(u32::MAX))
             }
-            _ => Err(Self::wrong()),
+            _ => Err(Self::invalid()),
         }
     }
 }
@@ -117,36 +120,26 @@ impl Drain {
             .nodes(..)
             .filter(|node| node.status != NodeStatus::Down && selector.matches(&node.profile))
             .collect();
-        let mut counts: BTreeMap<&str, usize> = BTreeMap::new();
-        nodes.iter().for_each(|node| *counts.entry(&node.profile.datacenter).or_default() += 1);
-        match counts.iter().find(|(name, count)| !self.whole_datacenter && state.members_of(name) == **count)
-        {
-            Some((name, count)) => Err(Error::worded(ErrorKind::Conflict, |audience| {
-                let consent = audience.pick("--whole-datacenter", "`Drain::whole_datacenter`");
-                format!(
-                    "the selector matches every node of datacenter {name} ({count}); narrow it, or allow that with {consent}"
-                )
-            })),
-            None if nodes.is_empty() => Err(Error::worded(ErrorKind::NotFound, |audience| {
-                let listing = audience.pick("`nomad node status -verbose ID`", "`Engine::nodes`");
-                format!(
-                    "the selector {:?} matches no node that is not down; {listing} shows what a node has",
-                    clipped(text, 256)
-                )
-            })),
-            None => Ok(nodes.iter().map(|node| node.id).collect()),
+        if nodes.is_empty() {
+            return Err(Error::not_found(format!(
+                "the selector {:?} matches no node that is not down; `nomad node status -verbose ID` shows what a node has",
+                clipped(text, 256)
+            )));
         }
+        if !self.whole_datacenter {
+            refuse_whole_datacenter(state, &nodes)?;
+        }
+        Ok(nodes.iter().map(|node| node.id).collect())
     }
 
     pub(crate) fn node_ids(&self, state: &State) -> Result<BTreeSet<NodeId>, Error> {
-        let named = self
-            .nodes
-            .iter()
-            .map(|typed| lookup::node(state, typed, lookup::CAREFUL_PREFIX).map(|node| node.id));
-        let mut nodes = named.collect::<Result<BTreeSet<NodeId>, Error>>()?;
-        nodes.extend(
-            self.selector.as_ref().map(|text| self.selected(state, text)).transpose()?.into_iter().flatten(),
-        );
+        let mut nodes = BTreeSet::new();
+        for typed in &self.nodes {
+            nodes.insert(lookup::node(state, typed, lookup::CAREFUL_PREFIX)?.id);
+        }
+        if let Some(selector) = &self.selector {
+            nodes.extend(self.selected(state, selector)?);
+        }
         if nodes.is_empty() {
             return Err(Error::invalid("name a node, or give a selector"));
         }
@@ -160,9 +153,11 @@ impl Drain {
         by: Option<TokenId>,
     ) -> Result<(Command, BTreeSet<NodeId>), Error> {
         let nodes = self.node_ids(state)?;
-        let deadline = self.deadline.map_or(Deadline::Never, |span| {
-            if span.is_zero() { Deadline::Now } else { Deadline::After(span) }
-        });
+        let deadline = match self.deadline {
+            None => Deadline::Never,
+            Some(Duration::ZERO) => Deadline::Now,
+            Some(span) => Deadline::After(span),
+        };
         let spec = DrainSpec { deadline, ignore_system_jobs: self.ignore_system_jobs };
         let Some(max_nodes) = self.max_nodes.or(self.has_step.then_some(MaxNodes::Count(1))) else {
             return Ok((Command::Drain(DrainCommand::StartAll { nodes: nodes.clone(), spec, by }), nodes));
@@ -171,7 +166,7 @@ impl Drain {
         let fleet_drain = NewFleetDrain {
             id: Uuid::new_v4().into(),
             title: flattened(&words.join(" "), 128),
-            max_nodes: max_nodes.of(nodes.len())?,
+            max_nodes: max_nodes.resolve(nodes.len())?,
             nodes: nodes.clone(),
             spec,
             has_step: self.has_step,
@@ -180,17 +175,24 @@ impl Drain {
         };
         Ok((Command::Drain(DrainCommand::StartFleet(fleet_drain)), nodes))
     }
+}
 
-    pub(crate) async fn start(&self, context: &EngineContext, by: Option<TokenId>) -> Result<Started, Error> {
-        let (command, nodes) = self.command(&context.store.snapshot(), by)?;
-        let fleet_drain = if let Command::Drain(DrainCommand::StartFleet(fleet_drain)) = &command {
-            Some(fleet_drain.id.to_string())
-        } else {
-            None
-        };
-        context.store.submit(command).await.map_err(Error::unsubmitted)?;
-        Ok(Started { nodes: nodes.iter().map(NodeId::to_string).collect(), fleet_drain })
+fn refuse_whole_datacenter(state: &State, selected: &[&Arc<Node>]) -> Result<(), Error> {
+    let mut counts: BTreeMap<&str, usize> = BTreeMap::new();
+    for node in selected {
+        *counts.entry(&node.profile.datacenter).or_default() += 1;
     }
+    for (name, count) in counts {
+        if state.members_of(name) == count {
+            return Err(Error::new(
+                ErrorKind::Conflict,
+                format!(
+                    "the selector matches every node of datacenter {name} ({count}); narrow it, or allow that with --whole-datacenter"
+                ),
+            ));
+        }
+    }
+    Ok(())
 }
 
 /// Where a node stands with regard to draining.
@@ -211,6 +213,29 @@ pub enum DrainState {
     /// It is not drained, and not being drained.
     #[serde(other)]
     InService,
+}
+
+impl DrainState {
+    fn of(state: &State, node: &Node) -> Self {
+        if node.drain.is_some() {
+            return Self::Draining;
+        }
+        if state.fleet_drain_holding(node).is_some() {
+            match node.turn.map(|turn| turn.phase) {
+                Some(FleetPhase::InStep) => return Self::InStep,
+                Some(FleetPhase::Returning) => return Self::Returning,
+                Some(FleetPhase::Failed) => return Self::Failed,
+                _ => {}
+            }
+        }
+        if state.is_emptied(node) {
+            return Self::Drained;
+        }
+        match &node.last_drain {
+            Some(last) if !last.is_spent && last.status == DrainStatus::Canceled => Self::Failed,
+            _ => Self::InService,
+        }
+    }
 }
 
 /// A node, and how far its drain has come.
@@ -246,35 +271,22 @@ pub struct NodeDrain {
 }
 
 impl NodeDrain {
-    /// With `shows`, it also looks for the reason, among the waits that pass that.
+    /// `shows` picks the waits that the caller may see. Without it, no reason is looked for.
     pub(crate) fn of(
         context: &EngineContext,
         state: &State,
         node: &Node,
         shows: Option<&dyn Fn(&Waiter) -> bool>,
     ) -> Self {
-        let phase = node.turn.filter(|_| state.fleet_drain_holding(node).is_some()).map(|turn| turn.phase);
-        let last_drain = node.last_drain.as_ref().filter(|last| !last.is_spent);
-        let last = last_drain.map(|last| last.status);
-        let drain_state = match phase {
-            _ if node.drain.is_some() => DrainState::Draining,
-            Some(FleetPhase::InStep) => DrainState::InStep,
-            Some(FleetPhase::Returning) => DrainState::Returning,
-            Some(FleetPhase::Failed) => DrainState::Failed,
-            _ if state.is_emptied(node) => DrainState::Drained,
-            _ if last == Some(DrainStatus::Canceled) => DrainState::Failed,
-            _ => DrainState::InService,
+        let drain_state = DrainState::of(state, node);
+        let reason = match (drain_state, shows) {
+            (DrainState::Draining | DrainState::Failed, Some(shows)) => {
+                let chains = Reason::chains(context, state, |causes| causes.of_node(node.id));
+                Reason::root_of(&Reason::all(state, &chains, shows)).cloned()
+            }
+            _ => None,
         };
-        let reason = shows
-            .filter(|_| matches!(drain_state, DrainState::Draining | DrainState::Failed))
-            .and_then(|shows| {
-                let reasons = Reason::all(
-                    state,
-                    &Reason::chains(context, state, |causes| causes.of_node(node.id)),
-                    shows,
-                );
-                Reason::root_of(&reasons).cloned()
-            });
+        let last_drain = node.last_drain.as_ref().filter(|last| !last.is_spent);
         let is_presumed_off = node.status == NodeStatus::Down && !node.fenced;
         Self {
             unconfirmed: if is_presumed_off { state.assigned_to(node.id).count() } else { 0 },
@@ -295,48 +307,6 @@ impl NodeDrain {
                 .flat_map(|last| &last.overridden_budgets)
                 .map(ToString::to_string)
                 .collect(),
-        }
-    }
-}
-
-impl Engine {
-    /// Starts the drains, or changes those that are under way. Nothing starts if any part of it is refused.
-    pub async fn drain(&self, drain: &Drain) -> Result<Started, Error> {
-        drain.start(&*self.leading()?, None).await
-    }
-
-    /// Ends a node's drain and makes the node eligible. What has moved stays where it is.
-    pub async fn cancel_drain(&self, node: &str) -> Result<(), Error> {
-        self.submit(DrainCommand::Cancel {
-            node: self.node_id(node)?,
-            mark_eligible: true,
-            meta: Labels::new(),
-            by: None,
-        })
-        .await
-    }
-
-    /// How far the node's drain has come.
-    pub fn drain_progress(&self, node: &str) -> Result<NodeDrain, Error> {
-        let context = self.leading()?;
-        let state = context.store.snapshot();
-        Ok(NodeDrain::of(
-            &context,
-            &state,
-            &*lookup::node(&state, node, lookup::CAREFUL_PREFIX)?,
-            Some(&|_| true),
-        ))
-    }
-
-    /// Waits until the node is no longer draining. Only [`DrainState::Drained`] means that it may be powered off.
-    pub async fn drain_ended(&self, node: &str) -> Result<NodeDrain, Error> {
-        let (id, mut index) = (self.node_id(node)?, 0);
-        loop {
-            let state = self.changed(Topic::Node(id), index).await?;
-            if state.node(id).is_none_or(|node| node.drain.is_none()) {
-                return self.drain_progress(&id.to_string());
-            }
-            index = state.index_of(&Topic::Node(id));
         }
     }
 }

@@ -6,6 +6,7 @@ use tokio::sync::watch;
 use unmoor_actors::Store;
 use unmoor_state::model::{Alloc, Attachment, DrainStatus, Index, Node, NodeStatus, Record};
 
+#[cfg(doc)]
 use crate::engine::Engine;
 
 /// Something that has been stored. Nodes are given by name, and the rest by ID.
@@ -40,7 +41,7 @@ pub enum Event {
         /// The machine may be powered off.
         is_complete: bool,
     },
-    /// A copy has been given a node.
+    /// An allocation has been given a node.
     #[non_exhaustive]
     Placed {
         /// The allocation.
@@ -50,7 +51,7 @@ pub enum Event {
         /// Its node.
         node: String,
     },
-    /// A copy has been told to stop.
+    /// An allocation has been told to stop.
     #[non_exhaustive]
     Stopping {
         /// The allocation.
@@ -60,7 +61,7 @@ pub enum Event {
         /// Its node.
         node: String,
     },
-    /// A copy has turned healthy.
+    /// An allocation has turned healthy.
     #[non_exhaustive]
     Healthy {
         /// The allocation.
@@ -70,7 +71,7 @@ pub enum Event {
         /// Its node.
         node: String,
     },
-    /// A copy has ended, or counts as lost.
+    /// An allocation has ended, or counts as lost.
     #[non_exhaustive]
     Ended {
         /// The allocation.
@@ -99,31 +100,48 @@ pub enum Event {
 }
 
 fn of_node(old: Option<&Node>, new: Option<&Node>, events: &mut VecDeque<Event>) {
-    let Some(node) = new.or(old).map(|node| node.profile.name.to_string()) else { return };
-    let status = |node: Option<&Node>| node.map_or(NodeStatus::Down, |node| node.status);
-    events.extend(match status(new) {
-        same if same == status(old) => None,
-        NodeStatus::Initializing => None,
-        NodeStatus::Ready => Some(Event::NodeReady { node: node.clone() }),
-        lost => Some(Event::NodeLost { node: node.clone(), is_down: lost == NodeStatus::Down }),
-    });
-    // One commit may hold both a drain's start and its end.
-    let [was, is] = [old, new].map(|node| {
-        node.and_then(|node| node.last_drain.as_ref()).map(|last| (last.started_at, last.status))
-    });
-    if let Some((started_at, status)) = is.filter(|_| was != is) {
-        events.extend(
-            was.is_none_or(|(at, _)| at != started_at).then(|| Event::DrainStarted { node: node.clone() }),
-        );
-        let is_complete = status == DrainStatus::Complete;
-        events.extend((status != DrainStatus::Draining).then_some(Event::DrainEnded { node, is_complete }));
+    let Some(name) = new.or(old).map(|node| &*node.profile.name) else { return };
+    of_liveness(name, old, new, events);
+    if let Some(new) = new {
+        of_drain(name, old, new, events);
     }
-    let [was, is] = [old, new].map(|node| node.and_then(|node| node.turn));
-    events.extend(
-        is.or(was)
-            .filter(|_| was != is)
-            .map(|turn| Event::FleetDrainChanged { id: turn.fleet_drain.to_string() }),
-    );
+    let old_turn = old.and_then(|node| node.turn);
+    let new_turn = new.and_then(|node| node.turn);
+    if old_turn != new_turn
+        && let Some(turn) = new_turn.or(old_turn)
+    {
+        events.push_back(Event::FleetDrainChanged { id: turn.fleet_drain.to_string() });
+    }
+}
+
+fn of_liveness(name: &str, old: Option<&Node>, new: Option<&Node>, events: &mut VecDeque<Event>) {
+    let status = |node: Option<&Node>| node.map_or(NodeStatus::Down, |node| node.status);
+    if status(old) == status(new) {
+        return;
+    }
+    let node = name.into();
+    match status(new) {
+        NodeStatus::Initializing => {}
+        NodeStatus::Ready => events.push_back(Event::NodeReady { node }),
+        NodeStatus::Disconnected => events.push_back(Event::NodeLost { node, is_down: false }),
+        NodeStatus::Down => events.push_back(Event::NodeLost { node, is_down: true }),
+    }
+}
+
+/// One commit may hold both a drain's start and its end.
+fn of_drain(name: &str, old: Option<&Node>, new: &Node, events: &mut VecDeque<Event>) {
+    let Some(drain) = &new.last_drain else { return };
+    let before =
+        old.and_then(|node| node.last_drain.as_ref()).filter(|old| old.started_at == drain.started_at);
+    match before {
+        None => events.push_back(Event::DrainStarted { node: name.into() }),
+        Some(before) if before.status == drain.status => return,
+        Some(_) => {}
+    }
+    if drain.status != DrainStatus::Draining {
+        let is_complete = drain.status == DrainStatus::Complete;
+        events.push_back(Event::DrainEnded { node: name.into(), is_complete });
+    }
 }
 
 fn of_alloc(old: Option<&Alloc>, new: &Alloc, events: &mut VecDeque<Event>) {
@@ -177,6 +195,10 @@ pub struct Events {
 }
 
 impl Events {
+    pub(crate) fn new(store: Store, alive: watch::Receiver<()>) -> Self {
+        Self { at: store.snapshot().index(), store, alive, ready: VecDeque::new() }
+    }
+
     /// Waits for the next one, or gives `None` once the engine has stopped or given up. Cancelling it loses nothing.
     pub async fn next(&mut self) -> Option<Event> {
         while self.ready.is_empty() {
@@ -186,8 +208,12 @@ impl Events {
                 _ = self.alive.changed() => return None,
                 _ = self.store.failed() => return None,
             };
-            self.ready.extend((commit.after > self.at).then_some(Event::Missed));
-            commit.changes.iter().for_each(|change| of_change(change, &mut self.ready));
+            if commit.after > self.at {
+                self.ready.push_back(Event::Missed);
+            }
+            for change in commit.changes.iter() {
+                of_change(change, &mut self.ready);
+            }
             self.at = commit.index;
         }
         self.ready.pop_front()
@@ -197,13 +223,5 @@ impl Events {
 impl fmt::Debug for Events {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Events").field("at", &self.at).finish_non_exhaustive()
-    }
-}
-
-impl Engine {
-    /// Everything that happens from now on. It works on a follower too.
-    pub fn events(&self) -> Events {
-        let store = self.post.context().store.clone();
-        Events { at: store.snapshot().index(), store, alive: self.alive.subscribe(), ready: VecDeque::new() }
     }
 }

@@ -6,10 +6,10 @@ use serde::{Deserialize, Serialize};
 use unmoor_actors::EngineContext;
 use unmoor_state::{
     command::Command,
-    drain::{DrainCommand, FleetControl, StepStatus},
+    drain::{DrainCommand, StepStatus},
     explain::Waiter,
     model::{
-        FleetDrain as FleetDrainRecord, FleetDrainId, FleetDrainStatus, FleetPhase, NodeId, State,
+        FleetDrain as FleetDrainRecord, FleetDrainId, FleetDrainStatus, FleetPhase, Node, NodeId, State,
         ids_starting_with, limits,
     },
 };
@@ -17,7 +17,6 @@ use unmoor_state::{
 use super::{DrainState, NodeDrain, system_time};
 use crate::{
     api::{Error, lookup},
-    engine::Engine,
     text::flattened,
 };
 
@@ -77,7 +76,7 @@ pub enum FleetStatus {
     Canceled,
 }
 
-/// News of the step, such as a reboot, that a fleet drain leaves an empty node out for.
+/// The status of the step, such as a reboot, that a fleet drain leaves an empty node out for.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Step {
@@ -111,13 +110,10 @@ impl Step {
 }
 
 pub(crate) fn find<'s>(state: &'s State, typed: &str) -> Result<&'s Arc<FleetDrainRecord>, Error> {
-    let ids = ids_starting_with::<FleetDrainId>(typed).filter(|_| typed.contains(|c| c != '-'));
-    lookup::only(
-        "fleet drain",
-        typed,
-        ids.into_iter().flat_map(|ids| state.fleet_drains(ids)),
-        |fleet_drain| fleet_drain.id.to_string(),
-    )
+    let has_digits = lookup::digits_in(typed) > 0;
+    let ids = if has_digits { ids_starting_with::<FleetDrainId>(typed) } else { None };
+    let matches = ids.into_iter().flat_map(|ids| state.fleet_drains(ids));
+    lookup::only("fleet drain", typed, matches, |fleet_drain| fleet_drain.id.to_string())
 }
 
 impl FleetDrain {
@@ -149,8 +145,9 @@ impl FleetDrain {
         let out: Vec<NodeDrain> = nodes
             .enumerate()
             .map(|(at, (phase, node))| {
-                let node = NodeDrain::of(context, state, node, shows.filter(|_| at < Self::EXPLAINED));
-                // Until the roll has seen the drain's end, the node does not await its step.
+                let shows = if at < Self::EXPLAINED { shows } else { None };
+                let node = NodeDrain::of(context, state, node, shows);
+                // Until the fleet drain has seen the drain's end, the node does not await its step.
                 if phase == FleetPhase::Draining {
                     NodeDrain { state: DrainState::Draining, ..node }
                 } else {
@@ -160,9 +157,13 @@ impl FleetDrain {
             .collect();
         let waiting = state.count_in_phase(fleet_drain.id, FleetPhase::Waiting)
             + state.count_in_phase(fleet_drain.id, FleetPhase::Skipped);
-        let finished = state
-            .nodes_in_phase(fleet_drain.id, FleetPhase::Done)
-            .take_while(|_| status == FleetStatus::Complete);
+        let drained = if status == FleetStatus::Complete {
+            let is_drained =
+                |node: &Node| state.is_emptied(node) && state.claims_on(node.id).next().is_none();
+            state.nodes_in_phase(fleet_drain.id, FleetPhase::Done).filter(|node| is_drained(node)).count()
+        } else {
+            0
+        };
         Self {
             id: fleet_drain.id.to_string(),
             title: fleet_drain.title.clone(),
@@ -175,9 +176,7 @@ impl FleetDrain {
             waiting,
             steps: fleet_drain.steps.len(),
             done: (fleet_drain.size as usize).saturating_sub(waiting + out.len()),
-            drained: finished
-                .filter(|node| state.is_emptied(node) && state.claims_on(node.id).next().is_none())
-                .count(),
+            drained,
             out,
             is_held_by_budget: state.is_held_by_budget(fleet_drain.id),
             overridden_budgets: fleet_drain.overridden_budgets.iter().map(ToString::to_string).collect(),
@@ -190,44 +189,5 @@ impl FleetDrain {
             state.fleet_drains(..).map(|fleet_drain| Self::of(context, state, fleet_drain, None)).collect();
         all.sort_by_key(|it| std::cmp::Reverse(it.started_at));
         all
-    }
-}
-
-impl Engine {
-    /// Every fleet drain, newest first. Those that have ended are kept for `[gc] node_threshold`.
-    pub fn fleet_drains(&self) -> Result<Vec<FleetDrain>, Error> {
-        let context = self.leading()?;
-        Ok(FleetDrain::all(&context, &context.store.snapshot()))
-    }
-
-    async fn steer(&self, id: &str, steer: FleetControl) -> Result<(), Error> {
-        let fleet_drain = find(&*self.state()?, id)?.id;
-        self.submit(DrainCommand::ControlFleet { fleet_drain, steer }).await
-    }
-
-    /// Lets no further drain or step begin.
-    pub async fn pause_fleet_drain(&self, id: &str) -> Result<(), Error> {
-        self.steer(id, FleetControl::Pause).await
-    }
-
-    /// Goes on, first with the nodes that have failed. A drain whose deadline was held back gets a new one.
-    pub async fn resume_fleet_drain(&self, id: &str) -> Result<(), Error> {
-        self.steer(id, FleetControl::Resume).await
-    }
-
-    /// Goes on, and from now on lets deadlines take services below their floor. One that was held back strikes at once.
-    pub async fn resume_fleet_drain_overriding_budgets(&self, id: &str) -> Result<(), Error> {
-        self.steer(id, FleetControl::ResumeAndOverrideBudgets).await
-    }
-
-    /// Ends it and the drains that are under way. Nodes that are empty stay out of service.
-    pub async fn cancel_fleet_drain(&self, id: &str) -> Result<(), Error> {
-        self.steer(id, FleetControl::Cancel).await
-    }
-
-    /// Tells a fleet drain about the step for one of its nodes.
-    pub async fn fleet_step(&self, id: &str, node: &str, step: Step) -> Result<(), Error> {
-        let command = step.command(&*self.state()?, id, node, 0)?;
-        self.submit(command).await
     }
 }

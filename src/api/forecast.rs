@@ -10,11 +10,11 @@ use unmoor_state::{
 };
 
 use super::Drain;
-use crate::{api::Error, engine::Engine};
+use crate::api::Error;
 
 /// The real planners' work on a copy of the state.
 ///
-/// A new copy is taken to be healthy after its `min_healthy_time`, a stop to take its `shutdown_delay`, and storage
+/// A new allocation is taken to be healthy after its `min_healthy_time`, a stop to take its `shutdown_delay`, and storage
 /// and a fleet drain's steps to take no time. Batch work never finishes, and what is broken now stays so.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -22,18 +22,18 @@ use crate::{api::Error, engine::Engine};
 pub struct Forecast {
     /// The names of the nodes.
     pub nodes: Vec<String>,
-    /// Each copy that would have to leave, in the order of time.
+    /// Each allocation that would have to leave, in the order of time.
     pub moves: Vec<Move>,
     /// The most waves that any group needs.
     pub waves: u32,
     /// Until the last node is empty, or `None` if one never would be.
     #[serde(with = "humantime_serde")]
     pub takes: Option<Duration>,
-    /// The drain is too large to rehearse, and this is only its beginning.
+    /// The drain is too large to forecast, and this is only its beginning.
     pub is_cut_short: bool,
 }
 
-/// What would become of one copy.
+/// What would become of one allocation.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 #[non_exhaustive]
@@ -57,11 +57,11 @@ pub struct Move {
     pub after: Duration,
     /// Why it could not move.
     pub reason: Option<String>,
-    /// Its service has no healthy copy from then on, until a replacement is healthy.
+    /// Its service has no healthy allocation from then on, until a replacement is healthy.
     pub is_outage: bool,
 }
 
-/// How a copy leaves its node.
+/// How an allocation leaves its node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
@@ -70,7 +70,7 @@ pub enum Outcome {
     Moved,
     /// It is a system job's, and ends with its node.
     Stopped,
-    /// The deadline stops it, or the lack of room where `when_no_room` is `stop`.
+    /// The deadline stops it, or the lack of capacity where `when_no_room` is `stop`.
     Killed,
     /// It never leaves.
     Stuck,
@@ -108,7 +108,7 @@ impl Forecast {
     ) -> Result<Self, Error> {
         let (start, ids) = drain.command(state, None)?;
         let forecast = forecast(state, &start, &ids, rules, now).map_err(Error::refused)?;
-        let moves: Vec<Move> = forecast.leavers.into_iter().map(|leaver| Move::of(state, leaver)).collect();
+        let moves: Vec<Move> = forecast.leavers.into_iter().map(|entry| Move::of(state, entry)).collect();
         let mut nodes: Vec<String> =
             ids.iter().filter_map(|id| state.node(*id)).map(|node| node.profile.name.to_string()).collect();
         nodes.sort();
@@ -123,12 +123,5 @@ impl Forecast {
             claims: &|plugin| context.claim_rules(plugin),
         };
         Self::by_rules(&context.store.snapshot(), drain, &rules, context.clock.now())
-    }
-}
-
-impl Engine {
-    /// What [`Self::drain`] would do. It changes nothing, and blocks for about a millisecond for each move.
-    pub fn forecast(&self, drain: &Drain) -> Result<Forecast, Error> {
-        Forecast::of(&*self.leading()?, drain)
     }
 }

@@ -1,10 +1,11 @@
 //! What there is now, for a host that starts or that has missed events.
 
-use unmoor_state::model::{Alloc, DEFAULT_NAMESPACE, JobKey, NodeStatus, Refusal};
+use unmoor_state::model::{Alloc, Node, NodeStatus};
 
-use crate::{api::Error, engine::Engine};
+#[cfg(doc)]
+use crate::engine::Engine;
 
-/// Whether a node is heard.
+/// Whether a node is connected.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Liveness {
@@ -26,7 +27,7 @@ pub struct NodeSummary {
     pub id: String,
     /// Its name.
     pub name: String,
-    /// Whether it is heard.
+    /// Whether it is connected.
     pub liveness: Liveness,
     /// It may be given new work while it is ready.
     pub is_eligible: bool,
@@ -34,7 +35,24 @@ pub struct NodeSummary {
     pub is_draining: bool,
 }
 
-/// One copy of a job's group, running or ended.
+impl NodeSummary {
+    pub(crate) fn of(node: &Node) -> Self {
+        Self {
+            id: node.id.to_string(),
+            name: node.profile.name.to_string(),
+            liveness: match node.status {
+                NodeStatus::Ready => Liveness::Ready,
+                NodeStatus::Initializing => Liveness::Returning,
+                NodeStatus::Disconnected => Liveness::Silent,
+                NodeStatus::Down => Liveness::Down,
+            },
+            is_eligible: node.eligible,
+            is_draining: node.drain.is_some(),
+        }
+    }
+}
+
+/// One allocation of a job, running or ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Allocation {
@@ -55,7 +73,7 @@ pub struct Allocation {
 }
 
 impl Allocation {
-    fn of(alloc: &Alloc) -> Self {
+    pub(crate) fn of(alloc: &Alloc) -> Self {
         Self {
             id: alloc.id.to_string(),
             group: alloc.group.to_string(),
@@ -65,42 +83,5 @@ impl Allocation {
             has_ended: alloc.has_ended(),
             healthy: alloc.observed.healthy,
         }
-    }
-}
-
-impl Engine {
-    /// Every node.
-    pub fn nodes(&self) -> Result<Vec<NodeSummary>, Error> {
-        let state = self.state()?;
-        let nodes = state.nodes(..).map(|node| NodeSummary {
-            id: node.id.to_string(),
-            name: node.profile.name.to_string(),
-            liveness: match node.status {
-                NodeStatus::Ready => Liveness::Ready,
-                NodeStatus::Initializing => Liveness::Returning,
-                NodeStatus::Disconnected => Liveness::Silent,
-                NodeStatus::Down => Liveness::Down,
-            },
-            is_eligible: node.eligible,
-            is_draining: node.drain.is_some(),
-        });
-        Ok(nodes.collect())
-    }
-
-    /// The IDs of the jobs that are not stopped.
-    pub fn jobs(&self) -> Result<Vec<String>, Error> {
-        Ok(self
-            .state()?
-            .jobs_in(DEFAULT_NAMESPACE)
-            .filter(|job| !job.stopped)
-            .map(|job| job.key.id.to_string())
-            .collect())
-    }
-
-    /// A job's allocations, less those that have been collected.
-    pub fn allocations(&self, job: &str) -> Result<Vec<Allocation>, Error> {
-        let (state, key) = (self.state()?, JobKey::new(DEFAULT_NAMESPACE, job));
-        state.job(&key).ok_or_else(|| Error::refused(Refusal::NoSuchJob(key.clone())))?;
-        Ok(state.allocs_of(&key).map(|alloc| Allocation::of(alloc)).collect())
     }
 }

@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use unmoor_state::model::{Membership, Name, Node, NodeId, NodeStatus, State, ids_starting_with};
+use unmoor_state::model::{
+    AllocId, DEFAULT_NAMESPACE, Membership, Name, Node, NodeId, NodeStatus, State, VolumeKey,
+    ids_starting_with,
+};
 
 use crate::{api::Error, text::clipped};
 
@@ -19,10 +22,12 @@ pub fn only<T>(
     matches: impl Iterator<Item = T>,
     label: impl Fn(&T) -> String,
 ) -> Result<T, Error> {
-    let (typed, mut found) = (clipped(typed, 128), matches.take(6).collect::<Vec<T>>());
+    const LISTED: usize = 5;
+    let typed = clipped(typed, 128);
+    let mut found: Vec<T> = matches.take(LISTED + 1).collect();
     if found.len() > 1 {
-        let more = if found.len() > 5 { ", and more" } else { "" };
-        let labels = found.iter().take(5).map(label).collect::<Vec<_>>().join(", ");
+        let more = if found.len() > LISTED { ", and more" } else { "" };
+        let labels = found.iter().take(LISTED).map(label).collect::<Vec<_>>().join(", ");
         return Err(Error::invalid(format!(
             "{typed:?} is ambiguous: it matches {labels}{more}; give the {kind}'s full ID"
         )));
@@ -136,6 +141,17 @@ pub fn machine(state: &State, typed: &str, shortest: usize) -> Result<(NodeId, N
     }
     let found = one_machine(state, &purged_machines(state), typed, shortest)?;
     Ok((found.id, found.name))
+}
+
+/// Parses the full ID of an allocation.
+pub fn alloc_id(text: &str) -> Result<AllocId, Error> {
+    text.parse()
+        .map_err(|_| Error::invalid(format!("{:?} is not the full ID of an allocation", clipped(text, 64))))
+}
+
+/// A host's volumes are all in the default namespace.
+pub fn volume_key(id: &str) -> VolumeKey {
+    VolumeKey::new(DEFAULT_NAMESPACE, id)
 }
 
 #[cfg(test)]

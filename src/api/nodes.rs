@@ -229,7 +229,9 @@ impl StorageAnswer {
 impl StorageCall {
     pub(crate) fn of(call: &unmoor_actors::StorageCall) -> Self {
         use unmoor_state::model::CallKind::*;
-        let (spec, attachment, request) = (&call.spec, call.attachment.as_deref(), &call.spec.request);
+        let spec = &call.spec;
+        let request = &spec.request;
+        let attachment = call.attachment.as_deref();
         let common = Self {
             node_id: call.via.map(|node| node.to_string()),
             plugin_id: spec.plugin.to_string(),
@@ -289,9 +291,9 @@ impl Controller {
 }
 
 /// A host's implementations, as the actors' port. The first that takes a call has it.
-pub(crate) struct Hosted(pub Vec<Arc<dyn Nodes>>);
+pub(crate) struct HostNodes(pub Vec<Arc<dyn Nodes>>);
 
-impl unmoor_actors::Nodes for Hosted {
+impl unmoor_actors::Nodes for HostNodes {
     fn deliver(
         &self,
         call: &unmoor_actors::StorageCall,

@@ -7,41 +7,41 @@ use unmoor_state::{
     scheduler::{self, Choice, PlacementRequest, Spread},
 };
 
-/// Picks the node for each copy of a service or a batch job.
+/// Picks the node for each allocation of a service or a batch job.
 ///
 /// It is also asked for explanations and forecasts, so it must be quick, must not block, and should have no side
 /// effects. If it panics, its job is set aside and tried again later.
 pub trait Placer: Send + Sync + 'static {
-    /// One of [`Placement::candidates`], or `None` to have the copy wait until some node's room changes.
+    /// One of [`Placement::candidates`], or `None` to have the allocation wait until some node's free capacity changes.
     fn place<'a>(&self, placement: &Placement<'a>) -> Option<Candidate<'a>>;
 }
 
-/// One copy that needs a node.
+/// One allocation that needs a node.
 pub struct Placement<'a> {
     state: &'a State,
-    ask: &'a PlacementRequest<'a>,
+    request: &'a PlacementRequest<'a>,
     default: Candidate<'a>,
 }
 
 impl<'a> Placement<'a> {
     /// The job's ID.
     pub fn job(&self) -> &'a str {
-        &self.ask.job.key.id
+        &self.request.job.key.id
     }
 
     /// The group's name.
     pub fn group(&self) -> &'a str {
-        &self.ask.group.name
+        &self.request.group.name
     }
 
-    /// The copy's number in its group.
+    /// The allocation's number in its group.
     pub fn index(&self) -> u32 {
-        self.ask.index
+        self.request.index
     }
 
     /// A value of the group's meta.
     pub fn meta(&self, key: &str) -> Option<&'a str> {
-        self.ask.group.meta.get(key).map(String::as_str)
+        self.request.group.meta.get(key).map(String::as_str)
     }
 
     /// The node that unmoor would pick. It is found with no pass over the fleet.
@@ -49,23 +49,24 @@ impl<'a> Placement<'a> {
         self.default
     }
 
-    /// Every node that has the room, meets the constraints and can get the volumes. There is at least one.
+    /// Every node that has the capacity, meets the constraints and can get the volumes. There is at least one.
     ///
     /// Nodes that a fleet drain has yet to take are among them only if no other is.
     pub fn candidates(&self) -> impl Iterator<Item = Candidate<'a>> + use<'a> {
-        let (default, has_no_choice) = (self.default, self.default.node.is_to_be_drained());
+        let default = self.default;
+        let has_no_choice = default.node.is_to_be_drained();
         let nodes = self.state.nodes(..).filter(move |node| has_no_choice || !node.is_to_be_drained());
         nodes
-            .filter(move |node| default.ask.check(default.state, node).is_ok())
+            .filter(move |node| default.request.check(default.state, node).is_ok())
             .map(move |node| Candidate { node, ..default })
     }
 }
 
-/// A node that the copy fits on.
+/// A node that the allocation fits on.
 #[derive(Clone, Copy)]
 pub struct Candidate<'a> {
     state: &'a State,
-    ask: &'a PlacementRequest<'a>,
+    request: &'a PlacementRequest<'a>,
     node: &'a Node,
 }
 
@@ -87,17 +88,17 @@ impl<'a> Candidate<'a> {
 
     /// In MHz.
     pub fn free_cpu(&self) -> u64 {
-        self.ask.room_on(self.state, self.node).cpu
+        self.request.room_on(self.state, self.node).cpu
     }
 
     /// In MiB.
     pub fn free_memory_mb(&self) -> u64 {
-        self.ask.room_on(self.state, self.node).memory_mb
+        self.request.room_on(self.state, self.node).memory_mb
     }
 
-    /// How many copies of the group it has.
+    /// How many allocations of the group it has.
     pub fn copies(&self) -> u32 {
-        self.state.tally(&self.ask.job.key, &self.ask.group.name).copies_on(self.node.id)
+        self.state.tally(&self.request.job.key, &self.request.group.name).copies_on(self.node.id)
     }
 }
 
@@ -117,16 +118,15 @@ impl fmt::Debug for Candidate<'_> {
 pub(crate) struct HostPlacer(pub Arc<dyn Placer>);
 
 impl scheduler::Placer for HostPlacer {
-    fn place(&self, state: &State, ask: &PlacementRequest<'_>) -> Result<Choice, PlacementFailure> {
-        let default = Spread.place(state, ask)?;
+    fn place(&self, state: &State, request: &PlacementRequest<'_>) -> Result<Choice, PlacementFailure> {
+        let default = Spread.place(state, request)?;
         let Some(node) = state.node(default.node) else { return Ok(default) };
-        let placement = Placement { state, ask, default: Candidate { state, ask, node } };
-        let declined = || {
-            let filtered =
-                [("the host's placer".into(), placement.candidates().count().try_into().unwrap_or(u32::MAX))]
-                    .into();
-            PlacementFailure { copies: 1, filtered, ..PlacementFailure::default() }
-        };
-        self.0.place(&placement).map(|chosen| Choice { node: chosen.node.id, score: 0 }).ok_or_else(declined)
+        let placement = Placement { state, request, default: Candidate { state, request, node } };
+        if let Some(chosen) = self.0.place(&placement) {
+            return Ok(Choice { node: chosen.node.id, score: 0 });
+        }
+        let declined = placement.candidates().count().try_into().unwrap_or(u32::MAX);
+        let filtered = [("the host's placer".into(), declined)].into();
+        Err(PlacementFailure { copies: 1, filtered, ..PlacementFailure::default() })
     }
 }

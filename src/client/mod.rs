@@ -241,7 +241,7 @@ impl Client {
         }
         if !reply.status().is_success() {
             let text = clipped(String::from_utf8_lossy(&body).trim(), 4096).to_owned();
-            *was_sent = !text.starts_with(crate::leader::state::NO_LEADER);
+            *was_sent = !text.starts_with(crate::api::NO_LEADER);
             let is_no_route = text.is_empty() && reply.status() == StatusCode::NOT_FOUND;
             let text = if is_no_route {
                 "this server has no such route; if it is Nomad, use `unmoor doctor`".into()

@@ -6,12 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use unmoor_actors::{Clock, EngineContext, SystemClock};
 
-/// Starts the refusal of a request that nothing has acted on.
-pub const NO_LEADER: &str = "No cluster leader";
+use crate::{api::NO_LEADER, store::Member};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -27,13 +25,6 @@ pub enum Role {
 pub struct Seat {
     pub role: Role,
     pub context: Arc<EngineContext>,
-}
-
-/// What a server publishes of itself.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Member {
-    pub address: String,
-    pub version: String,
 }
 
 /// A reading of the monotonic clock. Unlike `Instant`, it counts time in which the machine is suspended.

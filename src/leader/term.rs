@@ -8,14 +8,29 @@ use std::{
 };
 
 use unmoor_actors::{EngineContext, StorageCall, Watchdog, Writer};
-use unmoor_state::{command::Command, model::Answer, volume::VolumeCommand};
+use unmoor_state::{command::Command, model::Answer, scheduler, volume::VolumeCommand};
 
-use crate::api::{Controller, Error, Nodes, nodes::Hosted};
+use crate::{
+    api::{Controller, Error, Nodes, nodes::HostNodes},
+    store::no_thread,
+};
 
 /// How long a shutdown waits for the writer, at most.
 const LONGEST_STOP: Duration = Duration::from_secs(5);
 /// How often a shutdown looks at the writer.
 const STOP_POLL: Duration = Duration::from_millis(1);
+
+/// The ports that a host may implement itself. Every term uses the same ones.
+pub struct HostPorts {
+    pub nodes: Vec<Arc<dyn Nodes>>,
+    pub placer: Arc<dyn scheduler::Placer>,
+}
+
+impl Default for HostPorts {
+    fn default() -> Self {
+        Self { nodes: Vec::new(), placer: Arc::new(scheduler::Spread) }
+    }
+}
 
 /// Dropping it stops the actors and finishes the writes that are queued, unless a commit hangs.
 pub struct Leadership {
@@ -25,7 +40,7 @@ pub struct Leadership {
 }
 
 /// A leader that wakes from a freeze may hold a call that it had no time to make.
-struct WhileCurrent<F>(Hosted, F);
+struct WhileCurrent<F>(HostNodes, F);
 
 impl<F: Fn() -> bool + Send + Sync> unmoor_actors::Nodes for WhileCurrent<F> {
     fn deliver(&self, call: &StorageCall) -> Option<Pin<Box<dyn Future<Output = Answer> + Send>>> {
@@ -34,10 +49,6 @@ impl<F: Fn() -> bool + Send + Sync> unmoor_actors::Nodes for WhileCurrent<F> {
         }
         Some(Box::pin(std::future::ready(Answer::not_sent("this server may no longer lead"))))
     }
-}
-
-pub fn no_thread(error: std::io::Error) -> Error {
-    Error::unavailable(format!("cannot start a thread: {error}"))
 }
 
 impl Leadership {
@@ -55,7 +66,7 @@ impl Leadership {
             .map_err(Error::unsubmitted)?;
         let writer =
             thread::Builder::new().name("unmoor-writer".into()).spawn(|| writer.run()).map_err(no_thread)?;
-        context.set_nodes(Arc::new(WhileCurrent(Hosted(nodes.to_vec()), is_current)));
+        context.set_nodes(Arc::new(WhileCurrent(HostNodes(nodes.to_vec()), is_current)));
         let mut leadership = Self { context, actors: None, writer: Some(writer) };
         leadership.actors = Some(Watchdog::start(leadership.context.clone()).map_err(no_thread)?);
         Ok(leadership)
@@ -117,10 +128,10 @@ mod tests {
             expires: Timestamp::EPOCH,
         };
         assert!(
-            WhileCurrent(Hosted(Vec::new()), || true).deliver(&call).is_none(),
+            WhileCurrent(HostNodes(Vec::new()), || true).deliver(&call).is_none(),
             "it is left for its node"
         );
-        let answer = WhileCurrent(Hosted(Vec::new()), || false).deliver(&call).unwrap().await;
+        let answer = WhileCurrent(HostNodes(Vec::new()), || false).deliver(&call).unwrap().await;
         assert_eq!(answer.code, Code::Unavailable);
     }
 }

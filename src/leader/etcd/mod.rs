@@ -18,16 +18,18 @@ use unmoor_actors::Replica;
 use crate::{
     api::Error,
     config::Config,
-    engine::Parts,
     leader::{
         state::{Post, Role},
-        term::no_thread,
+        term::HostPorts,
     },
-    store::etcd::{
-        START_TIME, STOP_TIME, TICK,
-        client::{Client, Failure},
-        layout::Space,
-        new_runtime, own_member,
+    store::{
+        etcd::{
+            START_TIME, STOP_TIME, TICK,
+            client::{Client, Failure},
+            layout::Space,
+            new_runtime, own_member,
+        },
+        no_thread,
     },
 };
 
@@ -47,12 +49,12 @@ impl Drop for Membership {
 }
 
 /// Blocks until the stored records are read. After an error, nothing has been written.
-pub fn join(config: &Config, parts: Parts) -> Result<(Arc<Post>, Membership), Error> {
+pub fn join(config: &Config, ports: HostPorts) -> Result<(Arc<Post>, Membership), Error> {
     let (stop, (started, outcome)) = (CancellationToken::new(), mpsc::channel());
     let (config, stopped) = (config.clone(), stop.clone());
     // The caller may be in a runtime, which must not be blocked on.
     let thread = thread::Builder::new().name("unmoor-election".into()).spawn(move || {
-        match open(&config, parts, stopped) {
+        match open(&config, ports, stopped) {
             Ok((runtime, server)) => {
                 let _ = started.send(Ok(server.post.clone()));
                 serve(server);
@@ -67,7 +69,11 @@ pub fn join(config: &Config, parts: Parts) -> Result<(Arc<Post>, Membership), Er
     Ok((post, membership))
 }
 
-fn open(config: &Config, parts: Parts, stop: CancellationToken) -> Result<(runtime::Runtime, Server), Error> {
+fn open(
+    config: &Config,
+    ports: HostPorts,
+    stop: CancellationToken,
+) -> Result<(runtime::Runtime, Server), Error> {
     let store = &config.store;
     let member = own_member(store)?;
     let runtime = new_runtime()?;
@@ -78,11 +84,11 @@ fn open(config: &Config, parts: Parts, stop: CancellationToken) -> Result<(runti
         runtime: runtime.handle().clone(),
         post: Post::new(
             Role::Follower(None),
-            server::context(0, replica.follow(), config.settings.clone(), &parts),
+            server::context(0, replica.follow(), config.settings.clone(), &ports),
         ),
         replica,
         member,
-        parts,
+        ports,
         queue_size: store.queue_size.get() as usize,
         ttl: store.lease_ttl,
         term: None,

@@ -12,11 +12,14 @@ use tokio::{
 };
 
 use crate::{
-    leader::state::{Lease, Member, Moment, Post},
-    store::etcd::{
-        client::Failure,
-        layout::{Space, View, json},
-        messages::{Grant, Granted, Ignored, LeaseId, Put},
+    leader::state::{Lease, Moment, Post},
+    store::{
+        Member,
+        etcd::{
+            client::Failure,
+            layout::{Space, View, json},
+            messages::{Grant, Granted, Ignored, LeaseId, Put},
+        },
     },
 };
 

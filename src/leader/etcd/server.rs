@@ -14,16 +14,18 @@ use uuid::Uuid;
 
 use super::presence::Sighting;
 use crate::{
-    engine::Parts,
     leader::{
-        state::{Member, Post, Role, Seat},
-        term::Leadership,
+        state::{Post, Role, Seat},
+        term::{HostPorts, Leadership},
     },
-    store::etcd::{
-        client::Failure,
-        layout::{Shelf, Space, View, json},
-        messages::{Compare, Ignored, LeaseId, Op, Txn},
-        write::{Log, Pen, needs_checkpoint},
+    store::{
+        Member,
+        etcd::{
+            client::Failure,
+            layout::{Shelf, Space, View, json},
+            messages::{Compare, Ignored, LeaseId, Op, Txn},
+            write::{Log, Pen, needs_checkpoint},
+        },
     },
 };
 
@@ -42,8 +44,8 @@ fn went_back() -> Failure {
     )
 }
 
-pub fn context(term: u64, store: Store, settings: Settings, parts: &Parts) -> Arc<EngineContext> {
-    EngineContext::in_term(term, store, Arc::new(SystemClock), parts.placer.clone(), settings, fresh_ids())
+pub fn context(term: u64, store: Store, settings: Settings, ports: &HostPorts) -> Arc<EngineContext> {
+    EngineContext::in_term(term, store, Arc::new(SystemClock), ports.placer.clone(), settings, fresh_ids())
 }
 
 pub struct Term {
@@ -66,7 +68,7 @@ pub struct Server {
     pub post: Arc<Post>,
     pub replica: Replica,
     pub member: Member,
-    pub parts: Parts,
+    pub ports: HostPorts,
     pub queue_size: usize,
     pub ttl: Duration,
     pub term: Option<Term>,
@@ -213,10 +215,10 @@ impl Server {
         let log = Box::new(Log::new(pen.clone(), self.runtime.clone(), view));
         let (writer, store) = self.replica.lead(log, Arc::new(SystemClock), fresh_ids(), self.queue_size);
         let context =
-            context(term as u64, store, Settings::clone(&self.post.context().settings()), &self.parts);
+            context(term as u64, store, Settings::clone(&self.post.context().settings()), &self.ports);
         let (post, _limit) = (Arc::downgrade(&self.post), self.time_limit(&pen));
         let is_current = move || post.upgrade().is_some_and(|post| post.holds(term as u64));
-        let leadership = Leadership::begin(writer, context.clone(), &self.parts.nodes, is_current)
+        let leadership = Leadership::begin(writer, context.clone(), &self.ports.nodes, is_current)
             .map_err(|error| Failure::lasting(error.to_string()))?;
 
         self.sit(Role::Leader, context);
@@ -229,7 +231,7 @@ impl Server {
         let role = Role::Follower(leader.clone());
         if self.post.seat().role != role {
             leader.inspect(|leader| tracing::info!(leader, "following"));
-            self.sit(role, context(0, self.replica.follow(), Settings::default(), &self.parts));
+            self.sit(role, context(0, self.replica.follow(), Settings::default(), &self.ports));
         }
     }
 

@@ -10,6 +10,7 @@ use unmoor_state::{
 
 use crate::{
     api::{Drain, Error, ErrorKind, FleetDrain, Forecast, NodeDrain},
+    operator,
     server::{
         call::Call,
         reply::{Answer, json},
@@ -47,7 +48,7 @@ pub async fn start(call: Call) -> Answer {
     if call.body()? != json!({}) {
         return Err(Error::invalid("this route takes its arguments in the query, and no body"));
     }
-    json(asked(&call)?.start(call.context(), call.accessor()).await?, call.state().index())
+    json(operator::start_drain(call.context(), &asked(&call)?, call.accessor()).await?, call.state().index())
 }
 
 /// Puts back into service those of the nodes that a drain has taken out of it. One that is only ineligible stays so.

@@ -9,8 +9,8 @@ use unmoor_state::model::{Area, Level, Node, State, Topic};
 
 use crate::{
     api::Error,
-    engine,
     leader::state::Role,
+    operator,
     server::{
         call::Call,
         reply::{Answer, Reply, json},
@@ -107,7 +107,7 @@ pub async fn release_brake(call: Call) -> Answer {
 
 pub async fn fence(Path(node): Path<String>, call: Call) -> Answer {
     let reason = Fields::read(call.body()?, |body| body.text("Reason"))?;
-    let (id, name) = engine::fence(call.context(), &node, reason.as_deref().unwrap_or_default()).await?;
+    let (id, name) = operator::fence(call.context(), &node, reason.as_deref().unwrap_or_default()).await?;
     json(json!({ "ID": id, "Name": name }), call.state().index())
 }
 

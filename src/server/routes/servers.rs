@@ -4,11 +4,12 @@ use serde_json::{Value, json};
 
 use crate::{
     api::Error,
-    leader::state::{Member, Role},
+    leader::state::Role,
     server::{
         call::Call,
         reply::{Answer, json},
     },
+    store::Member,
 };
 
 fn own_address(call: &Call) -> String {

@@ -25,7 +25,7 @@ use super::{
     client::{Client, Failure},
     messages::{Deleted, Entry, Found, Range, Span},
 };
-use crate::{leader::state::Member, store::codec};
+use crate::store::{Member, codec};
 
 pub const PART_BYTES: usize = 512 << 10;
 

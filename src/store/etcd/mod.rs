@@ -17,7 +17,7 @@ use tokio::runtime;
 use crate::{
     api::Error,
     config::StoreConfig,
-    leader::{state::Member, term::no_thread},
+    store::{Member, no_thread},
 };
 
 /// How long a server that starts waits for etcd.

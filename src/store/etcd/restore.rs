@@ -23,9 +23,8 @@ use super::{
 use crate::{
     api::Error,
     config::StoreConfig,
-    leader::state::Member,
     store::{
-        codec,
+        Member, codec,
         restore::{Outcome, Source},
     },
 };

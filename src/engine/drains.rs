@@ -1,0 +1,58 @@
+//! Calls that start, cancel, follow and forecast drains.
+
+use unmoor_state::{
+    drain::DrainCommand,
+    model::{Labels, Topic},
+};
+
+use super::Engine;
+#[cfg(doc)]
+use crate::api::DrainState;
+use crate::{
+    api::{Drain, Error, Forecast, NodeDrain, Started, lookup},
+    operator,
+};
+
+impl Engine {
+    /// Starts the drains, or changes those that are under way. Nothing starts if any part of it is refused.
+    pub async fn drain(&self, drain: &Drain) -> Result<Started, Error> {
+        operator::start_drain(&*self.leading()?, drain, None).await
+    }
+
+    /// Ends a node's drain and makes the node eligible. What has moved stays where it is.
+    pub async fn cancel_drain(&self, node: &str) -> Result<(), Error> {
+        self.submit(DrainCommand::Cancel {
+            node: self.node_id(node)?,
+            mark_eligible: true,
+            meta: Labels::new(),
+            by: None,
+        })
+        .await
+    }
+
+    /// How far the node's drain has come.
+    pub fn drain_progress(&self, node: &str) -> Result<NodeDrain, Error> {
+        let context = self.leading()?;
+        let state = context.store.snapshot();
+        let node = lookup::node(&state, node, lookup::CAREFUL_PREFIX)?;
+        Ok(NodeDrain::of(&context, &state, &node, Some(&|_| true)))
+    }
+
+    /// Waits until the node is no longer draining. Only [`DrainState::Drained`] means that it may be powered off.
+    pub async fn drain_ended(&self, node: &str) -> Result<NodeDrain, Error> {
+        let id = self.node_id(node)?;
+        let mut index = 0;
+        loop {
+            let state = self.changed(Topic::Node(id), index).await?;
+            if state.node(id).is_none_or(|node| node.drain.is_none()) {
+                return self.drain_progress(&id.to_string());
+            }
+            index = state.index_of(&Topic::Node(id));
+        }
+    }
+
+    /// What [`Self::drain`] would do. It changes nothing, and blocks for about a millisecond for each move.
+    pub fn forecast(&self, drain: &Drain) -> Result<Forecast, Error> {
+        Forecast::of(&*self.leading()?, drain)
+    }
+}

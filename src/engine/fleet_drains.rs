@@ -1,0 +1,45 @@
+//! Calls about fleet drains that have been started.
+
+use unmoor_state::drain::{DrainCommand, FleetControl};
+
+use super::Engine;
+use crate::api::{Error, FleetDrain, Step, find_fleet_drain};
+
+impl Engine {
+    /// Every fleet drain, newest first. Those that have ended are kept for `[gc] node_threshold`.
+    pub fn fleet_drains(&self) -> Result<Vec<FleetDrain>, Error> {
+        let context = self.leading()?;
+        Ok(FleetDrain::all(&context, &context.store.snapshot()))
+    }
+
+    async fn control_fleet_drain(&self, id: &str, control: FleetControl) -> Result<(), Error> {
+        let fleet_drain = find_fleet_drain(&*self.state()?, id)?.id;
+        self.submit(DrainCommand::ControlFleet { fleet_drain, steer: control }).await
+    }
+
+    /// Lets no further drain or step begin.
+    pub async fn pause_fleet_drain(&self, id: &str) -> Result<(), Error> {
+        self.control_fleet_drain(id, FleetControl::Pause).await
+    }
+
+    /// Goes on, first with the nodes that have failed. A drain whose deadline was held back gets a new one.
+    pub async fn resume_fleet_drain(&self, id: &str) -> Result<(), Error> {
+        self.control_fleet_drain(id, FleetControl::Resume).await
+    }
+
+    /// Goes on, and from now on lets deadlines take services below their floor. One that was held back takes effect at once.
+    pub async fn resume_fleet_drain_overriding_budgets(&self, id: &str) -> Result<(), Error> {
+        self.control_fleet_drain(id, FleetControl::ResumeAndOverrideBudgets).await
+    }
+
+    /// Ends it and the drains that are under way. Nodes that are empty stay out of service.
+    pub async fn cancel_fleet_drain(&self, id: &str) -> Result<(), Error> {
+        self.control_fleet_drain(id, FleetControl::Cancel).await
+    }
+
+    /// Tells a fleet drain about the step for one of its nodes.
+    pub async fn fleet_step(&self, id: &str, node: &str, step: Step) -> Result<(), Error> {
+        let command = step.command(&*self.state()?, id, node, 0)?;
+        self.submit(command).await
+    }
+}

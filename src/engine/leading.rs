@@ -1,0 +1,62 @@
+//! How the typed calls reach the store. Each fails unless this server leads.
+
+use std::sync::Arc;
+
+use unmoor_actors::EngineContext;
+use unmoor_state::{
+    command::Command,
+    model::{NodeId, State, Topic},
+};
+
+use super::Engine;
+use crate::api::{Error, lookup};
+
+impl Engine {
+    /// The context, if this server leads and so has the latest state.
+    pub(super) fn leading(&self) -> Result<Arc<EngineContext>, Error> {
+        let seat = self.post.seat();
+        if let Some(cause) = seat.context.store.failure() {
+            return Err(Error::unavailable(cause));
+        }
+        if !self.post.is_current(&seat) {
+            return Err(Error::unavailable("this server does not lead; ask the one that does, or try again"));
+        }
+        Ok(seat.context.clone())
+    }
+
+    pub(super) fn state(&self) -> Result<Arc<State>, Error> {
+        Ok(self.leading()?.store.snapshot())
+    }
+
+    pub(super) fn node_id(&self, node: &str) -> Result<NodeId, Error> {
+        Ok(lookup::node(&*self.state()?, node, lookup::CAREFUL_PREFIX)?.id)
+    }
+
+    pub(super) async fn submit(&self, command: impl Into<Command>) -> Result<(), Error> {
+        self.leading()?.store.submit(command).await.map(drop).map_err(Error::unsubmitted)
+    }
+
+    /// Waits for `work`, and fails unless this server has led throughout.
+    pub(super) async fn while_leading<T, F: Future<Output = T>>(
+        &self,
+        work: impl FnOnce(Arc<EngineContext>) -> F,
+    ) -> Result<T, Error> {
+        let leader_changed = || Error::unavailable("the leader has changed; try again");
+        let seat = self.post.seat();
+        let outcome = tokio::select! {
+            biased;
+            cause = seat.context.store.failed() => return Err(Error::unavailable(cause)),
+            () = self.post.left(&seat) => return Err(leader_changed()),
+            outcome = work(self.leading()?) => outcome,
+        };
+        if !self.post.is_current(&seat) {
+            return Err(leader_changed());
+        }
+        Ok(outcome)
+    }
+
+    /// Waits until `topic` has changed after `index`.
+    pub(super) async fn changed(&self, topic: Topic, index: u64) -> Result<Arc<State>, Error> {
+        self.while_leading(|context| async move { context.store.changed(&topic, index).await }).await
+    }
+}

@@ -1,0 +1,87 @@
+//! Calls about nodes: what a host reports for its machines, and what an operator decides about them.
+
+use std::time::Duration;
+
+use unmoor_state::{
+    liveness::NodeCommand,
+    model::{NodeId, SecretHash, Topic},
+};
+
+use super::Engine;
+use crate::{
+    api::{Assignment, Error, Node, NodeSummary, Report},
+    operator,
+};
+
+/// No header can hold a newline, so nobody can speak for a host's node over HTTP.
+const HOST_NODE_SECRET: &str = "\n";
+
+impl Engine {
+    /// Adds a node, or changes or revives the one of that name. Returns its TTL, as [`Self::heartbeat`] does.
+    pub async fn register_node(&self, node: Node) -> Result<Duration, Error> {
+        let id = NodeId::named(&node.name);
+        let secret = SecretHash::of(HOST_NODE_SECRET);
+        let profile = node.into_profile();
+        let contact =
+            self.while_leading(|context| async move { context.register(id, secret, profile).await }).await?;
+        Ok(contact.map_err(Error::unsubmitted)?.ttl)
+    }
+
+    /// Says that the node is alive, and returns its TTL. Call it again after half of that.
+    ///
+    /// After a silence, [report](Self::report) on all of the node's allocations; it takes no work until then.
+    pub async fn heartbeat(&self, node: &str) -> Result<Duration, Error> {
+        let id = self.node_id(node)?;
+        let contact = self.while_leading(|context| async move { context.heartbeat(id).await }).await?;
+        Ok(contact.map_err(Error::unsubmitted)?.ttl)
+    }
+
+    /// Waits until the node's list has changed after `index`, and returns it with the next index. Begin with 0.
+    ///
+    /// Stop whatever is not listed at all, and let it end before starting anything new.
+    pub async fn assignments(&self, node: &str, index: u64) -> Result<(Vec<Assignment>, u64), Error> {
+        let id = self.node_id(node)?;
+        let state = self.changed(Topic::Assignments(id), index).await?;
+        let assignments = state.assigned_to(id).map(|alloc| Assignment::of(&state, alloc)).collect();
+        Ok((assignments, state.index_of(&Topic::Assignments(id))))
+    }
+
+    /// Stores what the node says of these allocations, each named by its ID.
+    pub async fn report(&self, node: &str, reports: &[(&str, Report)]) -> Result<(), Error> {
+        let id = self.node_id(node)?;
+        let updates =
+            reports.iter().map(|(alloc, report)| report.into_update(alloc)).collect::<Result<_, Error>>()?;
+        self.leading()?.report(id, updates).await.map(drop).map_err(Error::unsubmitted)
+    }
+
+    /// Whether the node takes new work. A drained node does not until this says so.
+    pub async fn set_eligible(&self, node: &str, eligible: bool) -> Result<(), Error> {
+        self.submit(NodeCommand::SetEligibility { node: self.node_id(node)?, eligible }).await
+    }
+
+    /// Forgets a node. That says nothing of the machine; see [`Self::fence`].
+    pub async fn purge_node(&self, node: &str) -> Result<(), Error> {
+        self.submit(NodeCommand::Purge { node: self.node_id(node)? }).await
+    }
+
+    /// Gives up on the nodes that the brake holds, so that their work is replaced. Returns how many.
+    pub async fn release_brake(&self) -> Result<usize, Error> {
+        self.leading()?.release_brake(None).await.map_err(Error::unsubmitted)
+    }
+
+    /// Every node.
+    pub fn nodes(&self) -> Result<Vec<NodeSummary>, Error> {
+        Ok(self.state()?.nodes(..).map(|node| NodeSummary::of(node)).collect())
+    }
+
+    /// Declares that a machine is powered off, as a cloud's termination hook would.
+    ///
+    /// The node is down at once and its work is replaced, past any disconnect window, self-fencing
+    /// countdown or brake. If the machine is in fact running, its work then runs twice. `node` is
+    /// a name, an ID or the first eight digits of one; `reason` goes into the node's events.
+    ///
+    /// Of several servers only the leader can do this; the others give [`ErrorKind::Unavailable`](crate::api::ErrorKind::Unavailable).
+    pub async fn fence(&self, node: &str, reason: &str) -> Result<(), Error> {
+        operator::fence(&self.post.context(), node, reason).await.map(drop)
+    }
+}

@@ -1,0 +1,36 @@
+//! Serving the HTTP API from an engine.
+
+use super::Engine;
+#[cfg(doc)]
+use crate::config::Config;
+use crate::{api::Error, server};
+
+impl Engine {
+    /// Serves the HTTP API on `listener` until `shutdown` resolves and the open requests are answered.
+    ///
+    /// If the engine gives up, as when a placer keeps hanging, this ends with an error, and the process should restart.
+    /// An address other than loopback is refused unless access control is on or [`Config::insecure`] allows it.
+    pub async fn serve(
+        &self,
+        listener: tokio::net::TcpListener,
+        shutdown: impl Future<Output = ()>,
+    ) -> Result<(), Error> {
+        let mut failure = None;
+        let stop = async {
+            tokio::select! {
+                () = shutdown => {}
+                cause = self.post.failed() => failure = Some(cause),
+            }
+        };
+        server::serve(self.post.clone(), self.tuning.clone(), listener, stop).await?;
+        failure.map_or(Ok(()), |cause| Err(Error::unavailable(cause)))
+    }
+
+    /// The routes under `/v1`, to merge into the host's own axum 0.8 router, which it serves on `address`.
+    ///
+    /// Access control and the guard against web pages apply, and the address is checked as by [`Self::serve`]. TLS and
+    /// the limits on connections and rates are the host's to provide. Call this within a tokio runtime.
+    pub fn router(&self, address: std::net::SocketAddr) -> Result<axum::Router, Error> {
+        server::router(self.post.clone(), self.tuning.clone(), address, self.closing.token().clone())
+    }
+}

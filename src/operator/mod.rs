@@ -1,0 +1,35 @@
+//! Operator actions that the typed API and the HTTP API both offer, and that take more than one step.
+
+use unmoor_actors::EngineContext;
+use unmoor_state::{
+    command::Command,
+    drain::DrainCommand,
+    liveness::NodeCommand,
+    model::{Name, NodeId, TokenId},
+};
+
+use crate::api::{Drain, Error, Started, lookup};
+
+/// Starts the drains, or the fleet drain, that `drain` describes.
+pub async fn start_drain(
+    context: &EngineContext,
+    drain: &Drain,
+    by: Option<TokenId>,
+) -> Result<Started, Error> {
+    let (command, nodes) = drain.command(&context.store.snapshot(), by)?;
+    let fleet_drain = match &command {
+        Command::Drain(DrainCommand::StartFleet(fleet_drain)) => Some(fleet_drain.id.to_string()),
+        _ => None,
+    };
+    context.store.submit(command).await.map_err(Error::unsubmitted)?;
+    Ok(Started { nodes: nodes.iter().map(NodeId::to_string).collect(), fleet_drain })
+}
+
+/// Declares a node powered off. Returns the ID and name that `node` resolved to.
+pub async fn fence(context: &EngineContext, node: &str, reason: &str) -> Result<(NodeId, Name), Error> {
+    let (node, name) = lookup::machine(&context.store.snapshot(), node, lookup::CAREFUL_PREFIX)?;
+    let command = NodeCommand::Fence { node, reason: reason.into() };
+    context.store.submit(command).await.map_err(Error::unsubmitted)?;
+    tracing::warn!(node = &*name, reason, "a node was declared powered off");
+    Ok((node, name))
+}

@@ -26,7 +26,8 @@ struct Cloud;
 impl Nodes for Cloud {
     fn controllers(&self) -> Vec<Controller> {
         let mut controller = Controller::default();
-        (controller.plugin_id, controller.capabilities) = ("cloud".into(), vec!["attach".into()]);
+        controller.plugin_id = "cloud".into();
+        controller.capabilities = vec!["attach".into()];
         vec![controller]
     }
 
@@ -43,8 +44,8 @@ async fn machine(engine: Arc<Engine>, name: &str) -> Result<(), Error> {
     let follow = async {
         let mut index = 0;
         loop {
-            let assignments;
-            (assignments, index) = engine.assignments(name, index).await?;
+            let (assignments, next_index) = engine.assignments(name, index).await?;
+            index = next_index;
             for alloc in assignments {
                 if alloc.should_run {
                     for volume in &alloc.volumes {

@@ -1,4 +1,4 @@
-//! The agent's two clocks. Every span and every wait uses [`Uptime`]; [`TimeOfDay`] is for display.
+//! The agent's two clocks. Every duration and every wait uses [`Uptime`]; [`TimeOfDay`] is for display.
 
 use std::{
     fs, io,

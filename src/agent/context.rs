@@ -63,11 +63,8 @@ impl Context {
     }
 
     pub async fn until_accepted(&self) {
-        let _ = self
-            .registration_state
-            .subscribe()
-            .wait_for(|registration_state| *registration_state == RegistrationState::Accepted)
-            .await;
+        let mut state = self.registration_state.subscribe();
+        let _ = state.wait_for(|state| *state == RegistrationState::Accepted).await;
     }
 
     pub async fn watch_configured_plugins(&self) -> Infallible {

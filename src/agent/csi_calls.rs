@@ -47,7 +47,9 @@ pub async fn serve(context: &Arc<Context>, mut reconnects: watch::Receiver<u64>)
         for HandedCall { id, term, held, call } in calls {
             // The reply may have lain in a buffer while this process was frozen, so the time counts from the request.
             let expires_at = sent_at + held.get() + call.timeout;
-            if context.term.fetch_max(term, Ordering::SeqCst) <= term {
+            // A call from an earlier term is from a leader that has been replaced.
+            let known_term = context.term.fetch_max(term, Ordering::SeqCst);
+            if known_term <= term {
                 tasks.spawn(handle(context.clone(), id, call, expires_at));
             }
         }

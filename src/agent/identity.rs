@@ -113,8 +113,8 @@ pub fn begin_session(path: &Path, instance: &str) -> anyhow::Result<Identity> {
     let next = stored.with_new_session(Uuid::new_v4(), instance);
     let Err(error) = disk::write_durably(path, &next) else { return Ok(next) };
     // A session that is not on disk would lock the next run out. On the same instance, the last one will do.
-    let may_go_on = !is_new && stored.session.as_ref().is_none_or(|last| last.instance == instance);
-    if !may_go_on {
+    let is_same_instance = stored.session.as_ref().is_none_or(|last| last.instance == instance);
+    if is_new || !is_same_instance {
         return Err(error)
             .with_context(|| format!("cannot write {}; free some space on that disk", path.display()));
     }

@@ -239,6 +239,7 @@ impl Keeper<'_> {
             let _ = process::kill_process_group(task, signal_named(&kill.signal));
         }
         let deadline = now + timeout;
+        // The test succeeds for as long as the group has a member.
         while self.reap(task) && process::test_kill_process_group(task).is_ok() {
             if deadline <= Uptime::now() {
                 let _ = process::kill_process_group(task, Signal::KILL);

@@ -222,8 +222,10 @@ impl Process {
         Ok(())
     }
 
+    /// Kills every process that carries the task's marker. Succeeds only once two scans in a row find none.
     async fn kill_marked(&self) -> io::Result<()> {
         let started = self.read_started()?;
+        // No process outlives a restart of the machine.
         if started.as_ref().is_some_and(|started| started.boot_id != *BOOT_ID) {
             return Ok(());
         }

@@ -41,7 +41,8 @@ impl TaskMarker {
         let number = self.number();
         let mut found = Vec::new();
         for process in &all {
-            if process.file_lock_limit()? == Some(number) || self.is_in_environment_of(process)? {
+            let has_limit = process.file_lock_limit()? == Some(number);
+            if has_limit || self.is_in_environment_of(process)? {
                 found.push(*process);
             }
         }

@@ -5,8 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use unmoor_state::{
     liveness::AllocUpdate,
     model::{
-        Alloc, Attachment, ClientStatus, PluginInstance, PluginKind, Profile, PublishState,
-        Resources, State,
+        Alloc, Attachment, ClientStatus, PluginInstance, PluginKind, Profile, PublishState, Resources, State,
     },
 };
 

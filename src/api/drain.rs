@@ -14,9 +14,7 @@ use unmoor_state::{
     command::Command,
     drain::{DrainCommand, NewFleetDrain, Selector},
     explain::Waiter,
-    model::{
-        Deadline, DrainSpec, DrainStatus, FleetPhase, Node, NodeId, NodeStatus, State, TokenId,
-    },
+    model::{Deadline, DrainSpec, DrainStatus, FleetPhase, Node, NodeId, NodeStatus, State, TokenId},
 };
 use uuid::Uuid;
 

@@ -5,17 +5,14 @@ use std::{collections::BTreeMap, time::Duration};
 use unmoor_state::{
     model as record,
     model::{
-        Access, AttachmentMode, Constraint, DEFAULT_NAMESPACE, Hidden, JobSpec, Modes,
-        Operator, Pace, Resources, State, Task, VolumeRequest, VolumeSpec,
+        Access, AttachmentMode, Constraint, DEFAULT_NAMESPACE, Hidden, JobSpec, Modes, Operator, Pace,
+        Resources, State, Task, VolumeRequest, VolumeSpec,
     },
 };
 
 #[cfg(doc)]
 use crate::engine::Engine;
-use crate::{
-    api::Error,
-    text::named,
-};
+use crate::{api::Error, text::named};
 
 /// How a job's allocations are run and drained.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

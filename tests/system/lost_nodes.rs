@@ -45,7 +45,7 @@ fn a_frozen_agent_that_wakes_stops_its_stale_allocation() {
 }
 
 #[test]
-fn a_allocation_inside_its_window_returns_and_its_replacement_stops() {
+fn an_allocation_inside_its_window_returns_and_its_replacement_stops() {
     let (cluster, node) = one_allocation(json!({ "LostAfter": 3600 * SECOND, "Reconcile": "keep_original" }));
     let original = cluster.processes("web");
     cluster.agents["a"].signal(Signal::STOP);

@@ -39,8 +39,8 @@ fn secured() -> Cluster {
     let mut cluster = Cluster::prepare(CONFIG);
     let files =
         [("NOMAD_CACERT", "ca.pem"), ("NOMAD_CLIENT_CERT", "client.pem"), ("NOMAD_CLIENT_KEY", "client.key")];
-    (cluster.scheme, cluster.env) =
-        ("https", files.map(|(name, file)| (name, cluster.path(file).display().to_string())).into());
+    cluster.scheme = "https";
+    cluster.env = files.map(|(name, file)| (name, cluster.path(file).display().to_string())).into();
     issue(&mut cluster);
     cluster.restart_server();
     cluster

@@ -15,7 +15,8 @@ struct AlwaysOkController;
 impl unmoor::Nodes for AlwaysOkController {
     fn controllers(&self) -> Vec<unmoor::Controller> {
         let mut controller = unmoor::Controller::default();
-        (controller.plugin_id, controller.capabilities) = ("disks".into(), vec!["attach".into()]);
+        controller.plugin_id = "disks".into();
+        controller.capabilities = vec!["attach".into()];
         vec![controller]
     }
 

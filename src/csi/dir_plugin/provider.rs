@@ -286,7 +286,9 @@ impl Provider {
             let is_meant = |node: &&String| request.node_id.is_empty() || **node == request.node_id;
             let nodes: Vec<String> = all.keys().filter(is_meant).cloned().collect();
             if self.options.strict {
-                nodes.iter().try_for_each(|node| self.check_cannot_write(id, node, all))?;
+                for node in &nodes {
+                    self.check_cannot_write(id, node, all)?;
+                }
             }
             for node in nodes {
                 unlink(&self.device_link(id, &node))?;

@@ -6,7 +6,7 @@ use clap::Subcommand;
 use serde_json::json;
 
 use super::output::{say_json, say_line};
-use crate::{config::Config, server::Tuning};
+use crate::{config::Config, server::ServerSettings};
 
 #[derive(Subcommand)]
 pub enum ConfigCommand {
@@ -24,7 +24,7 @@ pub enum ConfigCommand {
 }
 
 pub fn run(ConfigCommand::Check { file, json }: ConfigCommand) -> anyhow::Result<()> {
-    let checked = Config::load(&file).and_then(|config| Tuning::new(&config)).map(drop);
+    let checked = Config::load(&file).and_then(|config| ServerSettings::new(&config)).map(drop);
     if json {
         say_json(
             &json!({ "Valid": checked.is_ok(), "Error": checked.as_ref().err().map(ToString::to_string) }),

@@ -45,7 +45,8 @@ impl Builder {
     pub fn start(self, data_dir: impl AsRef<Path>) -> Result<Engine, Error> {
         let Self { config, ports } = self;
         #[cfg(feature = "server")]
-        let tuning = Arc::new(arc_swap::ArcSwap::from_pointee(crate::server::Tuning::new(&config)?));
+        let server_settings =
+            Arc::new(arc_swap::ArcSwap::from_pointee(crate::server::ServerSettings::new(&config)?));
         let (post, threads) = match config.store.kind {
             #[cfg(feature = "etcd")]
             crate::config::StoreKind::Etcd => {
@@ -58,7 +59,7 @@ impl Builder {
             post,
             config,
             #[cfg(feature = "server")]
-            tuning,
+            server_settings,
             #[cfg(feature = "server")]
             closing: tokio_util::sync::CancellationToken::new().drop_guard(),
             _threads: threads,

@@ -20,7 +20,7 @@ pub use builder::Builder;
 use tokio::sync::watch;
 
 #[cfg(feature = "server")]
-use crate::server::Tuning;
+use crate::server::ServerSettings;
 use crate::{api::Error, config::Config, leader::state::Post};
 
 /// The store, its writer and the supervised actors, on threads of their own.
@@ -31,7 +31,7 @@ pub struct Engine {
     /// The configuration at the start, which a reload is compared with.
     config: Config,
     #[cfg(feature = "server")]
-    tuning: Arc<ArcSwap<Tuning>>,
+    server_settings: Arc<ArcSwap<ServerSettings>>,
     /// Ends the blocking queries of mounted routers.
     #[cfg(feature = "server")]
     closing: tokio_util::sync::DropGuard,
@@ -66,7 +66,7 @@ impl Engine {
             )));
         }
         #[cfg(feature = "server")]
-        self.tuning.store(Arc::new(Tuning::new(config)?));
+        self.server_settings.store(Arc::new(ServerSettings::new(config)?));
         // The borrow blocks a change of role, whose new context would copy the old settings.
         self.post.seat.borrow().context.retune(config.settings.clone());
         Ok(())

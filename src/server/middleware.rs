@@ -1,184 +1,116 @@
-//! What every request passes before its body is read: the limits, and its route's need.
+//! What every request passes before its body is read: limits, forwarding to the leader, and access control.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
 use axum::{
-    extract::{Query, RawPathParams, Request, State, rejection::RawPathParamsRejection},
-    http::{HeaderMap, HeaderValue, Method, header},
+    extract::{RawPathParams, Request, State, rejection::RawPathParamsRejection},
+    http::{HeaderValue, Method, header},
     middleware::Next,
     response::{IntoResponse, Response},
 };
+use tokio::task::JoinError;
 use tokio_util::task::AbortOnDropHandle;
-use unmoor_state::model::{DEFAULT_NAMESPACE, Node, NodeId, SecretHash, SessionId};
 
 use super::{
     Api,
-    access::{Caller, Need, denied, secret_in},
-    listen::Connection,
-    relay::{Service, Way},
-    throttle::Asker,
+    access::Permission,
+    forwarding::{Destination, ServedBy},
+    limits::{ClientKey, too_many},
+    listener::Connection,
+    request::{AdmittedRequest, QueryParams},
 };
 use crate::{
     api::{Error, ErrorKind},
     leader::state::Role,
-    text::clipped,
-    wire::protocol::{JOIN_HEADER, SESSION_HEADER},
 };
 
-/// What the gate has found out, for the handler.
-#[derive(Clone)]
-pub struct Pass {
-    pub caller: Caller,
-    pub need: Need,
-    /// The node whose own request this is.
-    pub node: Option<NodeId>,
-    pub query: BTreeMap<String, String>,
+/// How the middleware treats the requests of one route.
+#[derive(Clone, Copy)]
+pub struct RouteRules {
+    pub permission: Permission,
+    pub served_by: ServedBy,
+    /// Heartbeats are exempt, since a node that misses them is taken for lost.
+    pub is_rate_limited: bool,
 }
 
-pub fn busy(what: &str) -> Error {
-    Error::new(
-        ErrorKind::Busy,
-        format!("too many {what}; try again in a moment, or raise the limit in [http]"),
-    )
-}
-
-impl Api {
-    pub(super) fn caller(&self, secret: Option<&str>) -> Result<Caller, Error> {
-        let context = self.post.context();
-        Caller::of(
-            &context.store.snapshot(),
-            self.tuning.load().config.acl.enabled,
-            secret,
-            context.clock.now(),
-        )
-    }
-
-    /// The node, if the request carries its secret or may register it.
-    pub(super) fn node_calling(&self, typed: &str, headers: &HeaderMap, need: Need) -> Result<NodeId, Error> {
-        let id: NodeId = typed.parse().map_err(|_| {
-            Error::invalid(format!("a node's ID must be a UUID, not {:?}", clipped(typed, 64)))
-        })?;
-        let state = self.post.context().store.snapshot();
-        let secret = secret_in(headers);
-        match (state.node(id), need) {
-            (Some(node), _) if secret.map(SecretHash::of) == Some(node.secret) => {
-                if need != Need::Joining {
-                    check_session(node, headers)?;
-                }
-                Ok(id)
-            }
-            (_, Need::Joining) => {
-                let token = headers.get(JOIN_HEADER).and_then(|token| token.to_str().ok()).or(secret);
-                let caller = self.caller(token).map_err(|error| {
-                    Error::new(error.kind(), format!("{error}; joining takes a node token"))
-                })?;
-                caller.check(need, "").map(|()| id)
-            }
-            (Some(_), _) => Err(denied("send the node's own secret in X-Nomad-Token")),
-            (None, _) => Err(Error::not_found(format!("node not found: {id}; register it first"))),
-        }
-    }
-
-    fn pass(&self, need: Need, params: Option<&RawPathParams>, request: &Request) -> Result<Pass, Error> {
-        let Query(query) = Query::<BTreeMap<String, String>>::try_from_uri(request.uri())
-            .map_err(|error| Error::invalid(error.body_text()))?;
-        if matches!(need, Need::OwnNode | Need::Joining) {
-            return Ok(Pass {
-                caller: Caller::nobody(),
-                need,
-                node: Some(self.node_calling(node_in_path(params), request.headers(), need)?),
-                query,
-            });
-        }
-        let caller = match self.caller(secret_in(request.headers())) {
-            Err(_) if need == Need::Nothing => Caller::nobody(),
-            caller => caller?,
-        };
-        caller.check(
-            need,
-            query.get("namespace").filter(|name| !name.is_empty()).map_or(DEFAULT_NAMESPACE, String::as_str),
-        )?;
-        Ok(Pass { caller, need, node: None, query })
-    }
-}
-
-/// Sends any agent but the one that is the node now back to registration, which decides between them.
-fn check_session(node: &Node, headers: &HeaderMap) -> Result<(), Error> {
-    let given: Option<SessionId> =
-        headers.get(SESSION_HEADER).and_then(|value| value.to_str().ok()?.parse().ok());
-    if given != node.session.as_ref().map(|session| session.id) {
-        return Err(Error::not_found(format!("session not found on node {}; register again", node.id)));
-    }
-    Ok(())
-}
-
-fn node_in_path(params: Option<&RawPathParams>) -> &str {
-    params.and_then(|params| params.iter().next()).map_or("", |(_, id)| id)
-}
-
-/// The refusal of a request that is past a limit. A follower's copy is good enough to tell a node for that.
-fn throttle(
-    api: &Api,
-    need: Need,
-    service: Service,
-    params: Option<&RawPathParams>,
-    request: &Request,
-) -> Option<Response> {
-    let connection = request.extensions().get::<Arc<Connection>>()?;
-    let node = matches!(need, Need::OwnNode | Need::Joining)
-        .then(|| api.node_calling(node_in_path(params), request.headers(), need).ok())
-        .flatten();
-    if !connection.settle(api, node) {
-        let mut refusal = busy("connections").into_response();
-        refusal.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
-        return Some(refusal);
-    }
-    let is_heartbeat = node.is_some() && service == Service::Heartbeat;
-    let asker = node.map_or(Asker::Address(connection.peer.ip()), Asker::Node);
-    (!is_heartbeat && !api.tuning.load().rates.admits(asker)).then(|| busy("requests").into_response())
-}
-
-/// Every long poll holds this future, so what few requests need is boxed.
+/// Every long poll holds this future, so the parts that few requests need are boxed.
 pub async fn admit(
-    State((api, need, service)): State<(Arc<Api>, Need, Service)>,
+    State((api, rules)): State<(Arc<Api>, RouteRules)>,
     params: Result<RawPathParams, RawPathParamsRejection>,
     mut request: Request,
     next: Next,
 ) -> Result<Response, Error> {
-    if let Some(refusal) = throttle(&api, need, service, params.as_ref().ok(), &request) {
+    let path_id = first_path_param(params.as_ref().ok());
+    if let Some(refusal) = refuse_over_limit(&api, rules, path_id, &request) {
         return Ok(refusal);
     }
-    let (seat, way) = api.way(&request, service).await?;
-    if let Way::To(leader) = way {
-        return Box::pin(api.forward(seat, &leader, request)).await;
+    let (seat, destination) = api.find_destination(&request, rules.served_by).await?;
+    if let Destination::Leader(address) = destination {
+        return Box::pin(api.forward(seat, &address, request)).await;
     }
-    let work = Box::pin(async {
-        let pass = api.pass(need, params.as_ref().ok(), &request)?;
-        let is_node = pass.node.is_some();
-        request.extensions_mut().insert(pass);
-        request.extensions_mut().insert(seat.clone());
-        if is_node {
-            Ok(next.run(request).await)
-        } else {
-            Box::pin(on_operators_threads(&api, request, next)).await
+    let handle = Box::pin(async {
+        let query = QueryParams::parse(request.uri())?;
+        let access = api.authorize(rules.permission, request.headers(), path_id, query.namespace())?;
+        let is_from_node = access.node.is_some();
+        request.extensions_mut().insert(AdmittedRequest { access, query, seat: seat.clone() });
+        if is_from_node {
+            return Ok(next.run(request).await);
         }
+        Box::pin(run_on_operator_runtime(&api, request, next)).await
     });
-    match way {
-        Way::Stale => Ok(api.mark_stale(seat.clone(), work.await?)),
-        _ if seat.role == Role::Alone => work.await,
-        _ => Box::pin(api.as_leader(seat.clone(), work)).await,
+    if destination == Destination::LocalStale {
+        return Ok(api.mark_stale(seat.clone(), handle.await?));
     }
+    if seat.role == Role::Alone {
+        return handle.await;
+    }
+    Box::pin(api.run_as_leader(seat.clone(), handle)).await
 }
 
-async fn on_operators_threads(api: &Api, request: Request, next: Next) -> Result<Response, Error> {
-    // A write is seen through even if its caller hangs up, since it may be halfway through with a plugin.
-    let (is_read, work) = (request.method() == Method::GET, api.operators.spawn(next.run(request)));
-    let outcome = if is_read { AbortOnDropHandle::new(work).await } else { work.await };
-    outcome.map_err(|error| match error.is_panic() {
-        true => Error::new(
+fn first_path_param(params: Option<&RawPathParams>) -> &str {
+    params.and_then(|params| params.iter().next()).map_or("", |(_name, value)| value)
+}
+
+/// The 429 for a request that is over the limit on connections or on its client's rate.
+fn refuse_over_limit(api: &Api, rules: RouteRules, path_id: &str, request: &Request) -> Option<Response> {
+    // A host's own server has no `Connection`, and sets its own limits.
+    let connection = request.extensions().get::<Arc<Connection>>()?;
+    // A follower's state may be stale, but is good enough to choose which limit applies.
+    let node = if rules.permission.is_for_nodes() {
+        api.authenticate_node(path_id, request.headers(), rules.permission).ok()
+    } else {
+        None
+    };
+    if !connection.try_admit(api, node) {
+        let mut refusal = too_many("connections").into_response();
+        refusal.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+        return Some(refusal);
+    }
+    let client = match node {
+        Some(_) if !rules.is_rate_limited => return None,
+        Some(node) => ClientKey::Node(node),
+        None => ClientKey::Address(connection.peer.ip()),
+    };
+    if api.settings.load().rate_limiter.try_acquire(client) {
+        return None;
+    }
+    Some(too_many("requests").into_response())
+}
+
+async fn run_on_operator_runtime(api: &Api, request: Request, next: Next) -> Result<Response, Error> {
+    let is_read = request.method() == Method::GET;
+    let task = api.operator_runtime.spawn(next.run(request));
+    // A write runs to its end even if its caller hangs up, since it may be halfway through a call to a plugin.
+    let outcome = if is_read { AbortOnDropHandle::new(task).await } else { task.await };
+    outcome.map_err(task_failure)
+}
+
+fn task_failure(error: JoinError) -> Error {
+    if error.is_panic() {
+        return Error::new(
             ErrorKind::Internal,
-            "the request hit a fault in unmoor; please report this with the server's log",
-        ),
-        false => Error::unavailable("the server is shutting down"),
-    })
+            "the request hit a bug in unmoor; please report this with the server's log",
+        );
+    }
+    Error::unavailable("the server is shutting down")
 }

@@ -1,76 +1,62 @@
 //! The HTTP API: Nomad's routes, the node protocol, and unmoor's own routes.
+//!
+//! A request passes through `listener`, `access::browsers` and `middleware`, which applies `limits`,
+//! `forwarding` and `access` in that order. Its handler in `routes` gets a `request::RequestContext`.
 
 mod access;
 mod assignment;
-mod bad_head;
-mod call;
-#[cfg(feature = "etcd")]
-mod forward;
-mod gate;
-mod guard;
-mod listen;
-mod listing;
-mod policy;
-mod relay;
+mod forwarding;
+mod limits;
+mod listener;
+mod middleware;
 mod reply;
+mod request;
 mod routes;
+mod settings;
 #[cfg(test)]
 #[cfg(feature = "cli")]
 mod tests;
-mod throttle;
 mod unsupported;
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{net::SocketAddr, sync::Arc, thread, time::Duration};
 
 use arc_swap::ArcSwap;
-use throttle::{Rates, Tallies};
+use limits::Usage;
+use routes::UnknownPaths;
+pub use settings::ServerSettings;
 use tokio::{net::TcpListener, runtime};
-use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
-use crate::{api::Error, config::Config, leader::state::Post, tls};
+use crate::{api::Error, config::Config, leader::state::Post};
 
 /// The threads for operators' requests. Nodes' requests stay on the caller's runtime, so no flood can crowd them out.
 const OPERATOR_THREADS: usize = 2;
-/// How long a shutdown waits for those.
-const STOP_TIME: std::time::Duration = std::time::Duration::from_secs(2);
-
-/// All that a reload can change.
-pub struct Tuning {
-    config: Config,
-    tls: Option<TlsAcceptor>,
-    rates: Rates,
-    #[cfg(feature = "etcd")]
-    forwarder: Option<forward::Forwarder>,
-}
-
-impl Tuning {
-    /// Reads the certificates.
-    pub fn new(config: &Config) -> Result<Self, Error> {
-        Ok(Self {
-            tls: tls::acceptor(&config.tls)?,
-            rates: Rates::new(config.http.requests_per_second),
-            #[cfg(feature = "etcd")]
-            forwarder: forward::Forwarder::new(config)?,
-            config: config.clone(),
-        })
-    }
-}
+/// How long a shutdown waits for the operators' threads.
+const STOP_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What every handler can reach.
 struct Api {
     post: Arc<Post>,
     address: SocketAddr,
-    tuning: Arc<ArcSwap<Tuning>>,
-    tallies: Tallies,
-    operators: runtime::Handle,
+    settings: Arc<ArcSwap<ServerSettings>>,
+    usage: Usage,
+    operator_runtime: runtime::Handle,
     /// Cancelled when the server shuts down, which ends blocking queries.
     closing: CancellationToken,
 }
 
+impl Api {
+    fn is_acl_enabled(&self) -> bool {
+        self.settings.load().config.acl.enabled
+    }
+}
+
 /// Refuses to expose an API with no access control by accident.
 pub fn check_address(address: SocketAddr, config: &Config) -> Result<(), Error> {
-    if address.ip().to_canonical().is_loopback() || config.insecure || config.acl.enabled {
+    if address.ip().to_canonical().is_loopback() {
+        return Ok(());
+    }
+    if config.acl.enabled || config.insecure {
         return Ok(());
     }
     Err(Error::invalid(format!(
@@ -79,53 +65,62 @@ pub fn check_address(address: SocketAddr, config: &Config) -> Result<(), Error> 
     )))
 }
 
-/// A runtime may not be waited for in async code, so another thread does that.
-struct Threads(Option<runtime::Runtime>);
+/// Stops the operators' threads when dropped.
+struct OperatorRuntime(Option<runtime::Runtime>);
 
-impl Drop for Threads {
+impl Drop for OperatorRuntime {
     fn drop(&mut self) {
-        let stop = || self.0.take().into_iter().for_each(|threads| threads.shutdown_timeout(STOP_TIME));
-        std::thread::scope(|scope| {
-            drop(std::thread::Builder::new().spawn_scoped(scope, stop).map(|stopper| stopper.join()))
+        // Async code may not wait for a runtime, so another thread does.
+        let stop = || {
+            if let Some(runtime) = self.0.take() {
+                runtime.shutdown_timeout(STOP_TIMEOUT);
+            }
+        };
+        thread::scope(|scope| {
+            if let Ok(stopper) = thread::Builder::new().spawn_scoped(scope, stop) {
+                let _ = stopper.join();
+            }
         });
-        self.0.take().into_iter().for_each(runtime::Runtime::shutdown_background);
+        // The runtime is still here if no thread could be started.
+        if let Some(runtime) = self.0.take() {
+            runtime.shutdown_background();
+        }
     }
 }
 
-/// For a host's own server. Operators' requests run on its runtime.
+/// For a host's own server. Operators' requests run on the host's runtime.
 pub fn router(
     post: Arc<Post>,
-    tuning: Arc<ArcSwap<Tuning>>,
+    settings: Arc<ArcSwap<ServerSettings>>,
     address: SocketAddr,
     closing: CancellationToken,
 ) -> Result<axum::Router, Error> {
-    check_address(address, &tuning.load().config)?;
-    let operators = runtime::Handle::try_current()
+    check_address(address, &settings.load().config)?;
+    let operator_runtime = runtime::Handle::try_current()
         .map_err(|_| Error::invalid("make the router within a tokio runtime"))?;
-    Ok(routes::router(
-        &Arc::new(Api { post, address, tuning, tallies: Tallies::default(), operators, closing }),
-        false,
-    ))
+    let api = Arc::new(Api { post, address, settings, usage: Usage::default(), operator_runtime, closing });
+    Ok(routes::router(&api, UnknownPaths::LeaveToHost))
 }
 
 pub async fn serve(
     post: Arc<Post>,
-    tuning: Arc<ArcSwap<Tuning>>,
+    settings: Arc<ArcSwap<ServerSettings>>,
     listener: TcpListener,
     shutdown: impl Future<Output = ()>,
 ) -> Result<(), Error> {
     let failed = |error: std::io::Error| Error::unavailable(format!("cannot serve HTTP: {error}"));
     let address = listener.local_addr().map_err(failed)?;
-    check_address(address, &tuning.load().config)?;
+    check_address(address, &settings.load().config)?;
     let threads = runtime::Builder::new_multi_thread()
         .worker_threads(OPERATOR_THREADS)
         .thread_name("unmoor-api")
         .enable_all()
         .build()
         .map_err(failed)?;
-    let (operators, closing) = (threads.handle().clone(), CancellationToken::new());
-    let _threads = Threads(Some(threads));
-    let api = Arc::new(Api { post, address, tuning, tallies: Tallies::default(), operators, closing });
-    listen::serve(routes::router(&api, true), api, listener, shutdown).await;
+    let operator_runtime = threads.handle().clone();
+    let _threads = OperatorRuntime(Some(threads));
+    let closing = CancellationToken::new();
+    let api = Arc::new(Api { post, address, settings, usage: Usage::default(), operator_runtime, closing });
+    listener::serve(routes::router(&api, UnknownPaths::Refuse), api, listener, shutdown).await;
     Ok(())
 }

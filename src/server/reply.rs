@@ -5,6 +5,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use serde::Serialize;
+use serde_json::json;
 use unmoor_state::model::Index;
 
 use crate::{
@@ -13,9 +14,9 @@ use crate::{
     wire::protocol::{INDEX_HEADER, NEXT_HEADER},
 };
 
-pub(super) type Answer = Result<Reply, Error>;
+pub type ApiResult = Result<Reply, Error>;
 
-pub(super) struct Reply {
+pub struct Reply {
     pub status: StatusCode,
     pub content_type: &'static str,
     pub next_token: Option<String>,
@@ -23,13 +24,18 @@ pub(super) struct Reply {
     pub index: Index,
 }
 
-pub(super) fn json(body: impl Serialize, index: Index) -> Answer {
+pub fn json(body: impl Serialize, index: Index) -> ApiResult {
     let body =
         serde_json::to_vec(&body).map_err(|error| Error::new(ErrorKind::Internal, error.to_string()))?;
     Ok(raw("application/json", body, index))
 }
 
-pub(super) fn raw(content_type: &'static str, body: Vec<u8>, index: Index) -> Reply {
+/// The reply to a write that has nothing else to report.
+pub fn written_at(index: Index) -> ApiResult {
+    json(json!({ "Index": index }), index)
+}
+
+pub fn raw(content_type: &'static str, body: Vec<u8>, index: Index) -> Reply {
     Reply { status: StatusCode::OK, content_type, next_token: None, body, index }
 }
 

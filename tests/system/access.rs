@@ -29,7 +29,7 @@ fn nomad_cli_sets_up_access_control_and_a_node_joins_with_its_token() {
 
     cluster.spawn_agent("a", "");
     assert_eq!(cluster.agents.get_mut("a").unwrap().exit_code(), Some(1));
-    assert!(cluster.log("a").contains("joining takes a node token"));
+    assert!(cluster.log("a").contains("joining requires a node token"));
     cluster.env = vec![("NOMAD_TOKEN", joiner.clone())];
     cluster.spawn_agent("a", "");
     until("the node", || printed(&nomad.output("node status")).contains("ready"));

@@ -1,168 +1,180 @@
-//! Who is asking, and whether that is enough for a route.
+//! The token behind a request, and whether its policies satisfy a permission.
 
 use std::sync::Arc;
 
-use axum::http::{HeaderMap, header};
-use unmoor_state::model::{ANONYMOUS, Area, Grants, Level, SecretHash, State, Timestamp, Token, TokenKind};
+use unmoor_state::model::{ANONYMOUS, Area, Grants, Level, SecretHash, Token, TokenId, TokenKind};
 
-use super::policy;
-use crate::{
-    api::{Error, ErrorKind},
-    wire::protocol::TOKEN_HEADER,
-};
+use super::{Permission, denied, policy};
+use crate::{api::Error, server::Api, text::clipped};
 
-/// Any one of these capabilities will do.
-pub type Capabilities = &'static [&'static str];
-
-pub const READ_JOB: Capabilities = &["read-job"];
-pub const READ_VOLUME: Capabilities = &["csi-read-volume", "csi-mount-volume", "read-job"];
-pub const MOUNT_VOLUME: Capabilities = &["csi-mount-volume"];
-
-/// What a route asks of its caller.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Need {
-    Nothing,
-    /// Any token that is valid. The handler shows what that may see.
-    Token,
-    /// That, or an anonymous policy.
-    Caller,
-    Management,
-    Area(Area, Level),
-    /// That capability of the `operator` block, which `write` includes.
-    Operator(&'static str),
-    /// A capability in the namespace of the query.
-    InQuery(Capabilities),
-    /// A capability in the namespace of the record or of the body, which the handler checks.
-    InRecord(Capabilities),
-    Both(&'static Need, &'static Need),
-    /// The secret of the node in the path.
-    OwnNode,
-    /// That, or for a new node a token that lets it join.
-    Joining,
+#[derive(Clone, Debug)]
+enum Rights {
+    /// The token is a management token, or access control is off.
+    Unrestricted,
+    Granted(Arc<Grants>),
 }
 
 #[derive(Clone, Debug)]
 pub struct Caller {
     pub token: Option<Arc<Token>>,
-    /// `None` allows everything.
-    grants: Option<Arc<Grants>>,
+    rights: Rights,
 }
 
-pub fn denied(why: impl std::fmt::Display) -> Error {
-    // The CLI knows a refusal by these words.
-    Error::new(ErrorKind::Denied, format!("Permission denied: {why}"))
-}
-
-pub fn secret_in(headers: &HeaderMap) -> Option<&str> {
-    let text = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
-    let bearer = || {
-        text(header::AUTHORIZATION.as_str())?
-            .split_once(' ')
-            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
-    };
-    text(TOKEN_HEADER)
-        .filter(|secret| !secret.is_empty())
-        .or_else(|| bearer().map(|(_, secret)| secret.trim()))
+impl Api {
+    /// Finds the caller that a token's secret stands for.
+    pub(in crate::server) fn authenticate(&self, secret: Option<&str>) -> Result<Caller, Error> {
+        if !self.is_acl_enabled() {
+            return Ok(Caller { token: None, rights: Rights::Unrestricted });
+        }
+        let context = self.post.context();
+        let state = context.store.snapshot();
+        let Some(secret) = secret else {
+            let grants = policy::grants_of(&state, &[ANONYMOUS.into()]);
+            return Ok(Caller { token: None, rights: Rights::Granted(grants.into()) });
+        };
+        let Some(token) = state.token_with(&SecretHash::of(secret)) else {
+            return Err(denied("ACL token not found"));
+        };
+        if token.expires_at.is_some_and(|at| at <= context.clock.now()) {
+            return Err(denied("ACL token expired"));
+        }
+        let rights = if token.kind == TokenKind::Management {
+            Rights::Unrestricted
+        } else {
+            Rights::Granted(policy::grants_of(&state, &token.policies).into())
+        };
+        Ok(Caller { token: Some(token.clone()), rights })
+    }
 }
 
 impl Caller {
-    pub fn nobody() -> Self {
-        Self { token: None, grants: Some(Arc::default()) }
+    pub fn without_rights() -> Self {
+        Self { token: None, rights: Rights::Granted(Arc::default()) }
     }
 
-    pub fn of(state: &State, is_guarded: bool, secret: Option<&str>, now: Timestamp) -> Result<Self, Error> {
-        let Some(secret) = secret.filter(|_| is_guarded) else {
-            return Ok(Self {
-                token: None,
-                grants: is_guarded.then(|| policy::grants_of(state, &[ANONYMOUS.into()]).into()),
-            });
-        };
-        let token = state.token_with(&SecretHash::of(secret)).ok_or_else(|| denied("ACL token not found"))?;
-        if token.expires_at.is_some_and(|at| at <= now) {
-            return Err(denied("ACL token expired"));
+    pub fn accessor(&self) -> Option<TokenId> {
+        self.token.as_ref().map(|token| token.accessor)
+    }
+
+    fn is_granted(&self, test: impl FnOnce(&Grants) -> bool) -> bool {
+        match &self.rights {
+            Rights::Unrestricted => true,
+            Rights::Granted(grants) => test(grants),
         }
-        let grants =
-            (token.kind != TokenKind::Management).then(|| policy::grants_of(state, &token.policies).into());
-        Ok(Self { token: Some(token.clone()), grants })
     }
 
-    fn has(&self, test: impl FnOnce(&Grants) -> bool) -> bool {
-        self.grants.as_deref().is_none_or(test)
+    pub fn is_management(&self) -> bool {
+        matches!(self.rights, Rights::Unrestricted)
     }
 
-    pub fn is_manager(&self) -> bool {
-        self.grants.is_none()
+    pub fn has_level(&self, area: Area, level: Level) -> bool {
+        self.is_granted(|grants| grants.reaches(area, level))
     }
 
-    pub fn reaches(&self, area: Area, level: Level) -> bool {
-        self.has(|grants| grants.reaches(area, level))
+    /// Whether the caller holds one of the capabilities in the namespace.
+    pub fn has_capability(&self, namespace: &str, capabilities: &[&str]) -> bool {
+        self.is_granted(|grants| grants.allows(namespace, capabilities))
     }
 
-    pub fn may(&self, namespace: &str, wanted: &[&str]) -> bool {
-        self.has(|grants| grants.allows(namespace, wanted))
+    pub fn has_any_capability(&self, namespace: &str) -> bool {
+        self.has_capability(namespace, &policy::capabilities::all())
     }
 
-    /// Whether it holds any capability at all there.
-    pub fn knows(&self, namespace: &str) -> bool {
-        self.may(namespace, &policy::capabilities::all())
+    pub fn require_capability(&self, namespace: &str, capabilities: &[&str]) -> Result<(), Error> {
+        if self.has_capability(namespace, capabilities) {
+            return Ok(());
+        }
+        Err(requires(&format!(
+            "the capability {} in namespace {:?}",
+            capabilities[0],
+            clipped(namespace, 128)
+        )))
     }
 
-    pub fn require(&self, namespace: &str, wanted: &[&str]) -> Result<(), Error> {
-        let lack = || {
-            denied(format!(
-                "this takes the capability {} in namespace {:?}",
-                wanted[0],
-                crate::text::clipped(namespace, 128)
-            ))
-        };
-        self.may(namespace, wanted).then_some(()).ok_or_else(lack)
-    }
-
-    /// `namespace` is the query's.
-    pub fn check(&self, need: Need, namespace: &str) -> Result<(), Error> {
-        let (holds, what) = match need {
-            Need::Nothing => return Ok(()),
-            Need::Both(one, other) => {
-                return self.check(*one, namespace).and_then(|()| self.check(*other, namespace));
+    /// Refuses a caller who lacks the permission. `namespace` is the one that the query names.
+    pub fn check(&self, permission: Permission, namespace: &str) -> Result<(), Error> {
+        match permission {
+            Permission::Public => Ok(()),
+            Permission::AnyToken => self.require_token(),
+            Permission::TokenOrAnonymous if self.is_granted(|grants| *grants != Grants::default()) => Ok(()),
+            Permission::TokenOrAnonymous => self.require_token(),
+            Permission::Management => self.require_management(),
+            Permission::Area(area, level) => self.require_level(area, level),
+            Permission::Operator(capability) => self.require_operator_capability(capability),
+            Permission::InQueryNamespace(capabilities) if namespace == "*" => {
+                self.require_somewhere(capabilities)
             }
-            Need::InQuery(wanted) if namespace != "*" => return self.require(namespace, wanted),
-            Need::InQuery(wanted) | Need::InRecord(wanted) => {
-                (self.has(|it| it.allows_somewhere(wanted)), format!("the capability {}", wanted[0]))
+            Permission::InQueryNamespace(capabilities) => self.require_capability(namespace, capabilities),
+            Permission::InRecordNamespace(capabilities) => self.require_somewhere(capabilities),
+            Permission::Both(first, second) => {
+                self.check(*first, namespace)?;
+                self.check(*second, namespace)
             }
-            Need::Token => (self.token.is_some() || self.is_manager(), "a token, in NOMAD_TOKEN".into()),
-            Need::Caller => (
-                self.token.is_some() || self.has(|grants| *grants != Grants::default()),
-                "a token, in NOMAD_TOKEN".into(),
-            ),
-            Need::Management => (self.is_manager(), "a management token".into()),
-            Need::Area(area, level) => {
-                (self.reaches(area, level), format!("{area:?} {{ policy = \"{level:?}\" }}").to_lowercase())
-            }
-            Need::Operator(capability) => {
-                let holds = self.reaches(Area::Operator, Level::Write)
-                    || self.has(|grants| grants.may_operate(capability));
-                (holds, format!("the operator's capability {capability}"))
-            }
-            Need::Joining => {
-                let is_for_nodes = self.token.as_ref().is_some_and(|token| token.kind == TokenKind::Node);
-                (
-                    is_for_nodes || self.reaches(Area::Node, Level::Write),
-                    "a node token, from `nomad acl token create -type=node`".into(),
-                )
-            }
-            Need::OwnNode => (false, "the node's own secret in X-Nomad-Token".into()),
-        };
-        holds.then_some(()).ok_or_else(|| denied(format!("this takes {what}")))
+            Permission::NodeJoin => self.require_node_token(),
+            // No token stands in for a node's secret.
+            Permission::NodeSecret => Err(requires("the node's own secret in X-Nomad-Token")),
+        }
     }
 
-    /// For the record. `claimed` is what it says of itself.
-    pub fn name(&self, claimed: Option<&str>) -> String {
+    fn require_token(&self) -> Result<(), Error> {
+        if self.token.is_some() || self.is_management() {
+            return Ok(());
+        }
+        Err(requires("a token, in NOMAD_TOKEN"))
+    }
+
+    pub fn require_management(&self) -> Result<(), Error> {
+        if self.is_management() {
+            return Ok(());
+        }
+        Err(requires("a management token"))
+    }
+
+    fn require_level(&self, area: Area, level: Level) -> Result<(), Error> {
+        if self.has_level(area, level) {
+            return Ok(());
+        }
+        Err(requires(&format!("{area:?} {{ policy = \"{level:?}\" }}").to_lowercase()))
+    }
+
+    fn require_operator_capability(&self, capability: &str) -> Result<(), Error> {
+        if self.has_level(Area::Operator, Level::Write) {
+            return Ok(());
+        }
+        if self.is_granted(|grants| grants.may_operate(capability)) {
+            return Ok(());
+        }
+        Err(requires(&format!("the operator capability {capability}")))
+    }
+
+    /// Requires one of the capabilities in at least one namespace.
+    fn require_somewhere(&self, capabilities: &[&str]) -> Result<(), Error> {
+        if self.is_granted(|grants| grants.allows_somewhere(capabilities)) {
+            return Ok(());
+        }
+        Err(requires(&format!("the capability {}", capabilities[0])))
+    }
+
+    fn require_node_token(&self) -> Result<(), Error> {
+        if self.token.as_ref().is_some_and(|token| token.kind == TokenKind::Node) {
+            return Ok(());
+        }
+        if self.has_level(Area::Node, Level::Write) {
+            return Ok(());
+        }
+        Err(requires("a node token, from `nomad acl token create -type=node`"))
+    }
+
+    /// The caller's name in an audit record. `claimed` is the name that the request gives.
+    pub fn audit_name(&self, claimed: Option<&str>) -> String {
         match (&self.token, claimed) {
-            (Some(token), _) => {
-                format!("token {} ({})", token.accessor, crate::text::clipped(&token.name, 128))
-            }
-            (None, Some(name)) => format!("{} (unverified)", crate::text::clipped(name, 128)),
+            (Some(token), _) => format!("token {} ({})", token.accessor, clipped(&token.name, 128)),
+            (None, Some(name)) => format!("{} (unverified)", clipped(name, 128)),
             (None, None) => "anonymous".into(),
         }
     }
+}
+
+fn requires(what: &str) -> Error {
+    denied(format!("this request requires {what}"))
 }

@@ -1,109 +1,129 @@
 //! Which of several servers answers a request.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+#[cfg(feature = "etcd")]
+pub mod proxy;
+
+use std::{sync::Arc, time::Duration};
 
 use axum::{
     body::{Body, HttpBody},
-    extract::{Query, Request},
+    extract::Request,
     http::HeaderValue,
     response::Response,
 };
 use futures_util::StreamExt;
 
-use super::Api;
+use super::{Api, request::QueryParams};
 use crate::{
     api::Error,
     leader::state::{Role, Seat},
 };
 
-/// Marks a request that has made its one hop.
-pub const FORWARDED_HEADER: &str = "x-unmoor-forwarded";
+/// Marks a request that has been forwarded. No request is forwarded twice.
+const FORWARDED_HEADER: &str = "x-unmoor-forwarded";
 /// How long a request waits for an election, which hides a clean handover.
 const ELECTION_WAIT: Duration = Duration::from_millis(500);
-/// An older copy may hold tokens that were revoked long ago.
-const OLDEST_TOKENS: Duration = Duration::from_secs(60);
+/// A replica that is further behind may hold tokens that were revoked long ago.
+const MAX_TOKEN_STALENESS: Duration = Duration::from_secs(60);
 
-/// How a route is served.
+/// Which server may answer a route.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Service {
-    /// By the server that is asked, which it describes.
-    Here,
-    /// From any server's copy if the query has `stale`, and otherwise by the leader.
-    StaleIfAsked,
+pub enum ServedBy {
+    /// The server that is asked, since the reply describes that server.
+    ThisServer,
+    /// Any server if the query has `stale`, and otherwise the leader.
+    LeaderUnlessStale,
     Leader,
-    /// By the leader, and at any rate.
-    Heartbeat,
 }
 
-pub enum Way {
-    /// From this server's copy, however old.
-    Stale,
-    Here,
-    To(String),
+/// Where one request is answered.
+#[derive(PartialEq)]
+pub enum Destination {
+    /// Here, from state that is current.
+    Local,
+    /// Here, from this server's replica, however old.
+    LocalStale,
+    /// By the leader at that address.
+    Leader(String),
 }
 
-fn changed_leader() -> Error {
+fn leader_changed() -> Error {
     Error::unavailable(
         "the leader changed or is shutting down; try again. A write may or may not have been stored",
     )
 }
 
 impl Api {
-    fn takes_stale(&self, request: &Request, service: Service) -> bool {
-        let is_asked = || {
-            let query = Query::<BTreeMap<String, String>>::try_from_uri(request.uri());
-            query.is_ok_and(|query| {
-                query
-                    .get("stale")
-                    .is_some_and(|value| value.is_empty() || super::call::boolean(value) == Some(true))
-            })
-        };
-        let knows_tokens = || {
-            !self.tuning.load().config.acl.enabled
-                || self.post.news.borrow().caught_up.is_some_and(|at| at.elapsed() < OLDEST_TOKENS)
-        };
-        service == Service::Here || (service == Service::StaleIfAsked && is_asked() && knows_tokens())
+    fn allows_stale(&self, request: &Request, served_by: ServedBy) -> bool {
+        match served_by {
+            ServedBy::ThisServer => true,
+            ServedBy::Leader => false,
+            ServedBy::LeaderUnlessStale => {
+                let asks_for_stale =
+                    QueryParams::parse(request.uri()).is_ok_and(|query| query.asks_for_stale());
+                asks_for_stale && self.can_check_tokens()
+            }
+        }
     }
 
-    pub(super) fn way<'a>(
+    fn can_check_tokens(&self) -> bool {
+        if !self.is_acl_enabled() {
+            return true;
+        }
+        self.post.news.borrow().caught_up.is_some_and(|at| at.elapsed() < MAX_TOKEN_STALENESS)
+    }
+
+    /// Waits briefly for an election if there is no leader.
+    ///
+    /// Not an `async fn`: a request is not `Sync`, so the future must not borrow it.
+    pub(super) fn find_destination<'a>(
         &'a self,
         request: &Request,
-        service: Service,
-    ) -> impl Future<Output = Result<(Arc<Seat>, Way), Error>> + use<'a> {
-        let (is_stale, has_hopped) =
-            (self.takes_stale(request, service), request.headers().contains_key(FORWARDED_HEADER));
+        served_by: ServedBy,
+    ) -> impl Future<Output = Result<(Arc<Seat>, Destination), Error>> + use<'a> {
+        let allows_stale = self.allows_stale(request, served_by);
+        let was_forwarded = request.headers().contains_key(FORWARDED_HEADER);
         let find = async move {
             loop {
                 let seat = self.post.seat();
-                match seat.role.clone() {
-                    _ if self.post.is_current(&seat) && (!is_stale || seat.role == Role::Alone) => {
-                        return (seat, Way::Here);
-                    }
-                    _ if is_stale => return (seat, Way::Stale),
-                    Role::Follower(Some(leader)) if !has_hopped => return (seat, Way::To(leader)),
-                    _ => self.post.left(&seat).await,
+                if seat.role == Role::Alone {
+                    return (seat, Destination::Local);
                 }
+                if allows_stale {
+                    return (seat, Destination::LocalStale);
+                }
+                if self.post.is_current(&seat) {
+                    return (seat, Destination::Local);
+                }
+                if let Role::Follower(Some(leader)) = &seat.role
+                    && !was_forwarded
+                {
+                    let destination = Destination::Leader(leader.clone());
+                    return (seat, destination);
+                }
+                self.post.left(&seat).await;
             }
         };
         async move {
-            tokio::time::timeout(ELECTION_WAIT, find)
-                .await
-                .map_err(|_| Error::unavailable(self.post.no_leader()))
+            let found = tokio::time::timeout(ELECTION_WAIT, find).await;
+            found.map_err(|_| Error::unavailable(self.post.no_leader()))
         }
     }
 
-    /// Lets nothing out that `work` has made, unless this server has surely led until then.
-    pub(super) async fn as_leader(
+    /// Returns the handler's response only if this server was certainly the leader until the handler ended.
+    pub(super) async fn run_as_leader(
         self: &Arc<Self>,
         seat: Arc<Seat>,
-        work: impl Future<Output = Result<Response, Error>>,
+        handler: impl Future<Output = Result<Response, Error>>,
     ) -> Result<Response, Error> {
-        let response = tokio::select! { response = work => response, () = self.post.left(&seat) => Err(changed_leader()) };
-        if self.post.is_current(&seat) {
-            response.map(|it| self.while_in(seat, it))
-        } else {
-            Err(changed_leader())
+        let response = tokio::select! {
+            response = handler => response,
+            () = self.post.left(&seat) => Err(leader_changed()),
+        };
+        if !self.post.is_current(&seat) {
+            return Err(leader_changed());
         }
+        Ok(self.end_on_role_change(seat, response?))
     }
 
     #[cfg(feature = "etcd")]
@@ -113,27 +133,26 @@ impl Api {
         leader: &str,
         request: Request,
     ) -> Result<Response, Error> {
-        let tuning = self.tuning.load_full();
-        let (forwarder, is_read) = (
-            tuning.forwarder.as_ref().ok_or_else(changed_leader)?,
-            request.method() == axum::http::Method::GET,
-        );
+        let settings = self.settings.load_full();
+        let proxy = settings.proxy.as_ref().ok_or_else(leader_changed)?;
+        let is_read = request.method() == axum::http::Method::GET;
         tokio::select! {
             biased;
-            response = forwarder.send(leader, request) => Ok(self.while_in(seat, response?)),
-            () = self.post.left(&seat) => Err(changed_leader()),
-            () = self.closing.cancelled(), if is_read => Err(changed_leader()),
+            response = proxy.send(leader, request) => Ok(self.end_on_role_change(seat, response?)),
+            () = self.post.left(&seat) => Err(leader_changed()),
+            () = self.closing.cancelled(), if is_read => Err(leader_changed()),
         }
     }
 
     #[cfg(not(feature = "etcd"))]
     pub(super) async fn forward(&self, _: Arc<Seat>, _: &str, _: Request) -> Result<Response, Error> {
-        Err(changed_leader())
+        Err(leader_changed())
     }
 
-    /// Ends an endless reply with the seat, so that its reader asks the next leader.
-    fn while_in(self: &Arc<Self>, seat: Arc<Seat>, response: Response) -> Response {
-        if response.body().size_hint().exact().is_some() {
+    /// Ends a streamed response when this server's role changes, so that the client asks the next leader.
+    fn end_on_role_change(self: &Arc<Self>, seat: Arc<Seat>, response: Response) -> Response {
+        let is_streamed = response.body().size_hint().exact().is_none();
+        if !is_streamed {
             return response;
         }
         let api = self.clone();
@@ -141,7 +160,7 @@ impl Api {
         response.map(|body| Body::from_stream(body.into_data_stream().take_until(end)))
     }
 
-    /// Says how old the copy is that the reply came from.
+    /// Adds the headers that say how far behind this server's replica is.
     pub(super) fn mark_stale(self: &Arc<Self>, seat: Arc<Seat>, mut response: Response) -> Response {
         if !self.post.is_current(&seat) {
             let age = self.post.news.borrow().caught_up.map_or(0, |at| at.elapsed().as_millis() as u64);
@@ -149,6 +168,6 @@ impl Api {
             response.headers_mut().insert("x-nomad-lastcontact", age.into());
             response.headers_mut().insert("x-nomad-knownleader", HeaderValue::from_static(known));
         }
-        self.while_in(seat, response)
+        self.end_on_role_change(seat, response)
     }
 }

@@ -40,19 +40,19 @@ fn replacement_for(bytes: &[u8]) -> Option<&'static Refusal> {
 }
 
 /// A connection that holds back hyper's own refusal.
-pub struct ExplainedStream<S> {
+pub struct BadHeadStream<S> {
     stream: S,
-    owed: Option<&'static Refusal>,
+    held_back: Option<&'static Refusal>,
 }
 
-impl<S: AsyncWrite + Unpin> ExplainedStream<S> {
+impl<S: AsyncWrite + Unpin> BadHeadStream<S> {
     pub fn new(stream: S) -> Self {
-        Self { stream, owed: None }
+        Self { stream, held_back: None }
     }
 
     /// Sends the refusal that was held back, if any. Call it once hyper is done with the connection.
     pub async fn send_refusal(&mut self) -> Result<()> {
-        let Some(Refusal { status_line, message }) = self.owed.take() else { return Ok(()) };
+        let Some(Refusal { status_line, message }) = self.held_back.take() else { return Ok(()) };
         let reply = format!(
             "{status_line}connection: close\r\ncontent-type: text/plain; charset=utf-8\r\ncontent-length: {}\r\n\r\n{message}",
             message.len()
@@ -61,13 +61,13 @@ impl<S: AsyncWrite + Unpin> ExplainedStream<S> {
     }
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for ExplainedStream<S> {
+impl<S: AsyncRead + Unpin> AsyncRead for BadHeadStream<S> {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<Result<()>> {
         Pin::new(&mut self.stream).poll_read(cx, buf)
     }
 }
 
-impl<S: AsyncWrite + Unpin> AsyncWrite for ExplainedStream<S> {
+impl<S: AsyncWrite + Unpin> AsyncWrite for BadHeadStream<S> {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<Result<usize>> {
         self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
     }
@@ -80,7 +80,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for ExplainedStream<S> {
         if let [bytes] = slices
             && let Some(refusal) = replacement_for(bytes)
         {
-            self.owed = Some(refusal);
+            self.held_back = Some(refusal);
             return Poll::Ready(Ok(bytes.len()));
         }
         Pin::new(&mut self.stream).poll_write_vectored(cx, slices)
@@ -95,7 +95,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for ExplainedStream<S> {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        if self.owed.is_some() {
+        if self.held_back.is_some() {
             return Poll::Ready(Ok(()));
         }
         Pin::new(&mut self.stream).poll_shutdown(cx)

@@ -1,20 +1,20 @@
 //! The order and the pages of a listing.
 
-use std::{fmt, ops::RangeInclusive, str::FromStr};
+use std::{fmt, str::FromStr};
 
 use serde_json::Value;
-use unmoor_state::model::{Index, Name, ids_starting_with};
+use unmoor_state::model::{Index, Name};
 use uuid::Uuid;
 
-use super::{
-    call::Call,
-    reply::{Answer, Reply, json},
+use super::QueryParams;
+use crate::{
+    api::{Error, ErrorKind},
+    server::reply::{ApiResult, Reply, json},
 };
-use crate::api::{Error, ErrorKind};
 
 /// Where a job or a volume stands in a listing. Its token is `NAMESPACE.ID`.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct ByName {
+pub struct ByName {
     pub namespace: Name,
     pub id: Name,
 }
@@ -36,7 +36,7 @@ impl FromStr for ByName {
 
 /// Where a record stands in a listing that shows the oldest first. Its token is `INDEX.ID`.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct ByAge {
+pub struct ByAge {
     pub create_index: Index,
     pub id: Uuid,
 }
@@ -56,12 +56,7 @@ impl FromStr for ByAge {
     }
 }
 
-impl Call {
-    /// The IDs that start with the listing's `prefix`.
-    pub fn id_range<Id: From<Uuid>>(&self) -> Option<RangeInclusive<Id>> {
-        ids_starting_with(self.prefix())
-    }
-
+impl QueryParams {
     /// The page that `next_token`, `per_page` and `reverse` ask for. `items` is the whole listing, by
     /// ascending position. A token is the position at which a page begins, so it outlives that record.
     pub fn page<T, Position: Ord + fmt::Display + FromStr>(
@@ -70,12 +65,12 @@ impl Call {
         items: impl Iterator<Item = T>,
         position: impl Fn(&T) -> Position,
         show: impl Fn(T) -> Value,
-    ) -> Answer {
+    ) -> ApiResult {
         let start: Option<Position> = self.page_start()?;
         if self.flag("reverse")? {
-            let is_left = |item: &T| start.as_ref().is_none_or(|start| position(item) <= *start);
-            let left: Vec<T> = items.take_while(is_left).collect();
-            return self.first_page(index, left.into_iter().rev(), position, show);
+            let is_remaining = |item: &T| start.as_ref().is_none_or(|start| position(item) <= *start);
+            let remaining: Vec<T> = items.take_while(is_remaining).collect();
+            return self.first_page(index, remaining.into_iter().rev(), position, show);
         }
         let was_shown = |item: &T| start.as_ref().is_some_and(|start| position(item) < *start);
         self.first_page(index, items.skip_while(was_shown), &position, show)
@@ -89,25 +84,25 @@ impl Call {
         items: impl Iterator<Item = T>,
         position: impl Fn(&T) -> ByAge,
         show: impl Fn(T) -> Value,
-    ) -> Answer {
+    ) -> ApiResult {
         if !self.prefix().is_empty() {
             return self.page(index, items, |item| position(item).id, show);
         }
         let is_reversed = self.flag("reverse")?;
         let order = |a: &ByAge, b: &ByAge| if is_reversed { b.cmp(a) } else { a.cmp(b) };
         let start: Option<ByAge> = self.page_start()?;
-        let mut left: Vec<(ByAge, T)> = items
+        let mut remaining: Vec<(ByAge, T)> = items
             .map(|item| (position(&item), item))
             .filter(|(at, _)| start.is_none_or(|start| order(at, &start).is_ge()))
             .collect();
         // Only this page and the first entry of the next are sorted.
         let size = self.page_size()?;
-        if size < left.len() {
-            left.select_nth_unstable_by(size, |(a, _), (b, _)| order(a, b));
-            left.truncate(size + 1);
+        if size < remaining.len() {
+            remaining.select_nth_unstable_by(size, |(a, _), (b, _)| order(a, b));
+            remaining.truncate(size + 1);
         }
-        left.sort_unstable_by(|(a, _), (b, _)| order(a, b));
-        self.first_page(index, left.into_iter().map(|(_, item)| item), position, show)
+        remaining.sort_unstable_by(|(a, _), (b, _)| order(a, b));
+        self.first_page(index, remaining.into_iter().map(|(_, item)| item), position, show)
     }
 
     fn page_start<Position: FromStr>(&self) -> Result<Option<Position>, Error> {
@@ -124,7 +119,7 @@ impl Call {
         items: impl Iterator<Item = T>,
         position: impl Fn(&T) -> Position,
         show: impl Fn(T) -> Value,
-    ) -> Answer {
+    ) -> ApiResult {
         let mut items = items.fuse();
         // Each entry becomes text at once, since a tree of values takes many times the memory.
         let shown: Vec<_> = items

@@ -13,31 +13,32 @@ use unmoor_state::{
 use crate::{
     api::{Error, lookup},
     server::{
-        call::Call,
-        listing::ByAge,
-        reply::{Answer, json},
+        reply::{ApiResult, json},
+        request::{ByAge, RequestContext},
     },
     wire::nomad,
 };
 
-pub fn find<'s>(call: &Call, state: &'s State, typed: &str) -> Result<&'s Arc<Alloc>, Error> {
-    call.find(
+pub fn find<'s>(request: &RequestContext, state: &'s State, typed: &str) -> Result<&'s Arc<Alloc>, Error> {
+    request.access.find(
         "alloc",
         typed,
         |ids: RangeInclusive<AllocId>| state.allocs(ids),
-        |alloc| (&alloc.job.namespace, format!("{} ({})", alloc.id, alloc.name())),
+        |alloc| &alloc.job.namespace,
+        |alloc| format!("{} ({})", alloc.id, alloc.name()),
     )
 }
 
-pub async fn list(call: Call) -> Answer {
-    let (state, index) = call.read(Topic::Allocs).await?;
-    let allocs = call
+pub async fn list(request: RequestContext) -> ApiResult {
+    let (state, index) = request.blocking().read(Topic::Allocs).await?;
+    let allocs = request
+        .query
         .id_range::<AllocId>()
         .into_iter()
         .flat_map(|ids| state.allocs(ids))
-        .filter(|alloc| call.lists(&alloc.job.namespace));
-    let with_resources = call.flag("resources")?;
-    let with_task_states = call.optional_flag("task_states")?.unwrap_or(true);
+        .filter(|alloc| request.lists_namespace(&alloc.job.namespace));
+    let with_resources = request.query.flag("resources")?;
+    let with_task_states = request.query.optional_flag("task_states")?.unwrap_or(true);
     let show = |alloc: &Arc<Alloc>| {
         let mut stub = nomad::alloc_stub(&state, alloc);
         if with_resources {
@@ -48,17 +49,27 @@ pub async fn list(call: Call) -> Answer {
         }
         stub
     };
-    call.page_by_age(index, allocs, |alloc| ByAge { create_index: alloc.create_index, id: alloc.id.0 }, show)
+    request.query.page_by_age(
+        index,
+        allocs,
+        |alloc| ByAge { create_index: alloc.create_index, id: alloc.id.0 },
+        show,
+    )
 }
 
-pub async fn show(Path(id): Path<String>, call: Call) -> Answer {
-    let (state, index) = call.read(Topic::Alloc(find(&call, &call.state(), &id)?.id)).await?;
-    json(nomad::alloc(&state, find(&call, &state, &id)?), index)
+pub async fn show(Path(id): Path<String>, request: RequestContext) -> ApiResult {
+    let (state, index) =
+        request.blocking().read(Topic::Alloc(find(&request, &request.state(), &id)?.id)).await?;
+    json(nomad::alloc(&state, find(&request, &state, &id)?), index)
 }
 
-pub async fn stop(Path(id): Path<String>, call: Call) -> Answer {
+pub async fn stop(Path(id): Path<String>, request: RequestContext) -> ApiResult {
     lookup::require_careful_prefix("alloc", &id)?;
-    let (alloc, skip_shutdown_delay) = (find(&call, &call.state(), &id)?.id, call.flag("no_shutdown_delay")?);
-    let outcome = call.write(Command::Job(JobCommand::StopAlloc { alloc, skip_shutdown_delay })).await?;
+    let (alloc, skip_shutdown_delay) =
+        (find(&request, &request.state(), &id)?.id, request.query.flag("no_shutdown_delay")?);
+    let outcome = request
+        .writer()
+        .try_submit(Command::Job(JobCommand::StopAlloc { alloc, skip_shutdown_delay }))
+        .await?;
     json(json!({ "EvalID": outcome.evals.first(), "Index": outcome.index }), outcome.index)
 }

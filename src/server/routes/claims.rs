@@ -13,29 +13,31 @@ use unmoor_state::{
     volume::{AuditInfo, VolumeCommand},
 };
 
-use super::{cut_names, volumes::find};
+use super::{truncated_names, volumes::find};
 use crate::{
     api::{
         Error, ErrorKind,
         lookup::{self, Machine},
     },
     server::{
-        call::Call,
-        reply::{Answer, json},
+        reply::{ApiResult, json},
+        request::RequestContext,
     },
     wire::nomad::{self, Fields},
 };
 
 /// The node that a detach names, or `None` for an ID that nothing remembers.
-fn node_to_detach(call: &Call, state: &State) -> Result<Option<NodeId>, Error> {
-    let typed =
-        call.text("node").ok_or_else(|| Error::invalid("`node` is missing; give a node's name or ID"))?;
+fn node_to_detach(request: &RequestContext, state: &State) -> Result<Option<NodeId>, Error> {
+    let typed = request
+        .query
+        .text("node")
+        .ok_or_else(|| Error::invalid("`node` is missing; give a node's name or ID"))?;
     let is_id =
         ids_starting_with::<NodeId>(typed).is_some() && lookup::digits_in(typed) >= lookup::CAREFUL_PREFIX;
     match lookup::machine(state, typed, lookup::CAREFUL_PREFIX) {
         Ok((id, name)) => {
             if *name == *typed && typed.parse() != Ok(id) {
-                cut_names::check_name(call, state, Machine { id, name })?;
+                truncated_names::check_name(request, state, Machine { id, name })?;
             }
             Ok(Some(id))
         }
@@ -58,9 +60,9 @@ fn is_under_way(state: &State, attachment: &Attachment, wait: &ClaimWait) -> boo
 }
 
 /// What keeps the volume on the node. Nothing, once it is off.
-fn waits(call: &Call, state: &State, at: &AttachmentKey) -> Vec<ClaimWait> {
+fn waits(request: &RequestContext, state: &State, at: &AttachmentKey) -> Vec<ClaimWait> {
     let Some(attachment) = state.attachment(&at.volume, at.node) else { return Vec::new() };
-    let context = call.context();
+    let context = request.context();
     let reports =
         explain_attachment(state, attachment, &|plugin| context.claim_rules(plugin), context.clock.now());
     reports.into_iter().map(|report| report.wait).collect()
@@ -74,16 +76,16 @@ enum Progress {
     UnderWay(ClaimWait),
 }
 
-async fn follow(call: &Call, at: &AttachmentKey, limit: Instant) -> Progress {
+async fn follow(request: &RequestContext, at: &AttachmentKey, limit: Instant) -> Progress {
     loop {
-        let state = call.state();
+        let state = request.state();
         let Some(attachment) = state.attachment(&at.volume, at.node) else { return Progress::Done };
-        let waits = waits(call, &state, at);
+        let waits = waits(request, &state, at);
         let Some(first) = waits.first() else { return Progress::Done };
         let Some(busy) = waits.iter().find(|wait| is_under_way(&state, attachment, wait)) else {
             return Progress::Stuck(first.clone());
         };
-        if !call.any_change(&state, &[Topic::Volume(at.volume.clone())], limit).await {
+        if !request.blocking().any_change(&state, &[Topic::Volume(at.volume.clone())], limit).await {
             return Progress::UnderWay(busy.clone());
         }
     }
@@ -111,29 +113,30 @@ fn still_approved(state: &State, wait: &ClaimWait) -> Error {
 /// Answers once the volume is off the node. A node that does not have it needs nothing.
 ///
 /// After a 409 no approval of the operator's is stored. After a 503 the detach may go on.
-pub async fn detach(Path(id): Path<String>, call: Call) -> Answer {
-    let state = call.state();
-    let volume = call.volume_key(&id);
-    let timeout = call.context().claim_rules(&find(&state, &volume)?.spec.plugin).call_timeout;
-    let holder = node_to_detach(&call, &state)?.filter(|node| state.attachment(&volume, *node).is_some());
+pub async fn detach(Path(id): Path<String>, request: RequestContext) -> ApiResult {
+    let state = request.state();
+    let volume = request.query.volume_key(&id);
+    let timeout = request.context().claim_rules(&find(&state, &volume)?.spec.plugin).call_timeout;
+    let holder = node_to_detach(&request, &state)?.filter(|node| state.attachment(&volume, *node).is_some());
     let Some(node) = holder else { return json(json!({ "Detached": false }), state.index()) };
     let at = AttachmentKey { volume, node };
-    if let Some(in_use) = waits(&call, &state, &at).iter().find(|wait| wait.blocker == ClaimBlocker::InUse) {
+    if let Some(in_use) = waits(&request, &state, &at).iter().find(|wait| wait.blocker == ClaimBlocker::InUse)
+    {
         return Err(refusal(&state, in_use));
     }
     drop(state);
 
-    let word = AuditInfo { by: call.caller.name(None), reason: "nomad volume detach".into() };
-    call.write(Command::Volume(VolumeCommand::Detach { at: at.clone(), word })).await?;
-    match follow(&call, &at, Instant::now() + timeout * 2).await {
+    let word = AuditInfo { by: request.access.caller.audit_name(None), reason: "nomad volume detach".into() };
+    request.writer().try_submit(Command::Volume(VolumeCommand::Detach { at: at.clone(), word })).await?;
+    match follow(&request, &at, Instant::now() + timeout * 2).await {
         Progress::Done => {}
-        Progress::UnderWay(wait) => return Err(still_approved(&call.state(), &wait)),
+        Progress::UnderWay(wait) => return Err(still_approved(&request.state(), &wait)),
         Progress::Stuck(wait) => {
             let withdrawal =
-                call.context().store.submit(VolumeCommand::WithdrawDetach { at: at.clone() }).await;
-            let state = call.state();
+                request.context().store.submit(VolumeCommand::WithdrawDetach { at: at.clone() }).await;
+            let state = request.state();
             // A retry may have freed the claim before the withdrawal was stored.
-            let is_held = !waits(&call, &state, &at).is_empty();
+            let is_held = !waits(&request, &state, &at).is_empty();
             if is_held && withdrawal.is_ok() {
                 return Err(refusal(&state, &wait));
             }
@@ -142,7 +145,7 @@ pub async fn detach(Path(id): Path<String>, call: Call) -> Answer {
             }
         }
     }
-    json(json!({ "Detached": true }), call.state().index())
+    json(json!({ "Detached": true }), request.state().index())
 }
 
 /// The one claim or owed detach that the request can mean.
@@ -194,8 +197,8 @@ fn risk(state: &State, attachment: &Attachment) -> String {
 }
 
 /// Without `Force`, it only says what would be freed and at what risk.
-pub async fn release(Path(id): Path<String>, call: Call) -> Answer {
-    let (node, alloc, force, reason, by) = Fields::read(call.body()?, |body| {
+pub async fn release(Path(id): Path<String>, request: RequestContext) -> ApiResult {
+    let (node, alloc, force, reason, by) = Fields::read(request.body.json()?, |body| {
         (
             body.text("Node"),
             body.text("AllocID"),
@@ -204,7 +207,7 @@ pub async fn release(Path(id): Path<String>, call: Call) -> Answer {
             body.text("By"),
         )
     })?;
-    let (state, context, volume) = (call.state(), call.context(), call.volume_key(&id));
+    let (state, context, volume) = (request.state(), request.context(), request.query.volume_key(&id));
     find(&state, &volume)?;
     let (at, alloc) = target(&state, &volume, node.as_deref(), alloc.as_deref())?;
     let attachment = state.attachment(&volume, at.node).ok_or_else(|| Error::not_found("claim not found"))?;
@@ -217,9 +220,17 @@ pub async fn release(Path(id): Path<String>, call: Call) -> Answer {
     claims.retain(|claim| alloc.is_none_or(|id| claim["AllocID"] == id.to_string()));
     let mut index = state.index();
     if force {
-        let word = AuditInfo { by: call.caller.name(by.as_deref()), reason: reason.unwrap_or_default() };
-        index = call
-            .write(Command::Volume(VolumeCommand::ForceRelease { at: at.clone(), alloc, word: word.clone() }))
+        let word = AuditInfo {
+            by: request.access.caller.audit_name(by.as_deref()),
+            reason: reason.unwrap_or_default(),
+        };
+        index = request
+            .writer()
+            .try_submit(Command::Volume(VolumeCommand::ForceRelease {
+                at: at.clone(),
+                alloc,
+                word: word.clone(),
+            }))
             .await?
             .index;
         tracing::warn!(%volume, node = &*attachment.site.name, by = word.by, reason = word.reason, "a claim was released by force");

@@ -14,9 +14,9 @@ use unmoor_state::model::{Area, Index, Level};
 use crate::{
     api::Error,
     server::{
-        access::{Caller, Need, READ_JOB, READ_VOLUME},
-        call::Call,
-        throttle::Share,
+        access::{Caller, Permission, READ_JOB, READ_VOLUME},
+        limits::Permit,
+        request::RequestContext,
     },
     text::{clipped, nearest},
     wire::{
@@ -29,31 +29,31 @@ use crate::{
 const PULSE: Duration = Duration::from_secs(10);
 const MOST_TOPICS: usize = 64;
 
-fn need_for(topic: &str) -> Need {
+fn need_for(topic: &str) -> Permission {
     match topic {
-        "*" => Need::Caller,
-        "Node" => Need::Area(Area::Node, Level::Read),
-        "CSIPlugin" => Need::Area(Area::Plugin, Level::Read),
-        "CSIVolume" => Need::InQuery(READ_VOLUME),
-        "Job" | "Allocation" | "Evaluation" | "Deployment" => Need::InQuery(READ_JOB),
-        _ => Need::Management,
+        "*" => Permission::TokenOrAnonymous,
+        "Node" => Permission::Area(Area::Node, Level::Read),
+        "CSIPlugin" => Permission::Area(Area::Plugin, Level::Read),
+        "CSIVolume" => Permission::InQueryNamespace(READ_VOLUME),
+        "Job" | "Allocation" | "Evaluation" | "Deployment" => Permission::InQueryNamespace(READ_JOB),
+        _ => Permission::Management,
     }
 }
 
 struct Follower {
-    call: Call,
+    request: RequestContext,
     /// Topics with their keys. Either may be `*`.
     topics: Vec<(String, String)>,
     /// The index that it has been told everything up to.
     at: Index,
     has_begun: bool,
     pulse_at: Instant,
-    _place: Option<Share>,
+    _place: Option<Permit>,
 }
 
-fn topics(call: &Call) -> Result<Vec<(String, String)>, Error> {
+fn topics(request: &RequestContext) -> Result<Vec<(String, String)>, Error> {
     let mut topics = Vec::new();
-    for asked in &call.texts("topic") {
+    for asked in &request.query.texts("topic") {
         let (topic, key) = asked.split_once(':').unwrap_or((asked, "*"));
         if topic != "*" && !TOPICS.contains(&topic) {
             let guess = nearest(topic, TOPICS).unwrap_or_default();
@@ -62,7 +62,7 @@ fn topics(call: &Call) -> Result<Vec<(String, String)>, Error> {
                 clipped(topic, 64)
             )));
         }
-        call.caller.check(need_for(topic), call.namespace())?;
+        request.access.caller.check(need_for(topic), request.query.namespace())?;
         topics.push((topic.to_owned(), key.to_owned()));
     }
     match topics.len() {
@@ -78,14 +78,15 @@ impl Follower {
             (topic == "*" || topic == event.topic)
                 && (key == "*" || *key == event.key || event.filter_keys.contains(key))
         };
-        let is_near = event.namespace.is_empty() || [&*event.namespace, "*"].contains(&self.call.namespace());
+        let is_near =
+            event.namespace.is_empty() || [&*event.namespace, "*"].contains(&self.request.query.namespace());
         is_near
             && self.topics.iter().any(is_asked)
             && caller.check(need_for(event.topic), &event.namespace).is_ok()
     }
 
     fn frame(&self, caller: &Caller, commit: &Commit) -> Option<Value> {
-        let state = self.call.state();
+        let state = self.request.state();
         let events = commit.changes.iter().filter_map(|(old, new)| {
             let event = heading(old.as_ref(), new.as_ref()).filter(|event| self.wants(caller, event))?;
             Some(json!({
@@ -106,11 +107,11 @@ impl Follower {
     /// `None` ends the stream: the server stops, the token is no longer good, or commits were missed.
     async fn next(&mut self) -> Option<Value> {
         loop {
-            let api = &self.call.api;
+            let api = &self.request.api;
             let next =
-                tokio::time::timeout_at(self.pulse_at, self.call.context().store.commit_after(self.at));
+                tokio::time::timeout_at(self.pulse_at, self.request.context().store.commit_after(self.at));
             let commit = api.closing.run_until_cancelled(next).await?.ok();
-            let caller = api.caller(self.call.token()).ok()?;
+            let caller = api.authenticate(self.request.secret()).ok()?;
             let Some(commit) = commit.filter(|_| Instant::now() < self.pulse_at) else {
                 self.pulse_at = Instant::now() + PULSE;
                 return Some(json!({}));
@@ -128,12 +129,15 @@ impl Follower {
 }
 
 /// With `index`, it starts there, or at the oldest commit still held. Without, it starts now.
-pub async fn stream(call: Call) -> Result<Response, Error> {
-    let (from, now) =
-        (call.parsed::<Index>("index", "a whole number")?.filter(|index| *index > 0), call.state().index());
-    let (topics, place, operators) = (topics(&call)?, call.place_to_wait()?, call.api.operators.clone());
+pub async fn stream(request: RequestContext) -> Result<Response, Error> {
+    let (from, now) = (
+        request.query.parsed::<Index>("index", "a whole number")?.filter(|index| *index > 0),
+        request.state().index(),
+    );
+    let (topics, place, operator_runtime) =
+        (topics(&request)?, request.blocking().acquire_permit()?, request.api.operator_runtime.clone());
     let mut follower = Follower {
-        call,
+        request,
         topics,
         at: from.map_or(now, |index| index - 1),
         has_begun: from.is_none(),
@@ -142,7 +146,7 @@ pub async fn stream(call: Call) -> Result<Response, Error> {
     };
     // The lines are made on the operators' threads, and only copied on the connection's.
     let (sender, mut lines) = tokio::sync::mpsc::channel(1);
-    operators.spawn(async move {
+    operator_runtime.spawn(async move {
         let feed = async {
             while let Some(frame) = follower.next().await
                 && sender.send(format!("{frame}\n")).await.is_ok()

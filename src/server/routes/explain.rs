@@ -13,8 +13,8 @@ use super::{allocs, jobs, volumes};
 use crate::{
     api::{Error, Reason, lookup},
     server::{
-        call::Call,
-        reply::{Answer, json},
+        reply::{ApiResult, json},
+        request::RequestContext,
     },
     text::clipped,
     wire::nomad::{self, merged, time},
@@ -24,18 +24,22 @@ use crate::{
 const MOST_ALLOCS: usize = 50;
 const LONGEST_JOB_ID: usize = 128;
 
-fn waits(call: &Call, state: &State, ask: impl FnOnce(&mut Causes<'_>) -> Vec<Chain>) -> Vec<Value> {
+fn waits(
+    request: &RequestContext,
+    state: &State,
+    ask: impl FnOnce(&mut Causes<'_>) -> Vec<Chain>,
+) -> Vec<Value> {
     let shown = |chain: &Chain| {
         let details = match &chain.waiter {
             Waiter::Claim(attachment, report) => nomad::claim(state, attachment, report),
             Waiter::Alloc(waiting) => json!({ "Until": waiting.wait.next().map(|(_, at)| time(state, at)) }),
             Waiter::Unplaced { .. } => json!({}),
         };
-        merged(json!(Reason::of(state, chain, &|waiter| call.shows(waiter))), details)
+        merged(json!(Reason::of(state, chain, &|waiter| request.access.can_see(waiter))), details)
     };
-    Reason::chains(call.context(), state, ask)
+    Reason::chains(request.context(), state, ask)
         .iter()
-        .filter(|chain| call.shows(&chain.waiter))
+        .filter(|chain| request.access.can_see(&chain.waiter))
         .map(shown)
         .collect()
 }
@@ -72,19 +76,19 @@ fn summary(state: &State, node: &Node) -> String {
     }
 }
 
-pub async fn node(Path(typed): Path<String>, call: Call) -> Answer {
-    let (state, index) = call.read(Topic::Allocs).await?;
+pub async fn node(Path(typed): Path<String>, request: RequestContext) -> ApiResult {
+    let (state, index) = request.blocking().read(Topic::Allocs).await?;
     let (id, name) = lookup::machine(&state, &typed, lookup::SHORT_PREFIX)?;
-    let waits = waits(&call, &state, |causes| causes.of_node(id));
+    let waits = waits(&request, &state, |causes| causes.of_node(id));
     let summary = state.node(id).map_or("purged".into(), |node| summary(&state, node));
     json(json!({ "Kind": "node", "ID": id, "Name": name, "Summary": summary, "Waits": waits }), index)
 }
 
-pub async fn volume(Path(id): Path<String>, call: Call) -> Answer {
-    let key = call.volume_key(&id);
-    let (state, index) = call.read(Topic::Volume(key.clone())).await?;
+pub async fn volume(Path(id): Path<String>, request: RequestContext) -> ApiResult {
+    let key = request.query.volume_key(&id);
+    let (state, index) = request.blocking().read(Topic::Volume(key.clone())).await?;
     let (volume, tally) = (volumes::find(&state, &key)?, state.volume_tally(&key));
-    let waits = waits(&call, &state, |causes| causes.of_volume(&key));
+    let waits = waits(&request, &state, |causes| causes.of_volume(&key));
     let use_ = tally.modes().map_or("free".into(), |modes| {
         format!("{modes}; writers: {}, readers: {}", tally.writers.len(), tally.readers.len())
     });
@@ -110,14 +114,18 @@ fn named_in<'s>(state: &'s State, namespace: &str, name: &str) -> Vec<&'s Arc<Al
 
 /// The allocations with a name such as `web.app[0]`, newest first. A name is printed without its
 /// namespace, so if the request's has none of that name, any other that the caller may read will do.
-fn find_by_name<'s>(call: &Call, state: &'s State, name: &str) -> Result<Vec<&'s Arc<Alloc>>, Error> {
-    let readable = state.namespaces().filter(|namespace| call.may(&namespace.name));
+fn find_by_name<'s>(
+    request: &RequestContext,
+    state: &'s State,
+    name: &str,
+) -> Result<Vec<&'s Arc<Alloc>>, Error> {
+    let readable = state.namespaces().filter(|namespace| request.access.allows(&namespace.name));
     let mut by_namespace: Vec<_> = readable
         .map(|namespace| (&*namespace.name, named_in(state, &namespace.name, name)))
         .filter(|(_, allocs)| !allocs.is_empty())
         .collect();
-    if by_namespace.iter().any(|(namespace, _)| *namespace == call.namespace()) {
-        by_namespace.retain(|(namespace, _)| *namespace == call.namespace());
+    if by_namespace.iter().any(|(namespace, _)| *namespace == request.query.namespace()) {
+        by_namespace.retain(|(namespace, _)| *namespace == request.query.namespace());
     }
     if let [(one, _), (other, _), ..] = by_namespace[..] {
         return Err(Error::invalid(format!(
@@ -130,13 +138,13 @@ fn find_by_name<'s>(call: &Call, state: &'s State, name: &str) -> Result<Vec<&'s
 }
 
 /// Replacements inherit a name, and a system job has one name on every node. So a name gets the waits of all.
-pub async fn alloc(Path(typed): Path<String>, call: Call) -> Answer {
-    let (state, index) = call.read(Topic::Allocs).await?;
+pub async fn alloc(Path(typed): Path<String>, request: RequestContext) -> ApiResult {
+    let (state, index) = request.blocking().read(Topic::Allocs).await?;
     let is_name = typed.ends_with(']');
     let found = if is_name {
-        find_by_name(&call, &state, &typed)?
+        find_by_name(&request, &state, &typed)?
     } else {
-        vec![allocs::find(&call, &state, &typed)?]
+        vec![allocs::find(&request, &state, &typed)?]
     };
     let Some(alloc) = found.first() else {
         return Err(Error::not_found(format!(
@@ -144,7 +152,7 @@ pub async fn alloc(Path(typed): Path<String>, call: Call) -> Answer {
             clipped(&typed, 128)
         )));
     };
-    let waits = waits(&call, &state, |causes| waits_of_allocs(causes, found.iter().copied()));
+    let waits = waits(&request, &state, |causes| waits_of_allocs(causes, found.iter().copied()));
     let mut summary = vec![format!("{} on {}", nomad::client_status(alloc.observed.status), alloc.node_name)];
     summary.extend(nomad::stop_description(alloc).map(String::from));
     summary.extend(alloc.next.map(|next| format!("replaced by {}", next.short())));
@@ -159,22 +167,23 @@ pub async fn alloc(Path(typed): Path<String>, call: Call) -> Answer {
 }
 
 /// A job by its ID, or as `NAMESPACE/ID`, which is how one outside the default namespace is printed.
-fn job_key(call: &Call, state: &State, typed: &str) -> JobKey {
-    let key = call.job_key(typed);
+fn job_key(request: &RequestContext, state: &State, typed: &str) -> JobKey {
+    let key = request.query.job_key(typed);
     match typed.split_once('/') {
-        Some((namespace, id)) if state.job(&key).is_none() && call.may(namespace) => {
+        Some((namespace, id)) if state.job(&key).is_none() && request.access.allows(namespace) => {
             JobKey::new(namespace, id)
         }
         _ => key,
     }
 }
 
-pub async fn job(Path(typed): Path<String>, call: Call) -> Answer {
-    let (state, index) = call.read(Topic::Job(job_key(&call, &call.state(), &typed))).await?;
-    let key = job_key(&call, &state, &typed);
-    call.require(&key.namespace)?;
+pub async fn job(Path(typed): Path<String>, request: RequestContext) -> ApiResult {
+    let (state, index) =
+        request.blocking().read(Topic::Job(job_key(&request, &request.state(), &typed))).await?;
+    let key = job_key(&request, &state, &typed);
+    request.access.require(&key.namespace)?;
     let job = jobs::find(&state, &key)?;
-    let waits = waits(&call, &state, |causes| {
+    let waits = waits(&request, &state, |causes| {
         let mut chains = waits_of_allocs(causes, state.allocs_of(&key));
         for group in &job.spec.groups {
             chains.extend(causes.of_group(&key, &group.name));

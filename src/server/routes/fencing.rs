@@ -7,21 +7,22 @@ use unmoor_state::{
 };
 
 use crate::{
-    server::{access::READ_JOB, call::Call},
+    server::{access::READ_JOB, request::RequestContext},
     wire::finding::{Finding, Severity},
 };
 
 /// The warnings for `unmoor status`, as far as the caller may see them.
-pub fn troubles(call: &Call, state: &State) -> Vec<Finding> {
+pub fn troubles(request: &RequestContext, state: &State) -> Vec<Finding> {
     let mut troubles = Vec::new();
-    if call.caller.reaches(Area::Plugin, Level::Read) {
-        for text in state.plugins().filter_map(|plugin| plugin_warning(call.context(), plugin)) {
+    if request.access.caller.has_level(Area::Plugin, Level::Read) {
+        for text in state.plugins().filter_map(|plugin| plugin_warning(request.context(), plugin)) {
             troubles.push(Finding::new(Severity::Warning, "detach-unverified", text));
         }
     }
-    let visible = state.known_jobs().filter(|key| call.caller.may(&key.namespace, READ_JOB));
+    let visible =
+        state.known_jobs().filter(|key| request.access.caller.has_capability(&key.namespace, READ_JOB));
     for job in visible.filter_map(|key| state.job(key)).filter(|job| !job.stopped) {
-        for text in job_warnings(call.context(), state, &job.key, &job.spec) {
+        for text in job_warnings(request.context(), state, &job.key, &job.spec) {
             troubles.push(Finding::new(Severity::Warning, "self-fence-only", text));
         }
     }
@@ -52,9 +53,9 @@ fn toml_key(name: &str) -> String {
 }
 
 /// The warnings for the reply to a job's registration.
-pub fn warnings_for_submitted(call: &Call, key: &JobKey) -> Vec<String> {
-    let state = call.state();
-    state.job(key).map_or_else(Vec::new, |job| job_warnings(call.context(), &state, key, &job.spec))
+pub fn warnings_for_submitted(request: &RequestContext, key: &JobKey) -> Vec<String> {
+    let state = request.state();
+    state.job(key).map_or_else(Vec::new, |job| job_warnings(request.context(), &state, key, &job.spec))
 }
 
 /// Warns of each disk of the job that only `stop_on_client_after` keeps from a second writer.

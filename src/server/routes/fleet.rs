@@ -11,44 +11,44 @@ use unmoor_state::{
 use crate::{
     api::{Error, FleetDrain, Step, find_fleet_drain},
     server::{
-        call::Call,
-        reply::{Answer, json},
+        reply::{ApiResult, json},
+        request::RequestContext,
     },
 };
 
-fn shown(call: &Call, id: &str) -> Answer {
-    let state = call.state();
+fn shown(request: &RequestContext, id: &str) -> ApiResult {
+    let state = request.state();
     let fleet_drain = FleetDrain::of(
-        call.context(),
+        request.context(),
         &state,
         find_fleet_drain(&state, id)?,
-        Some(&|waiter| call.shows(waiter)),
+        Some(&|waiter| request.access.can_see(waiter)),
     );
     json(fleet_drain, state.index_of(&Topic::FleetDrains))
 }
 
-pub async fn list(call: Call) -> Answer {
-    let (state, index) = call.read(Topic::FleetDrains).await?;
-    json(FleetDrain::all(call.context(), &state), index)
+pub async fn list(request: RequestContext) -> ApiResult {
+    let (state, index) = request.blocking().read(Topic::FleetDrains).await?;
+    json(FleetDrain::all(request.context(), &state), index)
 }
 
-pub async fn show(Path(id): Path<String>, call: Call) -> Answer {
-    call.read(Topic::FleetDrains).await?;
-    shown(&call, &id)
+pub async fn show(Path(id): Path<String>, request: RequestContext) -> ApiResult {
+    request.blocking().read(Topic::FleetDrains).await?;
+    shown(&request, &id)
 }
 
-async fn steer(call: &Call, id: &str, steer: FleetControl) -> Answer {
-    let fleet_drain = find_fleet_drain(&call.state(), id)?.id;
-    call.write(Command::Drain(DrainCommand::ControlFleet { fleet_drain, steer })).await?;
-    shown(call, &fleet_drain.to_string())
+async fn steer(request: &RequestContext, id: &str, steer: FleetControl) -> ApiResult {
+    let fleet_drain = find_fleet_drain(&request.state(), id)?.id;
+    request.writer().try_submit(Command::Drain(DrainCommand::ControlFleet { fleet_drain, steer })).await?;
+    shown(request, &fleet_drain.to_string())
 }
 
-pub async fn pause(Path(id): Path<String>, call: Call) -> Answer {
-    steer(&call, &id, FleetControl::Pause).await
+pub async fn pause(Path(id): Path<String>, request: RequestContext) -> ApiResult {
+    steer(&request, &id, FleetControl::Pause).await
 }
 
-pub async fn resume(Path(id): Path<String>, call: Call) -> Answer {
-    let how = match (call.flag("repeat_steps")?, call.flag("override_budgets")?) {
+pub async fn resume(Path(id): Path<String>, request: RequestContext) -> ApiResult {
+    let how = match (request.query.flag("repeat_steps")?, request.query.flag("override_budgets")?) {
         (false, false) => FleetControl::Resume,
         (true, false) => FleetControl::ResumeAndRepeatSteps,
         (false, true) => FleetControl::ResumeAndOverrideBudgets,
@@ -56,11 +56,11 @@ pub async fn resume(Path(id): Path<String>, call: Call) -> Answer {
             return Err(Error::invalid("give `repeat_steps` and `override_budgets` in two requests"));
         }
     };
-    steer(&call, &id, how).await
+    steer(&request, &id, how).await
 }
 
-pub async fn cancel(Path(id): Path<String>, call: Call) -> Answer {
-    steer(&call, &id, FleetControl::Cancel).await
+pub async fn cancel(Path(id): Path<String>, request: RequestContext) -> ApiResult {
+    steer(&request, &id, FleetControl::Cancel).await
 }
 
 #[derive(Deserialize)]
@@ -71,9 +71,9 @@ struct News {
     runner: u64,
 }
 
-pub async fn step(Path((id, node)): Path<(String, String)>, call: Call) -> Answer {
-    let News { step, runner } = call.typed_body()?;
-    let command = step.command(&call.state(), &id, &node, runner)?;
-    call.write(command).await?;
-    shown(&call, &id)
+pub async fn step(Path((id, node)): Path<(String, String)>, request: RequestContext) -> ApiResult {
+    let News { step, runner } = request.body.parse()?;
+    let command = step.command(&request.state(), &id, &node, runner)?;
+    request.writer().try_submit(command).await?;
+    shown(&request, &id)
 }

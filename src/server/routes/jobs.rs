@@ -15,10 +15,9 @@ use super::table::PLUGIN_READ;
 use crate::{
     api::{Error, ErrorKind},
     server::{
-        access::{MOUNT_VOLUME, Need},
-        call::{AnyRegion, Call},
-        listing::ByName,
-        reply::{Answer, json},
+        access::{MOUNT_VOLUME, Permission},
+        reply::{ApiResult, json},
+        request::{AnyRegion, ByName, RequestContext},
     },
     wire::nomad::{self, Fields, JobRequest},
 };
@@ -32,13 +31,13 @@ fn history<'s>(state: &'s State, job: &'s Job) -> impl Iterator<Item = &'s Arc<J
     state.job_history(&job.key).take_while(|older| older.create_index == job.create_index)
 }
 
-async fn read(call: &Call, id: &str) -> Result<(Arc<State>, Index, JobKey), Error> {
-    let key = call.job_key(id);
-    call.read(Topic::Job(key.clone())).await.map(|(state, index)| (state, index, key))
+async fn read(request: &RequestContext, id: &str) -> Result<(Arc<State>, Index, JobKey), Error> {
+    let key = request.query.job_key(id);
+    request.blocking().read(Topic::Job(key.clone())).await.map(|(state, index)| (state, index, key))
 }
 
-fn written(call: &Call, key: &JobKey, outcome: &Outcome, warnings: &[String]) -> Answer {
-    let revision = call.state().job(key).map_or(outcome.index, |job| job.revision);
+fn written(request: &RequestContext, key: &JobKey, outcome: &Outcome, warnings: &[String]) -> ApiResult {
+    let revision = request.state().job(key).map_or(outcome.index, |job| job.revision);
     let body = json!({
         "EvalID": outcome.evals.first(),
         "EvalCreateIndex": outcome.index,
@@ -49,12 +48,20 @@ fn written(call: &Call, key: &JobKey, outcome: &Outcome, warnings: &[String]) ->
     json(body, outcome.index)
 }
 
-pub async fn list(call: Call) -> Answer {
-    let (state, index) = call.read(Topic::Jobs).await?;
-    let first = JobKey::new(if call.namespace() == "*" { "" } else { call.namespace() }, call.prefix());
-    let matches = |job: &&Arc<Job>| call.lists(&job.key.namespace) && job.key.id.starts_with(call.prefix());
-    let jobs = state.jobs(first..).take_while(|job| call.namespace() == "*" || matches(job)).filter(matches);
-    let with_meta = call.optional_flag("meta")?.unwrap_or(true);
+pub async fn list(request: RequestContext) -> ApiResult {
+    let (state, index) = request.blocking().read(Topic::Jobs).await?;
+    let first = JobKey::new(
+        if request.query.namespace() == "*" { "" } else { request.query.namespace() },
+        request.query.prefix(),
+    );
+    let matches = |job: &&Arc<Job>| {
+        request.lists_namespace(&job.key.namespace) && job.key.id.starts_with(request.query.prefix())
+    };
+    let jobs = state
+        .jobs(first..)
+        .take_while(|job| request.query.namespace() == "*" || matches(job))
+        .filter(matches);
+    let with_meta = request.query.optional_flag("meta")?.unwrap_or(true);
     let show = |job: &Arc<Job>| {
         let mut stub = nomad::job_stub(&state, job);
         if !with_meta {
@@ -62,7 +69,7 @@ pub async fn list(call: Call) -> Answer {
         }
         stub
     };
-    call.page(
+    request.query.page(
         index,
         jobs,
         |job| ByName { namespace: job.key.namespace.clone(), id: job.key.id.clone() },
@@ -70,59 +77,63 @@ pub async fn list(call: Call) -> Answer {
     )
 }
 
-pub async fn register(call: Call) -> Answer {
-    submit(&call, None).await
+pub async fn register(request: RequestContext) -> ApiResult {
+    submit(&request, None).await
 }
 
-pub async fn update(Path(id): Path<String>, call: Call) -> Answer {
-    submit(&call, Some(&id)).await
+pub async fn update(Path(id): Path<String>, request: RequestContext) -> ApiResult {
+    submit(&request, Some(&id)).await
 }
 
-async fn submit(call: &Call, path_id: Option<&str>) -> Answer {
+async fn submit(request: &RequestContext, path_id: Option<&str>) -> ApiResult {
     let JobRequest { submission, warnings, .. } =
-        nomad::read_job(call.body()?, call.text("namespace"), &call.state())
+        nomad::read_job(request.body.json()?, request.query.text("namespace"), &request.state())
             .map_err(|problems| Error::invalid(problems.join("; ")))?;
     let key = submission.job.clone();
-    call.require(&key.namespace)?;
+    request.access.require(&key.namespace)?;
     if submission.spec.uses_volumes() {
-        call.caller.check(Need::Both(&Need::InQuery(MOUNT_VOLUME), &PLUGIN_READ), &key.namespace)?;
+        request.access.caller.check(
+            Permission::Both(&Permission::InQueryNamespace(MOUNT_VOLUME), &PLUGIN_READ),
+            &key.namespace,
+        )?;
     }
     if submission.spec.plugins().next().is_some() {
-        call.caller.require(&key.namespace, &["csi-register-plugin"])?;
+        request.access.caller.require_capability(&key.namespace, &["csi-register-plugin"])?;
     }
     if path_id.is_some_and(|id| *id != *key.id) {
         return Err(Error::invalid(format!("the job's ID is {:?}, but the path names another", key.id)));
     }
-    let outcome = call.context().store.try_submit(JobCommand::Register(submission)).await.map_err(
-        |error| match error {
-            // The CLI knows a `-check-index` conflict by these words.
-            SubmitError::Refused(Refusal::WrongRevision { expected, .. }) => {
-                Error::new(ErrorKind::Conflict, format!("Enforcing job modify index {expected}: {error}"))
+    let outcome =
+        request.context().store.try_submit(JobCommand::Register(submission)).await.map_err(|error| {
+            match error {
+                // The CLI knows a `-check-index` conflict by these words.
+                SubmitError::Refused(Refusal::WrongRevision { expected, .. }) => {
+                    Error::new(ErrorKind::Conflict, format!("Enforcing job modify index {expected}: {error}"))
+                }
+                other => Error::unsubmitted(other),
             }
-            other => Error::unsubmitted(other),
-        },
-    )?;
-    let warnings = [warnings, super::fencing::warnings_for_submitted(call, &key)].concat();
-    written(call, &key, &outcome, &warnings)
+        })?;
+    let warnings = [warnings, super::fencing::warnings_for_submitted(request, &key)].concat();
+    written(request, &key, &outcome, &warnings)
 }
 
 /// Mistakes go into a 200: after any other status the CLI validates by Nomad's rules instead.
-pub async fn validate(AnyRegion(call): AnyRegion) -> Answer {
-    let state = call.state();
+pub async fn validate(AnyRegion(request): AnyRegion) -> ApiResult {
+    let state = request.state();
     let mut problems = Vec::new();
     let mut warnings = Vec::new();
-    if let Err(error) = call.check_region() {
+    if let Err(error) = request.query.check_region() {
         problems.push(error.to_string());
     }
-    match nomad::read_job(call.body()?, call.text("namespace"), &state) {
+    match nomad::read_job(request.body.json()?, request.query.text("namespace"), &state) {
         Ok(JobRequest { mut submission, own_namespace, warnings: found }) => {
             // `nomad job run` sends a job to the namespace that its file names, whatever `-namespace` says.
             if let Some(namespace) = own_namespace {
                 submission.job.namespace = namespace.into();
             }
-            call.require(&submission.job.namespace)?;
+            request.access.require(&submission.job.namespace)?;
             warnings = found;
-            if let Err(error) = call.rehearse(&Command::Job(JobCommand::Register(submission))) {
+            if let Err(error) = request.writer().dry_run(&Command::Job(JobCommand::Register(submission))) {
                 problems.push(error.operator_text().into());
             }
         }
@@ -137,57 +148,62 @@ pub async fn validate(AnyRegion(call): AnyRegion) -> Answer {
     json(body, state.index())
 }
 
-pub async fn show(Path(id): Path<String>, call: Call) -> Answer {
-    let (state, index, key) = read(&call, &id).await?;
+pub async fn show(Path(id): Path<String>, request: RequestContext) -> ApiResult {
+    let (state, index, key) = read(&request, &id).await?;
     json(nomad::job(&state, find(&state, &key)?), index)
 }
 
-pub async fn stop(Path(id): Path<String>, call: Call) -> Answer {
+pub async fn stop(Path(id): Path<String>, request: RequestContext) -> ApiResult {
     let (key, purge, skip_shutdown_delay) =
-        (call.job_key(&id), call.flag("purge")?, call.flag("no_shutdown_delay")?);
+        (request.query.job_key(&id), request.query.flag("purge")?, request.query.flag("no_shutdown_delay")?);
     if purge {
-        call.caller.require(&key.namespace, &["submit-job", "purge-job"])?;
+        request.access.caller.require_capability(&key.namespace, &["submit-job", "purge-job"])?;
     }
-    let outcome =
-        call.write(Command::Job(JobCommand::Stop { job: key.clone(), purge, skip_shutdown_delay })).await?;
-    written(&call, &key, &outcome, &[])
+    let outcome = request
+        .writer()
+        .try_submit(Command::Job(JobCommand::Stop { job: key.clone(), purge, skip_shutdown_delay }))
+        .await?;
+    written(&request, &key, &outcome, &[])
 }
 
-pub async fn evaluate(Path(id): Path<String>, call: Call) -> Answer {
-    let force_reschedule = Fields::read(call.body()?, |body| {
+pub async fn evaluate(Path(id): Path<String>, request: RequestContext) -> ApiResult {
+    let force_reschedule = Fields::read(request.body.json()?, |body| {
         body.ignore(&["JobID", "Region", "Namespace", "SecretID"]);
         body.object("EvalOptions").and_then(|mut options| options.flag("ForceReschedule")).unwrap_or(false)
     })?;
-    let key = call.job_key(&id);
-    let outcome =
-        call.write(Command::Job(JobCommand::Evaluate { job: key.clone(), force_reschedule })).await?;
-    written(&call, &key, &outcome, &[])
+    let key = request.query.job_key(&id);
+    let outcome = request
+        .writer()
+        .try_submit(Command::Job(JobCommand::Evaluate { job: key.clone(), force_reschedule }))
+        .await?;
+    written(&request, &key, &outcome, &[])
 }
 
 /// Like its evaluations, a job's allocations can still be listed after it is purged.
-pub async fn allocations(Path(id): Path<String>, call: Call) -> Answer {
-    let (state, index, key) = read(&call, &id).await?;
+pub async fn allocations(Path(id): Path<String>, request: RequestContext) -> ApiResult {
+    let (state, index, key) = read(&request, &id).await?;
     state.job_history(&key).next().map_or_else(|| find(&state, &key), Ok)?;
-    let since = if call.flag("all")? { 0 } else { state.job(&key).map_or(0, |job| job.create_index) };
+    let since =
+        if request.query.flag("all")? { 0 } else { state.job(&key).map_or(0, |job| job.create_index) };
     let mut allocs: Vec<_> = state.allocs_of(&key).filter(|alloc| alloc.revision >= since).collect();
     allocs.sort_by_key(|alloc| std::cmp::Reverse(alloc.create_index));
     json(allocs.into_iter().map(|alloc| nomad::alloc_stub(&state, alloc)).collect::<Vec<Value>>(), index)
 }
 
-pub async fn evaluations(Path(id): Path<String>, call: Call) -> Answer {
-    let (state, index, key) = read(&call, &id).await?;
+pub async fn evaluations(Path(id): Path<String>, request: RequestContext) -> ApiResult {
+    let (state, index, key) = read(&request, &id).await?;
     state.job_history(&key).next().map_or_else(|| find(&state, &key), Ok)?;
     json(state.evals_of(&key).map(|eval| nomad::eval(&state, eval)).collect::<Vec<Value>>(), index)
 }
 
-pub async fn summary(Path(id): Path<String>, call: Call) -> Answer {
-    let (state, index, key) = read(&call, &id).await?;
+pub async fn summary(Path(id): Path<String>, request: RequestContext) -> ApiResult {
+    let (state, index, key) = read(&request, &id).await?;
     json(nomad::job_summary(&state, find(&state, &key)?), index)
 }
 
-pub async fn versions(Path(id): Path<String>, call: Call) -> Answer {
-    let (state, index, key) = read(&call, &id).await?;
-    if call.flag("diffs")? {
+pub async fn versions(Path(id): Path<String>, request: RequestContext) -> ApiResult {
+    let (state, index, key) = read(&request, &id).await?;
+    if request.query.flag("diffs")? {
         return Err(Error::invalid("`diffs` is not supported; compare the versions' JSON instead"));
     }
     let versions: Vec<Value> =
@@ -195,10 +211,10 @@ pub async fn versions(Path(id): Path<String>, call: Call) -> Answer {
     json(json!({ "Versions": versions, "Diffs": null }), index)
 }
 
-pub async fn submission(Path(id): Path<String>, call: Call) -> Answer {
-    let (state, index, key) = read(&call, &id).await?;
+pub async fn submission(Path(id): Path<String>, request: RequestContext) -> ApiResult {
+    let (state, index, key) = read(&request, &id).await?;
     let current = find(&state, &key)?;
-    let version = call.parsed("version", "a whole number")?.unwrap_or(current.version);
+    let version = request.query.parsed("version", "a whole number")?.unwrap_or(current.version);
     let source =
         history(&state, current).find(|job| job.version == version).and_then(|job| job.source.as_ref());
     let source = source.ok_or_else(|| {

@@ -10,8 +10,8 @@ use unmoor_state::{
 
 use crate::{
     server::{
-        call::Call,
-        reply::{Answer, raw},
+        reply::{ApiResult, raw},
+        request::RequestContext,
     },
     wire::nomad,
 };
@@ -188,13 +188,13 @@ fn engine(page: &mut Page, context: &EngineContext) {
     );
 }
 
-pub async fn show(call: Call) -> Answer {
-    let (mut page, context, state, tallies) =
-        (Page::default(), call.context(), call.state(), &call.api.tallies);
+pub async fn show(request: RequestContext) -> ApiResult {
+    let (mut page, context, state, usage) =
+        (Page::default(), request.context(), request.state(), &request.api.usage);
     nodes(&mut page, context, &state, context.clock.now());
     claims(&mut page, context, &state, context.clock.now());
     engine(&mut page, context);
-    page.one("leader", "1 on the server that leads.", f64::from(call.api.post.is_current(&call.seat)));
+    page.one("leader", "1 on the server that leads.", f64::from(request.api.post.is_current(&request.seat)));
     page.by("records", "kind", "Stored records.", state.counts());
     page.one(
         "blocked_evaluations",
@@ -204,8 +204,12 @@ pub async fn show(call: Call) -> Answer {
     page.one(
         "http_connections",
         "Open connections, not counting those of nodes.",
-        tallies.connections.get() as f64,
+        usage.operator_connections.in_use() as f64,
     );
-    page.one("http_blocking_queries", "Blocking queries and event streams.", tallies.blocking.get() as f64);
+    page.one(
+        "http_blocking_queries",
+        "Blocking queries and event streams.",
+        usage.blocking_queries.in_use() as f64,
+    );
     Ok(raw("text/plain; version=0.0.4", page.0.into_bytes(), state.index()))
 }

@@ -1,8 +1,7 @@
-//! The handlers. `table` says which route each serves, and what it needs.
+//! The handlers. `table` says which route each serves, and which permission it requires.
 
 mod allocs;
 mod claims;
-mod cut_names;
 mod deployments;
 mod drains;
 mod evals;
@@ -24,6 +23,7 @@ mod snapshots;
 mod status;
 pub(super) mod table;
 mod tokens;
+mod truncated_names;
 mod volumes;
 
 use std::sync::Arc;
@@ -35,26 +35,41 @@ use axum::{
     middleware::from_fn_with_state,
 };
 
-use super::{Api, access::Need, gate, guard, relay::Service, unsupported};
+use super::{
+    Api,
+    access::{Permission, browsers::refuse_browsers},
+    forwarding::ServedBy,
+    middleware::{RouteRules, admit},
+    unsupported,
+};
 use crate::{api::Error, text::clipped};
 
-/// Unless it `is_alone`, other paths are the host's.
-pub(super) fn router(api: &Arc<Api>, is_alone: bool) -> Router {
-    let gate = |need, service| from_fn_with_state((api.clone(), need, service), gate::admit);
-    let add = |router: Router<Arc<Api>>, route: table::Route| {
-        router.route(route.path, route.handler.route_layer(gate(route.need, route.service)))
+/// What becomes of a request whose path has no route.
+#[derive(Clone, Copy)]
+pub(super) enum UnknownPaths {
+    Refuse,
+    /// The router is merged into a host's own.
+    LeaveToHost,
+}
+
+const FALLBACK_RULES: RouteRules =
+    RouteRules { permission: Permission::Public, served_by: ServedBy::Leader, is_rate_limited: true };
+
+pub(super) fn router(api: &Arc<Api>, unknown_paths: UnknownPaths) -> Router {
+    let admission = |rules: RouteRules| from_fn_with_state((api.clone(), rules), admit);
+    let mut router = Router::new();
+    for route in table::routes() {
+        router = router.route(route.path, route.handler.route_layer(admission(route.rules)));
+    }
+    router = router.method_not_allowed_fallback(wrong_method.layer(admission(FALLBACK_RULES)));
+    let browser_check = from_fn_with_state(api.clone(), refuse_browsers);
+    router = match unknown_paths {
+        UnknownPaths::Refuse => {
+            router.fallback(no_route.layer(admission(FALLBACK_RULES))).layer(browser_check)
+        }
+        UnknownPaths::LeaveToHost => router.route_layer(browser_check),
     };
-    let (guard, wrong_method) = (
-        from_fn_with_state(api.clone(), guard::refuse_browsers),
-        wrong_method.layer(gate(Need::Nothing, Service::Leader)),
-    );
-    let routes =
-        table::routes().into_iter().fold(Router::new(), add).method_not_allowed_fallback(wrong_method);
-    let routes = match is_alone {
-        true => routes.fallback(no_route.layer(gate(Need::Nothing, Service::Leader))).layer(guard),
-        false => routes.route_layer(guard),
-    };
-    routes.with_state(api.clone())
+    router.with_state(api.clone())
 }
 
 async fn no_route(uri: Uri) -> Error {

@@ -12,8 +12,8 @@ use crate::{
     api::Error,
     server::{
         access::denied,
-        call::Call,
-        reply::{Answer, json},
+        reply::{ApiResult, json, written_at},
+        request::RequestContext,
     },
     wire::nomad::Fields,
 };
@@ -28,36 +28,44 @@ fn shown(namespace: &Namespace) -> Value {
     })
 }
 
-pub async fn list(call: Call) -> Answer {
-    let (state, index) = call.read(Topic::Namespaces).await?;
-    let namespaces = state
-        .namespaces()
-        .filter(|namespace| namespace.name.starts_with(call.prefix()) && call.caller.knows(&namespace.name));
-    call.page(index, namespaces, |namespace| namespace.name.to_string(), |namespace| shown(namespace))
+pub async fn list(request: RequestContext) -> ApiResult {
+    let (state, index) = request.blocking().read(Topic::Namespaces).await?;
+    let namespaces = state.namespaces().filter(|namespace| {
+        namespace.name.starts_with(request.query.prefix())
+            && request.access.caller.has_any_capability(&namespace.name)
+    });
+    request.query.page(
+        index,
+        namespaces,
+        |namespace| namespace.name.to_string(),
+        |namespace| shown(namespace),
+    )
 }
 
-pub async fn show(Path(name): Path<String>, call: Call) -> Answer {
-    call.caller
-        .knows(&name)
+pub async fn show(Path(name): Path<String>, request: RequestContext) -> ApiResult {
+    request
+        .access
+        .caller
+        .has_any_capability(&name)
         .then_some(())
-        .ok_or_else(|| denied("this takes some capability in that namespace"))?;
-    let (state, index) = call.read(Topic::Namespaces).await?;
+        .ok_or_else(|| denied("this request requires some capability in that namespace"))?;
+    let (state, index) = request.blocking().read(Topic::Namespaces).await?;
     json(
         shown(state.namespace(&name).ok_or_else(|| Error::refused(Refusal::NoSuchNamespace(name.into())))?),
         index,
     )
 }
 
-pub async fn create(call: Call) -> Answer {
-    put(&call, None).await
+pub async fn create(request: RequestContext) -> ApiResult {
+    put(&request, None).await
 }
 
-pub async fn update(Path(name): Path<String>, call: Call) -> Answer {
-    put(&call, Some(name)).await
+pub async fn update(Path(name): Path<String>, request: RequestContext) -> ApiResult {
+    put(&request, Some(name)).await
 }
 
-async fn put(call: &Call, path_name: Option<String>) -> Answer {
-    let (name, description, meta) = Fields::read(call.body()?, |body| {
+async fn put(request: &RequestContext, path_name: Option<String>) -> ApiResult {
+    let (name, description, meta) = Fields::read(request.body.json()?, |body| {
         body.ignore(&["CreateIndex", "ModifyIndex", "Hash"]);
         (body.text("Name"), body.text("Description").unwrap_or_default(), body.labels("Meta"))
     })?;
@@ -65,11 +73,19 @@ async fn put(call: &Call, path_name: Option<String>) -> Answer {
         return Err(Error::invalid("the body and the path name different namespaces"));
     }
     let name = name.or(path_name).unwrap_or_default().into();
-    let index = call.write(Command::Acl(AclCommand::PutNamespace { name, description, meta })).await?.index;
-    json(json!({ "Index": index }), index)
+    let index = request
+        .writer()
+        .try_submit(Command::Acl(AclCommand::PutNamespace { name, description, meta }))
+        .await?
+        .index;
+    written_at(index)
 }
 
-pub async fn delete(Path(name): Path<String>, call: Call) -> Answer {
-    let index = call.write(Command::Acl(AclCommand::DeleteNamespace { name: name.into() })).await?.index;
-    json(json!({ "Index": index }), index)
+pub async fn delete(Path(name): Path<String>, request: RequestContext) -> ApiResult {
+    let index = request
+        .writer()
+        .try_submit(Command::Acl(AclCommand::DeleteNamespace { name: name.into() }))
+        .await?
+        .index;
+    written_at(index)
 }

@@ -10,8 +10,8 @@ use crate::{
     api::Error,
     server::{
         assignment::{alloc_update, assignment, shown},
-        call::Call,
-        reply::{Answer, json},
+        reply::{ApiResult, json},
+        request::RequestContext,
     },
     wire::{
         nomad,
@@ -21,22 +21,24 @@ use crate::{
 
 const MOST_PREVIOUS_SESSIONS: usize = 32;
 
-fn contact(call: &Call, contact: Contact) -> Answer {
+fn contact(request: &RequestContext, contact: Contact) -> ApiResult {
     json(
         ContactReply {
             heartbeat_ttl: Nanos::of(contact.ttl),
             status: nomad::node_status(contact.status).into(),
-            term: call.context().term,
-            cluster_id: call.state().cluster_id().map(|id| id.to_string()).unwrap_or_default(),
+            term: request.context().term,
+            cluster_id: request.state().cluster_id().map(|id| id.to_string()).unwrap_or_default(),
         },
-        call.state().index(),
+        request.state().index(),
     )
 }
 
-pub async fn register(call: Call) -> Answer {
-    let (id, body) = (call.node()?, call.typed_body::<Registration>()?);
-    let secret =
-        Some(body.secret.as_str()).filter(|secret| !secret.is_empty()).or(call.token()).unwrap_or_default();
+pub async fn register(request: RequestContext) -> ApiResult {
+    let (id, body) = (request.verify_node()?, request.body.parse::<Registration>()?);
+    let secret = Some(body.secret.as_str())
+        .filter(|secret| !secret.is_empty())
+        .or(request.secret())
+        .unwrap_or_default();
     // It has to fit into a header from now on.
     if secret.is_empty()
         || secret.len() > limits::NAME_BYTES
@@ -73,8 +75,8 @@ pub async fn register(call: Call) -> Answer {
             .collect(),
         cluster: Some(body.cluster_id).filter(|cluster| !cluster.is_empty()),
     };
-    match call.context().register_agent(registration).await {
-        Ok(reply) => contact(&call, reply),
+    match request.context().register_agent(registration).await {
+        Ok(reply) => contact(&request, reply),
         // An agent that knows nothing of sessions tries again only after a 503.
         Err(SubmitError::Refused(refusal @ Refusal::Identity(IdentityRefusal::SessionPending)))
             if !has_session =>
@@ -100,27 +102,28 @@ fn agent_session(session: &Session) -> Result<AgentSession, Error> {
     Ok(AgentSession { id: session.id.into(), instance: session.instance.clone(), is_restored: false })
 }
 
-pub async fn heartbeat(call: Call) -> Answer {
-    contact(&call, call.context().heartbeat(call.node()?).await.map_err(Error::unsubmitted)?)
+pub async fn heartbeat(request: RequestContext) -> ApiResult {
+    contact(&request, request.context().heartbeat(request.verify_node()?).await.map_err(Error::unsubmitted)?)
 }
 
-pub async fn assignments(call: Call) -> Answer {
-    let node = call.node()?;
-    let (state, index) = call.read(Topic::Assignments(node)).await?;
-    call.node()?;
+pub async fn assignments(request: RequestContext) -> ApiResult {
+    let node = request.verify_node()?;
+    let (state, index) = request.blocking().read(Topic::Assignments(node)).await?;
+    request.verify_node()?;
     json(state.assigned_to(node).map(|alloc| assignment(&state, alloc)).collect::<Vec<_>>(), index)
 }
 
-pub async fn report(call: Call) -> Answer {
-    let node = call.node()?;
-    let updates = call
-        .typed_body::<Vec<AllocReport>>()?
+pub async fn report(request: RequestContext) -> ApiResult {
+    let node = request.verify_node()?;
+    let updates = request
+        .body
+        .parse::<Vec<AllocReport>>()?
         .into_iter()
         .map(alloc_update)
         .collect::<Result<Vec<_>, Error>>()?;
-    let state = call.state();
+    let state = request.state();
     let is_own = |id| state.alloc(id).is_some_and(|alloc| alloc.node == node);
     let ignored: Vec<_> = updates.iter().map(|update| update.id).filter(|id| !is_own(*id)).collect();
-    let index = call.context().report(node, updates).await.map_err(Error::unsubmitted)?.index;
+    let index = request.context().report(node, updates).await.map_err(Error::unsubmitted)?.index;
     json(json!({ "Index": index, "Ignored": ignored }), index)
 }

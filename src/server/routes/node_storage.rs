@@ -15,8 +15,8 @@ use crate::{
     api::{Error, ErrorKind, StorageAnswer, StorageCall},
     server::{
         assignment::grant,
-        call::Call,
-        reply::{Answer, json},
+        reply::{ApiResult, json},
+        request::RequestContext,
     },
     wire::protocol::{ClaimRequest, HandedCall, Nanos},
 };
@@ -25,15 +25,17 @@ use crate::{
 const ATTACH_WAIT: Duration = Duration::from_secs(30);
 
 /// With `wait`, it also waits for another holder to let go.
-pub async fn claim(call: Call) -> Answer {
-    let (node, context, wait) = (call.node()?, call.context(), call.wait()?);
-    let ClaimRequest { alloc_id, volume_id } = call.typed_body()?;
+pub async fn claim(request: RequestContext) -> ApiResult {
+    let (node, context, wait) = (request.verify_node()?, request.context(), request.query.wait()?);
+    let ClaimRequest { alloc_id, volume_id } = request.body.parse()?;
     let limit = Instant::now() + wait.unwrap_or(ATTACH_WAIT);
-    let outcome = call.before(limit, context.claim(node, alloc_id, &volume_id, wait.is_some())).await;
-    let state = outcome.transpose().map_err(Error::unsubmitted)?.flatten().unwrap_or_else(|| call.state());
-    let (alloc, key, request) = claimant(&state, node, alloc_id, &volume_id).map_err(Error::refused)?;
-    let start = match admission(&state, alloc, &key, request, context.clock.now()) {
-        Admission::Granted => return json(grant(&state, alloc, &key, request), state.index()),
+    let outcome =
+        request.blocking().wait_until(limit, context.claim(node, alloc_id, &volume_id, wait.is_some())).await;
+    let state = outcome.transpose().map_err(Error::unsubmitted)?.flatten().unwrap_or_else(|| request.state());
+    let (alloc, key, volume_request) =
+        claimant(&state, node, alloc_id, &volume_id).map_err(Error::refused)?;
+    let start = match admission(&state, alloc, &key, volume_request, context.clock.now()) {
+        Admission::Granted => return json(grant(&state, alloc, &key, volume_request), state.index()),
         Admission::Barred(ClaimConflict::Held { .. }) => "volume max claims reached: ",
         _ => "",
     };
@@ -41,7 +43,7 @@ pub async fn claim(call: Call) -> Answer {
         &state,
         alloc,
         &key,
-        request,
+        volume_request,
         &|plugin| context.claim_rules(plugin),
         context.clock.now(),
     );
@@ -51,23 +53,23 @@ pub async fn claim(call: Call) -> Answer {
     ))
 }
 
-pub async fn calls(call: Call) -> Answer {
-    let (node, began) = (call.node()?, Instant::now());
-    if call.flag("restarted")? {
-        call.context().forget_calls(node);
+pub async fn calls(request: RequestContext) -> ApiResult {
+    let (node, began) = (request.verify_node()?, Instant::now());
+    if request.query.flag("restarted")? {
+        request.context().forget_calls(node);
     }
-    let fetched = call.at_most(call.context().fetch_calls(node)).await?.unwrap_or_default();
-    call.node()?;
+    let fetched = request.blocking().wait_for(request.context().fetch_calls(node)).await?.unwrap_or_default();
+    request.verify_node()?;
     let held = Nanos::of(began.elapsed());
     let handed =
         fetched.iter().map(|it| HandedCall { id: it.id, term: it.term, held, call: StorageCall::of(it) });
-    json(handed.collect::<Vec<_>>(), call.state().index())
+    json(handed.collect::<Vec<_>>(), request.state().index())
 }
 
-pub async fn answer(Path((_, call_id)): Path<(String, String)>, call: Call) -> Answer {
-    let (node, answer) = (call.node()?, call.typed_body::<StorageAnswer>()?);
+pub async fn answer(Path((_, call_id)): Path<(String, String)>, request: RequestContext) -> ApiResult {
+    let (node, answer) = (request.verify_node()?, request.body.parse::<StorageAnswer>()?);
     if let Ok(call_id) = call_id.parse() {
-        call.context().answer_call(node, call_id, answer.checked());
+        request.context().answer_call(node, call_id, answer.checked());
     }
-    json(json!({}), call.state().index())
+    json(json!({}), request.state().index())
 }

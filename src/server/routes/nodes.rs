@@ -11,27 +11,27 @@ use unmoor_state::{
     model::{Deadline, DrainSpec, Node, NodeId, Refusal, Topic},
 };
 
-use super::cut_names;
+use super::truncated_names;
 use crate::{
     api::{Error, lookup},
     server::{
-        call::Call,
-        reply::{Answer, json},
+        reply::{ApiResult, json},
+        request::RequestContext,
         unsupported,
     },
     wire::nomad::{self, Fields},
 };
 
-fn find(call: &Call, typed: &str, shortest: usize) -> Result<NodeId, Error> {
-    let found = lookup::node(&call.state(), typed, shortest);
+fn find(request: &RequestContext, typed: &str, shortest: usize) -> Result<NodeId, Error> {
+    let found = lookup::node(&request.state(), typed, shortest);
     // Nomad's routes for node pools look like those of a node named "pool" or "pools".
-    found.map(|node| node.id).map_err(|error| unsupported::feature_at(call.path()).unwrap_or(error))
+    found.map(|node| node.id).map_err(|error| unsupported::feature_at(request.query.path()).unwrap_or(error))
 }
 
 /// The reply's index is this command's. What an actor does next has a later one, so a monitor that
 /// starts from it misses nothing.
-async fn write(call: &Call, command: Command) -> Answer {
-    let outcome = call.write(command).await?;
+async fn write(request: &RequestContext, command: Command) -> ApiResult {
+    let outcome = request.writer().try_submit(command).await?;
     let index = outcome.index;
     json(
         json!({ "EvalIDs": outcome.evals, "EvalCreateIndex": index, "NodeModifyIndex": index, "Index": index }),
@@ -39,11 +39,11 @@ async fn write(call: &Call, command: Command) -> Answer {
     )
 }
 
-pub async fn list(call: Call) -> Answer {
-    let (state, index) = call.read(Topic::Nodes).await?;
-    cut_names::check_prefix(&call, &state)?;
-    let with_resources = call.flag("resources")?;
-    let with_os = call.flag("os")?;
+pub async fn list(request: RequestContext) -> ApiResult {
+    let (state, index) = request.blocking().read(Topic::Nodes).await?;
+    truncated_names::check_prefix(&request, &state)?;
+    let with_resources = request.query.flag("resources")?;
+    let with_os = request.query.flag("os")?;
     let show = |node: &Arc<Node>| {
         let mut stub = nomad::node_stub(&state, node);
         if with_resources {
@@ -54,37 +54,42 @@ pub async fn list(call: Call) -> Answer {
         }
         stub
     };
-    let nodes = call.id_range::<NodeId>().into_iter().flat_map(|ids| state.nodes(ids));
-    call.page(index, nodes, |node| node.id, show)
+    let nodes = request.query.id_range::<NodeId>().into_iter().flat_map(|ids| state.nodes(ids));
+    request.query.page(index, nodes, |node| node.id, show)
 }
 
-pub async fn show(Path(id): Path<String>, call: Call) -> Answer {
-    let id = find(&call, &id, lookup::SHORT_PREFIX)?;
-    let (state, index) = call.read(Topic::Node(id)).await?;
+pub async fn show(Path(id): Path<String>, request: RequestContext) -> ApiResult {
+    let id = find(&request, &id, lookup::SHORT_PREFIX)?;
+    let (state, index) = request.blocking().read(Topic::Node(id)).await?;
     json(nomad::node(&state, state.node(id).ok_or(Refusal::NoSuchNode(id)).map_err(Error::refused)?), index)
 }
 
-pub async fn allocations(Path(id): Path<String>, call: Call) -> Answer {
-    let id = find(&call, &id, lookup::SHORT_PREFIX)?;
-    let (state, index) = call.read(Topic::NodeAllocs(id)).await?;
+pub async fn allocations(Path(id): Path<String>, request: RequestContext) -> ApiResult {
+    let id = find(&request, &id, lookup::SHORT_PREFIX)?;
+    let (state, index) = request.blocking().read(Topic::NodeAllocs(id)).await?;
     json(
         state
             .allocs_on(id)
-            .filter(|alloc| call.may(&alloc.job.namespace))
+            .filter(|alloc| request.access.allows(&alloc.job.namespace))
             .map(|alloc| nomad::alloc(&state, alloc))
             .collect::<Vec<Value>>(),
         index,
     )
 }
 
-pub async fn drain(Path(id): Path<String>, call: Call) -> Answer {
-    let node = find(&call, &id, lookup::CAREFUL_PREFIX)?;
-    let command = Fields::read(call.body()?, |body| {
+pub async fn drain(Path(id): Path<String>, request: RequestContext) -> ApiResult {
+    let node = find(&request, &id, lookup::CAREFUL_PREFIX)?;
+    let command = Fields::read(request.body.json()?, |body| {
         body.ignore(&["NodeID", "Region", "Namespace", "SecretID"]);
         // The CLI sends `MarkEligible` with a new drain too, where it means nothing.
         let (meta, mark_eligible) = (body.labels("Meta"), body.flag("MarkEligible").unwrap_or(false));
         let Some(mut spec) = body.object("DrainSpec") else {
-            return Command::Drain(DrainCommand::Cancel { node, mark_eligible, meta, by: call.accessor() });
+            return Command::Drain(DrainCommand::Cancel {
+                node,
+                mark_eligible,
+                meta,
+                by: request.access.caller.accessor(),
+            });
         };
         let deadline = match spec.integer("Deadline").unwrap_or(0) {
             0 => Deadline::Never,
@@ -96,29 +101,32 @@ pub async fn drain(Path(id): Path<String>, call: Call) -> Answer {
             node,
             spec: DrainSpec { deadline, ignore_system_jobs },
             meta,
-            by: call.accessor(),
+            by: request.access.caller.accessor(),
         })
     })?;
-    write(&call, command).await
+    write(&request, command).await
 }
 
-pub async fn eligibility(Path(id): Path<String>, call: Call) -> Answer {
-    let node = find(&call, &id, lookup::CAREFUL_PREFIX)?;
-    let eligible = Fields::read(call.body()?, |body| {
+pub async fn eligibility(Path(id): Path<String>, request: RequestContext) -> ApiResult {
+    let node = find(&request, &id, lookup::CAREFUL_PREFIX)?;
+    let eligible = Fields::read(request.body.json()?, |body| {
         body.ignore(&["NodeID", "Region", "Namespace", "SecretID"]);
         body.choice("Eligibility", &[("eligible", true), ("ineligible", false)])
     })?;
     let eligible = eligible
         .ok_or_else(|| Error::invalid("Eligibility is missing; give \"eligible\" or \"ineligible\""))?;
-    write(&call, Command::Node(NodeCommand::SetEligibility { node, eligible })).await
+    write(&request, Command::Node(NodeCommand::SetEligibility { node, eligible })).await
 }
 
-pub async fn evaluate(Path(id): Path<String>, call: Call) -> Answer {
-    write(&call, Command::Node(NodeCommand::Evaluate { node: find(&call, &id, lookup::CAREFUL_PREFIX)? }))
-        .await
+pub async fn evaluate(Path(id): Path<String>, request: RequestContext) -> ApiResult {
+    write(
+        &request,
+        Command::Node(NodeCommand::Evaluate { node: find(&request, &id, lookup::CAREFUL_PREFIX)? }),
+    )
+    .await
 }
 
-pub async fn purge(Path(id): Path<String>, call: Call) -> Answer {
-    let node = find(&call, &id, lookup::CAREFUL_PREFIX)?;
-    write(&call, Command::Node(NodeCommand::Purge { node })).await
+pub async fn purge(Path(id): Path<String>, request: RequestContext) -> ApiResult {
+    let node = find(&request, &id, lookup::CAREFUL_PREFIX)?;
+    write(&request, Command::Node(NodeCommand::Purge { node })).await
 }

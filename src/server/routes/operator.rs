@@ -12,8 +12,8 @@ use crate::{
     leader::state::Role,
     operator,
     server::{
-        call::Call,
-        reply::{Answer, Reply, json},
+        reply::{ApiResult, Reply, json, written_at},
+        request::RequestContext,
     },
     wire::nomad::{Fields, time},
 };
@@ -33,16 +33,16 @@ fn actor(state: &State, status: &ActorStatus) -> Value {
 }
 
 /// 503 while the engine as a whole cannot work. Lesser troubles are named in a 200.
-pub async fn health(call: Call) -> Answer {
-    let (health, state) = (call.context().health(), call.state());
-    let mut troubles = match call.seat.role {
-        _ if !call.api.post.knows_a_leader(&call.seat) => vec![call.api.post.no_leader()],
+pub async fn health(request: RequestContext) -> ApiResult {
+    let (health, state) = (request.context().health(), request.state());
+    let mut troubles = match request.seat.role {
+        _ if !request.api.post.knows_a_leader(&request.seat) => vec![request.api.post.no_leader()],
         Role::Follower(_) => Vec::new(),
         Role::Alone | Role::Leader => health.outages(),
     };
 
     let is_ok = troubles.is_empty();
-    troubles.extend(call.api.post.news.borrow().trouble.clone().filter(|_| is_ok));
+    troubles.extend(request.api.post.news.borrow().trouble.clone().filter(|_| is_ok));
     let braked = state.braked_nodes().count();
     let counts = [
         (health.actors.values().map(|status| status.set_aside.len()).sum(), "keys set aside"),
@@ -56,14 +56,14 @@ pub async fn health(call: Call) -> Answer {
         health.actors.iter().map(|(role, status)| (role.to_string(), actor(&state, status))).collect();
     let body = json!({
         "server": { "ok": is_ok, "message": if troubles.is_empty() { "ok".into() } else { troubles.join("; ") } },
-                "Leader": call.api.post.is_current(&call.seat),
+                "Leader": request.api.post.is_current(&request.seat),
         "Actors": actors,
         "StoreFault": health.store_fault,
         "AbandonedThreads": health.abandoned_threads,
         "BrakedNodes": braked,
     });
     // The details name jobs and files.
-    let body = if call.caller.reaches(Area::Agent, Level::Read) {
+    let body = if request.access.caller.has_level(Area::Agent, Level::Read) {
         body
     } else {
         json!({ "server": { "ok": is_ok } })
@@ -74,11 +74,11 @@ pub async fn health(call: Call) -> Answer {
     })
 }
 
-pub async fn brake(call: Call) -> Answer {
-    let (state, index) = call.read(Topic::Nodes).await?;
+pub async fn brake(request: RequestContext) -> ApiResult {
+    let (state, index) = request.blocking().read(Topic::Nodes).await?;
     let mut held: BTreeMap<&str, Vec<&Node>> = BTreeMap::new();
     state.braked_nodes().for_each(|node| held.entry(&node.profile.datacenter).or_default().push(node));
-    let settings = &call.context().settings().brake;
+    let settings = &request.context().settings().brake;
     let datacenters = held.iter().map(|(name, nodes)| {
         let since = nodes.first().and_then(|node| node.braked_at);
         json!({
@@ -95,24 +95,25 @@ pub async fn brake(call: Call) -> Answer {
     )
 }
 
-pub async fn release_brake(call: Call) -> Answer {
-    let datacenter = Fields::read(call.body()?, |body| body.text("Datacenter"))?;
-    if let Some(name) = datacenter.as_deref().filter(|name| call.state().members_of(name) == 0) {
+pub async fn release_brake(request: RequestContext) -> ApiResult {
+    let datacenter = Fields::read(request.body.json()?, |body| body.text("Datacenter"))?;
+    if let Some(name) = datacenter.as_deref().filter(|name| request.state().members_of(name) == 0) {
         return Err(Error::not_found(format!("datacenter not found: {name:?} has no node that is not down")));
     }
-    let released = call.context().release_brake(datacenter.as_deref()).await.map_err(Error::unsubmitted)?;
+    let released =
+        request.context().release_brake(datacenter.as_deref()).await.map_err(Error::unsubmitted)?;
     tracing::warn!(released, ?datacenter, "an operator released the brake");
-    json(json!({ "Released": released }), call.state().index())
+    json(json!({ "Released": released }), request.state().index())
 }
 
-pub async fn fence(Path(node): Path<String>, call: Call) -> Answer {
-    let reason = Fields::read(call.body()?, |body| body.text("Reason"))?;
-    let (id, name) = operator::fence(call.context(), &node, reason.as_deref().unwrap_or_default()).await?;
-    json(json!({ "ID": id, "Name": name }), call.state().index())
+pub async fn fence(Path(node): Path<String>, request: RequestContext) -> ApiResult {
+    let reason = Fields::read(request.body.json()?, |body| body.text("Reason"))?;
+    let (id, name) = operator::fence(request.context(), &node, reason.as_deref().unwrap_or_default()).await?;
+    json(json!({ "ID": id, "Name": name }), request.state().index())
 }
 
-pub async fn collect(call: Call) -> Answer {
-    call.context().collect_now().await.map_err(Error::unsubmitted)?;
-    let index = call.state().index();
-    json(json!({ "Index": index }), index)
+pub async fn collect(request: RequestContext) -> ApiResult {
+    request.context().collect_now().await.map_err(Error::unsubmitted)?;
+    let index = request.state().index();
+    written_at(index)
 }

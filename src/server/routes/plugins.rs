@@ -1,7 +1,6 @@
 //! `/v1/plugins` and `/v1/plugin/csi/{id}`.
 
 use axum::extract::Path;
-use serde_json::json;
 use unmoor_state::{
     command::Command,
     model::{Refusal, Topic},
@@ -11,26 +10,35 @@ use unmoor_state::{
 use crate::{
     api::Error,
     server::{
-        call::Call,
-        reply::{Answer, json},
+        reply::{ApiResult, json, written_at},
+        request::RequestContext,
     },
     wire::nomad,
 };
 
-pub async fn list(call: Call) -> Answer {
-    let (state, index) = call.read(Topic::Plugins).await?;
-    let plugins = state.plugins().filter(|plugin| plugin.id.starts_with(call.prefix()));
-    call.page(index, plugins, |plugin| plugin.id.to_string(), |plugin| nomad::plugin_stub(&state, plugin))
+pub async fn list(request: RequestContext) -> ApiResult {
+    let (state, index) = request.blocking().read(Topic::Plugins).await?;
+    let plugins = state.plugins().filter(|plugin| plugin.id.starts_with(request.query.prefix()));
+    request.query.page(
+        index,
+        plugins,
+        |plugin| plugin.id.to_string(),
+        |plugin| nomad::plugin_stub(&state, plugin),
+    )
 }
 
-pub async fn show(Path(id): Path<String>, call: Call) -> Answer {
-    let (state, index) = call.read(Topic::Plugins).await?;
+pub async fn show(Path(id): Path<String>, request: RequestContext) -> ApiResult {
+    let (state, index) = request.blocking().read(Topic::Plugins).await?;
     let plugin =
         state.plugin(&id).ok_or_else(|| Error::refused(Refusal::NoSuchPlugin(id.as_str().into())))?;
-    json(nomad::plugin(&state, plugin, |namespace| call.lists(namespace)), index)
+    json(nomad::plugin(&state, plugin, |namespace| request.lists_namespace(namespace)), index)
 }
 
-pub async fn delete(Path(id): Path<String>, call: Call) -> Answer {
-    let index = call.write(Command::Volume(VolumeCommand::DeletePlugin { plugin: id.into() })).await?.index;
-    json(json!({ "Index": index }), index)
+pub async fn delete(Path(id): Path<String>, request: RequestContext) -> ApiResult {
+    let index = request
+        .writer()
+        .try_submit(Command::Volume(VolumeCommand::DeletePlugin { plugin: id.into() }))
+        .await?
+        .index;
+    written_at(index)
 }

@@ -6,26 +6,26 @@ use crate::{
     api::Error,
     leader::state::Role,
     server::{
-        call::Call,
-        reply::{Answer, json},
+        reply::{ApiResult, json},
+        request::RequestContext,
     },
     store::Member,
 };
 
-fn own_address(call: &Call) -> String {
-    match call.seat.role {
-        Role::Alone => call.api.address.to_string(),
-        Role::Leader | Role::Follower(_) => call.api.tuning.load().config.store.advertise.clone(),
+fn own_address(request: &RequestContext) -> String {
+    match request.seat.role {
+        Role::Alone => request.api.address.to_string(),
+        Role::Leader | Role::Follower(_) => request.api.settings.load().config.store.advertise.clone(),
     }
 }
 
-pub async fn leader(call: Call) -> Answer {
-    let address = match &call.seat.role {
+pub async fn leader(request: RequestContext) -> ApiResult {
+    let address = match &request.seat.role {
         Role::Follower(Some(leader)) => leader.clone(),
-        _ if call.api.post.is_current(&call.seat) => own_address(&call),
-        _ => return Err(Error::unavailable(call.api.post.no_leader())),
+        _ if request.api.post.is_current(&request.seat) => own_address(&request),
+        _ => return Err(Error::unavailable(request.api.post.no_leader())),
     };
-    json(address, call.state().index())
+    json(address, request.state().index())
 }
 
 fn member(Member { address, version }: &Member, status: &str) -> Value {
@@ -39,16 +39,16 @@ fn member(Member { address, version }: &Member, status: &str) -> Value {
     })
 }
 
-pub async fn members(call: Call) -> Answer {
-    let (address, news) = (own_address(&call), call.api.post.news.borrow().clone());
-    let members = match call.seat.role {
+pub async fn members(request: RequestContext) -> ApiResult {
+    let (address, news) = (own_address(&request), request.api.post.news.borrow().clone());
+    let members = match request.seat.role {
         Role::Alone => vec![Member { address: address.clone(), version: env!("CARGO_PKG_VERSION").into() }],
         Role::Leader | Role::Follower(_) => news.members,
     };
-    let status = if call.api.post.knows_a_leader(&call.seat) { "alive" } else { "unknown" };
+    let status = if request.api.post.knows_a_leader(&request.seat) { "alive" } else { "unknown" };
     let members: Vec<Value> = members.iter().map(|it| member(it, status)).collect();
     json(
         json!({ "ServerName": address, "ServerRegion": "global", "ServerDC": "dc1", "Members": members }),
-        call.state().index(),
+        request.state().index(),
     )
 }

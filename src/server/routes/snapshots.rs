@@ -9,8 +9,8 @@ use crate::{
     api::{Error, ErrorKind},
     server::{
         Api,
-        call::{Call, read_body},
-        reply::{Answer, json, raw},
+        reply::{ApiResult, json, raw},
+        request::{RequestContext, read_body},
     },
     store::snapshot,
 };
@@ -25,13 +25,13 @@ async fn aside<T: Send + 'static>(
         .map_err(|error| Error::new(ErrorKind::Internal, error.to_string()))?
 }
 
-pub async fn save(call: Call) -> Answer {
-    let state = call.state();
+pub async fn save(request: RequestContext) -> ApiResult {
+    let state = request.state();
     aside(move || Ok(raw("application/octet-stream", snapshot::encode(&state)?, state.index()))).await
 }
 
-pub async fn restore(State(api): State<Arc<Api>>, body: Body) -> Answer {
-    let limit = (api.tuning.load().config.http.max_snapshot_mb.get() as usize).saturating_mul(1 << 20);
+pub async fn restore(State(api): State<Arc<Api>>, body: Body) -> ApiResult {
+    let limit = (api.settings.load().config.http.max_snapshot_mb.get() as usize).saturating_mul(1 << 20);
     let bytes = read_body(body, limit, UPLOAD_TIME).await?;
     let (saved_at, records) = aside(move || snapshot::decode(&bytes)).await?;
     let count = records.len();

@@ -14,8 +14,8 @@ use crate::api::wording::refusal::identity_step;
 use crate::{
     api::{DrainState, NodeDrain, Reason, system_time},
     server::{
-        call::Call,
-        reply::{Answer, json},
+        reply::{ApiResult, json},
+        request::RequestContext,
     },
     wire::{
         finding::{Finding, Overview, Severity},
@@ -25,11 +25,12 @@ use crate::{
 
 const MOST_SHOWN: usize = 1000;
 
-fn of_server(call: &Call, state: &State, troubles: &mut Vec<Finding>) {
-    let health = call.context().health();
+fn of_server(request: &RequestContext, state: &State, troubles: &mut Vec<Finding>) {
+    let health = request.context().health();
     let set_aside = health.actors.values().flat_map(|actor| &actor.set_aside);
     let faults = set_aside.map(|(subject, entry)| format!("{subject} is set aside: {}", entry.error));
-    if call.caller.reaches(Area::Agent, Level::Read) && call.api.post.is_current(&call.seat) {
+    if request.access.caller.has_level(Area::Agent, Level::Read) && request.api.post.is_current(&request.seat)
+    {
         troubles.extend(
             health
                 .outages()
@@ -51,8 +52,8 @@ fn of_server(call: &Call, state: &State, troubles: &mut Vec<Finding>) {
     }
 }
 
-fn of_refused_agents(call: &Call, state: &State, troubles: &mut Vec<Finding>) {
-    for agent in call.context().refused_agents() {
+fn of_refused_agents(request: &RequestContext, state: &State, troubles: &mut Vec<Finding>) {
+    for agent in request.context().refused_agents() {
         let refusal = agent.refusal;
         let text = format!(
             "agent {} is refused as node {}: {refusal}; {}",
@@ -65,7 +66,7 @@ fn of_refused_agents(call: &Call, state: &State, troubles: &mut Vec<Finding>) {
     }
 }
 
-fn of_nodes(call: &Call, state: &State, troubles: &mut Vec<Finding>) {
+fn of_nodes(request: &RequestContext, state: &State, troubles: &mut Vec<Finding>) {
     for node in state.nodes(..) {
         let (name, id) = (&node.profile.name, node.id.short());
         if node.status == NodeStatus::Disconnected && node.braked_at.is_none() {
@@ -90,7 +91,8 @@ fn of_nodes(call: &Call, state: &State, troubles: &mut Vec<Finding>) {
         if node.drain.is_none() && !gave_up {
             continue;
         }
-        let progress = NodeDrain::of(call.context(), state, node, Some(&|waiter| call.shows(waiter)));
+        let progress =
+            NodeDrain::of(request.context(), state, node, Some(&|waiter| request.access.can_see(waiter)));
         let since = node.last_drain.as_ref().map(|last| system_time(state, last.started_at));
         let what = format!("node {name} is draining");
         troubles.push(Finding {
@@ -165,10 +167,10 @@ fn of_fleet_drains(state: &State, troubles: &mut Vec<Finding>) {
     }
 }
 
-fn of_jobs(call: &Call, state: &State, troubles: &mut Vec<Finding>) {
+fn of_jobs(request: &RequestContext, state: &State, troubles: &mut Vec<Finding>) {
     for job in state
         .known_jobs()
-        .filter(|key| call.may(&key.namespace))
+        .filter(|key| request.access.allows(&key.namespace))
         .filter_map(|key| state.job(key))
         .filter(|job| !job.stopped)
     {
@@ -185,8 +187,8 @@ fn of_jobs(call: &Call, state: &State, troubles: &mut Vec<Finding>) {
                 continue;
             }
             let chains =
-                Reason::chains(call.context(), state, |causes| causes.of_group(&job.key, &group.name));
-            let reasons = Reason::all(state, &chains, &|waiter| call.shows(waiter));
+                Reason::chains(request.context(), state, |causes| causes.of_group(&job.key, &group.name));
+            let reasons = Reason::all(state, &chains, &|waiter| request.access.can_see(waiter));
             let what = format!("{}.{} has {serving} of {} copies healthy", job.key, group.name, group.count);
             let trouble = match Reason::root_of(&reasons) {
                 Some(root) => Finding::waiting("job", &format!("{what}; "), root),
@@ -201,8 +203,8 @@ fn of_jobs(call: &Call, state: &State, troubles: &mut Vec<Finding>) {
     }
 }
 
-fn of_claims(call: &Call, state: &State, troubles: &mut Vec<Finding>) {
-    let (context, now) = (call.context(), call.context().clock.now());
+fn of_claims(request: &RequestContext, state: &State, troubles: &mut Vec<Finding>) {
+    let (context, now) = (request.context(), request.context().clock.now());
     for attachment in state.attachments() {
         let reports = explain_attachment(state, attachment, &|plugin| context.claim_rules(plugin), now);
         let waiters = reports
@@ -211,21 +213,21 @@ fn of_claims(call: &Call, state: &State, troubles: &mut Vec<Finding>) {
             .map(|it| Waiter::Claim(attachment.clone(), it));
         troubles.extend(
             waiters
-                .filter(|it| call.shows(it))
+                .filter(|it| request.access.can_see(it))
                 .map(|it| Finding::waiting("claim", "", &Reason::alone(state, &it))),
         );
     }
 }
 
-pub async fn show(call: Call) -> Answer {
-    let (state, mut troubles) = (call.state(), Vec::new());
-    of_server(&call, &state, &mut troubles);
-    of_refused_agents(&call, &state, &mut troubles);
-    of_nodes(&call, &state, &mut troubles);
+pub async fn show(request: RequestContext) -> ApiResult {
+    let (state, mut troubles) = (request.state(), Vec::new());
+    of_server(&request, &state, &mut troubles);
+    of_refused_agents(&request, &state, &mut troubles);
+    of_nodes(&request, &state, &mut troubles);
     of_fleet_drains(&state, &mut troubles);
-    of_jobs(&call, &state, &mut troubles);
-    of_claims(&call, &state, &mut troubles);
-    troubles.extend(super::fencing::troubles(&call, &state));
+    of_jobs(&request, &state, &mut troubles);
+    of_claims(&request, &state, &mut troubles);
+    troubles.extend(super::fencing::troubles(&request, &state));
     Finding::sort(&mut troubles);
     let mut nodes: BTreeMap<String, usize> = BTreeMap::new();
     for node in state.nodes(..) {
@@ -237,7 +239,10 @@ pub async fn show(call: Call) -> Answer {
         };
         *nodes.entry(word.into()).or_default() += 1;
     }
-    let jobs = state.known_jobs().filter(|key| call.may(&key.namespace)).filter_map(|key| state.job(key));
+    let jobs = state
+        .known_jobs()
+        .filter(|key| request.access.allows(&key.namespace))
+        .filter_map(|key| state.job(key));
     let jobs = jobs.filter(|job| state.job_status(job) != JobStatus::Dead).count();
     let more_troubles = troubles.len().saturating_sub(MOST_SHOWN);
     troubles.truncate(MOST_SHOWN);

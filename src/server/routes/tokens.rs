@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use axum::extract::Path;
-use serde_json::json;
 use unmoor_state::{
     acl::AclCommand,
     command::Command,
@@ -14,23 +13,22 @@ use uuid::Uuid;
 use crate::{
     api::Error,
     server::{
-        access::Need,
-        call::Call,
-        listing::ByAge,
-        reply::{Answer, json},
+        access::Permission,
+        reply::{ApiResult, json, written_at},
+        request::{ByAge, RequestContext},
     },
     wire::nomad::{self, Fields},
 };
 
-pub fn check_enabled(call: &Call) -> Result<(), Error> {
-    let is_enabled = call.api.tuning.load().config.acl.enabled;
+pub fn check_enabled(request: &RequestContext) -> Result<(), Error> {
+    let is_enabled = request.api.settings.load().config.acl.enabled;
     is_enabled
         .then_some(())
         .ok_or_else(|| Error::invalid("ACL support disabled; set [acl] enabled = true on the server"))
 }
 
-fn accessor(call: &Call, typed: &str) -> Result<TokenId, Error> {
-    check_enabled(call)?;
+fn accessor(request: &RequestContext, typed: &str) -> Result<TokenId, Error> {
+    check_enabled(request)?;
     // It may be a secret, given by mistake, so it is not repeated.
     typed
         .parse()
@@ -52,22 +50,22 @@ fn new_token(secret: &str, name: String, kind: TokenKind) -> Token {
     }
 }
 
-async fn written(call: &Call, command: Command, id: TokenId, secret: &str) -> Answer {
-    let index = call.write(command).await?.index;
-    let state = call.state();
+async fn written(request: &RequestContext, command: Command, id: TokenId, secret: &str) -> ApiResult {
+    let index = request.writer().try_submit(command).await?.index;
+    let state = request.state();
     json(state.token(id).map(|token| nomad::token(&state, token, secret)), index)
 }
 
-pub async fn bootstrap(call: Call) -> Answer {
-    check_enabled(&call)?;
-    let secret = Fields::read(call.body()?, |body| body.text("BootstrapSecret"))?
+pub async fn bootstrap(request: RequestContext) -> ApiResult {
+    check_enabled(&request)?;
+    let secret = Fields::read(request.body.json()?, |body| body.text("BootstrapSecret"))?
         .unwrap_or_else(|| Uuid::new_v4().to_string());
     if !secret.parse::<Uuid>().is_ok_and(|id| !id.is_nil()) {
         return Err(Error::invalid("BootstrapSecret must be a random UUID"));
     }
     let token = Arc::new(new_token(&secret, "Bootstrap Token".into(), TokenKind::Management));
-    let (id, reset) = (token.accessor, call.api.tuning.load().config.acl.bootstrap_reset);
-    written(&call, Command::Acl(AclCommand::Bootstrap { token, reset }), id, &secret).await
+    let (id, reset) = (token.accessor, request.api.settings.load().config.acl.bootstrap_reset);
+    written(&request, Command::Acl(AclCommand::Bootstrap { token, reset }), id, &secret).await
 }
 
 fn described(body: &mut Fields) -> (String, TokenKind, Vec<Name>) {
@@ -95,43 +93,46 @@ fn expiry(body: &mut Fields, offset: ClockOffset, now: Timestamp) -> Option<Time
     at
 }
 
-pub async fn create(call: Call) -> Answer {
-    check_enabled(&call)?;
+pub async fn create(request: RequestContext) -> ApiResult {
+    check_enabled(&request)?;
     let secret = Uuid::new_v4().to_string();
-    let token = Fields::read(call.body()?, |body| {
+    let token = Fields::read(request.body.json()?, |body| {
         let (name, kind, policies) = described(body);
         let (global, expires_at) = (
             body.flag("Global").unwrap_or(false),
-            expiry(body, call.state().clock_offset(), call.context().clock.now()),
+            expiry(body, request.state().clock_offset(), request.context().clock.now()),
         );
         Token { policies, global, expires_at, ..new_token(&secret, name, kind) }
     })?;
     let id = token.accessor;
-    written(&call, Command::Acl(AclCommand::CreateToken(token.into())), id, &secret).await
+    written(&request, Command::Acl(AclCommand::CreateToken(token.into())), id, &secret).await
 }
 
 /// The CLI sends back all that it read. A token's secret, scope and expiry never change.
-pub async fn update(Path(id): Path<String>, call: Call) -> Answer {
-    let token = accessor(&call, &id)?;
-    let (name, kind, policies) = Fields::read(call.body()?, |body| {
+pub async fn update(Path(id): Path<String>, request: RequestContext) -> ApiResult {
+    let token = accessor(&request, &id)?;
+    let (name, kind, policies) = Fields::read(request.body.json()?, |body| {
         body.ignore(&["SecretID", "Global", "ExpirationTime", "ExpirationTTL"]);
         described(body)
     })?;
-    written(&call, Command::Acl(AclCommand::UpdateToken { token, name, kind, policies }), token, "").await
+    written(&request, Command::Acl(AclCommand::UpdateToken { token, name, kind, policies }), token, "").await
 }
 
-pub async fn delete(Path(id): Path<String>, call: Call) -> Answer {
-    let index =
-        call.write(Command::Acl(AclCommand::DeleteToken { token: accessor(&call, &id)? })).await?.index;
-    json(json!({ "Index": index }), index)
+pub async fn delete(Path(id): Path<String>, request: RequestContext) -> ApiResult {
+    let index = request
+        .writer()
+        .try_submit(Command::Acl(AclCommand::DeleteToken { token: accessor(&request, &id)? }))
+        .await?
+        .index;
+    written_at(index)
 }
 
-pub async fn list(call: Call) -> Answer {
-    check_enabled(&call)?;
-    let (state, index) = call.read(Topic::Access).await?;
-    let only_global = call.flag("global")?;
-    let tokens = call.id_range::<TokenId>().into_iter().flat_map(|ids| state.tokens(ids));
-    call.page_by_age(
+pub async fn list(request: RequestContext) -> ApiResult {
+    check_enabled(&request)?;
+    let (state, index) = request.blocking().read(Topic::Access).await?;
+    let only_global = request.query.flag("global")?;
+    let tokens = request.query.id_range::<TokenId>().into_iter().flat_map(|ids| state.tokens(ids));
+    request.query.page_by_age(
         index,
         tokens.filter(|token| token.global || !only_global),
         |token| ByAge { create_index: token.create_index, id: token.accessor.0 },
@@ -139,21 +140,26 @@ pub async fn list(call: Call) -> Answer {
     )
 }
 
-pub async fn own(call: Call) -> Answer {
-    check_enabled(&call)?;
-    let state = call.state();
+pub async fn own(request: RequestContext) -> ApiResult {
+    check_enabled(&request)?;
+    let state = request.state();
     json(
-        call.caller.token.as_ref().map(|token| nomad::token(&state, token, call.token().unwrap_or_default())),
+        request
+            .access
+            .caller
+            .token
+            .as_ref()
+            .map(|token| nomad::token(&state, token, request.secret().unwrap_or_default())),
         state.index(),
     )
 }
 
-pub async fn show(Path(id): Path<String>, call: Call) -> Answer {
-    let id = accessor(&call, &id)?;
-    if call.accessor() != Some(id) {
-        call.caller.check(Need::Management, "")?;
+pub async fn show(Path(id): Path<String>, request: RequestContext) -> ApiResult {
+    let id = accessor(&request, &id)?;
+    if request.access.caller.accessor() != Some(id) {
+        request.access.caller.check(Permission::Management, "")?;
     }
-    let (state, index) = call.read(Topic::Access).await?;
+    let (state, index) = request.blocking().read(Topic::Access).await?;
     json(
         nomad::token(&state, state.token(id).ok_or(Refusal::NoSuchToken(id)).map_err(Error::refused)?, ""),
         index,

@@ -10,7 +10,7 @@ use crate::{
         Error,
         lookup::{self, Machine},
     },
-    server::call::Call,
+    server::request::RequestContext,
 };
 
 fn has_odd_length(text: &str) -> bool {
@@ -31,13 +31,13 @@ fn senders(state: &State, received: &str) -> Vec<Machine> {
 }
 
 /// Refuses a name that matched this node, if the user may have typed a longer one.
-pub fn check_name(call: &Call, state: &State, named: Machine) -> Result<(), Error> {
+pub fn check_name(request: &RequestContext, state: &State, named: Machine) -> Result<(), Error> {
     // The CLI never leaves an odd length.
     if has_odd_length(&named.name) {
         return Ok(());
     }
     lookup::only("node", &named.name, senders(state, &named.name).into_iter(), |it| it.label(state))?;
-    if !call.may_be_from_nomad_cli() {
+    if !request.may_be_from_nomad_cli() {
         return Ok(());
     }
     // The longer name may be a slip, or that of a node that is long gone.
@@ -51,12 +51,12 @@ pub fn check_name(call: &Call, state: &State, named: Machine) -> Result<(), Erro
 
 /// Refuses the CLI's search for a node if it stems from one node's name and would find only another node.
 /// The CLI would go on to act on that other node, by its full ID.
-pub fn check_prefix(call: &Call, state: &State) -> Result<(), Error> {
-    let prefix = call.prefix();
-    if !call.may_be_from_nomad_cli() || prefix.is_empty() || prefix.parse::<NodeId>().is_ok() {
+pub fn check_prefix(request: &RequestContext, state: &State) -> Result<(), Error> {
+    let prefix = request.query.prefix();
+    if !request.may_be_from_nomad_cli() || prefix.is_empty() || prefix.parse::<NodeId>().is_ok() {
         return Ok(());
     }
-    let by_id = call.id_range::<NodeId>().into_iter().flat_map(|ids| state.nodes(ids));
+    let by_id = request.query.id_range::<NodeId>().into_iter().flat_map(|ids| state.nodes(ids));
     let [found] = by_id.take(2).collect::<Vec<_>>()[..] else { return Ok(()) };
     let others = senders(state, prefix).into_iter().filter(|machine| machine.id != found.id);
     let candidates = std::iter::once(Machine::of(found)).chain(others);

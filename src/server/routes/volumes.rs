@@ -19,9 +19,8 @@ use crate::{
         nodes::{NOT_CONFIRMED_BECAUSE, UNCONFIRMED},
     },
     server::{
-        call::Call,
-        listing::ByName,
-        reply::{Answer, json},
+        reply::{ApiResult, json, written_at},
+        request::{ByName, RequestContext},
     },
     wire::nomad,
 };
@@ -30,20 +29,29 @@ pub fn find<'s>(state: &'s State, key: &VolumeKey) -> Result<&'s Arc<Volume>, Er
     state.volume(key).ok_or_else(|| Error::refused(Refusal::NoSuchVolume(key.clone())))
 }
 
-fn shown(call: &Call, state: &State, volume: &Volume) -> Value {
-    nomad::volume(state, volume, &|plugin| call.context().claim_rules(plugin), call.context().clock.now())
+fn shown(request: &RequestContext, state: &State, volume: &Volume) -> Value {
+    nomad::volume(
+        state,
+        volume,
+        &|plugin| request.context().claim_rules(plugin),
+        request.context().clock.now(),
+    )
 }
 
-pub async fn list(call: Call) -> Answer {
-    let (state, index) = call.read(Topic::Volumes).await?;
+pub async fn list(request: RequestContext) -> ApiResult {
+    let (state, index) = request.blocking().read(Topic::Volumes).await?;
     // The CLI asks for host volumes too, of which there are none.
-    if call.text("type") == Some("host") {
+    if request.query.text("type") == Some("host") {
         return json(json!([]), index);
     }
-    let from = VolumeKey::new(if call.namespace() == "*" { "" } else { call.namespace() }, call.prefix());
-    let is_named =
-        |volume: &Volume| call.lists(&volume.key.namespace) && volume.key.id.starts_with(call.prefix());
-    let volumes: Box<dyn Iterator<Item = &Arc<Volume>>> = match call.text("node_id") {
+    let from = VolumeKey::new(
+        if request.query.namespace() == "*" { "" } else { request.query.namespace() },
+        request.query.prefix(),
+    );
+    let is_named = |volume: &Volume| {
+        request.lists_namespace(&volume.key.namespace) && volume.key.id.starts_with(request.query.prefix())
+    };
+    let volumes: Box<dyn Iterator<Item = &Arc<Volume>>> = match request.query.text("node_id") {
         Some(typed) => {
             let attachments = state.attachments_on(lookup::machine(&state, typed, lookup::SHORT_PREFIX)?.0);
             Box::new(
@@ -52,14 +60,14 @@ pub async fn list(call: Call) -> Answer {
                     .filter(|volume| volume.key >= from),
             )
         }
-        None => {
-            Box::new(state.volumes(from..).take_while(|volume| call.namespace() == "*" || is_named(volume)))
-        }
+        None => Box::new(
+            state.volumes(from..).take_while(|volume| request.query.namespace() == "*" || is_named(volume)),
+        ),
     };
     let volumes = volumes.filter(|volume| {
-        is_named(volume) && call.text("plugin_id").is_none_or(|id| *id == *volume.spec.plugin)
+        is_named(volume) && request.query.text("plugin_id").is_none_or(|id| *id == *volume.spec.plugin)
     });
-    call.page(
+    request.query.page(
         index,
         volumes,
         |volume| ByName { namespace: volume.key.namespace.clone(), id: volume.key.id.clone() },
@@ -67,21 +75,21 @@ pub async fn list(call: Call) -> Answer {
     )
 }
 
-pub async fn show(Path(id): Path<String>, call: Call) -> Answer {
-    let key = call.volume_key(&id);
-    let (state, index) = call.read(Topic::Volume(key.clone())).await?;
-    json(shown(&call, &state, find(&state, &key)?), index)
+pub async fn show(Path(id): Path<String>, request: RequestContext) -> ApiResult {
+    let key = request.query.volume_key(&id);
+    let (state, index) = request.blocking().read(Topic::Volume(key.clone())).await?;
+    json(shown(&request, &state, find(&state, &key)?), index)
 }
 
 /// Puts a call to the volume's controller. A failure gets the status that says whose it is.
 async fn ask(
-    call: &Call,
+    request: &RequestContext,
     kind: CallKind,
     key: &VolumeKey,
     spec: &Arc<VolumeSpec>,
     deadline: Instant,
 ) -> (unmoor_state::model::Answer, Result<(), Error>) {
-    let answer = call.context().ask_controller(kind, key, spec, deadline).await;
+    let answer = request.context().ask_controller(kind, key, spec, deadline).await;
     let error_kind = match answer.code {
         Code::Ok => return (answer, Ok(())),
         Code::AlreadyExists | Code::FailedPrecondition | Code::ResourceExhausted => ErrorKind::Conflict,
@@ -95,19 +103,20 @@ async fn ask(
     (answer, Err(Error::new(error_kind, message)))
 }
 
-fn deadline(call: &Call, spec: &VolumeSpec) -> Instant {
-    Instant::now() + call.context().claim_rules(&spec.plugin).call_timeout
+fn deadline(request: &RequestContext, spec: &VolumeSpec) -> Instant {
+    Instant::now() + request.context().claim_rules(&spec.plugin).call_timeout
 }
 
 /// The volumes of a request, with what they leave out taken from those that are registered.
 /// `stand_in` gives the external ID of a new one that has none.
 fn read(
-    call: &Call,
+    request: &RequestContext,
     path_id: &str,
     stand_in: fn(&VolumeKey) -> String,
 ) -> Result<Vec<(VolumeKey, Arc<VolumeSpec>)>, Error> {
-    let (state, volumes) = (call.state(), nomad::read_volumes(call.body()?, call.namespace())?);
-    volumes.iter().try_for_each(|(key, _)| call.require(&key.namespace))?;
+    let (state, volumes) =
+        (request.state(), nomad::read_volumes(request.body.json()?, request.query.namespace())?);
+    volumes.iter().try_for_each(|(key, _)| request.access.require(&key.namespace))?;
     if volumes.first().is_some_and(|(key, _)| !key.id.is_empty())
         && volumes.iter().all(|(key, _)| *key.id != *path_id)
     {
@@ -137,30 +146,33 @@ fn read(
         Some((key, _)) => Err(Error::invalid(format!(
             "volume {key} is smaller than capacity_min, and unmoor does not expand volumes"
         ))),
-        None => call.rehearse(&Command::Volume(VolumeCommand::Register(volumes.clone()))).map(|()| volumes),
+        None => request
+            .writer()
+            .dry_run(&Command::Volume(VolumeCommand::Register(volumes.clone())))
+            .map(|()| volumes),
     }
 }
 
-async fn store(call: &Call, volumes: Vec<(VolumeKey, Arc<VolumeSpec>)>) -> Result<Index, Error> {
-    Ok(call.context().store.submit(VolumeCommand::Register(volumes)).await.map_err(Error::unsubmitted)?.index)
+async fn store(request: &RequestContext, volumes: Vec<(VolumeKey, Arc<VolumeSpec>)>) -> Result<Index, Error> {
+    Ok(request.writer().submit(VolumeCommand::Register(volumes)).await?.index)
 }
 
 /// The reply to a registration or a creation. It adds the warnings about the plugins, and logs them all.
 fn registered(
-    call: &Call,
+    request: &RequestContext,
     volumes: &[(VolumeKey, Arc<VolumeSpec>)],
     mut warnings: Vec<String>,
     index: Index,
-) -> Answer {
-    let state = call.state();
+) -> ApiResult {
+    let state = request.state();
     let plugin_ids: BTreeSet<&str> = volumes.iter().map(|(_, spec)| &*spec.plugin).collect();
     let plugins = plugin_ids.into_iter().filter_map(|id| state.plugin(id));
-    warnings.extend(plugins.filter_map(|plugin| fencing::plugin_warning(call.context(), plugin)));
+    warnings.extend(plugins.filter_map(|plugin| fencing::plugin_warning(request.context(), plugin)));
     for warning in &warnings {
         tracing::warn!("{warning}");
     }
     let volumes =
-        volumes.iter().filter_map(|(key, _)| state.volume(key)).map(|volume| shown(call, &state, volume));
+        volumes.iter().filter_map(|(key, _)| state.volume(key)).map(|volume| shown(request, &state, volume));
     json(
         json!({ "Volumes": volumes.collect::<Value>(), "Warnings": warnings.join("\n"), "Index": index }),
         index,
@@ -168,8 +180,12 @@ fn registered(
 }
 
 /// Has the controller validate a volume. Returns a warning if it accepts the volume with a reservation.
-async fn validate(call: &Call, key: &VolumeKey, spec: &Arc<VolumeSpec>) -> Result<Option<String>, Error> {
-    let (answer, outcome) = ask(call, CallKind::Validate, key, spec, deadline(call, spec)).await;
+async fn validate(
+    request: &RequestContext,
+    key: &VolumeKey,
+    spec: &Arc<VolumeSpec>,
+) -> Result<Option<String>, Error> {
+    let (answer, outcome) = ask(request, CallKind::Validate, key, spec, deadline(request, spec)).await;
     let reservation = match (outcome, answer.message.trim()) {
         (Ok(()), "") => return Ok(None),
         (Ok(()), message) => message,
@@ -180,16 +196,16 @@ async fn validate(call: &Call, key: &VolumeKey, spec: &Arc<VolumeSpec>) -> Resul
     Ok(Some(format!("plugin {} was asked about volume {key}: {reservation}", spec.plugin)))
 }
 
-pub async fn register(Path(id): Path<String>, call: Call) -> Answer {
-    let volumes = read(&call, &id, |key| key.id.to_string())?;
-    let state = call.state();
+pub async fn register(Path(id): Path<String>, request: RequestContext) -> ApiResult {
+    let volumes = read(&request, &id, |key| key.id.to_string())?;
+    let state = request.state();
     let validations = volumes
         .iter()
         .filter(|(_, spec)| state.plugin(&spec.plugin).is_some_and(|plugin| plugin.controller_required))
-        .map(|(key, spec)| validate(&call, key, spec));
+        .map(|(key, spec)| validate(&request, key, spec));
     let warnings = try_join_all(validations).await?.into_iter().flatten().collect();
-    let index = store(&call, volumes.clone()).await?;
-    registered(&call, &volumes, warnings, index)
+    let index = store(&request, volumes.clone()).await?;
+    registered(&request, &volumes, warnings, index)
 }
 
 /// Creating a volume that exists copies no data into it, so the request must not name a new source.
@@ -209,8 +225,8 @@ fn check_source_is_unchanged(state: &State, key: &VolumeKey, spec: &VolumeSpec) 
     Err(Error::new(ErrorKind::Conflict, message))
 }
 
-fn check_can_create(call: &Call, spec: &VolumeSpec) -> Result<(), Error> {
-    match call.state().plugin(&spec.plugin).is_some_and(|plugin| plugin.can(Capability::Create)) {
+fn check_can_create(request: &RequestContext, spec: &VolumeSpec) -> Result<(), Error> {
+    match request.state().plugin(&spec.plugin).is_some_and(|plugin| plugin.can(Capability::Create)) {
         true => Ok(()),
         false => Err(Error::invalid(format!(
             "plugin {} cannot create or delete volumes; use `register` and `deregister`",
@@ -220,16 +236,17 @@ fn check_can_create(call: &Call, spec: &VolumeSpec) -> Result<(), Error> {
 }
 
 /// Each is registered as soon as it exists, so that a later failure leaves no storage unaccounted for.
-pub async fn create(Path(id): Path<String>, call: Call) -> Answer {
-    let (volumes, mut index) = (read(&call, &id, |key| format!("(the disk of {key}, not yet created)"))?, 0);
-    volumes.iter().try_for_each(|(_, spec)| check_can_create(&call, spec))?;
-    volumes.iter().try_for_each(|(key, spec)| check_source_is_unchanged(&call.state(), key, spec))?;
+pub async fn create(Path(id): Path<String>, request: RequestContext) -> ApiResult {
+    let (volumes, mut index) =
+        (read(&request, &id, |key| format!("(the disk of {key}, not yet created)"))?, 0);
+    volumes.iter().try_for_each(|(_, spec)| check_can_create(&request, spec))?;
+    volumes.iter().try_for_each(|(key, spec)| check_source_is_unchanged(&request.state(), key, spec))?;
     let mut warnings = Vec::new();
     for (done, (key, spec)) in volumes.iter().enumerate() {
-        let outcome = create_one(&call, key, spec, &mut warnings).await;
+        let outcome = create_one(&request, key, spec, &mut warnings).await;
         index = outcome.map_err(|error| naming_those_created(error, &volumes[..done]))?;
     }
-    registered(&call, &volumes, warnings, index)
+    registered(&request, &volumes, warnings, index)
 }
 
 fn naming_those_created(error: Error, created: &[(VolumeKey, Arc<VolumeSpec>)]) -> Error {
@@ -249,14 +266,14 @@ fn naming_those_created(error: Error, created: &[(VolumeKey, Arc<VolumeSpec>)]) 
 
 /// Has the provider create the volume, unless it is registered already, and stores it.
 async fn create_one(
-    call: &Call,
+    request: &RequestContext,
     key: &VolumeKey,
     asked: &Arc<VolumeSpec>,
     warnings: &mut Vec<String>,
 ) -> Result<Index, Error> {
     let mut spec = VolumeSpec::clone(asked);
-    if call.state().volume(key).is_none() {
-        let (made, outcome) = ask(call, CallKind::Create, key, asked, deadline(call, asked)).await;
+    if request.state().volume(key).is_none() {
+        let (made, outcome) = ask(request, CallKind::Create, key, asked, deadline(request, asked)).await;
         outcome?;
         if spec.request.has_source() && !made.source_supported {
             warnings.push(format!(
@@ -270,39 +287,45 @@ async fn create_one(
         spec.topologies = made.topologies;
         spec.context.extend(made.context);
     }
-    store(call, vec![(key.clone(), Arc::new(spec))]).await.map_err(|error| {
+    store(request, vec![(key.clone(), Arc::new(spec))]).await.map_err(|error| {
         let cause = error.operator_text();
         Error::new(error.kind(), format!("the provider has volume {key}, but it is not registered: {cause}"))
     })
 }
 
-pub async fn deregister(Path(id): Path<String>, call: Call) -> Answer {
-    let (volume, force) = (call.volume_key(&id), call.flag("force")?);
-    let index =
-        call.write(Command::Volume(VolumeCommand::Deregister { volume: volume.clone(), force })).await?.index;
+pub async fn deregister(Path(id): Path<String>, request: RequestContext) -> ApiResult {
+    let (volume, force) = (request.query.volume_key(&id), request.query.flag("force")?);
+    let index = request
+        .writer()
+        .try_submit(Command::Volume(VolumeCommand::Deregister { volume: volume.clone(), force }))
+        .await?
+        .index;
     tracing::info!(%volume, force, "a volume was deregistered");
-    json(json!({ "Index": index }), index)
+    written_at(index)
 }
 
-pub async fn delete(Path(id): Path<String>, call: Call) -> Answer {
-    let volume = call.volume_key(&id);
-    let mut spec = VolumeSpec::clone(&find(&call.state(), &volume)?.spec);
-    check_can_create(&call, &spec)?;
-    let given = call
+pub async fn delete(Path(id): Path<String>, request: RequestContext) -> ApiResult {
+    let volume = request.query.volume_key(&id);
+    let mut spec = VolumeSpec::clone(&find(&request.state(), &volume)?.spec);
+    check_can_create(&request, &spec)?;
+    let given = request
         .header("x-nomad-csi-secrets")
         .into_iter()
         .flat_map(|pairs| pairs.split(','))
         .filter_map(|pair| pair.split_once('='));
     spec.secrets.0.extend(given.map(|(key, value)| (key.to_owned(), value.to_owned())));
-    let (deadline, span) = (deadline(&call, &spec), call.context().claim_rules(&spec.plugin).call_timeout);
-    call.write(Command::Volume(VolumeCommand::MarkDeleting { volume: volume.clone(), span: Some(span) }))
+    let (deadline, span) =
+        (deadline(&request, &spec), request.context().claim_rules(&spec.plugin).call_timeout);
+    request
+        .writer()
+        .try_submit(Command::Volume(VolumeCommand::MarkDeleting { volume: volume.clone(), span: Some(span) }))
         .await?;
-    let (answer, outcome) = ask(&call, CallKind::Delete, &volume, &Arc::new(spec), deadline).await;
+    let (answer, outcome) = ask(&request, CallKind::Delete, &volume, &Arc::new(spec), deadline).await;
     let next = match outcome {
         Ok(()) => Command::Volume(VolumeCommand::Deregister { volume, force: false }),
         Err(error) if answer.code.is_timeout() => return Err(error),
         Err(_) => Command::Volume(VolumeCommand::MarkDeleting { volume, span: None }),
     };
-    let index = call.context().store.submit(next).await.map_err(Error::unsubmitted)?.index;
-    outcome.and(json(json!({ "Index": index }), index))
+    let index = request.writer().submit(next).await?.index;
+    outcome.and(written_at(index))
 }

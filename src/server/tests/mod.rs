@@ -12,7 +12,7 @@ use axum::{Router, body::Body, extract::Request, http::Method};
 use serde_json::{Value, json};
 use tower::ServiceExt;
 
-use super::{Api, Tuning, routes};
+use super::{Api, ServerSettings, routes};
 use crate::{config::Config, engine::Engine};
 
 const NODE: &str = "11111111-0000-0000-0000-000000000000";
@@ -29,12 +29,12 @@ impl Server {
         let api = Api {
             post: engine.post.clone(),
             address: "127.0.0.1:4646".parse().unwrap(),
-            tuning: Arc::new(ArcSwap::from_pointee(Tuning::new(&config).unwrap())),
-            tallies: Default::default(),
-            operators: tokio::runtime::Handle::current(),
+            settings: Arc::new(ArcSwap::from_pointee(ServerSettings::new(&config).unwrap())),
+            usage: Default::default(),
+            operator_runtime: tokio::runtime::Handle::current(),
             closing: Default::default(),
         };
-        Self { router: routes::router(&Arc::new(api), true), engine }
+        Self { router: routes::router(&Arc::new(api), routes::UnknownPaths::Refuse), engine }
     }
 
     /// The status, and the first piece of the reply.

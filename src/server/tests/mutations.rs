@@ -1,7 +1,7 @@
 use fastrand::Rng;
 
 use super::*;
-use crate::{config::TomlFile, server::policy, sim::Scenario};
+use crate::{config::TomlFile, server::access::policy, sim::Scenario};
 
 fn odd_value(rng: &mut Rng) -> Value {
     let values = [

@@ -152,10 +152,8 @@ impl<'a> Causes<'a> {
         if !self.groups.insert((job.clone(), name.clone())) {
             return Vec::new();
         }
-        let unready = tally.kinds_of_holder().filter(|(_, readiness)| *readiness != Readiness::Healthy);
-        let ids = tally
-            .unsettled()
-            .chain(unready.flat_map(|(revision, readiness)| tally.settled(revision, readiness)));
+        let unready = tally.holder_classes().filter(|class| class.readiness != Readiness::Healthy);
+        let ids = tally.unsettled().chain(unready.flat_map(|class| tally.settled(class)));
         let ids = ids.filter(|id| {
             state
                 .alloc(*id)

@@ -6,7 +6,7 @@ use super::{
     lost_nodes,
     nodes::{self, SessionChange},
     reports::{self, AllocUpdate},
-    takeover,
+    returning_nodes, takeover,
 };
 use crate::model::{Applied, ClockOffset, NodeId, Profile, SecretHash, Txn};
 
@@ -72,12 +72,15 @@ impl NodeCommand {
             Self::Register { node, secret, profile, session } => {
                 nodes::register(txn, *node, *secret, profile, session)
             }
-            Self::Heartbeat { node } => lost_nodes::heartbeat(txn, *node),
-            Self::Report { node, updates } => reports::take(txn, *node, updates),
+            Self::Heartbeat { node } => returning_nodes::heartbeat(txn, *node),
+            Self::Report { node, updates } => reports::apply_report(txn, *node, updates),
             Self::SetEligibility { node, eligible } => nodes::set_eligibility(txn, *node, *eligible),
             Self::Evaluate { node } => nodes::evaluate(txn, *node),
             Self::Purge { node } => lost_nodes::purge(txn, *node),
-            Self::MissedHeartbeat { node, brake } => lost_nodes::silent(txn, *node, *brake),
+            Self::MissedHeartbeat { node, brake: false } => lost_nodes::missed_heartbeat(txn, *node),
+            Self::MissedHeartbeat { node, brake: true } => {
+                lost_nodes::missed_heartbeat_under_brake(txn, *node)
+            }
             Self::LiftBrake { node } => lost_nodes::lift_brake(txn, *node),
             Self::Fence { node, reason } => lost_nodes::fence(txn, *node, reason),
         }

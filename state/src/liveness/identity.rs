@@ -22,9 +22,9 @@ pub fn is_another_machine(known: &Profile, candidate: &Profile) -> bool {
 /// What is known of the agent that is the node now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CurrentAgent {
-    /// It has been heard since the candidate first asked.
+    /// The agent has sent a heartbeat since the candidate first asked.
     Alive,
-    /// It has missed its heartbeat.
+    /// The agent has missed its heartbeat.
     Silent,
     /// Its node is down, and holds no claim or is fenced.
     Gone,

@@ -1,4 +1,12 @@
-//! Nodes that fall silent, are declared gone, or come back.
+//! Nodes that miss their heartbeat, are fenced or are purged, and what becomes of their allocations.
+//!
+//! | Event | The node becomes | Its allocations become |
+//! |---|---|---|
+//! | Missed heartbeat, with a `lost_after` window open | `disconnected` | `unknown` if they have a grace, else `lost` |
+//! | Missed heartbeat, with no window open | `down` | `lost`, or `unknown` with `replace = false` |
+//! | Missed heartbeat, under the brake | `disconnected` | `unknown`, with no expiry |
+//! | Fence | `down` | `lost`, and replaceable at once |
+//! | Purge | deleted | `lost` |
 
 use std::sync::Arc;
 
@@ -10,163 +18,77 @@ use crate::{
     volume::claims,
 };
 
-fn set_status(node: &mut Node, status: NodeStatus, now: Timestamp) {
-    if node.status != status {
-        (node.status, node.status_since) = (status, now);
-    }
-}
-
-fn assigned(state: &State, node: NodeId) -> Vec<Arc<Alloc>> {
-    state.assigned_to(node).cloned().collect()
-}
-
-/// When a copy that is cut off from now on has surely been stopped by its own node.
-fn countdown(txn: &Txn<'_>, alloc: &Alloc) -> Option<Box<ReplacementHold>> {
-    txn.group_of(alloc)?.self_fence_time().map(|span| Box::new(ReplacementHold::Until(txn.now + span)))
-}
-
-/// Gives up on an allocation. Of one that is already lost, a voided countdown starts again.
-pub(crate) fn lose(txn: &mut Txn<'_>, id: AllocId) {
-    let (countdown, now) = (txn.alloc(id).and_then(|alloc| countdown(txn, alloc)), txn.now);
-    txn.edit_alloc(id, |alloc| {
-        if !alloc.has_ended() {
-            (alloc.observed.status, alloc.observed.ended_at, alloc.desired.hold) =
-                (ClientStatus::Lost, Some(now), countdown);
-            (alloc.observed.healthy, alloc.observed.unknown) = (None, None);
-            alloc.vacate(StopReason::Lost);
-        } else if alloc.desired.hold.as_deref() == Some(&ReplacementHold::UntilConfirmed) {
-            alloc.desired.hold = countdown.or(alloc.desired.hold.take());
-        }
-    });
-}
-
-/// A node that is heard again no longer fences itself, so only its own report will do.
-pub(crate) fn void_countdowns(txn: &mut Txn<'_>, node: NodeId) {
-    for alloc in assigned(txn, node) {
-        if let Some(&ReplacementHold::Until(at)) = alloc.desired.hold.as_deref() {
-            let hold = (txn.now < at).then(|| Box::new(ReplacementHold::UntilConfirmed));
-            txn.edit_alloc(alloc.id, |alloc| alloc.desired.hold = hold);
-        }
-    }
-}
-
-/// What a silent node's copy is given instead of being lost, if anything.
-fn disconnect_grace(state: &State, alloc: &Alloc, now: Timestamp) -> Option<(Unknown, bool)> {
-    let policy = state.group_of(alloc)?.disconnect;
-    let since = alloc.observed.unknown.as_ref().map_or(now, |unknown| unknown.since);
-    // The window may have been extended while the server was away.
-    let extended_to = alloc.observed.unknown.as_ref().and_then(|unknown| unknown.expires).unwrap_or(since);
-    let expires = policy.lost_after.map(|span| extended_to.max(since + span));
-    let has_time = expires.map_or(!policy.replace, |at| now < at);
-    (alloc.is_active() && alloc.observed.started_at.is_some() && has_time)
-        .then_some((Unknown { since, expires }, policy.replace))
-}
-
-fn has_open_window(state: &State, node: NodeId, now: Timestamp) -> bool {
-    state
-        .assigned_to(node)
-        .filter_map(|alloc| disconnect_grace(state, alloc, now))
-        .any(|(unknown, _)| unknown.expires.is_some())
-}
-
-fn mark_unknown(txn: &mut Txn<'_>, id: AllocId, unknown: Unknown) {
-    txn.edit_alloc(id, |alloc| {
-        (alloc.observed.status, alloc.observed.unknown, alloc.observed.healthy) =
-            (ClientStatus::Unknown, Some(Box::new(unknown)), None)
-    });
-}
-
-/// Decides between `disconnected` and `down`, and what that means for each allocation.
-fn give_up(txn: &mut Txn<'_>, mut node: Node) -> Applied {
-    let (id, now, index_before) = (node.id, txn.now, txn.index());
-    let jobs = txn.jobs_touching(&Node { status: NodeStatus::Down, ..node.clone() });
-    let disconnected = node.status != NodeStatus::Initializing && has_open_window(txn, id, now);
-    set_status(&mut node, if disconnected { NodeStatus::Disconnected } else { NodeStatus::Down }, now);
-    node.braked_at = None;
-    txn.put_node(node);
-    if !disconnected {
-        claims::node_lost(txn, id, false);
-    }
-    for alloc in assigned(txn, id) {
-        match disconnect_grace(txn, &alloc, now) {
-            Some((unknown, replace)) if disconnected || !replace => {
-                mark_unknown(txn, alloc.id, unknown);
-                if let Some(at) = unknown.expires {
-                    txn.request_eval_at(&alloc.job, Trigger::DisconnectTimeout, at, at);
-                }
-            }
-            _ => lose(txn, alloc.id),
-        }
-    }
-    Ok(if txn.index() == index_before { Vec::new() } else { txn.request_node_evals(id, &jobs) })
-}
-
-pub(crate) fn silent(txn: &mut Txn<'_>, id: NodeId, brake: bool) -> Applied {
+pub(super) fn missed_heartbeat(txn: &mut Txn<'_>, id: NodeId) -> Applied {
     let mut node = txn.node_to_edit(id)?;
     if node.status == NodeStatus::Down || node.braked_at.is_some() {
         return Ok(Vec::new());
     }
-    if node.status == NodeStatus::Disconnected {
-        return give_up(txn, node);
+    if node.status != NodeStatus::Disconnected {
+        txn.note(&mut node, NodeEventKind::HeartbeatMissed { braked: false });
     }
-    txn.note(&mut node, NodeEventKind::HeartbeatMissed { braked: brake });
-    if !brake {
-        return give_up(txn, node);
+    mark_disconnected_or_down(txn, node)
+}
+
+/// Marks the node disconnected, and has none of its work replaced until the brake is lifted.
+pub(super) fn missed_heartbeat_under_brake(txn: &mut Txn<'_>, id: NodeId) -> Applied {
+    let mut node = txn.node_to_edit(id)?;
+    // The brake catches only nodes that were connected until now.
+    if !node.status.is_connected() || node.braked_at.is_some() {
+        return missed_heartbeat(txn, id);
     }
-    set_status(&mut node, NodeStatus::Disconnected, txn.now);
+    txn.note(&mut node, NodeEventKind::HeartbeatMissed { braked: true });
+    node.set_status(NodeStatus::Disconnected, txn.now);
     node.braked_at = Some(txn.now);
-    for alloc in assigned(txn, id).iter().filter(|alloc| !alloc.has_ended()) {
-        let since = alloc.observed.unknown.as_ref().map_or(txn.now, |unknown| unknown.since);
-        mark_unknown(txn, alloc.id, Unknown { since, expires: None });
+    for alloc in assigned_allocs(txn, id) {
+        if !alloc.has_ended() {
+            let since = unknown_since(&alloc, txn.now);
+            mark_unknown(txn, alloc.id, Unknown { since, expires: None });
+        }
     }
     txn.put_node(node);
     Ok(Vec::new())
 }
 
-pub(crate) fn lift_brake(txn: &mut Txn<'_>, id: NodeId) -> Applied {
+pub(super) fn lift_brake(txn: &mut Txn<'_>, id: NodeId) -> Applied {
     let mut node = txn.node_to_edit(id)?;
     if node.braked_at.is_none() {
         return Ok(Vec::new());
     }
     txn.note(&mut node, NodeEventKind::BrakeLifted);
-    give_up(txn, node)
+    mark_disconnected_or_down(txn, node)
 }
 
-/// Marks a disconnected node down as soon as its last window has closed.
-pub(crate) fn close_if_spent(txn: &mut Txn<'_>, id: NodeId) -> Applied {
-    match txn.node_to_edit(id) {
-        Ok(node) if node.status == NodeStatus::Disconnected && !has_open_window(txn, id, txn.now) => {
-            silent(txn, id, false)
-        }
-        _ => Ok(Vec::new()),
+/// Marks a disconnected node down as soon as its last `lost_after` window has closed.
+pub(crate) fn mark_down_if_expired(txn: &mut Txn<'_>, id: NodeId) -> Applied {
+    let is_disconnected = txn.node(id).is_some_and(|node| node.status == NodeStatus::Disconnected);
+    if !is_disconnected || has_open_window(txn, id, txn.now) {
+        return Ok(Vec::new());
     }
+    missed_heartbeat(txn, id)
 }
 
-pub(crate) fn fence(txn: &mut Txn<'_>, id: NodeId, reason: &str) -> Applied {
+/// Records an operator's declaration that the machine is powered off.
+pub(super) fn fence(txn: &mut Txn<'_>, id: NodeId, reason: &str) -> Applied {
     Refusal::unless_empty(Checker::run(|check| check.text("the reason", reason, limits::TEXT_BYTES)))?;
     let evals = match txn.node_to_edit(id) {
         Ok(node) if node.fenced => return Ok(Vec::new()),
         Ok(mut node) => {
-            set_status(&mut node, NodeStatus::Down, txn.now);
-            (node.braked_at, node.fenced) = (None, true);
+            node.set_status(NodeStatus::Down, txn.now);
+            node.braked_at = None;
+            node.fenced = true;
             txn.note(&mut node, NodeEventKind::Fenced { reason: reason.into() });
             txn.put_node_and_evaluate(node)
         }
-        Err(unknown) if txn.assigned_to(id).next().is_none() && txn.attachments_on(id).next().is_none() => {
-            return Err(unknown);
-        }
         // A purged node's claims and countdowns outlive its record.
-        Err(_) => {
-            let held = txn
-                .assigned_to(id)
-                .filter(|alloc| alloc.desired.hold.is_some())
-                .map(|alloc| alloc.job.clone())
-                .collect();
-            txn.request_node_evals(id, &held)
+        Err(_) if has_allocs_or_attachments(txn, id) => {
+            let held = txn.assigned_to(id).filter(|alloc| alloc.desired.hold.is_some());
+            let jobs = held.map(|alloc| alloc.job.clone()).collect();
+            txn.request_node_evals(id, &jobs)
         }
+        Err(no_such_node) => return Err(no_such_node),
     };
     claims::node_off(txn, id);
-    for alloc in assigned(txn, id) {
+    for alloc in assigned_allocs(txn, id) {
         lose(txn, alloc.id);
         txn.edit_alloc(alloc.id, |alloc| alloc.desired.hold = None);
     }
@@ -174,47 +96,134 @@ pub(crate) fn fence(txn: &mut Txn<'_>, id: NodeId, reason: &str) -> Applied {
 }
 
 /// Forgets a node. That says nothing of the machine, so a self-fencing countdown still runs.
-pub(crate) fn purge(txn: &mut Txn<'_>, id: NodeId) -> Applied {
+pub(super) fn purge(txn: &mut Txn<'_>, id: NodeId) -> Applied {
     let node = txn.node_to_edit(id)?;
     claims::node_lost(txn, id, node.status.is_connected());
     let jobs = txn.jobs_touching(&Node { status: NodeStatus::Down, ..node });
-    for alloc in assigned(txn, id) {
+    for alloc in assigned_allocs(txn, id) {
         lose(txn, alloc.id);
         txn.edit_alloc(alloc.id, |alloc| {
-            alloc.desired.hold =
-                alloc.desired.hold.take().filter(|hold| **hold != ReplacementHold::UntilConfirmed)
+            if awaits_confirmation(alloc) {
+                alloc.desired.hold = None;
+            }
         });
     }
     txn.delete_node(id);
     Ok(txn.request_node_evals(id, &jobs))
 }
 
-/// Changes the record of a silent node that has been heard. The caller stores it.
-pub(crate) fn revive(txn: &mut Txn<'_>, node: &mut Node, event: NodeEventKind) {
-    let must_report = txn.assigned_to(node.id).any(|alloc| alloc.observed.status == ClientStatus::Unknown);
-    set_status(node, if must_report { NodeStatus::Initializing } else { NodeStatus::Ready }, txn.now);
-    (node.braked_at, node.fenced) = (None, false);
-    txn.note(node, event);
-    void_countdowns(txn, node.id);
-    claims::node_returned(txn, node.id);
+/// Marks an allocation lost. If it is lost already and its countdown was cancelled, the countdown starts again.
+pub(crate) fn lose(txn: &mut Txn<'_>, id: AllocId) {
+    let now = txn.now;
+    let countdown = txn.alloc(id).and_then(|alloc| self_fence_countdown(txn, alloc));
+    txn.edit_alloc(id, |alloc| {
+        if alloc.has_ended() {
+            if awaits_confirmation(alloc) && countdown.is_some() {
+                alloc.desired.hold = countdown;
+            }
+            return;
+        }
+        alloc.observed.status = ClientStatus::Lost;
+        alloc.observed.ended_at = Some(now);
+        alloc.observed.healthy = None;
+        alloc.observed.unknown = None;
+        alloc.desired.hold = countdown;
+        alloc.vacate(StopReason::Lost);
+    });
 }
 
-pub(crate) fn heartbeat(txn: &mut Txn<'_>, id: NodeId) -> Applied {
-    let mut node = txn.node_to_edit(id)?;
-    if node.status.is_connected() {
+fn mark_disconnected_or_down(txn: &mut Txn<'_>, mut node: Node) -> Applied {
+    let id = node.id;
+    let now = txn.now;
+    let index_before = txn.index();
+    let jobs = txn.jobs_touching(&Node { status: NodeStatus::Down, ..node.clone() });
+    let is_down = node.status == NodeStatus::Initializing || !has_open_window(txn, id, now);
+    node.set_status(if is_down { NodeStatus::Down } else { NodeStatus::Disconnected }, now);
+    node.braked_at = None;
+    txn.put_node(node);
+    if is_down {
+        claims::node_lost(txn, id, false);
+    }
+    for alloc in assigned_allocs(txn, id) {
+        let Some(grace) = disconnect_grace(txn, &alloc, now) else {
+            lose(txn, alloc.id);
+            continue;
+        };
+        if is_down && grace.allows_replacement {
+            lose(txn, alloc.id);
+            continue;
+        }
+        mark_unknown(txn, alloc.id, grace.unknown);
+        if let Some(at) = grace.unknown.expires {
+            txn.request_eval_at(&alloc.job, Trigger::DisconnectTimeout, at, at);
+        }
+    }
+    let has_changed = txn.index() != index_before;
+    if !has_changed {
         return Ok(Vec::new());
     }
-    revive(txn, &mut node, NodeEventKind::HeardAgain);
-    Ok(txn.put_node_and_evaluate(node))
+    Ok(txn.request_node_evals(id, &jobs))
 }
 
-/// A report is what a node that was cut off owes before it is ready again.
-pub(crate) fn reported(txn: &mut Txn<'_>, mut node: Node) -> Applied {
-    match node.status {
-        NodeStatus::Ready | NodeStatus::Down => return Ok(Vec::new()),
-        NodeStatus::Disconnected => revive(txn, &mut node, NodeEventKind::HeardAgain),
-        NodeStatus::Initializing => {}
+/// The time that an allocation on a silent node spends as `unknown` before it is lost.
+struct DisconnectGrace {
+    unknown: Unknown,
+    /// The group's `disconnect.replace`.
+    allows_replacement: bool,
+}
+
+fn disconnect_grace(state: &State, alloc: &Alloc, now: Timestamp) -> Option<DisconnectGrace> {
+    let policy = state.group_of(alloc)?.disconnect;
+    if !alloc.is_active() || alloc.observed.started_at.is_none() {
+        return None;
     }
-    set_status(&mut node, NodeStatus::Ready, txn.now);
-    Ok(txn.put_node_and_evaluate(node))
+    let since = unknown_since(alloc, now);
+    // The window may have been extended while the server was away.
+    let extended_to = alloc.lost_at().unwrap_or(since);
+    let expires = policy.lost_after.map(|lost_after| extended_to.max(since + lost_after));
+    match expires {
+        Some(at) if at <= now => None,
+        None if policy.replace => None,
+        _ => {
+            Some(DisconnectGrace { unknown: Unknown { since, expires }, allows_replacement: policy.replace })
+        }
+    }
+}
+
+fn has_open_window(state: &State, node: NodeId, now: Timestamp) -> bool {
+    state
+        .assigned_to(node)
+        .filter_map(|alloc| disconnect_grace(state, alloc, now))
+        .any(|grace| grace.unknown.expires.is_some())
+}
+
+fn unknown_since(alloc: &Alloc, now: Timestamp) -> Timestamp {
+    alloc.observed.unknown.as_ref().map_or(now, |unknown| unknown.since)
+}
+
+fn mark_unknown(txn: &mut Txn<'_>, id: AllocId, unknown: Unknown) {
+    txn.edit_alloc(id, |alloc| {
+        alloc.observed.status = ClientStatus::Unknown;
+        alloc.observed.unknown = Some(Box::new(unknown));
+        alloc.observed.healthy = None;
+    });
+}
+
+/// A hold until the node, if it stays cut off from now on, has surely stopped the allocation itself.
+fn self_fence_countdown(txn: &Txn<'_>, alloc: &Alloc) -> Option<Box<ReplacementHold>> {
+    let self_fence_time = txn.group_of(alloc)?.self_fence_time()?;
+    Some(Box::new(ReplacementHold::Until(txn.now + self_fence_time)))
+}
+
+fn awaits_confirmation(alloc: &Alloc) -> bool {
+    alloc.desired.hold.as_deref() == Some(&ReplacementHold::UntilConfirmed)
+}
+
+fn has_allocs_or_attachments(state: &State, node: NodeId) -> bool {
+    state.assigned_to(node).next().is_some() || state.attachments_on(node).next().is_some()
+}
+
+/// Collected, so that the caller can write while going through them.
+pub(super) fn assigned_allocs(state: &State, node: NodeId) -> Vec<Arc<Alloc>> {
+    state.assigned_to(node).cloned().collect()
 }

@@ -6,6 +6,7 @@ mod identity;
 pub(crate) mod lost_nodes;
 mod nodes;
 mod reports;
+mod returning_nodes;
 mod takeover;
 
 pub use brake::BrakeRule;

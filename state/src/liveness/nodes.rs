@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::lost_nodes;
+use super::returning_nodes;
 use crate::{
     model::{
         AgentSession, AllocId, Applied, IdentityRefusal, Node, NodeEventKind, NodeId, NodeStatus, Profile,
@@ -20,29 +20,7 @@ pub(super) fn register(
 ) -> Applied {
     Refusal::unless_empty(profile.problems())?;
     let Ok(mut node) = txn.node_to_edit(id) else {
-        let mut node = Node {
-            id,
-            secret,
-            session: session.to.clone(),
-            profile: profile.clone(),
-            status: NodeStatus::Ready,
-            status_since: txn.now,
-            braked_at: None,
-            fenced: false,
-            eligible: true,
-            drain: None,
-            last_drain: None,
-            turn: None,
-            events: Vec::new(),
-            create_index: txn.index,
-            modify_index: txn.index,
-        };
-        txn.note(&mut node, NodeEventKind::Registered);
-        // A purged node may come back under its old ID, and still run what it had.
-        lost_nodes::void_countdowns(txn, id);
-        claims::node_returned(txn, id);
-        volumes::meet_plugins(txn, id, &[], &profile.plugins);
-        return Ok(txn.put_node_and_evaluate(node));
+        return register_new(txn, id, secret, profile, session);
     };
     if node.secret != secret {
         return Err(Refusal::WrongSecret(id));
@@ -63,8 +41,40 @@ pub(super) fn register(
     volumes::meet_plugins(txn, id, known, &profile.plugins);
     node.profile = profile.clone();
     if !node.status.is_connected() {
-        lost_nodes::revive(txn, &mut node, NodeEventKind::Reregistered);
+        returning_nodes::reconnect(txn, &mut node, NodeEventKind::Reregistered);
     }
+    Ok(txn.put_node_and_evaluate(node))
+}
+
+fn register_new(
+    txn: &mut Txn<'_>,
+    id: NodeId,
+    secret: SecretHash,
+    profile: &Arc<Profile>,
+    session: &SessionChange,
+) -> Applied {
+    let mut node = Node {
+        id,
+        secret,
+        session: session.to.clone(),
+        profile: profile.clone(),
+        status: NodeStatus::Ready,
+        status_since: txn.now,
+        braked_at: None,
+        fenced: false,
+        eligible: true,
+        drain: None,
+        last_drain: None,
+        turn: None,
+        events: Vec::new(),
+        create_index: txn.index,
+        modify_index: txn.index,
+    };
+    txn.note(&mut node, NodeEventKind::Registered);
+    // A purged node may come back under its old ID, and still run what it had.
+    returning_nodes::cancel_countdowns(txn, id);
+    claims::node_returned(txn, id);
+    volumes::meet_plugins(txn, id, &[], &profile.plugins);
     Ok(txn.put_node_and_evaluate(node))
 }
 
@@ -87,15 +97,15 @@ pub(crate) fn set_eligibility(txn: &mut Txn<'_>, id: NodeId, eligible: bool) -> 
         return Ok(Vec::new());
     }
     // A record in format 1 does not say so itself.
-    node.last_drain.iter_mut().for_each(|last| last.is_spent = true);
+    if let Some(last) = &mut node.last_drain {
+        last.is_spent = true;
+    }
     node.eligible = eligible;
-    txn.note(
-        &mut node,
-        if eligible { NodeEventKind::MarkedEligible } else { NodeEventKind::MarkedIneligible },
-    );
     if eligible {
+        txn.note(&mut node, NodeEventKind::MarkedEligible);
         return Ok(txn.put_node_and_evaluate(node));
     }
+    txn.note(&mut node, NodeEventKind::MarkedIneligible);
     txn.put_node(node);
     Ok(Vec::new())
 }
@@ -105,7 +115,7 @@ pub(super) fn evaluate(txn: &mut Txn<'_>, id: NodeId) -> Applied {
     Ok(txn.put_node_and_evaluate(node))
 }
 
-/// It is refused unless the node's session is still `from`, or is `to` already.
+/// A registration is refused unless the node's session is still `from`, or is `to` already.
 #[derive(Clone, Debug, Default)]
 pub struct SessionChange {
     pub from: Option<SessionId>,

@@ -2,37 +2,59 @@
 
 use std::{collections::BTreeMap, num::NonZeroU64, sync::Arc};
 
-use super::lost_nodes;
+use super::returning_nodes;
 use crate::model::{
     Alloc, AllocId, Applied, ClientStatus, JobKind, Membership, NodeId, NodeStatus, State, StopReason,
     TaskStates, Timestamp, Trigger, Txn,
 };
 
-pub(super) fn take(txn: &mut Txn<'_>, id: NodeId, updates: &[AllocUpdate]) -> Applied {
+pub(super) fn apply_report(txn: &mut Txn<'_>, id: NodeId, updates: &[AllocUpdate]) -> Applied {
     let node = txn.node_to_edit(id)?;
-    let (mut triggers, mut counts) = (BTreeMap::new(), updates.is_empty());
+    let mut triggers = BTreeMap::new();
+    // Ignored updates alone do not bring a disconnected node back.
+    let mut has_reported = updates.is_empty();
     for update in updates {
         let Some(old) = txn.alloc(update.id).filter(|alloc| alloc.node == id).cloned() else { continue };
-        // Nothing brings an ended allocation back, and only a heartbeat brings a down node back.
-        let is_outdated = old.has_ended() || node.status == NodeStatus::Down || is_overtaken(&old, update);
-        let is_late = is_outdated && !update.status.is_final();
-        if old.observed.end_confirmed || is_late || update.status == ClientStatus::Unknown {
-            counts |= node.status.is_connected();
+        if is_ignored(node.status, &old, update) {
+            has_reported |= node.status.is_connected();
             continue;
         }
         let new = updated(&old, update, txn.now);
-        if let Some(trigger) = trigger(txn, &old, &new) {
+        if let Some(trigger) = eval_trigger(txn, &old, &new) {
             triggers.insert(old.job.clone(), trigger);
         }
         txn.put_alloc(new);
-        counts = true;
+        has_reported = true;
     }
-    let mut evals = if counts { lost_nodes::reported(txn, node)? } else { Vec::new() };
+    let mut evals = Vec::new();
+    if has_reported {
+        evals = returning_nodes::mark_ready_after_report(txn, node)?;
+    }
     for (job, trigger) in triggers {
         // The next wave of a rollout may be on any node.
-        evals.extend(txn.request_eval(&job, trigger, Some(id).filter(|_| trigger != Trigger::Rollout)));
+        let only_node = if trigger == Trigger::Rollout { None } else { Some(id) };
+        evals.extend(txn.request_eval(&job, trigger, only_node));
     }
     Ok(evals)
+}
+
+fn is_ignored(node_status: NodeStatus, alloc: &Alloc, update: &AllocUpdate) -> bool {
+    if alloc.observed.end_confirmed {
+        return true;
+    }
+    // Only the server may call an allocation unknown.
+    if update.status == ClientStatus::Unknown {
+        return true;
+    }
+    // The end of an allocation counts however late it is reported.
+    if update.status.is_final() {
+        return false;
+    }
+    // Nothing brings an ended allocation back, and only a heartbeat brings a down node back.
+    if alloc.has_ended() || node_status == NodeStatus::Down {
+        return true;
+    }
+    is_overtaken(alloc, update)
 }
 
 /// Whether a newer report on this allocation has arrived already. A repeat of the newest is not overtaken.
@@ -49,22 +71,25 @@ fn updated(old: &Alloc, update: &AllocUpdate, now: Timestamp) -> Alloc {
         alloc.observed.tasks = Some(tasks.clone());
     }
     if !old.has_ended() {
-        (alloc.observed.status, alloc.observed.healthy, alloc.observed.unknown) =
-            (update.status, update.healthy, None);
-        alloc.observed.report_sequence =
-            update.sequence.and_then(NonZeroU64::new).or(old.observed.report_sequence);
+        alloc.observed.status = update.status;
+        alloc.observed.healthy = update.healthy;
+        alloc.observed.unknown = None;
+        if let Some(sequence) = update.sequence.and_then(NonZeroU64::new) {
+            alloc.observed.report_sequence = Some(sequence);
+        }
     }
     if update.status == ClientStatus::Running {
-        alloc.observed.started_at = old.observed.started_at.or(Some(now));
+        alloc.observed.started_at.get_or_insert(now);
     }
     if update.status.is_final() {
-        (alloc.observed.end_confirmed, alloc.observed.ended_at, alloc.desired.hold) =
-            (true, old.observed.ended_at.or(Some(now)), None);
+        alloc.observed.end_confirmed = true;
+        alloc.observed.ended_at.get_or_insert(now);
+        alloc.desired.hold = None;
     }
-    // A node says `lost` of work that it stopped through no fault of the work's own.
+    // A node reports `lost` for work that it stopped through no fault of the work's own.
     if update.status == ClientStatus::Lost {
         alloc.vacate(StopReason::Lost);
-        // Batch work that a deadline was meant to cut short had stopped already, so it is owed another run.
+        // Batch work that a deadline was meant to cut short had stopped already, so it must run again.
         if alloc.desired.membership == Membership::Holds && alloc.kind == JobKind::Batch {
             alloc.desired.membership = Membership::Vacated;
         }
@@ -73,33 +98,44 @@ fn updated(old: &Alloc, update: &AllocUpdate, now: Timestamp) -> Alloc {
 }
 
 /// Why the scheduler should look at the job after this change, if it should.
-fn trigger(state: &State, old: &Alloc, new: &Alloc) -> Option<Trigger> {
-    if old.desired.membership == Membership::Released {
+fn eval_trigger(state: &State, old: &Alloc, new: &Alloc) -> Option<Trigger> {
+    if old.is_released() {
         return None;
     }
     if old.observed.status == ClientStatus::Unknown {
         return Some(Trigger::Reconnect);
     }
     if new.observed.end_confirmed {
-        let needs_replacing = match (new.observed.status, new.kind) {
-            (ClientStatus::Lost, _) => {
-                old.desired.hold.is_some() || old.desired.membership == Membership::Holds
-            }
-            (ClientStatus::Failed, JobKind::Service | JobKind::Batch) | (_, JobKind::Service) => {
-                new.desired.stop.is_none()
-            }
-            _ => false,
-        };
-        return needs_replacing.then_some(Trigger::AllocFailure);
+        return needs_replacement(old, new).then_some(Trigger::AllocFailure);
     }
-    let has_changed =
-        (old.observed.healthy, old.observed.status) != (new.observed.healthy, new.observed.status);
-    if has_changed && state.tally(&new.job, &new.group).has_outgoing() {
+    if old.observed.healthy == new.observed.healthy && old.observed.status == new.observed.status {
+        return None;
+    }
+    let tally = state.tally(&new.job, &new.group);
+    if tally.has_outgoing() {
         return Some(Trigger::NodeDrain);
     }
-    let revision = state.job(&new.job)?.revision;
-    let is_rolling = state.tally(&new.job, &new.group).holders(|held, _| held != revision) > 0;
-    (is_rolling && has_changed && new.observed.healthy.is_some()).then_some(Trigger::Rollout)
+    let current_revision = state.job(&new.job)?.revision;
+    let has_outdated_allocs = tally.holders(|revision, _| revision != current_revision) > 0;
+    if has_outdated_allocs && new.observed.healthy.is_some() {
+        return Some(Trigger::Rollout);
+    }
+    None
+}
+
+/// Whether the end that a node has just confirmed leaves the scheduler something to replace.
+fn needs_replacement(old: &Alloc, ended: &Alloc) -> bool {
+    if ended.observed.status == ClientStatus::Lost {
+        return old.desired.hold.is_some() || old.desired.membership == Membership::Holds;
+    }
+    if ended.desired.stop.is_some() {
+        return false;
+    }
+    match ended.kind {
+        JobKind::Service => true,
+        JobKind::Batch => ended.observed.status == ClientStatus::Failed,
+        JobKind::System | JobKind::Sysbatch => false,
+    }
 }
 
 /// What a node says about one allocation.

@@ -1,4 +1,4 @@
-//! What a server owes the cluster when it begins to lead, or comes back from a stall.
+//! What a server must do when it begins to lead, or comes back from a stall.
 //!
 //! The time between two leaders is known only from the time of day, which may have jumped. A deadline may rest on
 //! that, but a wait that keeps two writers apart may not.
@@ -6,7 +6,7 @@
 use std::{sync::Arc, time::Duration};
 
 use crate::model::{
-    Alloc, Applied, AttachmentKey, ClockOffset, ClusterInfo, Membership, NodeId, Record, ReplacementHold,
+    Alloc, Applied, AttachmentKey, ClockOffset, ClusterInfo, NodeId, Record, ReplacementHold,
     Timestamp, Trigger, Txn, Unknown, VolumeKey,
 };
 
@@ -20,10 +20,16 @@ pub(super) fn set_clock_offset(txn: &mut Txn<'_>, clock_offset: ClockOffset) -> 
 }
 
 pub(super) fn restart_safety_waits(txn: &mut Txn<'_>, call_timeout: Duration) -> Applied {
-    // What had expired by then did so on the last leader's own clock.
+    // Read before the first write below moves it.
     let last_written_at = txn.last_written_at().unwrap_or(Timestamp::EPOCH);
-    let now = txn.now;
     restart_self_fencing(txn);
+    restart_attachment_waits(txn, last_written_at, call_timeout);
+    restart_volume_deletions(txn, call_timeout);
+    Ok(Vec::new())
+}
+
+fn restart_attachment_waits(txn: &mut Txn<'_>, last_written_at: Timestamp, call_timeout: Duration) {
+    let now = txn.now;
     let attachments: Vec<AttachmentKey> = txn.attachments().map(|attachment| attachment.key()).collect();
     for key in attachments {
         txn.edit_attachment(&key, |attachment| {
@@ -31,19 +37,23 @@ pub(super) fn restart_safety_waits(txn: &mut Txn<'_>, call_timeout: Duration) ->
                 loss.since = now;
             }
             for call in &mut attachment.calls {
+                // A call that had expired by the last write did so on the last leader's own clock.
                 if call.kind.is_harmful_when_late() && call.expires > last_written_at {
                     call.expires = now + call.timeout.unwrap_or(call_timeout);
                 }
             }
         });
     }
+}
+
+fn restart_volume_deletions(txn: &mut Txn<'_>, call_timeout: Duration) {
+    let until = txn.now + call_timeout;
     let volumes = txn.volumes(VolumeKey::new("", "")..);
     let deleting: Vec<VolumeKey> =
         volumes.filter(|volume| volume.deleting_until.is_some()).map(|volume| volume.key.clone()).collect();
     for key in deleting {
-        txn.edit_volume(&key, |volume| volume.deleting_until = Some(now + call_timeout));
+        txn.edit_volume(&key, |volume| volume.deleting_until = Some(until));
     }
-    Ok(Vec::new())
 }
 
 /// Restarts the countdown of each lost allocation that has not been replaced yet.
@@ -53,7 +63,7 @@ fn restart_self_fencing(txn: &mut Txn<'_>) {
     let allocs: Vec<Arc<Alloc>> = silent_nodes.flat_map(|node| txn.assigned_to(node)).cloned().collect();
     for alloc in allocs {
         let is_counting_down = matches!(alloc.desired.hold.as_deref(), Some(ReplacementHold::Until(_)));
-        if !is_counting_down || alloc.desired.membership == Membership::Released {
+        if !is_counting_down || alloc.is_released() {
             continue;
         }
         if let Some(span) = txn.group_of(&alloc).and_then(|group| group.self_fence_time()) {

@@ -2,7 +2,7 @@
 
 use super::{
     apply_plan, deployments,
-    jobs::{self, Submission},
+    jobs::{self, StopOptions, Submission},
     plan::{Plan, Verdict},
 };
 use crate::model::{AllocId, Applied, DeploymentId, JobKey, Txn};
@@ -45,9 +45,10 @@ impl JobCommand {
         match self {
             Self::Register(submission) => jobs::register(txn, submission),
             Self::Stop { job, purge, skip_shutdown_delay } => {
-                jobs::stop(txn, job, *purge, *skip_shutdown_delay)
+                jobs::stop(txn, job, StopOptions { purge: *purge, skip_shutdown_delay: *skip_shutdown_delay })
             }
-            Self::Evaluate { job, force_reschedule } => jobs::evaluate(txn, job, *force_reschedule),
+            Self::Evaluate { job, force_reschedule: false } => jobs::evaluate(txn, job),
+            Self::Evaluate { job, force_reschedule: true } => jobs::force_reschedule(txn, job),
             Self::StopAlloc { alloc, skip_shutdown_delay } => {
                 jobs::stop_alloc(txn, *alloc, *skip_shutdown_delay)
             }

@@ -46,10 +46,9 @@ pub(super) fn supersede(txn: &mut Txn<'_>, key: &JobKey) {
 }
 
 pub(super) fn advance(txn: &mut Txn<'_>, key: &JobKey) -> Applied {
-    match txn.running_deployment(key) {
-        Some(old) => settle(txn, review_deployment(txn, old, txn.now).0),
-        None => Ok(Vec::new()),
-    }
+    let Some(old) = txn.running_deployment(key) else { return Ok(Vec::new()) };
+    let (reviewed, _next_deadline) = review_deployment(txn, old, txn.now);
+    settle(txn, reviewed)
 }
 
 pub(super) fn fail(txn: &mut Txn<'_>, id: DeploymentId) -> Applied {
@@ -62,26 +61,29 @@ pub(super) fn fail(txn: &mut Txn<'_>, id: DeploymentId) -> Applied {
 /// The outcome is written on the job too, since the scheduler and a later revert must not depend on this record.
 fn settle(txn: &mut Txn<'_>, mut deployment: Deployment) -> Applied {
     let job = txn.job(&deployment.job).cloned().ok_or_else(|| Refusal::NoSuchJob(deployment.job.clone()))?;
-    let may_revert = deployment.groups.values().any(|group| group.auto_revert);
-    let stable = txn.stable_version(&job.key).filter(|stable| may_revert && stable.spec != job.spec).cloned();
-    let (rollout, stable) = match &mut deployment.status {
-        DeploymentStatus::Successful => (Some(Rollout::Stable), None),
+    let mut revert_to = None;
+    let rollout = match &mut deployment.status {
+        DeploymentStatus::Running | DeploymentStatus::Cancelled { .. } => None,
+        DeploymentStatus::Successful => Some(Rollout::Stable),
         DeploymentStatus::Failed { reverted_to, .. } => {
-            *reverted_to = stable.as_ref().map(|stable| stable.version);
-            (Some(Rollout::Failed), stable)
+            if deployment.groups.values().any(|group| group.auto_revert) {
+                revert_to = txn.stable_version(&job.key).filter(|stable| stable.spec != job.spec).cloned();
+            }
+            *reverted_to = revert_to.as_ref().map(|stable| stable.version);
+            Some(Rollout::Failed)
         }
-        _ => (None, None),
     };
     txn.put_deployment(deployment);
     if rollout.is_some() {
         txn.amend_job(Job { rollout, ..Job::clone(&job) });
     }
-    let revert = |stable: std::sync::Arc<Job>| Submission {
+    let Some(stable) = revert_to else { return Ok(Vec::new()) };
+    let submission = Submission {
         job: job.key.clone(),
         spec: stable.spec.clone(),
         source: stable.source.clone(),
         stopped: false,
         expect_revision: None,
     };
-    Ok(stable.map(|stable| jobs::put(txn, &revert(stable))).unwrap_or_default())
+    Ok(jobs::put(txn, &submission))
 }

@@ -38,7 +38,7 @@ struct TimeLimit<'a> {
 /// What a planner made of one job.
 pub(super) struct Drafted {
     pub plan: Plan,
-    /// It looked at all of the job.
+    /// The planner looked at all of the job.
     pub is_whole: bool,
     /// The job should be planned again at once.
     pub has_more: bool,
@@ -66,7 +66,7 @@ impl<'a> Draft<'a> {
         }
     }
 
-    /// Also has it fill up after about `limit`. `elapsed` gives the time since now.
+    /// Makes the draft count as full after about `limit`. `elapsed` gives the time since this call.
     pub fn with_time_limit(self, limit: Duration, elapsed: &'a dyn Fn() -> Duration) -> Self {
         let time_limit = TimeLimit { elapsed, limit, plan_began: Duration::ZERO, plan_ends: None };
         Self { time_limit: Some(time_limit), ..self }
@@ -76,12 +76,12 @@ impl<'a> Draft<'a> {
         self.steps_left == 0 || self.time_limit.as_ref().is_some_and(|time| (time.elapsed)() >= time.limit)
     }
 
-    /// Has it count as full.
+    /// Makes the draft count as full.
     pub fn close(&mut self) {
         self.steps_left = 0;
     }
 
-    /// How many more steps it takes.
+    /// How many more steps the draft accepts.
     pub fn steps_left(&self) -> usize {
         self.steps_left
     }
@@ -118,7 +118,7 @@ impl<'a> Draft<'a> {
             Err(Halt::Full) => false,
             Err(Halt::Refused(refusal)) => return Err(refusal),
         };
-        let has_more = if is_whole { self.failed_placements.finish(job) } else { true };
+        let has_more = !is_whole || self.failed_placements.finish(job);
         let revision = self.state.job(job).map(|job| job.revision);
         let plan =
             Plan { job: job.clone(), revision, eval: self.ids.fresh(), steps: mem::take(&mut self.steps) };
@@ -158,44 +158,45 @@ impl<'a> Draft<'a> {
     /// Places a copy where the placer says, or returns why it found no node.
     pub(super) fn place(
         &mut self,
-        ask: &PlacementRequest<'_>,
+        request: &PlacementRequest<'_>,
         cause: Option<Cause>,
     ) -> Result<Option<PlacementFailure>, Halt> {
-        if let Some(shortfall) = self.failed_placements.get(ask) {
-            return Ok(Some(shortfall.clone()));
+        if let Some(failure) = self.failed_placements.get(request) {
+            return Ok(Some(failure.clone()));
         }
         self.check_time()?;
-        match self.placer.place(&self.state, ask) {
+        match self.placer.place(&self.state, request) {
             Ok(choice) => {
-                let step = self.placement(ask, cause, choice);
-                self.add_step(&ask.job.key, step).map(|()| None)
+                let step = self.placement(request, cause, choice);
+                self.add_step(&request.job.key, step)?;
+                Ok(None)
             }
-            Err(shortfall) => {
-                self.failed_placements.insert(ask, shortfall.clone());
-                Ok(Some(shortfall))
+            Err(failure) => {
+                self.failed_placements.insert(request, failure.clone());
+                Ok(Some(failure))
             }
         }
     }
 
     pub(super) fn place_on(
         &mut self,
-        ask: &PlacementRequest<'_>,
+        request: &PlacementRequest<'_>,
         cause: Option<Cause>,
         choice: Choice,
     ) -> Result<(), Halt> {
-        let step = self.placement(ask, cause, choice);
-        self.take(&ask.job.key, step)
+        let step = self.placement(request, cause, choice);
+        self.take(&request.job.key, step)
     }
 
-    fn placement(&mut self, ask: &PlacementRequest<'_>, cause: Option<Cause>, choice: Choice) -> Step {
+    fn placement(&mut self, request: &PlacementRequest<'_>, cause: Option<Cause>, choice: Choice) -> Step {
         Step::Place(Placement {
             id: self.ids.fresh(),
-            group: ask.group.name.clone(),
-            index: ask.index,
+            group: request.group.name.clone(),
+            index: request.index,
             node: choice.node,
             score: choice.score,
             returns_before: self.state.node(choice.node).and_then(|node| self.state.returns_before(node)),
-            replaces: ask.replacing.map(|old| old.id).zip(cause),
+            replaces: request.replacing.map(|old| old.id).zip(cause),
         })
     }
 }

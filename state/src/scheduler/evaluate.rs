@@ -5,14 +5,14 @@ use std::{collections::BTreeSet, sync::Arc};
 use super::{
     command::JobCommand,
     draft::{Draft, Drafted, Halt},
+    group_allocs::open_allocs,
     plan::{Plan, Step, Verdict},
-    reconcile_action::starts_alike,
     service_jobs, system_jobs,
 };
 use crate::{
     command::Command,
     model::{
-        Alloc, Eval, Group, Job, JobKey, Name, NodeId, PlacementFailure, Refusal, State, StopReason,
+        Alloc, Eval, EvalId, Job, JobKey, Name, NodeId, Refusal, State, StopReason,
         Timestamp, Trigger, Unplaced,
     },
 };
@@ -28,134 +28,153 @@ pub struct Scheduled {
 
 /// Plans for the job's evaluations that are due or, with none, tries its blocked one again.
 pub fn plan_job(draft: &mut Draft<'_>, key: &JobKey) -> Result<Scheduled, Refusal> {
-    let (state, now) = (draft.state.clone(), draft.now);
-    let is_due = |eval: &&Arc<Eval>| eval.wait_until.is_none_or(|at| at <= now);
-    let mut evals: Vec<&Arc<Eval>> = state.pending_evals(key).take_while(is_due).collect();
+    let state = draft.state.clone();
+    let now = draft.now;
+    let mut evals: Vec<&Arc<Eval>> = state.pending_evals(key).take_while(|eval| is_due(eval, now)).collect();
     let revisit_at = state.pending_evals(key).nth(evals.len()).and_then(|eval| eval.wait_until);
-    let blocked = state.blocked_eval(key);
     let is_retry = evals.is_empty();
-    evals.extend(blocked.filter(|_| is_retry));
-    // The CLI follows the evaluation of the request that it made, and looks there for allocations.
-    let by_operator = |eval: &Eval| matches!(eval.trigger, Trigger::JobRegister | Trigger::AllocStop);
-    let Some(main) = evals.iter().max_by_key(|eval| (by_operator(eval), eval.create_index)) else {
+    if is_retry {
+        evals.extend(state.blocked_eval(key));
+    }
+    let Some(main_eval) = main_eval(&evals) else {
         return Ok(Scheduled { revisit_at, ..Scheduled::default() });
     };
 
-    let job = state.job(key).filter(|job| !job.stopped);
-    // With a blocked evaluation, this may be the call to try it again, so the whole job is looked at.
-    let is_local = job.is_some_and(|job| job.spec.kind.is_per_node()) && blocked.is_none();
-    let is_rolling = evals.iter().any(|eval| eval.trigger == Trigger::Rollout);
-    let of_nodes = evals.iter().filter(|eval| eval.trigger != Trigger::Rollout);
-    let nodes = of_nodes.map(|eval| eval.node).collect::<Option<BTreeSet<NodeId>>>().filter(|_| is_local);
+    let job = state.job(key).filter(|job| !job.stopped).map(Arc::as_ref);
+    let scope = scope_of(&state, job, &evals);
     let mut unplaced = Unplaced::new();
-    let Drafted { plan, is_whole, has_more } = draft.plan(key, |draft| {
-        if nodes.is_none() {
-            stop_unwanted(draft, key, job.map(Arc::as_ref))?;
-        }
-        let Some(job) = job else { return Ok(()) };
-        for group in &job.spec.groups {
-            let mut missing = Missing::default();
-            if job.spec.kind.is_per_node() {
-                system_jobs::reconcile(draft, job, group, nodes.as_ref(), is_rolling, &mut missing)?;
-            } else {
-                service_jobs::reconcile(draft, job, group, &mut missing)?;
-            }
-            unplaced.extend(missing.0.map(|shortfall| (group.name.clone(), shortfall)));
-        }
-        Ok(())
-    })?;
+    let Drafted { plan, is_whole, has_more } =
+        draft.plan(key, |draft| reconcile_job(draft, key, job, &scope, &mut unplaced))?;
 
-    let is_still_blocked = is_retry && is_whole && plan.steps.is_empty() && !unplaced.is_empty();
-    let has_nothing_yet = !is_whole && plan.steps.is_empty();
-    let verdict =
-        Verdict { evals: evals.iter().map(|eval| eval.id).collect(), unplaced, whole_job: nodes.is_none() };
-    let command = Command::Job(JobCommand::Schedule {
-        plan: Plan { eval: main.id, ..plan },
-        verdict: is_whole.then_some(verdict),
-    });
-    let is_worth_a_commit = !is_still_blocked && !has_nothing_yet;
-    Ok(Scheduled { command: is_worth_a_commit.then_some(command), revisit_at, cut_short: has_more })
-}
-
-/// The system jobs with an evaluation that is due. They get the room on a node before any other work.
-pub fn waiting_system_jobs(state: &State, now: Timestamp) -> Vec<JobKey> {
-    let is_due = |eval: &Arc<Eval>| eval.wait_until.is_none_or(|at| at <= now);
-    let waiting = state.system_jobs().filter(|job| state.pending_evals(&job.key).next().is_some_and(is_due));
-    waiting.map(|job| job.key.clone()).collect()
-}
-
-/// The copies of one group that found no node, with the reason of the first.
-#[derive(Default)]
-pub(super) struct Missing(pub Option<PlacementFailure>);
-
-impl Missing {
-    pub fn add(&mut self, shortfall: PlacementFailure) {
-        match &mut self.0 {
-            Some(first) => first.copies += shortfall.copies,
-            None => self.0 = Some(shortfall),
+    if plan.steps.is_empty() {
+        let is_still_blocked = is_retry && !unplaced.is_empty();
+        if is_still_blocked || !is_whole {
+            return Ok(Scheduled { command: None, revisit_at, cut_short: has_more });
         }
     }
+    let verdict = Verdict {
+        evals: evals.iter().map(|eval| eval.id).collect(),
+        unplaced,
+        whole_job: matches!(scope, Scope::WholeJob),
+    };
+    let command = Command::Job(JobCommand::Schedule {
+        plan: Plan { eval: main_eval, ..plan },
+        verdict: is_whole.then_some(verdict),
+    });
+    Ok(Scheduled { command: Some(command), revisit_at, cut_short: has_more })
 }
 
-/// The allocations of a group that are not yet history, in slot order.
-pub(super) fn open_allocs(state: &State, job: &JobKey, group: &str) -> Vec<Arc<Alloc>> {
-    state.tally(job, group).open().filter_map(|id| state.alloc(id)).cloned().collect()
+fn is_due(eval: &Eval, now: Timestamp) -> bool {
+    eval.wait_until.is_none_or(|at| at <= now)
 }
 
-/// Those of [`open_allocs`] that may need something although the job has not changed.
-pub(super) fn unsettled_allocs(state: &State, job: &JobKey, group: &str) -> Vec<Arc<Alloc>> {
-    state.tally(job, group).unsettled().filter_map(|id| state.alloc(id)).cloned().collect()
-}
-
-/// Visits the other open allocations that run an older version, those that serve least first.
+/// The evaluation that new allocations belong to: an operator's newest, or else the newest of all.
 ///
-/// `visit` says whether the update's budget held the copy back. It would then hold back all that are like it,
-/// so those are skipped, and a step of a rollout costs the same in a job of any size.
-pub(super) fn visit_outdated(
-    state: &State,
-    job: &Job,
-    group: &Group,
-    mut visit: impl FnMut(&Alloc) -> Result<bool, Halt>,
+/// The CLI follows the evaluation of the request that it made, and looks there for allocations.
+fn main_eval(evals: &[&Arc<Eval>]) -> Option<EvalId> {
+    let newest = |pick: fn(&Eval) -> bool| {
+        evals.iter().filter(|eval| pick(eval)).max_by_key(|eval| eval.create_index).map(|eval| eval.id)
+    };
+    newest(|eval| matches!(eval.trigger, Trigger::JobRegister | Trigger::AllocStop))
+        .or_else(|| newest(|_| true))
+}
+
+/// How much of a job one plan looks at.
+pub(super) enum Scope {
+    WholeJob,
+    /// Only these nodes of a system job.
+    Nodes {
+        ids: BTreeSet<NodeId>,
+        /// The plan also takes a rollout's next step, which may be on any node.
+        continues_rollout: bool,
+    },
+}
+
+fn scope_of(state: &State, job: Option<&Job>, evals: &[&Arc<Eval>]) -> Scope {
+    let Some(job) = job else { return Scope::WholeJob };
+    if !job.spec.kind.is_per_node() {
+        return Scope::WholeJob;
+    }
+    // This may be the call to try the blocked evaluation again.
+    if state.blocked_eval(&job.key).is_some() {
+        return Scope::WholeJob;
+    }
+    let mut ids = BTreeSet::new();
+    let mut continues_rollout = false;
+    for eval in evals {
+        if eval.trigger == Trigger::Rollout {
+            continues_rollout = true;
+            continue;
+        }
+        let Some(node) = eval.node else { return Scope::WholeJob };
+        ids.insert(node);
+    }
+    Scope::Nodes { ids, continues_rollout }
+}
+
+/// `job` is `None` if the job is stopped or purged.
+fn reconcile_job(
+    draft: &mut Draft<'_>,
+    key: &JobKey,
+    job: Option<&Job>,
+    scope: &Scope,
+    unplaced: &mut Unplaced,
 ) -> Result<(), Halt> {
-    let tally = state.tally(&job.key, &group.name);
-    let mut kinds: Vec<_> =
-        tally.kinds_of_holder().filter(|(revision, _)| *revision != job.revision).collect();
-    kinds.sort_by_key(|(_, readiness)| *readiness);
-    for (revision, readiness) in kinds {
-        let all_need_budget =
-            !job.spec.kind.runs_to_completion() && !starts_alike(state, job, group, revision);
-        for alloc in tally.settled(revision, readiness).filter_map(|id| state.alloc(id)) {
-            if visit(alloc)? && all_need_budget {
-                break;
-            }
+    if matches!(scope, Scope::WholeJob) {
+        stop_unwanted(draft, key, job)?;
+    }
+    let Some(job) = job else { return Ok(()) };
+    for group in &job.spec.groups {
+        let failure = if job.spec.kind.is_per_node() {
+            system_jobs::reconcile(draft, job, group, scope)?
+        } else {
+            service_jobs::reconcile(draft, job, group)?
+        };
+        if let Some(failure) = failure {
+            unplaced.insert(group.name.clone(), failure);
         }
     }
     Ok(())
 }
 
+/// The system jobs with an evaluation that is due. They get the room on a node before any other work.
+pub fn waiting_system_jobs(state: &State, now: Timestamp) -> Vec<JobKey> {
+    let has_due_eval = |job: &JobKey| state.pending_evals(job).next().is_some_and(|eval| is_due(eval, now));
+    state.system_jobs().map(|job| &job.key).filter(|job| has_due_eval(job)).cloned().collect()
+}
+
+/// Stops the allocations of a stopped job, and those of groups that the job no longer has.
 fn stop_unwanted(draft: &mut Draft<'_>, key: &JobKey, job: Option<&Job>) -> Result<(), Halt> {
     let reason = if job.is_some() { StopReason::NotNeeded } else { StopReason::JobStopped };
-    // A job that was purged and run again may have changed its type.
-    let is_wanted = |alloc: &Alloc| {
-        job.is_some_and(|job| job.spec.kind == alloc.kind && job.spec.group(&alloc.group).is_some())
-    };
-    let has_one_kind = |job: &&Job| draft.state.job_history(key).all(|old| old.spec.kind == job.spec.kind);
-    let is_all_wanted =
-        |name: &Name| job.filter(has_one_kind).is_some_and(|job| job.spec.group(name).is_some());
     let groups: Vec<Name> = draft
         .state
         .groups_of(key)
-        .map(|(name, _)| name.clone())
-        .filter(|name| !is_all_wanted(name))
+        .map(|(name, _)| name)
+        .filter(|name| may_have_unwanted(&draft.state, job, name))
+        .cloned()
         .collect();
     for group in groups {
         for alloc in open_allocs(&draft.state, key, &group) {
-            // A lost copy that may still run keeps its slot, in case the job is started again.
-            let may_still_run = job.is_none() && alloc.desired.hold.is_some();
-            if !is_wanted(&alloc) && !may_still_run {
+            if is_unwanted(job, &alloc) {
                 draft.take(key, Step::Stop { alloc: alloc.id, reason })?;
             }
         }
     }
     Ok(())
+}
+
+/// Spares the usual plan a pass over the group's allocations.
+fn may_have_unwanted(state: &State, job: Option<&Job>, group: &str) -> bool {
+    let Some(job) = job else { return true };
+    // A job that was purged and run again may have changed its type.
+    let has_changed_kind = state.job_history(&job.key).any(|old| old.spec.kind != job.spec.kind);
+    has_changed_kind || job.spec.group(group).is_none()
+}
+
+fn is_unwanted(job: Option<&Job>, alloc: &Alloc) -> bool {
+    match job {
+        Some(job) => job.spec.kind != alloc.kind || job.spec.group(&alloc.group).is_none(),
+        // A lost allocation that may still run keeps its index, in case the job is started again.
+        None => alloc.desired.hold.is_none(),
+    }
 }

@@ -27,12 +27,12 @@ struct RequestKey {
 }
 
 impl RequestKey {
-    fn of(ask: &PlacementRequest<'_>) -> Self {
+    fn of(request: &PlacementRequest<'_>) -> Self {
         Self {
-            revision: ask.job.revision,
-            group: ask.group.name.clone(),
-            index: ask.index,
-            replacing: ask.replacing.map(|old| old.id),
+            revision: request.job.revision,
+            group: request.group.name.clone(),
+            index: request.index,
+            replacing: request.replacing.map(|old| old.id),
         }
     }
 }
@@ -45,12 +45,12 @@ impl FailedPlacements {
         }
     }
 
-    pub(super) fn get(&self, ask: &PlacementRequest<'_>) -> Option<&PlacementFailure> {
-        self.0.get(&ask.job.key)?.failures.get(&RequestKey::of(ask))
+    pub(super) fn get(&self, request: &PlacementRequest<'_>) -> Option<&PlacementFailure> {
+        self.0.get(&request.job.key)?.failures.get(&RequestKey::of(request))
     }
 
-    pub(super) fn insert(&mut self, ask: &PlacementRequest<'_>, shortfall: PlacementFailure) {
-        self.0.entry(ask.job.key.clone()).or_default().failures.insert(RequestKey::of(ask), shortfall);
+    pub(super) fn insert(&mut self, request: &PlacementRequest<'_>, failure: PlacementFailure) {
+        self.0.entry(request.job.key.clone()).or_default().failures.insert(RequestKey::of(request), failure);
     }
 
     /// Forgets the job's failures. Returns whether they were outdated.

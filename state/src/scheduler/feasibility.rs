@@ -1,6 +1,6 @@
 //! Whether a copy fits on a node, and the port that picks among the nodes where it does.
 
-use std::fmt;
+use std::{fmt, iter};
 
 use crate::model::{
     Alloc, Constraint, Group, GroupTally, Job, JobKey, Node, NodeId, Operator, PlacementFailure, Profile,
@@ -9,7 +9,7 @@ use crate::model::{
 
 /// Picks a node for one copy. `apply` refuses any choice that fails [`PlacementRequest::check`].
 pub trait Placer: Send + Sync {
-    fn place(&self, state: &State, ask: &PlacementRequest<'_>) -> Result<Choice, PlacementFailure>;
+    fn place(&self, state: &State, request: &PlacementRequest<'_>) -> Result<Choice, PlacementFailure>;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,9 +53,11 @@ impl fmt::Display for Infeasible {
 }
 
 impl PlacementFailure {
-    pub(super) fn note(&mut self, misfit: Infeasible, nodes: u32) {
-        match misfit {
-            _ if nodes == 0 => {}
+    pub(super) fn note(&mut self, infeasible: Infeasible, nodes: u32) {
+        if nodes == 0 {
+            return;
+        }
+        match infeasible {
             Infeasible::Unavailable | Infeasible::Datacenter => {}
             Infeasible::Rule(rule) | Infeasible::Storage(rule) => {
                 *self.filtered.entry(rule).or_default() += nodes
@@ -75,27 +77,28 @@ impl<'a> PlacementRequest<'a> {
         if !node.takes_work() {
             return Err(Infeasible::Unavailable);
         }
-        self.check_rules(node, |_| true)?;
-        self.check_room(state, node)?;
+        self.check_rules(node)?;
+        self.check_capacity(state, node)?;
         self.check_storage(state, node)?;
         self.check_distinct(state, node)
     }
 
-    /// The datacenter, and those of the constraints on the node alone that `pick` selects.
-    pub(super) fn check_rules(
-        &self,
-        node: &Node,
-        pick: impl Fn(&Constraint) -> bool,
-    ) -> Result<(), Infeasible> {
+    /// The datacenter, the namespace, and the constraints that depend on the node alone.
+    pub(super) fn check_rules(&self, node: &Node) -> Result<(), Infeasible> {
+        self.check_some_rules(node, |_| true)
+    }
+
+    /// Those of [`Self::check_rules`] that give one answer for all nodes of a class.
+    pub(super) fn check_class_rules(&self, node: &Node) -> Result<(), Infeasible> {
+        self.check_some_rules(node, |rule| !rule.reads_unique_value())
+    }
+
+    fn check_some_rules(&self, node: &Node, pick: impl Fn(&Constraint) -> bool) -> Result<(), Infeasible> {
         if !self.job.spec.runs_in(&node.profile.datacenter) {
             return Err(Infeasible::Datacenter);
         }
-        if node
-            .profile
-            .attributes
-            .get(Profile::ONLY_NAMESPACE)
-            .is_some_and(|only| **only != *self.job.key.namespace)
-        {
+        let only_namespace = node.profile.attributes.get(Profile::ONLY_NAMESPACE);
+        if only_namespace.is_some_and(|only| **only != *self.job.key.namespace) {
             return Err(Infeasible::Rule(Profile::ONLY_NAMESPACE.into()));
         }
         let broken = self.constraints().find(|rule| pick(rule) && !rule.allows(node.id, &node.profile));
@@ -109,8 +112,9 @@ impl<'a> PlacementRequest<'a> {
         node.profile.capacity.minus(used)
     }
 
-    pub(super) fn check_room(&self, state: &State, node: &Node) -> Result<(), Infeasible> {
-        let (free, need) = (self.room_on(state, node), self.group.resources());
+    pub(super) fn check_capacity(&self, state: &State, node: &Node) -> Result<(), Infeasible> {
+        let free = self.room_on(state, node);
+        let need = self.group.resources();
         if free.memory_mb < need.memory_mb {
             return Err(Infeasible::Exhausted("memory"));
         }
@@ -126,12 +130,15 @@ impl<'a> PlacementRequest<'a> {
     }
 
     pub(super) fn check_distinct(&self, state: &State, node: &Node) -> Result<(), Infeasible> {
-        let of_job = self.job.spec.constraints.iter().map(|rule| (rule, true));
-        let of_group = self.group.constraints.iter().map(|rule| (rule, false));
-        for (rule, whole_job) in of_job.chain(of_group).filter(|(rule, _)| rule.is_distinct()) {
-            let groups =
-                state.groups_of(&self.job.key).filter(|(name, _)| whole_job || **name == self.group.name);
-            if !self.is_distinct(state, node, rule, groups.map(|(_, tally)| tally)) {
+        for rule in self.job.spec.constraints.iter().filter(|rule| rule.is_distinct()) {
+            let all_groups = state.groups_of(&self.job.key).map(|(_, tally)| tally);
+            if !self.is_distinct(state, node, rule, all_groups) {
+                return Err(Infeasible::Rule(rule.to_string()));
+            }
+        }
+        for rule in self.group.constraints.iter().filter(|rule| rule.is_distinct()) {
+            let own_group = iter::once(state.tally(&self.job.key, &self.group.name));
+            if !self.is_distinct(state, node, rule, own_group) {
                 return Err(Infeasible::Rule(rule.to_string()));
             }
         }
@@ -150,12 +157,14 @@ impl<'a> PlacementRequest<'a> {
             return copies <= u32::from(self.leaving_from() == Some(node.id));
         }
         let Some(value) = rule.property(node.id, &node.profile) else { return false };
-        let shares = |id: NodeId| {
-            state.node(id).is_some_and(|n| rule.property(id, &n.profile).is_some_and(|v| v == value))
+        let shares_value = |id: NodeId| {
+            let other_value = state.node(id).and_then(|other| rule.property(id, &other.profile));
+            other_value.is_some_and(|other_value| other_value == value)
         };
-        let copies: u32 =
-            groups.flat_map(GroupTally::nodes).filter(|(id, _)| shares(*id)).map(|(_, n)| n).sum();
-        copies < rule.share_limit().saturating_add(u32::from(self.leaving_from().is_some_and(shares)))
+        let sharing = groups.flat_map(GroupTally::nodes).filter(|(id, _)| shares_value(*id));
+        let allocs: u32 = sharing.map(|(_, count)| count).sum();
+        let leaving = u32::from(self.leaving_from().is_some_and(shares_value));
+        allocs < rule.share_limit().saturating_add(leaving)
     }
 
     /// Whether another copy of the group might find a node where this one found none.
@@ -172,15 +181,17 @@ impl<'a> PlacementRequest<'a> {
 pub fn room_may_help(state: &State, key: &JobKey, node: NodeId) -> bool {
     let Some(job) = state.job(key) else { return false };
     job.spec.groups.iter().any(|group| {
-        let ask = PlacementRequest { job, group, index: 0, replacing: None };
-        // With a copy on the node, an update could have that copy's room as well.
-        let has_copy = state.tally(key, &group.name).copies_on(node) > 0;
-        let fits = |node: &Node| {
-            node.takes_work()
-                && ask.check_rules(node, |_| true).is_ok()
-                && (has_copy || ask.check_room(state, node).is_ok())
-        };
-        ask.depends_on_other_nodes() || state.node(node).is_some_and(|node| fits(node))
+        let request = PlacementRequest { job, group, index: 0, replacing: None };
+        if request.depends_on_other_nodes() {
+            return true;
+        }
+        let Some(node) = state.node(node) else { return false };
+        if !node.takes_work() || request.check_rules(node).is_err() {
+            return false;
+        }
+        // An update could inherit the capacity of an allocation that is on the node already.
+        let has_alloc = state.tally(key, &group.name).copies_on(node.id) > 0;
+        has_alloc || request.check_capacity(state, node).is_ok()
     })
 }
 

@@ -1,4 +1,4 @@
-//! The guard on every change that a planner asks for: budget, capacity and one holder a slot.
+//! The guard on every change that a planner asks for: budget, capacity and one allocation for each index.
 
 use std::{sync::Arc, time::Duration};
 
@@ -6,16 +6,17 @@ use super::{
     feasibility::PlacementRequest,
     plan::{Cause, Placement, Step},
     reconcile_action::{ReconcileAction, has_expired, reconcile_action},
+    reconnect::has_reconnected,
     reschedule::DUE_WITHIN,
     scale_in::would_keep_a_worse_one,
-    system_jobs::copy_on,
+    system_jobs::alloc_on,
 };
 use crate::{
     drain::{handover_wait, is_leaving, may_leave, serves_on},
     liveness::lost_nodes,
     model::{
-        Alloc, AllocId, Attempt, Desired, EvalId, Group, Job, JobKey, Membership, Observed, Refusal, State,
-        StopReason, Timestamp, Trigger, Txn, holder_of,
+        Alloc, AllocId, Attempt, Desired, EvalId, Group, Job, JobKey, Membership, Node, Observed, Refusal,
+        State, StopReason, Timestamp, Trigger, Txn, holder_of,
     },
 };
 
@@ -29,8 +30,7 @@ fn require(holds: bool, otherwise: &str) -> Result<(), Refusal> {
 }
 
 fn open_alloc(state: &State, job: &JobKey, id: AllocId) -> Result<Arc<Alloc>, Refusal> {
-    let alloc =
-        state.alloc(id).filter(|alloc| alloc.job == *job && alloc.desired.membership != Membership::Released);
+    let alloc = state.alloc(id).filter(|alloc| alloc.job == *job && !alloc.is_released());
     alloc.cloned().ok_or_else(|| Refusal::Stale(format!("allocation {id} has left its group")))
 }
 
@@ -63,7 +63,7 @@ fn check_stop(state: &State, job: Option<&Job>, alloc: &Alloc, reason: StopReaso
     }
 }
 
-/// Takes one step, or changes nothing and says why it does not hold.
+/// Takes one step, or changes nothing and says why the step does not hold.
 pub(crate) fn take_step(txn: &mut Txn<'_>, key: &JobKey, eval: EvalId, step: &Step) -> Result<(), Refusal> {
     let job = txn.job(key).cloned();
     let job = job.as_deref();
@@ -85,79 +85,59 @@ pub(crate) fn take_step(txn: &mut Txn<'_>, key: &JobKey, eval: EvalId, step: &St
         Step::Update { alloc } => {
             let alloc = open_alloc(txn, key, alloc)?;
             let (job, group) = wanted(job, &alloc.group)?;
-            require(alloc.is_active(), "the copy has ended")?;
-            txn.edit_alloc(alloc.id, |alloc| {
-                alloc.revision = job.revision;
-                alloc.tier = group.drain_order();
-            });
+            update_in_place(txn, job, group, &alloc)?;
         }
-        Step::Defer { alloc, until } => {
-            open_alloc(txn, key, alloc)?;
-            // One that is due by now may be among those that this very plan settles.
-            let from = (until - SHARED_WAIT).max(txn.now + DUE_WITHIN).min(until);
-            let followup = txn.request_eval_at(key, Trigger::AllocFailure, from, until);
-            txn.edit_alloc(alloc, |alloc| alloc.followup = followup.map(Box::new));
-        }
-        Step::Lose { alloc } => {
-            let alloc = txn.alloc(alloc).cloned().ok_or(Refusal::NoSuchAlloc(alloc))?;
-            require(has_expired(&alloc, txn.now), "the copy's window is open")?;
-            lost_nodes::lose(txn, alloc.id);
-            lost_nodes::close_if_spent(txn, alloc.node)?;
-        }
-        Step::Restore { alloc } => {
-            let alloc = open_alloc(txn, key, alloc)?;
-            require(
-                alloc.desired.membership == Membership::Covered && alloc.observed.unknown.is_none(),
-                "the copy has not returned",
-            )?;
-            if let Some(rival) = holder_of(txn, key, &alloc.group, alloc.index).map(|rival| rival.id) {
-                txn.edit_alloc(rival, |rival| rival.release(StopReason::Reconnected));
-            }
-            txn.edit_alloc(alloc.id, |alloc| {
-                (alloc.desired.membership, alloc.next) = (Membership::Holds, None)
-            });
-        }
+        Step::Defer { alloc, until } => defer(txn, key, alloc, until)?,
+        Step::Lose { alloc } => lose(txn, alloc)?,
+        Step::Restore { alloc } => restore(txn, key, alloc)?,
     }
     Ok(())
 }
 
-fn check_fresh(state: &State, job: &Job, group: &Group, placement: &Placement) -> Result<(), Refusal> {
-    if job.spec.kind.is_per_node() {
-        let is_absent = copy_on(state, &job.key, &group.name, placement.node).is_none();
-        return require(group.count > 0 && is_absent, "the node has its copy");
-    }
-    require(state.tally(&job.key, &group.name).filled() < group.count, "the group is full")?;
-    require(holder_of(state, &job.key, &group.name, placement.index).is_none(), "the slot is taken")
+fn update_in_place(txn: &mut Txn<'_>, job: &Job, group: &Group, alloc: &Alloc) -> Result<(), Refusal> {
+    require(alloc.is_active(), "the allocation has ended")?;
+    txn.edit_alloc(alloc.id, |alloc| {
+        alloc.revision = job.revision;
+        alloc.tier = group.drain_order();
+    });
+    Ok(())
 }
 
-fn check_cause(
-    state: &State,
-    job: &Job,
-    group: &Group,
-    old: &Alloc,
+fn defer(txn: &mut Txn<'_>, job: &JobKey, id: AllocId, until: Timestamp) -> Result<(), Refusal> {
+    open_alloc(txn, job, id)?;
+    // An evaluation that is due by now cannot be shared: this very plan may settle it.
+    let from = (until - SHARED_WAIT).max(txn.now + DUE_WITHIN).min(until);
+    let followup = txn.request_eval_at(job, Trigger::AllocFailure, from, until);
+    txn.edit_alloc(id, |alloc| alloc.followup = followup.map(Box::new));
+    Ok(())
+}
+
+fn lose(txn: &mut Txn<'_>, id: AllocId) -> Result<(), Refusal> {
+    let alloc = txn.alloc(id).cloned().ok_or(Refusal::NoSuchAlloc(id))?;
+    require(has_expired(&alloc, txn.now), "the allocation's window is open")?;
+    lost_nodes::lose(txn, id);
+    lost_nodes::mark_down_if_expired(txn, alloc.node)?;
+    Ok(())
+}
+
+fn restore(txn: &mut Txn<'_>, job: &JobKey, id: AllocId) -> Result<(), Refusal> {
+    let alloc = open_alloc(txn, job, id)?;
+    require(has_reconnected(&alloc), "the allocation has not returned")?;
+    let replacement = holder_of(txn, job, &alloc.group, alloc.index).map(|holder| holder.id);
+    if let Some(replacement) = replacement {
+        txn.edit_alloc(replacement, |replacement| replacement.release(StopReason::Reconnected));
+    }
+    txn.edit_alloc(id, |alloc| {
+        alloc.desired.membership = Membership::Holds;
+        alloc.next = None;
+    });
+    Ok(())
+}
+
+/// An allocation that a placement takes over from.
+struct Replaced {
+    alloc: Arc<Alloc>,
     cause: Cause,
-    now: Timestamp,
-) -> Result<(), Refusal> {
-    if cause == Cause::Drain {
-        return check_drain(state, group, old);
-    }
-    match reconcile_action(state, job, group, old, now) {
-        ReconcileAction::Replace(due) if due == cause => Ok(()),
-        ReconcileAction::Wait(wait) => Err(Refusal::Stale(wait.code().into())),
-        _ => require(false, "the copy needs no such replacement"),
-    }
-}
-
-fn attempts_after(old: &Alloc, cause: Cause, group: &Group, now: Timestamp) -> Box<[Attempt]> {
-    let mut attempts = match cause {
-        Cause::Drain | Cause::Update => return Box::default(),
-        Cause::Vacancy | Cause::Reschedule(_) | Cause::Cover(_) => old.attempts.to_vec(),
-    };
-    if let Cause::Reschedule(delay) | Cause::Cover(delay) = cause {
-        attempts.push(Attempt { at: now, delay, alloc: old.id, node: old.node });
-    }
-    let kept = SHOWN_ATTEMPTS.max(group.reschedule.attempts as usize);
-    attempts[attempts.len().saturating_sub(kept)..].into()
 }
 
 fn place(
@@ -167,69 +147,126 @@ fn place(
     eval: EvalId,
     placement: &Placement,
 ) -> Result<(), Refusal> {
-    let &Placement { id, index, node, score, replaces, .. } = placement;
-    let replaces =
-        replaces.map(|(old, cause)| open_alloc(txn, &job.key, old).map(|old| (old, cause))).transpose()?;
-    match &replaces {
-        None => check_fresh(txn, job, group, placement)?,
-        Some((old, cause)) => check_cause(txn, job, group, old, *cause, txn.now)?,
+    let replaced = match placement.replaces {
+        Some((old, cause)) => Some(Replaced { alloc: open_alloc(txn, &job.key, old)?, cause }),
+        None => None,
+    };
+    match &replaced {
+        Some(replaced) => check_replacement(txn, job, group, replaced, txn.now)?,
+        None => check_addition(txn, job, group, placement)?,
     }
-    require(txn.alloc(id).is_none(), "the allocation exists")?;
-    let node = txn.node(node).cloned().ok_or(Refusal::NoSuchNode(node))?;
-    // A node that is still to be drained is a last resort, and a better one may have come back since.
-    let is_as_planned = txn.returns_before(&node).is_none_or(|count| placement.returns_before == Some(count));
-    require(is_as_planned, "the node's fleet drain has moved on")?;
-    let ask = PlacementRequest { job, group, index, replacing: replaces.as_ref().map(|(old, _)| &**old) };
-    ask.check(txn, &node)
-        .map_err(|misfit| Refusal::Stale(format!("node {}: {misfit}", node.profile.name)))?;
+    require(txn.alloc(placement.id).is_none(), "the allocation exists")?;
+    let replacing = replaced.as_ref().map(|replaced| &*replaced.alloc);
+    let request = PlacementRequest { job, group, index: placement.index, replacing };
+    let node = check_node(txn, &request, placement)?;
 
     let alloc = Alloc {
-        id,
+        id: placement.id,
         job: job.key.clone(),
         revision: job.revision,
         kind: job.spec.kind,
         group: group.name.clone(),
-        index,
+        index: placement.index,
         node: node.id,
         node_name: node.profile.name.clone(),
         eval,
         resources: group.resources(),
-        score,
-        rollout: matches!(replaces, None | Some((_, Cause::Update))),
+        score: placement.score,
+        rollout: replaced.as_ref().is_none_or(|replaced| replaced.cause == Cause::Update),
         is_plugin: group.is_plugin(),
         tier: group.drain_order(),
         desired: Desired::RUNNING,
         observed: Observed::PENDING,
-        previous: replaces.as_ref().map(|(old, _)| old.id),
+        previous: replacing.map(|old| old.id),
         next: None,
         followup: None,
-
-        attempts: replaces
-            .as_ref()
-            .map_or_else(Box::default, |(old, cause)| attempts_after(old, *cause, group, txn.now)),
-
+        attempts: replaced.as_ref().map(|old| attempts_after(old, group, txn.now)).unwrap_or_default(),
         created_at: txn.now,
         modified_at: txn.now,
         create_index: txn.index,
         modify_index: txn.index,
     };
-    if let Some((old, cause)) = replaces {
-        let serves_on = serves_on(txn, group, &old);
-        txn.edit_alloc(old.id, |old| {
-            old.next = Some(id);
-            if old.node == node.id {
-                old.resources = old.resources.minus(alloc.resources);
-            }
-            match cause {
-                Cause::Cover(_) => old.desired.membership = Membership::Covered,
-                Cause::Drain if serves_on => old.desired.membership = Membership::Outgoing,
-                Cause::Drain => old.release(StopReason::Drained),
-                Cause::Update => old.release(StopReason::Updated),
-                Cause::Reschedule(_) => old.release(StopReason::Rescheduled),
-                Cause::Vacancy => old.release(StopReason::NotNeeded),
-            }
-        });
+    if let Some(replaced) = &replaced {
+        hand_over(txn, group, replaced, &alloc);
     }
     txn.put_alloc(alloc);
     Ok(())
+}
+
+/// Checks a placement that replaces nothing.
+fn check_addition(state: &State, job: &Job, group: &Group, placement: &Placement) -> Result<(), Refusal> {
+    if job.spec.kind.is_per_node() {
+        let is_absent = alloc_on(state, &job.key, &group.name, placement.node).is_none();
+        return require(group.count > 0 && is_absent, "the node has its allocation");
+    }
+    require(state.tally(&job.key, &group.name).filled() < group.count, "the group is full")?;
+    require(holder_of(state, &job.key, &group.name, placement.index).is_none(), "the index is taken")
+}
+
+fn check_replacement(
+    state: &State,
+    job: &Job,
+    group: &Group,
+    replaced: &Replaced,
+    now: Timestamp,
+) -> Result<(), Refusal> {
+    let old = &replaced.alloc;
+    if replaced.cause == Cause::Drain {
+        return check_drain(state, group, old);
+    }
+    match reconcile_action(state, job, group, old, now) {
+        ReconcileAction::Replace(cause) if cause == replaced.cause => Ok(()),
+        ReconcileAction::Wait(wait) => Err(Refusal::Stale(wait.code().into())),
+        _ => require(false, "the allocation needs no such replacement"),
+    }
+}
+
+/// Returns the chosen node, if the allocation may still go there.
+fn check_node(
+    state: &State,
+    request: &PlacementRequest<'_>,
+    placement: &Placement,
+) -> Result<Arc<Node>, Refusal> {
+    let node = state.node(placement.node).cloned().ok_or(Refusal::NoSuchNode(placement.node))?;
+    // A node that is still to be drained is a last resort, and a better one may have come back since.
+    if let Some(returns) = state.returns_before(&node) {
+        require(placement.returns_before == Some(returns), "the node's fleet drain has moved on")?;
+    }
+    request
+        .check(state, &node)
+        .map_err(|infeasible| Refusal::Stale(format!("node {}: {infeasible}", node.profile.name)))?;
+    Ok(node)
+}
+
+/// The reschedule history that a replacement inherits.
+fn attempts_after(replaced: &Replaced, group: &Group, now: Timestamp) -> Box<[Attempt]> {
+    let old = &replaced.alloc;
+    let mut attempts = match replaced.cause {
+        Cause::Drain | Cause::Update => return Box::default(),
+        Cause::Vacancy | Cause::Reschedule(_) | Cause::Cover(_) => old.attempts.to_vec(),
+    };
+    if let Cause::Reschedule(delay) | Cause::Cover(delay) = replaced.cause {
+        attempts.push(Attempt { at: now, delay, alloc: old.id, node: old.node });
+    }
+    let kept = SHOWN_ATTEMPTS.max(group.reschedule.attempts as usize);
+    attempts[attempts.len().saturating_sub(kept)..].into()
+}
+
+/// Passes the old allocation's index to the new one, and its capacity too if both are on one node.
+fn hand_over(txn: &mut Txn<'_>, group: &Group, replaced: &Replaced, new: &Alloc) {
+    let keeps_serving = serves_on(txn, group, &replaced.alloc);
+    txn.edit_alloc(replaced.alloc.id, |old| {
+        old.next = Some(new.id);
+        if old.node == new.node {
+            old.resources = old.resources.minus(new.resources);
+        }
+        match replaced.cause {
+            Cause::Cover(_) => old.desired.membership = Membership::Covered,
+            Cause::Drain if keeps_serving => old.desired.membership = Membership::Outgoing,
+            Cause::Drain => old.release(StopReason::Drained),
+            Cause::Update => old.release(StopReason::Updated),
+            Cause::Reschedule(_) => old.release(StopReason::Rescheduled),
+            Cause::Vacancy => old.release(StopReason::NotNeeded),
+        }
+    });
 }

@@ -23,13 +23,14 @@ pub(super) fn register(txn: &mut Txn<'_>, submission: &Submission) -> Applied {
     Ok(put(txn, submission))
 }
 
-/// Makes it the job's next version, unless nothing has changed.
+/// Makes the submission the job's next version, unless nothing has changed.
 pub(super) fn put(
     txn: &mut Txn<'_>,
     Submission { job: key, spec, source, stopped, .. }: &Submission,
 ) -> Vec<EvalId> {
     let old = txn.job(key).cloned();
-    if !old.as_ref().is_some_and(|old| old.spec == *spec && old.stopped == *stopped) {
+    let is_unchanged = old.as_ref().is_some_and(|old| old.spec == *spec && old.stopped == *stopped);
+    if !is_unchanged {
         let job = Job {
             key: key.clone(),
             revision: txn.index,
@@ -49,36 +50,51 @@ pub(super) fn put(
 
 fn edit_allocs(txn: &mut Txn<'_>, job: &JobKey, pick: impl Fn(&Alloc) -> bool, change: impl Fn(&mut Alloc)) {
     let picked: Vec<AllocId> = txn.allocs_of(job).filter(|alloc| pick(alloc)).map(|alloc| alloc.id).collect();
-    picked.into_iter().for_each(|id| txn.edit_alloc(id, &change));
+    for id in picked {
+        txn.edit_alloc(id, &change);
+    }
 }
 
-pub(super) fn stop(txn: &mut Txn<'_>, key: &JobKey, purge: bool, skip_shutdown_delay: bool) -> Applied {
+pub(super) struct StopOptions {
+    pub purge: bool,
+    pub skip_shutdown_delay: bool,
+}
+
+pub(super) fn stop(txn: &mut Txn<'_>, key: &JobKey, options: StopOptions) -> Applied {
     let old = txn.job(key).cloned().ok_or_else(|| Refusal::NoSuchJob(key.clone()))?;
-    if purge {
+    if options.purge {
         txn.set_job(key, None);
     } else if !old.stopped {
-        let (revision, version, submitted_at) = (txn.index, old.version + 1, txn.now);
-        txn.set_job(
-            key,
-            Some(Job { revision, version, submitted_at, stopped: true, rollout: None, ..Job::clone(&old) }),
-        );
+        let stopped = Job {
+            revision: txn.index,
+            version: old.version + 1,
+            submitted_at: txn.now,
+            stopped: true,
+            rollout: None,
+            ..Job::clone(&old)
+        };
+        txn.set_job(key, Some(stopped));
     }
     deployments::supersede(txn, key);
-    if skip_shutdown_delay {
+    if options.skip_shutdown_delay {
         edit_allocs(txn, key, |alloc| !alloc.has_ended(), |alloc| alloc.desired.skip_shutdown_delay = true);
     }
     Ok(txn.request_eval(key, Trigger::JobDeregister, None).into_iter().collect())
 }
 
-pub(super) fn evaluate(txn: &mut Txn<'_>, key: &JobKey, force_reschedule: bool) -> Applied {
+pub(super) fn evaluate(txn: &mut Txn<'_>, key: &JobKey) -> Applied {
     txn.job(key).ok_or_else(|| Refusal::NoSuchJob(key.clone()))?;
-    if force_reschedule {
-        let has_failed = |alloc: &Alloc| {
-            alloc.observed.status == ClientStatus::Failed && alloc.desired.membership == Membership::Holds
-        };
-        edit_allocs(txn, key, has_failed, |alloc| alloc.desired.force_reschedule = true);
-    }
     Ok(txn.request_eval(key, Trigger::JobRegister, None).into_iter().collect())
+}
+
+/// Has the job's failed allocations replaced, whatever their reschedule policy says.
+pub(super) fn force_reschedule(txn: &mut Txn<'_>, key: &JobKey) -> Applied {
+    txn.job(key).ok_or_else(|| Refusal::NoSuchJob(key.clone()))?;
+    let has_failed = |alloc: &Alloc| {
+        alloc.observed.status == ClientStatus::Failed && alloc.desired.membership == Membership::Holds
+    };
+    edit_allocs(txn, key, has_failed, |alloc| alloc.desired.force_reschedule = true);
+    evaluate(txn, key)
 }
 
 pub(super) fn stop_alloc(txn: &mut Txn<'_>, id: AllocId, skip_shutdown_delay: bool) -> Applied {
@@ -86,7 +102,7 @@ pub(super) fn stop_alloc(txn: &mut Txn<'_>, id: AllocId, skip_shutdown_delay: bo
     txn.edit_alloc(id, |alloc| {
         alloc.desired.skip_shutdown_delay |= skip_shutdown_delay;
         // Finished batch work has nothing to stop, and must not run twice.
-        if !(alloc.kind.runs_to_completion() && alloc.observed.status == ClientStatus::Complete) {
+        if !alloc.has_finished() {
             alloc.vacate(StopReason::Operator);
         }
     });

@@ -8,6 +8,7 @@ mod draft;
 mod evaluate;
 mod failed_placements;
 mod feasibility;
+mod group_allocs;
 mod guard;
 mod jobs;
 mod mover;

@@ -1,5 +1,5 @@
-//! What should become of one allocation that fills a slot. The scheduler acts on this, `apply`
-//! checks against it, and `explain` prints it.
+//! What should become of one allocation that fills an index. The scheduler acts on this, the guard
+//! checks against it, and `explain` shows it.
 
 use std::time::Duration;
 
@@ -21,8 +21,9 @@ pub(crate) enum ReconcileAction {
     Wait(Wait),
 }
 
+/// Whether the `lost_after` window of an unknown allocation has closed.
 pub(crate) fn has_expired(alloc: &Alloc, now: Timestamp) -> bool {
-    alloc.observed.unknown.as_ref().and_then(|unknown| unknown.expires).is_some_and(|at| at <= now)
+    alloc.lost_at().is_some_and(|at| at <= now)
 }
 
 /// Why nothing is known of an unknown copy.
@@ -30,15 +31,12 @@ pub(crate) fn silence(state: &State, alloc: &Alloc) -> Wait {
     match state.node(alloc.node) {
         Some(node) if node.braked_at.is_some() => Wait::Brake { node: alloc.node },
         Some(node) if node.status.is_connected() => Wait::Unreported,
-        _ => Wait::NodeSilent {
-            node: alloc.node,
-            lost_at: alloc.observed.unknown.as_ref().and_then(|unknown| unknown.expires),
-        },
+        _ => Wait::NodeSilent { node: alloc.node, lost_at: alloc.lost_at() },
     }
 }
 
 /// Whether a copy of that older revision could become a current one with no restart.
-pub(super) fn starts_alike(state: &State, job: &Job, group: &Group, revision: Index) -> bool {
+pub(super) fn can_update_in_place(state: &State, job: &Job, group: &Group, revision: Index) -> bool {
     state.job_at(&job.key, revision).is_some_and(|old| {
         old.spec.kind == job.spec.kind && old.spec.updates_in_place(&job.spec, &group.name)
     })
@@ -52,63 +50,108 @@ pub(crate) fn reconcile_action(
     alloc: &Alloc,
     now: Timestamp,
 ) -> ReconcileAction {
-    let is_outdated = alloc.revision != job.revision;
-    let retry = |since: Timestamp, cause: fn(Duration) -> Cause| {
-        let delay = reschedule::delay(&group.reschedule, &alloc.attempts, since)?;
-        let until = since + delay;
-        Some(if until <= now + DUE_WITHIN.min(delay / 2) {
-            ReconcileAction::Replace(cause(delay))
-        } else {
-            ReconcileAction::Wait(Wait::RescheduleDelay { until })
-        })
-    };
-    match (alloc.desired.membership, alloc.desired.hold.as_deref().copied()) {
-        (Membership::Covered | Membership::Outgoing | Membership::Released, _) => {
-            return ReconcileAction::Keep;
-        }
-        (Membership::Vacated, Some(ReplacementHold::UntilConfirmed)) => {
-            return ReconcileAction::Wait(Wait::EndUnconfirmed { node: alloc.node });
-        }
-        (Membership::Vacated, Some(ReplacementHold::Until(until))) if now < until => {
-            return ReconcileAction::Wait(Wait::SelfFencing { node: alloc.node, until });
-        }
-        (Membership::Vacated, _) => return ReconcileAction::Replace(Cause::Vacancy),
-        (Membership::Holds, _) => {}
+    match alloc.desired.membership {
+        Membership::Covered | Membership::Outgoing | Membership::Released => return ReconcileAction::Keep,
+        Membership::Vacated => return action_for_vacated(alloc, now),
+        Membership::Holds => {}
     }
-    if let Some(unknown) = alloc.observed.unknown.as_ref().filter(|_| alloc.desired.stop.is_none()) {
-        let wait = silence(state, alloc);
-        let may_cover =
-            matches!(wait, Wait::NodeSilent { .. }) && group.disconnect.replace && !alloc.kind.is_per_node();
-        return retry(unknown.since, Cause::Cover)
-            .filter(|_| may_cover)
-            .unwrap_or(ReconcileAction::Wait(wait));
+    if alloc.desired.stop.is_none()
+        && let Some(unknown) = &alloc.observed.unknown
+    {
+        return action_for_unknown(state, group, alloc, unknown.since, now);
     }
     if !alloc.is_active() {
-        return match (alloc.observed.status, alloc.kind) {
-            // A new version is a new try, and of batch work a new run.
-            _ if is_outdated => ReconcileAction::Replace(Cause::Update),
-            _ if alloc.desired.stop.is_some() => ReconcileAction::Keep,
-            (ClientStatus::Failed, _) if alloc.desired.force_reschedule => {
-                ReconcileAction::Replace(Cause::Reschedule(Duration::ZERO))
-            }
-            (_, JobKind::System) | (ClientStatus::Complete, JobKind::Service) => {
-                ReconcileAction::Replace(Cause::Vacancy)
-            }
-            (ClientStatus::Failed, _) => retry(alloc.observed.ended_at.unwrap_or(now), Cause::Reschedule)
-                .unwrap_or(ReconcileAction::Wait(Wait::NoAttemptsLeft)),
-            _ => ReconcileAction::Keep,
-        };
+        return action_for_inactive(job, group, alloc, now);
     }
-    if !is_outdated {
+    if alloc.revision != job.revision {
+        return action_for_outdated(state, job, group, alloc);
+    }
+    ReconcileAction::Keep
+}
+
+/// A stopped or lost allocation is replaced, unless it may still be running.
+fn action_for_vacated(alloc: &Alloc, now: Timestamp) -> ReconcileAction {
+    let node = alloc.node;
+    match alloc.desired.hold.as_deref().copied() {
+        Some(ReplacementHold::UntilConfirmed) => ReconcileAction::Wait(Wait::EndUnconfirmed { node }),
+        Some(ReplacementHold::Until(until)) if now < until => {
+            ReconcileAction::Wait(Wait::SelfFencing { node, until })
+        }
+        Some(ReplacementHold::Until(_)) | None => ReconcileAction::Replace(Cause::Vacancy),
+    }
+}
+
+/// An allocation on a silent node gets a replacement beside it, if its group's policies allow one.
+fn action_for_unknown(
+    state: &State,
+    group: &Group,
+    alloc: &Alloc,
+    unknown_since: Timestamp,
+    now: Timestamp,
+) -> ReconcileAction {
+    let wait = silence(state, alloc);
+    // The brake holds the node, or the node is back and about to report.
+    if !matches!(wait, Wait::NodeSilent { .. }) {
+        return ReconcileAction::Wait(wait);
+    }
+    if !group.disconnect.replace || alloc.kind.is_per_node() {
+        return ReconcileAction::Wait(wait);
+    }
+    replace_after_delay(group, alloc, unknown_since, now, Cause::Cover).unwrap_or(ReconcileAction::Wait(wait))
+}
+
+/// For an allocation that has ended or was told to stop, and still holds its index.
+fn action_for_inactive(job: &Job, group: &Group, alloc: &Alloc, now: Timestamp) -> ReconcileAction {
+    // A new version is a new try, and for batch work a new run.
+    if alloc.revision != job.revision {
+        return ReconcileAction::Replace(Cause::Update);
+    }
+    if alloc.desired.stop.is_some() {
         return ReconcileAction::Keep;
     }
+    let has_failed = alloc.observed.status == ClientStatus::Failed;
+    if has_failed && alloc.desired.force_reschedule {
+        return ReconcileAction::Replace(Cause::Reschedule(Duration::ZERO));
+    }
+    if alloc.kind == JobKind::System {
+        return ReconcileAction::Replace(Cause::Vacancy);
+    }
+    if alloc.kind == JobKind::Service && alloc.observed.status == ClientStatus::Complete {
+        return ReconcileAction::Replace(Cause::Vacancy);
+    }
+    if !has_failed {
+        return ReconcileAction::Keep;
+    }
+    let failed_at = alloc.observed.ended_at.unwrap_or(now);
+    replace_after_delay(group, alloc, failed_at, now, Cause::Reschedule)
+        .unwrap_or(ReconcileAction::Wait(Wait::NoAttemptsLeft))
+}
 
-    let may_stay = state
-        .node(alloc.node)
-        .is_some_and(|node| replacement_request(job, group, alloc).check_rules(node, |_| true).is_ok());
-    if may_stay && starts_alike(state, job, group, alloc.revision) {
+/// For an active allocation that runs an older version of its job.
+fn action_for_outdated(state: &State, job: &Job, group: &Group, alloc: &Alloc) -> ReconcileAction {
+    let request = replacement_request(job, group, alloc);
+    let node_still_suits = state.node(alloc.node).is_some_and(|node| request.check_rules(node).is_ok());
+    if node_still_suits && can_update_in_place(state, job, group, alloc.revision) {
         return ReconcileAction::UpdateInPlace;
     }
-    update_budget(state, job, group, alloc)
-        .map_or_else(ReconcileAction::Wait, |()| ReconcileAction::Replace(Cause::Update))
+    match update_budget(state, job, group, alloc) {
+        Ok(()) => ReconcileAction::Replace(Cause::Update),
+        Err(wait) => ReconcileAction::Wait(wait),
+    }
+}
+
+/// Follows the group's reschedule policy. Returns `None` if that allows no more attempts.
+fn replace_after_delay(
+    group: &Group,
+    alloc: &Alloc,
+    since: Timestamp,
+    now: Timestamp,
+    cause: fn(Duration) -> Cause,
+) -> Option<ReconcileAction> {
+    let delay = reschedule::delay(&group.reschedule, &alloc.attempts, since)?;
+    let until = since + delay;
+    if until <= now + DUE_WITHIN.min(delay / 2) {
+        return Some(ReconcileAction::Replace(cause(delay)));
+    }
+    Some(ReconcileAction::Wait(Wait::RescheduleDelay { until }))
 }

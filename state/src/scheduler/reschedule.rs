@@ -21,13 +21,14 @@ pub(super) fn delay(policy: &Reschedule, attempts: &[Attempt], failed_at: Timest
         }
         _ => return Some(policy.delay),
     };
-    Some(if grown <= policy.max_delay {
-        grown.max(policy.delay)
-    } else if failed_at.since(last.at) > policy.max_delay {
-        policy.delay
-    } else {
-        policy.max_delay
-    })
+    if grown <= policy.max_delay {
+        return Some(grown.max(policy.delay));
+    }
+    // An allocation that outlived the longest delay starts the series over.
+    if failed_at.since(last.at) > policy.max_delay {
+        return Some(policy.delay);
+    }
+    Some(policy.max_delay)
 }
 
 #[cfg(test)]
@@ -37,7 +38,8 @@ mod tests {
 
     /// The delays, in seconds, of copies that each run for the given time and fail.
     fn series(policy: Reschedule, lifetimes: &[u64]) -> Vec<u64> {
-        let (mut attempts, mut now) = (Vec::new(), Timestamp::EPOCH);
+        let mut attempts = Vec::new();
+        let mut now = Timestamp::EPOCH;
         for lifetime in lifetimes {
             now = now + Duration::from_secs(*lifetime);
             let Some(delay) = delay(&policy, &attempts, now) else { break };

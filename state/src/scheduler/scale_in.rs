@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::evaluate::open_allocs;
+use super::group_allocs::open_allocs;
 use crate::model::{Alloc, AllocId, ClientStatus, Group, Job, JobKind, Membership, Readiness, State};
 
 /// What is lost by stopping an allocation, least first.
@@ -50,7 +50,8 @@ pub(super) fn excess_allocs(state: &State, job: &Job, group: &Group) -> Vec<Allo
         let above_count = tally.open_from(group.count).filter_map(|id| state.alloc(id));
         let holders = above_count.filter(|alloc| alloc.desired.membership.fills_index());
         // One that an earlier release left above the count stays until the job changes.
-        return holders.filter(|it| excess > 0 || it.revision != job.revision).map(|it| it.id).collect();
+        let must_stop = holders.filter(|alloc| excess > 0 || alloc.revision != job.revision);
+        return must_stop.map(|alloc| alloc.id).collect();
     }
     if excess == 0 {
         return Vec::new();
@@ -67,11 +68,14 @@ pub(super) fn excess_allocs(state: &State, job: &Job, group: &Group) -> Vec<Allo
 
 /// Whether stopping this healthy allocation for a lower count would keep a worse one in its place.
 pub(crate) fn would_keep_a_worse_one(state: &State, group: &Group, alloc: &Alloc) -> bool {
+    // Only these groups choose by health.
+    if alloc.kind != JobKind::Service || group.has_per_alloc_volume() {
+        return false;
+    }
+    if alloc.desired.membership != Membership::Holds || state.readiness(alloc) != Readiness::Healthy {
+        return false;
+    }
     let tally = state.tally(&alloc.job, &alloc.group);
-    let is_chosen_by_health = alloc.kind == JobKind::Service && !group.has_per_alloc_volume();
-    is_chosen_by_health
-        && alloc.desired.membership == Membership::Holds
-        && state.readiness(alloc) == Readiness::Healthy
-        && tally.filled() > group.count
-        && tally.healthy() < tally.filled()
+    let is_above_count = tally.filled() > group.count;
+    is_above_count && tally.healthy() < tally.filled()
 }

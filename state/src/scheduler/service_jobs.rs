@@ -2,34 +2,44 @@
 
 use super::{
     draft::{Draft, Halt},
-    evaluate::{Missing, unsettled_allocs, visit_outdated},
     feasibility::{PlacementRequest, replacement_request},
+    group_allocs::{Visited, unsettled_allocs, visit_outdated},
     plan::{Cause, Step},
     reconcile_action::{ReconcileAction, has_expired, reconcile_action},
-    reconnect::original_stays,
+    reconnect::{has_reconnected, original_stays},
     scale_in::excess_allocs,
 };
 use crate::{
     drain::handover_wait,
-    model::{Alloc, EvalStatus, Group, Job, Membership, PlacementFailure, StopReason, Wait, holder_of},
+    model::{
+        Alloc, EvalStatus, Group, Job, Membership, PlacementFailure, StopReason, Timestamp, Wait, holder_of,
+    },
 };
 
+/// Returns how many allocations found no node, with the reason of the first.
 pub(super) fn reconcile(
     draft: &mut Draft<'_>,
     job: &Job,
     group: &Group,
-    missing: &mut Missing,
-) -> Result<(), Halt> {
+) -> Result<Option<PlacementFailure>, Halt> {
     settle_disconnects(draft, job, group)?;
-    trim(draft, job, group)?;
+    stop_excess(draft, job, group)?;
     finish_handovers(draft, job, group)?;
-    let mut filling = Filling { draft, job, group, missing, is_out_of_room: false };
-    let is_held_back = filling.replace()?;
-    // A new copy could be the second one beside a lost copy that still runs.
-    if !is_held_back {
-        filling.grow()?;
+    let mut reconciler = ServiceReconciler {
+        draft,
+        job,
+        group,
+        failure: None,
+        is_out_of_capacity: false,
+        lost_alloc_may_run: false,
+    };
+    reconciler.reconcile_unsettled()?;
+    reconciler.reconcile_outdated()?;
+    // A new allocation could be a second one beside a lost one that still runs.
+    if !reconciler.lost_alloc_may_run {
+        reconciler.scale_out()?;
     }
-    Ok(())
+    Ok(reconciler.failure)
 }
 
 fn settle_disconnects(draft: &mut Draft<'_>, job: &Job, group: &Group) -> Result<(), Halt> {
@@ -38,10 +48,11 @@ fn settle_disconnects(draft: &mut Draft<'_>, job: &Job, group: &Group) -> Result
         let Some(alloc) = draft.state.alloc(id).cloned() else { continue };
         if has_expired(&alloc, draft.now) {
             draft.take(&job.key, Step::Lose { alloc: id })?;
-        } else if alloc.desired.membership == Membership::Covered && alloc.observed.unknown.is_none() {
-            let step = match original_stays(&draft.state, job, group, &alloc) {
-                true => Step::Restore { alloc: id },
-                false => Step::Stop { alloc: id, reason: StopReason::Reconnected },
+        } else if has_reconnected(&alloc) {
+            let step = if original_stays(&draft.state, job, group, &alloc) {
+                Step::Restore { alloc: id }
+            } else {
+                Step::Stop { alloc: id, reason: StopReason::Reconnected }
             };
             draft.take(&job.key, step)?;
         }
@@ -49,6 +60,7 @@ fn settle_disconnects(draft: &mut Draft<'_>, job: &Job, group: &Group) -> Result
     Ok(())
 }
 
+/// Stops the allocations of start-first moves whose replacements are ready.
 fn finish_handovers(draft: &mut Draft<'_>, job: &Job, group: &Group) -> Result<(), Halt> {
     for alloc in unsettled_allocs(&draft.state, &job.key, &group.name) {
         if alloc.desired.membership == Membership::Outgoing
@@ -61,70 +73,81 @@ fn finish_handovers(draft: &mut Draft<'_>, job: &Job, group: &Group) -> Result<(
 }
 
 /// Stops the allocations above the count.
-fn trim(draft: &mut Draft<'_>, job: &Job, group: &Group) -> Result<(), Halt> {
+fn stop_excess(draft: &mut Draft<'_>, job: &Job, group: &Group) -> Result<(), Halt> {
     for alloc in excess_allocs(&draft.state, job, group) {
         draft.take(&job.key, Step::Stop { alloc, reason: StopReason::NotNeeded })?;
     }
     Ok(())
 }
 
-struct Filling<'f, 'd> {
-    draft: &'f mut Draft<'d>,
-    job: &'f Job,
-    group: &'f Group,
-    missing: &'f mut Missing,
-    /// A copy with nothing special about it found no node, so the next such one won't either.
-    is_out_of_room: bool,
+struct ServiceReconciler<'r, 'd> {
+    draft: &'r mut Draft<'d>,
+    job: &'r Job,
+    group: &'r Group,
+    failure: Option<PlacementFailure>,
+    /// An interchangeable allocation found no node, so the next such one won't either.
+    is_out_of_capacity: bool,
+    lost_alloc_may_run: bool,
 }
 
-impl Filling<'_, '_> {
-    /// Gives each holder its fate. Returns whether a lost one may still be running.
-    fn replace(&mut self) -> Result<bool, Halt> {
-        let (job, group, mut is_held_back) = (self.job, self.group, false);
-        let mut allocs = unsettled_allocs(&self.draft.state, &job.key, &group.name);
-        // Empty slots get the room first.
+impl ServiceReconciler<'_, '_> {
+    fn reconcile_unsettled(&mut self) -> Result<(), Halt> {
+        let mut allocs = unsettled_allocs(&self.draft.state, &self.job.key, &self.group.name);
+        // Indexes with nothing running get the capacity first.
         allocs.sort_by_key(|alloc| alloc.is_active());
         for alloc in allocs {
-            let wait = self.follow_fate(&alloc)?;
-            is_held_back |= matches!(wait, Some(Wait::SelfFencing { .. } | Wait::EndUnconfirmed { .. }));
+            if let Some(Wait::SelfFencing { .. } | Wait::EndUnconfirmed { .. }) =
+                self.reconcile_alloc(&alloc)?
+            {
+                self.lost_alloc_may_run = true;
+            }
         }
-        visit_outdated(&self.draft.state.clone(), job, group, |alloc| {
-            Ok(self.follow_fate(alloc)?.is_some())
-        })?;
-        Ok(is_held_back)
+        Ok(())
     }
 
-    fn follow_fate(&mut self, alloc: &Alloc) -> Result<Option<Wait>, Halt> {
-        let (job, group) = (self.job, self.group);
+    fn reconcile_outdated(&mut self) -> Result<(), Halt> {
+        let before = self.draft.state.clone();
+        visit_outdated(&before, self.job, self.group, |alloc| match self.reconcile_alloc(alloc)? {
+            Some(_) => Ok(Visited::MustWait),
+            None => Ok(Visited::Handled),
+        })
+    }
+
+    /// Returns what the allocation waits for, if anything.
+    fn reconcile_alloc(&mut self, alloc: &Alloc) -> Result<Option<Wait>, Halt> {
+        let Self { job, group, .. } = *self;
         match reconcile_action(&self.draft.state, job, group, alloc, self.draft.now) {
             ReconcileAction::Keep => {}
             ReconcileAction::UpdateInPlace => self.draft.take(&job.key, Step::Update { alloc: alloc.id })?,
             ReconcileAction::Replace(cause) => {
                 self.place(&replacement_request(job, group, alloc), Some(cause))?
             }
-            ReconcileAction::Wait(wait) => return self.defer(alloc, &wait).map(|()| Some(wait)),
+            ReconcileAction::Wait(wait) => {
+                if let Wait::RescheduleDelay { until } | Wait::SelfFencing { until, .. } = wait {
+                    self.defer(alloc, until)?;
+                }
+                return Ok(Some(wait));
+            }
         }
         Ok(None)
     }
 
-    fn defer(&mut self, alloc: &Alloc, wait: &Wait) -> Result<(), Halt> {
-        let (Wait::RescheduleDelay { until } | Wait::SelfFencing { until, .. }) = *wait else {
-            return Ok(());
-        };
+    /// Has the job evaluated again by `until`, unless the allocation's follow-up sees to that already.
+    fn defer(&mut self, alloc: &Alloc, until: Timestamp) -> Result<(), Halt> {
         let followup = alloc.followup.as_deref().and_then(|id| self.draft.state.eval(*id));
         let comes_in_time = followup
             .filter(|eval| eval.status == EvalStatus::Pending)
             .and_then(|eval| eval.wait_until)
             .is_some_and(|at| self.draft.now < at && at <= until);
         if comes_in_time {
-            Ok(())
-        } else {
-            self.draft.take(&self.job.key, Step::Defer { alloc: alloc.id, until })
+            return Ok(());
         }
+        self.draft.take(&self.job.key, Step::Defer { alloc: alloc.id, until })
     }
 
-    fn grow(&mut self) -> Result<(), Halt> {
-        let (job, group) = (self.job, self.group);
+    /// Fills the lowest free indexes, up to the group's count.
+    fn scale_out(&mut self) -> Result<(), Halt> {
+        let Self { job, group, .. } = *self;
         let mut wanted = group.count.saturating_sub(self.draft.state.tally(&job.key, &group.name).filled());
         for index in 0..group.count {
             if wanted == 0 {
@@ -138,19 +161,34 @@ impl Filling<'_, '_> {
         Ok(())
     }
 
-    fn place(&mut self, ask: &PlacementRequest<'_>, cause: Option<Cause>) -> Result<(), Halt> {
-        let may_take_over = |old: &Alloc| {
-            !old.observed.end_confirmed && self.draft.state.node(old.node).is_some_and(|n| n.takes_work())
-        };
-        let is_plain = !ask.depends_on_the_copy() && !ask.replacing.is_some_and(may_take_over);
-        let shortfall = match is_plain && self.is_out_of_room {
-            true => Some(PlacementFailure { copies: 1, ..PlacementFailure::default() }),
-            false => self.draft.place(ask, cause)?,
-        };
-        if let Some(shortfall) = shortfall {
-            self.is_out_of_room |= is_plain;
-            self.missing.add(shortfall);
+    fn place(&mut self, request: &PlacementRequest<'_>, cause: Option<Cause>) -> Result<(), Halt> {
+        let is_interchangeable = self.is_interchangeable(request);
+        if is_interchangeable && self.is_out_of_capacity {
+            self.add_failure(PlacementFailure { copies: 1, ..PlacementFailure::default() });
+            return Ok(());
+        }
+        if let Some(failure) = self.draft.place(request, cause)? {
+            self.is_out_of_capacity |= is_interchangeable;
+            self.add_failure(failure);
         }
         Ok(())
+    }
+
+    /// Whether the request fits on the same nodes as any other of its group.
+    fn is_interchangeable(&self, request: &PlacementRequest<'_>) -> bool {
+        if request.depends_on_the_copy() {
+            return false;
+        }
+        let Some(old) = request.replacing else { return true };
+        let may_inherit_capacity = !old.observed.end_confirmed
+            && self.draft.state.node(old.node).is_some_and(|node| node.takes_work());
+        !may_inherit_capacity
+    }
+
+    fn add_failure(&mut self, failure: PlacementFailure) {
+        match &mut self.failure {
+            Some(first) => first.copies += failure.copies,
+            None => self.failure = Some(failure),
+        }
     }
 }

@@ -1,9 +1,11 @@
 //! The built-in placer.
 
-use std::{cmp::Reverse, collections::BTreeSet};
+use std::{cmp::Reverse, collections::BTreeSet, sync::Arc};
 
 use super::feasibility::{Choice, Infeasible, PlacementRequest, Placer};
-use crate::model::{ClientStatus, Node, NodeClassIndex, NodeId, PlacementFailure, State, Timestamp};
+use crate::model::{
+    ClientStatus, Constraint, Node, NodeClassIndex, NodeId, PlacementFailure, State, Timestamp,
+};
 
 /// How many nodes that fit are compared in a pool before the best of them is taken.
 const CANDIDATES: usize = 32;
@@ -17,8 +19,8 @@ const CANDIDATES: usize = 32;
 pub struct Spread;
 
 impl Placer for Spread {
-    fn place(&self, state: &State, ask: &PlacementRequest<'_>) -> Result<Choice, PlacementFailure> {
-        Search::run(state, ask).finish()
+    fn place(&self, state: &State, request: &PlacementRequest<'_>) -> Result<Choice, PlacementFailure> {
+        Search::run(state, request).finish()
     }
 }
 
@@ -33,75 +35,93 @@ struct Rank {
 }
 
 /// When an earlier try of the allocation last failed on that node.
-fn last_failure_on(ask: &PlacementRequest<'_>, node: NodeId) -> Option<Timestamp> {
-    let old = ask.replacing?;
+fn last_failure_on(request: &PlacementRequest<'_>, node: NodeId) -> Option<Timestamp> {
+    let old = request.replacing?;
     if old.node == node && old.observed.status == ClientStatus::Failed {
         return Some(Timestamp::MAX);
     }
     old.attempts.iter().rfind(|attempt| attempt.node == node).map(|attempt| attempt.at)
 }
 
+/// The only nodes that a constraint on a node's ID or name allows.
+struct Pinned<'a> {
+    rule: &'a Constraint,
+    nodes: Vec<&'a Arc<Node>>,
+}
+
+fn pinned_nodes<'a>(state: &'a State, request: &PlacementRequest<'a>) -> Option<Pinned<'a>> {
+    for rule in request.constraints() {
+        if let Some(id) = rule.pins("node.unique.id") {
+            let node = id.parse().ok().and_then(|id| state.node(id));
+            return Some(Pinned { rule, nodes: node.into_iter().collect() });
+        }
+        if let Some(name) = rule.pins("node.unique.name") {
+            return Some(Pinned { rule, nodes: state.nodes_named(name).collect() });
+        }
+    }
+    None
+}
+
 struct Search<'a> {
     state: &'a State,
-    ask: &'a PlacementRequest<'a>,
+    request: &'a PlacementRequest<'a>,
     best: Option<(Rank, Choice)>,
-    shortfall: PlacementFailure,
+    failure: PlacementFailure,
     seen: BTreeSet<NodeId>,
 }
 
 impl<'a> Search<'a> {
-    fn run(state: &'a State, ask: &'a PlacementRequest<'a>) -> Self {
+    fn run(state: &'a State, request: &'a PlacementRequest<'a>) -> Self {
         let mut search =
-            Self { state, ask, best: None, shortfall: PlacementFailure::default(), seen: BTreeSet::new() };
-        let pinned = ask.constraints().find_map(|rule| {
-            match (rule.pins("node.unique.id"), rule.pins("node.unique.name")) {
-                (Some(id), _) => Some((
-                    rule,
-                    id.parse().ok().and_then(|id| state.node(id)).into_iter().collect::<Vec<_>>(),
-                )),
-                (_, Some(name)) => Some((rule, state.nodes_named(name).collect())),
-                _ => None,
-            }
-        });
-        // The pools don't know of the room that the old copy hands over.
-        let old_node = ask.replacing.and_then(|old| state.node(old.node));
-        let old_node = old_node.filter(|node| ask.check(state, node).is_ok());
-        for node in old_node.into_iter().chain(pinned.iter().flat_map(|(_, nodes)| nodes.iter().copied())) {
-            search.consider(node);
+            Self { state, request, best: None, failure: PlacementFailure::default(), seen: BTreeSet::new() };
+        let pinned = pinned_nodes(state, request);
+        // The class indexes don't know of the capacity that the old allocation hands over.
+        if let Some(old_node) = request.replacing.and_then(|old| state.node(old.node))
+            && request.check(state, old_node).is_ok()
+        {
+            search.consider(old_node);
         }
-        for pool in state.pools() {
-            let Some(sample) = pool.by_free_memory().next().and_then(|(_, id)| state.node(id)) else {
+        if let Some(pinned) = &pinned {
+            for node in &pinned.nodes {
+                search.consider(node);
+            }
+        }
+        for class in state.pools() {
+            let Some(sample) = class.by_free_memory().next().and_then(|(_, id)| state.node(id)) else {
                 continue;
             };
-            let verdict = ask
-                .check_rules(sample, |rule| !rule.reads_unique_value())
-                .and_then(|()| ask.check_plugins(state, sample));
+            let verdict =
+                request.check_class_rules(sample).and_then(|()| request.check_plugins(state, sample));
             if verdict != Err(Infeasible::Datacenter) {
-                *search.shortfall.available.entry(sample.profile.datacenter.clone()).or_default() +=
-                    pool.size();
+                *search.failure.available.entry(sample.profile.datacenter.clone()).or_default() +=
+                    class.size();
             }
-            match (verdict, &pinned) {
-                (Ok(()), None) => search.walk(pool, sample.is_to_be_drained()),
-                (Err(misfit), None) => search.shortfall.note(misfit, pool.size()),
-                (_, Some(_)) => {}
+            if pinned.is_some() {
+                continue;
+            }
+            match verdict {
+                Ok(()) => search.walk(class, sample),
+                Err(infeasible) => search.failure.note(infeasible, class.size()),
             }
         }
-        if let Some((rule, nodes)) = pinned {
-            let named = nodes.iter().filter(|node| node.takes_work()).count() as u32;
-            let others = search.shortfall.available.values().sum::<u32>().saturating_sub(named);
-            search.shortfall.note(Infeasible::Rule(rule.to_string()), others);
+        if let Some(pinned) = pinned {
+            let named = pinned.nodes.iter().filter(|node| node.takes_work()).count() as u32;
+            let others = search.failure.available.values().sum::<u32>().saturating_sub(named);
+            search.failure.note(Infeasible::Rule(pinned.rule.to_string()), others);
         }
         search
     }
 
     /// Walks both orders in step: once either runs out of room, every node that fits has been seen.
-    fn walk(&mut self, pool: &NodeClassIndex, is_to_be_drained: bool) {
-        let need = self.ask.group.resources();
-        let (mut visited, mut fitting) = (0, 0);
-        for ((memory, first), (cpu, second)) in pool.by_free_memory().zip(pool.by_free_cpu()) {
+    fn walk(&mut self, class: &NodeClassIndex, sample: &Node) {
+        let is_to_be_drained = sample.is_to_be_drained();
+        let need = self.request.group.resources();
+        let mut visited = 0;
+        let mut fitting = 0;
+        for ((memory, first), (cpu, second)) in class.by_free_memory().zip(class.by_free_cpu()) {
             if memory < need.memory_mb || cpu < need.cpu {
                 let resource = if memory < need.memory_mb { "memory" } else { "cpu" };
-                return self.shortfall.note(Infeasible::Exhausted(resource), pool.size() - visited);
+                return self.failure.note(Infeasible::Exhausted(resource), class.size() - visited);
             }
             let best_left =
                 Rank { failed_at: None, is_to_be_drained, copies: 0, most_free_memory: Reverse(memory) };
@@ -120,19 +140,19 @@ impl<'a> Search<'a> {
 
     /// Whether the node fits, or `None` if it has been looked at before.
     fn consider(&mut self, node: &Node) -> Option<bool> {
-        let (state, ask) = (self.state, self.ask);
+        let Self { state, request, .. } = *self;
         if !self.seen.insert(node.id) {
             return None;
         }
-        if let Err(misfit) = ask.check(state, node) {
-            self.shortfall.note(misfit, 1);
+        if let Err(infeasible) = request.check(state, node) {
+            self.failure.note(infeasible, 1);
             return Some(false);
         }
-        let copies = state.tally(&ask.job.key, &ask.group.name).copies_on(node.id)
-            - u32::from(ask.leaving_from() == Some(node.id));
-        let free = ask.room_on(state, node).memory_mb;
+        let copies = state.tally(&request.job.key, &request.group.name).copies_on(node.id)
+            - u32::from(request.leaving_from() == Some(node.id));
+        let free = request.room_on(state, node).memory_mb;
         let rank = Rank {
-            failed_at: last_failure_on(ask, node.id),
+            failed_at: last_failure_on(request, node.id),
             is_to_be_drained: node.is_to_be_drained(),
             copies,
             most_free_memory: Reverse(free),
@@ -147,7 +167,7 @@ impl<'a> Search<'a> {
     }
 
     fn finish(self) -> Result<Choice, PlacementFailure> {
-        self.best.map(|(_, choice)| choice).ok_or(PlacementFailure { copies: 1, ..self.shortfall })
+        self.best.map(|(_, choice)| choice).ok_or(PlacementFailure { copies: 1, ..self.failure })
     }
 }
 
@@ -155,7 +175,7 @@ impl<'a> Search<'a> {
 mod tests {
     use super::*;
     use crate::{
-        model::{Constraint, JobKind, Operator},
+        model::{JobKind, Operator},
         testing::{Cluster, key, spec},
     };
 
@@ -168,8 +188,8 @@ mod tests {
             change(&mut job);
             cluster.register("web", job);
             let job = cluster.state.job(&key("web")).unwrap();
-            let ask = PlacementRequest { job, group: &job.spec.groups[0], index: 0, replacing: None };
-            let search = Search::run(&cluster.state, &ask);
+            let request = PlacementRequest { job, group: &job.spec.groups[0], index: 0, replacing: None };
+            let search = Search::run(&cluster.state, &request);
             (search.seen.len(), search.finish().is_ok())
         };
         let cases: [(fn(&mut crate::model::JobSpec), _); 5] = [

@@ -4,136 +4,146 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use super::{
     draft::{Draft, Halt},
-    evaluate::{Missing, open_allocs, unsettled_allocs, visit_outdated},
+    evaluate::Scope,
     feasibility::{Choice, Infeasible, PlacementRequest},
+    group_allocs::{Visited, open_allocs, unsettled_allocs, visit_outdated},
     plan::{Cause, Step},
     reconcile_action::{ReconcileAction, has_expired, reconcile_action},
 };
 use crate::model::{
-    Alloc, AllocId, Group, Job, JobKey, Membership, Node, NodeId, PlacementFailure, State, StopReason,
+    Alloc, AllocId, Group, Job, JobKey, Node, NodeId, PlacementFailure, State, StopReason,
 };
 
-/// The group's copy on a node, running or not, unless it is history.
-pub(crate) fn copy_on<'s>(
+/// The group's allocation on a node, running or not, unless it is released.
+pub(super) fn alloc_on<'s>(
     state: &'s State,
     job: &JobKey,
     group: &str,
     node: NodeId,
 ) -> Option<&'s Arc<Alloc>> {
-    state.allocs_on(node).find(|alloc| {
-        alloc.desired.membership != Membership::Released && alloc.job == *job && &*alloc.group == group
-    })
+    state.allocs_on(node).find(|alloc| !alloc.is_released() && alloc.job == *job && &*alloc.group == group)
 }
 
-/// Looks at `nodes`, or with `None` at every node. With `is_rolling`, it also takes a rollout's next step.
+/// Returns how many allocations could not be placed, and why.
 pub(super) fn reconcile(
     draft: &mut Draft<'_>,
     job: &Job,
     group: &Group,
-    nodes: Option<&BTreeSet<NodeId>>,
-    is_rolling: bool,
-    missing: &mut Missing,
-) -> Result<(), Halt> {
-    let (before, is_local) = (draft.state.clone(), nodes.is_some());
-    let (mut copies, nodes): (Vec<Arc<Alloc>>, Vec<&Arc<Node>>) = match nodes {
-        None => (open_allocs(&before, &job.key, &group.name), before.nodes(..).collect()),
-        Some(ids) => (
-            ids.iter().filter_map(|id| copy_on(&before, &job.key, &group.name, *id)).cloned().collect(),
-            ids.iter().filter_map(|id| before.node(*id)).collect(),
-        ),
+    scope: &Scope,
+) -> Result<Option<PlacementFailure>, Halt> {
+    let before = draft.state.clone();
+    let mut reconciler = SystemReconciler {
+        draft,
+        job,
+        group,
+        failure: PlacementFailure::default(),
+        nodes_lacking_storage: 0,
     };
-    let mut fitting = Fitting { draft, job, group, shortfall: PlacementFailure::default(), lack_storage: 0 };
-    if is_local && is_rolling {
-        let known: BTreeSet<AllocId> = copies.iter().map(|alloc| alloc.id).collect();
-        copies.extend(
-            unsettled_allocs(&before, &job.key, &group.name).into_iter().filter(|it| !known.contains(&it.id)),
-        );
+
+    let mut allocs = allocs_in_scope(&before, job, group, scope);
+    // A rollout starts with the least healthy allocations.
+    allocs.sort_by_cached_key(|alloc| before.readiness(alloc));
+    for alloc in &allocs {
+        reconciler.reconcile_alloc(alloc)?;
     }
-    // A rollout starts with the copies that serve least.
-    copies.sort_by_cached_key(|alloc| before.readiness(alloc));
-    for alloc in &copies {
-        fitting.review(alloc)?;
+    if let Scope::Nodes { continues_rollout: true, .. } = scope {
+        let state = reconciler.draft.state.clone();
+        visit_outdated(&state, job, group, |alloc| reconciler.reconcile_alloc(alloc))?;
     }
-    if is_local && is_rolling {
-        visit_outdated(&fitting.draft.state.clone(), job, group, |alloc| fitting.review(alloc))?;
-    }
-    let is_whole_fleet = nodes.len() == before.node_count();
-    for node in nodes.into_iter().filter(|_| group.count > 0) {
-        if copy_on(&fitting.draft.state, &job.key, &group.name, node.id).is_none() {
-            fitting.place(node, None)?;
+
+    let nodes: Vec<&Arc<Node>> = match scope {
+        Scope::WholeJob => before.nodes(..).collect(),
+        Scope::Nodes { ids, .. } => ids.iter().filter_map(|id| before.node(*id)).collect(),
+    };
+    if group.count > 0 {
+        for node in &nodes {
+            if alloc_on(&reconciler.draft.state, &job.key, &group.name, node.id).is_none() {
+                reconciler.place(node, None, None)?;
+            }
         }
     }
+
+    let SystemReconciler { draft, mut failure, nodes_lacking_storage, .. } = reconciler;
+    failure.copies = failure.exhausted.values().sum::<u32>() + nodes_lacking_storage;
     // Nodes that don't suit the job are no failure, unless none does.
-    let Fitting { draft, mut shortfall, lack_storage, .. } = fitting;
-    let suits_none = is_whole_fleet
-        && !shortfall.filtered.is_empty()
-        && draft.state.tally(&job.key, &group.name).filled() == 0;
-    shortfall.copies = (shortfall.exhausted.values().sum::<u32>() + lack_storage).max(u32::from(suits_none));
-    if shortfall.copies > 0 {
-        missing.add(shortfall);
+    let saw_every_node = nodes.len() == before.node_count();
+    let runs_nowhere = draft.state.tally(&job.key, &group.name).filled() == 0;
+    if saw_every_node && runs_nowhere && !failure.filtered.is_empty() {
+        failure.copies = failure.copies.max(1);
     }
-    Ok(())
+    Ok((failure.copies > 0).then_some(failure))
 }
 
-struct Fitting<'f, 'd> {
-    draft: &'f mut Draft<'d>,
-    job: &'f Job,
-    group: &'f Group,
-    shortfall: PlacementFailure,
-    /// Nodes whose copy waits for a volume.
-    lack_storage: u32,
+fn allocs_in_scope(state: &State, job: &Job, group: &Group, scope: &Scope) -> Vec<Arc<Alloc>> {
+    let Scope::Nodes { ids, continues_rollout } = scope else {
+        return open_allocs(state, &job.key, &group.name);
+    };
+    let mut allocs: Vec<Arc<Alloc>> =
+        ids.iter().filter_map(|id| alloc_on(state, &job.key, &group.name, *id)).cloned().collect();
+    if *continues_rollout {
+        let listed: BTreeSet<AllocId> = allocs.iter().map(|alloc| alloc.id).collect();
+        let unsettled = unsettled_allocs(state, &job.key, &group.name);
+        allocs.extend(unsettled.into_iter().filter(|alloc| !listed.contains(&alloc.id)));
+    }
+    allocs
 }
 
-impl Fitting<'_, '_> {
-    /// Returns whether the copy has to wait.
-    fn review(&mut self, alloc: &Alloc) -> Result<bool, Halt> {
-        let (job, group, state) = (self.job, self.group, &self.draft.state);
-        let ask = PlacementRequest { job, group, index: 0, replacing: Some(alloc) };
-        let suited =
-            state.node(alloc.node).filter(|node| group.count > 0 && ask.check_rules(node, |_| true).is_ok());
-        match suited.cloned() {
-            _ if has_expired(alloc, self.draft.now) => {
-                if state.alloc(alloc.id).is_some_and(|alloc| !alloc.has_ended()) {
-                    self.draft.take(&job.key, Step::Lose { alloc: alloc.id })?;
-                }
+struct SystemReconciler<'r, 'd> {
+    draft: &'r mut Draft<'d>,
+    job: &'r Job,
+    group: &'r Group,
+    failure: PlacementFailure,
+    /// Nodes whose allocation waits for a volume.
+    nodes_lacking_storage: u32,
+}
+
+impl SystemReconciler<'_, '_> {
+    fn reconcile_alloc(&mut self, alloc: &Alloc) -> Result<Visited, Halt> {
+        let Self { job, group, .. } = *self;
+        if has_expired(alloc, self.draft.now) {
+            // An earlier step may have taken the node down, and this allocation with it.
+            if self.draft.state.alloc(alloc.id).is_some_and(|current| !current.has_ended()) {
+                self.draft.take(&job.key, Step::Lose { alloc: alloc.id })?;
             }
-            None => {
-                self.draft.take(&job.key, Step::Stop { alloc: alloc.id, reason: StopReason::NotNeeded })?
-            }
-            Some(node) => match reconcile_action(state, job, group, alloc, self.draft.now) {
-                ReconcileAction::Keep => {}
-                ReconcileAction::Wait(_) => return Ok(true),
-                ReconcileAction::UpdateInPlace => {
-                    self.draft.take(&job.key, Step::Update { alloc: alloc.id })?
-                }
-                ReconcileAction::Replace(cause) => self.place(&node, Some((alloc, cause)))?,
-            },
+            return Ok(Visited::Handled);
         }
-        Ok(false)
-    }
-
-    fn place(&mut self, node: &Node, replacing: Option<(&Alloc, Cause)>) -> Result<(), Halt> {
-        let ask = PlacementRequest {
-            job: self.job,
-            group: self.group,
-            index: 0,
-            replacing: replacing.map(|(old, _)| old),
+        let Some(node) = self.suitable_node_of(alloc) else {
+            self.draft.take(&job.key, Step::Stop { alloc: alloc.id, reason: StopReason::NotNeeded })?;
+            return Ok(Visited::Handled);
         };
-        let verdict = ask.check(&self.draft.state, node);
+        match reconcile_action(&self.draft.state, job, group, alloc, self.draft.now) {
+            ReconcileAction::Keep => {}
+            ReconcileAction::Wait(_) => return Ok(Visited::MustWait),
+            ReconcileAction::UpdateInPlace => self.draft.take(&job.key, Step::Update { alloc: alloc.id })?,
+            ReconcileAction::Replace(cause) => self.place(&node, Some(alloc), Some(cause))?,
+        }
+        Ok(Visited::Handled)
+    }
+
+    /// The allocation's node, if the group should still run there.
+    fn suitable_node_of(&self, alloc: &Alloc) -> Option<Arc<Node>> {
+        if self.group.count == 0 {
+            return None;
+        }
+        let node = self.draft.state.node(alloc.node)?;
+        let request = PlacementRequest { job: self.job, group: self.group, index: 0, replacing: Some(alloc) };
+        request.check_rules(node).ok()?;
+        Some(node.clone())
+    }
+
+    fn place(&mut self, node: &Node, replacing: Option<&Alloc>, cause: Option<Cause>) -> Result<(), Halt> {
+        let request = PlacementRequest { job: self.job, group: self.group, index: 0, replacing };
+        let verdict = request.check(&self.draft.state, node);
         if !matches!(verdict, Err(Infeasible::Unavailable | Infeasible::Datacenter)) {
-            *self.shortfall.available.entry(node.profile.datacenter.clone()).or_default() += 1;
+            *self.failure.available.entry(node.profile.datacenter.clone()).or_default() += 1;
         }
-        match verdict {
-            Ok(()) => self.draft.place_on(
-                &ask,
-                replacing.map(|(_, cause)| cause),
-                Choice { node: node.id, score: 0 },
-            )?,
-            Err(misfit) => {
-                self.lack_storage += u32::from(matches!(misfit, Infeasible::Storage(_)));
-                self.shortfall.note(misfit, 1);
-            }
+        let Err(infeasible) = verdict else {
+            return self.draft.place_on(&request, cause, Choice { node: node.id, score: 0 });
+        };
+        if matches!(infeasible, Infeasible::Storage(_)) {
+            self.nodes_lacking_storage += 1;
         }
+        self.failure.note(infeasible, 1);
         Ok(())
     }
 }

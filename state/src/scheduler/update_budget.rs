@@ -4,7 +4,8 @@ use crate::model::{Alloc, Group, Job, Readiness, Rollout, State, Wait};
 
 /// Whether a rolling update may take this copy of an older version now.
 pub(super) fn update_budget(state: &State, job: &Job, group: &Group, alloc: &Alloc) -> Result<(), Wait> {
-    let (tally, max_parallel) = (state.tally(&alloc.job, &alloc.group), group.update.max_parallel);
+    let tally = state.tally(&alloc.job, &alloc.group);
+    let max_parallel = group.update.max_parallel;
     if max_parallel == 0 {
         return Ok(());
     }
@@ -17,7 +18,8 @@ pub(super) fn update_budget(state: &State, job: &Job, group: &Group, alloc: &All
         return Err(Wait::RolloutInFlight { unready });
     }
     // Copies that never found room are left out: the update may be what makes them fit.
-    let (healthy, floor) = (tally.healthy(), tally.holders(|_, _| true).saturating_sub(max_parallel));
+    let floor = tally.holders(|_, _| true).saturating_sub(max_parallel);
+    let healthy = tally.healthy();
     if state.readiness(alloc) == Readiness::Healthy && healthy <= floor {
         return Err(Wait::TooFewHealthy { healthy, floor });
     }

@@ -117,6 +117,21 @@ impl Alloc {
         self.desired.stop.is_none() && !self.has_ended()
     }
 
+    /// Whether this is batch work that ran to its end.
+    pub fn has_finished(&self) -> bool {
+        self.kind.runs_to_completion() && self.observed.status == ClientStatus::Complete
+    }
+
+    /// Whether the allocation has left its group for good.
+    pub fn is_released(&self) -> bool {
+        self.desired.membership == Membership::Released
+    }
+
+    /// When an unknown allocation becomes lost, if it ever does.
+    pub fn lost_at(&self) -> Option<Timestamp> {
+        self.observed.unknown.as_ref()?.expires
+    }
+
     /// The drain stage in which it leaves its node.
     pub fn stage(&self) -> Stage {
         if self.is_plugin { Stage::Plugins } else { self.kind.stage() }

@@ -66,7 +66,16 @@ impl Node {
     }
 
     pub(crate) fn disown_drain(&mut self) {
-        self.last_drain.iter_mut().for_each(|last| drop(last.meta.remove(LastDrain::OWN)));
+        if let Some(last) = &mut self.last_drain {
+            last.meta.remove(LastDrain::OWN);
+        }
+    }
+
+    pub(crate) fn set_status(&mut self, status: NodeStatus, now: Timestamp) {
+        if self.status != status {
+            self.status = status;
+            self.status_since = now;
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::tally::Host;
+use super::tally::NodeCondition;
 use crate::model::{
     Alloc, AllocId, Attachment, DeploymentId, EvalId, FleetDrainId, Index, JobKey, Key, Name, Node, NodeId,
     NodeStatus, PluginInstance, Record, State, VolumeKey,
@@ -150,7 +150,7 @@ impl State {
             topics.extend([Topic::NodeAllocs(id), Topic::Assignments(id)]);
         }
         // Budgets depend on the node, so the jobs on it have changed too.
-        if Host::of(old) != Host::of(new) {
+        if NodeCondition::of(old) != NodeCondition::of(new) {
             topics.extend(self.assigned_to(id).map(|alloc| Topic::Job(alloc.job.clone())));
         }
         if plugins(old) != plugins(new) {

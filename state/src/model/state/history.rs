@@ -6,7 +6,7 @@ use imbl::OrdSet;
 
 use super::{
     multi::{edit, set, swap},
-    tally::JobTally,
+    tally::{DeploymentKey, JobTally},
     write::replace,
 };
 use crate::model::{
@@ -147,7 +147,11 @@ impl State {
         let old = replace(&mut self.deployments, &id, new.clone());
         let Some(deployment) = new.as_ref().or(old.as_ref()) else { return };
         edit(&mut self.derived.by_job, &deployment.job, JobTally::is_empty, |job| {
-            set(&mut job.deployments, (deployment.create_index, id), new.is_some())
+            set(
+                &mut job.deployments,
+                DeploymentKey { create_index: deployment.create_index, id },
+                new.is_some(),
+            )
         });
     }
 
@@ -165,7 +169,7 @@ impl State {
     /// Newest first.
     pub fn deployments_of(&self, job: &JobKey) -> impl Iterator<Item = &Arc<Deployment>> + use<'_> {
         let ids = self.derived.by_job.get(job).into_iter().flat_map(|tally| tally.deployments.iter().rev());
-        ids.filter_map(|(_, id)| self.deployment(*id))
+        ids.filter_map(|key| self.deployment(key.id))
     }
 
     pub fn running_deployment(&self, job: &JobKey) -> Option<&Arc<Deployment>> {

@@ -5,7 +5,7 @@ use std::{collections::HashMap, hash::Hash, sync::Arc, thread};
 use super::{
     Derived,
     multi::edit,
-    tally::{Host, JobTally, NodeTally, Placed},
+    tally::{AllocOnNode, JobTally, NodeCondition, NodeTally},
 };
 use crate::model::{Alloc, DEFAULT_NAMESPACE, Index, Labels, Namespace, NodeId, Record, State};
 
@@ -54,13 +54,13 @@ impl State {
         let Self { derived: Derived { by_job, by_node, rooms, aging, .. }, nodes, allocs: table, .. } = self;
         let (nodes, allocs) = (&*nodes, &allocs);
         let mut total_jobs = || {
-            let hosts: HashMap<NodeId, Host> =
-                nodes.values().map(|node| (node.id, Host::of(Some(node)))).collect();
+            let conditions: HashMap<NodeId, NodeCondition> =
+                nodes.values().map(|node| (node.id, NodeCondition::of(Some(node)))).collect();
             for (job, allocs) in grouped(allocs, |alloc| &alloc.job) {
                 edit(by_job, job, JobTally::is_empty, |tally| {
                     for alloc in allocs {
-                        let host = hosts.get(&alloc.node).copied().unwrap_or_default();
-                        tally.update_alloc(&alloc.group, None, Some(Placed { alloc, host }));
+                        let node = conditions.get(&alloc.node).copied().unwrap_or_default();
+                        tally.update_alloc(&alloc.group, None, Some(AllocOnNode { alloc, node }));
                     }
                 });
             }

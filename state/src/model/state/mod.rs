@@ -33,8 +33,8 @@ pub use node_classes::NodeClassIndex;
 use node_classes::NodeClasses;
 use storage::StorageIndexes;
 pub use storage::{PluginTally, VolumeTally};
+use tally::{AssignedKey, JobTally, NodeTally, PendingKey};
 pub use tally::{GroupTally, Readiness};
-use tally::{JobTally, NodeTally};
 pub(crate) use txn::Txn;
 use visits::visit;
 #[cfg(feature = "testing")]
@@ -269,16 +269,20 @@ impl State {
     }
 
     pub fn job_status(&self, job: &Job) -> JobStatus {
-        let has_copies = self.groups_of(&job.key).any(|(_, tally)| tally.nodes().next().is_some());
-        let is_waiting =
-            self.pending_evals(&job.key).next().is_some() || self.blocked_eval(&job.key).is_some();
-        match job.spec.kind {
-            _ if job.stopped => JobStatus::Dead,
-            JobKind::System => JobStatus::Running,
-            _ if has_copies => JobStatus::Running,
-            _ if is_waiting => JobStatus::Pending,
-            _ => JobStatus::Dead,
+        if job.stopped {
+            return JobStatus::Dead;
         }
+        if job.spec.kind == JobKind::System {
+            return JobStatus::Running;
+        }
+        let has_live_allocs = self.groups_of(&job.key).any(|(_, tally)| tally.nodes().next().is_some());
+        if has_live_allocs {
+            return JobStatus::Running;
+        }
+        if self.pending_evals(&job.key).next().is_some() || self.blocked_eval(&job.key).is_some() {
+            return JobStatus::Pending;
+        }
+        JobStatus::Dead
     }
 
     pub fn groups_of(&self, job: &JobKey) -> impl Iterator<Item = (&Name, &GroupTally)> + use<'_> {
@@ -349,7 +353,7 @@ impl State {
     /// The allocations that a node has not itself reported ended, lost ones included.
     pub fn assigned_to(&self, node: NodeId) -> impl Iterator<Item = &Arc<Alloc>> {
         let assigned = self.derived.by_node.get(&node).into_iter().flat_map(|tally| &tally.assigned);
-        assigned.filter_map(|(.., id)| self.alloc(*id))
+        assigned.filter_map(|key| self.alloc(key.id))
     }
 
     /// Those of [`Self::assigned_to`] that leave in one stage of a drain, lowest tier first.
@@ -364,13 +368,10 @@ impl State {
     }
 
     fn assigned_from(&self, node: NodeId, stage: Stage, tier: u8) -> impl Iterator<Item = &Arc<Alloc>> {
-        let (tally, range) =
-            (self.derived.by_node.get(&node), (stage, tier, AllocId::MIN)..=(stage, u8::MAX, AllocId::MAX));
-        tally
-            .map(|tally| tally.assigned.range(range))
-            .into_iter()
-            .flatten()
-            .filter_map(|(.., id)| self.alloc(*id))
+        let first = AssignedKey { stage, tier, id: AllocId::MIN };
+        let last = AssignedKey { stage, tier: u8::MAX, id: AllocId::MAX };
+        let tally = self.derived.by_node.get(&node).into_iter();
+        tally.flat_map(move |tally| tally.assigned.range(first..=last)).filter_map(|key| self.alloc(key.id))
     }
 
     pub fn eval(&self, id: EvalId) -> Option<&Arc<Eval>> {
@@ -402,8 +403,8 @@ impl State {
     ) -> impl Iterator<Item = &Arc<Eval>> + use<'_> {
         let tally = self.derived.by_job.get(job).into_iter();
         tally
-            .flat_map(move |tally| tally.pending.range((from, EvalId::MIN)..))
-            .filter_map(|(_, id)| self.eval(*id))
+            .flat_map(move |tally| tally.pending.range(PendingKey { wait_until: from, id: EvalId::MIN }..))
+            .filter_map(|key| self.eval(key.id))
     }
 
     pub fn blocked_eval(&self, job: &JobKey) -> Option<&Arc<Eval>> {

@@ -12,24 +12,33 @@ use crate::model::{
 
 /// An allocation together with what its totals need to know of its node.
 #[derive(Clone, Copy)]
-pub(super) struct Placed<'a> {
+pub(super) struct AllocOnNode<'a> {
     pub alloc: &'a Alloc,
-    pub host: Host,
+    pub node: NodeCondition,
 }
 
+/// All of a node's record that the totals depend on.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(super) struct Host {
-    ready: bool,
-    /// The stage that a drain has reached, and its deadline.
-    draining: Option<(Stage, Timestamp)>,
+pub(super) struct NodeCondition {
+    is_ready: bool,
+    drain: Option<DrainProgress>,
 }
 
-impl Host {
+#[derive(Clone, Copy, PartialEq)]
+struct DrainProgress {
+    stage: Stage,
+    /// [`Timestamp::MAX`] if the drain has no deadline.
+    force_at: Timestamp,
+}
+
+impl NodeCondition {
     pub fn of(node: Option<&Node>) -> Self {
-        node.map_or_else(Self::default, |node| Self {
-            ready: node.status == NodeStatus::Ready,
-            draining: node.drain.map(|drain| (drain.stage, drain.force_at.unwrap_or(Timestamp::MAX))),
-        })
+        let Some(node) = node else { return Self::default() };
+        let drain = node.drain.map(|drain| DrainProgress {
+            stage: drain.stage,
+            force_at: drain.force_at.unwrap_or(Timestamp::MAX),
+        });
+        Self { is_ready: node.status == NodeStatus::Ready, drain }
     }
 }
 
@@ -44,78 +53,152 @@ pub enum Readiness {
 
 impl State {
     pub fn readiness(&self, alloc: &Alloc) -> Readiness {
-        Placed { alloc, host: Host::of(self.node(alloc.node).map(Arc::as_ref)) }.readiness()
+        let node = NodeCondition::of(self.node(alloc.node).map(Arc::as_ref));
+        AllocOnNode { alloc, node }.readiness()
     }
 }
 
-/// Sorts the copies that cost least first, then those whose deadline is nearest, node by node.
-type Leaving = (Readiness, Timestamp, NodeId, AllocId);
+/// Allocations of one class are alike to a rolling update.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct HolderClass {
+    pub revision: Index,
+    pub readiness: Readiness,
+}
 
-/// Sorts the copies of a revision by how much they serve, then by slot.
-type Settled = (Index, Readiness, u32, AllocId);
+/// Sorts allocations by their index in the group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct IndexKey {
+    index: u32,
+    id: AllocId,
+}
 
-impl Placed<'_> {
+impl IndexKey {
+    fn first_at(index: u32) -> Self {
+        Self { index, id: AllocId::MIN }
+    }
+
+    fn last_at(index: u32) -> Self {
+        Self { index, id: AllocId::MAX }
+    }
+}
+
+/// Sorts allocations by class, then by index. It is flat because nested structs would add padding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct SettledKey {
+    revision: Index,
+    readiness: Readiness,
+    index: u32,
+    id: AllocId,
+}
+
+/// The order in which allocations leave: the least healthy first, then the nearest deadline, node by node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct LeavingKey {
+    readiness: Readiness,
+    force_at: Timestamp,
+    node: NodeId,
+    id: AllocId,
+}
+
+/// The methods that return an `Option` give the allocation's entry in one field of [`GroupTally`], if it has one.
+impl AllocOnNode<'_> {
     fn readiness(self) -> Readiness {
-        let serves =
-            self.alloc.is_active() && self.alloc.observed.status == ClientStatus::Running && self.host.ready;
         match self.alloc.observed.healthy {
-            Some(true) if serves => Readiness::Healthy,
+            Some(true) if self.is_serving() => Readiness::Healthy,
             Some(false) => Readiness::Unhealthy,
-            _ => Readiness::Unproven,
+            Some(true) | None => Readiness::Unproven,
         }
     }
 
-    fn is_outgoing(self) -> bool {
-        self.alloc.desired.membership == Membership::Outgoing
+    fn is_serving(self) -> bool {
+        self.alloc.is_active() && self.alloc.observed.status == ClientStatus::Running && self.node.is_ready
     }
 
-    fn holding(self) -> Option<(Index, Readiness)> {
-        let readiness = if self.alloc.observed.status == ClientStatus::Failed {
-            Readiness::Unhealthy
-        } else {
-            self.readiness()
-        };
-        (self.alloc.desired.membership == Membership::Holds).then_some((self.alloc.revision, readiness))
+    fn holds_index(self) -> bool {
+        self.alloc.desired.membership == Membership::Holds
     }
 
-    fn settled(self) -> Option<Settled> {
+    /// Whether the allocation needs nothing unless its job changes.
+    fn is_settled(self) -> bool {
+        if !self.holds_index() || self.alloc.observed.unknown.is_some() {
+            return false;
+        }
+        self.alloc.is_active() || self.alloc.has_finished()
+    }
+
+    fn open(self) -> Option<IndexKey> {
+        if self.alloc.is_released() {
+            return None;
+        }
+        Some(IndexKey { index: self.alloc.index, id: self.alloc.id })
+    }
+
+    fn settled(self) -> Option<SettledKey> {
+        if !self.is_settled() {
+            return None;
+        }
+        let Alloc { revision, index, id, .. } = *self.alloc;
+        Some(SettledKey { revision, readiness: self.readiness(), index, id })
+    }
+
+    fn unsettled(self) -> Option<IndexKey> {
+        if self.is_settled() {
+            return None;
+        }
+        self.open()
+    }
+
+    fn holding(self) -> Option<HolderClass> {
+        if !self.holds_index() {
+            return None;
+        }
+        let has_failed = self.alloc.observed.status == ClientStatus::Failed;
+        let readiness = if has_failed { Readiness::Unhealthy } else { self.readiness() };
+        Some(HolderClass { revision: self.alloc.revision, readiness })
+    }
+
+    fn leaving(self) -> Option<LeavingKey> {
         let alloc = self.alloc;
-        let has_finished = alloc.kind.runs_to_completion() && alloc.observed.status == ClientStatus::Complete;
-        (alloc.desired.membership == Membership::Holds
-            && alloc.observed.unknown.is_none()
-            && (alloc.is_active() || has_finished))
-            .then(|| (alloc.revision, self.readiness(), alloc.index, alloc.id))
+        let drain = self.node.drain?;
+        if alloc.kind != JobKind::Service {
+            return None;
+        }
+        if !self.holds_index() || !alloc.is_active() {
+            return None;
+        }
+        if alloc.observed.status == ClientStatus::Unknown {
+            return None;
+        }
+        if alloc.stage() > drain.stage {
+            return None;
+        }
+        Some(LeavingKey {
+            readiness: self.readiness(),
+            force_at: drain.force_at,
+            node: alloc.node,
+            id: alloc.id,
+        })
     }
 
-    fn unsettled(self) -> Option<(u32, AllocId)> {
-        (self.alloc.desired.membership != Membership::Released && self.settled().is_none())
-            .then_some((self.alloc.index, self.alloc.id))
-    }
-
-    fn leaving(self) -> Option<Leaving> {
-        let (alloc, (stage, force_at)) = (self.alloc, self.host.draining?);
-        let moves = alloc.kind == JobKind::Service
-            && alloc.desired.membership == Membership::Holds
-            && alloc.is_active()
-            && alloc.observed.status != ClientStatus::Unknown;
-        (moves && alloc.stage() <= stage).then(|| (self.readiness(), force_at, alloc.node, alloc.id))
+    fn occupied_node(self) -> Option<NodeId> {
+        (!self.alloc.has_ended()).then_some(self.alloc.node)
     }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct GroupTally {
-    /// Allocations that are not yet history, by slot.
-    open: OrdSet<(u32, AllocId)>,
+    /// Allocations that are not released.
+    open: OrdSet<IndexKey>,
     /// The same in two parts: those that need nothing unless the job changes, and the rest.
-    settled: OrdSet<Settled>,
-    unsettled: OrdSet<(u32, AllocId)>,
+    settled: OrdSet<SettledKey>,
+    unsettled: OrdSet<IndexKey>,
     filled: u32,
     /// Allocations that serve until their replacement does, and how many of those are healthy.
     outgoing: u32,
     healthy_outgoing: u32,
-    /// Holders of a slot, by revision and readiness.
-    holding: OrdMap<(Index, Readiness), u32>,
-    leaving: OrdSet<Leaving>,
+    /// How many allocations of each class hold an index.
+    holding: OrdMap<HolderClass, u32>,
+    leaving: OrdSet<LeavingKey>,
     /// Allocations that have not ended, by node.
     nodes: OrdMap<NodeId, u32>,
     /// By [`ClientStatus`].
@@ -128,59 +211,69 @@ impl GroupTally {
         &EMPTY
     }
 
-    fn update(&mut self, old: Option<Placed<'_>>, new: Option<Placed<'_>>) {
-        let (was, is) = (old.map(|placed| placed.alloc), new.map(|placed| placed.alloc));
-        let open = |alloc: &Alloc| {
-            (alloc.desired.membership != Membership::Released).then_some((alloc.index, alloc.id))
-        };
-        swap(&mut self.open, was.and_then(open), is.and_then(open));
-        swap(&mut self.settled, old.and_then(Placed::settled), new.and_then(Placed::settled));
-        swap(&mut self.unsettled, old.and_then(Placed::unsettled), new.and_then(Placed::unsettled));
-        let fills = |alloc: Option<&Alloc>| {
-            u32::from(alloc.is_some_and(|alloc| alloc.desired.membership.fills_index()))
-        };
-        self.filled = self.filled + fills(is) - fills(was);
-        let outgoing = |placed: Option<Placed<'_>>| u32::from(placed.is_some_and(Placed::is_outgoing));
-        self.outgoing = self.outgoing + outgoing(new) - outgoing(old);
-        let healthy_outgoing = |placed: Option<Placed<'_>>| {
-            outgoing(placed.filter(|placed| placed.readiness() == Readiness::Healthy))
-        };
-        self.healthy_outgoing = self.healthy_outgoing + healthy_outgoing(new) - healthy_outgoing(old);
-        recount(&mut self.holding, old.and_then(Placed::holding), new.and_then(Placed::holding));
-        swap(&mut self.leaving, old.and_then(Placed::leaving), new.and_then(Placed::leaving));
-        let node = |alloc: &Alloc| (!alloc.has_ended()).then_some(alloc.node);
-        recount(&mut self.nodes, was.and_then(node), is.and_then(node));
-        was.inspect(|alloc| self.statuses[alloc.observed.status as usize] -= 1);
-        is.inspect(|alloc| self.statuses[alloc.observed.status as usize] += 1);
+    fn update(&mut self, old: Option<AllocOnNode<'_>>, new: Option<AllocOnNode<'_>>) {
+        swap(&mut self.open, old.and_then(AllocOnNode::open), new.and_then(AllocOnNode::open));
+        swap(&mut self.settled, old.and_then(AllocOnNode::settled), new.and_then(AllocOnNode::settled));
+        swap(&mut self.unsettled, old.and_then(AllocOnNode::unsettled), new.and_then(AllocOnNode::unsettled));
+        swap(&mut self.leaving, old.and_then(AllocOnNode::leaving), new.and_then(AllocOnNode::leaving));
+        recount(&mut self.holding, old.and_then(AllocOnNode::holding), new.and_then(AllocOnNode::holding));
+        recount(
+            &mut self.nodes,
+            old.and_then(AllocOnNode::occupied_node),
+            new.and_then(AllocOnNode::occupied_node),
+        );
+        if let Some(old) = old {
+            self.for_each_counter_of(old, |counter| *counter -= 1);
+        }
+        if let Some(new) = new {
+            self.for_each_counter_of(new, |counter| *counter += 1);
+        }
     }
 
-    /// Allocations that are not yet history, in slot order.
+    /// Applies `change` to each counter that includes the allocation.
+    fn for_each_counter_of(&mut self, entry: AllocOnNode<'_>, change: impl Fn(&mut u32)) {
+        let membership = entry.alloc.desired.membership;
+        change(&mut self.statuses[entry.alloc.observed.status as usize]);
+        if membership.fills_index() {
+            change(&mut self.filled);
+        }
+        if membership == Membership::Outgoing {
+            change(&mut self.outgoing);
+            if entry.readiness() == Readiness::Healthy {
+                change(&mut self.healthy_outgoing);
+            }
+        }
+    }
+
+    /// Allocations that are not released, in index order.
     pub fn open(&self) -> impl Iterator<Item = AllocId> {
-        self.open.iter().map(|(_, id)| *id)
+        self.open.iter().map(|key| key.id)
     }
 
-    /// The open allocations in that slot and the higher ones.
+    /// The open allocations at that index and the higher ones.
     pub fn open_from(&self, index: u32) -> impl Iterator<Item = AllocId> {
-        self.open.range((index, AllocId::MIN)..).map(|(_, id)| *id)
+        self.open.range(IndexKey::first_at(index)..).map(|key| key.id)
     }
 
     pub fn open_in(&self, index: u32) -> impl Iterator<Item = AllocId> {
-        self.open.range((index, AllocId::MIN)..=(index, AllocId::MAX)).map(|(_, id)| *id)
+        self.open.range(IndexKey::first_at(index)..=IndexKey::last_at(index)).map(|key| key.id)
     }
 
-    /// Open allocations that have ended too soon, were stopped, or are or were out of touch. In slot order.
+    /// Open allocations that have ended too soon, were stopped, or are or were out of touch. In index order.
     pub fn unsettled(&self) -> impl Iterator<Item = AllocId> {
-        self.unsettled.iter().map(|(_, id)| *id)
+        self.unsettled.iter().map(|key| key.id)
     }
 
-    /// The other open allocations that run a revision and have that readiness, in slot order.
-    pub fn settled(&self, revision: Index, readiness: Readiness) -> impl Iterator<Item = AllocId> {
-        let end = |index, id| (revision, readiness, index, id);
-        self.settled.range(end(0, AllocId::MIN)..=end(u32::MAX, AllocId::MAX)).map(|(.., id)| *id)
+    /// The other open allocations of one class, in index order.
+    pub(crate) fn settled(&self, class: HolderClass) -> impl Iterator<Item = AllocId> {
+        let HolderClass { revision, readiness } = class;
+        let first = SettledKey { revision, readiness, index: 0, id: AllocId::MIN };
+        let last = SettledKey { revision, readiness, index: u32::MAX, id: AllocId::MAX };
+        self.settled.range(first..=last).map(|key| key.id)
     }
 
-    /// Each revision and readiness that some holder of a slot has.
-    pub fn kinds_of_holder(&self) -> impl Iterator<Item = (Index, Readiness)> {
+    /// Each class that some holder of an index is in.
+    pub(crate) fn holder_classes(&self) -> impl Iterator<Item = HolderClass> {
         self.holding.keys().copied()
     }
 
@@ -191,11 +284,8 @@ impl GroupTally {
 
     /// Copies that hold a slot and pass `test`, which is given their revision and their readiness.
     pub fn holders(&self, test: impl Fn(Index, Readiness) -> bool) -> u32 {
-        self.holding
-            .iter()
-            .filter(|((revision, readiness), _)| test(*revision, *readiness))
-            .map(|(_, n)| n)
-            .sum()
+        let passing = self.holding.iter().filter(|(class, _)| test(class.revision, class.readiness));
+        passing.map(|(_, count)| count).sum()
     }
 
     /// Copies that count towards the budget.
@@ -215,11 +305,11 @@ impl GroupTally {
 
     /// Copies that a drain is waiting to move, in the order in which they should.
     pub fn leaving(&self) -> impl Iterator<Item = AllocId> {
-        self.leaving.iter().map(|(_, _, _, id)| *id)
+        self.leaving.iter().map(|key| key.id)
     }
 
     pub fn nodes(&self) -> impl Iterator<Item = (NodeId, u32)> {
-        self.nodes.iter().map(|(node, copies)| (*node, *copies))
+        self.nodes.iter().map(|(node, count)| (*node, *count))
     }
 
     pub fn copies_on(&self, node: NodeId) -> u32 {
@@ -231,15 +321,28 @@ impl GroupTally {
     }
 }
 
+/// Sorts the evaluations with no delay first, then the others by their time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct PendingKey {
+    pub wait_until: Option<Timestamp>,
+    pub id: EvalId,
+}
+
+/// Sorts the oldest deployment first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct DeploymentKey {
+    pub create_index: Index,
+    pub id: DeploymentId,
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct JobTally {
     pub allocs: OrdSet<AllocId>,
-    /// A map's smallest node has room for 16 values, so large ones are kept behind a pointer.
+    /// A map's smallest node has space for 16 values, so large ones are kept behind a pointer.
     pub groups: OrdMap<Name, Arc<GroupTally>>,
     pub evals: OrdSet<EvalId>,
-    pub pending: OrdSet<(Option<Timestamp>, EvalId)>,
-    /// Oldest first.
-    pub deployments: OrdSet<(Index, DeploymentId)>,
+    pub pending: OrdSet<PendingKey>,
+    pub deployments: OrdSet<DeploymentKey>,
     /// How many allocations run each revision, and how many each evaluation made.
     pub revisions: OrdMap<Index, u32>,
     pub made_by: OrdMap<EvalId, u32>,
@@ -250,46 +353,51 @@ impl JobTally {
         self.allocs.is_empty() && self.evals.is_empty() && self.deployments.is_empty()
     }
 
-    pub fn update_alloc(&mut self, group: &Name, old: Option<Placed<'_>>, new: Option<Placed<'_>>) {
-        swap(&mut self.allocs, old.map(|placed| placed.alloc.id), new.map(|placed| placed.alloc.id));
-        recount(
-            &mut self.revisions,
-            old.map(|placed| placed.alloc.revision),
-            new.map(|placed| placed.alloc.revision),
-        );
-        recount(&mut self.made_by, old.map(|placed| placed.alloc.eval), new.map(|placed| placed.alloc.eval));
-        edit(
-            &mut self.groups,
-            group,
-            |tally| tally.statuses == [0; 6],
-            |tally| Arc::make_mut(tally).update(old, new),
-        );
+    pub fn update_alloc(&mut self, group: &Name, old: Option<AllocOnNode<'_>>, new: Option<AllocOnNode<'_>>) {
+        swap(&mut self.allocs, old.map(|old| old.alloc.id), new.map(|new| new.alloc.id));
+        recount(&mut self.revisions, old.map(|old| old.alloc.revision), new.map(|new| new.alloc.revision));
+        recount(&mut self.made_by, old.map(|old| old.alloc.eval), new.map(|new| new.alloc.eval));
+        let is_empty = |tally: &Arc<GroupTally>| tally.statuses == [0; 6];
+        edit(&mut self.groups, group, is_empty, |tally| Arc::make_mut(tally).update(old, new));
     }
 
     pub fn update_eval(&mut self, old: Option<&Eval>, new: Option<&Eval>) {
         swap(&mut self.evals, old.map(|eval| eval.id), new.map(|eval| eval.id));
-        let pending =
-            |eval: &Eval| (eval.status == EvalStatus::Pending).then_some((eval.wait_until, eval.id));
+        let pending = |eval: &Eval| {
+            let key = PendingKey { wait_until: eval.wait_until, id: eval.id };
+            (eval.status == EvalStatus::Pending).then_some(key)
+        };
         swap(&mut self.pending, old.and_then(pending), new.and_then(pending));
     }
+}
+
+/// Sorts a node's allocations in the order in which a drain takes them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct AssignedKey {
+    pub stage: Stage,
+    pub tier: u8,
+    pub id: AllocId,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct NodeTally {
     pub allocs: OrdSet<AllocId>,
-    pub assigned: OrdSet<(Stage, u8, AllocId)>,
+    /// The allocations whose end the node has not confirmed, and the resources that those hold.
+    pub assigned: OrdSet<AssignedKey>,
     pub used: Resources,
 }
 
 impl NodeTally {
+    pub fn is_empty(&self) -> bool {
+        self.allocs.is_empty()
+    }
+
     pub fn update(&mut self, old: Option<&Alloc>, new: Option<&Alloc>) {
         swap(&mut self.allocs, old.map(|alloc| alloc.id), new.map(|alloc| alloc.id));
-        let (old, new) = (
-            old.filter(|alloc| !alloc.observed.end_confirmed),
-            new.filter(|alloc| !alloc.observed.end_confirmed),
-        );
-        let entry = |alloc: &Alloc| (alloc.stage(), alloc.tier, alloc.id);
-        swap(&mut self.assigned, old.map(entry), new.map(entry));
+        let old = old.filter(|alloc| !alloc.observed.end_confirmed);
+        let new = new.filter(|alloc| !alloc.observed.end_confirmed);
+        let key = |alloc: &Alloc| AssignedKey { stage: alloc.stage(), tier: alloc.tier, id: alloc.id };
+        swap(&mut self.assigned, old.map(key), new.map(key));
         let held = |alloc: Option<&Alloc>| alloc.map(|alloc| alloc.resources).unwrap_or_default();
         self.used = self.used.minus(held(old)).plus(held(new));
     }

@@ -6,7 +6,7 @@ use imbl::OrdMap;
 
 use super::{
     multi::{edit, set, swap},
-    tally::{Host, JobTally, Placed},
+    tally::{AllocOnNode, JobTally, NodeCondition, NodeTally},
 };
 use crate::model::{
     Alloc, AllocId, Eval, EvalId, EvalStatus, Job, JobKey, JobKind, Key, Node, NodeId, NodeStatus, Record,
@@ -79,16 +79,20 @@ impl State {
         let braked = |node: &Node| node.braked_at.map(|at| (at, id));
         swap(&mut derived.braked, old.and_then(braked), new.and_then(braked));
         derived.rooms.update_node(id, new, used);
-        let (was, is) = (Host::of(old), Host::of(new));
+        let (was, is) = (NodeCondition::of(old), NodeCondition::of(new));
         if was != is {
             let assigned: Vec<Arc<Alloc>> = self.assigned_to(id).cloned().collect();
             for alloc in &assigned {
-                self.retally(alloc, Some(Placed { alloc, host: was }), Some(Placed { alloc, host: is }));
+                self.retally(
+                    alloc,
+                    Some(AllocOnNode { alloc, node: was }),
+                    Some(AllocOnNode { alloc, node: is }),
+                );
             }
         }
     }
 
-    fn retally(&mut self, alloc: &Alloc, old: Option<Placed<'_>>, new: Option<Placed<'_>>) {
+    fn retally(&mut self, alloc: &Alloc, old: Option<AllocOnNode<'_>>, new: Option<AllocOnNode<'_>>) {
         edit(&mut self.derived.by_job, &alloc.job, JobTally::is_empty, |job| {
             job.update_alloc(&alloc.group, old, new)
         });
@@ -106,14 +110,10 @@ impl State {
         let (old, new) = (old.as_deref(), new.as_deref());
         let Some(alloc) = new.or(old) else { return };
         let node = self.nodes.get(&alloc.node).cloned();
-        let host = Host::of(node.as_deref());
-        self.retally(alloc, old.map(|alloc| Placed { alloc, host }), new.map(|alloc| Placed { alloc, host }));
-        edit(
-            &mut self.derived.by_node,
-            &alloc.node,
-            |tally| tally.allocs.is_empty(),
-            |tally| tally.update(old, new),
-        );
+        let condition = NodeCondition::of(node.as_deref());
+        let on_node = |alloc| AllocOnNode { alloc, node: condition };
+        self.retally(alloc, old.map(on_node), new.map(on_node));
+        edit(&mut self.derived.by_node, &alloc.node, NodeTally::is_empty, |tally| tally.update(old, new));
         if let Some(node) = node {
             let used = self.used_on(node.id);
             self.derived.rooms.update_use(&node, used);

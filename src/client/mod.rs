@@ -48,10 +48,10 @@ pub enum ClientError {
 }
 
 fn advice(cause: &str) -> &'static str {
-    match cause.to_lowercase().contains("certificate") {
-        true => "check NOMAD_CACERT, NOMAD_TLS_SERVER_NAME, NOMAD_CLIENT_CERT and NOMAD_CLIENT_KEY",
-        false => "check that it runs and that the address is right",
+    if cause.to_lowercase().contains("certificate") {
+        return "check NOMAD_CACERT, NOMAD_TLS_SERVER_NAME, NOMAD_CLIENT_CERT and NOMAD_CLIENT_KEY";
     }
+    "check that it runs and that the address is right"
 }
 
 impl ClientError {
@@ -76,7 +76,7 @@ pub struct Client {
 }
 
 /// What the headers of a reply say.
-pub struct Marks {
+pub struct ResponseHeaders {
     index: Index,
     next_token: Option<String>,
 }
@@ -86,9 +86,9 @@ fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, ClientError> {
 }
 
 fn connector(servers: &[Url], tls: &ClientTls) -> Result<reqwest::Client, ClientError> {
-    let tls = tls
-        .build(servers.iter().any(|url| url.scheme() == "https"))
-        .map_err(|error| ClientError::Setup(error.to_string()))?;
+    let uses_tls = servers.iter().any(|url| url.scheme() == "https");
+    let tls = if uses_tls { tls.build() } else { ClientTls::trusting_nobody() };
+    let tls = tls.map_err(|error| ClientError::Setup(error.to_string()))?;
     // A proxy or a redirect would be handed the token.
     let builder = reqwest::Client::builder().no_proxy().redirect(Policy::none()).pool_idle_timeout(IDLE_TIME);
     builder
@@ -135,7 +135,10 @@ impl Client {
             parts.pop_if_empty().push("v1").extend(path);
         }
         let request = self.http.load().request(method, url).timeout(TIMEOUT);
-        self.token.iter().fold(request, |request, token| request.header(TOKEN_HEADER, token))
+        match &self.token {
+            Some(token) => request.header(TOKEN_HEADER, token),
+            None => request,
+        }
     }
 
     /// Returns the reply's JSON and index.
@@ -143,8 +146,8 @@ impl Client {
         &self,
         request: RequestBuilder,
     ) -> Result<(T, Index), ClientError> {
-        let (body, marks) = self.fetch(request, MAX_REPLY_BYTES).await?;
-        Ok((parse(&body)?, marks.index))
+        let (body, headers) = self.fetch(request, MAX_REPLY_BYTES).await?;
+        Ok((parse(&body)?, headers.index))
     }
 
     /// The same for a reply that may be large. Another thread parses it, so that it holds up no heartbeat.
@@ -152,9 +155,9 @@ impl Client {
         &self,
         request: RequestBuilder,
     ) -> Result<(T, Index), ClientError> {
-        let (body, marks) = self.fetch(request, MAX_REPLY_BYTES).await?;
+        let (body, headers) = self.fetch(request, MAX_REPLY_BYTES).await?;
         let parsed = tokio::task::spawn_blocking(move || parse(&body)).await;
-        Ok((parsed.map_err(|error| ClientError::Garbled(error.to_string()))??, marks.index))
+        Ok((parsed.map_err(|error| ClientError::Garbled(error.to_string()))??, headers.index))
     }
 
     /// Every entry of a listing, a page at a time.
@@ -163,12 +166,14 @@ impl Client {
         path: &[&str],
         query: &[(&str, &str)],
     ) -> Result<Vec<T>, ClientError> {
-        let (mut entries, mut from) = (Vec::new(), None);
+        let mut entries = Vec::new();
+        let mut from = None;
         loop {
             let request = self.request(Method::GET, path).query(query).query(&[("per_page", PAGE_SIZE)]);
-            let (body, marks) = self.fetch(request.query(&[("next_token", &from)]), MAX_REPLY_BYTES).await?;
+            let (body, headers) =
+                self.fetch(request.query(&[("next_token", &from)]), MAX_REPLY_BYTES).await?;
             entries.extend(parse::<Option<Vec<T>>>(&body)?.unwrap_or_default());
-            match marks.next_token {
+            match headers.next_token {
                 None => return Ok(entries),
                 next if next == from || entries.len() > MAX_ENTRIES => {
                     return Err(ClientError::Garbled("its pages do not end".into()));
@@ -182,40 +187,46 @@ impl Client {
     pub async fn fetch(
         &self,
         request: RequestBuilder,
-        most_bytes: usize,
-    ) -> Result<(Vec<u8>, Marks), ClientError> {
-        let request =
+        max_bytes: usize,
+    ) -> Result<(Vec<u8>, ResponseHeaders), ClientError> {
+        let mut request =
             request.build().map_err(|error| ClientError::Setup(root_cause(&error.without_url())))?;
-        let (mut request, mut left) = (request, self.servers.len());
+        let mut servers_left = self.servers.len();
         loop {
-            let (failures, spare) =
-                (self.failures.load(SeqCst), (left > 1).then(|| request.try_clone()).flatten());
-            let (is_read, mut was_sent) = (request.method() == Method::GET, true);
+            let failures = self.failures.load(SeqCst);
+            let retry = if servers_left > 1 { request.try_clone() } else { None };
+            let is_read = request.method() == Method::GET;
+            let mut was_sent = true;
             let server = &self.servers[failures % self.servers.len()];
-            let outcome = self.fetch_from(server, request, most_bytes, &mut was_sent).await;
+            let outcome = self.fetch_from(server, request, max_bytes, &mut was_sent).await;
             let has_failed = outcome.as_ref().is_err_and(|error| {
                 matches!(error, ClientError::Unreachable { .. })
                     || error.status() == Some(StatusCode::SERVICE_UNAVAILABLE)
             });
-            if has_failed {
-                // An error means that another request has moved on already.
-                let _ = self.failures.compare_exchange(failures, failures.wrapping_add(1), SeqCst, SeqCst);
+            if !has_failed {
+                return outcome;
             }
-            match spare.filter(|_| has_failed && (is_read || !was_sent)) {
-                Some(spare) => (request, left) = (spare, left - 1),
-                None => return outcome,
+            // An error means that another request has moved on already.
+            let _ = self.failures.compare_exchange(failures, failures.wrapping_add(1), SeqCst, SeqCst);
+            if was_sent && !is_read {
+                return outcome;
             }
+            let Some(retry) = retry else { return outcome };
+            request = retry;
+            servers_left -= 1;
         }
     }
 
+    /// Clears `was_sent` if the server is certain not to have acted on the request.
     async fn fetch_from(
         &self,
         server: &Url,
         mut request: Request,
-        most_bytes: usize,
+        max_bytes: usize,
         was_sent: &mut bool,
-    ) -> Result<(Vec<u8>, Marks), ClientError> {
-        let (mut url, asked) = (server.clone(), request.url());
+    ) -> Result<(Vec<u8>, ResponseHeaders), ClientError> {
+        let mut url = server.clone();
+        let asked = request.url();
         let route =
             asked.path().strip_prefix(self.servers[0].path().trim_end_matches('/')).unwrap_or_default();
         url.set_path(&format!("{}{route}", server.path().trim_end_matches('/')));
@@ -228,15 +239,15 @@ impl Client {
         let sent = self.http.load_full().execute(request).await;
         let mut reply = sent.inspect_err(|error| *was_sent = !error.is_connect()).map_err(unreachable)?;
         let header = |name| reply.headers().get(name).and_then(|value| str::from_utf8(value.as_bytes()).ok());
-        let marks = Marks {
+        let headers = ResponseHeaders {
             index: header(INDEX_HEADER).and_then(|index| index.parse().ok()).unwrap_or(0),
             next_token: header(NEXT_HEADER).filter(|token| !token.is_empty()).map(String::from),
         };
         let mut body = Vec::new();
         while let Some(chunk) = reply.chunk().await.map_err(unreachable)? {
             body.extend_from_slice(&chunk);
-            if body.len() > most_bytes {
-                return Err(ClientError::Garbled(format!("it is over {} MiB", most_bytes >> 20)));
+            if body.len() > max_bytes {
+                return Err(ClientError::Garbled(format!("it is over {} MiB", max_bytes >> 20)));
             }
         }
         if !reply.status().is_success() {
@@ -250,7 +261,7 @@ impl Client {
             };
             return Err(ClientError::Refused { status: reply.status(), text });
         }
-        Ok((body, marks))
+        Ok((body, headers))
     }
 
     pub async fn get<T: DeserializeOwned>(&self, path: &[&str]) -> Result<T, ClientError> {

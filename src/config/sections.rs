@@ -72,8 +72,11 @@ impl TlsConfig {
         if self.cert_file.is_empty() != self.key_file.is_empty() {
             return Some(("tls.cert_file", "and key_file go together; give both"));
         }
-        (self.verify_clients && (self.ca_file.is_empty() || self.cert_file.is_empty()))
-            .then_some(("tls.verify_clients", "needs cert_file, key_file and ca_file"))
+        let has_files = !self.ca_file.is_empty() && !self.cert_file.is_empty();
+        if self.verify_clients && !has_files {
+            return Some(("tls.verify_clients", "needs cert_file, key_file and ca_file"));
+        }
+        None
     }
 }
 

@@ -38,7 +38,8 @@ impl TomlFile {
     /// If the file leaves the key out, it points at the nearest table that is there.
     pub fn error_for(&self, key: &str, problem: &str) -> Error {
         let root = DeTable::parse(&self.text).ok().map(|table| DeValue::Table(table.into_inner()));
-        let (mut value, mut offset) = (root.as_ref(), 0);
+        let mut value = root.as_ref();
+        let mut offset = 0;
         for part in key.split('.') {
             let found = value
                 .and_then(|value| part.parse::<usize>().map_or_else(|_| value.get(part), |at| value.get(at)));
@@ -52,9 +53,10 @@ impl TomlFile {
     fn error_at(&self, offset: usize, problem: &str) -> Error {
         let number = clipped(&self.text, offset).matches('\n').count();
         let line = self.text.lines().nth(number).unwrap_or_default().trim();
-        let hint = match line.contains(['“', '”', '‘', '’', '\u{a0}']) {
-            true => "; the line has curly quotes or a no-break space, so retype it",
-            false => "",
+        let hint = if line.contains(['“', '”', '‘', '’', '\u{a0}']) {
+            "; the line has curly quotes or a no-break space, so retype it"
+        } else {
+            ""
         };
         Error::invalid(format!("{}:{}: {problem}{hint}\n  {}", self.name, number + 1, clipped(line, 200)))
     }
@@ -71,7 +73,8 @@ fn reword(message: &str) -> String {
         }
         _ => return message.replace("a nonzero u32", "a whole number of 1 or more"),
     };
-    let (typed, valid) = (quoted.next().unwrap_or_default(), quoted.collect::<Vec<&str>>());
+    let typed = quoted.next().unwrap_or_default();
+    let valid: Vec<&str> = quoted.collect();
     match nearest(typed, valid.iter().copied()) {
         Some(nearest) => {
             format!("unknown {what} `{typed}`; did you mean `{nearest}`? Valid here: {}", valid.join(", "))

@@ -13,15 +13,15 @@ use crate::{api::NO_LEADER, store::Member};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Role {
-    /// The store is its own.
+    /// The only server, with a store of its own.
     Alone,
-    /// In the hub's term, for as long as its lease is sure.
+    /// In the context's term, for as long as the lease is valid.
     Leader,
     /// With the leader's address, if there is one.
     Follower(Option<String>),
 }
 
-/// A role, and the hub that goes with it. Each change makes a new seat.
+/// A role, and the context that goes with it. Each change of role makes a new one.
 pub struct Seat {
     pub role: Role,
     pub context: Arc<EngineContext>,
@@ -29,9 +29,9 @@ pub struct Seat {
 
 /// A reading of the monotonic clock. Unlike `Instant`, it counts time in which the machine is suspended.
 #[derive(Clone, Copy, Debug)]
-pub struct Moment(Duration);
+pub struct MonotonicTime(Duration);
 
-impl Moment {
+impl MonotonicTime {
     pub fn now() -> Self {
         Self(SystemClock.monotonic())
     }
@@ -45,20 +45,22 @@ impl Moment {
 #[derive(Clone, Copy, Debug)]
 pub struct Lease {
     pub term: u64,
-    pub renewed: Moment,
-    pub sure_for: Duration,
+    pub renewed: MonotonicTime,
+    pub valid_for: Duration,
 }
 
+/// What the election last learned from etcd.
 #[derive(Clone, Debug, Default)]
 pub struct News {
     pub lease: Option<Lease>,
-    /// When the copy last held all that was stored.
+    /// When the replica last held all that was stored.
     pub caught_up: Option<Instant>,
     pub members: Vec<Member>,
     /// Why etcd cannot be used.
     pub trouble: Option<String>,
 }
 
+/// Written by the election, and read by requests.
 pub struct Post {
     pub seat: watch::Sender<Arc<Seat>>,
     pub news: watch::Sender<News>,
@@ -80,24 +82,24 @@ impl Post {
         self.seat.borrow().context.clone()
     }
 
-    /// Whether what that seat knows is surely the latest.
+    /// Whether the state behind `seat` is certain to be the latest.
     pub fn is_current(&self, seat: &Seat) -> bool {
         match seat.role {
             Role::Alone => true,
-            Role::Leader => self.holds(seat.context.term),
+            Role::Leader => self.holds_lease(seat.context.term),
             Role::Follower(_) => false,
         }
     }
 
-    pub fn holds(&self, term: u64) -> bool {
-        self.news.borrow().lease.is_some_and(|it| it.term == term && it.renewed.elapsed() < it.sure_for)
+    pub fn holds_lease(&self, term: u64) -> bool {
+        self.news.borrow().lease.is_some_and(|it| it.term == term && it.renewed.elapsed() < it.valid_for)
     }
 
     pub fn knows_a_leader(&self, seat: &Seat) -> bool {
         self.is_current(seat) || matches!(seat.role, Role::Follower(Some(_)))
     }
 
-    /// Resolves once the server has left that seat.
+    /// Resolves once the server no longer has that role.
     pub async fn left(&self, seat: &Arc<Seat>) {
         // The sender is `self`'s, so the wait cannot fail.
         let _ = self.seat.subscribe().wait_for(|now| !Arc::ptr_eq(now, seat)).await;
@@ -116,10 +118,12 @@ impl Post {
         }
     }
 
-    /// Of a run of troubles, only the first is logged.
+    /// Of several errors in a row, only the first is logged.
     pub fn set_trouble(&self, trouble: Option<String>) {
         self.news.send_modify(|news| {
-            if let Some(first) = trouble.as_ref().filter(|_| news.trouble.is_none()) {
+            if let Some(first) = &trouble
+                && news.trouble.is_none()
+            {
                 tracing::warn!("{first}");
             }
             news.trouble = trouble;

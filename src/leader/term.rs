@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// How long a shutdown waits for the writer, at most.
-const LONGEST_STOP: Duration = Duration::from_secs(5);
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 /// How often a shutdown looks at the writer.
 const STOP_POLL: Duration = Duration::from_millis(1);
 
@@ -40,19 +40,22 @@ pub struct Leadership {
 }
 
 /// A leader that wakes from a freeze may hold a call that it had no time to make.
-struct WhileCurrent<F>(HostNodes, F);
+struct WhileCurrent<F> {
+    nodes: HostNodes,
+    is_current: F,
+}
 
 impl<F: Fn() -> bool + Send + Sync> unmoor_actors::Nodes for WhileCurrent<F> {
     fn deliver(&self, call: &StorageCall) -> Option<Pin<Box<dyn Future<Output = Answer> + Send>>> {
-        if (self.1)() {
-            return self.0.deliver(call);
+        if (self.is_current)() {
+            return self.nodes.deliver(call);
         }
         Some(Box::pin(std::future::ready(Answer::not_sent("this server may no longer lead"))))
     }
 }
 
 impl Leadership {
-    /// `hub` must be over the store of `writer`. It blocks for one commit.
+    /// `context` must be over the store of `writer`. Blocks for one commit.
     pub fn begin(
         mut writer: Writer,
         context: Arc<EngineContext>,
@@ -66,7 +69,7 @@ impl Leadership {
             .map_err(Error::unsubmitted)?;
         let writer =
             thread::Builder::new().name("unmoor-writer".into()).spawn(|| writer.run()).map_err(no_thread)?;
-        context.set_nodes(Arc::new(WhileCurrent(HostNodes(nodes.to_vec()), is_current)));
+        context.set_nodes(Arc::new(WhileCurrent { nodes: HostNodes(nodes.to_vec()), is_current }));
         let mut leadership = Self { context, actors: None, writer: Some(writer) };
         leadership.actors = Some(Watchdog::start(leadership.context.clone()).map_err(no_thread)?);
         Ok(leadership)
@@ -87,7 +90,7 @@ impl Drop for Leadership {
         self.context.store.close();
         let Some(writer) = self.writer.take() else { return };
         let began = Instant::now();
-        let timeout = self.context.settings().supervisor.commit_timeout().min(LONGEST_STOP);
+        let timeout = self.context.settings().supervisor.commit_timeout().min(STOP_TIMEOUT);
         while !writer.is_finished() {
             if began.elapsed() > timeout {
                 // Nothing was acknowledged that is not stored, so this loses no more than a crash would.
@@ -128,10 +131,11 @@ mod tests {
             expires: Timestamp::EPOCH,
         };
         assert!(
-            WhileCurrent(HostNodes(Vec::new()), || true).deliver(&call).is_none(),
+            WhileCurrent { nodes: HostNodes(Vec::new()), is_current: || true }.deliver(&call).is_none(),
             "it is left for its node"
         );
-        let answer = WhileCurrent(HostNodes(Vec::new()), || false).deliver(&call).unwrap().await;
+        let answer =
+            WhileCurrent { nodes: HostNodes(Vec::new()), is_current: || false }.deliver(&call).unwrap().await;
         assert_eq!(answer.code, Code::Unavailable);
     }
 }

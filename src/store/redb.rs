@@ -2,6 +2,7 @@
 
 use std::{
     fs, io,
+    ops::Bound,
     panic::{AssertUnwindSafe, catch_unwind},
     path::Path,
     thread,
@@ -86,8 +87,8 @@ fn decode_row(key: &[u8], value: &[u8]) -> Result<Record, OpenError> {
 fn read_all(read: &ReadTransaction) -> Result<Vec<Record>, OpenError> {
     const MIDDLE: &[u8] = b"a\xa0";
     let table = read.open_table(RECORDS)?;
-    let decode = |is_first: bool| -> Result<Vec<Record>, OpenError> {
-        let entries = if is_first { table.range(..MIDDLE) } else { table.range(MIDDLE..) }?;
+    let decode = |keys: (Bound<&[u8]>, Bound<&[u8]>)| -> Result<Vec<Record>, OpenError> {
+        let entries = table.range(keys)?;
         entries
             .map(|entry| {
                 let (key, value) = entry?;
@@ -96,8 +97,9 @@ fn read_all(read: &ReadTransaction) -> Result<Vec<Record>, OpenError> {
             .collect()
     };
     thread::scope(|scope| {
-        let rest = thread::Builder::new().spawn_scoped(scope, || decode(false))?;
-        let mut records = decode(true)?;
+        let rest = thread::Builder::new()
+            .spawn_scoped(scope, || decode((Bound::Included(MIDDLE), Bound::Unbounded)))?;
+        let mut records = decode((Bound::Unbounded, Bound::Excluded(MIDDLE)))?;
         records.extend(rest.join().map_err(|_| damaged("redb cannot make sense of it"))??);
         Ok(records)
     })
@@ -106,7 +108,8 @@ fn read_all(read: &ReadTransaction) -> Result<Vec<Record>, OpenError> {
 fn write(database: &Database, index: Index, writes: &[(Key, Option<Record>)]) -> Fallible<()> {
     let write = database.begin_write()?;
     {
-        let (mut meta, mut records) = (write.open_table(META)?, write.open_table(RECORDS)?);
+        let mut meta = write.open_table(META)?;
+        let mut records = write.open_table(RECORDS)?;
         let format = meta.get("format")?.map_or(0, |stored| stored.value());
         meta.insert(
             "format",

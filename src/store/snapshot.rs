@@ -12,6 +12,8 @@ use super::codec;
 use crate::api::{Error, ErrorKind};
 
 const MAGIC: &[u8] = b"unmoor snapshot\n";
+/// Far below the largest index, so that counting on from a restored one cannot overflow.
+const INDEX_LIMIT: Index = 1 << 62;
 
 pub fn encode(state: &State) -> Result<Vec<u8>, Error> {
     let mut bytes =
@@ -38,21 +40,32 @@ fn read(bytes: &[u8]) -> Result<(Index, Vec<Record>), String> {
         return Err("it is not a file that `unmoor snapshot save` wrote".into());
     }
     let (whole, sum) = bytes.split_last_chunk::<32>().ok_or_else(damaged)?;
-    let mut rest =
-        whole.get(MAGIC.len()..).filter(|_| Sha256::digest(whole)[..] == sum[..]).ok_or_else(damaged)?;
+    if Sha256::digest(whole)[..] != sum[..] {
+        return Err(damaged());
+    }
+    let mut rest = whole.get(MAGIC.len()..).ok_or_else(damaged)?;
     let number = |rest: &mut &[u8]| {
         let (number, after) = rest.split_first_chunk().ok_or_else(damaged)?;
         *rest = after;
         Ok::<_, String>(u64::from_be_bytes(*number))
     };
     codec::check_format(number(&mut rest)?)?;
-    // Far below the largest index, so that counting on from it cannot overflow.
-    let index = Some(number(&mut rest)?).filter(|index| *index < 1 << 62).ok_or_else(damaged)?;
-    let (mut records, mut keys) = (Vec::new(), BTreeSet::new());
-    while let length @ 1.. = number(&mut rest)? {
-        let record =
-            codec::decode(rest.split_off(..length.try_into().map_err(|_| damaged())?).ok_or_else(damaged)?)?;
-        keys.insert(record.key()).then(|| records.push(record)).ok_or_else(damaged)?;
+    let index = number(&mut rest)?;
+    if index >= INDEX_LIMIT {
+        return Err(damaged());
     }
-    rest.is_empty().then_some((index, records)).ok_or_else(damaged)
+    let mut records = Vec::new();
+    let mut keys = BTreeSet::new();
+    while let length @ 1.. = number(&mut rest)? {
+        let length: usize = length.try_into().map_err(|_| damaged())?;
+        let record = codec::decode(rest.split_off(..length).ok_or_else(damaged)?)?;
+        if !keys.insert(record.key()) {
+            return Err(damaged());
+        }
+        records.push(record);
+    }
+    if !rest.is_empty() {
+        return Err(damaged());
+    }
+    Ok((index, records))
 }

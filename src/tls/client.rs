@@ -3,7 +3,7 @@
 use std::{env, fs, path::PathBuf, sync::Arc};
 
 use rustls::{
-    ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
+    ClientConfig, ConfigBuilder, DigitallySignedStruct, RootCertStore, SignatureScheme, WantsVerifier,
     client::{
         WebPkiServerVerifier,
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
@@ -63,25 +63,23 @@ impl ClientTls {
         Ok(roots)
     }
 
-    /// With `is_used` false, no file is read and no server is trusted.
-    pub fn build(&self, is_used: bool) -> Result<ClientConfig, Error> {
-        let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
-        let builder = builder.map_err(|error| Error::invalid(error.to_string()))?;
-        if !is_used {
-            return Ok(builder.with_root_certificates(RootCertStore::empty()).with_no_client_auth());
-        }
+    /// For a client of plain HTTP only: no file is read and no server is trusted.
+    pub fn trusting_nobody() -> Result<ClientConfig, Error> {
+        Ok(builder()?.with_root_certificates(RootCertStore::empty()).with_no_client_auth())
+    }
+
+    /// Reads the certificates.
+    pub fn build(&self) -> Result<ClientConfig, Error> {
         let name = self.server_name.clone().map(ServerName::try_from).transpose();
         let name = name.map_err(|_| Error::invalid("NOMAD_TLS_SERVER_NAME is not a host name"))?;
-        let chain = match self.skip_verify {
-            true => None,
-            false => Some(
-                WebPkiServerVerifier::builder_with_provider(self.roots()?.into(), provider())
-                    .build()
-                    .map_err(|_| Error::invalid("no certificate authority is known; set NOMAD_CACERT"))?,
-            ),
+        let chain = if self.skip_verify {
+            None
+        } else {
+            let chain = WebPkiServerVerifier::builder_with_provider(self.roots()?.into(), provider()).build();
+            Some(chain.map_err(|_| Error::invalid("no certificate authority is known; set NOMAD_CACERT"))?)
         };
         let verifier = Verifier { chain, name, algorithms: provider().signature_verification_algorithms };
-        let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
+        let builder = builder()?.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
         match (&self.cert, &self.key) {
             (None, None) => Ok(builder.with_no_client_auth()),
             (Some(cert), Some(key)) => {
@@ -91,6 +89,12 @@ impl ClientTls {
             _ => Err(Error::invalid("NOMAD_CLIENT_CERT and NOMAD_CLIENT_KEY go together; set both")),
         }
     }
+}
+
+fn builder() -> Result<ConfigBuilder<ClientConfig, WantsVerifier>, Error> {
+    ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()
+        .map_err(|error| Error::invalid(error.to_string()))
 }
 
 /// The usual checks, for another name than the address's if one is given.

@@ -1,4 +1,4 @@
-//! Follows, stands for election, leads, and steps down.
+//! Follows, campaigns, leads, and steps down.
 
 use std::{
     sync::Arc,
@@ -12,7 +12,7 @@ use unmoor_actors::{EngineContext, Replica, Settings, Store, SystemClock};
 use unmoor_state::{command::Peer, model::IdSource};
 use uuid::Uuid;
 
-use super::presence::Sighting;
+use super::lease_keeper::Observation;
 use crate::{
     leader::{
         state::{Post, Role, Seat},
@@ -21,25 +21,26 @@ use crate::{
     store::{
         Member,
         etcd::{
-            client::Failure,
-            layout::{Shelf, Space, View, json},
+            client::EtcdError,
+            layout::{KeyRange, Keyspace, View, json},
             messages::{Compare, Ignored, LeaseId, Op, Txn},
-            write::{Log, Pen, needs_checkpoint},
+            write::{EtcdBackend, FencedWriter, needs_checkpoint},
         },
     },
 };
 
-const CALL_TIME: Duration = Duration::from_secs(1);
-/// After a checkpoint, until the sightings show it; and after one that has failed.
+const CALL_TIMEOUT: Duration = Duration::from_secs(1);
+/// After a checkpoint, until the observations show it.
 const CHECKPOINT_PAUSE: Duration = Duration::from_secs(2);
+/// After a checkpoint that has failed.
 const CHECKPOINT_RETRY: Duration = Duration::from_secs(30);
 
 fn fresh_ids() -> IdSource {
     IdSource::new(Uuid::new_v4().as_u128())
 }
 
-fn went_back() -> Failure {
-    Failure::lasting(
+fn went_back() -> EtcdError {
+    EtcdError::permanent(
         "etcd has gone back in time; if it was restored or emptied on purpose, restart this server",
     )
 }
@@ -49,7 +50,7 @@ pub fn context(term: u64, store: Store, settings: Settings, ports: &HostPorts) -
 }
 
 pub struct Term {
-    pen: Pen,
+    fenced_writer: FencedWriter,
     leadership: Leadership,
     checkpoint: Option<thread::JoinHandle<()>>,
 }
@@ -61,9 +62,9 @@ impl Term {
     }
 }
 
-/// Its methods block, on a thread of its own.
-pub struct Server {
-    pub space: Arc<Space>,
+/// This server's part in the election. The methods block, so they run on a thread of their own.
+pub struct Election {
+    pub keyspace: Arc<Keyspace>,
     pub runtime: Handle,
     pub post: Arc<Post>,
     pub replica: Replica,
@@ -72,44 +73,64 @@ pub struct Server {
     pub queue_size: usize,
     pub ttl: Duration,
     pub term: Option<Term>,
-    /// A term is served once: after stepping down, the copy may lack a commit that is still on its way.
+    /// A term is served once: after stepping down, the replica may lack a commit that is still on its way.
     pub last_term: i64,
-    /// The latest of etcd's revisions that it has seen.
+    /// The latest of etcd's revisions that this server has seen.
     pub revision: i64,
-    /// Why it may neither copy nor lead until it is restarted.
-    pub unfit: Option<Failure>,
+    /// Why this server may neither replicate nor lead until it is restarted.
+    pub fatal_error: Option<EtcdError>,
     pub stop: CancellationToken,
 }
 
-impl Server {
-    /// Acts on the latest sighting, or on its age, and reports what stands in the way.
-    pub fn step(&mut self, sighting: &Sighting, is_new: bool) {
+impl Election {
+    /// Steps down, or forgets the leader, if the latest observation is too old or the term has failed.
+    pub fn check(&mut self, observation: &Observation) {
         self.check_term();
-        if std::mem::replace(&mut self.revision, sighting.view.revision) > sighting.view.revision {
-            self.unfit = Some(went_back());
+        if observation.view.revision < self.revision {
+            self.fatal_error = Some(went_back());
         }
-        if self.term.as_ref().is_some_and(|term| {
-            self.unfit.is_some() || term.pen.over.is_cancelled() || !self.post.holds(term.pen.term as u64)
-        }) {
+        self.revision = observation.view.revision;
+        if let Some(term) = &self.term
+            && !self.may_keep_leading(term)
+        {
             tracing::warn!(term = self.last_term, "stepping down, since this server cannot be sure to lead");
-
-            self.term.as_ref().inspect(|term| term.pen.over.cancel());
+            term.fenced_writer.term_ended.cancel();
             self.follow(None);
-
             self.end_term();
         }
-        if sighting.at.elapsed() > self.ttl * 2 / 3 {
-            return if self.term.is_none() {
-                self.follow(None)
-            };
+        if self.term.is_none() && self.is_stale(observation) {
+            self.follow(None);
         }
-        if !is_new {
+    }
+
+    /// Acts on a new observation, and reports what stands in the way.
+    pub fn observe(&mut self, observation: &Observation) {
+        self.check(observation);
+        if self.is_stale(observation) {
             return;
         }
-        let peer = |it: &Member| Peer { name: it.address.clone(), version: it.version.clone() };
-        self.replica.set_peers(sighting.view.members.iter().map(peer).collect());
-        let outcome = if self.term.is_some() { self.keep_house(sighting) } else { self.attend(sighting) };
+        let peer = |member: &Member| Peer { name: member.address.clone(), version: member.version.clone() };
+        self.replica.set_peers(observation.view.members.iter().map(peer).collect());
+        let outcome = if self.term.is_some() {
+            self.checkpoint_if_due(observation)
+        } else {
+            self.follow_or_campaign(observation)
+        };
         self.post.set_trouble(outcome.err().map(|failure| failure.to_string()));
+    }
+
+    fn is_stale(&self, observation: &Observation) -> bool {
+        observation.at.elapsed() > self.ttl * 2 / 3
+    }
+
+    fn may_keep_leading(&self, term: &Term) -> bool {
+        if self.fatal_error.is_some() {
+            return false;
+        }
+        if term.fenced_writer.term_ended.is_cancelled() {
+            return false;
+        }
+        self.post.holds_lease(term.fenced_writer.term as u64)
     }
 
     /// Ends a term whose writer or actors have failed. After a commit that only stalled, the server may lead again.
@@ -119,110 +140,131 @@ impl Server {
         if !term.leadership.has_failed() {
             return;
         }
-        // A stall may begin or end between these looks.
+        // A stall may begin or end between these checks.
         let is_stall = was_stalled || term.is_stalled();
-        term.pen.over.cancel();
+        term.fenced_writer.term_ended.cancel();
         if is_stall {
             return;
         }
-        self.unfit =
-            Some(Failure::lasting("this server's writer or actors have ended; see its log, and restart it"));
+        self.fatal_error = Some(EtcdError::permanent(
+            "this server's writer or actors have ended; see its log, and restart it",
+        ));
     }
 
-    fn keep_house(&mut self, Sighting { view, at, .. }: &Sighting) -> Result<(), Failure> {
+    fn checkpoint_if_due(&mut self, Observation { view, at, .. }: &Observation) -> Result<(), EtcdError> {
         self.post.news.send_modify(|news| news.caught_up = Some(*at));
-        let is_idle = |term: &&mut Term| term.checkpoint.as_ref().is_none_or(thread::JoinHandle::is_finished);
-        let Some(term) = self.term.as_mut().filter(is_idle).filter(|_| needs_checkpoint(view)) else {
+        let Some(term) = &mut self.term else { return Ok(()) };
+        let is_writing = term.checkpoint.as_ref().is_some_and(|thread| !thread.is_finished());
+        if is_writing || !needs_checkpoint(view) {
             return Ok(());
-        };
-        let (pen, runtime, view) = (term.pen.clone(), self.runtime.clone(), view.clone());
+        }
+        let fenced_writer = term.fenced_writer.clone();
+        let runtime = self.runtime.clone();
+        let view = view.clone();
         let state = term.leadership.context.store.snapshot();
         let work = move || {
-            let outcome = runtime.block_on(pen.checkpoint(&view, &state));
+            let outcome = runtime.block_on(fenced_writer.checkpoint(&view, &state));
             drop(state);
-            let pause = outcome.map_or_else(
-                |failure| {
+            let pause = match outcome {
+                Ok(()) => CHECKPOINT_PAUSE,
+                Err(failure) => {
                     tracing::warn!("cannot write a checkpoint: {failure}");
                     CHECKPOINT_RETRY
-                },
-                |()| CHECKPOINT_PAUSE,
+                }
+            };
+            runtime.block_on(
+                fenced_writer.term_ended.run_until_cancelled(async { tokio::time::sleep(pause).await }),
             );
-            runtime.block_on(pen.over.run_until_cancelled(async { tokio::time::sleep(pause).await }));
         };
         let thread = thread::Builder::new().name("unmoor-checkpoint".into()).spawn(work);
-        term.checkpoint = Some(thread.map_err(|error| Failure::lasting(error.to_string()))?);
+        term.checkpoint = Some(thread.map_err(|error| EtcdError::permanent(error.to_string()))?);
         Ok(())
     }
 
-    fn attend(&mut self, Sighting { view, at, lease }: &Sighting) -> Result<(), Failure> {
-        let other = view.leader.as_ref().filter(|leader| leader.lease != *lease);
-        // A leader at this address is an earlier run of this server.
-        self.follow(other.map(|it| it.member.address.clone()).filter(|it| *it != self.member.address));
-        let own = view.leader.as_ref().filter(|_| other.is_none()).map(|leader| leader.term);
-        if own.is_some_and(|term| term <= self.last_term || self.unfit.is_some()) {
-            return self.revoke(*lease);
-        }
-        self.catch_up(view, *at)?;
-        match own {
-            Some(term) => self.lead(term, view),
-            None if other.is_none() => self.stand(*lease),
-            None => Ok(()),
+    fn follow_or_campaign(&mut self, Observation { view, at, lease }: &Observation) -> Result<(), EtcdError> {
+        match &view.leader {
+            None => {
+                self.follow(None);
+                self.catch_up(view, *at)?;
+                self.campaign(*lease)
+            }
+            Some(leader) if leader.lease == *lease => {
+                self.follow(None);
+                if leader.term <= self.last_term || self.fatal_error.is_some() {
+                    return self.revoke(*lease);
+                }
+                self.catch_up(view, *at)?;
+                self.lead(leader.term, view)
+            }
+            Some(leader) => {
+                // A leader at this address is an earlier run of this server.
+                let is_other_server = leader.member.address != self.member.address;
+                self.follow(is_other_server.then(|| leader.member.address.clone()));
+                self.catch_up(view, *at)
+            }
         }
     }
 
-    pub fn catch_up(&mut self, view: &View, at: Instant) -> Result<(), Failure> {
-        let (own, stored) = (self.replica.index(), view.head.index.max(1));
+    /// Brings the replica up to `view`.
+    pub fn catch_up(&mut self, view: &View, at: Instant) -> Result<(), EtcdError> {
+        let own = self.replica.index();
+        let stored = view.head.index.max(1);
         if stored < own {
             // For good: another history will pass this index, and must not be laid over this one.
-            self.unfit = Some(went_back());
+            self.fatal_error = Some(went_back());
         }
-        self.unfit.clone().map_or(Ok(()), Err)?;
+        if let Some(failure) = &self.fatal_error {
+            return Err(failure.clone());
+        }
+        let is_behind_the_log = own < view.checkpoint.index;
+        let is_first_read = own == 1 && stored > 1;
         let read = async {
-            match own < view.base.index || (own == 1 && stored > 1) {
-                true => self.space.records(view).await.map(|records| self.replica.replace(stored, records)),
-                false => {
-                    let repeat = |index, writes| self.replica.repeat(index, writes);
-                    self.space.read(Shelf::Log, own + 1..=stored, view.revision, repeat).await
-                }
+            if is_behind_the_log || is_first_read {
+                self.replica.replace(stored, self.keyspace.records(view).await?);
+                return Ok(());
             }
+            let repeat = |index, writes| self.replica.repeat(index, writes);
+            self.keyspace.read(KeyRange::Log, own + 1..=stored, view.revision, repeat).await
         };
-        let stopped = || Err(Failure::lasting("this server is shutting down"));
+        let stopped = || Err(EtcdError::permanent("this server is shutting down"));
         self.runtime.block_on(self.stop.run_until_cancelled(read)).unwrap_or_else(stopped)?;
         self.replica.follow_leaders_clock(&SystemClock);
         self.post.news.send_modify(|news| news.caught_up = Some(at));
         Ok(())
     }
 
-    /// Whether it has won shows in the next sighting.
-    fn stand(&self, lease: i64) -> Result<(), Failure> {
-        let key = self.space.key("now/leader");
+    /// The next observation shows whether this server has won.
+    fn campaign(&self, lease: i64) -> Result<(), EtcdError> {
+        let key = self.keyspace.key("now/leader");
         let txn = Txn {
             when: vec![Compare::created_at(key.clone(), 0)],
             then: vec![Op::put(key, json(&self.member)?, lease)],
         };
-        self.runtime.block_on(self.space.client.call("KV/Txn", txn, CALL_TIME)).map(|Ignored {}| ())
+        self.runtime.block_on(self.keyspace.client.call("KV/Txn", txn, CALL_TIMEOUT)).map(|Ignored {}| ())
     }
 
-    pub fn revoke(&self, id: i64) -> Result<(), Failure> {
-        let call = self.space.client.call("Lease/LeaseRevoke", LeaseId { id }, CALL_TIME);
+    pub fn revoke(&self, id: i64) -> Result<(), EtcdError> {
+        let call = self.keyspace.client.call("Lease/LeaseRevoke", LeaseId { id }, CALL_TIMEOUT);
         self.runtime.block_on(call).map(|Ignored {}| ())
     }
 
-    /// `view` is from within the term, so the copy holds all that any earlier leader has written.
-    fn lead(&mut self, term: i64, view: &View) -> Result<(), Failure> {
+    /// `view` is from within the term, so the replica holds all that any earlier leader has written.
+    fn lead(&mut self, term: i64, view: &View) -> Result<(), EtcdError> {
         self.last_term = term;
-        let pen = Pen { space: self.space.clone(), term, over: CancellationToken::new() };
-        let log = Box::new(Log::new(pen.clone(), self.runtime.clone(), view));
+        let fenced_writer =
+            FencedWriter { keyspace: self.keyspace.clone(), term, term_ended: CancellationToken::new() };
+        let log = Box::new(EtcdBackend::new(fenced_writer.clone(), self.runtime.clone(), view));
         let (writer, store) = self.replica.lead(log, Arc::new(SystemClock), fresh_ids(), self.queue_size);
         let context =
             context(term as u64, store, Settings::clone(&self.post.context().settings()), &self.ports);
-        let (post, _limit) = (Arc::downgrade(&self.post), self.time_limit(&pen));
-        let is_current = move || post.upgrade().is_some_and(|post| post.holds(term as u64));
+        let _limit = self.time_limit(&fenced_writer);
+        let post = Arc::downgrade(&self.post);
+        let is_current = move || post.upgrade().is_some_and(|post| post.holds_lease(term as u64));
         let leadership = Leadership::begin(writer, context.clone(), &self.ports.nodes, is_current)
-            .map_err(|error| Failure::lasting(error.to_string()))?;
+            .map_err(|error| EtcdError::permanent(error.to_string()))?;
 
-        self.sit(Role::Leader, context);
-        self.term = Some(Term { pen, leadership, checkpoint: None });
+        self.set_role(Role::Leader, context);
+        self.term = Some(Term { fenced_writer, leadership, checkpoint: None });
         tracing::info!(term, index = self.replica.index(), "this server leads");
         Ok(())
     }
@@ -230,41 +272,43 @@ impl Server {
     fn follow(&self, leader: Option<String>) {
         let role = Role::Follower(leader.clone());
         if self.post.seat().role != role {
-            leader.inspect(|leader| tracing::info!(leader, "following"));
-            self.sit(role, context(0, self.replica.follow(), Settings::default(), &self.ports));
+            if let Some(leader) = leader {
+                tracing::info!(leader, "following");
+            }
+            self.set_role(role, context(0, self.replica.follow(), Settings::default(), &self.ports));
         }
     }
 
-    fn sit(&self, role: Role, context: Arc<EngineContext>) {
+    fn set_role(&self, role: Role, context: Arc<EngineContext>) {
         self.post.seat.send_modify(|seat| {
-            // A reload may have come since the hub was made.
+            // A reload may have come since the context was made.
             context.retune(Settings::clone(&seat.context.settings()));
             *seat = Arc::new(Seat { role, context });
         });
     }
 
-    /// Ends the term unless it is dropped soon, so that a silent etcd cannot hold up this thread.
-    fn time_limit(&self, pen: &Pen) -> AbortOnDropHandle<()> {
-        let over = pen.over.clone();
+    /// Ends the term unless the returned guard is dropped soon, so that a silent etcd cannot hold up this thread.
+    fn time_limit(&self, fenced_writer: &FencedWriter) -> AbortOnDropHandle<()> {
+        let term_ended = fenced_writer.term_ended.clone();
         AbortOnDropHandle::new(self.runtime.spawn(async move {
-            tokio::time::sleep(CALL_TIME * 2).await;
-            over.cancel();
+            tokio::time::sleep(CALL_TIMEOUT * 2).await;
+            term_ended.cancel();
         }))
     }
 
     /// Waits for the queued writes, unless the term is over already.
     pub fn end_term(&mut self) {
-        let Some(Term { pen, leadership, checkpoint }) = self.term.take() else { return };
-        let _limit = self.time_limit(&pen);
+        let Some(Term { fenced_writer, leadership, checkpoint }) = self.term.take() else { return };
+        let _limit = self.time_limit(&fenced_writer);
         let store = leadership.context.store.clone();
         drop(leadership);
         if let Some(cause) = store.failure() {
-            // The writer may still be running, and would write into the copy beside its successor.
-            self.unfit = Some(Failure::lasting(cause.clone()));
+            // The writer may still be running, and would write into the replica beside its successor.
+            self.fatal_error = Some(EtcdError::permanent(cause.clone()));
             self.post.context().store.fail(cause);
         }
-        pen.over.cancel();
-        // It has nothing to say but what it has logged.
+        fenced_writer.term_ended.cancel();
+        // The checkpoint thread logs its own failure.
         let _ = checkpoint.map(thread::JoinHandle::join);
         self.post.news.send_modify(|news| news.lease = None);
         self.replica.follow();

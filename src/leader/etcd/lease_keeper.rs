@@ -8,71 +8,72 @@ use std::{
 
 use tokio::{
     sync::{Notify, watch},
-    time::{sleep, timeout},
+    time::{self, sleep},
 };
 
 use crate::{
-    leader::state::{Lease, Moment, Post},
+    leader::state::{Lease, MonotonicTime, Post},
     store::{
         Member,
         etcd::{
-            client::Failure,
-            layout::{Space, View, json},
+            client::EtcdError,
+            layout::{Keyspace, View, json},
             messages::{Grant, Granted, Ignored, LeaseId, Put},
         },
     },
 };
 
-/// The shortest pause between looks, in which changes pile up. A leader has no need to hear of its own.
-const PACE: Duration = Duration::from_millis(5);
-const LEADERS_PACE: Duration = Duration::from_millis(100);
+/// The shortest pause between reads, in which changes pile up. A leader has no need to hear of its own.
+const READ_PAUSE: Duration = Duration::from_millis(5);
+const LEADER_READ_PAUSE: Duration = Duration::from_millis(100);
 const RETRY: Duration = Duration::from_millis(50);
 /// A watch that has been silent this long may be on a frozen member.
 const WATCH_SILENCE: Duration = Duration::from_secs(5);
 
+/// One read of etcd.
 #[derive(Clone, Debug)]
-pub struct Sighting {
+pub struct Observation {
     pub view: View,
-    /// When it was asked for.
+    /// When the read was sent.
     pub at: Instant,
-    /// This server's.
+    /// The ID of this server's lease.
     pub lease: i64,
 }
 
-pub struct Presence {
-    pub space: Arc<Space>,
+pub struct LeaseKeeper {
+    pub keyspace: Arc<Keyspace>,
     pub member: Member,
     pub ttl: Duration,
     pub post: Arc<Post>,
-    pub sightings: watch::Sender<Option<Sighting>>,
+    pub observations: watch::Sender<Option<Observation>>,
 }
 
 #[derive(Default)]
-struct Held {
+struct OwnLease {
     /// With the time at which its last renewal was sent.
-    lease: Option<(i64, Moment)>,
+    lease: Option<(i64, MonotonicTime)>,
     is_announced: bool,
 }
 
-impl Presence {
+impl LeaseKeeper {
     pub async fn run(self) -> Infallible {
         let changed = Notify::new();
-        tokio::select! { never = self.keep(&changed) => never, never = self.watch(&changed) => never }
+        tokio::select! { never = self.keep_alive(&changed) => never, never = self.watch(&changed) => never }
     }
 
-    fn renewal(&self) -> Duration {
+    fn renewal_interval(&self) -> Duration {
         self.ttl / 8
     }
 
-    fn patience(&self) -> Duration {
+    fn timeout(&self) -> Duration {
         self.ttl / 3
     }
 
-    /// The watch only says when to look, so nothing is missed if it breaks or its history is compacted.
+    /// The watch only says when to read, so nothing is missed if it breaks or its history is compacted.
     async fn watch(&self, changed: &Notify) -> Infallible {
         loop {
-            if let Ok(mut events) = self.space.client.watch(self.space.now(), self.patience()).await {
-                while let Ok(Some(Ignored {})) = timeout(WATCH_SILENCE, events.next()).await {
+            if let Ok(mut events) = self.keyspace.client.watch(self.keyspace.now(), self.timeout()).await {
+                while let Ok(Some(Ignored {})) = time::timeout(WATCH_SILENCE, events.next()).await {
                     changed.notify_one();
                 }
             }
@@ -80,49 +81,54 @@ impl Presence {
         }
     }
 
-    async fn keep(&self, changed: &Notify) -> Infallible {
-        let mut held = Held::default();
+    async fn keep_alive(&self, changed: &Notify) -> Infallible {
+        let mut own_lease = OwnLease::default();
         loop {
-            match self.look(&mut held).await {
+            match self.renew_and_read(&mut own_lease).await {
                 Ok(is_leading) => {
-                    let pace = if is_leading { LEADERS_PACE } else { PACE };
-                    sleep(pace).await;
-                    let _ = timeout(self.renewal().saturating_sub(pace), changed.notified()).await;
+                    let pause = if is_leading { LEADER_READ_PAUSE } else { READ_PAUSE };
+                    sleep(pause).await;
+                    let _ = time::timeout(self.renewal_interval().saturating_sub(pause), changed.notified())
+                        .await;
                 }
                 Err(failure) => {
                     self.post.set_trouble(Some(failure.to_string()));
-                    sleep(if failure.is_passing { RETRY } else { self.renewal() }).await;
+                    sleep(if failure.is_transient { RETRY } else { self.renewal_interval() }).await;
                 }
             }
         }
     }
 
-    async fn renew(&self, held: &mut Held) -> Result<(i64, Moment), Failure> {
-        let (client, patience) = (&self.space.client, self.patience());
-        if let Some((id, _)) = held.lease.filter(|(_, renewed)| renewed.elapsed() >= self.renewal()) {
-            let sent = Moment::now();
-            let reply: Granted = client.call("Lease/LeaseKeepAlive", LeaseId { id }, patience).await?;
-            held.lease = (reply.seconds > 0).then_some((id, sent));
+    async fn renew(&self, own_lease: &mut OwnLease) -> Result<(i64, MonotonicTime), EtcdError> {
+        let client = &self.keyspace.client;
+        let timeout = self.timeout();
+        if let Some((id, _)) =
+            own_lease.lease.filter(|(_, renewed)| renewed.elapsed() >= self.renewal_interval())
+        {
+            let sent = MonotonicTime::now();
+            let reply: Granted = client.call("Lease/LeaseKeepAlive", LeaseId { id }, timeout).await?;
+            own_lease.lease = (reply.seconds > 0).then_some((id, sent));
         }
-        let (id, renewed) = match held.lease {
+        let (id, renewed) = match own_lease.lease {
             Some(lease) => lease,
             None => {
                 // Nothing may be written under a newer format.
-                self.space.view(patience).await?;
-                let (sent, seconds) = (Moment::now(), self.ttl.as_secs() as i64);
-                let reply: Granted = client.call("Lease/LeaseGrant", Grant { seconds }, patience).await?;
-                *held = Held { lease: Some((reply.id, sent)), is_announced: false };
+                self.keyspace.view(timeout).await?;
+                let sent = MonotonicTime::now();
+                let seconds = self.ttl.as_secs() as i64;
+                let reply: Granted = client.call("Lease/LeaseGrant", Grant { seconds }, timeout).await?;
+                *own_lease = OwnLease { lease: Some((reply.id, sent)), is_announced: false };
                 (reply.id, sent)
             }
         };
-        if !held.is_announced {
+        if !own_lease.is_announced {
             let put = Put {
-                key: self.space.key(&format!("now/member/{id:x}")),
+                key: self.keyspace.key(&format!("now/member/{id:x}")),
                 value: json(&self.member)?,
                 lease: id,
             };
-            let Ignored {} = client.call("KV/Put", put, patience).await?;
-            held.is_announced = true;
+            let Ignored {} = client.call("KV/Put", put, timeout).await?;
+            own_lease.is_announced = true;
         }
         Ok((id, renewed))
     }
@@ -131,16 +137,17 @@ impl Presence {
     ///
     /// A renewal counts only once a later read has reached a majority, since an etcd leader that is cut off
     /// still grants renewals for a moment. A fifth of the TTL is left for clocks that run apart.
-    async fn look(&self, held: &mut Held) -> Result<bool, Failure> {
-        let ((lease, renewed), at) = (self.renew(held).await?, Instant::now());
-        let view = self.space.view(self.patience()).await?;
+    async fn renew_and_read(&self, own_lease: &mut OwnLease) -> Result<bool, EtcdError> {
+        let (lease, renewed) = self.renew(own_lease).await?;
+        let at = Instant::now();
+        let view = self.keyspace.view(self.timeout()).await?;
         let own =
             view.leader.as_ref().filter(|leader| leader.lease == lease).map(|leader| leader.term as u64);
         self.post.news.send_modify(|news| {
-            news.lease = own.map(|term| Lease { term, renewed, sure_for: self.ttl * 4 / 5 });
+            news.lease = own.map(|term| Lease { term, renewed, valid_for: self.ttl * 4 / 5 });
             news.members.clone_from(&view.members);
         });
-        self.sightings.send_replace(Some(Sighting { view, at, lease }));
+        self.observations.send_replace(Some(Observation { view, at, lease }));
         Ok(own.is_some())
     }
 }

@@ -1,7 +1,7 @@
-//! Several servers on etcd. One leads by a lease, and the others keep a copy.
+//! Several servers on etcd. One leads by a lease, and the others keep a replica.
 
-mod presence;
-mod server;
+mod election;
+mod lease_keeper;
 
 use std::{
     sync::{Arc, mpsc},
@@ -9,8 +9,8 @@ use std::{
     time::Instant,
 };
 
-use presence::Presence;
-use server::Server;
+use election::Election;
+use lease_keeper::LeaseKeeper;
 use tokio::{runtime, sync::watch, time::timeout};
 use tokio_util::sync::CancellationToken;
 use unmoor_actors::Replica;
@@ -24,9 +24,9 @@ use crate::{
     },
     store::{
         etcd::{
-            START_TIME, STOP_TIME, TICK,
-            client::{Client, Failure},
-            layout::Space,
+            START_TIMEOUT, STOP_TIMEOUT, TICK,
+            client::{Client, EtcdError},
+            layout::Keyspace,
             new_runtime, own_member,
         },
         no_thread,
@@ -50,15 +50,17 @@ impl Drop for Membership {
 
 /// Blocks until the stored records are read. After an error, nothing has been written.
 pub fn join(config: &Config, ports: HostPorts) -> Result<(Arc<Post>, Membership), Error> {
-    let (stop, (started, outcome)) = (CancellationToken::new(), mpsc::channel());
-    let (config, stopped) = (config.clone(), stop.clone());
+    let (started, outcome) = mpsc::channel();
+    let stop = CancellationToken::new();
+    let stopped = stop.clone();
+    let config = config.clone();
     // The caller may be in a runtime, which must not be blocked on.
     let thread = thread::Builder::new().name("unmoor-election".into()).spawn(move || {
         match open(&config, ports, stopped) {
-            Ok((runtime, server)) => {
-                let _ = started.send(Ok(server.post.clone()));
-                serve(server);
-                runtime.shutdown_timeout(STOP_TIME);
+            Ok((runtime, election)) => {
+                let _ = started.send(Ok(election.post.clone()));
+                run(election);
+                runtime.shutdown_timeout(STOP_TIMEOUT);
             }
             Err(error) => drop(started.send(Err(error))),
         }
@@ -73,18 +75,18 @@ fn open(
     config: &Config,
     ports: HostPorts,
     stop: CancellationToken,
-) -> Result<(runtime::Runtime, Server), Error> {
+) -> Result<(runtime::Runtime, Election), Error> {
     let store = &config.store;
     let member = own_member(store)?;
     let runtime = new_runtime()?;
     let replica = Replica::default();
     let client = runtime.block_on(async { Client::new(store) })?;
-    let mut server = Server {
-        space: Arc::new(Space::new(client, store.prefix.clone())),
+    let mut election = Election {
+        keyspace: Arc::new(Keyspace::new(client, store.prefix.clone())),
         runtime: runtime.handle().clone(),
         post: Post::new(
             Role::Follower(None),
-            server::context(0, replica.follow(), config.settings.clone(), &ports),
+            election::context(0, replica.follow(), config.settings.clone(), &ports),
         ),
         replica,
         member,
@@ -94,49 +96,59 @@ fn open(
         term: None,
         last_term: 0,
         revision: 0,
-        unfit: None,
+        fatal_error: None,
         stop,
     };
     let began = Instant::now();
     for tries in 1.. {
-        let (at, view) = (Instant::now(), runtime.block_on(server.space.view(server.ttl / 2)));
-        match view.and_then(|view| server.catch_up(&view, at)) {
+        let at = Instant::now();
+        let view = runtime.block_on(election.keyspace.view(election.ttl / 2));
+        match view.and_then(|view| election.catch_up(&view, at)) {
             Ok(()) => break,
-            Err(Failure { is_passing: true, .. })
-                if tries < store.endpoints.len() || began.elapsed() < START_TIME =>
+            Err(EtcdError { is_transient: true, .. })
+                if tries < store.endpoints.len() || began.elapsed() < START_TIMEOUT =>
             {
                 thread::sleep(TICK);
             }
             Err(failure) => return Err(Error::unavailable(failure.to_string())),
         }
     }
-    Ok((runtime, server))
+    Ok((runtime, election))
 }
 
-fn serve(mut server: Server) {
-    let stop = server.stop.clone();
-    let ((sightings, mut latest), runtime) = (watch::channel(None), server.runtime.clone());
-    let (space, member, post) = (server.space.clone(), server.member.clone(), server.post.clone());
-    let presence = runtime.spawn(Presence { space, member, ttl: server.ttl, post, sightings }.run());
+/// Takes part in the election until told to stop, and then gives up the lease.
+fn run(mut election: Election) {
+    let stop = election.stop.clone();
+    let runtime = election.runtime.clone();
+    let (observations, mut latest) = watch::channel(None);
+    let lease_keeper = LeaseKeeper {
+        keyspace: election.keyspace.clone(),
+        member: election.member.clone(),
+        ttl: election.ttl,
+        post: election.post.clone(),
+        observations,
+    };
     // However this thread ends, the lease must not be kept alive without it.
-    let presence = tokio_util::task::AbortOnDropHandle::new(presence);
-    while let Some(news) =
+    let lease_keeper = tokio_util::task::AbortOnDropHandle::new(runtime.spawn(lease_keeper.run()));
+    while let Some(wake) =
         runtime.block_on(stop.run_until_cancelled(async { timeout(TICK, latest.changed()).await }))
     {
-        let sighting = latest.borrow().clone();
-        match news {
-            // The lease's keeper has panicked. Without it, this server can only step down.
-            Ok(Err(_)) => break,
-            news => sighting.inspect(|sighting| server.step(sighting, news.is_ok())),
-        };
+        let observation = latest.borrow().clone();
+        match (wake, observation) {
+            // The lease keeper has panicked. Without it, this server can only step down.
+            (Ok(Err(_)), _) => break,
+            (_, None) => {}
+            (Ok(Ok(())), Some(observation)) => election.observe(&observation),
+            (Err(_timed_out), Some(observation)) => election.check(&observation),
+        }
     }
-    server.end_term();
-    presence.abort();
-    // Once it has ended, nothing can make the lease count again.
-    let _ = runtime.block_on(presence);
-    server.post.news.send_modify(|news| news.lease = None);
-    let lease = latest.borrow().as_ref().map(|sighting| sighting.lease);
-    if let Some(Err(failure)) = lease.map(|lease| server.revoke(lease)) {
+    election.end_term();
+    lease_keeper.abort();
+    // Once the lease keeper has ended, nothing can make the lease count again.
+    let _ = runtime.block_on(lease_keeper);
+    election.post.news.send_modify(|news| news.lease = None);
+    let lease = latest.borrow().as_ref().map(|observation| observation.lease);
+    if let Some(Err(failure)) = lease.map(|lease| election.revoke(lease)) {
         tracing::warn!("the others must wait for this server's lease to end: {failure}");
     }
 }

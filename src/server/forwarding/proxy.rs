@@ -47,7 +47,11 @@ impl LeaderProxy {
             .redirect(Policy::none())
             .connect_timeout(CONNECT_TIMEOUT)
             .pool_idle_timeout(config.http.read_timeout / 2)
-            .tls_backend_preconfigured(ClientTls::from_env(&config.tls).build(has_tls)?)
+            .tls_backend_preconfigured(if has_tls {
+                ClientTls::from_env(&config.tls).build()?
+            } else {
+                ClientTls::trusting_nobody()?
+            })
             .build()
             .map_err(|error| Error::invalid(error.to_string()))?;
         Ok(Some(Self { http, scheme: if has_tls { "https" } else { "http" } }))

@@ -13,7 +13,7 @@ use std::{
 use arc_swap::ArcSwapOption;
 use futures_util::{StreamExt, stream};
 use prost::Message;
-use tokio::{sync::oneshot, time::timeout};
+use tokio::{sync::oneshot, time};
 use tonic::{
     Code, Request, Status, Streaming,
     client::Grpc,
@@ -35,25 +35,25 @@ const PING: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{text}")]
-pub struct Failure {
+pub struct EtcdError {
     /// Whether the same call may work in a moment, or on another member.
-    pub is_passing: bool,
+    pub is_transient: bool,
     text: String,
 }
 
-impl Failure {
-    pub fn lasting(text: impl Into<String>) -> Self {
-        Self { is_passing: false, text: text.into() }
+impl EtcdError {
+    pub fn permanent(text: impl Into<String>) -> Self {
+        Self { is_transient: false, text: text.into() }
     }
 
-    pub fn passing(text: impl Into<String>) -> Self {
-        Self { is_passing: true, text: text.into() }
+    pub fn transient(text: impl Into<String>) -> Self {
+        Self { is_transient: true, text: text.into() }
     }
 
     fn of(endpoint: &str, status: &Status) -> Self {
         let cause = status.source().map_or_else(|| status.message().into(), root_cause);
         let says = |words: &str| cause.to_lowercase().contains(words);
-        let (is_passing, advice) = if says("space exceeded") {
+        let (is_transient, advice) = if says("space exceeded") {
             (false, "compact and defragment etcd, then run `etcdctl alarm disarm`")
         } else if says("authentication") || says("user name") || says("permission denied") {
             (false, "check [store] username and password_file, and the user's right to the prefix")
@@ -67,7 +67,7 @@ impl Failure {
                 "check that most of its members run, and that [store] endpoints and certificates are right",
             )
         };
-        Self { is_passing, text: format!("etcd at {endpoint}: {}; {advice}", clipped(&cause, 512)) }
+        Self { is_transient, text: format!("etcd at {endpoint}: {}; {advice}", clipped(&cause, 512)) }
     }
 }
 
@@ -92,34 +92,37 @@ impl Changes {
     }
 }
 
-struct Link {
+/// The connection to one member.
+struct Connection {
     url: String,
     channel: Channel,
     session: ArcSwapOption<Session>,
 }
 
 pub struct Client {
-    links: Vec<Link>,
-    at: AtomicUsize,
+    connections: Vec<Connection>,
+    /// How many times a member has failed, which picks the one to ask.
+    failures: AtomicUsize,
     login: Option<Login>,
 }
 
 fn tls(config: &StoreConfig) -> Result<ClientTlsConfig, Error> {
     let read = |path: &String| read_text(Path::new(path));
-    let tls = match config.ca_file.is_empty() {
-        true => ClientTlsConfig::new().with_native_roots(),
-        false => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(read(&config.ca_file)?)),
+    let mut tls = if config.ca_file.is_empty() {
+        ClientTlsConfig::new().with_native_roots()
+    } else {
+        ClientTlsConfig::new().ca_certificate(Certificate::from_pem(read(&config.ca_file)?))
     };
-    Ok(match config.cert_file.is_empty() {
-        true => tls,
-        false => tls.identity(Identity::from_pem(read(&config.cert_file)?, read(&config.key_file)?)),
-    })
+    if !config.cert_file.is_empty() {
+        tls = tls.identity(Identity::from_pem(read(&config.cert_file)?, read(&config.key_file)?));
+    }
+    Ok(tls)
 }
 
 impl Client {
     /// It connects at the first call, but must be made within a runtime.
     pub fn new(config: &StoreConfig) -> Result<Self, Error> {
-        let link = |url: &String| {
+        let connection = |url: &String| {
             let unusable = |error: tonic::transport::Error| {
                 let cause = root_cause(&error);
                 Error::invalid(format!(
@@ -131,51 +134,55 @@ impl Client {
                 endpoint = endpoint.tls_config(tls(config)?).map_err(unusable)?;
             }
             let endpoint = endpoint.connect_timeout(config.lease_ttl).http2_keep_alive_interval(PING);
-            Ok(Link { url: url.clone(), channel: endpoint.connect_lazy(), session: ArcSwapOption::empty() })
+            Ok(Connection {
+                url: url.clone(),
+                channel: endpoint.connect_lazy(),
+                session: ArcSwapOption::empty(),
+            })
         };
         let login = (!config.username.is_empty()).then(|| {
             let password = read_text(Path::new(&config.password_file))?.trim_matches(['\r', '\n']).into();
             Ok::<_, Error>(Login { name: config.username.clone(), password })
         });
         Ok(Self {
-            links: config.endpoints.iter().map(link).collect::<Result<_, Error>>()?,
-            at: AtomicUsize::new(0),
+            connections: config.endpoints.iter().map(connection).collect::<Result<_, Error>>()?,
+            failures: AtomicUsize::new(0),
             login: login.transpose()?,
         })
     }
 
     async fn attempt<T>(
         &self,
-        patience: Duration,
-        exchange: impl AsyncFnOnce(&Link) -> Result<T, Status>,
-    ) -> Result<T, Failure> {
-        let at = self.at.load(SeqCst);
-        let link = &self.links[at % self.links.len()];
-        let late = |_| Err(Status::deadline_exceeded(format!("no answer within {patience:?}")));
-        timeout(patience, exchange(link)).await.unwrap_or_else(late).map_err(|status| {
+        timeout: Duration,
+        exchange: impl AsyncFnOnce(&Connection) -> Result<T, Status>,
+    ) -> Result<T, EtcdError> {
+        let failures = self.failures.load(SeqCst);
+        let connection = &self.connections[failures % self.connections.len()];
+        let late = |_| Err(Status::deadline_exceeded(format!("no answer within {timeout:?}")));
+        time::timeout(timeout, exchange(connection)).await.unwrap_or_else(late).map_err(|status| {
             // etcd forgets tokens, and has several ways to say so.
             if !matches!(status.code(), Code::Unavailable | Code::DeadlineExceeded) {
-                link.session.store(None);
+                connection.session.store(None);
             }
-            let mut failure = Failure::of(&link.url, &status);
+            let mut failure = EtcdError::of(&connection.url, &status);
             if self.login.is_some() && status.message().contains("user name is empty") {
                 // Authentication has been turned on since the login. The next try logs in again.
-                failure.is_passing = true;
+                failure.is_transient = true;
             }
-            if failure.is_passing {
+            if failure.is_transient {
                 // An error means that another call has moved on already.
-                let _ = self.at.compare_exchange(at, at.wrapping_add(1), SeqCst, SeqCst);
+                let _ = self.failures.compare_exchange(failures, failures.wrapping_add(1), SeqCst, SeqCst);
             }
             failure
         })
     }
 
-    async fn request<T>(&self, link: &Link, message: T) -> Result<Request<T>, Status> {
+    async fn request<T>(&self, connection: &Connection, message: T) -> Result<Request<T>, Status> {
         let mut request = Request::new(message);
         // A member that is cut off from the others then says so at once.
         request.metadata_mut().insert("hasleader", AsciiMetadataValue::from_static("true"));
         if let Some(login) = &self.login
-            && let Session::Token(token) = &*session(link, login).await?
+            && let Session::Token(token) = &*session(connection, login).await?
         {
             request.metadata_mut().insert("token", token.clone());
         }
@@ -187,21 +194,23 @@ impl Client {
         &self,
         method: &'static str,
         message: impl Message + 'static,
-        patience: Duration,
-    ) -> Result<Reply, Failure> {
-        self.attempt(patience, async move |link| {
-            unary(link, method, self.request(link, message).await?).await
+        timeout: Duration,
+    ) -> Result<Reply, EtcdError> {
+        self.attempt(timeout, async move |connection| {
+            unary(connection, method, self.request(connection, message).await?).await
         })
         .await
     }
 
-    pub async fn watch(&self, create: Span, patience: Duration) -> Result<Changes, Failure> {
-        self.attempt(patience, async move |link| {
+    pub async fn watch(&self, create: Span, timeout: Duration) -> Result<Changes, EtcdError> {
+        self.attempt(timeout, async move |connection| {
             let (keep_open, dropped) = oneshot::channel();
             let requests = stream::iter([Watch { create }]).chain(stream::pending()).take_until(dropped);
-            let request = self.request(link, requests).await?;
-            let replies =
-                ready(link).await?.streaming(request, path("Watch/Watch")?, ProstCodec::default()).await?;
+            let request = self.request(connection, requests).await?;
+            let replies = ready(connection)
+                .await?
+                .streaming(request, path("Watch/Watch")?, ProstCodec::default())
+                .await?;
             Ok(Changes { replies: replies.into_inner(), _requests: keep_open })
         })
         .await
@@ -209,18 +218,18 @@ impl Client {
 }
 
 /// Logs in to the member, unless that has been done.
-async fn session(link: &Link, login: &Login) -> Result<Arc<Session>, Status> {
-    if let Some(session) = link.session.load_full() {
+async fn session(connection: &Connection, login: &Login) -> Result<Arc<Session>, Status> {
+    if let Some(session) = connection.session.load_full() {
         return Ok(session);
     }
-    let session = Arc::new(match unary(link, "Auth/Authenticate", Request::new(login.clone())).await {
+    let session = Arc::new(match unary(connection, "Auth/Authenticate", Request::new(login.clone())).await {
         Ok(LoggedIn { token }) => {
             Session::Token(token.parse().map_err(|_| Status::internal("its token is no text"))?)
         }
         Err(status) if status.message().contains("authentication is not enabled") => Session::AuthDisabled,
         Err(status) => return Err(status),
     });
-    link.session.store(Some(session.clone()));
+    connection.session.store(Some(session.clone()));
     Ok(session)
 }
 
@@ -228,18 +237,18 @@ fn path(method: &str) -> Result<axum::http::uri::PathAndQuery, Status> {
     format!("/etcdserverpb.{method}").parse().map_err(|_| Status::internal("no such method"))
 }
 
-async fn ready(link: &Link) -> Result<Grpc<Channel>, Status> {
-    let mut grpc = Grpc::new(link.channel.clone()).max_decoding_message_size(MAX_REPLY_BYTES);
+async fn ready(connection: &Connection) -> Result<Grpc<Channel>, Status> {
+    let mut grpc = Grpc::new(connection.channel.clone()).max_decoding_message_size(MAX_REPLY_BYTES);
     grpc.ready().await.map_err(|error| Status::from_error(error.into()))?;
     Ok(grpc)
 }
 
 async fn unary<Reply: Message + Default + 'static>(
-    link: &Link,
+    connection: &Connection,
     method: &str,
     request: Request<impl Message + 'static>,
 ) -> Result<Reply, Status> {
-    ready(link)
+    ready(connection)
         .await?
         .unary(request, path(method)?, ProstCodec::default())
         .await

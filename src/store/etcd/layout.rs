@@ -22,8 +22,8 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use unmoor_state::model::{Index, Key, Record};
 
 use super::{
-    client::{Client, Failure},
-    messages::{Deleted, Entry, Found, Range, Span},
+    client::{Client, EtcdError},
+    messages::{Deleted, Entry, Range, RangeResponse, Span},
 };
 use crate::store::{Member, codec};
 
@@ -46,7 +46,7 @@ pub struct Head {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Base {
+pub struct Checkpoint {
     pub index: Index,
     pub bytes: u64,
     /// That of the head, when the checkpoint began.
@@ -67,31 +67,32 @@ pub struct View {
     pub revision: i64,
     pub head: Head,
     pub head_revision: i64,
-    pub base: Base,
-    pub base_revision: i64,
+    pub checkpoint: Checkpoint,
+    pub checkpoint_revision: i64,
     pub leader: Option<Leader>,
     pub members: Vec<Member>,
 }
 
+/// The keys under `base/`, or those under `log/`.
 #[derive(Clone, Copy, Debug)]
-pub enum Shelf {
-    Base,
+pub enum KeyRange {
+    Checkpoint,
     Log,
 }
 
-/// etcd, and our place in it.
-pub struct Space {
+/// A client of etcd, and the prefix that holds this cluster's keys.
+pub struct Keyspace {
     pub client: Client,
     pub prefix: String,
     /// The newest revision that this server has read or written.
     newest_revision: AtomicI64,
 }
 
-pub fn json(value: &impl Serialize) -> Result<Vec<u8>, Failure> {
-    serde_json::to_vec(value).map_err(|error| Failure::lasting(error.to_string()))
+pub fn json(value: &impl Serialize) -> Result<Vec<u8>, EtcdError> {
+    serde_json::to_vec(value).map_err(|error| EtcdError::permanent(error.to_string()))
 }
 
-impl Space {
+impl Keyspace {
     pub fn new(client: Client, prefix: String) -> Self {
         Self { client, prefix, newest_revision: AtomicI64::new(0) }
     }
@@ -109,46 +110,46 @@ impl Space {
     }
 
     /// With an empty `part`, the key just before all of that index.
-    pub fn part(&self, shelf: Shelf, index: Index, part: &str) -> Vec<u8> {
-        let shelf = match shelf {
-            Shelf::Base => "base",
-            Shelf::Log => "log",
+    pub fn part(&self, key_range: KeyRange, index: Index, part: &str) -> Vec<u8> {
+        let key_range = match key_range {
+            KeyRange::Checkpoint => "base",
+            KeyRange::Log => "log",
         };
-        self.key(&format!("{shelf}/{index:020}/{part}"))
+        self.key(&format!("{key_range}/{index:020}/{part}"))
     }
 
-    pub fn damaged(&self, what: impl std::fmt::Display) -> Failure {
-        Failure::lasting(format!(
+    pub fn damaged(&self, what: impl std::fmt::Display) -> EtcdError {
+        EtcdError::permanent(format!(
             "what etcd holds under {:?} is damaged or not unmoor's ({what}); restore a snapshot under another prefix",
             self.prefix
         ))
     }
 
-    fn parse<T: DeserializeOwned>(&self, entry: &Entry) -> Result<T, Failure> {
+    fn parse<T: DeserializeOwned>(&self, entry: &Entry) -> Result<T, EtcdError> {
         serde_json::from_slice(&entry.value).map_err(|error| self.damaged(error))
     }
 
     /// Reads all under `now/`. The result is older than an earlier one only if etcd itself has gone back.
     ///
     /// Before 3.4.42, 3.5.28 and 3.6.9, a member that was paused can answer a linearizable read from old data.
-    async fn read_current(&self, patience: Duration) -> Result<Found, Failure> {
+    async fn read_current(&self, timeout: Duration) -> Result<RangeResponse, EtcdError> {
         let Span { from, to } = self.now();
         let range = Range { from, to, ..Range::default() };
         let known = self.newest_revision.load(SeqCst);
-        let found: Found = self.client.call("KV/Range", range.clone(), patience).await?;
+        let found: RangeResponse = self.client.call("KV/Range", range.clone(), timeout).await?;
         if found.header.revision >= known {
             self.note_revision(found.header.revision);
             return Ok(found);
         }
         // A write goes through etcd's log, so its revision is the true one. This one changes nothing.
         let nothing = Span { from: self.key("never-written"), to: Vec::new() };
-        let barrier: Deleted = self.client.call("KV/DeleteRange", nothing, patience).await?;
+        let barrier: Deleted = self.client.call("KV/DeleteRange", nothing, timeout).await?;
         if barrier.header.revision < known {
             self.newest_revision.store(barrier.header.revision, SeqCst);
         }
-        let found: Found = self.client.call("KV/Range", range, patience).await?;
+        let found: RangeResponse = self.client.call("KV/Range", range, timeout).await?;
         if found.header.revision < barrier.header.revision {
-            return Err(Failure::passing(
+            return Err(EtcdError::transient(
                 "etcd answers reads with old data; upgrade it to at least 3.4.42, 3.5.28 or 3.6.9",
             ));
         }
@@ -157,22 +158,24 @@ impl Space {
     }
 
     /// The latest that a majority of etcd has. Refuses a newer format.
-    pub async fn view(&self, patience: Duration) -> Result<View, Failure> {
+    pub async fn view(&self, timeout: Duration) -> Result<View, EtcdError> {
         #[derive(Deserialize)]
         struct AnyHead {
             format: u64,
         }
-        let found = self.read_current(patience).await?;
+        let found = self.read_current(timeout).await?;
         let named = |name| found.entries.iter().find(|entry| entry.key == self.key(name));
         let mut view = View { revision: found.header.revision, ..View::default() };
         if let Some(entry) = named("now/head") {
             codec::check_format(self.parse::<AnyHead>(entry)?.format).map_err(|problem| {
-                Failure::lasting(format!("cannot use the prefix {:?} in etcd: {problem}", self.prefix))
+                EtcdError::permanent(format!("cannot use the prefix {:?} in etcd: {problem}", self.prefix))
             })?;
-            (view.head, view.head_revision) = (self.parse(entry)?, entry.modified);
+            view.head = self.parse(entry)?;
+            view.head_revision = entry.modified;
         }
         if let Some(entry) = named("now/base") {
-            (view.base, view.base_revision) = (self.parse(entry)?, entry.modified);
+            view.checkpoint = self.parse(entry)?;
+            view.checkpoint_revision = entry.modified;
         }
         if let Some(entry) = named("now/leader") {
             view.leader =

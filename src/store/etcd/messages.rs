@@ -40,7 +40,7 @@ pub struct Range {
 }
 
 #[derive(Clone, Message)]
-pub struct Found {
+pub struct RangeResponse {
     #[prost(message, required, tag = "1")]
     pub header: Header,
     #[prost(message, repeated, tag = "2")]
@@ -118,7 +118,7 @@ pub struct Txn {
 }
 
 #[derive(Clone, Message)]
-pub struct Verdict {
+pub struct TxnResponse {
     #[prost(message, required, tag = "1")]
     pub header: Header,
     #[prost(bool, tag = "2")]

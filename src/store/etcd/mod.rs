@@ -21,9 +21,9 @@ use crate::{
 };
 
 /// How long a server that starts waits for etcd.
-pub const START_TIME: Duration = Duration::from_secs(5);
+pub const START_TIMEOUT: Duration = Duration::from_secs(5);
 /// A lookup of a name cannot be interrupted.
-pub const STOP_TIME: Duration = Duration::from_secs(1);
+pub const STOP_TIMEOUT: Duration = Duration::from_secs(1);
 /// How soon a lease that has lapsed is noticed. Requests check it for themselves.
 pub const TICK: Duration = Duration::from_millis(100);
 

@@ -6,13 +6,13 @@ use serde::Deserialize;
 use unmoor_state::model::{Index, Key, Record};
 
 use super::{
-    client::Failure,
-    layout::{Change, Shelf, Space, View},
-    messages::{Found, Range},
+    client::EtcdError,
+    layout::{Change, KeyRange, Keyspace, View},
+    messages::{Range, RangeResponse},
 };
 
 const PAGE_KEYS: i64 = 64;
-const PAGE_TIME: Duration = Duration::from_secs(10);
+const PAGE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub type Writes = Vec<(Key, Option<Record>)>;
 
@@ -27,32 +27,38 @@ fn decode(mut bytes: &[u8]) -> Result<Writes, rmp_serde::decode::Error> {
     Ok(writes)
 }
 
-impl Space {
+impl Keyspace {
     /// Hands over each whole checkpoint or commit within `indexes`, oldest first. The last one must be there.
     pub async fn read(
         &self,
-        shelf: Shelf,
+        key_range: KeyRange,
         indexes: RangeInclusive<Index>,
         revision: i64,
         mut take: impl FnMut(Index, Writes),
-    ) -> Result<(), Failure> {
-        let (mut from, to) = (self.part(shelf, *indexes.start(), ""), self.part(shelf, *indexes.end(), "~"));
-        let (mut parts, mut parts_of, mut last) = (Vec::<Vec<u8>>::new(), 0, None);
+    ) -> Result<(), EtcdError> {
+        let mut from = self.part(key_range, *indexes.start(), "");
+        let to = self.part(key_range, *indexes.end(), "~");
+        let mut parts: Vec<Vec<u8>> = Vec::new();
+        let mut index_of_parts = 0;
+        let mut last = None;
         while !indexes.is_empty() {
             let range = Range { from, to: to.clone(), limit: PAGE_KEYS, revision };
-            let page: Found = self.client.call("KV/Range", range, PAGE_TIME).await?;
+            let page: RangeResponse = self.client.call("KV/Range", range, PAGE_TIMEOUT).await?;
             from = page.entries.last().map(|entry| [&entry.key[..], &[0]].concat()).unwrap_or_default();
             for entry in page.entries {
                 let name = String::from_utf8_lossy(&entry.key);
                 let mut words = name.rsplit('/');
                 let (part, index) = words.next().zip(words.next()).unwrap_or_default();
                 let index: Index = index.parse().map_err(|_| self.damaged("a key has no index"))?;
-                if std::mem::replace(&mut parts_of, index) != index {
+                if index != index_of_parts {
+                    index_of_parts = index;
                     parts.clear();
                 }
                 let Some(count) = part.strip_prefix("end-") else {
                     // Leftovers of a longer try may follow a gap.
-                    parts.extend((part.parse() == Ok(parts.len())).then_some(entry.value));
+                    if part.parse() == Ok(parts.len()) {
+                        parts.push(entry.value);
+                    }
                     continue;
                 };
                 let count = count.parse().ok().filter(|count| *count <= parts.len());
@@ -65,17 +71,17 @@ impl Space {
                 last = Some(index);
             }
             if !page.more {
-                let is_whole = last == Some(*indexes.end());
-                return is_whole
-                    .then_some(())
-                    .ok_or_else(|| self.damaged(format!("index {} is missing", indexes.end())));
+                if last != Some(*indexes.end()) {
+                    return Err(self.damaged(format!("index {} is missing", indexes.end())));
+                }
+                break;
             }
         }
         Ok(())
     }
 
     /// Every record, as of the view.
-    pub async fn records(&self, view: &View) -> Result<Vec<Record>, Failure> {
+    pub async fn records(&self, view: &View) -> Result<Vec<Record>, EtcdError> {
         let mut records = BTreeMap::new();
         let mut take = |_, writes: Writes| {
             for (key, record) in writes {
@@ -85,9 +91,10 @@ impl Space {
                 };
             }
         };
-        let base = view.base.index;
-        self.read(Shelf::Base, base.max(1)..=base, view.revision, &mut take).await?;
-        self.read(Shelf::Log, base.saturating_add(1)..=view.head.index, view.revision, &mut take).await?;
+        let checkpoint = view.checkpoint.index;
+        self.read(KeyRange::Checkpoint, checkpoint.max(1)..=checkpoint, view.revision, &mut take).await?;
+        self.read(KeyRange::Log, checkpoint.saturating_add(1)..=view.head.index, view.revision, &mut take)
+            .await?;
         Ok(records.into_values().collect())
     }
 }

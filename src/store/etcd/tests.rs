@@ -16,9 +16,9 @@ use unmoor_state::model::{Index, Key, Namespace, Record, State};
 
 use super::{
     client::Client,
-    layout::{PART_BYTES, Shelf, Space, View, json},
+    layout::{KeyRange, Keyspace, PART_BYTES, View, json},
     messages::{Ignored, LeaseId, Op, Txn},
-    write::{Log, Pen},
+    write::{EtcdBackend, FencedWriter},
     *,
 };
 use crate::leader::{
@@ -26,10 +26,10 @@ use crate::leader::{
     state::{Post, Role},
 };
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Bench {
-    space: Arc<Space>,
+    keyspace: Arc<Keyspace>,
     runtime: Runtime,
     etcd: process::Etcd,
 }
@@ -39,11 +39,11 @@ impl Bench {
         let (etcd, runtime) = (process::Etcd::start(1, &[]), Runtime::new().unwrap());
         let config = StoreConfig { endpoints: vec![etcd.url(0)], ..StoreConfig::default() };
         let client = runtime.block_on(async { Client::new(&config) }).unwrap();
-        Self { space: Arc::new(Space::new(client, config.prefix)), runtime, etcd }
+        Self { keyspace: Arc::new(Keyspace::new(client, config.prefix)), runtime, etcd }
     }
 
     fn call(&self, method: &'static str, message: impl prost::Message + 'static) {
-        let Ignored {} = self.runtime.block_on(self.space.client.call(method, message, PATIENCE)).unwrap();
+        let Ignored {} = self.runtime.block_on(self.keyspace.client.call(method, message, TIMEOUT)).unwrap();
     }
 
     fn write(&self, op: Op) {
@@ -51,24 +51,24 @@ impl Bench {
     }
 
     fn view(&self) -> View {
-        self.runtime.block_on(self.space.view(PATIENCE)).unwrap()
+        self.runtime.block_on(self.keyspace.view(TIMEOUT)).unwrap()
     }
 
     /// Deposes the leader, and gives the next.
-    fn elect(&self) -> Pen {
+    fn elect(&self) -> FencedWriter {
         let (key, member) =
-            (self.space.key("now/leader"), Member { address: "a:1".into(), version: "1".into() });
+            (self.keyspace.key("now/leader"), Member { address: "a:1".into(), version: "1".into() });
         self.write(Op::delete(key.clone(), Vec::new()));
         self.write(Op::put(key, json(&member).unwrap(), 0));
-        Pen {
-            space: self.space.clone(),
+        FencedWriter {
+            keyspace: self.keyspace.clone(),
             term: self.view().leader.unwrap().term,
-            over: CancellationToken::new(),
+            term_ended: CancellationToken::new(),
         }
     }
 
-    fn log(&self, pen: &Pen) -> Log {
-        Log::new(pen.clone(), self.runtime.handle().clone(), &self.view())
+    fn log(&self, fenced_writer: &FencedWriter) -> EtcdBackend {
+        EtcdBackend::new(fenced_writer.clone(), self.runtime.handle().clone(), &self.view())
     }
 
     pub fn open(&self) -> Box<dyn Backend> {
@@ -109,7 +109,7 @@ fn a_commit_beyond_etcds_limits_is_stored_whole() {
 fn parts_of_a_commit_that_was_cut_short_count_for_nothing() {
     let bench = Bench::new();
     for (index, part) in [(2, 0), (3, 0), (3, 1), (3, 2), (3, 7), (9, 0)] {
-        bench.write(Op::put(bench.space.part(Shelf::Log, index, &format!("{part:08}")), vec![0xc1], 0));
+        bench.write(Op::put(bench.keyspace.part(KeyRange::Log, index, &format!("{part:08}")), vec![0xc1], 0));
     }
     assert_eq!(loaded(&bench), (0, Vec::new()));
     let records = [record("a", PART_BYTES)];
@@ -121,20 +121,22 @@ fn parts_of_a_commit_that_was_cut_short_count_for_nothing() {
 fn a_missing_part_is_reported_and_not_skipped() {
     let bench = Bench::new();
     bench.open().commit(3, &puts(&[record("a", PART_BYTES)])).unwrap();
-    bench.write(Op::delete(bench.space.part(Shelf::Log, 3, "00000000"), Vec::new()));
+    bench.write(Op::delete(bench.keyspace.part(KeyRange::Log, 3, "00000000"), Vec::new()));
     assert!(bench.open().load().unwrap_err().0.contains("index 3 lacks a part"));
 }
 
 #[test]
 fn a_former_leader_writes_nothing() {
     let bench = Bench::new();
-    let pen = bench.elect();
-    let mut old = bench.log(&pen);
+    let fenced_writer = bench.elect();
+    let mut old = bench.log(&fenced_writer);
     bench.elect();
     let revision = bench.view().revision;
     for bytes in [1, 2 * PART_BYTES] {
         assert!(old.commit(2, &puts(&[record("a", bytes)])).unwrap_err().0.contains("no longer leads"));
-        let _ = bench.runtime.block_on(pen.checkpoint(&bench.view(), &State::load(2, [record("a", bytes)])));
+        let _ = bench
+            .runtime
+            .block_on(fenced_writer.checkpoint(&bench.view(), &State::load(2, [record("a", bytes)])));
     }
     assert_eq!(bench.view().revision, revision);
 }
@@ -142,8 +144,8 @@ fn a_former_leader_writes_nothing() {
 #[test]
 fn a_commit_that_arrives_after_its_writer_has_recovered_is_void() {
     let bench = Bench::new();
-    let pen = bench.elect();
-    let (mut late, mut recovered) = (bench.log(&pen), bench.log(&pen));
+    let fenced_writer = bench.elect();
+    let (mut late, mut recovered) = (bench.log(&fenced_writer), bench.log(&fenced_writer));
     let (index, _) = recovered.load().unwrap();
     recovered.commit(index, &[]).unwrap();
     assert!(late.commit(2, &puts(&[record("a", 1)])).is_err());
@@ -153,8 +155,8 @@ fn a_commit_that_arrives_after_its_writer_has_recovered_is_void() {
 #[test]
 fn a_follower_gets_past_a_checkpoint_and_a_compaction() {
     let bench = Bench::new();
-    let pen = bench.elect();
-    let mut log = bench.log(&pen);
+    let fenced_writer = bench.elect();
+    let mut log = bench.log(&fenced_writer);
     log.commit(2, &puts(&[record("gone", 1)])).unwrap();
     let (post, _membership) = bench.join().unwrap();
     let records: Vec<Record> = (3..200).map(|index| record(&format!("n{index:03}"), 9000)).collect();
@@ -162,12 +164,13 @@ fn a_follower_gets_past_a_checkpoint_and_a_compaction() {
     log.commit(200, &[(record("gone", 1).key(), None)]).unwrap();
     assert!(log.load().unwrap() == (200, records.clone()), "over several pages");
 
-    bench.runtime.block_on(pen.checkpoint(&bench.view(), &State::load(200, records))).unwrap();
+    bench.runtime.block_on(fenced_writer.checkpoint(&bench.view(), &State::load(200, records))).unwrap();
     // A compaction's request has the same shape: one number, the revision.
     bench.call("KV/Compact", LeaseId { id: bench.view().revision });
     log.commit(201, &puts(&[record("z", 1)])).unwrap();
-    let old =
-        bench.runtime.block_on(bench.space.read(Shelf::Log, 1..=200, 0, |_, _| panic!("it should be gone")));
+    let old = bench
+        .runtime
+        .block_on(bench.keyspace.read(KeyRange::Log, 1..=200, 0, |_, _| panic!("it should be gone")));
     assert!(old.is_err());
     let (index, stored) = log.load().unwrap();
     assert_eq!((index, stored.len()), (201, 199));
@@ -180,14 +183,14 @@ fn a_follower_gets_past_a_checkpoint_and_a_compaction() {
 #[test]
 fn a_newer_format_is_refused_and_nothing_is_written() {
     let bench = Bench::new();
-    bench.write(Op::put(bench.space.key("now/head"), br#"{"format":99,"other":[]}"#.into(), 0));
+    bench.write(Op::put(bench.keyspace.key("now/head"), br#"{"format":99,"other":[]}"#.into(), 0));
     let revision = || {
         bench.runtime.block_on(async {
             let range = messages::Range { from: b"x".into(), ..Default::default() };
             bench
-                .space
+                .keyspace
                 .client
-                .call::<messages::Found>("KV/Range", range, PATIENCE)
+                .call::<messages::RangeResponse>("KV/Range", range, TIMEOUT)
                 .await
                 .unwrap()
                 .header
@@ -204,7 +207,7 @@ fn a_feature_is_refused_by_name_while_an_older_server_lives() {
     use unmoor_state::testing::{disk, register_volume};
     let bench = Bench::new();
     let (key, old) =
-        (bench.space.key("now/member/1"), Member { address: "old:1".into(), version: "0.0.9".into() });
+        (bench.keyspace.key("now/member/1"), Member { address: "old:1".into(), version: "0.0.9".into() });
     bench.write(Op::put(key.clone(), json(&old).unwrap(), 0));
     let (post, _membership) = bench.join().unwrap();
     let is_refused = |text: &str| {
@@ -240,7 +243,7 @@ fn a_prefix_takes_a_newer_format_only_with_a_record_that_needs_it_and_then_keeps
 fn a_prefix_of_an_older_format_gets_a_lasting_cluster_id_once_no_older_server_lives() {
     for format in [1, 2] {
         let bench = prefix_of(format);
-        let key = bench.space.key("now/member/1");
+        let key = bench.keyspace.key("now/member/1");
         let old = Member { address: "old:1".into(), version: "0.2.0".into() };
         bench.write(Op::put(key.clone(), json(&old).unwrap(), 0));
         let (post, membership) = bench.join().unwrap();
@@ -262,8 +265,9 @@ fn a_prefix_of_an_older_format_gets_a_lasting_cluster_id_once_no_older_server_li
 fn prefix_of(format: u64) -> Bench {
     let bench = Bench::new();
     let (index, rows) = crate::store::released::fixture(format);
-    let base: Vec<u8> = rows.iter().flat_map(|(_, value)| [&b"\x81\xa3Put"[..], value].concat()).collect();
-    let (first, rest) = base.split_at(999);
+    let checkpoint: Vec<u8> =
+        rows.iter().flat_map(|(_, value)| [&b"\x81\xa3Put"[..], value].concat()).collect();
+    let (first, rest) = checkpoint.split_at(999);
     let keys = [
         (
             "now/head".into(),
@@ -275,7 +279,7 @@ fn prefix_of(format: u64) -> Bench {
         (format!("log/{:020}/end-0", index + 1), b"\x81\xa6Delete\x81\xa9Namespace\xa4team".into()),
     ];
     keys.into_iter()
-        .for_each(|(name, value): (String, _)| bench.write(Op::put(bench.space.key(&name), value, 0)));
+        .for_each(|(name, value): (String, _)| bench.write(Op::put(bench.keyspace.key(&name), value, 0)));
     bench
 }
 
@@ -291,14 +295,14 @@ fn a_copy_is_not_mixed_with_the_history_of_an_emptied_etcd() {
     let bench = Bench::new();
     bench.open().commit(5, &puts(&[record("old", 1)])).unwrap();
     let (post, _membership) = bench.join().unwrap();
-    bench.write(Op::delete(bench.space.key("log/"), bench.space.key("now/i")));
+    bench.write(Op::delete(bench.keyspace.key("log/"), bench.keyspace.key("now/i")));
     polling::until("the server", || post.no_leader().contains("gone back in time"));
     bench.open().commit(6, &puts(&[record("new", 1)])).unwrap();
 
     for count in [2, 3] {
         // Each shows that it has looked again.
         let member = Member { address: format!("c:{count}"), version: "1".into() };
-        bench.write(Op::put(bench.space.key("now/leader"), json(&member).unwrap(), 0));
+        bench.write(Op::put(bench.keyspace.key("now/leader"), json(&member).unwrap(), 0));
         polling::until("the server", || post.seat().role == Role::Follower(Some(format!("c:{count}"))));
     }
     assert_eq!(post.context().store.snapshot().index(), 5);

@@ -9,7 +9,7 @@ use tonic_prost::ProstCodec;
 use tower::{ServiceExt, service_fn};
 
 use super::*;
-use crate::store::etcd::messages::{Found, Header, Range};
+use crate::store::etcd::messages::{Header, Range, RangeResponse};
 
 fn http() -> reqwest::blocking::Client {
     reqwest::blocking::Client::builder().no_proxy().build().unwrap()
@@ -22,7 +22,8 @@ fn a_watch_that_is_dropped_ends_in_etcd() {
         let metrics = http().get(format!("{}/metrics", bench.etcd.url(0))).send().unwrap().text().unwrap();
         metrics.lines().any(|line| line == format!("etcd_debugging_mvcc_watcher_total {count}"))
     };
-    let watch = || bench.runtime.block_on(bench.space.client.watch(bench.space.now(), PATIENCE)).unwrap();
+    let watch =
+        || bench.runtime.block_on(bench.keyspace.client.watch(bench.keyspace.now(), TIMEOUT)).unwrap();
     let mut watches = vec![watch(), watch(), watch()];
     polling::until("three watches", || has_watches(3));
     watches.truncate(1);
@@ -45,7 +46,7 @@ fn start_stale_member(bench: &Bench, stale_reads: Arc<AtomicUsize>) -> String {
             return etcd.oneshot(request.map(Body::new)).await.unwrap();
         }
         let empty = service_fn(|_: tonic::Request<Range>| async {
-            Ok(tonic::Response::new(Found {
+            Ok(tonic::Response::new(RangeResponse {
                 header: Header { revision: 1 },
                 entries: Vec::new(),
                 more: false,
@@ -74,7 +75,7 @@ fn a_leader_keeps_its_term_through_stale_reads() {
         stale_reads.store(count, SeqCst);
         // A change under `now/` makes the server look.
         let member = Member { address: format!("c:{count}"), version: "9.0.0".into() };
-        bench.write(Op::put(bench.space.key("now/member/1"), json(&member).unwrap(), 0));
+        bench.write(Op::put(bench.keyspace.key("now/member/1"), json(&member).unwrap(), 0));
         polling::until("the stale reads", || stale_reads.load(SeqCst) == 0);
         let after = Instant::now();
         polling::until("a current read", || post.news.borrow().caught_up.is_some_and(|at| at > after));
@@ -94,8 +95,9 @@ fn credentials_may_be_set_before_authentication_is_turned_on() {
         ..StoreConfig::default()
     };
     let client = bench.runtime.block_on(async { Client::new(&config) }).unwrap();
-    let pen = Pen { space: Arc::new(Space::new(client, config.prefix)), ..bench.elect() };
-    let mut log = bench.log(&pen);
+    let fenced_writer =
+        FencedWriter { keyspace: Arc::new(Keyspace::new(client, config.prefix)), ..bench.elect() };
+    let mut log = bench.log(&fenced_writer);
     log.commit(2, &puts(&[record("before", 1)])).unwrap();
 
     let steps = [

@@ -5,17 +5,18 @@ use std::path::PathBuf;
 use clap::Subcommand;
 use serde_json::json;
 
-use super::output::{say_json, say_line};
+use super::output::{print_json, print_line};
 use crate::{config::Config, server::ServerSettings};
+use super::output::{print_json, print_line};
 
 #[derive(Subcommand)]
 pub enum ConfigCommand {
-    /// Read a file, and the certificates under `tls`, as a server or an agent would, and start nothing
+    /// Validate a configuration file and its TLS certificates, without starting anything
     #[command(
-        after_help = "Exits with 1 if it would be refused.\n\nExample: unmoor config check /etc/unmoor/unmoor.toml"
+        after_help = "Exits with 1 if the file is invalid.\n\nExample: unmoor config check /etc/unmoor/unmoor.toml"
     )]
     Check {
-        /// A TOML file of tunables
+        /// TOML configuration file
         file: PathBuf,
         /// Print the result as JSON
         #[arg(long)]
@@ -26,11 +27,15 @@ pub enum ConfigCommand {
 pub fn run(ConfigCommand::Check { file, json }: ConfigCommand) -> anyhow::Result<()> {
     let checked = Config::load(&file).and_then(|config| ServerSettings::new(&config)).map(drop);
     if json {
-        say_json(
+        print_json(
             &json!({ "Valid": checked.is_ok(), "Error": checked.as_ref().err().map(ToString::to_string) }),
         );
     } else if checked.is_ok() {
-        say_line(format!("{} is valid.", file.display()));
+        print_line(format!("{} is valid.", file.display()));
     }
     Ok(checked?)
+}
+
+pub fn load_or_default(path: Option<&PathBuf>) -> anyhow::Result<Config> {
+    Ok(path.map(Config::load).transpose()?.unwrap_or_default())
 }

@@ -1,15 +1,15 @@
-//! What the commands that ask a running server share.
+//! Flags and helpers shared by the commands that call a running server.
 
 use clap::Args;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::output::{say_json, say_line};
+use super::output::{Format, print_json, print_line};
 use crate::{client::Client, tls::ClientTls};
 
 #[derive(Args)]
 pub struct Connection {
-    /// The server's address, or those of several with commas between
+    /// Server address, or a comma-separated list
     #[arg(
         long,
         global = true,
@@ -24,16 +24,25 @@ pub struct Connection {
 }
 
 impl Connection {
+    pub(super) fn format(&self) -> Format {
+        Format::from_json_flag(self.json)
+    }
+
     pub(super) fn client(&self) -> anyhow::Result<Client> {
         Self::to(&self.address)
     }
 
     pub(super) fn to(address: &str) -> anyhow::Result<Client> {
-        Ok(Client::new(address, super::token_from_env()?, &ClientTls::from_env(&Default::default()))?)
+        Ok(Client::new(address, super::token::token_from_env()?, &ClientTls::from_env(&Default::default()))?)
     }
 
     pub(super) fn show<T: Serialize>(&self, reply: &T, in_words: impl FnOnce(&T) -> Vec<String>) {
-        if self.json { say_json(reply) } else { in_words(reply).iter().for_each(say_line) }
+        if self.json {
+            return print_json(reply);
+        }
+        for line in in_words(reply) {
+            print_line(line);
+        }
     }
 }
 

@@ -12,7 +12,7 @@ use anyhow::{Context, bail, ensure};
 use serde_json::{Value, json};
 use tokio::{net::TcpListener, task::JoinSet};
 
-use super::{exit::INTERRUPTED, output::say, stop_signal};
+use super::{exit::INTERRUPTED, output::print, signals::stop_signal};
 use crate::{
     agent::{self, Agent, Options},
     client::Client,
@@ -22,13 +22,14 @@ use crate::{
 };
 
 const NODES: [&str; 3] = ["node-1", "node-2", "node-3"];
-const COPIES: usize = 6;
+const COUNT: usize = 6;
 const MAX_PARALLEL: usize = 1;
-const STEP_LIMIT: Duration = Duration::from_secs(20);
+const STEP_TIMEOUT: Duration = Duration::from_secs(20);
 const CONFIG: &str = "[heartbeat]\nmin_ttl = \"1s\"\ngrace = \"1s\"";
 
 pub async fn run() -> anyhow::Result<ExitCode> {
-    let (stop, dir) = (stop_signal()?, tempfile::Builder::new().prefix("unmoor-demo-").tempdir()?);
+    let stop = stop_signal()?;
+    let dir = tempfile::Builder::new().prefix("unmoor-demo-").tempdir()?;
     let engine = Engine::start(CONFIG.parse::<Config>()?, dir.path().join("server"))?;
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     let address = format!("http://{}", listener.local_addr()?);
@@ -50,7 +51,7 @@ pub async fn run() -> anyhow::Result<ExitCode> {
     }
     drop(engine);
     dir.close().context("cannot remove the demo's directory")?;
-    say("\nStopped every process and removed every file.");
+    print("\nStopped every process and removed every file.");
     outcome
 }
 
@@ -62,7 +63,7 @@ struct Demo {
     began: Instant,
     /// The last thing said of each allocation.
     shown: BTreeMap<String, String>,
-    /// The fewest healthy copies seen since this was last reset.
+    /// The fewest healthy allocations seen since this was last reset.
     lowest: usize,
 }
 
@@ -71,7 +72,7 @@ fn job() -> Value {
     // The sleep is bounded, so that even `kill -9` of the demo leaves nothing running for long.
     let config = json!({ "command": "/bin/sh", "args": ["-c", "echo $$ > pid; exec sleep 120"] });
     let task = json!({ "Name": "app", "Driver": "raw_exec", "Config": config, "Resources": { "CPU": 100, "MemoryMB": 32 } });
-    json!({ "Job": { "ID": "web", "TaskGroups": [{ "Name": "app", "Count": COPIES, "Migrate": pace, "Update": pace, "Tasks": [task] }] } })
+    json!({ "Job": { "ID": "web", "TaskGroups": [{ "Name": "app", "Count": COUNT, "Migrate": pace, "Update": pace, "Tasks": [task] }] } })
 }
 
 fn modes() -> Value {
@@ -80,7 +81,8 @@ fn modes() -> Value {
 
 fn database() -> Value {
     let mut volume = modes();
-    (volume["Type"], volume["Source"]) = ("csi".into(), "data".into());
+    volume["Type"] = "csi".into();
+    volume["Source"] = "data".into();
     let script = "echo ${node.unique.name} >> $NOMAD_VOLUME_data/journal; echo $$ > pid; exec sleep 120";
     let task = json!({ "Name": "app", "Driver": "raw_exec", "Config": { "command": "/bin/sh", "args": ["-c", script] } });
     let group = json!({ "Name": "main", "Migrate": { "MinHealthyTime": 0 }, "Update": { "MinHealthyTime": 0 }, "Volumes": { "data": volume }, "Tasks": [task] });
@@ -89,8 +91,8 @@ fn database() -> Value {
 
 impl Demo {
     async fn play(&mut self, address: &str) -> anyhow::Result<()> {
-        say(format!(
-            "A server on {address} and {} agents run a service of {COPIES} real processes.",
+        print(format!(
+            "A server on {address} and {} agents run a service of {COUNT} real processes.",
             NODES.len()
         ));
         let mut ids = Vec::new();
@@ -102,25 +104,25 @@ impl Demo {
         })
         .await?;
         self.client.put::<Value>(&["jobs"], &job()).await?;
-        self.until("the service to start", &["nodes"], |_, healthy| healthy == COPIES).await?;
+        self.until("the service to start", &["nodes"], |_, healthy| healthy == COUNT).await?;
 
-        let floor = COPIES - MAX_PARALLEL;
+        let floor = COUNT - MAX_PARALLEL;
         self.begin(&format!(
-            "Draining {}. The job allows {MAX_PARALLEL} copy to be away at a time.",
+            "Draining {}. The job allows {MAX_PARALLEL} allocation to migrate at a time.",
             NODES[0]
         ));
         self.client.put::<Value>(&["node", &ids[0], "drain"], &json!({ "DrainSpec": {} })).await?;
         let is_drained =
-            |node: &Value, healthy| node["LastDrain"]["Status"] == "complete" && healthy == COPIES;
+            |node: &Value, healthy| node["LastDrain"]["Status"] == "complete" && healthy == COUNT;
         self.until("the drain to finish", &["node", &ids[0]], is_drained).await?;
-        say(format!(
-            "Drained in {:.1?}. Lowest healthy count: {} of {COPIES} (the budget allows {floor}).",
+        print(format!(
+            "Drained in {:.1?}. Lowest healthy count: {} of {COUNT} (the budget allows {floor}).",
             self.began.elapsed(),
             self.lowest
         ));
         ensure!(self.lowest >= floor, "the drain broke the job's budget");
 
-        self.begin("Starting a database, which notes in its volume each node that it runs on.");
+        self.begin("Starting a database, which logs each node it runs on to its volume.");
         let disk = json!({ "ID": "data", "PluginID": "disks", "RequestedCapabilities": [modes()] });
         self.client.put::<Value>(&["volume", "csi", "data", "create"], &json!({ "Volumes": [disk] })).await?;
         self.client.put::<Value>(&["jobs"], &database()).await?;
@@ -134,23 +136,24 @@ impl Demo {
             .context("the journal names no node")?;
 
         self.begin(&format!(
-            "Killing {}, which has the database, with no warning. Here a node is lost after 2 s of silence.",
+            "Killing {}, which has the database, with no warning. In this demo a node is lost after 2 s without a heartbeat.",
             NODES[victim]
         ));
         self.power_off(NODES[victim]).await;
         self.until("the work to return", &["node", &ids[victim]], |node, healthy| {
-            node["Status"] == "down" && healthy == COPIES && entries().len() == 2
+            node["Status"] == "down" && healthy == COUNT && entries().len() == 2
         })
         .await?;
-        say(format!("All {COPIES} copies are healthy again after {:.1?}.", self.began.elapsed()));
-        say(format!("The volume followed the database. Its journal reads: {}.", entries().join(", then ")));
+        print(format!("All {COUNT} allocations are healthy again after {:.1?}.", self.began.elapsed()));
+        print(format!("The volume followed the database. Its journal reads: {}.", entries().join(", then ")));
         Ok(())
     }
 
     /// Starts a node's storage plugin and its agent, and returns the node's ID.
     async fn power_on(&mut self, name: &'static str) -> anyhow::Result<String> {
         let endpoint = self.dir.join(format!("{name}.sock")).to_string_lossy().into_owned();
-        let (root, node_id) = (self.dir.join("disks"), name.into());
+        let root = self.dir.join("disks");
+        let node_id = name.into();
         let plugin = dir_plugin::Options {
             endpoint: endpoint.clone(),
             root,
@@ -171,15 +174,17 @@ impl Demo {
             name: Some(name.into()),
             config,
         })?;
-        let (id, tasks) = (agent.id().to_string(), self.agents.entry(name).or_default());
+        let id = agent.id().to_string();
+        let tasks = self.agents.entry(name).or_default();
         tasks.spawn(async { drop(plugin.await) });
         tasks.spawn(async { drop(agent.run().await) });
         Ok(id)
     }
 
     fn begin(&mut self, title: &str) {
-        say(format!("\n{title}"));
-        (self.began, self.lowest) = (Instant::now(), COPIES);
+        print(format!("\n{title}"));
+        self.began = Instant::now();
+        self.lowest = COUNT;
     }
 
     async fn power_off(&mut self, node: &str) {
@@ -196,20 +201,20 @@ impl Demo {
         path: &[&str],
         is_done: impl Fn(&Value, usize) -> bool,
     ) -> anyhow::Result<()> {
-        let limit = Instant::now() + STEP_LIMIT;
+        let limit = Instant::now() + STEP_TIMEOUT;
         loop {
             let reply = self.client.get(path).await?;
             if is_done(&reply, self.observe().await?) {
                 return Ok(());
             }
             if Instant::now() > limit {
-                bail!("gave up after {STEP_LIMIT:?} of waiting for {what}");
+                bail!("gave up after {STEP_TIMEOUT:?} of waiting for {what}");
             }
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
     }
 
-    /// The copy's process, if the machine's own process table has it.
+    /// The allocation's process, if the machine's own process table has it.
     fn process_of(&self, alloc: &Value) -> Option<u32> {
         let file = self
             .dir
@@ -225,10 +230,11 @@ impl Demo {
             .filter(|pid: &u32| Path::new("/proc").join(pid.to_string()).exists())
     }
 
-    /// Prints what has changed. Returns how many copies of `web` are reported healthy and really have a process.
+    /// Prints what has changed. Returns how many allocations of `web` are reported healthy and really have a process.
     async fn observe(&mut self) -> anyhow::Result<usize> {
         let allocs: Vec<Value> = self.client.get(&["allocations"]).await?;
-        let (mut healthy, mut news) = (0, Vec::new());
+        let mut healthy = 0;
+        let mut news = Vec::new();
         for alloc in &allocs {
             let text = |key: &str| alloc[key].as_str().unwrap_or_default();
             let state = match (text("ClientStatus"), text("DesiredStatus"), self.process_of(alloc)) {
@@ -247,8 +253,8 @@ impl Demo {
         }
         news.sort();
         for (name, _, node, state) in news {
-            say(format!(
-                "  {:4.1}s  {healthy}/{COPIES} healthy  {name} on {node}: {state}",
+            print(format!(
+                "  {:4.1}s  {healthy}/{COUNT} healthy  {name} on {node}: {state}",
                 self.began.elapsed().as_secs_f64()
             ));
         }

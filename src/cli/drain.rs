@@ -8,62 +8,63 @@ use reqwest::Method;
 use serde_json::{Value, json};
 use unmoor_state::model::shell_word;
 
+use super::retry::send_with_retry;
 use super::{
-    board::Board,
     connection::{Connection, list, text},
     exit, fleet, forecast,
-    output::{count, note},
+    output::{count, eprint},
+    progress::ProgressDisplay,
+    signals::stop_signal,
     step::StepArgs,
-    stop_signal,
 };
 use crate::{
     api::{Drain, DrainState, MaxNodes, NodeDrain, Started},
     client::{Client, ClientError},
 };
 
-/// Their IDs fill a third of the largest head that the server takes.
-const NODES_IN_A_REQUEST: usize = 500;
-const FIRST_PAUSE: Duration = Duration::from_millis(10);
-const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+/// This many IDs fill a third of the server's limit on request headers.
+const NODES_PER_REQUEST: usize = 500;
+const MIN_POLL_INTERVAL: Duration = Duration::from_millis(10);
+const MAX_POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(Args)]
 pub struct DrainArgs {
-    /// Names, IDs, or the first eight digits of IDs
+    /// Node names, IDs or 8-character ID prefixes
     #[arg(value_name = "NODE", required_unless_present = "selector")]
     nodes: Vec<String>,
-    /// The nodes that match every term, such as 'class=gpu,meta.rack!=r1*'. Keys: name, datacenter, class, meta.NAME, attr.NAME
+    /// Drain the nodes that match all terms, such as 'class=gpu,meta.rack!=r1*'. Keys: name, datacenter, class, meta.NAME, attr.NAME
     #[arg(long, value_name = "TERMS")]
     selector: Option<String>,
-    /// Let the selector match every node of a datacenter
+    /// Allow the selector to match every node in a datacenter
     #[arg(long, requires = "selector")]
     whole_datacenter: bool,
-    /// When the budgets lapse and what is left is stopped, from the start of each node's drain
+    /// Stop remaining allocations this long after a node's drain starts, ignoring availability budgets
     #[arg(long, value_name = "TIME", default_value = "1h")]
     deadline: humantime::Duration,
-    /// Keep the budgets however long it takes
+    /// Wait indefinitely, and never ignore availability budgets
     #[arg(long, conflicts_with_all = ["deadline", "force"])]
     no_deadline: bool,
-    /// Let the budgets lapse at once
+    /// Stop all work now, ignoring availability budgets
     #[arg(long, conflicts_with = "deadline")]
     force: bool,
-    /// Leave system jobs and storage plugins running
+    /// Leave system jobs and CSI plugins running
     #[arg(long)]
     ignore_system: bool,
-    /// Roll through the nodes with only this many out at once, as a fleet drain that the server keeps
+    /// Start a fleet drain, with at most this many nodes out of service at a time
     #[arg(long, value_name = "N|P%")]
     max_nodes: Option<MaxNodes>,
-    /// In a fleet drain, let a deadline take a service below its floor. Without this, the fleet drain pauses there
+    /// In a fleet drain, ignore availability budgets at the deadline instead of pausing
     #[arg(long, conflicts_with_all = ["no_deadline", "cancel"])]
     override_budgets: bool,
     #[command(flatten)]
     step: StepArgs,
-    /// Change nothing, and show what would move where, and what would be stuck or killed
+    /// Show which allocations would move, get stuck or be killed, without changing anything
     #[arg(long)]
     dry_run: bool,
-    /// Start it and exit. The status then says nothing of whether the nodes are empty
+    /// Start the drain and exit. Exit status 0 then does not mean that the nodes are empty
     #[arg(long, conflicts_with_all = ["exec", "dry_run"])]
     detach: bool,
-    /// End these nodes' drains, and put them back into service
+    /// Cancel the drain of these nodes and make them eligible again
     #[arg(long, conflicts_with_all = ["deadline", "no_deadline", "force", "ignore_system", "max_nodes", "exec", "dry_run", "detach"])]
     cancel: bool,
     #[command(flatten)]
@@ -79,7 +80,7 @@ impl DrainArgs {
         Ok(Drain {
             selector: self.selector.clone(),
             whole_datacenter: self.whole_datacenter,
-            deadline: (!self.no_deadline).then(|| if self.force { Duration::ZERO } else { *self.deadline }),
+            deadline: self.deadline(),
             ignore_system_jobs: self.ignore_system,
             max_nodes: self.max_nodes,
             has_step: self.step.is_given()?,
@@ -88,96 +89,132 @@ impl DrainArgs {
         })
     }
 
-    fn way_to_cancel(&self) -> String {
-        let selector = self.selector.iter().map(|terms| format!("--selector {}", shell_word(terms)));
-        let dashes = self.nodes.iter().any(|node| node.starts_with('-')).then(|| "--".into());
-        let words: Vec<String> =
-            selector.chain(dashes).chain(self.nodes.iter().map(|node| shell_word(node))).collect();
+    fn deadline(&self) -> Option<Duration> {
+        if self.no_deadline {
+            return None;
+        }
+        if self.force {
+            return Some(Duration::ZERO);
+        }
+        Some(*self.deadline)
+    }
+
+    fn cancel_hint(&self) -> String {
+        let mut words = Vec::new();
+        if let Some(terms) = &self.selector {
+            words.push(format!("--selector {}", shell_word(terms)));
+        }
+        if self.nodes.iter().any(|node| node.starts_with('-')) {
+            words.push("--".into());
+        }
+        words.extend(self.nodes.iter().map(|node| shell_word(node)));
         format!("To cancel it: unmoor drain --cancel {}", words.join(" "))
     }
 
-    /// A claim that is left would stick if the machine went.
+    /// Whether the machine can be powered off.
     fn is_safe(&self, node: &NodeDrain) -> bool {
-        node.state == DrainState::Drained && node.claims == 0 && (node.allocs == 0 || self.ignore_system)
+        if node.state != DrainState::Drained {
+            return false;
+        }
+        // A remaining claim would get stuck once the machine is off.
+        if node.claims > 0 {
+            return false;
+        }
+        node.allocs == 0 || self.ignore_system
     }
 }
 
-async fn progress(client: &Client, board: &mut Board, ids: &[String]) -> Result<Vec<NodeDrain>, ClientError> {
-    let mut nodes: Vec<NodeDrain> = Vec::new();
-    for ids in ids.chunks(NODES_IN_A_REQUEST) {
+async fn poll_nodes(
+    client: &Client,
+    display: &mut ProgressDisplay,
+    ids: &[String],
+) -> Result<Vec<NodeDrain>, ClientError> {
+    let mut nodes = Vec::new();
+    for ids in ids.chunks(NODES_PER_REQUEST) {
         let query: Vec<_> = ids.iter().map(|id| ("node", id)).collect();
-        nodes.append(
-            &mut board
-                .insist(client, || client.request(Method::GET, &["unmoor", "drain"]).query(&query))
-                .await?
-                .0,
-        );
+        let request = || client.request(Method::GET, &["unmoor", "drain"]).query(&query);
+        let (page, _) = send_with_retry::<Vec<NodeDrain>>(client, display, request).await?;
+        nodes.extend(page);
     }
-    nodes.iter().for_each(|node| board.show(node));
+    for node in &nodes {
+        display.show(node);
+    }
     Ok(nodes)
 }
 
-/// Returns the nodes as they are once none drains. Those that were purged meanwhile are missing.
-async fn follow(client: &Client, ids: &[String], mut board: Board) -> Result<Vec<NodeDrain>, ClientError> {
-    let (mut open, mut pause) = (ids.to_vec(), FIRST_PAUSE);
+/// Waits until no node is draining, and returns the nodes. Purged nodes are missing from the result.
+async fn follow(
+    client: &Client,
+    ids: &[String],
+    mut display: ProgressDisplay,
+) -> Result<Vec<NodeDrain>, ClientError> {
+    let mut draining = ids.to_vec();
+    let mut interval = MIN_POLL_INTERVAL;
     loop {
-        let (nodes, is_everyone) = (progress(client, &mut board, &open).await?, open.len() == ids.len());
-        open = nodes
+        let polled_all = draining.len() == ids.len();
+        let nodes = poll_nodes(client, &mut display, &draining).await?;
+        draining = nodes
             .iter()
             .filter(|node| node.state == DrainState::Draining)
             .map(|node| node.id.clone())
             .collect();
-        board.count(ids.len() - open.len(), ids.len());
-        match (open.is_empty(), is_everyone) {
-            (true, true) => return Ok(nodes),
-            // One that was drained early may have been put back into service since.
-            (true, false) => open = ids.to_vec(),
-            (false, _) => tokio::time::sleep(pause).await,
+        display.set_total(ids.len() - draining.len(), ids.len());
+        if !draining.is_empty() {
+            tokio::time::sleep(interval).await;
+        } else if polled_all {
+            return Ok(nodes);
+        } else {
+            // A node that drained early may have been put back into service since.
+            draining = ids.to_vec();
         }
-        pause = LONGEST_PAUSE.min(pause * 2);
+        interval = MAX_POLL_INTERVAL.min(interval * 2);
     }
 }
 
-fn conclude(args: &DrainArgs, asked: usize, nodes: &[NodeDrain]) -> ExitCode {
-    let unsafe_nodes: Vec<&NodeDrain> = nodes.iter().filter(|node| !args.is_safe(node)).collect();
-    let is_safe = unsafe_nodes.is_empty() && nodes.len() == asked;
+fn warnings(args: &DrainArgs, requested: usize, nodes: &[NodeDrain]) -> Vec<String> {
+    let mut lines = Vec::new();
+    for node in nodes {
+        for breach in &node.overridden_budgets {
+            lines.push(format!("The deadline of {} took {breach}.", node.name));
+        }
+    }
+    for node in nodes.iter().filter(|node| node.unconfirmed > 0) {
+        let allocations = count(node.unconfirmed, "allocation");
+        lines.push(format!(
+            "{} is down and has not confirmed the end of {allocations}, which may still run there.",
+            node.name
+        ));
+    }
+    for node in nodes.iter().filter(|node| !args.is_safe(node)) {
+        lines.push(format!("Do NOT power off {}; see `unmoor explain node {}`.", node.name, node.id));
+    }
+    if nodes.len() < requested {
+        lines.push(format!(
+            "State unknown for {} purged during the drain.",
+            count(requested - nodes.len(), "node")
+        ));
+    }
+    lines
+}
+
+fn print_result(args: &DrainArgs, requested: usize, nodes: &[NodeDrain]) -> ExitCode {
+    let is_safe = nodes.len() == requested && nodes.iter().all(|node| args.is_safe(node));
     args.connection.show(&json!({ "Safe": is_safe, "Nodes": nodes }), |_| {
-        let advice = |node: &&NodeDrain| {
-            format!("Do NOT power off {}; see `unmoor explain node {}`.", node.name, node.id)
-        };
-        let purged = (nodes.len() < asked).then(|| {
-            format!("Nothing is known of {}, purged meanwhile.", count(asked - nodes.len(), "node"))
-        });
-        let safe = is_safe.then(|| {
-            format!(
-                "It is safe to power off {}.",
-                if let [node] = nodes { node.name.clone() } else { format!("all {asked} nodes") }
-            )
-        });
-        let overridden = nodes.iter().flat_map(|node| {
-            node.overridden_budgets
-                .iter()
-                .map(|breach| format!("The deadline of {} took {breach}.", node.name))
-        });
-        let unconfirmed = nodes.iter().filter(|node| node.unconfirmed > 0).map(|node| {
-            let allocations = count(node.unconfirmed, "allocation");
-            format!(
-                "{} is down and has not confirmed the end of {allocations}, which may still run there.",
-                node.name
-            )
-        });
-        overridden
-            .chain(unconfirmed)
-            .chain(unsafe_nodes.iter().map(advice))
-            .chain(purged)
-            .chain(safe)
-            .collect()
+        let mut lines = warnings(args, requested, nodes);
+        if is_safe {
+            lines.push(match nodes {
+                [node] => format!("It is safe to power off {}.", node.name),
+                _ => format!("It is safe to power off all {requested} nodes."),
+            });
+        }
+        lines
     });
     exit::verdict(is_safe)
 }
 
 pub async fn run(args: DrainArgs) -> anyhow::Result<ExitCode> {
-    let (client, drain) = (args.connection.client()?, args.drain()?);
+    let client = args.connection.client()?;
+    let drain = args.drain()?;
     if args.dry_run {
         let made = client.forecast(&drain).await?;
         args.connection.show(&made, forecast::lines);
@@ -199,21 +236,25 @@ pub async fn run(args: DrainArgs) -> anyhow::Result<ExitCode> {
         let nodes = count(started.nodes.len(), "node");
         args.connection.show(&started, |started| match &started.fleet_drain {
             Some(id) => vec![format!("Fleet drain {id} has begun, with {nodes}.")],
-            None => vec![format!("Draining {nodes}. {}", args.way_to_cancel())],
+            None => vec![format!("Draining {nodes}. {}", args.cancel_hint())],
         });
         return Ok(ExitCode::SUCCESS);
     }
     if let Some(id) = &started.fleet_drain {
         return fleet::follow(&args.connection, &client, id, &args.step, stop).await;
     }
-    let goes_on = || format!("The drain goes on. {}", args.way_to_cancel());
-    tokio::select! {
-        nodes = follow(&client, &started.nodes, Board::new(args.connection.json)) => {
-            Ok(conclude(&args, started.nodes.len(), &nodes.inspect_err(|_| note(goes_on())).context("cannot follow the drain")?))
-        }
+    let continues = format!("The drain continues. {}", args.cancel_hint());
+    let display = ProgressDisplay::new(args.connection.format());
+    let followed = tokio::select! {
+        followed = follow(&client, &started.nodes, display) => followed,
         () = stop => {
-            note(format!("\n{}", goes_on()));
-            Ok(exit::INTERRUPTED.into())
+            eprint(format!("\n{continues}"));
+            return Ok(exit::INTERRUPTED.into());
         }
+    };
+    if followed.is_err() {
+        eprint(continues);
     }
+    let nodes = followed.context("cannot follow the drain")?;
+    Ok(print_result(&args, started.nodes.len(), &nodes))
 }

@@ -2,12 +2,12 @@
 
 use std::process::ExitCode;
 
-/// The command ran, and its news is bad.
-pub const TROUBLE: u8 = 3;
+/// The command ran, and found something stuck or unsafe.
+pub const CHECK_FAILED: u8 = 3;
 /// `doctor` found nothing, but could not see everything.
-pub const PARTLY_SEEN: u8 = 4;
+pub const INCOMPLETE: u8 = 4;
 pub const INTERRUPTED: u8 = 130;
 
 pub fn verdict(is_good: bool) -> ExitCode {
-    if is_good { ExitCode::SUCCESS } else { TROUBLE.into() }
+    if is_good { ExitCode::SUCCESS } else { CHECK_FAILED.into() }
 }

@@ -15,11 +15,11 @@ use crate::{api::Reason, client::ClientError, text::clipped};
 
 #[derive(Args)]
 pub struct ExplainArgs {
-    /// What to explain
+    /// The type of object
     kind: Kind,
-    /// An ID, the start of one, or a name, such as worker-3 or 'web.app[0]'
+    /// An ID, ID prefix or name, such as worker-3 or 'web.app[0]'
     id: String,
-    /// The namespace of the volume, the job or the allocation
+    /// Namespace of the volume, job or allocation
     #[arg(long, env = "NOMAD_NAMESPACE", default_value = "default")]
     namespace: String,
     #[command(flatten)]
@@ -34,23 +34,35 @@ enum Kind {
     Job,
 }
 
-/// A reason's lines, and below them those of its causes, further in.
+/// Appends a reason, then its causes, each indented one level further.
 pub(super) fn tree(reason: &Reason, depth: usize, lines: &mut Vec<String>) {
     let indent = "  ".repeat(depth + 1);
-    let (title, link) = (with_id(&reason.name, &reason.id), if depth == 0 { "" } else { "because of " });
-    // Where the text ends with that of its cause, the next line has that.
-    let own =
-        reason.because.first().and_then(|cause| reason.text.strip_suffix(&cause.text)?.strip_suffix(": "));
-    lines.push(format!("{indent}{link}{title}, for {}: {}", age(reason.since), own.unwrap_or(&reason.text)));
-    if let Some(next) =
-        reason.next.as_ref().filter(|_| reason.because.iter().all(|cause| cause.next != reason.next))
+    let title = with_id(&reason.name, &reason.id);
+    let prefix = if depth == 0 { "" } else { "because of " };
+    lines.push(format!("{indent}{prefix}{title}, for {}: {}", age(reason.since), own_text(reason)));
+    let cause_shows_next = reason.because.iter().any(|cause| cause.next == reason.next);
+    if let Some(next) = &reason.next
+        && !cause_shows_next
     {
         let left = span(next.at.duration_since(SystemTime::now()).unwrap_or_default());
         lines.push(format!("{indent}  next: {} in {left}", next.what));
     }
-    lines.extend(reason.fix.as_ref().map(|fix| format!("{indent}  fix: {fix}")));
-    lines.extend(reason.see.as_ref().map(|see| format!("{indent}  see: {see}")));
-    reason.because.iter().for_each(|cause| tree(cause, depth + 1, lines));
+    if let Some(fix) = &reason.fix {
+        lines.push(format!("{indent}  fix: {fix}"));
+    }
+    if let Some(see) = &reason.see {
+        lines.push(format!("{indent}  see: {see}"));
+    }
+    for cause in &reason.because {
+        tree(cause, depth + 1, lines);
+    }
+}
+
+/// The reason's text without the text of its first cause, which the next line shows.
+fn own_text(reason: &Reason) -> &str {
+    let Some(cause) = reason.because.first() else { return &reason.text };
+    let start = reason.text.strip_suffix(&cause.text).and_then(|start| start.strip_suffix(": "));
+    start.unwrap_or(&reason.text)
 }
 
 pub async fn run(args: ExplainArgs) -> anyhow::Result<()> {
@@ -67,8 +79,12 @@ pub async fn run(args: ExplainArgs) -> anyhow::Result<()> {
         .map_err(|error| ClientError::Garbled(error.to_string()))?;
     args.connection.show(&reply, |reply| {
         let mut lines = vec![format!("{kind} {}: {}", titled(reply), text(&reply["Summary"]))];
-        waits.iter().for_each(|reason| tree(reason, 0, &mut lines));
-        lines.extend(waits.is_empty().then(|| "  Nothing is waiting.".into()));
+        for reason in &waits {
+            tree(reason, 0, &mut lines);
+        }
+        if waits.is_empty() {
+            lines.push("  Nothing is waiting.".into());
+        }
         lines.extend(list(&reply["Events"]).iter().map(|event| {
             let [at, message, by, reason] =
                 ["Timestamp", "Message", "By", "Reason"].map(|key| text(&event[key]));

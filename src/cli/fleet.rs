@@ -7,13 +7,13 @@ use clap::{Args, Subcommand};
 use reqwest::Method;
 
 use super::{
-    board::Board,
     connection::Connection,
     exit,
-    output::{age, count, note, table},
-    roller::Roller,
+    fleet_runner::FleetRunner,
+    output::{age, count, eprint, table},
+    progress::ProgressDisplay,
+    signals::stop_signal,
     step::StepArgs,
-    stop_signal,
 };
 use crate::{
     api::{DrainState, FleetDrain, FleetStatus},
@@ -30,42 +30,42 @@ pub struct FleetArgs {
 }
 
 #[derive(Args)]
-struct Which {
-    /// The fleet drain's ID, or the start of it
+struct FleetId {
+    /// Fleet drain ID or ID prefix
     id: String,
 }
 
 #[derive(Subcommand)]
 enum Action {
-    /// List the fleet drains, newest first (the default)
+    /// List fleet drains, newest first (default)
     #[command(after_help = "Example: unmoor fleet list")]
     List,
-    /// Show one, with the nodes that are out
+    /// Show a fleet drain and the nodes it has out of service
     #[command(after_help = "Example: unmoor fleet status 3f2a9c1e")]
-    Status(Which),
-    /// Let no further drain or step begin
+    Status(FleetId),
+    /// Pause a fleet drain: start no new node drains or steps
     #[command(after_help = "Example: unmoor fleet pause 3f2a9c1e")]
-    Pause(Which),
-    /// Go on, first with the nodes that have failed, and follow it as `unmoor drain` does
+    Pause(FleetId),
+    /// Resume a fleet drain, retrying failed nodes first, and show its progress
     #[command(after_help = "Example: unmoor fleet resume 3f2a9c1e --exec './reboot \"$UNMOOR_NODE_NAME\"'")]
     Resume {
         #[command(flatten)]
-        which: Which,
+        which: FleetId,
         #[command(flatten)]
         step: StepArgs,
-        /// Run again the steps that were begun and never reported, as after `kill -9`
+        /// Rerun steps that started but never reported a result, for example after `kill -9`
         #[arg(long, requires = "exec")]
         repeat_steps: bool,
-        /// Let deadlines take services below their floor, beginning with any that was held back
+        /// Ignore availability budgets at each deadline, including deadlines that have passed
         #[arg(long, conflicts_with = "repeat_steps")]
         override_budgets: bool,
-        /// Resume it and exit
+        /// Resume the fleet drain and exit
         #[arg(long, conflicts_with = "exec")]
         detach: bool,
     },
-    /// End it and the drains that are under way; nodes that are empty stay out of service
+    /// Cancel a fleet drain and its running node drains. Drained nodes stay ineligible
     #[command(after_help = "Example: unmoor fleet cancel 3f2a9c1e")]
-    Cancel(Which),
+    Cancel(FleetId),
 }
 
 fn status(fleet: &FleetDrain) -> &'static str {
@@ -77,25 +77,37 @@ fn status(fleet: &FleetDrain) -> &'static str {
     }
 }
 
-fn way_to_resume(id: &str, has_step: bool) -> String {
-    format!("unmoor fleet resume {}{}", clipped(id, 8), if has_step { " --exec COMMAND" } else { "" })
+fn resume_command(id: &str) -> String {
+    format!("unmoor fleet resume {}", clipped(id, 8))
 }
 
+/// The server does not store the step's command, so the user must give it again.
+const EXEC_AGAIN: &str = " --exec COMMAND";
+
 fn listing(all: &[FleetDrain]) -> Vec<String> {
-    let row = |it: &FleetDrain| {
-        let (done, out) = (format!("{}/{}", it.done, it.nodes), format!("{}/{}", it.out.len(), it.max_nodes));
-        [clipped(&it.id, 8).into(), status(it).into(), done, out, age(it.started_at), it.title.clone()]
+    let row = |fleet: &FleetDrain| {
+        let done = format!("{}/{}", fleet.done, fleet.nodes);
+        let out = format!("{}/{}", fleet.out.len(), fleet.max_nodes);
+        [
+            clipped(&fleet.id, 8).into(),
+            status(fleet).into(),
+            done,
+            out,
+            age(fleet.started_at),
+            fleet.title.clone(),
+        ]
     };
     let header = ["ID", "Status", "Done", "Out", "Age", "Selection"].map(String::from);
     if all.is_empty() {
-        vec!["There is no fleet drain.".into()]
+        vec!["No fleet drains.".into()]
     } else {
         table([header].into_iter().chain(all.iter().map(row)))
     }
 }
 
 fn details(fleet: &FleetDrain) -> Vec<String> {
-    let (id, nodes) = (clipped(&fleet.id, 8), count(fleet.nodes, "node"));
+    let id = clipped(&fleet.id, 8);
+    let nodes = count(fleet.nodes, "node");
     let why = fleet.pause_reason.as_ref().map(|why| format!(" ({why})")).unwrap_or_default();
     let mut lines =
         vec![format!("Fleet drain {id} is {}{why}: {} of {nodes} done.", status(fleet), fleet.done)];
@@ -103,9 +115,9 @@ fn details(fleet: &FleetDrain) -> Vec<String> {
         let state = match (node.state, &node.reason) {
             (DrainState::Draining, Some(root)) => format!("draining; {}: {}", root.name, root.text),
             (DrainState::Draining, None) => "draining".into(),
-            (DrainState::Drained, _) => "empty, and awaits its step".into(),
-            (DrainState::InStep, _) => "its step has begun".into(),
-            (DrainState::Returning, _) => "its step is done, and it is not back yet".into(),
+            (DrainState::Drained, _) => "drained; waiting for its step".into(),
+            (DrainState::InStep, _) => "its step is running".into(),
+            (DrainState::Returning, _) => "its step is done; waiting for the node to reconnect".into(),
             (DrainState::Failed | DrainState::InService, _) => "failed".into(),
         };
         lines.push(format!("  {}: {state}", node.name));
@@ -113,12 +125,15 @@ fn details(fleet: &FleetDrain) -> Vec<String> {
     lines.extend(fleet.overridden_budgets.iter().map(|breach| format!("A deadline took {breach}.")));
     if fleet.is_held_by_budget {
         lines.push(
-            "Its drains go on within the budgets. Mend the service, or resume with --override-budgets."
+            "Running drains continue within their availability budgets. Fix the service, or resume with --override-budgets."
                 .into(),
         );
     }
     lines.extend(match fleet.status {
-        FleetStatus::Paused => Some(format!("To go on: {}", way_to_resume(&fleet.id, fleet.has_step))),
+        FleetStatus::Paused if fleet.has_step => {
+            Some(format!("To resume: {}{EXEC_AGAIN}", resume_command(&fleet.id)))
+        }
+        FleetStatus::Paused => Some(format!("To resume: {}", resume_command(&fleet.id))),
         FleetStatus::Complete if fleet.has_step => None,
         FleetStatus::Complete if fleet.drained == fleet.nodes => Some("It is safe to power them off.".into()),
         FleetStatus::Complete => Some(format!(
@@ -130,7 +145,7 @@ fn details(fleet: &FleetDrain) -> Vec<String> {
     lines
 }
 
-/// Follows it and runs its steps, until it ends or pauses, or until `stop`.
+/// Follows a fleet drain and runs its steps, until the drain ends or pauses, or until `stop`.
 pub async fn follow(
     connection: &Connection,
     client: &Client,
@@ -138,14 +153,18 @@ pub async fn follow(
     step: &StepArgs,
     stop: impl Future<Output = ()>,
 ) -> anyhow::Result<ExitCode> {
-    let board = Board::new(connection.json);
-    board.tell(&format!("following fleet drain {}", clipped(id, 8)));
-    let outcome = Roller::new(client, id, step, board).run(stop).await;
+    let display = ProgressDisplay::new(connection.format());
+    display.log(&format!("following fleet drain {}", clipped(id, 8)));
+    let outcome = FleetRunner::new(client, id, step, display).run(stop).await;
     if !matches!(outcome, Ok(Some(_))) {
-        let goes_on = if step.exec.is_some() { "waits for its steps" } else { "goes on" };
-        let resume = way_to_resume(id, step.exec.is_some());
-        note(format!(
-            "\nThe fleet drain {goes_on}. To follow it again: {resume}\nTo cancel it: unmoor fleet cancel {}",
+        let mut resume = resume_command(id);
+        let mut state = "continues";
+        if step.exec.is_some() {
+            resume.push_str(EXEC_AGAIN);
+            state = "is waiting for its steps";
+        }
+        eprint(format!(
+            "\nThe fleet drain {state}. To follow it again: {resume}\nTo cancel it: unmoor fleet cancel {}",
             clipped(id, 8)
         ));
     }
@@ -153,31 +172,37 @@ pub async fn follow(
         return Ok(exit::INTERRUPTED.into());
     };
     connection.show(&fleet, details);
-    Ok(exit::verdict(
-        fleet.status == FleetStatus::Complete && (fleet.has_step || fleet.drained == fleet.nodes),
-    ))
+    Ok(exit::verdict(has_succeeded(&fleet)))
+}
+
+fn has_succeeded(fleet: &FleetDrain) -> bool {
+    if fleet.status != FleetStatus::Complete {
+        return false;
+    }
+    // After a step the nodes are back in service. Without one they must still be empty.
+    fleet.has_step || fleet.drained == fleet.nodes
 }
 
 pub async fn run(FleetArgs { action, connection }: FleetArgs) -> anyhow::Result<ExitCode> {
     let client = connection.client()?;
-    let steer = async |id: &str, how: &str, options: &[(&str, bool)]| {
-        let request = client.request(Method::PUT, &["unmoor", "fleet", id, how]).query(options);
+    let control = async |id: &str, action: &str, options: &[(&str, bool)]| {
+        let request = client.request(Method::PUT, &["unmoor", "fleet", id, action]).query(options);
         client.send::<FleetDrain>(request).await.map(|(fleet, _)| fleet)
     };
     match action.unwrap_or(Action::List) {
         Action::List => {
             connection.show(&client.get::<Vec<FleetDrain>>(&["unmoor", "fleet"]).await?, |all| listing(all))
         }
-        Action::Status(Which { id }) => {
+        Action::Status(FleetId { id }) => {
             connection.show(&client.get(&["unmoor", "fleet", &id]).await?, details)
         }
-        Action::Pause(Which { id }) => connection.show(&steer(&id, "pause", &[]).await?, details),
-        Action::Cancel(Which { id }) => connection.show(&steer(&id, "cancel", &[]).await?, details),
+        Action::Pause(FleetId { id }) => connection.show(&control(&id, "pause", &[]).await?, details),
+        Action::Cancel(FleetId { id }) => connection.show(&control(&id, "cancel", &[]).await?, details),
         Action::Resume { which, override_budgets, detach: true, .. } => connection
-            .show(&steer(&which.id, "resume", &[("override_budgets", override_budgets)]).await?, details),
+            .show(&control(&which.id, "resume", &[("override_budgets", override_budgets)]).await?, details),
         Action::Resume { which, step, repeat_steps, override_budgets, .. } => {
-            let (stop, fleet) =
-                (stop_signal()?, client.get::<FleetDrain>(&["unmoor", "fleet", &which.id]).await?);
+            let stop = stop_signal()?;
+            let fleet = client.get::<FleetDrain>(&["unmoor", "fleet", &which.id]).await?;
             ensure!(
                 step.is_given()? || !fleet.has_step,
                 "this fleet drain has a step, which the server does not store; give it again with --exec"
@@ -186,7 +211,7 @@ pub async fn run(FleetArgs { action, connection }: FleetArgs) -> anyhow::Result<
                 !step.is_given()? || fleet.has_step,
                 "this fleet drain was started with no step; leave out --exec, or cancel it and start another"
             );
-            steer(
+            control(
                 &fleet.id,
                 "resume",
                 &[("repeat_steps", repeat_steps), ("override_budgets", override_budgets)],

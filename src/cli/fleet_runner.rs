@@ -8,11 +8,12 @@ use reqwest::{Method, StatusCode};
 use serde::de::IgnoredAny;
 use serde_json::json;
 
+use super::retry::send_with_retry;
 use super::{
-    board::Board,
-    output::note,
-    step::{Running, StepArgs},
-    stop_signal,
+    output::eprint,
+    progress::ProgressDisplay,
+    signals::stop_signal,
+    step::{StepArgs, StepProcess},
 };
 use crate::{
     api::{DrainState, FleetDrain, FleetStatus, NodeDrain, Step},
@@ -20,34 +21,42 @@ use crate::{
 };
 
 /// How often progress is read while the fleet drain itself does not change.
-const REFRESH: &str = "200ms";
+const POLL_WAIT: &str = "200ms";
 
-pub struct Roller<'a> {
+struct RunningStep {
+    node_name: String,
+    process: StepProcess,
+}
+
+pub struct FleetRunner<'a> {
     client: &'a Client,
     id: &'a str,
     step: &'a StepArgs,
-    board: Board,
-    /// By node ID, with the node's name.
-    running: BTreeMap<String, (String, Running)>,
+    display: ProgressDisplay,
+    /// By node ID.
+    running: BTreeMap<String, RunningStep>,
     /// Tells our steps from those of another command. Never 0.
     runner: u64,
 }
 
-impl<'a> Roller<'a> {
-    pub fn new(client: &'a Client, id: &'a str, step: &'a StepArgs, board: Board) -> Self {
-        Self { client, id, step, board, running: BTreeMap::new(), runner: fastrand::u64(1..) }
+impl<'a> FleetRunner<'a> {
+    pub fn new(client: &'a Client, id: &'a str, step: &'a StepArgs, display: ProgressDisplay) -> Self {
+        Self { client, id, step, display, running: BTreeMap::new(), runner: fastrand::u64(1..) }
     }
 
-    /// `None` if it was stopped. The steps that run by then are waited for, unless a second signal comes.
+    /// Returns `None` if interrupted. The first signal waits for running steps; the second does not.
     pub async fn run(mut self, stop: impl Future<Output = ()>) -> anyhow::Result<Option<FleetDrain>> {
-        let (is_stopping, has_steps) = (Cell::new(false), self.step.exec.is_some());
+        let is_stopping = Cell::new(false);
+        let has_steps = self.step.exec.is_some();
         let signals = async {
             stop.await;
             if has_steps {
                 let again = stop_signal()?;
                 is_stopping.set(true);
                 again.await;
-                note("\nSteps that have begun run on, unreported. Add --repeat-steps when you resume.");
+                eprint(
+                    "\nRunning steps continue, but their results will not be reported. Add --repeat-steps when you resume.",
+                );
             }
             anyhow::Ok(None)
         };
@@ -58,92 +67,107 @@ impl<'a> Roller<'a> {
     }
 
     async fn follow(&mut self, is_stopping: &Cell<bool>) -> Result<Option<FleetDrain>, ClientError> {
-        let (mut index, mut is_told, mut had_foreign) = (0, false, false);
+        let mut index = 0;
+        let mut has_announced_wait = false;
+        let mut had_foreign_step = false;
         loop {
             self.report_steps().await?;
-            let query = [("index", &*index.to_string()), ("wait", REFRESH)]
-                .map(|(name, value)| (name, value.to_owned()));
-            let request = || self.client.request(Method::GET, &["unmoor", "fleet", self.id]).query(&query);
-            let (fleet, next) = self.board.insist::<FleetDrain>(self.client, request).await?;
-            index = next;
-            self.board.keep(&fleet.out);
-            self.board.count(fleet.done, fleet.nodes);
-            let has_foreign = self.step.exec.is_some() && fleet.steps > self.running.len();
-            if !std::mem::replace(&mut had_foreign, has_foreign) && has_foreign {
-                self.board.tell(
+            let (fleet, next_index) = self.poll(index).await?;
+            index = next_index;
+            self.display.retain(&fleet.out);
+            self.display.set_total(fleet.done, fleet.nodes);
+
+            let has_foreign_step = self.step.exec.is_some() && fleet.steps > self.running.len();
+            if has_foreign_step && !had_foreign_step {
+                self.display.log(
                     "another command has begun a step; if that command is gone, resume with --repeat-steps",
                 );
             }
+            had_foreign_step = has_foreign_step;
+
+            let runs_steps = self.step.exec.is_some() && fleet.status == FleetStatus::Running;
             for node in &fleet.out {
-                self.board.show(node);
-                if self.step.exec.is_some()
-                    && node.state == DrainState::Drained
-                    && fleet.status == FleetStatus::Running
-                    && !is_stopping.get()
-                {
+                self.display.show(node);
+                if runs_steps && node.state == DrainState::Drained && !is_stopping.get() {
                     self.begin_step(node).await?;
                 }
             }
-            match (self.running.is_empty(), is_stopping.get()) {
-                (true, _) if fleet.status != FleetStatus::Running => return Ok(Some(fleet)),
-                (true, true) => return Ok(None),
-                (false, true) if !std::mem::replace(&mut is_told, true) => {
-                    self.board.tell("waiting for the steps that have begun; a second Ctrl-C leaves them");
+
+            if self.running.is_empty() {
+                if fleet.status != FleetStatus::Running {
+                    return Ok(Some(fleet));
                 }
-                _ => {}
+                if is_stopping.get() {
+                    return Ok(None);
+                }
+            } else if is_stopping.get() && !has_announced_wait {
+                has_announced_wait = true;
+                self.display.log("waiting for the steps that are running; press Ctrl-C again to exit now");
             }
         }
     }
 
-    /// Returns whether the server took it. If not, another command has the step.
-    async fn tell_server(&self, node: &str, step: &Step) -> Result<bool, ClientError> {
+    async fn poll(&self, index: u64) -> Result<(FleetDrain, u64), ClientError> {
+        let query = [("index", index.to_string()), ("wait", POLL_WAIT.to_owned())];
+        let request = || self.client.request(Method::GET, &["unmoor", "fleet", self.id]).query(&query);
+        send_with_retry(self.client, &self.display, request).await
+    }
+
+    /// Returns whether the server accepted the status. If not, another command owns the step.
+    async fn send_step(&self, node: &str, step: &Step) -> Result<bool, ClientError> {
         let request = || {
             self.client
                 .request(Method::PUT, &["unmoor", "fleet", self.id, "step", node])
                 .json(&json!({ "Step": step, "Runner": self.runner }))
         };
-        match self.board.insist::<IgnoredAny>(self.client, request).await {
+        match send_with_retry::<IgnoredAny>(self.client, &self.display, request).await {
             Err(error) if error.status() == Some(StatusCode::CONFLICT) => Ok(false),
             reply => reply.map(|_| true),
         }
     }
 
     async fn begin_step(&mut self, node: &NodeDrain) -> Result<(), ClientError> {
-        if self.running.contains_key(&node.id) || !self.tell_server(&node.id, &Step::Begun).await? {
+        if self.running.contains_key(&node.id) {
             return Ok(());
         }
-        match Running::start(self.step, self.id, node) {
-            Ok(running) => drop(self.running.insert(node.id.clone(), (node.name.clone(), running))),
+        let is_ours = self.send_step(&node.id, &Step::Begun).await?;
+        if !is_ours {
+            return Ok(());
+        }
+        match StepProcess::start(self.step, self.id, node) {
+            Ok(process) => {
+                self.running.insert(node.id.clone(), RunningStep { node_name: node.name.clone(), process });
+                Ok(())
+            }
             Err(error) => {
-                self.report(
-                    &node.id,
-                    &node.name,
-                    Step::Failed(format!("its step could not be started: {error}")),
-                )
-                .await?
+                let result = Step::Failed(format!("its step could not be started: {error}"));
+                self.report_result(&node.id, &node.name, result).await
             }
         }
-        Ok(())
     }
 
     async fn report_steps(&mut self) -> Result<(), ClientError> {
-        for (id, (name, mut running)) in std::mem::take(&mut self.running) {
-            let verdict = running.verdict();
-            running
-                .news(verdict.is_some())
-                .lines()
-                .for_each(|line| self.board.tell(&format!("{name} | {line}")));
-            match verdict {
-                Some(verdict) => self.report(&id, &name, verdict).await?,
-                None => drop(self.running.insert(id, (name, running))),
+        for (id, mut step) in std::mem::take(&mut self.running) {
+            if let Some(result) = step.process.result() {
+                self.log_output(&step.node_name, &step.process.final_output());
+                self.report_result(&id, &step.node_name, result).await?;
+            } else {
+                self.log_output(&step.node_name, &step.process.new_output());
+                self.running.insert(id, step);
             }
         }
         Ok(())
     }
 
-    async fn report(&self, id: &str, name: &str, verdict: Step) -> Result<(), ClientError> {
-        let what = if let Step::Failed(why) = &verdict { why } else { "its step is done" };
-        self.board.tell(&format!("{name}: {what}"));
-        self.tell_server(id, &verdict).await.map(drop)
+    fn log_output(&self, node_name: &str, output: &str) {
+        for line in output.lines() {
+            self.display.log(&format!("{node_name} | {line}"));
+        }
+    }
+
+    async fn report_result(&self, node_id: &str, node_name: &str, result: Step) -> Result<(), ClientError> {
+        let what = if let Step::Failed(why) = &result { why } else { "its step is done" };
+        self.display.log(&format!("{node_name}: {what}"));
+        self.send_step(node_id, &result).await.map(drop)
     }
 }

@@ -10,23 +10,35 @@ use serde::Serialize;
 
 use crate::text::{is_harmful, one_line, printable};
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Format {
+    Text,
+    Json,
+}
+
+impl Format {
+    pub fn from_json_flag(json: bool) -> Self {
+        if json { Self::Json } else { Self::Text }
+    }
+}
+
 /// Prints text of our own making, which may have several lines.
-pub fn say(text: impl AsRef<str>) {
+pub fn print(text: impl AsRef<str>) {
     let _ = writeln!(io::stdout(), "{}", printable(text.as_ref()));
 }
 
 /// Prints what must stay one line, whatever names it holds.
-pub fn say_line(line: impl AsRef<str>) {
-    say(one_line(line.as_ref()));
+pub fn print_line(line: impl AsRef<str>) {
+    print(one_line(line.as_ref()));
 }
 
 /// As [`say`], on standard error.
-pub fn note(text: impl AsRef<str>) {
+pub fn eprint(text: impl AsRef<str>) {
     let _ = writeln!(io::stderr(), "{}", printable(text.as_ref()));
 }
 
 /// Starts the line with a word in that style, if colour is wanted.
-pub fn say_labelled(label: &str, style: clap::builder::styling::Style, line: &str) {
+pub fn print_labelled(label: &str, style: clap::builder::styling::Style, line: &str) {
     let style = if has_colour(&io::stdout()) { style } else { Default::default() };
     let _ = writeln!(io::stdout(), "{style}{label}{style:#}{}", one_line(line));
 }
@@ -43,15 +55,17 @@ fn json_text(value: &impl Serialize) -> String {
         .collect()
 }
 
-pub fn say_json(value: &impl Serialize) {
-    say(json_text(value));
+pub fn print_json(value: &impl Serialize) {
+    print(json_text(value));
 }
 
 /// The lines of a table with no borders.
 pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Vec<String> {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).add_rows(rows.into_iter().map(|row| row.map(|cell| one_line(&cell))));
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
     table.trim_fmt().lines().map(String::from).collect()
 }
 

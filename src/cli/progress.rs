@@ -3,38 +3,38 @@
 use std::{
     collections::BTreeMap,
     io::{self, IsTerminal},
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressStyle};
-use serde::de::DeserializeOwned;
 
-use super::output::{count, note, say, span};
+use super::output::{Format, count, eprint, print, span};
 use crate::{
     api::{DrainState, NodeDrain},
-    client::{Client, ClientError},
     text::one_line,
 };
 
-const MOST_BARS: usize = 15;
-/// How long the server may be away, as for a restart, before a command stops following it.
-const LONGEST_ABSENCE: Duration = Duration::from_secs(600);
-const RETRY: Duration = Duration::from_millis(250);
-
+const MAX_BARS: usize = 15;
 #[derive(Default)]
 struct Row {
-    shown: String,
-    /// The most that was ever left.
-    most: usize,
+    last_text: String,
+    /// The highest number of allocations and claims seen, which is the bar's length.
+    peak_left: usize,
     bar: Option<ProgressBar>,
 }
 
-pub struct Board {
+struct Bars {
+    all: MultiProgress,
+    /// The first bar, which counts finished nodes.
+    total: ProgressBar,
+}
+
+pub struct ProgressDisplay {
     began: Instant,
-    /// Standard output is kept for the result.
-    is_json: bool,
-    /// All the bars, and the first of them, which counts nodes.
-    bars: Option<(MultiProgress, ProgressBar)>,
+    /// With JSON, progress goes to standard error, so that standard output holds only the result.
+    format: Format,
+    /// `None` unless standard output is a terminal.
+    bars: Option<Bars>,
     rows: BTreeMap<String, Row>,
 }
 
@@ -62,87 +62,88 @@ fn describe(node: &NodeDrain) -> String {
     }
 }
 
-impl Board {
-    pub fn new(is_json: bool) -> Self {
-        let target = Some(ProgressDrawTarget::stdout())
-            .filter(|target| !is_json && io::stdout().is_terminal() && !target.is_hidden());
-        let bars = target
-            .map(MultiProgress::with_draw_target)
-            .map(|all| (all.clone(), new_bar(&all, "nodes".into())));
-        Self { began: Instant::now(), is_json, bars, rows: BTreeMap::new() }
+impl Bars {
+    fn on_terminal() -> Option<Self> {
+        let target = ProgressDrawTarget::stdout();
+        if !io::stdout().is_terminal() || target.is_hidden() {
+            return None;
+        }
+        let all = MultiProgress::with_draw_target(target);
+        let total = new_bar(&all, "nodes".into());
+        Some(Self { all, total })
+    }
+}
+
+impl ProgressDisplay {
+    pub fn new(format: Format) -> Self {
+        let bars = match format {
+            Format::Text => Bars::on_terminal(),
+            Format::Json => None,
+        };
+        Self { began: Instant::now(), format, bars, rows: BTreeMap::new() }
     }
 
-    /// A line that stays.
-    pub fn tell(&self, line: &str) {
+    /// Prints a permanent line above the bars.
+    pub fn log(&self, line: &str) {
         let line = format!("{:>7}  {}", span(self.began.elapsed()), one_line(line));
         match &self.bars {
-            Some((all, _)) => all.suspend(|| say(line)),
-            None if self.is_json => note(line),
-            None => say(line),
+            Some(bars) => bars.all.suspend(|| print(line)),
+            None if self.format == Format::Json => eprint(line),
+            None => print(line),
         }
     }
 
-    pub fn count(&self, done: usize, of: usize) {
-        if let Some((_, total)) = &self.bars {
-            total.set_length(of as u64);
+    pub fn set_total(&self, done: usize, nodes: usize) {
+        if let Some(Bars { total, .. }) = &self.bars {
+            total.set_length(nodes as u64);
             total.set_position(done as u64);
             total.set_message(span(self.began.elapsed()));
         }
     }
 
     pub fn show(&mut self, node: &NodeDrain) {
-        let (text, left) = (describe(node), node.allocs + node.claims);
+        let text = describe(node);
+        let left = node.allocs + node.claims;
         let mut row = self.rows.remove(&node.id).unwrap_or_default();
-        row.most = row.most.max(left);
-        match self.bars.as_ref().filter(|_| node.state == DrainState::Draining) {
-            Some((all, _)) => {
-                let has_room = || self.rows.values().filter(|row| row.bar.is_some()).count() < MOST_BARS;
-                row.bar = row.bar.or_else(|| has_room().then(|| new_bar(all, one_line(&node.name))));
-                if let Some(bar) = &row.bar {
-                    bar.set_length(row.most as u64);
-                    bar.set_position((row.most - left) as u64);
-                    bar.set_message(one_line(&text));
-                }
+        row.peak_left = row.peak_left.max(left);
+        if let Some(bars) = &self.bars
+            && node.state == DrainState::Draining
+        {
+            if row.bar.is_none() && self.bar_count() < MAX_BARS {
+                row.bar = Some(new_bar(&bars.all, one_line(&node.name)));
             }
-            None if text == row.shown => {}
-            None => {
-                row.bar.take().inspect(ProgressBar::finish_and_clear);
-                self.tell(&format!("{}: {text}", node.name));
+            if let Some(bar) = &row.bar {
+                bar.set_length(row.peak_left as u64);
+                bar.set_position((row.peak_left - left) as u64);
+                bar.set_message(one_line(&text));
             }
+        } else if text != row.last_text {
+            if let Some(bar) = row.bar.take() {
+                bar.finish_and_clear();
+            }
+            self.log(&format!("{}: {text}", node.name));
         }
-        self.rows.insert(node.id.clone(), Row { shown: text, ..row });
+        self.rows.insert(node.id.clone(), Row { last_text: text, ..row });
     }
 
-    /// Takes away the bars of all other nodes.
-    pub fn keep(&mut self, nodes: &[NodeDrain]) {
-        let gone = self.rows.extract_if(.., |id, _| !nodes.iter().any(|node| node.id == *id));
-        gone.filter_map(|(_, row)| row.bar).for_each(|bar| bar.finish_and_clear());
+    fn bar_count(&self) -> usize {
+        self.rows.values().filter(|row| row.bar.is_some()).count()
     }
 
-    /// Sends a request that may be repeated, until the server answers it.
-    pub async fn insist<T: DeserializeOwned>(
-        &self,
-        client: &Client,
-        request: impl Fn() -> reqwest::RequestBuilder,
-    ) -> Result<(T, u64), ClientError> {
-        let (mut is_told, began) = (false, Instant::now());
-        loop {
-            match client.send(request()).await {
-                Err(error) if error.is_passing() && began.elapsed() < LONGEST_ABSENCE => {
-                    if !std::mem::replace(&mut is_told, true) {
-                        self.tell(&format!("waiting for the server: {error}"));
-                    }
-                    tokio::time::sleep(RETRY).await;
-                }
-                reply => return reply,
-            }
+    /// Removes the bars of all other nodes.
+    pub fn retain(&mut self, nodes: &[NodeDrain]) {
+        let removed = self.rows.extract_if(.., |id, _| !nodes.iter().any(|node| node.id == *id));
+        for bar in removed.filter_map(|(_, row)| row.bar) {
+            bar.finish_and_clear();
         }
     }
 }
 
-impl Drop for Board {
+impl Drop for ProgressDisplay {
     fn drop(&mut self) {
-        self.keep(&[]);
-        self.bars.iter().for_each(|(_, total)| total.finish_and_clear());
+        self.retain(&[]);
+        if let Some(bars) = &self.bars {
+            bars.total.finish_and_clear();
+        }
     }
 }

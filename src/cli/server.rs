@@ -1,4 +1,4 @@
-//! `unmoor server` and `unmoor dir-plugin`.
+//! `unmoor server`.
 
 use std::{
     io,
@@ -10,41 +10,35 @@ use std::{
 
 use anyhow::Context;
 use clap::Args;
-use rustix::process::Signal;
 use tokio::{
     net::{TcpListener, TcpSocket},
-    signal::unix::{SignalKind, signal},
     sync::oneshot,
 };
 
-pub use super::hangup::on_hangup;
-use super::{logging::Logging, stop_signal};
-use crate::{api::Error, config::Config, csi::dir_plugin, engine::Engine, server, store::restore};
+use super::{config::load_or_default, signals::on_hangup};
+use super::{logging::Logging, signals::stop_signal};
+use crate::{api::Error, config::Config, engine::Engine, server, store::restore};
 
 /// A whole fleet may connect at once after a restart.
 const BACKLOG: u32 = 4096;
 
 #[derive(Args)]
 pub struct ServerArgs {
-    /// The address to serve the API on
+    /// Address for the HTTP API
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:4646")]
     listen: String,
-    /// Where state is kept; created if missing
+    /// Directory for the server's state; created if missing
     #[arg(long, value_name = "DIR")]
     data_dir: PathBuf,
-    /// A TOML file of tunables
+    /// TOML configuration file
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Serve beyond loopback with no access control, so that anyone on the network can run commands on every node
+    /// Allow a non-loopback address without ACLs. Anyone on the network can then run commands on every node
     #[arg(long)]
     insecure: bool,
-    /// Load this snapshot before serving, if the store is empty, missing or damaged; ignored at later starts
+    /// Restore this snapshot at startup if the store is empty, missing or damaged. Ignored on later starts
     #[arg(long, value_name = "FILE")]
     restore: Option<PathBuf>,
-}
-
-pub fn load(path: Option<&PathBuf>) -> anyhow::Result<Config> {
-    Ok(path.map(Config::load).transpose()?.unwrap_or_default())
 }
 
 fn listen(address: SocketAddr) -> io::Result<TcpListener> {
@@ -77,14 +71,15 @@ async fn start_in_background(config: Config, args: &ServerArgs) -> anyhow::Resul
     Ok(started.await.context("the server panicked while it started")??)
 }
 
-pub async fn server(args: ServerArgs) -> anyhow::Result<()> {
+pub async fn run(args: ServerArgs) -> anyhow::Result<()> {
     let read = || {
-        let mut config = load(args.config.as_ref())?.insecure(args.insecure);
+        let mut config = load_or_default(args.config.as_ref())?.insecure(args.insecure);
         config.http.allowed_hosts.extend(args.listen.rsplit_once(':').map(|(host, _)| host.to_owned()));
         anyhow::Ok(config)
     };
     let config = read()?;
-    let (logging, has_tls) = (Logging::start(&config.log), !config.tls.cert_file.is_empty());
+    let logging = Logging::start(&config.log);
+    let has_tls = !config.tls.cert_file.is_empty();
     let address = args.listen.to_socket_addrs().ok().and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
     let address = address.with_context(|| {
         format!("--listen {:?} is not an address; give one like 127.0.0.1:4646", args.listen)
@@ -92,8 +87,7 @@ pub async fn server(args: ServerArgs) -> anyhow::Result<()> {
     server::check_address(address, &config)?;
     super::raise_file_limit();
 
-    // Caught, a limit on file size is a failed commit like a full disk, and not the end of the process.
-    drop(signal(SignalKind::from_raw(Signal::XFSZ.as_raw()))?);
+    super::signals::catch_file_size_limit()?;
     let mut stop = pin!(stop_signal()?);
     let listener = listen(address).map_err(|error| {
         anyhow::anyhow!("cannot listen on {address}: {error}; stop what uses it, or pass another --listen")
@@ -127,11 +121,4 @@ pub async fn server(args: ServerArgs) -> anyhow::Result<()> {
     drop(engine);
     tracing::info!("stopped");
     Ok(())
-}
-
-pub async fn dir_plugin(options: dir_plugin::Options) -> anyhow::Result<()> {
-    let (stop, failed) =
-        (stop_signal()?, format!("cannot serve {} from {}", options.endpoint, options.root.display()));
-    let server = dir_plugin::bind(options).await.context(failed)?;
-    tokio::select! { served = server => Ok(served?), () = stop => Ok(()) }
 }

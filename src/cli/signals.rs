@@ -1,4 +1,4 @@
-//! SIGHUP, which asks the server or the agent to reload its configuration.
+//! Signals: SIGHUP reloads the configuration, and SIGINT or SIGTERM stops the process.
 
 use std::{
     io,
@@ -8,6 +8,7 @@ use std::{
     },
 };
 
+use rustix::process::Signal;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::text::printable;
@@ -33,7 +34,10 @@ pub fn on_hangup(reload: impl Fn() -> anyhow::Result<()>) -> io::Result<impl Fut
     let reload_and_log = move || match reload() {
         Ok(()) => tracing::info!("reloaded the configuration"),
         Err(error) => {
-            tracing::error!("the old configuration stays in force: {}", printable(&format!("{error:#}")));
+            tracing::error!(
+                "reload failed, so the old configuration stays in force: {}",
+                printable(&format!("{error:#}"))
+            );
         }
     };
     Ok(async move {
@@ -45,4 +49,18 @@ pub fn on_hangup(reload: impl Fn() -> anyhow::Result<()>) -> io::Result<impl Fut
         }
         std::future::pending().await
     })
+}
+
+/// Catches SIGINT and SIGTERM from now on, and resolves at the first of them.
+pub fn stop_signal() -> io::Result<impl Future<Output = ()>> {
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    Ok(async move {
+        tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
+    })
+}
+
+/// Makes a file size limit fail the write, as a full disk does, instead of killing the process.
+pub fn catch_file_size_limit() -> io::Result<()> {
+    signal(SignalKind::from_raw(Signal::XFSZ.as_raw())).map(drop)
 }

@@ -20,11 +20,11 @@ const OUTPUT_BYTES: usize = 64 << 10;
 
 #[derive(Args)]
 pub struct StepArgs {
-    /// Run this with `sh -c` for each empty node, then put the node back into service. It gets UNMOOR_NODE_ID, _NAME,
+    /// The step to run with `sh -c` after each node drains; the node then returns to service. Sets UNMOOR_NODE_ID, _NAME,
     /// _DATACENTER, _CLASS and _META_KEY. A failure pauses the fleet drain
     #[arg(long, value_name = "COMMAND")]
     pub exec: Option<String>,
-    /// Kill the command, and count it as failed, after this long
+    /// Kill the --exec command after this long, and treat it as failed
     #[arg(long, value_name = "TIME", default_value = "1h", requires = "exec")]
     exec_timeout: humantime::Duration,
 }
@@ -40,16 +40,16 @@ impl StepArgs {
     }
 }
 
-/// It has a process group of its own and writes to a file, so that neither Ctrl-C nor our exit cuts a reboot short.
-pub struct Running {
+/// A running step. The process has its own group and writes to a file, so that neither Ctrl-C nor our exit cuts a reboot short.
+pub struct StepProcess {
     child: Child,
     output: File,
     shown: u64,
     began: Instant,
-    limit: Duration,
+    timeout: Duration,
 }
 
-impl Running {
+impl StepProcess {
     /// The node's facts go only into the environment, and so never become shell text.
     pub fn start(args: &StepArgs, fleet_drain: &str, node: &NodeDrain) -> io::Result<Self> {
         let variable = |key: &String| {
@@ -75,34 +75,48 @@ impl Running {
             .stderr(output.try_clone()?)
             .process_group(0)
             .spawn()?;
-        Ok(Self { child, output, shown: 0, began: Instant::now(), limit: *args.exec_timeout })
+        Ok(Self { child, output, shown: 0, began: Instant::now(), timeout: *args.exec_timeout })
     }
 
-    /// Its verdict, once it has ended or has been killed for taking too long.
-    pub fn verdict(&mut self) -> Option<Step> {
+    /// `None` while the step runs. Kills a step that has timed out.
+    pub fn result(&mut self) -> Option<Step> {
         match self.child.try_wait() {
             Ok(Some(status)) if status.success() => Some(Step::Done),
             Ok(Some(status)) => Some(Step::Failed(format!("its step failed ({status})"))),
-            Ok(None) if self.began.elapsed() < self.limit => None,
+            Ok(None) if self.began.elapsed() < self.timeout => None,
             _ => {
-                // An error means that it has just ended.
-                let group = self.child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
-                let _ = group.map(|group| kill_process_group(group, Signal::KILL));
+                if let Some(group) = self.child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)) {
+                    // An error means that the step has just ended.
+                    let _ = kill_process_group(group, Signal::KILL);
+                }
                 Some(Step::Failed(format!("its step was killed after {}", span(self.began.elapsed()))))
             }
         }
     }
 
-    /// The whole lines that it has written since the last call. Once it has ended, the last of the rest.
-    pub fn news(&mut self, has_ended: bool) -> String {
-        if let Some(size) = self.output.metadata().ok().filter(|_| has_ended).map(|file| file.len()) {
-            self.shown = self.shown.max(size.saturating_sub(OUTPUT_BYTES as u64));
+    /// The complete lines written since the last call.
+    pub fn new_output(&mut self) -> String {
+        let mut bytes = self.unshown_bytes();
+        if bytes.len() < OUTPUT_BYTES {
+            let complete = bytes.iter().rposition(|byte| *byte == b'\n').map_or(0, |end| end + 1);
+            bytes.truncate(complete);
         }
-        let mut bytes = vec![0; OUTPUT_BYTES];
-        let read = self.output.read_at(&mut bytes, self.shown).unwrap_or(0);
-        let whole_lines = bytes[..read].iter().rposition(|byte| *byte == b'\n').map_or(0, |end| end + 1);
-        bytes.truncate(if has_ended || read == OUTPUT_BYTES { read } else { whole_lines });
         self.shown += bytes.len() as u64;
         String::from_utf8_lossy(&bytes).into_owned()
+    }
+
+    /// The tail of the output that has not been shown, once the step has ended.
+    pub fn final_output(mut self) -> String {
+        if let Ok(file) = self.output.metadata() {
+            self.shown = self.shown.max(file.len().saturating_sub(OUTPUT_BYTES as u64));
+        }
+        String::from_utf8_lossy(&self.unshown_bytes()).into_owned()
+    }
+
+    fn unshown_bytes(&self) -> Vec<u8> {
+        let mut bytes = vec![0; OUTPUT_BYTES];
+        let read = self.output.read_at(&mut bytes, self.shown).unwrap_or(0);
+        bytes.truncate(read);
+        bytes
     }
 }

@@ -35,7 +35,8 @@ fn every_command_has_an_example_that_parses() {
 
 /// The variant after this one. A new variant has to get its place here, or this does not compile.
 fn next_blocker(blocker: &ClaimBlocker, at: &AttachmentKey) -> Option<ClaimBlocker> {
-    let (until, kind) = (Timestamp::MAX, CallKind::Unpublish);
+    let until = Timestamp::MAX;
+    let kind = CallKind::Unpublish;
     let failure = Failure {
         kind,
         via: None,
@@ -64,7 +65,9 @@ fn next_blocker(blocker: &ClaimBlocker, at: &AttachmentKey) -> Option<ClaimBlock
 
 /// As [`next_snag`]. A wait for a volume is gone through with every snag.
 fn next_wait(wait: &Wait, at: &AttachmentKey) -> Option<Wait> {
-    let (until, node, other) = (Timestamp::MAX, at.node, AllocId::MAX);
+    let until = Timestamp::MAX;
+    let node = at.node;
+    let other = AllocId::MAX;
     let for_volume = |blocker| {
         let cause = ClaimWait {
             at: at.clone(),
@@ -120,7 +123,8 @@ fn explain_has_words_for_every_reason_and_the_manual_has_its_code() {
     cluster.mount(&alloc, "data");
     let attachment = cluster.state.attachment(&volume("data"), node).unwrap();
     let manual = [include_str!("../../docs/drains.md"), include_str!("../../docs/volumes.md")].concat();
-    let (mut codes, mut texts) = (BTreeSet::new(), BTreeSet::new());
+    let mut codes = BTreeSet::new();
+    let mut texts = BTreeSet::new();
     for wait in successors(Some(Wait::InHand), |wait| next_wait(wait, &attachment.key())) {
         let mut reason = Reason::alone(
             &cluster.state,
@@ -130,7 +134,8 @@ fn explain_has_words_for_every_reason_and_the_manual_has_its_code() {
             let claim = Waiter::Claim(attachment.clone(), ClaimReport { claim: None, wait: *cause.clone() });
             reason.because.push(Reason::alone(&cluster.state, &claim));
         }
-        let (mut lines, root) = (Vec::new(), reason.root());
+        let mut lines = Vec::new();
+        let root = reason.root();
         tree(&reason, 0, &mut lines);
         let shown = lines.join("\n");
         assert!(shown.contains(&root.text) && root.text.split(' ').count() > 4, "{shown}");

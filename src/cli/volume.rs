@@ -8,14 +8,14 @@ use serde_json::{Value, json};
 
 use super::{
     connection::{Connection, list, text, titled},
-    output::say_line,
+    output::print_line,
 };
 
 #[derive(Subcommand)]
 pub enum VolumeSubcommand {
-    /// Free a claim whatever its plugin says; without --force, only show what that would risk
+    /// Release a claim without waiting for the CSI plugin. Without --force, only show the risk
     #[command(
-        after_help = "Try `nomad volume detach` or `unmoor fence` first: they cannot give a disk two writers unasked.\n\n\
+        after_help = "A forced release can leave a volume with two writers. Try `nomad volume detach` or `unmoor fence` first.\n\n\
         Example: unmoor volume release db-data --force --reason 'detached by hand in the console'"
     )]
     Release(ReleaseArgs),
@@ -25,16 +25,16 @@ pub enum VolumeSubcommand {
 pub struct ReleaseArgs {
     /// The volume's ID
     volume: String,
-    /// The claims on this node, if several nodes have one
+    /// Release the claims on this node. Required if several nodes have claims
     #[arg(long)]
     node: Option<String>,
-    /// Only this allocation's claim
+    /// Release only this allocation's claim
     #[arg(long, value_name = "ID")]
     alloc: Option<String>,
-    /// Accept the risk, and free the claim
+    /// Accept the risk and release the claim
     #[arg(long, requires = "reason")]
     force: bool,
-    /// Why, for the record
+    /// Reason to record with the release
     #[arg(long, value_name = "TEXT")]
     reason: Option<String>,
     /// The volume's namespace
@@ -53,23 +53,27 @@ pub async fn run(VolumeSubcommand::Release(args): VolumeSubcommand) -> anyhow::R
             .await
             .map(|(reply, _)| reply)
     };
-    let mut reply = send(json!({ "Node": args.node, "AllocID": args.alloc })).await?;
+    let preview = send(json!({ "Node": args.node, "AllocID": args.alloc })).await?;
     if !args.connection.json {
-        list(&reply["Claims"])
-            .iter()
-            .for_each(|claim| say_line(format!("{}: {}", titled(claim), text(&claim["Reason"]))));
-        say_line(format!("Risk: {}", text(&reply["Risk"])));
+        for claim in list(&preview["Claims"]) {
+            print_line(format!("{}: {}", titled(claim), text(&claim["Reason"])));
+        }
+        print_line(format!("Risk: {}", text(&preview["Risk"])));
     }
-    if args.force {
-        // The node is the one just shown, so a claim that has moved on meanwhile is left alone.
-        let by = std::env::var("USER").ok();
-        reply = send(json!({ "Node": reply["NodeID"], "AllocID": args.alloc, "Force": true, "Reason": args.reason, "By": by })).await?;
+    if !args.force {
+        let hint = "Nothing was released. To accept the risk, add --force --reason TEXT.";
+        args.connection.show(&preview, |_| vec![hint.into()]);
+        return Ok(ExitCode::FAILURE);
     }
-    args.connection.show(&reply, |_| match args.force {
-        true => vec![
-            "Released. Any detach that is still owed is retried; `unmoor explain volume` shows it.".into(),
-        ],
-        false => vec!["Nothing was released. To accept the risk, add --force --reason TEXT.".into()],
+    // Naming the node just shown leaves the claim alone if it has moved to another node meanwhile.
+    let body = json!({
+        "Node": preview["NodeID"],
+        "AllocID": args.alloc,
+        "Force": true,
+        "Reason": args.reason,
+        "By": std::env::var("USER").ok(),
     });
-    Ok(if args.force { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    let released = "Released. Any pending detach is retried; see `unmoor explain volume`.";
+    args.connection.show(&send(body).await?, |_| vec![released.into()]);
+    Ok(ExitCode::SUCCESS)
 }

@@ -102,7 +102,7 @@ fn a_failed_step_pauses_the_fleet_drain_and_a_name_stays_text() {
     let step = r#"echo "$UNMOOR_NODE_NAME" >> steps; echo "rack $UNMOOR_NODE_META_RACK_ID"; test -e works"#;
     let text =
         cluster.expect(&[&EVERY_NODE[..], &["--exec", step]].concat(), 3, "its step failed (exit status: 1)");
-    assert!(text.contains(r"| rack \u{1b}[2J") && text.contains("To go on: unmoor fleet resume"), "{text}");
+    assert!(text.contains(r"| rack \u{1b}[2J") && text.contains("To resume: unmoor fleet resume"), "{text}");
     let id = latest(&cluster);
     cluster.expect(&["status"], 3, "is paused");
     cluster.expect(&["drain", "b", "--max-nodes", "1"], 1, "is part of fleet drain");

@@ -33,7 +33,8 @@ pub struct Diagnosis {
     /// `nomad` or `unmoor`.
     pub server: &'static str,
     /// Worst first.
-    pub troubles: Vec<Finding>,
+    #[serde(rename = "Troubles")]
+    pub findings: Vec<Finding>,
     /// What the token could not read.
     pub unseen: Vec<String>,
     /// Of draining the nodes that were asked about.
@@ -73,7 +74,7 @@ pub async fn examine(client: &Client, nodes: &[String]) -> anyhow::Result<Diagno
     };
     troubles.extend(forecast.iter().flat_map(drains::breakage));
     Finding::sort(&mut troubles);
-    Ok(Diagnosis { server, troubles, unseen: reader.unseen(), forecast })
+    Ok(Diagnosis { server, findings: troubles, unseen: reader.unseen(), forecast })
 }
 
 async fn of_unmoor(

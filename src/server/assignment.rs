@@ -1,4 +1,4 @@
-//! Between records and the node protocol's bodies.
+//! Converts between records and the node protocol's bodies.
 
 use std::sync::Arc;
 
@@ -13,22 +13,26 @@ use unmoor_state::{
 use crate::{
     api::{Error, VolumeMode},
     text::{clipped, printable},
-    wire::protocol::*,
+    wire::protocol::{
+        AllocReport, AllocSpec, Assignment, EventReport, Grant, HealthRule, LogRule, MountRule, Nanos,
+        PluginRule, ReportedStatus, RestartRule, TaskReport, TaskSpec, TaskStatus, VolumeAssignment,
+    },
 };
 
 pub(super) fn assignment(state: &State, alloc: &Alloc) -> Assignment {
-    let job = state.job_at(&alloc.job, alloc.revision).filter(|_| alloc.desired.stop.is_none());
+    let should_run = alloc.desired.stop.is_none();
+    let job = if should_run { state.job_at(&alloc.job, alloc.revision) } else { None };
     let named = |(key, request): (VolumeKey, &VolumeRequest)| VolumeAssignment {
         id: key.id.to_string(),
         name: request.name.to_string(),
     };
     let mut volumes: Vec<VolumeAssignment> = state.volumes_of(alloc).map(named).collect();
-    // Nodes claim in this order, so two copies cannot each hold what the other waits for.
+    // Nodes claim in this order, so two allocations cannot each hold what the other waits for.
     volumes.sort_by(|one, other| one.id.cmp(&other.id));
     Assignment {
         id: alloc.id,
         job_id: alloc.job.id.to_string(),
-        desired_status: if alloc.desired.stop.is_none() { "run" } else { "stop" }.into(),
+        desired_status: if should_run { "run" } else { "stop" }.into(),
         stop_reason: alloc.desired.stop.map(|reason| format!("{reason:?}")),
         volumes,
         no_shutdown_delay: alloc.desired.skip_shutdown_delay,
@@ -58,7 +62,8 @@ fn alloc_spec(state: &State, alloc: &Alloc, job: &JobSpec, group: &Group) -> All
 }
 
 fn task_spec(job: &JobSpec, group: &Group, task: &Task) -> TaskSpec {
-    let (restart, logs) = (task.restart, task.logs);
+    let restart = task.restart;
+    let logs = task.logs;
     TaskSpec {
         name: task.name.to_string(),
         command: task.command.clone(),
@@ -99,7 +104,8 @@ fn task_spec(job: &JobSpec, group: &Group, task: &Task) -> TaskSpec {
 }
 
 pub(super) fn grant(state: &State, alloc: &Alloc, key: &VolumeKey, request: &VolumeRequest) -> Option<Grant> {
-    let (spec, attachment) = (&state.volume(key)?.spec, state.attachment(key, alloc.node)?);
+    let spec = &state.volume(key)?.spec;
+    let attachment = state.attachment(key, alloc.node)?;
     let mut mounts = state.group_of(alloc)?.tasks.iter().flat_map(|task| &task.mounts);
     Some(Grant {
         plugin_id: spec.plugin.to_string(),
@@ -134,13 +140,14 @@ pub(super) fn alloc_update(report: AllocReport) -> Result<AllocUpdate, Error> {
         ReportedStatus::Failed => ClientStatus::Failed,
         ReportedStatus::Lost => ClientStatus::Lost,
     };
-    let named = |(name, task): (String, TaskReport)| (shown(&name, limits::NAME_BYTES), task_state(&task));
+    let named =
+        |(name, task): (String, TaskReport)| (sanitized(&name, limits::NAME_BYTES), task_state(&task));
     let tasks = report.task_states.map(|tasks| Arc::new(tasks.into_iter().map(named).collect()));
     Ok(AllocUpdate { id: report.id, status, healthy: report.healthy, tasks, sequence: report.sequence })
 }
 
-/// A node's words end up in an operator's terminal. Too many of them is no reason to lose the report.
-pub(super) fn shown(text: &str, bytes: usize) -> String {
+/// A node's text ends up in an operator's terminal. Text that is too long is cut, so that the report is not lost.
+pub(super) fn sanitized(text: &str, bytes: usize) -> String {
     printable(clipped(text, bytes))
 }
 
@@ -148,8 +155,8 @@ fn task_state(task: &TaskReport) -> TaskState {
     let latest = &task.events[task.events.len().saturating_sub(limits::EVENTS)..];
     let event = |event: &EventReport| TaskEvent {
         at: TimeOfDay(event.time),
-        kind: shown(&event.r#type, limits::NAME_BYTES),
-        message: shown(&event.display_message, limits::TEXT_BYTES),
+        kind: sanitized(&event.r#type, limits::NAME_BYTES),
+        message: sanitized(&event.display_message, limits::TEXT_BYTES),
     };
     TaskState {
         phase: match task.state {

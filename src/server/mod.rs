@@ -8,6 +8,7 @@ mod assignment;
 mod forwarding;
 mod limits;
 mod listener;
+mod metrics;
 mod middleware;
 mod reply;
 mod request;

@@ -157,6 +157,6 @@ fn it_gives_the_planners_reasons_for_one_of_ours() {
     cluster.expect(
         &["status"],
         3,
-        "2 nodes (1 draining, 1 ready), 1 job\nCRITICAL  db.main has 0 of 1 copies healthy",
+        "2 nodes (1 draining, 1 ready), 1 job\nCRITICAL  db.main has 0 of 1 allocations healthy",
     );
 }

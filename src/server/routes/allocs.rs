@@ -65,8 +65,8 @@ pub async fn show(Path(id): Path<String>, request: RequestContext) -> ApiResult 
 
 pub async fn stop(Path(id): Path<String>, request: RequestContext) -> ApiResult {
     lookup::require_careful_prefix("alloc", &id)?;
-    let (alloc, skip_shutdown_delay) =
-        (find(&request, &request.state(), &id)?.id, request.query.flag("no_shutdown_delay")?);
+    let alloc = find(&request, &request.state(), &id)?.id;
+    let skip_shutdown_delay = request.query.flag("no_shutdown_delay")?;
     let outcome = request
         .writer()
         .try_submit(Command::Job(JobCommand::StopAlloc { alloc, skip_shutdown_delay }))

@@ -1,4 +1,4 @@
-//! An operator's ways to end a claim.
+//! `/v1/volume/csi/{id}/detach`: an operator asks for a volume to be taken off a node.
 
 use axum::extract::Path;
 use serde_json::json;
@@ -47,13 +47,15 @@ fn node_to_detach(request: &RequestContext, state: &State) -> Result<Option<Node
     }
 }
 
-/// Whether the engine is still at work on it, with nothing new for the operator to decide.
+/// Whether the engine is still working on the detach, with nothing new for the operator to decide.
 fn is_under_way(state: &State, attachment: &Attachment, wait: &ClaimWait) -> bool {
     let can_locate = state.plugin(&attachment.plugin).is_some_and(|plugin| plugin.can(Capability::Locate));
     match &wait.blocker {
         ClaimBlocker::Failed { retry: Retry::Out { .. }, .. } => true,
+        ClaimBlocker::Failed { failure, .. } if failure.retry_now => true,
         ClaimBlocker::Failed { failure, .. } => {
-            failure.retry_now || (failure.kind == CallKind::Unpublish && can_locate && !failure.located)
+            let is_locate_due = can_locate && !failure.located;
+            failure.kind == CallKind::Unpublish && is_locate_due
         }
         blocker => matches!(blocker, ClaimBlocker::Due(_) | ClaimBlocker::Unanswered { .. }),
     }
@@ -76,7 +78,7 @@ enum Progress {
     UnderWay(ClaimWait),
 }
 
-async fn follow(request: &RequestContext, at: &AttachmentKey, limit: Instant) -> Progress {
+async fn await_detach(request: &RequestContext, at: &AttachmentKey, deadline: Instant) -> Progress {
     loop {
         let state = request.state();
         let Some(attachment) = state.attachment(&at.volume, at.node) else { return Progress::Done };
@@ -85,7 +87,7 @@ async fn follow(request: &RequestContext, at: &AttachmentKey, limit: Instant) ->
         let Some(busy) = waits.iter().find(|wait| is_under_way(&state, attachment, wait)) else {
             return Progress::Stuck(first.clone());
         };
-        if !request.blocking().any_change(&state, &[Topic::Volume(at.volume.clone())], limit).await {
+        if !request.blocking().any_change(&state, &[Topic::Volume(at.volume.clone())], deadline).await {
             return Progress::UnderWay(busy.clone());
         }
     }
@@ -128,7 +130,7 @@ pub async fn detach(Path(id): Path<String>, request: RequestContext) -> ApiResul
 
     let word = AuditInfo { by: request.access.caller.audit_name(None), reason: "nomad volume detach".into() };
     request.writer().try_submit(Command::Volume(VolumeCommand::Detach { at: at.clone(), word })).await?;
-    match follow(&request, &at, Instant::now() + timeout * 2).await {
+    match await_detach(&request, &at, Instant::now() + timeout * 2).await {
         Progress::Done => {}
         Progress::UnderWay(wait) => return Err(still_approved(&request.state(), &wait)),
         Progress::Stuck(wait) => {
@@ -146,97 +148,4 @@ pub async fn detach(Path(id): Path<String>, request: RequestContext) -> ApiResul
         }
     }
     json(json!({ "Detached": true }), request.state().index())
-}
-
-/// The one claim or owed detach that the request can mean.
-fn target(
-    state: &State,
-    volume: &VolumeKey,
-    node: Option<&str>,
-    alloc: Option<&str>,
-) -> Result<(AttachmentKey, Option<AllocId>), Error> {
-    let node = node.map(|typed| lookup::machine(state, typed, lookup::CAREFUL_PREFIX)).transpose()?;
-    let open = state
-        .attachments_of(volume)
-        .filter(|it| !it.claims.is_empty() || (it.owes_detach() && !it.overridden));
-    let attachments: Vec<_> =
-        open.filter(|it| node.as_ref().is_none_or(|(id, _)| *id == it.site.node)).collect();
-    if let Some(typed) = alloc {
-        lookup::require_careful_prefix("alloc", typed)?;
-        let ids = ids_starting_with::<AllocId>(typed);
-        let claims = attachments.iter().flat_map(|it| it.claims.keys().map(|id| (it.key(), Some(*id))));
-        let meant = claims.filter(|(_, id)| ids.as_ref().zip(*id).is_some_and(|(ids, id)| ids.contains(&id)));
-        return lookup::only("alloc", typed, meant, |(_, id)| {
-            id.map(|id| id.to_string()).unwrap_or_default()
-        });
-    }
-    match attachments[..] {
-        [] => Err(Error::not_found(format!("claim not found: nothing holds volume {volume} there"))),
-        [only] => Ok((only.key(), None)),
-        _ => {
-            let names: Vec<&str> = attachments.iter().take(10).map(|it| &*it.site.name).collect();
-            Err(Error::invalid(format!(
-                "volume {volume} is claimed on several nodes ({}); name a node or an allocation",
-                names.join(", ")
-            )))
-        }
-    }
-}
-
-fn risk(state: &State, attachment: &Attachment) -> String {
-    let name = &attachment.site.name;
-    let node = match state.node(attachment.site.node) {
-        Some(node) if node.status.is_connected() => {
-            format!("{name} is alive, and the disk is pulled from under whatever has it mounted there")
-        }
-        _ => format!("{name} is silent, but nothing proves that it has stopped writing"),
-    };
-    format!(
-        "{node}. The next allocation gets the volume even if the detach fails, so two writers could corrupt its data."
-    )
-}
-
-/// Without `Force`, it only says what would be freed and at what risk.
-pub async fn release(Path(id): Path<String>, request: RequestContext) -> ApiResult {
-    let (node, alloc, force, reason, by) = Fields::read(request.body.json()?, |body| {
-        (
-            body.text("Node"),
-            body.text("AllocID"),
-            body.flag("Force").unwrap_or(false),
-            body.text("Reason"),
-            body.text("By"),
-        )
-    })?;
-    let (state, context, volume) = (request.state(), request.context(), request.query.volume_key(&id));
-    find(&state, &volume)?;
-    let (at, alloc) = target(&state, &volume, node.as_deref(), alloc.as_deref())?;
-    let attachment = state.attachment(&volume, at.node).ok_or_else(|| Error::not_found("claim not found"))?;
-    let mut claims = nomad::claims(
-        &state,
-        [attachment].into_iter(),
-        &|plugin| context.claim_rules(plugin),
-        context.clock.now(),
-    );
-    claims.retain(|claim| alloc.is_none_or(|id| claim["AllocID"] == id.to_string()));
-    let mut index = state.index();
-    if force {
-        let word = AuditInfo {
-            by: request.access.caller.audit_name(by.as_deref()),
-            reason: reason.unwrap_or_default(),
-        };
-        index = request
-            .writer()
-            .try_submit(Command::Volume(VolumeCommand::ForceRelease {
-                at: at.clone(),
-                alloc,
-                word: word.clone(),
-            }))
-            .await?
-            .index;
-        tracing::warn!(%volume, node = &*attachment.site.name, by = word.by, reason = word.reason, "a claim was released by force");
-    }
-    json(
-        json!({ "Released": force, "NodeID": at.node, "Claims": claims, "Risk": risk(&state, attachment) }),
-        index,
-    )
 }

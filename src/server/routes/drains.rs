@@ -5,7 +5,7 @@ use serde_json::json;
 use unmoor_state::{
     command::Command,
     drain::DrainCommand,
-    model::{Labels, Refusal, Topic},
+    model::{Labels, Node, Refusal, Topic},
 };
 
 use crate::{
@@ -19,9 +19,9 @@ use crate::{
 };
 
 /// A forecast can take seconds of one of the operators' threads.
-const FORECASTS_AT_ONCE: usize = 2;
+const MAX_CONCURRENT_FORECASTS: usize = 2;
 
-fn asked(request: &RequestContext) -> Result<Drain, Error> {
+fn drain_from_query(request: &RequestContext) -> Result<Drain, Error> {
     request.query.allow_only(&[
         "node",
         "selector",
@@ -41,7 +41,7 @@ fn asked(request: &RequestContext) -> Result<Drain, Error> {
             .parsed::<humantime::Duration>("deadline", "a duration such as 1h")?
             .map(Into::into),
         ignore_system_jobs: request.query.flag("ignore_system_jobs")?,
-        max_nodes: request.query.parsed("max_nodes", "a number from 1, or a share from 1% to 100%")?,
+        max_nodes: request.query.parsed("max_nodes", "a number from 1, or a percentage from 1% to 100%")?,
         has_step: request.query.flag("step")?,
         override_budgets: request.query.flag("override_budgets")?,
     })
@@ -52,18 +52,26 @@ pub async fn start(request: RequestContext) -> ApiResult {
         return Err(Error::invalid("this route takes its arguments in the query, and no body"));
     }
     json(
-        operator::start_drain(request.context(), &asked(&request)?, request.access.caller.accessor()).await?,
+        operator::start_drain(
+            request.context(),
+            &drain_from_query(&request)?,
+            request.access.caller.accessor(),
+        )
+        .await?,
         request.state().index(),
     )
 }
 
-/// Puts back into service those of the nodes that a drain has taken out of it. One that is only ineligible stays so.
+fn is_out_of_service_by_drain(node: &Node) -> bool {
+    !node.eligible && node.last_drain.as_ref().is_some_and(|last| !last.is_spent)
+}
+
+/// Puts the nodes that a drain took out of service back. A node that was only marked ineligible stays so.
 pub async fn cancel(request: RequestContext) -> ApiResult {
-    let (state, drain) = (request.state(), Drain { whole_datacenter: true, ..asked(&request)? });
+    let state = request.state();
+    let drain = Drain { whole_datacenter: true, ..drain_from_query(&request)? };
     let nodes = drain.node_ids(&state)?.into_iter().filter_map(|id| state.node(id));
-    let drained: Vec<_> = nodes
-        .filter(|node| !node.eligible && node.last_drain.as_ref().is_some_and(|last| !last.is_spent))
-        .collect();
+    let drained: Vec<_> = nodes.filter(|node| is_out_of_service_by_drain(node)).collect();
     let commands = drained.iter().map(|node| {
         Command::Drain(DrainCommand::Cancel {
             node: node.id,
@@ -82,7 +90,9 @@ pub async fn cancel(request: RequestContext) -> ApiResult {
 
 /// Nodes that have been purged are left out.
 pub async fn progress(request: RequestContext) -> ApiResult {
-    let (state, shows, mut explained) = (request.state(), |waiter: &_| request.access.can_see(waiter), 0);
+    let state = request.state();
+    let shows = |waiter: &_| request.access.can_see(waiter);
+    let mut explained = 0;
     let mut nodes = Vec::new();
     for id in request.query.texts("node") {
         let id = id.parse().map_err(|_| Error::invalid("each `node` must be a node's full ID"))?;
@@ -99,23 +109,24 @@ pub async fn progress(request: RequestContext) -> ApiResult {
 }
 
 pub async fn forecast(request: RequestContext) -> ApiResult {
-    let (drain, context, busy) = (
-        asked(&request)?,
-        request.seat.context.clone(),
-        "other forecasts are being made; try again in a moment",
-    );
-    let turn = request
-        .api
-        .usage
-        .forecasts
-        .try_acquire(1, FORECASTS_AT_ONCE)
-        .ok_or_else(|| Error::new(ErrorKind::Busy, busy))?;
-    let made = tokio::task::spawn_blocking(move || (Forecast::of(&context, &drain), turn).0).await;
-    let mut forecast =
-        made.map_err(|_| Error::new(ErrorKind::Internal, "the forecast hit a fault; please report this"))??;
+    let drain = drain_from_query(&request)?;
+    let context = request.seat.context.clone();
+    let Some(permit) = request.api.usage.forecasts.try_acquire(1, MAX_CONCURRENT_FORECASTS) else {
+        return Err(Error::new(ErrorKind::Busy, "other forecasts are being made; try again in a moment"));
+    };
+    let task = tokio::task::spawn_blocking(move || {
+        // The task outlives a request that is cancelled, so the task holds the permit.
+        let _permit = permit;
+        Forecast::of(&context, &drain)
+    });
+    let mut forecast = task
+        .await
+        .map_err(|_| Error::new(ErrorKind::Internal, "the forecast hit a bug; please report this"))??;
     for hidden in forecast.moves.iter_mut().filter(|it| !request.access.allows(&it.namespace)) {
         hidden.name = "(a job that this token cannot read)".into();
-        (hidden.job, hidden.namespace, hidden.reason) = Default::default();
+        hidden.job = Default::default();
+        hidden.namespace = Default::default();
+        hidden.reason = Default::default();
     }
     json(forecast, request.state().index())
 }

@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// The CLI sleeps for a second if it finds an evaluation pending, and most end within milliseconds.
-const SETTLING: Duration = Duration::from_millis(100);
+const PENDING_WAIT: Duration = Duration::from_millis(100);
 
 fn find<'s>(request: &RequestContext, state: &'s State, typed: &str) -> Result<&'s Arc<Eval>, Error> {
     request.access.find(
@@ -49,7 +49,7 @@ pub async fn show(Path(id): Path<String>, request: RequestContext) -> ApiResult 
     let asked = find(&request, &request.state(), &id)?.clone();
     if asked.status == EvalStatus::Pending && asked.wait_until.is_none() {
         let _ = tokio::time::timeout(
-            SETTLING,
+            PENDING_WAIT,
             request.context().store.changed(&Topic::Eval(asked.id), asked.modify_index),
         )
         .await;

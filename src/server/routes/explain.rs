@@ -21,8 +21,8 @@ use crate::{
 };
 
 /// How many allocations' waits one answer holds.
-const MOST_ALLOCS: usize = 50;
-const LONGEST_JOB_ID: usize = 128;
+const MAX_ALLOCS: usize = 50;
+const MAX_JOB_ID_BYTES: usize = 128;
 
 fn waits(
     request: &RequestContext,
@@ -44,55 +44,66 @@ fn waits(
         .collect()
 }
 
-fn summary(state: &State, node: &Node) -> String {
-    let status = match node.status {
-        NodeStatus::Down if node.fenced => "down, declared powered off".into(),
-        NodeStatus::Disconnected if node.braked_at.is_some() => "disconnected, held by the brake".into(),
-        status => nomad::node_status(status).to_owned(),
-    };
-    let drain = match (node.drain, node.last_drain.as_ref().map(|last| last.status)) {
-        (Some(drain), _) => {
-            let deadline = match drain.force_at {
-                Some(at) => format!("deadline {}", state.time_of_day(at)),
-                None if drain.is_deadline_suspended() => "deadline suspended to keep a budget".into(),
-                None => "no deadline".into(),
-            };
-            format!("draining {} since {}, {deadline}", drain.stage, state.time_of_day(drain.started_at))
-        }
-        _ if node.is_to_be_drained() => "waiting for its turn in a fleet drain".into(),
-        _ if node.eligible => "eligible".into(),
-        _ if node.last_drain.as_ref().is_some_and(|last| last.is_spent) => "ineligible".into(),
-        (None, Some(DrainStatus::Complete)) => "ineligible; its last drain is complete".into(),
-        (None, Some(_)) => "ineligible; its last drain did not complete".into(),
-        (None, None) => "ineligible".into(),
-    };
-    let drain = match node.unlisted_work() {
-        Some(ids) => format!("{drain}; it is still stopping work that the server has forgotten ({ids})"),
-        None => drain,
-    };
-    match &*node.profile.problem {
-        "" => format!("{status}, {drain}"),
-        problem => format!("{status}, {drain}; it takes no new work: {problem}"),
+fn status_summary(node: &Node) -> &'static str {
+    match node.status {
+        NodeStatus::Down if node.fenced => "down, declared powered off",
+        NodeStatus::Disconnected if node.braked_at.is_some() => "disconnected, held by the brake",
+        status => nomad::node_status(status),
     }
+}
+
+fn drain_summary(state: &State, node: &Node) -> String {
+    if let Some(drain) = node.drain {
+        let deadline = match drain.force_at {
+            Some(at) => format!("deadline {}", state.time_of_day(at)),
+            None if drain.is_deadline_suspended() => "deadline suspended to keep a budget".into(),
+            None => "no deadline".into(),
+        };
+        return format!("draining {} since {}, {deadline}", drain.stage, state.time_of_day(drain.started_at));
+    }
+    if node.is_to_be_drained() {
+        return "waiting for its turn in a fleet drain".into();
+    }
+    if node.eligible {
+        return "eligible".into();
+    }
+    match &node.last_drain {
+        None => "ineligible".into(),
+        Some(last) if last.is_spent => "ineligible".into(),
+        Some(last) if last.status == DrainStatus::Complete => "ineligible; its last drain is complete".into(),
+        Some(_) => "ineligible; its last drain did not complete".into(),
+    }
+}
+
+fn node_summary(state: &State, node: &Node) -> String {
+    let mut summary = format!("{}, {}", status_summary(node), drain_summary(state, node));
+    if let Some(ids) = node.unlisted_work() {
+        summary += &format!("; it is still stopping work that the server has forgotten ({ids})");
+    }
+    if !node.profile.problem.is_empty() {
+        summary += &format!("; it takes no new work: {}", node.profile.problem);
+    }
+    summary
 }
 
 pub async fn node(Path(typed): Path<String>, request: RequestContext) -> ApiResult {
     let (state, index) = request.blocking().read(Topic::Allocs).await?;
     let (id, name) = lookup::machine(&state, &typed, lookup::SHORT_PREFIX)?;
     let waits = waits(&request, &state, |causes| causes.of_node(id));
-    let summary = state.node(id).map_or("purged".into(), |node| summary(&state, node));
+    let summary = state.node(id).map_or("purged".into(), |node| node_summary(&state, node));
     json(json!({ "Kind": "node", "ID": id, "Name": name, "Summary": summary, "Waits": waits }), index)
 }
 
 pub async fn volume(Path(id): Path<String>, request: RequestContext) -> ApiResult {
     let key = request.query.volume_key(&id);
     let (state, index) = request.blocking().read(Topic::Volume(key.clone())).await?;
-    let (volume, tally) = (volumes::find(&state, &key)?, state.volume_tally(&key));
+    let volume = volumes::find(&state, &key)?;
+    let tally = state.volume_tally(&key);
     let waits = waits(&request, &state, |causes| causes.of_volume(&key));
-    let use_ = tally.modes().map_or("free".into(), |modes| {
+    let usage = tally.modes().map_or("free".into(), |modes| {
         format!("{modes}; writers: {}, readers: {}", tally.writers.len(), tally.readers.len())
     });
-    let summary = format!("on plugin {}, {use_}", volume.spec.plugin);
+    let summary = format!("on plugin {}, {usage}", volume.spec.plugin);
     json(
         json!({ "Kind": "volume", "ID": id, "Name": id, "Summary": summary, "Waits": waits, "Events": nomad::volume_events(&state, volume) }),
         index,
@@ -101,12 +112,12 @@ pub async fn volume(Path(id): Path<String>, request: RequestContext) -> ApiResul
 
 fn waits_of_allocs<'s>(causes: &mut Causes<'_>, allocs: impl Iterator<Item = &'s Arc<Alloc>>) -> Vec<Chain> {
     let waiting = allocs.map(|alloc| causes.of_alloc(alloc)).filter(|chains| !chains.is_empty());
-    waiting.take(MOST_ALLOCS).flatten().collect()
+    waiting.take(MAX_ALLOCS).flatten().collect()
 }
 
 /// The allocations of that name. A job's ID and a group's name may both hold dots, so each dot is tried.
 fn named_in<'s>(state: &'s State, namespace: &str, name: &str) -> Vec<&'s Arc<Alloc>> {
-    let dots = name.match_indices('.').map(|(at, _)| at).take_while(|at| *at <= LONGEST_JOB_ID);
+    let dots = name.match_indices('.').map(|(at, _)| at).take_while(|at| *at <= MAX_JOB_ID_BYTES);
     dots.flat_map(|at| state.allocs_of(&JobKey::new(namespace, &name[..at])))
         .filter(|alloc| alloc.name() == name)
         .collect()

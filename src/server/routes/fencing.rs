@@ -12,21 +12,21 @@ use crate::{
 };
 
 /// The warnings for `unmoor status`, as far as the caller may see them.
-pub fn troubles(request: &RequestContext, state: &State) -> Vec<Finding> {
-    let mut troubles = Vec::new();
+pub fn findings(request: &RequestContext, state: &State) -> Vec<Finding> {
+    let mut findings = Vec::new();
     if request.access.caller.has_level(Area::Plugin, Level::Read) {
         for text in state.plugins().filter_map(|plugin| plugin_warning(request.context(), plugin)) {
-            troubles.push(Finding::new(Severity::Warning, "detach-unverified", text));
+            findings.push(Finding::new(Severity::Warning, "detach-unverified", text));
         }
     }
     let visible =
         state.known_jobs().filter(|key| request.access.caller.has_capability(&key.namespace, READ_JOB));
     for job in visible.filter_map(|key| state.job(key)).filter(|job| !job.stopped) {
         for text in job_warnings(request.context(), state, &job.key, &job.spec) {
-            troubles.push(Finding::new(Severity::Warning, "self-fence-only", text));
+            findings.push(Finding::new(Severity::Warning, "self-fence-only", text));
         }
     }
-    troubles
+    findings
 }
 
 /// Warns of a plugin whose detach is trusted as a fence although nobody has said that it is one.

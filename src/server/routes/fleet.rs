@@ -16,7 +16,7 @@ use crate::{
     },
 };
 
-fn shown(request: &RequestContext, id: &str) -> ApiResult {
+fn fleet_drain_reply(request: &RequestContext, id: &str) -> ApiResult {
     let state = request.state();
     let fleet_drain = FleetDrain::of(
         request.context(),
@@ -34,21 +34,21 @@ pub async fn list(request: RequestContext) -> ApiResult {
 
 pub async fn show(Path(id): Path<String>, request: RequestContext) -> ApiResult {
     request.blocking().read(Topic::FleetDrains).await?;
-    shown(&request, &id)
+    fleet_drain_reply(&request, &id)
 }
 
-async fn steer(request: &RequestContext, id: &str, steer: FleetControl) -> ApiResult {
+async fn control(request: &RequestContext, id: &str, steer: FleetControl) -> ApiResult {
     let fleet_drain = find_fleet_drain(&request.state(), id)?.id;
     request.writer().try_submit(Command::Drain(DrainCommand::ControlFleet { fleet_drain, steer })).await?;
-    shown(request, &fleet_drain.to_string())
+    fleet_drain_reply(request, &fleet_drain.to_string())
 }
 
 pub async fn pause(Path(id): Path<String>, request: RequestContext) -> ApiResult {
-    steer(&request, &id, FleetControl::Pause).await
+    control(&request, &id, FleetControl::Pause).await
 }
 
 pub async fn resume(Path(id): Path<String>, request: RequestContext) -> ApiResult {
-    let how = match (request.query.flag("repeat_steps")?, request.query.flag("override_budgets")?) {
+    let resume = match (request.query.flag("repeat_steps")?, request.query.flag("override_budgets")?) {
         (false, false) => FleetControl::Resume,
         (true, false) => FleetControl::ResumeAndRepeatSteps,
         (false, true) => FleetControl::ResumeAndOverrideBudgets,
@@ -56,24 +56,24 @@ pub async fn resume(Path(id): Path<String>, request: RequestContext) -> ApiResul
             return Err(Error::invalid("give `repeat_steps` and `override_budgets` in two requests"));
         }
     };
-    steer(&request, &id, how).await
+    control(&request, &id, resume).await
 }
 
 pub async fn cancel(Path(id): Path<String>, request: RequestContext) -> ApiResult {
-    steer(&request, &id, FleetControl::Cancel).await
+    control(&request, &id, FleetControl::Cancel).await
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct News {
+struct StepReport {
     step: Step,
     #[serde(default)]
     runner: u64,
 }
 
 pub async fn step(Path((id, node)): Path<(String, String)>, request: RequestContext) -> ApiResult {
-    let News { step, runner } = request.body.parse()?;
+    let StepReport { step, runner } = request.body.parse()?;
     let command = step.command(&request.state(), &id, &node, runner)?;
     request.writer().try_submit(command).await?;
-    shown(&request, &id)
+    fleet_drain_reply(&request, &id)
 }

@@ -26,6 +26,14 @@ pub fn find<'s>(state: &'s State, key: &JobKey) -> Result<&'s Arc<Job>, Error> {
     state.job(key).ok_or_else(|| Error::refused(Refusal::NoSuchJob(key.clone())))
 }
 
+/// Accepts a purged job too, while its history is kept.
+fn check_ever_registered(state: &State, key: &JobKey) -> Result<(), Error> {
+    if state.job_history(key).next().is_none() {
+        find(state, key)?;
+    }
+    Ok(())
+}
+
 /// The versions since the job was last purged, newest first.
 fn history<'s>(state: &'s State, job: &'s Job) -> impl Iterator<Item = &'s Arc<Job>> {
     state.job_history(&job.key).take_while(|older| older.create_index == job.create_index)
@@ -36,7 +44,7 @@ async fn read(request: &RequestContext, id: &str) -> Result<(Arc<State>, Index, 
     request.blocking().read(Topic::Job(key.clone())).await.map(|(state, index)| (state, index, key))
 }
 
-fn written(request: &RequestContext, key: &JobKey, outcome: &Outcome, warnings: &[String]) -> ApiResult {
+fn write_reply(request: &RequestContext, key: &JobKey, outcome: &Outcome, warnings: &[String]) -> ApiResult {
     let revision = request.state().job(key).map_or(outcome.index, |job| job.revision);
     let body = json!({
         "EvalID": outcome.evals.first(),
@@ -50,17 +58,14 @@ fn written(request: &RequestContext, key: &JobKey, outcome: &Outcome, warnings: 
 
 pub async fn list(request: RequestContext) -> ApiResult {
     let (state, index) = request.blocking().read(Topic::Jobs).await?;
-    let first = JobKey::new(
-        if request.query.namespace() == "*" { "" } else { request.query.namespace() },
-        request.query.prefix(),
-    );
+    let query = &request.query;
+    let first = JobKey::new(query.first_namespace(), query.prefix());
     let matches = |job: &&Arc<Job>| {
-        request.lists_namespace(&job.key.namespace) && job.key.id.starts_with(request.query.prefix())
+        request.lists_namespace(&job.key.namespace) && job.key.id.starts_with(query.prefix())
     };
-    let jobs = state
-        .jobs(first..)
-        .take_while(|job| request.query.namespace() == "*" || matches(job))
-        .filter(matches);
+    // Within one namespace, the jobs that match lie next to each other.
+    let jobs =
+        state.jobs(first..).take_while(|job| query.is_for_all_namespaces() || matches(job)).filter(matches);
     let with_meta = request.query.optional_flag("meta")?.unwrap_or(true);
     let show = |job: &Arc<Job>| {
         let mut stub = nomad::job_stub(&state, job);
@@ -114,7 +119,7 @@ async fn submit(request: &RequestContext, path_id: Option<&str>) -> ApiResult {
             }
         })?;
     let warnings = [warnings, super::fencing::warnings_for_submitted(request, &key)].concat();
-    written(request, &key, &outcome, &warnings)
+    write_reply(request, &key, &outcome, &warnings)
 }
 
 /// Mistakes go into a 200: after any other status the CLI validates by Nomad's rules instead.
@@ -154,8 +159,9 @@ pub async fn show(Path(id): Path<String>, request: RequestContext) -> ApiResult 
 }
 
 pub async fn stop(Path(id): Path<String>, request: RequestContext) -> ApiResult {
-    let (key, purge, skip_shutdown_delay) =
-        (request.query.job_key(&id), request.query.flag("purge")?, request.query.flag("no_shutdown_delay")?);
+    let key = request.query.job_key(&id);
+    let purge = request.query.flag("purge")?;
+    let skip_shutdown_delay = request.query.flag("no_shutdown_delay")?;
     if purge {
         request.access.caller.require_capability(&key.namespace, &["submit-job", "purge-job"])?;
     }
@@ -163,7 +169,7 @@ pub async fn stop(Path(id): Path<String>, request: RequestContext) -> ApiResult 
         .writer()
         .try_submit(Command::Job(JobCommand::Stop { job: key.clone(), purge, skip_shutdown_delay }))
         .await?;
-    written(&request, &key, &outcome, &[])
+    write_reply(&request, &key, &outcome, &[])
 }
 
 pub async fn evaluate(Path(id): Path<String>, request: RequestContext) -> ApiResult {
@@ -176,13 +182,13 @@ pub async fn evaluate(Path(id): Path<String>, request: RequestContext) -> ApiRes
         .writer()
         .try_submit(Command::Job(JobCommand::Evaluate { job: key.clone(), force_reschedule }))
         .await?;
-    written(&request, &key, &outcome, &[])
+    write_reply(&request, &key, &outcome, &[])
 }
 
 /// Like its evaluations, a job's allocations can still be listed after it is purged.
 pub async fn allocations(Path(id): Path<String>, request: RequestContext) -> ApiResult {
     let (state, index, key) = read(&request, &id).await?;
-    state.job_history(&key).next().map_or_else(|| find(&state, &key), Ok)?;
+    check_ever_registered(&state, &key)?;
     let since =
         if request.query.flag("all")? { 0 } else { state.job(&key).map_or(0, |job| job.create_index) };
     let mut allocs: Vec<_> = state.allocs_of(&key).filter(|alloc| alloc.revision >= since).collect();
@@ -192,7 +198,7 @@ pub async fn allocations(Path(id): Path<String>, request: RequestContext) -> Api
 
 pub async fn evaluations(Path(id): Path<String>, request: RequestContext) -> ApiResult {
     let (state, index, key) = read(&request, &id).await?;
-    state.job_history(&key).next().map_or_else(|| find(&state, &key), Ok)?;
+    check_ever_registered(&state, &key)?;
     json(state.evals_of(&key).map(|eval| nomad::eval(&state, eval)).collect::<Vec<Value>>(), index)
 }
 

@@ -9,6 +9,8 @@ mod events;
 mod explain;
 mod fencing;
 mod fleet;
+mod force_release;
+mod health;
 mod jobs;
 mod metrics;
 mod namespaces;
@@ -24,6 +26,7 @@ mod status;
 pub(super) mod table;
 mod tokens;
 mod truncated_names;
+mod volume_provisioning;
 mod volumes;
 
 use std::sync::Arc;

@@ -18,7 +18,7 @@ use crate::{
     wire::nomad::Fields,
 };
 
-fn shown(namespace: &Namespace) -> Value {
+fn namespace_json(namespace: &Namespace) -> Value {
     json!({
         "Name": namespace.name,
         "Description": namespace.description,
@@ -38,20 +38,19 @@ pub async fn list(request: RequestContext) -> ApiResult {
         index,
         namespaces,
         |namespace| namespace.name.to_string(),
-        |namespace| shown(namespace),
+        |namespace| namespace_json(namespace),
     )
 }
 
 pub async fn show(Path(name): Path<String>, request: RequestContext) -> ApiResult {
-    request
-        .access
-        .caller
-        .has_any_capability(&name)
-        .then_some(())
-        .ok_or_else(|| denied("this request requires some capability in that namespace"))?;
+    if !request.access.caller.has_any_capability(&name) {
+        return Err(denied("this request requires a capability in that namespace"));
+    }
     let (state, index) = request.blocking().read(Topic::Namespaces).await?;
     json(
-        shown(state.namespace(&name).ok_or_else(|| Error::refused(Refusal::NoSuchNamespace(name.into())))?),
+        namespace_json(
+            state.namespace(&name).ok_or_else(|| Error::refused(Refusal::NoSuchNamespace(name.into())))?,
+        ),
         index,
     )
 }
@@ -69,7 +68,9 @@ async fn put(request: &RequestContext, path_name: Option<String>) -> ApiResult {
         body.ignore(&["CreateIndex", "ModifyIndex", "Hash"]);
         (body.text("Name"), body.text("Description").unwrap_or_default(), body.labels("Meta"))
     })?;
-    if name.is_some() && path_name.is_some() && name != path_name {
+    if let (Some(name), Some(path_name)) = (&name, &path_name)
+        && name != path_name
+    {
         return Err(Error::invalid("the body and the path name different namespaces"));
     }
     let name = name.or(path_name).unwrap_or_default().into();

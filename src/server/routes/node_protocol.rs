@@ -9,7 +9,7 @@ use unmoor_state::model::{AgentSession, Profile, Refusal, Resources, SecretHash,
 use crate::{
     api::Error,
     server::{
-        assignment::{alloc_update, assignment, shown},
+        assignment::{alloc_update, assignment, sanitized},
         reply::{ApiResult, json},
         request::RequestContext,
     },
@@ -19,9 +19,9 @@ use crate::{
     },
 };
 
-const MOST_PREVIOUS_SESSIONS: usize = 32;
+const MAX_PREVIOUS_SESSIONS: usize = 32;
 
-fn contact(request: &RequestContext, contact: Contact) -> ApiResult {
+fn contact_reply(request: &RequestContext, contact: Contact) -> ApiResult {
     json(
         ContactReply {
             heartbeat_ttl: Nanos::of(contact.ttl),
@@ -34,32 +34,23 @@ fn contact(request: &RequestContext, contact: Contact) -> ApiResult {
 }
 
 pub async fn register(request: RequestContext) -> ApiResult {
-    let (id, body) = (request.verify_node()?, request.body.parse::<Registration>()?);
-    let secret = Some(body.secret.as_str())
-        .filter(|secret| !secret.is_empty())
-        .or(request.secret())
-        .unwrap_or_default();
-    // It has to fit into a header from now on.
-    if secret.is_empty()
-        || secret.len() > limits::NAME_BYTES
-        || !secret.bytes().all(|byte| byte.is_ascii_graphic())
-    {
-        return Err(Error::invalid(
-            "SecretID must be 1 to 128 printable ASCII characters; a random UUID will do",
-        ));
-    }
-    let or = |text: &str, default: String| Arc::from(if text.is_empty() { default } else { text.to_owned() });
+    let id = request.verify_node()?;
+    let body: Registration = request.body.parse()?;
+    let secret = if body.secret.is_empty() { request.secret().unwrap_or_default() } else { &body.secret };
+    check_secret(secret)?;
+    let or_default =
+        |text: &str, default: String| Arc::from(if text.is_empty() { default } else { text.to_owned() });
     let plugins = body.plugins.into_iter().map(PluginReport::instance).collect::<Option<_>>();
     let profile = Profile {
         plugins: plugins
             .ok_or_else(|| Error::invalid("each of CSIPlugins needs a Type: controller, node or monolith"))?,
-        name: or(&body.name, id.short()),
-        datacenter: or(&body.datacenter, "dc1".into()),
+        name: or_default(&body.name, id.short()),
+        datacenter: or_default(&body.datacenter, "dc1".into()),
         class: body.node_class,
         attributes: body.attributes,
         meta: body.meta,
         capacity: Resources { cpu: body.cpu, memory_mb: body.memory_mb },
-        problem: shown(&body.problem, limits::TEXT_BYTES),
+        problem: sanitized(&body.problem, limits::TEXT_BYTES),
     };
     let has_session = body.session.is_some();
     let registration = unmoor_actors::Registration {
@@ -76,7 +67,7 @@ pub async fn register(request: RequestContext) -> ApiResult {
         cluster: Some(body.cluster_id).filter(|cluster| !cluster.is_empty()),
     };
     match request.context().register_agent(registration).await {
-        Ok(reply) => contact(&request, reply),
+        Ok(reply) => contact_reply(&request, reply),
         // An agent that knows nothing of sessions tries again only after a 503.
         Err(SubmitError::Refused(refusal @ Refusal::Identity(IdentityRefusal::SessionPending)))
             if !has_session =>
@@ -87,10 +78,20 @@ pub async fn register(request: RequestContext) -> ApiResult {
     }
 }
 
+/// The node sends its secret in a header from now on, so the secret must be valid there.
+fn check_secret(secret: &str) -> Result<(), Error> {
+    let has_valid_length = (1..=limits::NAME_BYTES).contains(&secret.len());
+    let is_printable = secret.bytes().all(|byte| byte.is_ascii_graphic());
+    if has_valid_length && is_printable {
+        return Ok(());
+    }
+    Err(Error::invalid("SecretID must be 1 to 128 printable ASCII characters; a random UUID will do"))
+}
+
 fn agent_session(session: &Session) -> Result<AgentSession, Error> {
-    if session.previous.len() > MOST_PREVIOUS_SESSIONS {
+    if session.previous.len() > MAX_PREVIOUS_SESSIONS {
         return Err(Error::invalid(format!(
-            "Session.Previous is over the limit of {MOST_PREVIOUS_SESSIONS} IDs; keep the newest"
+            "Session.Previous is over the limit of {MAX_PREVIOUS_SESSIONS} IDs; keep the newest"
         )));
     }
     if session.instance.len() > limits::NAME_BYTES {
@@ -103,7 +104,10 @@ fn agent_session(session: &Session) -> Result<AgentSession, Error> {
 }
 
 pub async fn heartbeat(request: RequestContext) -> ApiResult {
-    contact(&request, request.context().heartbeat(request.verify_node()?).await.map_err(Error::unsubmitted)?)
+    contact_reply(
+        &request,
+        request.context().heartbeat(request.verify_node()?).await.map_err(Error::unsubmitted)?,
+    )
 }
 
 pub async fn assignments(request: RequestContext) -> ApiResult {

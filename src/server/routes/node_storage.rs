@@ -26,11 +26,15 @@ const ATTACH_WAIT: Duration = Duration::from_secs(30);
 
 /// With `wait`, it also waits for another holder to let go.
 pub async fn claim(request: RequestContext) -> ApiResult {
-    let (node, context, wait) = (request.verify_node()?, request.context(), request.query.wait()?);
+    let node = request.verify_node()?;
+    let context = request.context();
+    let wait = request.query.wait()?;
     let ClaimRequest { alloc_id, volume_id } = request.body.parse()?;
-    let limit = Instant::now() + wait.unwrap_or(ATTACH_WAIT);
-    let outcome =
-        request.blocking().wait_until(limit, context.claim(node, alloc_id, &volume_id, wait.is_some())).await;
+    let deadline = Instant::now() + wait.unwrap_or(ATTACH_WAIT);
+    let outcome = request
+        .blocking()
+        .wait_until(deadline, context.claim(node, alloc_id, &volume_id, wait.is_some()))
+        .await;
     let state = outcome.transpose().map_err(Error::unsubmitted)?.flatten().unwrap_or_else(|| request.state());
     let (alloc, key, volume_request) =
         claimant(&state, node, alloc_id, &volume_id).map_err(Error::refused)?;
@@ -54,7 +58,8 @@ pub async fn claim(request: RequestContext) -> ApiResult {
 }
 
 pub async fn calls(request: RequestContext) -> ApiResult {
-    let (node, began) = (request.verify_node()?, Instant::now());
+    let node = request.verify_node()?;
+    let began = Instant::now();
     if request.query.flag("restarted")? {
         request.context().forget_calls(node);
     }
@@ -67,7 +72,8 @@ pub async fn calls(request: RequestContext) -> ApiResult {
 }
 
 pub async fn answer(Path((_, call_id)): Path<(String, String)>, request: RequestContext) -> ApiResult {
-    let (node, answer) = (request.verify_node()?, request.body.parse::<StorageAnswer>()?);
+    let node = request.verify_node()?;
+    let answer: StorageAnswer = request.body.parse()?;
     if let Ok(call_id) = call_id.parse() {
         request.context().answer_call(node, call_id, answer.checked());
     }

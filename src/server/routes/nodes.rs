@@ -81,8 +81,9 @@ pub async fn drain(Path(id): Path<String>, request: RequestContext) -> ApiResult
     let node = find(&request, &id, lookup::CAREFUL_PREFIX)?;
     let command = Fields::read(request.body.json()?, |body| {
         body.ignore(&["NodeID", "Region", "Namespace", "SecretID"]);
+        let meta = body.labels("Meta");
         // The CLI sends `MarkEligible` with a new drain too, where it means nothing.
-        let (meta, mark_eligible) = (body.labels("Meta"), body.flag("MarkEligible").unwrap_or(false));
+        let mark_eligible = body.flag("MarkEligible").unwrap_or(false);
         let Some(mut spec) = body.object("DrainSpec") else {
             return Command::Drain(DrainCommand::Cancel {
                 node,

@@ -21,13 +21,11 @@ use crate::{
 
 /// A client sees its own policies.
 fn may_see(request: &RequestContext, name: &str) -> bool {
-    let is_own = request
-        .access
-        .caller
-        .token
-        .as_ref()
-        .is_some_and(|token| token.policies.iter().any(|own| **own == *name));
-    request.access.caller.is_management() || is_own || name == ANONYMOUS
+    let caller = &request.access.caller;
+    if caller.is_management() || name == ANONYMOUS {
+        return true;
+    }
+    caller.token.as_ref().is_some_and(|token| token.policies.iter().any(|own| **own == *name))
 }
 
 pub async fn list(request: RequestContext) -> ApiResult {
@@ -36,27 +34,18 @@ pub async fn list(request: RequestContext) -> ApiResult {
     let policies = state
         .policies()
         .filter(|it| it.name.starts_with(request.query.prefix()) && may_see(&request, &it.name));
-    request.query.page(
-        index,
-        policies,
-        |policy| policy.name.to_string(),
-        |policy| nomad::policy(policy, false),
-    )
+    request.query.page(index, policies, |policy| policy.name.to_string(), |policy| nomad::policy_stub(policy))
 }
 
 pub async fn show(Path(name): Path<String>, request: RequestContext) -> ApiResult {
     check_enabled(&request)?;
-    may_see(&request, &name)
-        .then_some(())
-        .ok_or_else(|| denied("this request requires a management token, or one with that policy"))?;
+    if !may_see(&request, &name) {
+        return Err(denied("this request requires a management token, or one with that policy"));
+    }
     let (state, index) = request.blocking().read(Topic::Access).await?;
-    json(
-        nomad::policy(
-            state.policy(&name).ok_or_else(|| Error::refused(Refusal::NoSuchPolicy(name.as_str().into())))?,
-            true,
-        ),
-        index,
-    )
+    let policy =
+        state.policy(&name).ok_or_else(|| Error::refused(Refusal::NoSuchPolicy(name.as_str().into())))?;
+    json(nomad::policy(policy), index)
 }
 
 pub async fn put(Path(name): Path<String>, request: RequestContext) -> ApiResult {

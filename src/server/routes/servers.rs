@@ -40,10 +40,10 @@ fn member(Member { address, version }: &Member, status: &str) -> Value {
 }
 
 pub async fn members(request: RequestContext) -> ApiResult {
-    let (address, news) = (own_address(&request), request.api.post.news.borrow().clone());
+    let address = own_address(&request);
     let members = match request.seat.role {
         Role::Alone => vec![Member { address: address.clone(), version: env!("CARGO_PKG_VERSION").into() }],
-        Role::Leader | Role::Follower(_) => news.members,
+        Role::Leader | Role::Follower(_) => request.api.post.news.borrow().members.clone(),
     };
     let status = if request.api.post.knows_a_leader(&request.seat) { "alive" } else { "unknown" };
     let members: Vec<Value> = members.iter().map(|it| member(it, status)).collect();

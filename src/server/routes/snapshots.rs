@@ -15,9 +15,9 @@ use crate::{
     store::snapshot,
 };
 
-const UPLOAD_TIME: Duration = Duration::from_secs(3600);
+const UPLOAD_TIMEOUT: Duration = Duration::from_secs(3600);
 
-async fn aside<T: Send + 'static>(
+async fn run_blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Error> + Send + 'static,
 ) -> Result<T, Error> {
     tokio::task::spawn_blocking(work)
@@ -27,13 +27,13 @@ async fn aside<T: Send + 'static>(
 
 pub async fn save(request: RequestContext) -> ApiResult {
     let state = request.state();
-    aside(move || Ok(raw("application/octet-stream", snapshot::encode(&state)?, state.index()))).await
+    run_blocking(move || Ok(raw("application/octet-stream", snapshot::encode(&state)?, state.index()))).await
 }
 
 pub async fn restore(State(api): State<Arc<Api>>, body: Body) -> ApiResult {
     let limit = (api.settings.load().config.http.max_snapshot_mb.get() as usize).saturating_mul(1 << 20);
-    let bytes = read_body(body, limit, UPLOAD_TIME).await?;
-    let (saved_at, records) = aside(move || snapshot::decode(&bytes)).await?;
+    let bytes = read_body(body, limit, UPLOAD_TIMEOUT).await?;
+    let (saved_at, records) = run_blocking(move || snapshot::decode(&bytes)).await?;
     let count = records.len();
     let index = api.post.context().store.restore(saved_at, records).await.map_err(Error::unsubmitted)?;
     tracing::warn!(records = count, saved_at, index, "a snapshot was restored");

@@ -21,15 +21,15 @@ use crate::{
 };
 
 pub fn check_enabled(request: &RequestContext) -> Result<(), Error> {
-    let is_enabled = request.api.settings.load().config.acl.enabled;
-    is_enabled
-        .then_some(())
-        .ok_or_else(|| Error::invalid("ACL support disabled; set [acl] enabled = true on the server"))
+    if !request.api.is_acl_enabled() {
+        return Err(Error::invalid("ACL support disabled; set [acl] enabled = true on the server"));
+    }
+    Ok(())
 }
 
 fn accessor(request: &RequestContext, typed: &str) -> Result<TokenId, Error> {
     check_enabled(request)?;
-    // It may be a secret, given by mistake, so it is not repeated.
+    // The text may be a secret, given by mistake, so the error does not repeat it.
     typed
         .parse()
         .map_err(|_| Error::invalid("a token's accessor ID is a UUID; `nomad acl token list` shows them"))
@@ -50,7 +50,7 @@ fn new_token(secret: &str, name: String, kind: TokenKind) -> Token {
     }
 }
 
-async fn written(request: &RequestContext, command: Command, id: TokenId, secret: &str) -> ApiResult {
+async fn write_token(request: &RequestContext, command: Command, id: TokenId, secret: &str) -> ApiResult {
     let index = request.writer().try_submit(command).await?.index;
     let state = request.state();
     json(state.token(id).map(|token| nomad::token(&state, token, secret)), index)
@@ -64,17 +64,25 @@ pub async fn bootstrap(request: RequestContext) -> ApiResult {
         return Err(Error::invalid("BootstrapSecret must be a random UUID"));
     }
     let token = Arc::new(new_token(&secret, "Bootstrap Token".into(), TokenKind::Management));
-    let (id, reset) = (token.accessor, request.api.settings.load().config.acl.bootstrap_reset);
-    written(&request, Command::Acl(AclCommand::Bootstrap { token, reset }), id, &secret).await
+    let id = token.accessor;
+    let reset = request.api.settings.load().config.acl.bootstrap_reset;
+    write_token(&request, Command::Acl(AclCommand::Bootstrap { token, reset }), id, &secret).await
 }
 
-fn described(body: &mut Fields) -> (String, TokenKind, Vec<Name>) {
+/// The fields of a token that an update may change.
+struct EditableFields {
+    name: String,
+    kind: TokenKind,
+    policies: Vec<Name>,
+}
+
+fn editable_fields(body: &mut Fields) -> EditableFields {
     body.ignore(&["AccessorID", "Hash", "CreateTime", "CreateIndex", "ModifyIndex"]);
-    let (name, kind) = (
-        body.text("Name").unwrap_or_default(),
-        body.choice("Type", &nomad::TOKEN_KINDS).unwrap_or(TokenKind::Client),
-    );
-    (name, kind, body.texts("Policies").into_iter().map(Name::from).collect())
+    EditableFields {
+        name: body.text("Name").unwrap_or_default(),
+        kind: body.choice("Type", &nomad::TOKEN_KINDS).unwrap_or(TokenKind::Client),
+        policies: body.texts("Policies").into_iter().map(Name::from).collect(),
+    }
 }
 
 fn expiry(body: &mut Fields, offset: ClockOffset, now: Timestamp) -> Option<Timestamp> {
@@ -87,7 +95,7 @@ fn expiry(body: &mut Fields, offset: ClockOffset, now: Timestamp) -> Option<Time
     if at.is_none() {
         body.problem(
             "ExpirationTTL",
-            "must be a duration such as \"8h\", or ExpirationTime a time to come, in UTC",
+            "must be a duration such as \"8h\", or ExpirationTime a time in the future, in UTC",
         );
     }
     at
@@ -97,25 +105,24 @@ pub async fn create(request: RequestContext) -> ApiResult {
     check_enabled(&request)?;
     let secret = Uuid::new_v4().to_string();
     let token = Fields::read(request.body.json()?, |body| {
-        let (name, kind, policies) = described(body);
-        let (global, expires_at) = (
-            body.flag("Global").unwrap_or(false),
-            expiry(body, request.state().clock_offset(), request.context().clock.now()),
-        );
+        let EditableFields { name, kind, policies } = editable_fields(body);
+        let global = body.flag("Global").unwrap_or(false);
+        let expires_at = expiry(body, request.state().clock_offset(), request.context().clock.now());
         Token { policies, global, expires_at, ..new_token(&secret, name, kind) }
     })?;
     let id = token.accessor;
-    written(&request, Command::Acl(AclCommand::CreateToken(token.into())), id, &secret).await
+    write_token(&request, Command::Acl(AclCommand::CreateToken(token.into())), id, &secret).await
 }
 
 /// The CLI sends back all that it read. A token's secret, scope and expiry never change.
 pub async fn update(Path(id): Path<String>, request: RequestContext) -> ApiResult {
     let token = accessor(&request, &id)?;
-    let (name, kind, policies) = Fields::read(request.body.json()?, |body| {
+    let EditableFields { name, kind, policies } = Fields::read(request.body.json()?, |body| {
         body.ignore(&["SecretID", "Global", "ExpirationTime", "ExpirationTTL"]);
-        described(body)
+        editable_fields(body)
     })?;
-    written(&request, Command::Acl(AclCommand::UpdateToken { token, name, kind, policies }), token, "").await
+    write_token(&request, Command::Acl(AclCommand::UpdateToken { token, name, kind, policies }), token, "")
+        .await
 }
 
 pub async fn delete(Path(id): Path<String>, request: RequestContext) -> ApiResult {
@@ -157,7 +164,7 @@ pub async fn own(request: RequestContext) -> ApiResult {
 pub async fn show(Path(id): Path<String>, request: RequestContext) -> ApiResult {
     let id = accessor(&request, &id)?;
     if request.access.caller.accessor() != Some(id) {
-        request.access.caller.check(Permission::Management, "")?;
+        request.access.caller.require_management()?;
     }
     let (state, index) = request.blocking().read(Topic::Access).await?;
     json(

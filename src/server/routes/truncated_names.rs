@@ -24,7 +24,7 @@ fn as_sent(argument: &str) -> &[u8] {
 }
 
 /// The nodes, purged ones too, whose names would arrive as `received`.
-fn senders(state: &State, received: &str) -> Vec<Machine> {
+fn machines_truncated_to(state: &State, received: &str) -> Vec<Machine> {
     let nodes = state.nodes(..).map(|node| Machine::of(node));
     let machines = nodes.chain(lookup::purged_machines(state));
     machines.filter(|machine| as_sent(&machine.name) == received.as_bytes()).collect()
@@ -36,11 +36,13 @@ pub fn check_name(request: &RequestContext, state: &State, named: Machine) -> Re
     if has_odd_length(&named.name) {
         return Ok(());
     }
-    lookup::only("node", &named.name, senders(state, &named.name).into_iter(), |it| it.label(state))?;
+    lookup::only("node", &named.name, machines_truncated_to(state, &named.name).into_iter(), |it| {
+        it.label(state)
+    })?;
     if !request.may_be_from_nomad_cli() {
         return Ok(());
     }
-    // The longer name may be a slip, or that of a node that is long gone.
+    // The longer name may be a typo, or that of a node that is long gone.
     Err(Error::not_found(format!(
         "node not found: no ID starts with {:?}. The nomad CLI may have dropped the last character of what you \
          typed, so this is not taken for a name. If you mean {}, give that ID",
@@ -53,12 +55,16 @@ pub fn check_name(request: &RequestContext, state: &State, named: Machine) -> Re
 /// The CLI would go on to act on that other node, by its full ID.
 pub fn check_prefix(request: &RequestContext, state: &State) -> Result<(), Error> {
     let prefix = request.query.prefix();
-    if !request.may_be_from_nomad_cli() || prefix.is_empty() || prefix.parse::<NodeId>().is_ok() {
+    if !request.may_be_from_nomad_cli() {
+        return Ok(());
+    }
+    let is_full_id = prefix.parse::<NodeId>().is_ok();
+    if prefix.is_empty() || is_full_id {
         return Ok(());
     }
     let by_id = request.query.id_range::<NodeId>().into_iter().flat_map(|ids| state.nodes(ids));
     let [found] = by_id.take(2).collect::<Vec<_>>()[..] else { return Ok(()) };
-    let others = senders(state, prefix).into_iter().filter(|machine| machine.id != found.id);
+    let others = machines_truncated_to(state, prefix).into_iter().filter(|machine| machine.id != found.id);
     let candidates = std::iter::once(Machine::of(found)).chain(others);
     lookup::only("node", prefix, candidates, |machine| machine.label(state)).map(drop)
 }

@@ -1,4 +1,4 @@
-//! `/v1/volumes` and `/v1/volume/csi/{id}`: the volumes themselves.
+//! `/v1/volumes` and `/v1/volume/csi/{id}`: reading volumes.
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -29,7 +29,7 @@ pub fn find<'s>(state: &'s State, key: &VolumeKey) -> Result<&'s Arc<Volume>, Er
     state.volume(key).ok_or_else(|| Error::refused(Refusal::NoSuchVolume(key.clone())))
 }
 
-fn shown(request: &RequestContext, state: &State, volume: &Volume) -> Value {
+pub fn volume_json(request: &RequestContext, state: &State, volume: &Volume) -> Value {
     nomad::volume(
         state,
         volume,
@@ -44,29 +44,26 @@ pub async fn list(request: RequestContext) -> ApiResult {
     if request.query.text("type") == Some("host") {
         return json(json!([]), index);
     }
-    let from = VolumeKey::new(
-        if request.query.namespace() == "*" { "" } else { request.query.namespace() },
-        request.query.prefix(),
-    );
-    let is_named = |volume: &Volume| {
-        request.lists_namespace(&volume.key.namespace) && volume.key.id.starts_with(request.query.prefix())
+    let query = &request.query;
+    let first = VolumeKey::new(query.first_namespace(), query.prefix());
+    let matches = |volume: &Volume| {
+        request.lists_namespace(&volume.key.namespace) && volume.key.id.starts_with(query.prefix())
     };
-    let volumes: Box<dyn Iterator<Item = &Arc<Volume>>> = match request.query.text("node_id") {
+    let volumes: Box<dyn Iterator<Item = &Arc<Volume>>> = match query.text("node_id") {
         Some(typed) => {
-            let attachments = state.attachments_on(lookup::machine(&state, typed, lookup::SHORT_PREFIX)?.0);
-            Box::new(
-                attachments
-                    .filter_map(|attachment| state.volume(&attachment.volume))
-                    .filter(|volume| volume.key >= from),
-            )
+            let (node, _name) = lookup::machine(&state, typed, lookup::SHORT_PREFIX)?;
+            let attached =
+                state.attachments_on(node).filter_map(|attachment| state.volume(&attachment.volume));
+            Box::new(attached.filter(|volume| volume.key >= first))
         }
+        // Within one namespace, the volumes that match lie next to each other.
         None => Box::new(
-            state.volumes(from..).take_while(|volume| request.query.namespace() == "*" || is_named(volume)),
+            state.volumes(first..).take_while(|volume| query.is_for_all_namespaces() || matches(volume)),
         ),
     };
-    let volumes = volumes.filter(|volume| {
-        is_named(volume) && request.query.text("plugin_id").is_none_or(|id| *id == *volume.spec.plugin)
-    });
+    let volumes = volumes
+        .filter(|volume| matches(volume))
+        .filter(|volume| query.text("plugin_id").is_none_or(|id| *id == *volume.spec.plugin));
     request.query.page(
         index,
         volumes,
@@ -78,254 +75,5 @@ pub async fn list(request: RequestContext) -> ApiResult {
 pub async fn show(Path(id): Path<String>, request: RequestContext) -> ApiResult {
     let key = request.query.volume_key(&id);
     let (state, index) = request.blocking().read(Topic::Volume(key.clone())).await?;
-    json(shown(&request, &state, find(&state, &key)?), index)
-}
-
-/// Puts a call to the volume's controller. A failure gets the status that says whose it is.
-async fn ask(
-    request: &RequestContext,
-    kind: CallKind,
-    key: &VolumeKey,
-    spec: &Arc<VolumeSpec>,
-    deadline: Instant,
-) -> (unmoor_state::model::Answer, Result<(), Error>) {
-    let answer = request.context().ask_controller(kind, key, spec, deadline).await;
-    let error_kind = match answer.code {
-        Code::Ok => return (answer, Ok(())),
-        Code::AlreadyExists | Code::FailedPrecondition | Code::ResourceExhausted => ErrorKind::Conflict,
-        code if code.is_final() || code == Code::NotFound => ErrorKind::Invalid,
-        _ => ErrorKind::Unavailable,
-    };
-    let message = format!(
-        "the {kind} of volume {key} by plugin {} failed: {}: {}",
-        spec.plugin, answer.code, answer.message
-    );
-    (answer, Err(Error::new(error_kind, message)))
-}
-
-fn deadline(request: &RequestContext, spec: &VolumeSpec) -> Instant {
-    Instant::now() + request.context().claim_rules(&spec.plugin).call_timeout
-}
-
-/// The volumes of a request, with what they leave out taken from those that are registered.
-/// `stand_in` gives the external ID of a new one that has none.
-fn read(
-    request: &RequestContext,
-    path_id: &str,
-    stand_in: fn(&VolumeKey) -> String,
-) -> Result<Vec<(VolumeKey, Arc<VolumeSpec>)>, Error> {
-    let (state, volumes) =
-        (request.state(), nomad::read_volumes(request.body.json()?, request.query.namespace())?);
-    volumes.iter().try_for_each(|(key, _)| request.access.require(&key.namespace))?;
-    if volumes.first().is_some_and(|(key, _)| !key.id.is_empty())
-        && volumes.iter().all(|(key, _)| *key.id != *path_id)
-    {
-        return Err(Error::invalid("the path names a volume that is not in the body"));
-    }
-    let complete = |(key, mut spec): (VolumeKey, VolumeSpec)| {
-        let old = state.volume(&key).map(|old| &old.spec);
-        if spec.external_id.is_empty() {
-            spec.external_id = old.map_or_else(|| stand_in(&key), |old| old.external_id.clone());
-        }
-        // The provider gave these when it created the volume.
-        if let Some(old) = old {
-            spec.capacity_bytes = old.capacity_bytes;
-            spec.context = if spec.context.is_empty() { old.context.clone() } else { spec.context };
-            spec.topologies = if spec.request.requires_same_topologies(&old.request) {
-                old.topologies.clone()
-            } else {
-                spec.topologies
-            };
-        }
-        (key, Arc::new(spec))
-    };
-    let volumes: Vec<_> = volumes.into_iter().map(complete).collect();
-    let outgrown =
-        volumes.iter().find(|(_, spec)| (1..spec.request.min_bytes).contains(&spec.capacity_bytes));
-    match outgrown {
-        Some((key, _)) => Err(Error::invalid(format!(
-            "volume {key} is smaller than capacity_min, and unmoor does not expand volumes"
-        ))),
-        None => request
-            .writer()
-            .dry_run(&Command::Volume(VolumeCommand::Register(volumes.clone())))
-            .map(|()| volumes),
-    }
-}
-
-async fn store(request: &RequestContext, volumes: Vec<(VolumeKey, Arc<VolumeSpec>)>) -> Result<Index, Error> {
-    Ok(request.writer().submit(VolumeCommand::Register(volumes)).await?.index)
-}
-
-/// The reply to a registration or a creation. It adds the warnings about the plugins, and logs them all.
-fn registered(
-    request: &RequestContext,
-    volumes: &[(VolumeKey, Arc<VolumeSpec>)],
-    mut warnings: Vec<String>,
-    index: Index,
-) -> ApiResult {
-    let state = request.state();
-    let plugin_ids: BTreeSet<&str> = volumes.iter().map(|(_, spec)| &*spec.plugin).collect();
-    let plugins = plugin_ids.into_iter().filter_map(|id| state.plugin(id));
-    warnings.extend(plugins.filter_map(|plugin| fencing::plugin_warning(request.context(), plugin)));
-    for warning in &warnings {
-        tracing::warn!("{warning}");
-    }
-    let volumes =
-        volumes.iter().filter_map(|(key, _)| state.volume(key)).map(|volume| shown(request, &state, volume));
-    json(
-        json!({ "Volumes": volumes.collect::<Value>(), "Warnings": warnings.join("\n"), "Index": index }),
-        index,
-    )
-}
-
-/// Has the controller validate a volume. Returns a warning if it accepts the volume with a reservation.
-async fn validate(
-    request: &RequestContext,
-    key: &VolumeKey,
-    spec: &Arc<VolumeSpec>,
-) -> Result<Option<String>, Error> {
-    let (answer, outcome) = ask(request, CallKind::Validate, key, spec, deadline(request, spec)).await;
-    let reservation = match (outcome, answer.message.trim()) {
-        (Ok(()), "") => return Ok(None),
-        (Ok(()), message) => message,
-        // An agent of version 0.2.0 passes a missing confirmation on as a refusal with no reason.
-        (Err(_), NOT_CONFIRMED_BECAUSE) => UNCONFIRMED,
-        (Err(error), _) => return Err(error),
-    };
-    Ok(Some(format!("plugin {} was asked about volume {key}: {reservation}", spec.plugin)))
-}
-
-pub async fn register(Path(id): Path<String>, request: RequestContext) -> ApiResult {
-    let volumes = read(&request, &id, |key| key.id.to_string())?;
-    let state = request.state();
-    let validations = volumes
-        .iter()
-        .filter(|(_, spec)| state.plugin(&spec.plugin).is_some_and(|plugin| plugin.controller_required))
-        .map(|(key, spec)| validate(&request, key, spec));
-    let warnings = try_join_all(validations).await?.into_iter().flatten().collect();
-    let index = store(&request, volumes.clone()).await?;
-    registered(&request, &volumes, warnings, index)
-}
-
-/// Creating a volume that exists copies no data into it, so the request must not name a new source.
-fn check_source_is_unchanged(state: &State, key: &VolumeKey, spec: &VolumeSpec) -> Result<(), Error> {
-    let Some(volume) = state.volume(key) else { return Ok(()) };
-    let old = &volume.spec.request;
-    let new = &spec.request;
-    if !new.has_source() {
-        return Ok(());
-    }
-    if new.snapshot_id == old.snapshot_id && new.clone_id == old.clone_id {
-        return Ok(());
-    }
-    let message = format!(
-        "volume {key} already exists, and snapshot_id and clone_id fill only a new one; give the new volume another ID"
-    );
-    Err(Error::new(ErrorKind::Conflict, message))
-}
-
-fn check_can_create(request: &RequestContext, spec: &VolumeSpec) -> Result<(), Error> {
-    match request.state().plugin(&spec.plugin).is_some_and(|plugin| plugin.can(Capability::Create)) {
-        true => Ok(()),
-        false => Err(Error::invalid(format!(
-            "plugin {} cannot create or delete volumes; use `register` and `deregister`",
-            spec.plugin
-        ))),
-    }
-}
-
-/// Each is registered as soon as it exists, so that a later failure leaves no storage unaccounted for.
-pub async fn create(Path(id): Path<String>, request: RequestContext) -> ApiResult {
-    let (volumes, mut index) =
-        (read(&request, &id, |key| format!("(the disk of {key}, not yet created)"))?, 0);
-    volumes.iter().try_for_each(|(_, spec)| check_can_create(&request, spec))?;
-    volumes.iter().try_for_each(|(key, spec)| check_source_is_unchanged(&request.state(), key, spec))?;
-    let mut warnings = Vec::new();
-    for (done, (key, spec)) in volumes.iter().enumerate() {
-        let outcome = create_one(&request, key, spec, &mut warnings).await;
-        index = outcome.map_err(|error| naming_those_created(error, &volumes[..done]))?;
-    }
-    registered(&request, &volumes, warnings, index)
-}
-
-fn naming_those_created(error: Error, created: &[(VolumeKey, Arc<VolumeSpec>)]) -> Error {
-    if created.is_empty() {
-        return error;
-    }
-    let names: Vec<String> = created.iter().map(|(key, _)| key.to_string()).collect();
-    Error::new(
-        error.kind(),
-        format!(
-            "{}; these were created before it, and stay registered: {}",
-            error.operator_text(),
-            names.join(", ")
-        ),
-    )
-}
-
-/// Has the provider create the volume, unless it is registered already, and stores it.
-async fn create_one(
-    request: &RequestContext,
-    key: &VolumeKey,
-    asked: &Arc<VolumeSpec>,
-    warnings: &mut Vec<String>,
-) -> Result<Index, Error> {
-    let mut spec = VolumeSpec::clone(asked);
-    if request.state().volume(key).is_none() {
-        let (made, outcome) = ask(request, CallKind::Create, key, asked, deadline(request, asked)).await;
-        outcome?;
-        if spec.request.has_source() && !made.source_supported {
-            warnings.push(format!(
-                "volume {key} may be empty: the controller's agent did not check that plugin {} can fill it \
-                 from snapshot_id or clone_id; look at its contents before you rely on them",
-                spec.plugin
-            ));
-        }
-        spec.external_id = made.external_id;
-        spec.capacity_bytes = made.capacity_bytes;
-        spec.topologies = made.topologies;
-        spec.context.extend(made.context);
-    }
-    store(request, vec![(key.clone(), Arc::new(spec))]).await.map_err(|error| {
-        let cause = error.operator_text();
-        Error::new(error.kind(), format!("the provider has volume {key}, but it is not registered: {cause}"))
-    })
-}
-
-pub async fn deregister(Path(id): Path<String>, request: RequestContext) -> ApiResult {
-    let (volume, force) = (request.query.volume_key(&id), request.query.flag("force")?);
-    let index = request
-        .writer()
-        .try_submit(Command::Volume(VolumeCommand::Deregister { volume: volume.clone(), force }))
-        .await?
-        .index;
-    tracing::info!(%volume, force, "a volume was deregistered");
-    written_at(index)
-}
-
-pub async fn delete(Path(id): Path<String>, request: RequestContext) -> ApiResult {
-    let volume = request.query.volume_key(&id);
-    let mut spec = VolumeSpec::clone(&find(&request.state(), &volume)?.spec);
-    check_can_create(&request, &spec)?;
-    let given = request
-        .header("x-nomad-csi-secrets")
-        .into_iter()
-        .flat_map(|pairs| pairs.split(','))
-        .filter_map(|pair| pair.split_once('='));
-    spec.secrets.0.extend(given.map(|(key, value)| (key.to_owned(), value.to_owned())));
-    let (deadline, span) =
-        (deadline(&request, &spec), request.context().claim_rules(&spec.plugin).call_timeout);
-    request
-        .writer()
-        .try_submit(Command::Volume(VolumeCommand::MarkDeleting { volume: volume.clone(), span: Some(span) }))
-        .await?;
-    let (answer, outcome) = ask(&request, CallKind::Delete, &volume, &Arc::new(spec), deadline).await;
-    let next = match outcome {
-        Ok(()) => Command::Volume(VolumeCommand::Deregister { volume, force: false }),
-        Err(error) if answer.code.is_timeout() => return Err(error),
-        Err(_) => Command::Volume(VolumeCommand::MarkDeleting { volume, span: None }),
-    };
-    let index = request.writer().submit(next).await?.index;
-    outcome.and(written_at(index))
+    json(volume_json(&request, &state, find(&state, &key)?), index)
 }

@@ -125,7 +125,8 @@ impl Server {
     /// Makes a policy, and a token whose secret is the policy's name.
     async fn client(&self, name: &str, rules: &str, expires: bool) -> TokenId {
         self.ok(Method::PUT, &format!("/v1/acl/policy/{name}"), ROOT, json!({ "Rules": rules })).await;
-        let (context, accessor) = (&self.engine.post.context(), uuid::Uuid::new_v4().into());
+        let context = &self.engine.post.context();
+        let accessor = uuid::Uuid::new_v4().into();
         let token = Token {
             accessor,
             secret: SecretHash::of(name),
@@ -317,7 +318,8 @@ async fn storage_takes_more_than_the_right_to_submit_a_job() {
             false,
         )
         .await;
-    let (mut user, mut plugin) = (job("user"), job("plugin"));
+    let mut user = job("user");
+    let mut plugin = job("plugin");
     user["Job"]["TaskGroups"][0]["Volumes"] = json!({ "v": { "Type": "csi", "Source": "web", "AccessMode": "single-node-writer", "AttachmentMode": "file-system" } });
     plugin["Job"]["TaskGroups"][0]["Tasks"][0]["CSIPluginConfig"] = json!({ "ID": "disks", "Type": "node" });
     for (token, body, expected) in [

@@ -84,7 +84,9 @@ fn garble(text: &str, rng: &mut Rng) -> String {
 
 #[tokio::test]
 async fn no_mutated_request_gives_a_500_or_fails_an_actor() {
-    let (server, mut rng, node) = (Server::start(""), Rng::with_seed(1), format!("/v1/unmoor/node/{NODE}"));
+    let server = Server::start("");
+    let mut rng = Rng::with_seed(1);
+    let node = format!("/v1/unmoor/node/{NODE}");
     server.ok(Method::PUT, &node, "", registration("own")).await;
     server.ok(Method::PUT, "/v1/volume/csi/data", "", volumes("data")).await;
     let mut rich = job("web");

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use unmoor_state::model::{Policy, State, Token, TokenKind};
 
-use super::{spelled, time};
+use super::{merged, spelled, time};
 
 pub const TOKEN_KINDS: [(&str, TokenKind); 3] =
     [("client", TokenKind::Client), ("management", TokenKind::Management), ("node", TokenKind::Node)];
@@ -24,12 +24,17 @@ pub fn token(state: &State, token: &Token, secret: &str) -> Value {
     })
 }
 
-pub fn policy(policy: &Policy, with_rules: bool) -> Value {
+/// A policy in a listing, which leaves out its rules.
+pub fn policy_stub(policy: &Policy) -> Value {
     json!({
         "Name": policy.name,
         "Description": policy.description,
-        "Rules": with_rules.then_some(&policy.source),
+        "Rules": null,
         "CreateIndex": policy.create_index,
         "ModifyIndex": policy.modify_index,
     })
+}
+
+pub fn policy(policy: &Policy) -> Value {
+    merged(policy_stub(policy), json!({ "Rules": policy.source }))
 }

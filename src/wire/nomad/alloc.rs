@@ -30,7 +30,7 @@ pub fn stop_description(alloc: &Alloc) -> Option<&'static str> {
         StopReason::Rescheduled => "alloc failed and was rescheduled",
         StopReason::NotNeeded => "alloc is no longer needed by its job",
         StopReason::JobStopped => "alloc's job was stopped",
-        StopReason::Reconnected => "alloc gave way to another copy after a reconnect",
+        StopReason::Reconnected => "alloc was stopped in favour of another allocation after a reconnect",
     };
     Some(description)
 }
@@ -92,7 +92,8 @@ pub fn allocated_resources(state: &State, alloc: &Alloc) -> Value {
 pub fn alloc(state: &State, alloc: &Alloc) -> Value {
     let flat =
         |resources: Resources| json!({ "CPU": resources.cpu, "MemoryMB": resources.memory_mb, "DiskMB": 0 });
-    let (group, score) = (state.group_of(alloc), f64::from(alloc.score) / 1000.0);
+    let group = state.group_of(alloc);
+    let score = f64::from(alloc.score) / 1000.0;
     let more = json!({
         "Job": state.job_at(&alloc.job, alloc.revision).map(|job| super::job(state, job)),
         "Resources": flat(group.map_or(alloc.resources, |group| group.resources())),

@@ -29,23 +29,23 @@ fn trigger(trigger: Trigger) -> &'static str {
     }
 }
 
-fn failure(shortfall: &PlacementFailure) -> Value {
-    let nodes: u32 = shortfall.available.values().sum();
+fn placement_metrics(failure: &PlacementFailure) -> Value {
+    let nodes: u32 = failure.available.values().sum();
     json!({
         "NodesEvaluated": nodes,
         "NodesInPool": nodes,
-        "NodesAvailable": shortfall.available,
-        "NodesFiltered": shortfall.filtered.values().sum::<u32>(),
-        "ConstraintFiltered": shortfall.filtered,
-        "NodesExhausted": shortfall.exhausted.values().sum::<u32>(),
-        "DimensionExhausted": shortfall.exhausted,
-        "CoalescedFailures": shortfall.copies.saturating_sub(1),
+        "NodesAvailable": failure.available,
+        "NodesFiltered": failure.filtered.values().sum::<u32>(),
+        "ConstraintFiltered": failure.filtered,
+        "NodesExhausted": failure.exhausted.values().sum::<u32>(),
+        "DimensionExhausted": failure.exhausted,
+        "CoalescedFailures": failure.copies.saturating_sub(1),
     })
 }
 
 pub fn eval(state: &State, eval: &Eval) -> Value {
     let by_group = |show: fn(&PlacementFailure) -> Value| {
-        let groups = eval.unplaced.iter().map(|(group, shortfall)| (group.to_string(), show(shortfall)));
+        let groups = eval.unplaced.iter().map(|(group, failure)| (group.to_string(), show(failure)));
         (!eval.unplaced.is_empty()).then(|| groups.collect::<Map<_, _>>())
     };
     json!({
@@ -58,13 +58,13 @@ pub fn eval(state: &State, eval: &Eval) -> Value {
         "TriggeredBy": trigger(eval.trigger),
         "NodeID": id_or_empty(eval.node),
         "Status": eval_status(eval.status),
-        "StatusDescription": if eval.status == EvalStatus::Blocked { "waiting for room" } else { "" },
+        "StatusDescription": if eval.status == EvalStatus::Blocked { "waiting for capacity" } else { "" },
         "WaitUntil": eval.wait_until.map(|at| time(state, at)),
         "PreviousEval": id_or_empty(eval.previous),
         "DeploymentID": id_or_empty(eval.deployment),
         "BlockedEval": id_or_empty(eval.blocked),
-        "FailedTGAllocs": by_group(failure),
-        "QueuedAllocations": by_group(|shortfall| shortfall.copies.into()),
+        "FailedTGAllocs": by_group(placement_metrics),
+        "QueuedAllocations": by_group(|failure| failure.copies.into()),
         "CreateTime": state.time_of_day(eval.created_at),
         "ModifyTime": state.time_of_day(eval.modified_at),
         "CreateIndex": eval.create_index,

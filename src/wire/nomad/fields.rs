@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// More problems than this would only bury the first ones.
-const MOST_PROBLEMS: usize = 20;
+const MAX_PROBLEMS: usize = 20;
 
 pub struct Fields {
     /// Such as `Job.TaskGroups[web].`
@@ -35,7 +35,7 @@ fn is_blank(value: &Value) -> bool {
     }
 }
 
-/// HCL lets a number or a truth value stand for its text.
+/// HCL lets a number or a boolean stand for its text.
 fn scalar(value: &Value) -> Option<String> {
     match value {
         Value::String(text) => Some(text.clone()),
@@ -51,7 +51,8 @@ impl Fields {
         let problems = Rc::new(RefCell::new(Vec::new()));
         let value =
             reader(&mut Self { path: String::new(), unread, asked: Vec::new(), problems: problems.clone() });
-        Some(problems.take()).filter(|problems| !problems.is_empty()).map_or(Ok(value), Err)
+        let problems = problems.take();
+        if problems.is_empty() { Ok(value) } else { Err(problems) }
     }
 
     pub fn read<T>(body: Value, reader: impl FnOnce(&mut Self) -> T) -> Result<T, Error> {
@@ -60,7 +61,7 @@ impl Fields {
 
     pub fn problem(&self, key: &str, problem: &str) {
         let mut problems = self.problems.borrow_mut();
-        if problems.len() < MOST_PROBLEMS {
+        if problems.len() < MAX_PROBLEMS {
             problems.push(format!("{}{} {problem}", self.path, clipped(key, 128)));
         }
     }
@@ -87,7 +88,9 @@ impl Fields {
 
     /// Fields that the server fills in, or that change no behaviour.
     pub fn ignore(&mut self, keys: &[&'static str]) {
-        keys.iter().for_each(|key| drop(self.take(key)));
+        for key in keys {
+            self.take(key);
+        }
     }
 
     /// Whether any field that is still unread is set.
@@ -158,7 +161,7 @@ impl Fields {
     }
 
     pub fn texts(&mut self, key: &'static str) -> Vec<String> {
-        self.convert(key, "a list of texts", |value| value.as_array()?.iter().map(scalar).collect())
+        self.convert(key, "a list of strings", |value| value.as_array()?.iter().map(scalar).collect())
             .unwrap_or_default()
     }
 
@@ -166,7 +169,7 @@ impl Fields {
         let labels = |value: Value| {
             value.as_object()?.iter().map(|(key, value)| Some((key.clone(), scalar(value)?))).collect()
         };
-        self.convert(key, "an object whose values are texts", labels).unwrap_or_default()
+        self.convert(key, "an object whose values are strings", labels).unwrap_or_default()
     }
 
     fn child(&self, name: &str, value: Value) -> Option<Self> {
@@ -215,7 +218,7 @@ impl Fields {
 impl Drop for Fields {
     fn drop(&mut self) {
         for key in
-            self.unread.iter().filter(|(_, value)| !is_blank(value)).map(|(key, _)| key).take(MOST_PROBLEMS)
+            self.unread.iter().filter(|(_, value)| !is_blank(value)).map(|(key, _)| key).take(MAX_PROBLEMS)
         {
             if let Some(advice) = job_file::advice_for(&format!("{}{key}", self.path)) {
                 self.problem(key, &format!("is not supported by unmoor; {advice}"));

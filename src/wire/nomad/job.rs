@@ -8,7 +8,7 @@ use unmoor_state::model::{
 
 use super::{GROWTHS, KINDS, RECONCILES, RESTART_MODES, merged, spelled};
 
-fn heading(id: &str, spec: &JobSpec) -> Value {
+fn spec_header(id: &str, spec: &JobSpec) -> Value {
     json!({
         "ID": id,
         "Name": spec.name,
@@ -44,7 +44,7 @@ fn common(state: &State, job: &Job) -> Value {
 
 pub fn job_stub(state: &State, job: &Job) -> Value {
     merged(
-        merged(heading(&job.key.id, &job.spec), common(state, job)),
+        merged(spec_header(&job.key.id, &job.spec), common(state, job)),
         json!({ "Periodic": false, "ParameterizedJob": false, "JobSummary": job_summary(state, job) }),
     )
 }
@@ -61,7 +61,10 @@ pub fn job(state: &State, job: &Job) -> Value {
 /// All that registering it takes.
 pub fn job_spec(id: &str, spec: &JobSpec) -> Value {
     let groups: Value = spec.groups.iter().map(|each| group(spec.kind, each)).collect();
-    merged(heading(id, spec), json!({ "Constraints": constraints(&spec.constraints), "TaskGroups": groups }))
+    merged(
+        spec_header(id, spec),
+        json!({ "Constraints": constraints(&spec.constraints), "TaskGroups": groups }),
+    )
 }
 
 pub fn job_summary(state: &State, job: &Job) -> Value {
@@ -69,7 +72,7 @@ pub fn job_summary(state: &State, job: &Job) -> Value {
     let counts = |group: &Group| {
         let count = |status| state.tally(&job.key, &group.name).with_status(status);
         json!({
-            "Queued": blocked.and_then(|eval| eval.unplaced.get(&group.name)).map_or(0, |shortfall| shortfall.copies),
+            "Queued": blocked.and_then(|eval| eval.unplaced.get(&group.name)).map_or(0, |failure| failure.copies),
             "Starting": count(ClientStatus::Pending),
             "Running": count(ClientStatus::Running),
             "Unknown": count(ClientStatus::Unknown),
@@ -102,7 +105,8 @@ fn pace(pace: &Pace) -> Value {
 }
 
 fn group(kind: JobKind, group: &Group) -> Value {
-    let (reschedule, disconnect) = (&group.reschedule, &group.disconnect);
+    let reschedule = &group.reschedule;
+    let disconnect = &group.disconnect;
     let rollout =
         json!({ "ProgressDeadline": nanos(group.progress_deadline), "AutoRevert": group.auto_revert });
     let reschedule = json!({

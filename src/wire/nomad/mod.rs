@@ -14,7 +14,7 @@ mod read_policy;
 mod read_volume;
 mod volume;
 
-pub(crate) use access::{TOKEN_KINDS, policy, token};
+pub(crate) use access::{TOKEN_KINDS, policy, policy_stub, token};
 pub(crate) use alloc::{alloc, alloc_stub, allocated_resources, client_status, stop_description};
 pub(crate) use deployment::deployment;
 pub(crate) use eval::{eval, eval_status};

@@ -18,10 +18,12 @@ pub fn node_status(status: NodeStatus) -> &'static str {
 }
 
 pub fn node_stub(state: &State, node: &Node) -> Value {
-    let description = match (node.fenced, node.braked_at) {
-        (true, _) => "declared powered off",
-        (_, Some(_)) => "held by the brake",
-        _ => &node.profile.problem,
+    let description = if node.fenced {
+        "declared powered off"
+    } else if node.braked_at.is_some() {
+        "held by the brake"
+    } else {
+        &node.profile.problem
     };
     json!({
         "ID": node.id,
@@ -59,9 +61,7 @@ pub fn node(state: &State, node: &Node) -> Value {
     let plugins = |pick: fn(PluginKind) -> bool| {
         let picked = node.profile.plugins.iter().filter(|plugin| pick(plugin.kind));
         picked
-            .map(|plugin| {
-                (plugin.id.to_string(), super::volume::instance(plugin, node.status == NodeStatus::Ready))
-            })
+            .map(|plugin| (plugin.id.to_string(), super::volume::instance(plugin, node.status)))
             .collect::<Map<_, _>>()
     };
     let more = json!({

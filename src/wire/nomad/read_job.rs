@@ -51,9 +51,8 @@ pub fn read_job(
 
         let index = request.count("JobModifyIndex").unwrap_or(0);
         let mut expect_revision = request.flag("EnforceIndex").unwrap_or(false).then_some(index);
-        if let Some(old) =
-            request.flag("PreserveCounts").filter(|preserve| *preserve).and_then(|_| state.job(&key))
-        {
+        let preserve_counts = request.flag("PreserveCounts").unwrap_or(false);
+        if preserve_counts && let Some(old) = state.job(&key) {
             expect_revision = expect_revision.or(Some(old.revision));
             for group in &mut spec.groups {
                 group.count = old.spec.group(&group.name).map_or(group.count, |old| old.count);
@@ -76,7 +75,7 @@ pub fn read_job(
 
 fn source(mut fields: Fields, warnings: &mut Vec<String>) -> Option<Arc<Source>> {
     let mut text = |key| fields.text(key).unwrap_or_default();
-    let (text, format, variables) = (text("Source"), text("Format"), text("Variables"));
+    let [text, format, variables] = ["Source", "Format", "Variables"].map(&mut text);
     let variable_flags = fields.labels("VariableFlags");
     let flag_bytes: usize = variable_flags.iter().map(|(key, value)| key.len() + value.len()).sum();
     if text.len() + format.len() + variables.len() + flag_bytes > MAX_SOURCE_BYTES {
@@ -143,10 +142,12 @@ fn meta(fields: &mut Fields, settings: &[&str]) -> Labels {
 fn constraints(fields: &mut Fields) -> Vec<Constraint> {
     let constraint = |mut rule: Fields| {
         let operator = rule.choice("Operand", &Operator::SPELLINGS).unwrap_or(Operator::Equal);
-        let (left, right) =
-            (rule.text("LTarget").unwrap_or_default(), rule.text("RTarget").unwrap_or_default());
-        (operator != Operator::DistinctHosts || right != "false")
-            .then(|| Constraint::new(&left, operator, &right))
+        let left = rule.text("LTarget").unwrap_or_default();
+        let right = rule.text("RTarget").unwrap_or_default();
+        if operator == Operator::DistinctHosts && right == "false" {
+            return None;
+        }
+        Some(Constraint::new(&left, operator, &right))
     };
     fields.objects("Constraints").into_iter().filter_map(constraint).collect()
 }
@@ -154,7 +155,8 @@ fn constraints(fields: &mut Fields) -> Vec<Constraint> {
 fn group(mut fields: Fields, kind: JobKind, mut group: Group, warnings: &mut Vec<String>) -> Group {
     group.name = fields.text("Name").unwrap_or_default().into();
     group.count = fields.count("Count").unwrap_or(group.count);
-    (group.constraints, group.meta) = (constraints(&mut fields), meta(&mut fields, &Group::SETTINGS));
+    group.constraints = constraints(&mut fields);
+    group.meta = meta(&mut fields, &Group::SETTINGS);
     group.shutdown_delay = fields.duration("ShutdownDelay").unwrap_or_default();
     policy::blocks(&mut fields, "ReschedulePolicy", kind, &mut group, warnings);
     group.disconnect = policy::disconnect(&mut fields);
@@ -181,7 +183,8 @@ fn task(mut fields: Fields, kind: JobKind, restart: Restart, warnings: &mut Vec<
         Some("raw_exec") => {
             if let Some(mut config) = fields.object("Config") {
                 task.command = config.text("command").unwrap_or_default();
-                (task.args, task.work_dir) = (config.texts("args"), config.text("work_dir"));
+                task.args = config.texts("args");
+                task.work_dir = config.text("work_dir");
             }
         }
         other => {
@@ -199,7 +202,8 @@ fn task(mut fields: Fields, kind: JobKind, restart: Restart, warnings: &mut Vec<
         };
     }
     if let Some(mut logs) = fields.object("LogConfig") {
-        let (is_disabled, is_enabled) = (logs.flag("Disabled"), logs.flag("Enabled"));
+        let is_disabled = logs.flag("Disabled");
+        let is_enabled = logs.flag("Enabled");
         task.logs = Logs {
             max_files: logs.positive("MaxFiles").unwrap_or(task.logs.max_files),
             max_file_size_mb: logs.positive("MaxFileSizeMB").unwrap_or(task.logs.max_file_size_mb),

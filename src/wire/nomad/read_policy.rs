@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use unmoor_state::model::{Disconnect, Group, JobKind, Pace, Reschedule, Restart};
 
-use super::{Fields, GROWTHS, RECONCILES, RESTART_MODES};
+use super::{Fields, GROWTHS, KINDS, RECONCILES, RESTART_MODES, spelled};
 
 /// What Nomad fills in, and so what a job read back from it carries without having asked.
 const DEFAULT_STAGGER: Duration = Duration::from_secs(30);
@@ -17,18 +17,11 @@ pub(super) fn blocks(
     group: &mut Group,
     warnings: &mut Vec<String>,
 ) {
-    let mut block = |key, applies: bool, only: &str| match fields.object(key) {
-        Some(block) if !applies && block.has_more() => {
-            block.refuse(&format!("is for {only} jobs only; remove it"));
-            None
-        }
-        block => block.filter(|_| applies),
-    };
-    if let Some(mut migrate) = block("Migrate", kind == JobKind::Service, "service") {
+    if let Some(mut migrate) = block_for(fields, "Migrate", kind, &[JobKind::Service]) {
         health_check(&mut migrate, "migrate", warnings);
         group.migrate = pace(&mut migrate, group.migrate);
     }
-    if let Some(mut update) = block("Update", !kind.runs_to_completion(), "service and system") {
+    if let Some(mut update) = block_for(fields, "Update", kind, &[JobKind::Service, JobKind::System]) {
         health_check(&mut update, "update", warnings);
         group.update = pace(&mut update, group.update);
         if update.positive_duration("Stagger").is_some_and(|stagger| stagger != DEFAULT_STAGGER) {
@@ -40,7 +33,7 @@ pub(super) fn blocks(
         group.progress_deadline = update.duration("ProgressDeadline").unwrap_or(group.progress_deadline);
         group.auto_revert = update.flag("AutoRevert").unwrap_or(group.auto_revert);
     }
-    if let Some(mut policy) = block(reschedule_key, !kind.is_per_node(), "service and batch") {
+    if let Some(mut policy) = block_for(fields, reschedule_key, kind, &[JobKind::Service, JobKind::Batch]) {
         let inherited = group.reschedule;
         group.reschedule = Reschedule {
             unlimited: policy.flag("Unlimited").unwrap_or(inherited.unlimited),
@@ -51,6 +44,19 @@ pub(super) fn blocks(
             max_delay: policy.duration("MaxDelay").unwrap_or(inherited.max_delay),
         };
     }
+}
+
+/// A block that only some kinds of job may have. In any other job, the block is refused unless it is blank.
+fn block_for(fields: &mut Fields, key: &'static str, kind: JobKind, allowed: &[JobKind]) -> Option<Fields> {
+    let block = fields.object(key)?;
+    if allowed.contains(&kind) {
+        return Some(block);
+    }
+    if block.has_more() {
+        let names: Vec<&str> = allowed.iter().map(|kind| spelled(&KINDS, *kind)).collect();
+        block.refuse(&format!("is for {} jobs only; remove it", names.join(" and ")));
+    }
+    None
 }
 
 /// The CLI leaves it unset unless the file sets it, so Nomad's default of `checks` gives no warning.
@@ -94,17 +100,17 @@ pub(super) fn disconnect(group: &mut Fields) -> Disconnect {
         }
         new.or(old)
     }
-    let (defaults, mut block) = (Disconnect::default(), group.object("Disconnect"));
+    let defaults = Disconnect::default();
+    let mut block = group.object("Disconnect");
     let mut span = |old_key, new_key| {
-        let (old, new) = (
-            group.positive_duration(old_key),
-            block.as_mut().and_then(|block| block.positive_duration(new_key)),
-        );
+        let old = group.positive_duration(old_key);
+        let new = block.as_mut().and_then(|block| block.positive_duration(new_key));
         either(group, old_key, old, new)
     };
     let lost_after = span("MaxClientDisconnect", "LostAfter");
     let stop_on_client_after = span("StopAfterClientDisconnect", "StopOnClientAfter");
-    let old_replace = group.flag("PreventRescheduleOnLost").filter(|prevent| *prevent).map(|_| false);
+    let prevents_reschedule = group.flag("PreventRescheduleOnLost").unwrap_or(false);
+    let old_replace = prevents_reschedule.then_some(false);
     let replace = either(
         group,
         "PreventRescheduleOnLost",

@@ -54,7 +54,8 @@ fn volume(mut fields: Fields, namespace: &str) -> (VolumeKey, VolumeSpec) {
     let key = VolumeKey::new(fields.text("Namespace").as_deref().unwrap_or(namespace), &id);
     let listed = fields.objects("RequestedCapabilities");
     // Older files give one pair of modes at the top. In a reply, that pair is the one in use.
-    let top = optional_modes(&mut fields).filter(|_| listed.is_empty());
+    let top = optional_modes(&mut fields);
+    let top = if listed.is_empty() { top } else { None };
     let (required, preferred) = match fields.object("RequestedTopologies") {
         Some(mut asked) => (topologies(&mut asked, "Required"), topologies(&mut asked, "Preferred")),
         None => Default::default(),
@@ -87,10 +88,8 @@ fn topologies(fields: &mut Fields, key: &'static str) -> Vec<Labels> {
 }
 
 fn optional_modes(fields: &mut Fields) -> Option<Modes> {
-    let (access, medium) = (
-        fields.choice("AccessMode", &Access::SPELLINGS),
-        fields.choice("AttachmentMode", &AttachmentMode::SPELLINGS),
-    );
+    let access = fields.choice("AccessMode", &Access::SPELLINGS);
+    let medium = fields.choice("AttachmentMode", &AttachmentMode::SPELLINGS);
     Some(Modes { access: access?, medium: medium? })
 }
 
@@ -124,9 +123,10 @@ pub(super) fn requests(group: &mut Fields) -> Vec<VolumeRequest> {
             );
             return None;
         }
-        let (source, mount) = (fields.text("Source").unwrap_or_default(), mount_options(&mut fields));
-        let (per_alloc, read_only) =
-            (fields.flag("PerAlloc").unwrap_or(false), fields.flag("ReadOnly").unwrap_or(false));
+        let source = fields.text("Source").unwrap_or_default();
+        let mount = mount_options(&mut fields);
+        let per_alloc = fields.flag("PerAlloc").unwrap_or(false);
+        let read_only = fields.flag("ReadOnly").unwrap_or(false);
         Some(VolumeRequest {
             name: name.into(),
             source: source.into(),
@@ -142,8 +142,8 @@ pub(super) fn requests(group: &mut Fields) -> Vec<VolumeRequest> {
 pub(super) fn mounts(task: &mut Fields, warnings: &mut Vec<String>) -> Vec<VolumeMount> {
     let mount = |mut fields: Fields| {
         fields.choice("PropagationMode", &[("private", ())]);
-        let (volume, destination) =
-            (fields.text("Volume").unwrap_or_default(), fields.text("Destination").unwrap_or_default());
+        let volume = fields.text("Volume").unwrap_or_default();
+        let destination = fields.text("Destination").unwrap_or_default();
         if destination.starts_with('/') {
             warnings.push(format!(
                 "Volume {volume:?}: a raw_exec task has no root of its own, so {destination:?} is taken within the task's directory."
@@ -162,8 +162,8 @@ pub(super) fn plugin(task: &mut Fields) -> Option<PluginTask> {
     let mut fields = task.object("CSIPluginConfig")?;
     // These are paths inside a container. A plain process is given the machine's own.
     fields.ignore(&["MountDir", "StagePublishBaseDir"]);
-    let (id, health_timeout) =
-        (fields.text("ID").unwrap_or_default(), fields.positive_duration("HealthTimeout"));
+    let id = fields.text("ID").unwrap_or_default();
+    let health_timeout = fields.positive_duration("HealthTimeout");
     let kind = fields.choice("Type", &PluginKind::SPELLINGS);
     if kind.is_none() {
         fields.problem("Type", "must be \"controller\", \"node\" or \"monolith\"");

@@ -1,13 +1,13 @@
 //! Volumes and plugins as Nomad shows them, with the claims that Nomad would hide.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use serde_json::{Map, Value, json};
 use unmoor_state::{
     explain::{ClaimReport, RulesFor, Waiter, explain_attachment},
     model::{
-        AllocId, Attachment, Capability, Claim, ClaimPhase, Labels, Modes, MountOptions, NodeId, Plugin,
-        PluginInstance, PublishState, State, Timestamp, Topic, Volume,
+        AllocId, Attachment, Capability, Claim, ClaimPhase, Labels, Modes, MountOptions, NodeId, NodeStatus,
+        Plugin, PluginInstance, Profile, PublishState, State, Timestamp, Topic, Volume,
     },
 };
 
@@ -28,7 +28,8 @@ fn topologies(topologies: &[Labels]) -> Value {
 }
 
 fn health(state: &State, plugin: &Plugin) -> Value {
-    let (tally, hosted) = (state.plugin_tally(&plugin.id), usize::from(plugin.hosted));
+    let tally = state.plugin_tally(&plugin.id);
+    let hosted = usize::from(plugin.hosted);
     json!({
         "Provider": plugin.provider,
         "ControllerRequired": plugin.controller_required,
@@ -39,13 +40,18 @@ fn health(state: &State, plugin: &Plugin) -> Value {
     })
 }
 
+fn has_healthy_instances(state: &State, plugin: &Plugin) -> bool {
+    if state.plugin_tally(&plugin.id).healthy_nodes.is_empty() {
+        return false;
+    }
+    !plugin.controller_required || state.has_controller(plugin)
+}
+
 pub fn volume_stub(state: &State, volume: &Volume) -> Value {
-    let (spec, tally, plugin) =
-        (&volume.spec, state.volume_tally(&volume.key), state.plugin(&volume.spec.plugin));
-    let is_schedulable = plugin.is_some_and(|plugin| {
-        !state.plugin_tally(&plugin.id).healthy_nodes.is_empty()
-            && (!plugin.controller_required || state.has_controller(plugin))
-    });
+    let spec = &volume.spec;
+    let tally = state.volume_tally(&volume.key);
+    let plugin = state.plugin(&volume.spec.plugin);
+    let is_schedulable = plugin.is_some_and(|plugin| has_healthy_instances(state, plugin));
     let own = json!({
         "ID": volume.key.id,
         "Namespace": volume.key.namespace,
@@ -143,7 +149,8 @@ pub fn volume_events(state: &State, volume: &Volume) -> Value {
 }
 
 pub fn volume(state: &State, volume: &Volume, rules: RulesFor<'_>, now: Timestamp) -> Value {
-    let (spec, tally) = (&volume.spec, state.volume_tally(&volume.key));
+    let spec = &volume.spec;
+    let tally = state.volume_tally(&volume.key);
     let MountOptions { fs_type, flags } = &spec.mount;
     let ids = |claims: &mut dyn Iterator<Item = &(NodeId, AllocId)>| {
         claims.map(|(_, id)| (id.to_string(), Value::Null)).collect::<Map<_, _>>()
@@ -173,12 +180,15 @@ pub fn volume(state: &State, volume: &Volume, rules: RulesFor<'_>, now: Timestam
     merged(volume_stub(state, volume), more)
 }
 
-pub(super) fn instance(instance: &PluginInstance, is_ready: bool) -> Value {
+pub(super) fn instance(instance: &PluginInstance, node_status: NodeStatus) -> Value {
+    let is_ready = node_status == NodeStatus::Ready;
     let can = |capability| instance.capabilities.contains(&capability);
-    let description = match (is_ready, instance.healthy) {
-        (false, _) => "its node is not ready",
-        (_, true) => "healthy",
-        _ => &instance.description,
+    let description = if !is_ready {
+        "its node is not ready"
+    } else if instance.healthy {
+        "healthy"
+    } else {
+        &instance.description
     };
     json!({
         "PluginID": instance.id,
@@ -217,26 +227,24 @@ pub fn plugin_stub(state: &State, plugin: &Plugin) -> Value {
 
 /// `shows` says in which namespaces its allocations may be listed.
 pub fn plugin(state: &State, plugin: &Plugin, shows: impl Fn(&str) -> bool) -> Value {
-    let (tally, mut allocs) = (state.plugin_tally(&plugin.id), std::collections::BTreeSet::new());
-    let mut listed = |nodes: Vec<NodeId>, controls: bool| {
-        let entry = |id: NodeId| {
-            let node = state.node(id)?;
-            let found = if controls {
-                node.profile.controller(&plugin.id)
-            } else {
-                node.profile.node_plugin(&plugin.id)
-            }?;
-            allocs.extend(
-                found.alloc.filter(|alloc| state.alloc(*alloc).is_some_and(|alloc| alloc.node == id)),
-            );
-            Some((id.to_string(), instance(found, node.status == unmoor_state::model::NodeStatus::Ready)))
+    let tally = state.plugin_tally(&plugin.id);
+    let mut allocs = BTreeSet::new();
+    let mut instances_on =
+        |nodes: Vec<NodeId>, instance_of: for<'p> fn(&'p Profile, &str) -> Option<&'p PluginInstance>| {
+            let mut instances = Map::new();
+            for node in nodes.into_iter().filter_map(|id| state.node(id)) {
+                let Some(found) = instance_of(&node.profile, &plugin.id) else { continue };
+                if let Some(alloc) = found.alloc.and_then(|id| state.alloc(id))
+                    && alloc.node == node.id
+                {
+                    allocs.insert(alloc.id);
+                }
+                instances.insert(node.id.to_string(), instance(found, node.status));
+            }
+            instances
         };
-        nodes.into_iter().filter_map(entry).collect::<Map<_, _>>()
-    };
-    let (controllers, nodes) = (
-        listed(tally.controllers.into_iter().collect(), true),
-        listed(tally.nodes.into_iter().collect(), false),
-    );
+    let controllers = instances_on(tally.controllers.into_iter().collect(), Profile::controller);
+    let nodes = instances_on(tally.nodes.into_iter().collect(), Profile::node_plugin);
     let allocs =
         allocs.into_iter().filter_map(|id| state.alloc(id)).filter(|alloc| shows(&alloc.job.namespace));
     let more = json!({

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-const DEEPEST: usize = 16;
+const MAX_DEPTH: usize = 16;
 
 #[derive(Debug, PartialEq)]
 pub enum Item {
@@ -50,7 +50,7 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    fn skip_blanks(&mut self) -> Result<(), &'static str> {
+    fn skip_whitespace_and_comments(&mut self) -> Result<(), &'static str> {
         loop {
             self.rest = self.rest.trim_start();
             self.rest = match self.rest {
@@ -66,8 +66,10 @@ impl Reader<'_> {
     }
 
     fn eat(&mut self, mark: char) -> Result<bool, &'static str> {
-        self.skip_blanks()?;
-        Ok(self.rest.strip_prefix(mark).map(|rest| self.rest = rest).is_some())
+        self.skip_whitespace_and_comments()?;
+        let Some(rest) = self.rest.strip_prefix(mark) else { return Ok(false) };
+        self.rest = rest;
+        Ok(true)
     }
 
     /// A quoted text, or a bare word.
@@ -79,11 +81,13 @@ impl Reader<'_> {
                 .unwrap_or(self.rest.len());
             let (word, rest) = self.rest.split_at(end);
             self.rest = rest;
-            return Some(word.to_owned())
-                .filter(|word| !word.is_empty())
-                .ok_or("expected a name or a quoted text");
+            if word.is_empty() {
+                return Err("expected a name or a quoted text");
+            }
+            return Ok(word.to_owned());
         }
-        let (mut text, mut chars) = (String::new(), self.rest.chars());
+        let mut text = String::new();
+        let mut chars = self.rest.chars();
         loop {
             match chars.next() {
                 Some('"') => break,
@@ -99,7 +103,7 @@ impl Reader<'_> {
     fn entries(&mut self, end: Option<char>, depth: usize) -> Result<Vec<(String, Item)>, &'static str> {
         let mut entries = Vec::new();
         loop {
-            self.skip_blanks()?;
+            self.skip_whitespace_and_comments()?;
             match end {
                 None if self.rest.is_empty() => return Ok(entries),
                 Some(_) if self.rest.is_empty() => return Err("a block is never closed"),
@@ -112,14 +116,16 @@ impl Reader<'_> {
 
     fn entry(&mut self, depth: usize) -> Result<(String, Item), &'static str> {
         let key = self.word()?;
-        match self.eat('=')? || self.rest.starts_with('{') || depth >= DEEPEST {
-            true => Ok((key, self.value(depth + 1)?)),
-            false => Ok((key, Item::Object(vec![self.entry(depth + 1)?]))),
+        let is_value_next = self.eat('=')? || self.rest.starts_with('{');
+        // At the limit on depth, `value` reports the error.
+        if is_value_next || depth >= MAX_DEPTH {
+            return Ok((key, self.value(depth + 1)?));
         }
+        Ok((key, Item::Object(vec![self.entry(depth + 1)?])))
     }
 
     fn value(&mut self, depth: usize) -> Result<Item, &'static str> {
-        if depth > DEEPEST {
+        if depth > MAX_DEPTH {
             return Err("it is nested more than 16 deep");
         }
         if self.eat('{')? {

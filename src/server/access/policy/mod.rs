@@ -48,19 +48,19 @@ pub fn read(source: &str) -> Result<Grants, String> {
     }
     let mut grants = Grants::default();
     for (key, item) in hcl::parse(source)? {
-        let key = known(
+        let key = keyword(
             "block",
             &key,
             ["namespace"].into_iter().chain(AREAS.map(|(name, _)| name)).chain(WITHOUT_EFFECT),
         )?;
         if key == "namespace" {
             for (pattern, rule) in fields(item)? {
-                let capabilities = namespace(&pattern, rule)
+                let capabilities = namespace_rule(&pattern, rule)
                     .map_err(|problem| format!("namespace {:?}: {problem}", clipped(&pattern, 128)))?;
                 grants.namespaces.entry(pattern).or_default().extend(capabilities);
             }
         } else if let Some((_, which)) = AREAS.into_iter().find(|(name, _)| *name == key) {
-            grants.add(&area(which, item).map_err(|problem| format!("{key}: {problem}"))?);
+            grants.add(&area_rule(which, item).map_err(|problem| format!("{key}: {problem}"))?);
         }
     }
     match grants.namespaces.len() {
@@ -69,7 +69,7 @@ pub fn read(source: &str) -> Result<Grants, String> {
     }
 }
 
-fn known(
+fn keyword(
     what: &str,
     word: &str,
     valid: impl IntoIterator<Item = &'static str>,
@@ -101,22 +101,25 @@ fn text(item: &Item) -> Result<&str, String> {
 
 fn capabilities(item: &Item, valid: &[&'static str]) -> Result<Vec<&'static str>, String> {
     let Item::List(items) = item else { return Err("capabilities must be a list".into()) };
-    items.iter().map(|item| known("capability", text(item)?, valid.iter().copied().chain(["deny"]))).collect()
+    items
+        .iter()
+        .map(|item| keyword("capability", text(item)?, valid.iter().copied().chain(["deny"])))
+        .collect()
 }
 
-fn namespace(pattern: &str, rule: Item) -> Result<BTreeSet<String>, String> {
-    if !(1..=128).contains(&pattern.len())
-        || !pattern.chars().all(|c| c.is_ascii_alphanumeric() || "-*".contains(c))
-    {
+fn namespace_rule(pattern: &str, rule: Item) -> Result<BTreeSet<String>, String> {
+    let has_valid_length = (1..=128).contains(&pattern.len());
+    let has_valid_characters = pattern.chars().all(|c| c.is_ascii_alphanumeric() || "-*".contains(c));
+    if !has_valid_length || !has_valid_characters {
         return Err("a name takes 1 to 128 letters, digits, hyphens and asterisks".into());
     }
     let mut held = Vec::new();
     for (key, item) in fields(rule)? {
-        match known("key", &key, ["policy", "capabilities", "variables"])? {
+        match keyword("key", &key, ["policy", "capabilities", "variables"])? {
             "capabilities" => held.extend(capabilities(&item, &capabilities::all())?),
             // Tools that fill in a template leave it empty beside a list of capabilities.
             "policy" if text(&item)?.is_empty() => {}
-            "policy" => match known("policy", text(&item)?, ["read", "write", "scale", "deny"])? {
+            "policy" => match keyword("policy", text(&item)?, ["read", "write", "scale", "deny"])? {
                 "read" => held.extend(capabilities::READ),
                 "write" => held.extend(capabilities::READ.iter().chain(capabilities::WRITE)),
                 "scale" => held.extend(capabilities::SCALE),
@@ -128,22 +131,21 @@ fn namespace(pattern: &str, rule: Item) -> Result<BTreeSet<String>, String> {
     Ok(held.into_iter().map(String::from).collect())
 }
 
-fn area(area: Area, rule: Item) -> Result<Grants, String> {
-    let levels =
-        [("read", Level::Read), ("write", Level::Write), ("deny", Level::Deny), ("list", Level::List)];
-    let (levels, keys) = (
-        &levels[..3 + usize::from(area == Area::Plugin)],
-        &["policy", "capabilities"][..1 + usize::from(area == Area::Operator)],
-    );
+fn area_rule(area: Area, rule: Item) -> Result<Grants, String> {
+    let mut levels = vec![("read", Level::Read), ("write", Level::Write), ("deny", Level::Deny)];
+    if area == Area::Plugin {
+        levels.push(("list", Level::List));
+    }
+    let keys: &[&str] = if area == Area::Operator { &["policy", "capabilities"] } else { &["policy"] };
     let mut grants = Grants::default();
     for (key, item) in fields(rule)? {
-        if known("key", &key, keys.iter().copied())? == "capabilities" {
+        if keyword("key", &key, keys.iter().copied())? == "capabilities" {
             grants
                 .operator_capabilities
                 .extend(capabilities(&item, &OPERATOR_CAPABILITIES)?.into_iter().map(String::from));
             continue;
         }
-        let word = known("policy", text(&item)?, levels.iter().map(|(name, _)| *name))?;
+        let word = keyword("policy", text(&item)?, levels.iter().map(|(name, _)| *name))?;
         let areas =
             levels.iter().filter(|(name, _)| *name == word).map(|(_, level)| (area, *level)).collect();
         grants.add(&Grants { areas, ..Grants::default() });
@@ -175,7 +177,9 @@ mod tests {
                node = { policy = "read" } node { policy = "write" }"#.into(),
             r#"{ "namespace": { "team-*": { "policy": "read", "capabilities": ["submit-job"] } }, "node": [{ "policy": "write" }] }"#.into(),
         ];
-        variants.iter().for_each(|variant| assert_eq!(read(variant).as_ref(), Ok(&grants), "{variant}"));
+        for variant in &variants {
+            assert_eq!(read(variant).as_ref(), Ok(&grants), "{variant}");
+        }
     }
 
     #[test]

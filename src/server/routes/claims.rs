@@ -7,8 +7,8 @@ use unmoor_state::{
     command::Command,
     explain::explain_attachment,
     model::{
-        AllocId, Attachment, AttachmentKey, CallKind, Capability, ClaimBlocker, ClaimWait, NodeId, Retry,
-        State, Topic, VolumeKey, ids_starting_with,
+        Attachment, AttachmentKey, CallKind, Capability, ClaimBlocker, ClaimWait, NodeId, Retry, State,
+        Topic, ids_starting_with,
     },
     volume::{AuditInfo, VolumeCommand},
 };
@@ -23,7 +23,6 @@ use crate::{
         reply::{ApiResult, json},
         request::RequestContext,
     },
-    wire::nomad::{self, Fields},
 };
 
 /// The node that a detach names, or `None` for an ID that nothing remembers.

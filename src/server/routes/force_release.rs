@@ -1,10 +1,10 @@
 //! `/v1/unmoor/volume/{id}/release`: frees a claim without proof that its node has stopped writing.
 
-use super::{truncated_names, volumes::find};
+use super::volumes::find;
 use crate::{
     api::{
-        Error, ErrorKind,
-        lookup::{self, Machine},
+        Error,
+        lookup::{self},
     },
     server::{
         reply::{ApiResult, json},
@@ -14,14 +14,9 @@ use crate::{
 };
 use axum::extract::Path;
 use serde_json::json;
-use tokio::time::Instant;
 use unmoor_state::{
     command::Command,
-    explain::explain_attachment,
-    model::{
-        AllocId, Attachment, AttachmentKey, CallKind, Capability, ClaimBlocker, ClaimWait, NodeId, Retry,
-        State, Topic, VolumeKey, ids_starting_with,
-    },
+    model::{AllocId, Attachment, AttachmentKey, State, VolumeKey, ids_starting_with},
     volume::{AuditInfo, VolumeCommand},
 };
 

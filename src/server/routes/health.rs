@@ -1,20 +1,18 @@
 //! `/v1/agent/health`.
 
 use crate::{
-    api::Error,
     leader::state::Role,
-    operator,
     server::{
-        reply::{ApiResult, Reply, json, written_at},
+        reply::{ApiResult, Reply, json},
         request::RequestContext,
     },
-    wire::nomad::{Fields, time},
+    wire::nomad::time,
 };
-use axum::{extract::Path, http::StatusCode};
+use axum::http::StatusCode;
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
 use unmoor_actors::{ActorStatus, Health};
-use unmoor_state::model::{Area, Level, Node, State, Topic};
+use unmoor_state::model::{Area, Level, State};
 
 fn actor(state: &State, status: &ActorStatus) -> Value {
     let set_aside = status.set_aside.iter().map(|(subject, entry)| {

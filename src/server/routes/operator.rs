@@ -2,17 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use axum::{extract::Path, http::StatusCode};
+use axum::extract::Path;
 use serde_json::{Value, json};
-use unmoor_actors::ActorStatus;
-use unmoor_state::model::{Area, Level, Node, State, Topic};
+use unmoor_state::model::{Node, Topic};
 
 use crate::{
     api::Error,
-    leader::state::Role,
     operator,
     server::{
-        reply::{ApiResult, Reply, json, written_at},
+        reply::{ApiResult, json, written_at},
         request::RequestContext,
     },
     wire::nomad::{Fields, time},

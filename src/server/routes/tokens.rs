@@ -13,7 +13,6 @@ use uuid::Uuid;
 use crate::{
     api::Error,
     server::{
-        access::Permission,
         reply::{ApiResult, json, written_at},
         request::{ByAge, RequestContext},
     },

@@ -6,12 +6,12 @@ use super::{
 };
 use crate::{
     api::{
-        Error, ErrorKind, lookup,
+        Error, ErrorKind,
         nodes::{NOT_CONFIRMED_BECAUSE, UNCONFIRMED},
     },
     server::{
         reply::{ApiResult, json, written_at},
-        request::{ByName, RequestContext},
+        request::RequestContext,
     },
     wire::nomad,
 };
@@ -22,7 +22,7 @@ use std::{collections::BTreeSet, sync::Arc};
 use tokio::time::Instant;
 use unmoor_state::{
     command::Command,
-    model::{CallKind, Capability, Code, Index, Refusal, State, Topic, Volume, VolumeKey, VolumeSpec},
+    model::{CallKind, Capability, Code, Index, State, VolumeKey, VolumeSpec},
     volume::VolumeCommand,
 };
 

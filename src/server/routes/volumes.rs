@@ -1,25 +1,15 @@
 //! `/v1/volumes` and `/v1/volume/csi/{id}`: reading volumes.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::sync::Arc;
 
 use axum::extract::Path;
-use futures_util::future::try_join_all;
 use serde_json::{Value, json};
-use tokio::time::Instant;
-use unmoor_state::{
-    command::Command,
-    model::{CallKind, Capability, Code, Index, Refusal, State, Topic, Volume, VolumeKey, VolumeSpec},
-    volume::VolumeCommand,
-};
+use unmoor_state::model::{Refusal, State, Topic, Volume, VolumeKey};
 
-use super::fencing;
 use crate::{
-    api::{
-        Error, ErrorKind, lookup,
-        nodes::{NOT_CONFIRMED_BECAUSE, UNCONFIRMED},
-    },
+    api::{Error, lookup},
     server::{
-        reply::{ApiResult, json, written_at},
+        reply::{ApiResult, json},
         request::{ByName, RequestContext},
     },
     wire::nomad,

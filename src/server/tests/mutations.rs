@@ -159,11 +159,10 @@ async fn no_mutated_request_gives_a_500_or_fails_an_actor() {
 fn no_garbled_file_panics_a_parser() {
     let rules = "# a\nnamespace \"a-*\" { policy = \"read\", capabilities = [\"read-fs\"] }\n/* b */ node { policy = \"write\" }";
     let bare = |text: &str| text.lines().filter(|line| !line.starts_with('#')).collect::<Vec<_>>().join("\n");
-    let (config, scenario) = (
-        bare(include_str!("../../../config/unmoor.toml")),
-        bare(include_str!("../../../config/scenarios/storm.toml")),
-    );
-    let (mut rng, mut accepted) = (Rng::with_seed(2), [0; 3]);
+    let config = bare(include_str!("../../../config/unmoor.toml"));
+    let scenario = bare(include_str!("../../../config/scenarios/storm.toml"));
+    let mut rng = Rng::with_seed(2);
+    let mut accepted = [0; 3];
     for _ in 0..1000 {
         accepted[0] += usize::from(policy::read(&garble(rules, &mut rng)).is_ok());
         accepted[1] += usize::from(garble(&config, &mut rng).parse::<Config>().is_ok());

@@ -6,8 +6,8 @@
 use std::{sync::Arc, time::Duration};
 
 use crate::model::{
-    Alloc, Applied, AttachmentKey, ClockOffset, ClusterInfo, NodeId, Record, ReplacementHold,
-    Timestamp, Trigger, Txn, Unknown, VolumeKey,
+    Alloc, Applied, AttachmentKey, ClockOffset, ClusterInfo, NodeId, Record, ReplacementHold, Timestamp,
+    Trigger, Txn, Unknown, VolumeKey,
 };
 
 pub(super) fn set_clock_offset(txn: &mut Txn<'_>, clock_offset: ClockOffset) -> Applied {

@@ -12,8 +12,8 @@ use super::{
 use crate::{
     command::Command,
     model::{
-        Alloc, Eval, EvalId, Job, JobKey, Name, NodeId, Refusal, State, StopReason,
-        Timestamp, Trigger, Unplaced,
+        Alloc, Eval, EvalId, Job, JobKey, Name, NodeId, Refusal, State, StopReason, Timestamp, Trigger,
+        Unplaced,
     },
 };
 

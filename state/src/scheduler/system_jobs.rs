@@ -10,9 +10,7 @@ use super::{
     plan::{Cause, Step},
     reconcile_action::{ReconcileAction, has_expired, reconcile_action},
 };
-use crate::model::{
-    Alloc, AllocId, Group, Job, JobKey, Node, NodeId, PlacementFailure, State, StopReason,
-};
+use crate::model::{Alloc, AllocId, Group, Job, JobKey, Node, NodeId, PlacementFailure, State, StopReason};
 
 /// The group's allocation on a node, running or not, unless it is released.
 pub(super) fn alloc_on<'s>(

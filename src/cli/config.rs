@@ -7,7 +7,6 @@ use serde_json::json;
 
 use super::output::{print_json, print_line};
 use crate::{config::Config, server::ServerSettings};
-use super::output::{print_json, print_line};
 
 #[derive(Subcommand)]
 pub enum ConfigCommand {

@@ -119,7 +119,7 @@ impl Heartbeat<'_> {
 
         // With another leader or another server, the open polls may wait on one that is frozen.
         let previous_term = context.term.swap(reply.term, Ordering::SeqCst);
-        let server_index = context.client.turn();
+        let server_index = context.client.server_index();
         if previous_term != reply.term || server_index != self.server_index {
             self.is_connected = false;
         }

@@ -76,7 +76,7 @@ pub async fn run(args: ExplainArgs) -> anyhow::Result<()> {
     let request = client.request(Method::GET, &["unmoor", "explain", kind, &args.id]);
     let (reply, _) = client.send::<Value>(request.query(&[("namespace", &args.namespace)])).await?;
     let waits = Vec::<Reason>::deserialize(&reply["Waits"])
-        .map_err(|error| ClientError::Garbled(error.to_string()))?;
+        .map_err(|error| ClientError::InvalidReply(error.to_string()))?;
     args.connection.show(&reply, |reply| {
         let mut lines = vec![format!("{kind} {}: {}", titled(reply), text(&reply["Summary"]))];
         for reason in &waits {

@@ -18,7 +18,7 @@ pub async fn send_with_retry<T: DeserializeOwned>(
     let mut has_warned = false;
     loop {
         match client.send(request()).await {
-            Err(error) if error.is_passing() && began.elapsed() < SERVER_TIMEOUT => {
+            Err(error) if error.is_transient() && began.elapsed() < SERVER_TIMEOUT => {
                 if !has_warned {
                     has_warned = true;
                     display.log(&format!("waiting for the server: {error}"));

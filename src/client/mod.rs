@@ -44,7 +44,7 @@ pub enum ClientError {
     #[error("{text} ({status})")]
     Refused { status: StatusCode, text: String },
     #[error("the server's reply cannot be understood: {0}")]
-    Garbled(String),
+    InvalidReply(String),
 }
 
 fn advice(cause: &str) -> &'static str {
@@ -60,7 +60,7 @@ impl ClientError {
     }
 
     /// The server is away or busy, so the same request may work later. A write may have been stored.
-    pub fn is_passing(&self) -> bool {
+    pub fn is_transient(&self) -> bool {
         matches!(self, Self::Unreachable { .. })
             || matches!(self.status(), Some(StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS))
     }
@@ -82,7 +82,7 @@ pub struct ResponseHeaders {
 }
 
 fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, ClientError> {
-    serde_json::from_slice(body).map_err(|error| ClientError::Garbled(error.to_string()))
+    serde_json::from_slice(body).map_err(|error| ClientError::InvalidReply(error.to_string()))
 }
 
 fn connector(servers: &[Url], tls: &ClientTls) -> Result<reqwest::Client, ClientError> {
@@ -115,7 +115,7 @@ impl Client {
     }
 
     /// Which of the servers is being asked.
-    pub fn turn(&self) -> usize {
+    pub fn server_index(&self) -> usize {
         self.failures.load(SeqCst) % self.servers.len()
     }
 
@@ -157,7 +157,7 @@ impl Client {
     ) -> Result<(T, Index), ClientError> {
         let (body, headers) = self.fetch(request, MAX_REPLY_BYTES).await?;
         let parsed = tokio::task::spawn_blocking(move || parse(&body)).await;
-        Ok((parsed.map_err(|error| ClientError::Garbled(error.to_string()))??, headers.index))
+        Ok((parsed.map_err(|error| ClientError::InvalidReply(error.to_string()))??, headers.index))
     }
 
     /// Every entry of a listing, a page at a time.
@@ -176,7 +176,7 @@ impl Client {
             match headers.next_token {
                 None => return Ok(entries),
                 next if next == from || entries.len() > MAX_ENTRIES => {
-                    return Err(ClientError::Garbled("its pages do not end".into()));
+                    return Err(ClientError::InvalidReply("its pages do not end".into()));
                 }
                 next => from = next,
             }
@@ -247,7 +247,7 @@ impl Client {
         while let Some(chunk) = reply.chunk().await.map_err(unreachable)? {
             body.extend_from_slice(&chunk);
             if body.len() > max_bytes {
-                return Err(ClientError::Garbled(format!("it is over {} MiB", max_bytes >> 20)));
+                return Err(ClientError::InvalidReply(format!("it is over {} MiB", max_bytes >> 20)));
             }
         }
         if !reply.status().is_success() {

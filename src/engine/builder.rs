@@ -11,7 +11,7 @@ use crate::{
     api::{Error, HostPlacer, Nodes, Placer},
     config::Config,
     leader::{
-        state::{Post, Role},
+        state::{LeaderState, Role},
         term::{HostPorts, Leadership},
     },
     store,
@@ -47,16 +47,16 @@ impl Builder {
         #[cfg(feature = "server")]
         let server_settings =
             Arc::new(arc_swap::ArcSwap::from_pointee(crate::server::ServerSettings::new(&config)?));
-        let (post, threads) = match config.store.kind {
+        let (leader_state, threads) = match config.store.kind {
             #[cfg(feature = "etcd")]
             crate::config::StoreKind::Etcd => {
-                let (post, membership) = crate::leader::etcd::join(&config, ports)?;
-                (post, Box::new(membership) as Threads)
+                let (leader_state, membership) = crate::leader::etcd::join(&config, ports)?;
+                (leader_state, Box::new(membership) as Threads)
             }
             _ => start_alone(&config, data_dir.as_ref(), ports)?,
         };
         Ok(Engine {
-            post,
+            leader_state,
             config,
             #[cfg(feature = "server")]
             server_settings,
@@ -69,7 +69,11 @@ impl Builder {
 }
 
 /// Starts a server that has the store to itself, and so needs no election.
-fn start_alone(config: &Config, data_dir: &Path, ports: HostPorts) -> Result<(Arc<Post>, Threads), Error> {
+fn start_alone(
+    config: &Config,
+    data_dir: &Path,
+    ports: HostPorts,
+) -> Result<(Arc<LeaderState>, Threads), Error> {
     let clock = Arc::new(SystemClock);
     let mut ids = IdSource::new(Uuid::new_v4().as_u128());
     let backend = store::open(&config.store, data_dir)?;
@@ -78,7 +82,7 @@ fn start_alone(config: &Config, data_dir: &Path, ports: HostPorts) -> Result<(Ar
         .map_err(|error| Error::unavailable(error.0))?;
     let context = EngineContext::new(store, clock, ports.placer, config.settings.clone(), ids);
     let leadership = Leadership::begin(writer, context, &ports.nodes, || true)?;
-    Ok((Post::new(Role::Alone, leadership.context.clone()), Box::new(leadership)))
+    Ok((LeaderState::new(Role::Alone, leadership.context.clone()), Box::new(leadership)))
 }
 
 impl fmt::Debug for Builder {

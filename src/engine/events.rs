@@ -6,7 +6,7 @@ use crate::api::Events;
 impl Engine {
     /// Everything that happens from now on. It works on a follower too.
     pub fn events(&self) -> Events {
-        let store = self.post.context().store.clone();
+        let store = self.leader_state.context().store.clone();
         Events::new(store, self.alive.subscribe())
     }
 }

@@ -14,14 +14,14 @@ use crate::api::{Error, lookup};
 impl Engine {
     /// The context, if this server leads and so has the latest state.
     pub(super) fn leading(&self) -> Result<Arc<EngineContext>, Error> {
-        let seat = self.post.seat();
-        if let Some(cause) = seat.context.store.failure() {
+        let role_context = self.leader_state.role_context();
+        if let Some(cause) = role_context.context.store.failure() {
             return Err(Error::unavailable(cause));
         }
-        if !self.post.is_current(&seat) {
+        if !self.leader_state.is_current(&role_context) {
             return Err(Error::unavailable("this server does not lead; ask the one that does, or try again"));
         }
-        Ok(seat.context.clone())
+        Ok(role_context.context.clone())
     }
 
     pub(super) fn state(&self) -> Result<Arc<State>, Error> {
@@ -42,14 +42,14 @@ impl Engine {
         work: impl FnOnce(Arc<EngineContext>) -> F,
     ) -> Result<T, Error> {
         let leader_changed = || Error::unavailable("the leader has changed; try again");
-        let seat = self.post.seat();
+        let role_context = self.leader_state.role_context();
         let outcome = tokio::select! {
             biased;
-            cause = seat.context.store.failed() => return Err(Error::unavailable(cause)),
-            () = self.post.left(&seat) => return Err(leader_changed()),
+            cause = role_context.context.store.failed() => return Err(Error::unavailable(cause)),
+            () = self.leader_state.role_changed(&role_context) => return Err(leader_changed()),
             outcome = work(self.leading()?) => outcome,
         };
-        if !self.post.is_current(&seat) {
+        if !self.leader_state.is_current(&role_context) {
             return Err(leader_changed());
         }
         Ok(outcome)

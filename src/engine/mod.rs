@@ -21,13 +21,13 @@ use tokio::sync::watch;
 
 #[cfg(feature = "server")]
 use crate::server::ServerSettings;
-use crate::{api::Error, config::Config, leader::state::Post};
+use crate::{api::Error, config::Config, leader::state::LeaderState};
 
 /// The store, its writer and the supervised actors, on threads of their own.
 ///
 /// Dropping it stops the actors, finishes the writes that are queued, and closes the store.
 pub struct Engine {
-    pub(crate) post: Arc<Post>,
+    pub(crate) leader_state: Arc<LeaderState>,
     /// The configuration at the start, which a reload is compared with.
     config: Config,
     #[cfg(feature = "server")]
@@ -68,14 +68,14 @@ impl Engine {
         #[cfg(feature = "server")]
         self.server_settings.store(Arc::new(ServerSettings::new(config)?));
         // The borrow blocks a change of role, whose new context would copy the old settings.
-        self.post.seat.borrow().context.retune(config.settings.clone());
+        self.leader_state.role_context.borrow().context.retune(config.settings.clone());
         Ok(())
     }
 }
 
 impl fmt::Debug for Engine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let index = self.post.context().store.snapshot().index();
+        let index = self.leader_state.context().store.snapshot().index();
         f.debug_struct("Engine").field("index", &index).finish_non_exhaustive()
     }
 }

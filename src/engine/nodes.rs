@@ -82,6 +82,6 @@ impl Engine {
     ///
     /// Of several servers only the leader can do this; the others give [`ErrorKind::Unavailable`](crate::api::ErrorKind::Unavailable).
     pub async fn fence(&self, node: &str, reason: &str) -> Result<(), Error> {
-        operator::fence(&self.post.context(), node, reason).await.map(drop)
+        operator::fence(&self.leader_state.context(), node, reason).await.map(drop)
     }
 }

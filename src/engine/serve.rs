@@ -19,10 +19,10 @@ impl Engine {
         let stop = async {
             tokio::select! {
                 () = shutdown => {}
-                cause = self.post.failed() => failure = Some(cause),
+                cause = self.leader_state.failed() => failure = Some(cause),
             }
         };
-        server::serve(self.post.clone(), self.server_settings.clone(), listener, stop).await?;
+        server::serve(self.leader_state.clone(), self.server_settings.clone(), listener, stop).await?;
         failure.map_or(Ok(()), |cause| Err(Error::unavailable(cause)))
     }
 
@@ -31,6 +31,11 @@ impl Engine {
     /// Access control and the guard against web pages apply, and the address is checked as by [`Self::serve`]. TLS and
     /// the limits on connections and rates are the host's to provide. Call this within a tokio runtime.
     pub fn router(&self, address: std::net::SocketAddr) -> Result<axum::Router, Error> {
-        server::router(self.post.clone(), self.server_settings.clone(), address, self.closing.token().clone())
+        server::router(
+            self.leader_state.clone(),
+            self.server_settings.clone(),
+            address,
+            self.closing.token().clone(),
+        )
     }
 }

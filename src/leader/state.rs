@@ -22,7 +22,7 @@ pub enum Role {
 }
 
 /// A role, and the context that goes with it. Each change of role makes a new one.
-pub struct Seat {
+pub struct RoleContext {
     pub role: Role,
     pub context: Arc<EngineContext>,
 }
@@ -51,87 +51,87 @@ pub struct Lease {
 
 /// What the election last learned from etcd.
 #[derive(Clone, Debug, Default)]
-pub struct News {
+pub struct ElectionStatus {
     pub lease: Option<Lease>,
     /// When the replica last held all that was stored.
     pub caught_up: Option<Instant>,
     pub members: Vec<Member>,
     /// Why etcd cannot be used.
-    pub trouble: Option<String>,
+    pub error: Option<String>,
 }
 
 /// Written by the election, and read by requests.
-pub struct Post {
-    pub seat: watch::Sender<Arc<Seat>>,
-    pub news: watch::Sender<News>,
+pub struct LeaderState {
+    pub role_context: watch::Sender<Arc<RoleContext>>,
+    pub election: watch::Sender<ElectionStatus>,
 }
 
-impl Post {
+impl LeaderState {
     pub fn new(role: Role, context: Arc<EngineContext>) -> Arc<Self> {
         Arc::new(Self {
-            seat: watch::Sender::new(Arc::new(Seat { role, context })),
-            news: Default::default(),
+            role_context: watch::Sender::new(Arc::new(RoleContext { role, context })),
+            election: Default::default(),
         })
     }
 
-    pub fn seat(&self) -> Arc<Seat> {
-        self.seat.borrow().clone()
+    pub fn role_context(&self) -> Arc<RoleContext> {
+        self.role_context.borrow().clone()
     }
 
     pub fn context(&self) -> Arc<EngineContext> {
-        self.seat.borrow().context.clone()
+        self.role_context.borrow().context.clone()
     }
 
     /// Whether the state behind `seat` is certain to be the latest.
-    pub fn is_current(&self, seat: &Seat) -> bool {
-        match seat.role {
+    pub fn is_current(&self, role_context: &RoleContext) -> bool {
+        match role_context.role {
             Role::Alone => true,
-            Role::Leader => self.holds_lease(seat.context.term),
+            Role::Leader => self.holds_lease(role_context.context.term),
             Role::Follower(_) => false,
         }
     }
 
     pub fn holds_lease(&self, term: u64) -> bool {
-        self.news.borrow().lease.is_some_and(|it| it.term == term && it.renewed.elapsed() < it.valid_for)
+        self.election.borrow().lease.is_some_and(|it| it.term == term && it.renewed.elapsed() < it.valid_for)
     }
 
-    pub fn knows_a_leader(&self, seat: &Seat) -> bool {
-        self.is_current(seat) || matches!(seat.role, Role::Follower(Some(_)))
+    pub fn knows_a_leader(&self, role_context: &RoleContext) -> bool {
+        self.is_current(role_context) || matches!(role_context.role, Role::Follower(Some(_)))
     }
 
     /// Resolves once the server no longer has that role.
-    pub async fn left(&self, seat: &Arc<Seat>) {
+    pub async fn role_changed(&self, role_context: &Arc<RoleContext>) {
         // The sender is `self`'s, so the wait cannot fail.
-        let _ = self.seat.subscribe().wait_for(|now| !Arc::ptr_eq(now, seat)).await;
+        let _ = self.role_context.subscribe().wait_for(|now| !Arc::ptr_eq(now, role_context)).await;
     }
 
     /// Resolves once the engine has given up, with the cause.
     #[cfg(feature = "server")]
     pub async fn failed(&self) -> String {
         loop {
-            let seat = self.seat();
+            let role_context = self.role_context();
             tokio::select! {
                 biased;
-                cause = seat.context.store.failed() => return cause,
-                () = self.left(&seat) => {}
+                cause = role_context.context.store.failed() => return cause,
+                () = self.role_changed(&role_context) => {}
             }
         }
     }
 
     /// Of several errors in a row, only the first is logged.
-    pub fn set_trouble(&self, trouble: Option<String>) {
-        self.news.send_modify(|news| {
-            if let Some(first) = &trouble
-                && news.trouble.is_none()
+    pub fn set_error(&self, error: Option<String>) {
+        self.election.send_modify(|election| {
+            if let Some(first) = &error
+                && election.error.is_none()
             {
                 tracing::warn!("{first}");
             }
-            news.trouble = trouble;
+            election.error = error;
         });
     }
 
     pub fn no_leader(&self) -> String {
-        let cause = self.news.borrow().trouble.clone();
+        let cause = self.election.borrow().error.clone();
         format!("{NO_LEADER}: {}", cause.as_deref().unwrap_or("an election is under way; try again"))
     }
 }

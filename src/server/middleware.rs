@@ -44,27 +44,31 @@ pub async fn admit(
     if let Some(refusal) = refuse_over_limit(&api, rules, path_id, &request) {
         return Ok(refusal);
     }
-    let (seat, destination) = api.find_destination(&request, rules.served_by).await?;
+    let (role_context, destination) = api.find_destination(&request, rules.served_by).await?;
     if let Destination::Leader(address) = destination {
-        return Box::pin(api.forward(seat, &address, request)).await;
+        return Box::pin(api.forward(role_context, &address, request)).await;
     }
     let handle = Box::pin(async {
         let query = QueryParams::parse(request.uri())?;
         let access = api.authorize(rules.permission, request.headers(), path_id, query.namespace())?;
         let is_from_node = access.node.is_some();
-        request.extensions_mut().insert(AdmittedRequest { access, query, seat: seat.clone() });
+        request.extensions_mut().insert(AdmittedRequest {
+            access,
+            query,
+            role_context: role_context.clone(),
+        });
         if is_from_node {
             return Ok(next.run(request).await);
         }
         Box::pin(run_on_operator_runtime(&api, request, next)).await
     });
     if destination == Destination::LocalStale {
-        return Ok(api.mark_stale(seat.clone(), handle.await?));
+        return Ok(api.mark_stale(role_context.clone(), handle.await?));
     }
-    if seat.role == Role::Alone {
+    if role_context.role == Role::Alone {
         return handle.await;
     }
-    Box::pin(api.run_as_leader(seat.clone(), handle)).await
+    Box::pin(api.run_as_leader(role_context.clone(), handle)).await
 }
 
 fn first_path_param(params: Option<&RawPathParams>) -> &str {

@@ -28,7 +28,7 @@ pub use settings::ServerSettings;
 use tokio::{net::TcpListener, runtime};
 use tokio_util::sync::CancellationToken;
 
-use crate::{api::Error, config::Config, leader::state::Post};
+use crate::{api::Error, config::Config, leader::state::LeaderState};
 
 /// The threads for operators' requests. Nodes' requests stay on the caller's runtime, so no flood can crowd them out.
 const OPERATOR_THREADS: usize = 2;
@@ -37,7 +37,7 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What every handler can reach.
 struct Api {
-    post: Arc<Post>,
+    leader_state: Arc<LeaderState>,
     address: SocketAddr,
     settings: Arc<ArcSwap<ServerSettings>>,
     usage: Usage,
@@ -91,7 +91,7 @@ impl Drop for OperatorRuntime {
 
 /// For a host's own server. Operators' requests run on the host's runtime.
 pub fn router(
-    post: Arc<Post>,
+    leader_state: Arc<LeaderState>,
     settings: Arc<ArcSwap<ServerSettings>>,
     address: SocketAddr,
     closing: CancellationToken,
@@ -99,12 +99,13 @@ pub fn router(
     check_address(address, &settings.load().config)?;
     let operator_runtime = runtime::Handle::try_current()
         .map_err(|_| Error::invalid("make the router within a tokio runtime"))?;
-    let api = Arc::new(Api { post, address, settings, usage: Usage::default(), operator_runtime, closing });
+    let api =
+        Arc::new(Api { leader_state, address, settings, usage: Usage::default(), operator_runtime, closing });
     Ok(routes::router(&api, UnknownPaths::LeaveToHost))
 }
 
 pub async fn serve(
-    post: Arc<Post>,
+    leader_state: Arc<LeaderState>,
     settings: Arc<ArcSwap<ServerSettings>>,
     listener: TcpListener,
     shutdown: impl Future<Output = ()>,
@@ -121,7 +122,8 @@ pub async fn serve(
     let operator_runtime = threads.handle().clone();
     let _threads = OperatorRuntime(Some(threads));
     let closing = CancellationToken::new();
-    let api = Arc::new(Api { post, address, settings, usage: Usage::default(), operator_runtime, closing });
+    let api =
+        Arc::new(Api { leader_state, address, settings, usage: Usage::default(), operator_runtime, closing });
     listener::serve(routes::router(&api, UnknownPaths::Refuse), api, listener, shutdown).await;
     Ok(())
 }

@@ -92,7 +92,8 @@ fn every_format_opens_whole_as_a_store_and_as_a_snapshot() {
 fn a_store_of_an_older_format_gets_a_cluster_id_that_stays() {
     for format in [1, 2] {
         let dir = data_dir(format);
-        let start = || Engine::start(Config::default(), dir.path()).unwrap().post.context().store.snapshot();
+        let start =
+            || Engine::start(Config::default(), dir.path()).unwrap().leader_state.context().store.snapshot();
         let first = start();
         assert!(first.cluster_id().is_some());
         assert_eq!(start().cluster_id(), first.cluster_id());

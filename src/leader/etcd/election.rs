@@ -15,7 +15,7 @@ use uuid::Uuid;
 use super::lease_keeper::Observation;
 use crate::{
     leader::{
-        state::{Post, Role, Seat},
+        state::{LeaderState, Role, RoleContext},
         term::{HostPorts, Leadership},
     },
     store::{
@@ -66,7 +66,7 @@ impl Term {
 pub struct Election {
     pub keyspace: Arc<Keyspace>,
     pub runtime: Handle,
-    pub post: Arc<Post>,
+    pub leader_state: Arc<LeaderState>,
     pub replica: Replica,
     pub member: Member,
     pub ports: HostPorts,
@@ -116,7 +116,7 @@ impl Election {
         } else {
             self.follow_or_campaign(observation)
         };
-        self.post.set_trouble(outcome.err().map(|failure| failure.to_string()));
+        self.leader_state.set_error(outcome.err().map(|failure| failure.to_string()));
     }
 
     fn is_stale(&self, observation: &Observation) -> bool {
@@ -130,7 +130,7 @@ impl Election {
         if term.fenced_writer.term_ended.is_cancelled() {
             return false;
         }
-        self.post.holds_lease(term.fenced_writer.term as u64)
+        self.leader_state.holds_lease(term.fenced_writer.term as u64)
     }
 
     /// Ends a term whose writer or actors have failed. After a commit that only stalled, the server may lead again.
@@ -152,7 +152,7 @@ impl Election {
     }
 
     fn checkpoint_if_due(&mut self, Observation { view, at, .. }: &Observation) -> Result<(), EtcdError> {
-        self.post.news.send_modify(|news| news.caught_up = Some(*at));
+        self.leader_state.election.send_modify(|status| status.caught_up = Some(*at));
         let Some(term) = &mut self.term else { return Ok(()) };
         let is_writing = term.checkpoint.as_ref().is_some_and(|thread| !thread.is_finished());
         if is_writing || !needs_checkpoint(view) {
@@ -229,7 +229,7 @@ impl Election {
         let stopped = || Err(EtcdError::permanent("this server is shutting down"));
         self.runtime.block_on(self.stop.run_until_cancelled(read)).unwrap_or_else(stopped)?;
         self.replica.follow_leaders_clock(&SystemClock);
-        self.post.news.send_modify(|news| news.caught_up = Some(at));
+        self.leader_state.election.send_modify(|status| status.caught_up = Some(at));
         Ok(())
     }
 
@@ -255,11 +255,16 @@ impl Election {
             FencedWriter { keyspace: self.keyspace.clone(), term, term_ended: CancellationToken::new() };
         let log = Box::new(EtcdBackend::new(fenced_writer.clone(), self.runtime.clone(), view));
         let (writer, store) = self.replica.lead(log, Arc::new(SystemClock), fresh_ids(), self.queue_size);
-        let context =
-            context(term as u64, store, Settings::clone(&self.post.context().settings()), &self.ports);
+        let context = context(
+            term as u64,
+            store,
+            Settings::clone(&self.leader_state.context().settings()),
+            &self.ports,
+        );
         let _limit = self.time_limit(&fenced_writer);
-        let post = Arc::downgrade(&self.post);
-        let is_current = move || post.upgrade().is_some_and(|post| post.holds_lease(term as u64));
+        let leader_state = Arc::downgrade(&self.leader_state);
+        let is_current =
+            move || leader_state.upgrade().is_some_and(|leader_state| leader_state.holds_lease(term as u64));
         let leadership = Leadership::begin(writer, context.clone(), &self.ports.nodes, is_current)
             .map_err(|error| EtcdError::permanent(error.to_string()))?;
 
@@ -271,7 +276,7 @@ impl Election {
 
     fn follow(&self, leader: Option<String>) {
         let role = Role::Follower(leader.clone());
-        if self.post.seat().role != role {
+        if self.leader_state.role_context().role != role {
             if let Some(leader) = leader {
                 tracing::info!(leader, "following");
             }
@@ -280,10 +285,10 @@ impl Election {
     }
 
     fn set_role(&self, role: Role, context: Arc<EngineContext>) {
-        self.post.seat.send_modify(|seat| {
+        self.leader_state.role_context.send_modify(|role_context| {
             // A reload may have come since the context was made.
-            context.retune(Settings::clone(&seat.context.settings()));
-            *seat = Arc::new(Seat { role, context });
+            context.retune(Settings::clone(&role_context.context.settings()));
+            *role_context = Arc::new(RoleContext { role, context });
         });
     }
 
@@ -305,12 +310,12 @@ impl Election {
         if let Some(cause) = store.failure() {
             // The writer may still be running, and would write into the replica beside its successor.
             self.fatal_error = Some(EtcdError::permanent(cause.clone()));
-            self.post.context().store.fail(cause);
+            self.leader_state.context().store.fail(cause);
         }
         fenced_writer.term_ended.cancel();
         // The checkpoint thread logs its own failure.
         let _ = checkpoint.map(thread::JoinHandle::join);
-        self.post.news.send_modify(|news| news.lease = None);
+        self.leader_state.election.send_modify(|status| status.lease = None);
         self.replica.follow();
     }
 }

@@ -12,7 +12,7 @@ use tokio::{
 };
 
 use crate::{
-    leader::state::{Lease, MonotonicTime, Post},
+    leader::state::{LeaderState, Lease, MonotonicTime},
     store::{
         Member,
         etcd::{
@@ -44,7 +44,7 @@ pub struct LeaseKeeper {
     pub keyspace: Arc<Keyspace>,
     pub member: Member,
     pub ttl: Duration,
-    pub post: Arc<Post>,
+    pub leader_state: Arc<LeaderState>,
     pub observations: watch::Sender<Option<Observation>>,
 }
 
@@ -92,7 +92,7 @@ impl LeaseKeeper {
                         .await;
                 }
                 Err(failure) => {
-                    self.post.set_trouble(Some(failure.to_string()));
+                    self.leader_state.set_error(Some(failure.to_string()));
                     sleep(if failure.is_transient { RETRY } else { self.renewal_interval() }).await;
                 }
             }
@@ -143,9 +143,9 @@ impl LeaseKeeper {
         let view = self.keyspace.view(self.timeout()).await?;
         let own =
             view.leader.as_ref().filter(|leader| leader.lease == lease).map(|leader| leader.term as u64);
-        self.post.news.send_modify(|news| {
-            news.lease = own.map(|term| Lease { term, renewed, valid_for: self.ttl * 4 / 5 });
-            news.members.clone_from(&view.members);
+        self.leader_state.election.send_modify(|election| {
+            election.lease = own.map(|term| Lease { term, renewed, valid_for: self.ttl * 4 / 5 });
+            election.members.clone_from(&view.members);
         });
         self.observations.send_replace(Some(Observation { view, at, lease }));
         Ok(own.is_some())

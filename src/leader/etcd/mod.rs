@@ -19,7 +19,7 @@ use crate::{
     api::Error,
     config::Config,
     leader::{
-        state::{Post, Role},
+        state::{LeaderState, Role},
         term::HostPorts,
     },
     store::{
@@ -49,7 +49,7 @@ impl Drop for Membership {
 }
 
 /// Blocks until the stored records are read. After an error, nothing has been written.
-pub fn join(config: &Config, ports: HostPorts) -> Result<(Arc<Post>, Membership), Error> {
+pub fn join(config: &Config, ports: HostPorts) -> Result<(Arc<LeaderState>, Membership), Error> {
     let (started, outcome) = mpsc::channel();
     let stop = CancellationToken::new();
     let stopped = stop.clone();
@@ -58,7 +58,7 @@ pub fn join(config: &Config, ports: HostPorts) -> Result<(Arc<Post>, Membership)
     let thread = thread::Builder::new().name("unmoor-election".into()).spawn(move || {
         match open(&config, ports, stopped) {
             Ok((runtime, election)) => {
-                let _ = started.send(Ok(election.post.clone()));
+                let _ = started.send(Ok(election.leader_state.clone()));
                 run(election);
                 runtime.shutdown_timeout(STOP_TIMEOUT);
             }
@@ -66,9 +66,9 @@ pub fn join(config: &Config, ports: HostPorts) -> Result<(Arc<Post>, Membership)
         }
     });
     let membership = Membership { stop, thread: Some(thread.map_err(no_thread)?) };
-    let post =
+    let leader_state =
         outcome.recv().map_err(|_| Error::unavailable("the thread that speaks to etcd has panicked"))??;
-    Ok((post, membership))
+    Ok((leader_state, membership))
 }
 
 fn open(
@@ -84,7 +84,7 @@ fn open(
     let mut election = Election {
         keyspace: Arc::new(Keyspace::new(client, store.prefix.clone())),
         runtime: runtime.handle().clone(),
-        post: Post::new(
+        leader_state: LeaderState::new(
             Role::Follower(None),
             election::context(0, replica.follow(), config.settings.clone(), &ports),
         ),
@@ -125,7 +125,7 @@ fn run(mut election: Election) {
         keyspace: election.keyspace.clone(),
         member: election.member.clone(),
         ttl: election.ttl,
-        post: election.post.clone(),
+        leader_state: election.leader_state.clone(),
         observations,
     };
     // However this thread ends, the lease must not be kept alive without it.
@@ -146,7 +146,7 @@ fn run(mut election: Election) {
     lease_keeper.abort();
     // Once the lease keeper has ended, nothing can make the lease count again.
     let _ = runtime.block_on(lease_keeper);
-    election.post.news.send_modify(|news| news.lease = None);
+    election.leader_state.election.send_modify(|status| status.lease = None);
     let lease = latest.borrow().as_ref().map(|observation| observation.lease);
     if let Some(Err(failure)) = lease.map(|lease| election.revoke(lease)) {
         tracing::warn!("the others must wait for this server's lease to end: {failure}");

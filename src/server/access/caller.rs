@@ -26,7 +26,7 @@ impl Api {
         if !self.is_acl_enabled() {
             return Ok(Caller { token: None, rights: Rights::Unrestricted });
         }
-        let context = self.post.context();
+        let context = self.leader_state.context();
         let state = context.store.snapshot();
         let Some(secret) = secret else {
             let grants = policy::grants_of(&state, &[ANONYMOUS.into()]);

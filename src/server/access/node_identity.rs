@@ -25,7 +25,7 @@ impl Api {
                 clipped(path_id, 64)
             )));
         };
-        let state = self.post.context().store.snapshot();
+        let state = self.leader_state.context().store.snapshot();
         let node = state.node(id);
         if permission == Permission::NodeJoin {
             let is_known_node = node.is_some_and(|node| has_secret_of(node, headers));

@@ -16,7 +16,7 @@ use futures_util::StreamExt;
 use super::{Api, request::QueryParams};
 use crate::{
     api::Error,
-    leader::state::{Role, Seat},
+    leader::state::{Role, RoleContext},
 };
 
 /// Marks a request that has been forwarded. No request is forwarded twice.
@@ -70,7 +70,7 @@ impl Api {
         if !self.is_acl_enabled() {
             return true;
         }
-        self.post.news.borrow().caught_up.is_some_and(|at| at.elapsed() < MAX_TOKEN_STALENESS)
+        self.leader_state.election.borrow().caught_up.is_some_and(|at| at.elapsed() < MAX_TOKEN_STALENESS)
     }
 
     /// Waits briefly for an election if there is no leader.
@@ -80,56 +80,56 @@ impl Api {
         &'a self,
         request: &Request,
         served_by: ServedBy,
-    ) -> impl Future<Output = Result<(Arc<Seat>, Destination), Error>> + use<'a> {
+    ) -> impl Future<Output = Result<(Arc<RoleContext>, Destination), Error>> + use<'a> {
         let allows_stale = self.allows_stale(request, served_by);
         let was_forwarded = request.headers().contains_key(FORWARDED_HEADER);
         let find = async move {
             loop {
-                let seat = self.post.seat();
-                if seat.role == Role::Alone {
-                    return (seat, Destination::Local);
+                let role_context = self.leader_state.role_context();
+                if role_context.role == Role::Alone {
+                    return (role_context, Destination::Local);
                 }
                 if allows_stale {
-                    return (seat, Destination::LocalStale);
+                    return (role_context, Destination::LocalStale);
                 }
-                if self.post.is_current(&seat) {
-                    return (seat, Destination::Local);
+                if self.leader_state.is_current(&role_context) {
+                    return (role_context, Destination::Local);
                 }
-                if let Role::Follower(Some(leader)) = &seat.role
+                if let Role::Follower(Some(leader)) = &role_context.role
                     && !was_forwarded
                 {
                     let destination = Destination::Leader(leader.clone());
-                    return (seat, destination);
+                    return (role_context, destination);
                 }
-                self.post.left(&seat).await;
+                self.leader_state.role_changed(&role_context).await;
             }
         };
         async move {
             let found = tokio::time::timeout(ELECTION_WAIT, find).await;
-            found.map_err(|_| Error::unavailable(self.post.no_leader()))
+            found.map_err(|_| Error::unavailable(self.leader_state.no_leader()))
         }
     }
 
     /// Returns the handler's response only if this server was certainly the leader until the handler ended.
     pub(super) async fn run_as_leader(
         self: &Arc<Self>,
-        seat: Arc<Seat>,
+        role_context: Arc<RoleContext>,
         handler: impl Future<Output = Result<Response, Error>>,
     ) -> Result<Response, Error> {
         let response = tokio::select! {
             response = handler => response,
-            () = self.post.left(&seat) => Err(leader_changed()),
+            () = self.leader_state.role_changed(&role_context) => Err(leader_changed()),
         };
-        if !self.post.is_current(&seat) {
+        if !self.leader_state.is_current(&role_context) {
             return Err(leader_changed());
         }
-        Ok(self.end_on_role_change(seat, response?))
+        Ok(self.end_on_role_change(role_context, response?))
     }
 
     #[cfg(feature = "etcd")]
     pub(super) async fn forward(
         self: &Arc<Self>,
-        seat: Arc<Seat>,
+        role_context: Arc<RoleContext>,
         leader: &str,
         request: Request,
     ) -> Result<Response, Error> {
@@ -138,36 +138,43 @@ impl Api {
         let is_read = request.method() == axum::http::Method::GET;
         tokio::select! {
             biased;
-            response = proxy.send(leader, request) => Ok(self.end_on_role_change(seat, response?)),
-            () = self.post.left(&seat) => Err(leader_changed()),
+            response = proxy.send(leader, request) => Ok(self.end_on_role_change(role_context, response?)),
+            () = self.leader_state.role_changed(&role_context) => Err(leader_changed()),
             () = self.closing.cancelled(), if is_read => Err(leader_changed()),
         }
     }
 
     #[cfg(not(feature = "etcd"))]
-    pub(super) async fn forward(&self, _: Arc<Seat>, _: &str, _: Request) -> Result<Response, Error> {
+    pub(super) async fn forward(&self, _: Arc<RoleContext>, _: &str, _: Request) -> Result<Response, Error> {
         Err(leader_changed())
     }
 
     /// Ends a streamed response when this server's role changes, so that the client asks the next leader.
-    fn end_on_role_change(self: &Arc<Self>, seat: Arc<Seat>, response: Response) -> Response {
+    fn end_on_role_change(self: &Arc<Self>, role_context: Arc<RoleContext>, response: Response) -> Response {
         let is_streamed = response.body().size_hint().exact().is_none();
         if !is_streamed {
             return response;
         }
         let api = self.clone();
-        let end = async move { api.closing.run_until_cancelled(api.post.left(&seat)).await };
+        let end = async move {
+            api.closing.run_until_cancelled(api.leader_state.role_changed(&role_context)).await
+        };
         response.map(|body| Body::from_stream(body.into_data_stream().take_until(end)))
     }
 
     /// Adds the headers that say how far behind this server's replica is.
-    pub(super) fn mark_stale(self: &Arc<Self>, seat: Arc<Seat>, mut response: Response) -> Response {
-        if !self.post.is_current(&seat) {
-            let age = self.post.news.borrow().caught_up.map_or(0, |at| at.elapsed().as_millis() as u64);
-            let known = if self.post.knows_a_leader(&seat) { "true" } else { "false" };
+    pub(super) fn mark_stale(
+        self: &Arc<Self>,
+        role_context: Arc<RoleContext>,
+        mut response: Response,
+    ) -> Response {
+        if !self.leader_state.is_current(&role_context) {
+            let age =
+                self.leader_state.election.borrow().caught_up.map_or(0, |at| at.elapsed().as_millis() as u64);
+            let known = if self.leader_state.knows_a_leader(&role_context) { "true" } else { "false" };
             response.headers_mut().insert("x-nomad-lastcontact", age.into());
             response.headers_mut().insert("x-nomad-knownleader", HeaderValue::from_static(known));
         }
-        self.end_on_role_change(seat, response)
+        self.end_on_role_change(role_context, response)
     }
 }

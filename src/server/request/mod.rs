@@ -26,19 +26,19 @@ use super::{
     access::{Authorization, denied, secret_in},
     unsupported,
 };
-use crate::{api::Error, leader::state::Seat};
+use crate::{api::Error, leader::state::RoleContext};
 
 /// What the middleware hands on to the handler.
 #[derive(Clone)]
 pub struct AdmittedRequest {
     pub access: Authorization,
     pub query: QueryParams,
-    pub seat: Arc<Seat>,
+    pub role_context: Arc<RoleContext>,
 }
 
 pub(super) struct RequestContext {
     pub api: Arc<Api>,
-    pub seat: Arc<Seat>,
+    pub role_context: Arc<RoleContext>,
     pub access: Authorization,
     pub query: QueryParams,
     pub body: RequestBody,
@@ -63,20 +63,20 @@ impl FromRequest<Arc<Api>> for AnyRegion {
 
     async fn from_request(request: Request, api: &Arc<Api>) -> Result<Self, Error> {
         let (Parts { headers, mut extensions, .. }, body) = request.into_parts();
-        let Some(AdmittedRequest { access, query, seat }) = extensions.remove() else {
+        let Some(AdmittedRequest { access, query, role_context }) = extensions.remove() else {
             return Err(denied("this route declares no permission"));
         };
         let body = RequestBody::read(api, &access, body).await?;
         if let Some(expression) = query.text("filter") {
             return Err(unsupported::filter(expression));
         }
-        Ok(Self(RequestContext { api: api.clone(), seat, access, query, body, headers }))
+        Ok(Self(RequestContext { api: api.clone(), role_context, access, query, body, headers }))
     }
 }
 
 impl RequestContext {
     pub fn context(&self) -> &EngineContext {
-        &self.seat.context
+        &self.role_context.context
     }
 
     /// The latest state, without waiting.

@@ -110,7 +110,7 @@ pub async fn progress(request: RequestContext) -> ApiResult {
 
 pub async fn forecast(request: RequestContext) -> ApiResult {
     let drain = drain_from_query(&request)?;
-    let context = request.seat.context.clone();
+    let context = request.role_context.context.clone();
     let Some(permit) = request.api.usage.forecasts.try_acquire(1, MAX_CONCURRENT_FORECASTS) else {
         return Err(Error::new(ErrorKind::Busy, "other forecasts are being made; try again in a moment"));
     };

@@ -41,7 +41,7 @@ pub async fn show(request: RequestContext) -> ApiResult {
     }
 
     if is_ok {
-        problems.extend(request.api.post.news.borrow().trouble.clone());
+        problems.extend(request.api.leader_state.election.borrow().error.clone());
     }
     let braked = state.braked_nodes().count();
     let counts = [
@@ -59,7 +59,7 @@ pub async fn show(request: RequestContext) -> ApiResult {
         health.actors.iter().map(|(kind, status)| (kind.to_string(), actor(&state, status))).collect();
     let body = json!({
         "server": { "ok": is_ok, "message": message },
-        "Leader": request.api.post.is_current(&request.seat),
+        "Leader": request.api.leader_state.is_current(&request.role_context),
         "Actors": actors,
         "StoreFault": health.store_fault,
         "AbandonedThreads": health.abandoned_threads,
@@ -69,10 +69,10 @@ pub async fn show(request: RequestContext) -> ApiResult {
 }
 
 fn outages(request: &RequestContext, health: &Health) -> Vec<String> {
-    if !request.api.post.knows_a_leader(&request.seat) {
-        return vec![request.api.post.no_leader()];
+    if !request.api.leader_state.knows_a_leader(&request.role_context) {
+        return vec![request.api.leader_state.no_leader()];
     }
-    match request.seat.role {
+    match request.role_context.role {
         Role::Follower(_) => Vec::new(),
         Role::Alone | Role::Leader => health.outages(),
     }

@@ -14,7 +14,7 @@ pub async fn show(request: RequestContext) -> ApiResult {
     let usage = &request.api.usage;
     let metrics = Metrics::gather(request.context(), &state);
     let server = ServerMetrics {
-        is_leader: request.api.post.is_current(&request.seat),
+        is_leader: request.api.leader_state.is_current(&request.role_context),
         connections: usage.operator_connections.in_use(),
         blocking_queries: usage.blocking_queries.in_use(),
     };

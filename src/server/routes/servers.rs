@@ -13,17 +13,17 @@ use crate::{
 };
 
 fn own_address(request: &RequestContext) -> String {
-    match request.seat.role {
+    match request.role_context.role {
         Role::Alone => request.api.address.to_string(),
         Role::Leader | Role::Follower(_) => request.api.settings.load().config.store.advertise.clone(),
     }
 }
 
 pub async fn leader(request: RequestContext) -> ApiResult {
-    let address = match &request.seat.role {
+    let address = match &request.role_context.role {
         Role::Follower(Some(leader)) => leader.clone(),
-        _ if request.api.post.is_current(&request.seat) => own_address(&request),
-        _ => return Err(Error::unavailable(request.api.post.no_leader())),
+        _ if request.api.leader_state.is_current(&request.role_context) => own_address(&request),
+        _ => return Err(Error::unavailable(request.api.leader_state.no_leader())),
     };
     json(address, request.state().index())
 }
@@ -41,11 +41,12 @@ fn member(Member { address, version }: &Member, status: &str) -> Value {
 
 pub async fn members(request: RequestContext) -> ApiResult {
     let address = own_address(&request);
-    let members = match request.seat.role {
+    let members = match request.role_context.role {
         Role::Alone => vec![Member { address: address.clone(), version: env!("CARGO_PKG_VERSION").into() }],
-        Role::Leader | Role::Follower(_) => request.api.post.news.borrow().members.clone(),
+        Role::Leader | Role::Follower(_) => request.api.leader_state.election.borrow().members.clone(),
     };
-    let status = if request.api.post.knows_a_leader(&request.seat) { "alive" } else { "unknown" };
+    let status =
+        if request.api.leader_state.knows_a_leader(&request.role_context) { "alive" } else { "unknown" };
     let members: Vec<Value> = members.iter().map(|it| member(it, status)).collect();
     json(
         json!({ "ServerName": address, "ServerRegion": "global", "ServerDC": "dc1", "Members": members }),

@@ -35,7 +35,8 @@ pub async fn restore(State(api): State<Arc<Api>>, body: Body) -> ApiResult {
     let bytes = read_body(body, limit, UPLOAD_TIMEOUT).await?;
     let (saved_at, records) = run_blocking(move || snapshot::decode(&bytes)).await?;
     let count = records.len();
-    let index = api.post.context().store.restore(saved_at, records).await.map_err(Error::unsubmitted)?;
+    let index =
+        api.leader_state.context().store.restore(saved_at, records).await.map_err(Error::unsubmitted)?;
     tracing::warn!(records = count, saved_at, index, "a snapshot was restored");
     json(json!({ "Records": count, "Index": index }), index)
 }

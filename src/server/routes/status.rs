@@ -28,7 +28,7 @@ fn of_server(request: &RequestContext, findings: &mut Vec<Finding>) {
     if !request.access.caller.has_level(Area::Agent, Level::Read) {
         return;
     }
-    if !request.api.post.is_current(&request.seat) {
+    if !request.api.leader_state.is_current(&request.role_context) {
         return;
     }
     let health = request.context().health();

@@ -125,7 +125,7 @@ impl Server {
     /// Makes a policy, and a token whose secret is the policy's name.
     async fn client(&self, name: &str, rules: &str, expires: bool) -> TokenId {
         self.ok(Method::PUT, &format!("/v1/acl/policy/{name}"), ROOT, json!({ "Rules": rules })).await;
-        let context = &self.engine.post.context();
+        let context = &self.engine.leader_state.context();
         let accessor = uuid::Uuid::new_v4().into();
         let token = Token {
             accessor,
@@ -153,7 +153,7 @@ impl Server {
         server.ok(Method::PUT, &format!("/v1/unmoor/node/{NODE}"), ROOT, registration("own-node")).await;
         server.ok(Method::PUT, "/v1/volume/csi/web", ROOT, volumes("web")).await;
         server.ok(Method::PUT, "/v1/jobs", ROOT, job("web")).await;
-        while server.engine.post.context().store.snapshot().allocs(..).next().is_none() {
+        while server.engine.leader_state.context().store.snapshot().allocs(..).next().is_none() {
             tokio::task::yield_now().await;
         }
         server
@@ -168,7 +168,7 @@ impl Server {
     }
 
     fn fill(&self, pattern: &str, reader: TokenId) -> String {
-        let state = self.engine.post.context().store.snapshot();
+        let state = self.engine.leader_state.context().store.snapshot();
         let id = match pattern {
             _ if pattern.contains("/deployment/") => state.deployments(..).next().unwrap().id.to_string(),
             _ if pattern.contains("/allocation/") || pattern.contains("/alloc/") => {
@@ -218,14 +218,14 @@ async fn every_route_lets_in_exactly_the_callers_that_it_should() {
             _ => json!({}),
         };
         for (token, admitted) in callers {
-            let before = server.engine.post.context().store.snapshot();
+            let before = server.engine.leader_state.context().store.snapshot();
             let (status, text) = server.send(&route.method, &path, token, body.to_string()).await;
             assert!(
                 (status != 403) == admitted.contains(&least) && status < 500,
                 "{name} as {token:?}: {status} {text}"
             );
             assert!(!text.contains("hunter2") || route.path.ends_with("snapshot"), "{name} shows a secret");
-            let after = server.engine.post.context().store.snapshot();
+            let after = server.engine.leader_state.context().store.snapshot();
             assert!(
                 status != 403
                     || [Topic::Nodes, Topic::Volumes, Topic::Access]
@@ -266,7 +266,7 @@ async fn listings_show_only_what_the_token_may_read() {
     }
     let own = server
         .engine
-        .post
+        .leader_state
         .context()
         .store
         .snapshot()
@@ -351,6 +351,6 @@ async fn the_anonymous_policy_serves_only_requests_with_no_token() {
         assert_eq!(server.send(&Method::GET, path, token, "").await.0, expected, "{path} as {token:?}");
     }
     let stored: Vec<u8> =
-        crate::store::snapshot::encode(&server.engine.post.context().store.snapshot()).unwrap();
+        crate::store::snapshot::encode(&server.engine.leader_state.context().store.snapshot()).unwrap();
     assert!(!String::from_utf8_lossy(&stored).contains(ROOT));
 }

@@ -27,7 +27,7 @@ impl Server {
         let config: Config = format!("{config}\n[store]\nkind = 'memory'").parse().unwrap();
         let engine = Engine::start(config.clone(), "unused").unwrap();
         let api = Api {
-            post: engine.post.clone(),
+            leader_state: engine.leader_state.clone(),
             address: "127.0.0.1:4646".parse().unwrap(),
             settings: Arc::new(ArcSwap::from_pointee(ServerSettings::new(&config).unwrap())),
             usage: Default::default(),

@@ -100,7 +100,7 @@ async fn no_mutated_request_gives_a_500_or_fails_an_actor() {
 
     let mut statuses = std::collections::BTreeSet::new();
     for round in 0..3000 {
-        let state = server.engine.post.context().store.snapshot();
+        let state = server.engine.leader_state.context().store.snapshot();
         let alloc = rng.choice(state.allocs(..).map(|alloc| alloc.id).collect::<Vec<_>>());
         let task = json!({ "State": "running", "Restarts": 1, "StartTime": 1, "Events": [{ "Type": "Started", "Time": 1, "DisplayMessage": "a" }] });
         let (path, mut body) = match round % 8 {
@@ -143,7 +143,7 @@ async fn no_mutated_request_gives_a_500_or_fails_an_actor() {
             }
         }
     }
-    let health = server.engine.post.context().health();
+    let health = server.engine.leader_state.context().health();
     assert!(
         health.actors.values().all(|actor| actor.restarts == 0 && actor.set_aside.is_empty()),
         "{health:?}"
@@ -151,7 +151,7 @@ async fn no_mutated_request_gives_a_500_or_fails_an_actor() {
     assert!(
         statuses.contains(&200)
             && statuses.contains(&400)
-            && server.engine.post.context().store.snapshot().indexes_are_sound()
+            && server.engine.leader_state.context().store.snapshot().indexes_are_sound()
     );
 }
 

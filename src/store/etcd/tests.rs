@@ -23,7 +23,7 @@ use super::{
 };
 use crate::leader::{
     etcd::{Membership, join},
-    state::{Post, Role},
+    state::{LeaderState, Role},
 };
 
 const TIMEOUT: Duration = Duration::from_secs(20);
@@ -75,7 +75,7 @@ impl Bench {
         Box::new(self.log(&self.elect()))
     }
 
-    fn join(&self) -> Result<(Arc<Post>, Membership), Error> {
+    fn join(&self) -> Result<(Arc<LeaderState>, Membership), Error> {
         let text = format!("[store]\nkind = 'etcd'\nadvertise = 'b:1'\nendpoints = [{:?}]", self.etcd.url(0));
         join(&text.parse().unwrap(), Default::default())
     }
@@ -158,7 +158,7 @@ fn a_follower_gets_past_a_checkpoint_and_a_compaction() {
     let fenced_writer = bench.elect();
     let mut log = bench.log(&fenced_writer);
     log.commit(2, &puts(&[record("gone", 1)])).unwrap();
-    let (post, _membership) = bench.join().unwrap();
+    let (leader_state, _membership) = bench.join().unwrap();
     let records: Vec<Record> = (3..200).map(|index| record(&format!("n{index:03}"), 9000)).collect();
     (3..).zip(records.chunks(1)).for_each(|(index, one)| log.commit(index, &puts(one)).unwrap());
     log.commit(200, &[(record("gone", 1).key(), None)]).unwrap();
@@ -174,9 +174,9 @@ fn a_follower_gets_past_a_checkpoint_and_a_compaction() {
     assert!(old.is_err());
     let (index, stored) = log.load().unwrap();
     assert_eq!((index, stored.len()), (201, 199));
-    for post in [post, bench.join().unwrap().0] {
-        polling::until("the server", || post.context().store.snapshot().index() == 201);
-        assert!(post.context().store.snapshot().records().eq(stored.clone()));
+    for leader_state in [leader_state, bench.join().unwrap().0] {
+        polling::until("the server", || leader_state.context().store.snapshot().index() == 201);
+        assert!(leader_state.context().store.snapshot().records().eq(stored.clone()));
     }
 }
 
@@ -209,10 +209,11 @@ fn a_feature_is_refused_by_name_while_an_older_server_lives() {
     let (key, old) =
         (bench.keyspace.key("now/member/1"), Member { address: "old:1".into(), version: "0.0.9".into() });
     bench.write(Op::put(key.clone(), json(&old).unwrap(), 0));
-    let (post, _membership) = bench.join().unwrap();
+    let (leader_state, _membership) = bench.join().unwrap();
     let is_refused = |text: &str| {
-        let outcome =
-            bench.runtime.block_on(post.context().store.submit(register_volume("data", disk("data"))));
+        let outcome = bench
+            .runtime
+            .block_on(leader_state.context().store.submit(register_volume("data", disk("data"))));
         outcome.is_err_and(|error| error.to_string().contains(text))
     };
     polling::until("the server", || {
@@ -246,18 +247,18 @@ fn a_prefix_of_an_older_format_gets_a_lasting_cluster_id_once_no_older_server_li
         let key = bench.keyspace.key("now/member/1");
         let old = Member { address: "old:1".into(), version: "0.2.0".into() };
         bench.write(Op::put(key.clone(), json(&old).unwrap(), 0));
-        let (post, membership) = bench.join().unwrap();
-        polling::until("a leader", || post.seat().role == Role::Leader);
-        assert_eq!(post.context().store.snapshot().cluster_id(), None);
+        let (leader_state, membership) = bench.join().unwrap();
+        polling::until("a leader", || leader_state.role_context().role == Role::Leader);
+        assert_eq!(leader_state.context().store.snapshot().cluster_id(), None);
         assert_eq!(bench.view().head.format, format);
 
         bench.write(Op::delete(key, Vec::new()));
-        let id = polling::eventually("an ID", || post.context().store.snapshot().cluster_id());
+        let id = polling::eventually("an ID", || leader_state.context().store.snapshot().cluster_id());
         assert_eq!(bench.view().head.format, 3);
         drop(membership);
-        let (post, _membership) = bench.join().unwrap();
-        polling::until("a leader", || post.seat().role == Role::Leader);
-        assert_eq!(post.context().store.snapshot().cluster_id(), Some(id));
+        let (leader_state, _membership) = bench.join().unwrap();
+        polling::until("a leader", || leader_state.role_context().role == Role::Leader);
+        assert_eq!(leader_state.context().store.snapshot().cluster_id(), Some(id));
     }
 }
 
@@ -294,16 +295,18 @@ fn opens_whole(format: u64) {
 fn a_copy_is_not_mixed_with_the_history_of_an_emptied_etcd() {
     let bench = Bench::new();
     bench.open().commit(5, &puts(&[record("old", 1)])).unwrap();
-    let (post, _membership) = bench.join().unwrap();
+    let (leader_state, _membership) = bench.join().unwrap();
     bench.write(Op::delete(bench.keyspace.key("log/"), bench.keyspace.key("now/i")));
-    polling::until("the server", || post.no_leader().contains("gone back in time"));
+    polling::until("the server", || leader_state.no_leader().contains("gone back in time"));
     bench.open().commit(6, &puts(&[record("new", 1)])).unwrap();
 
     for count in [2, 3] {
         // Each shows that it has looked again.
         let member = Member { address: format!("c:{count}"), version: "1".into() };
         bench.write(Op::put(bench.keyspace.key("now/leader"), json(&member).unwrap(), 0));
-        polling::until("the server", || post.seat().role == Role::Follower(Some(format!("c:{count}"))));
+        polling::until("the server", || {
+            leader_state.role_context().role == Role::Follower(Some(format!("c:{count}")))
+        });
     }
-    assert_eq!(post.context().store.snapshot().index(), 5);
+    assert_eq!(leader_state.context().store.snapshot().index(), 5);
 }

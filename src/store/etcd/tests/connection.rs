@@ -67,9 +67,9 @@ fn a_leader_keeps_its_term_through_stale_reads() {
     let url = start_stale_member(&bench, stale_reads.clone());
     let config =
         format!("[store]\nkind = 'etcd'\nadvertise = 'b:1'\nlease_ttl = '20s'\nendpoints = [{url:?}]");
-    let (post, _membership) = join(&config.parse().unwrap(), Default::default()).unwrap();
-    polling::until("a leader", || post.seat().role == Role::Leader);
-    let term = post.context().term;
+    let (leader_state, _membership) = join(&config.parse().unwrap(), Default::default()).unwrap();
+    polling::until("a leader", || leader_state.role_context().role == Role::Leader);
+    let term = leader_state.context().term;
 
     for count in [1, 5] {
         stale_reads.store(count, SeqCst);
@@ -78,8 +78,13 @@ fn a_leader_keeps_its_term_through_stale_reads() {
         bench.write(Op::put(bench.keyspace.key("now/member/1"), json(&member).unwrap(), 0));
         polling::until("the stale reads", || stale_reads.load(SeqCst) == 0);
         let after = Instant::now();
-        polling::until("a current read", || post.news.borrow().caught_up.is_some_and(|at| at > after));
-        assert_eq!((post.seat().role.clone(), post.context().term), (Role::Leader, term));
+        polling::until("a current read", || {
+            leader_state.election.borrow().caught_up.is_some_and(|at| at > after)
+        });
+        assert_eq!(
+            (leader_state.role_context().role.clone(), leader_state.context().term),
+            (Role::Leader, term)
+        );
     }
 }
 

@@ -20,7 +20,7 @@ use super::{
 use crate::{
     api::{CallKind, StorageAnswer, StorageCall},
     csi::code_of,
-    wire::protocol::HandedCall,
+    wire::protocol::DispatchedCall,
 };
 
 /// `reconnects` changes at each reconnect, by which time an open poll may be dead.
@@ -32,7 +32,7 @@ pub async fn serve(context: &Arc<Context>, mut reconnects: watch::Receiver<u64>)
         let query = [("wait", format!("{}s", POLL.as_secs())), ("restarted", is_first.to_string())];
         let request = context.request(Method::GET, &["calls"]).query(&query).timeout(POLL + POLL / 4);
         let sent_at = Uptime::now();
-        let calls: Vec<HandedCall> = tokio::select! {
+        let calls: Vec<DispatchedCall> = tokio::select! {
             biased;
             reply = context.client.send(request) => match reply {
                 Ok((calls, _)) => calls,
@@ -44,7 +44,7 @@ pub async fn serve(context: &Arc<Context>, mut reconnects: watch::Receiver<u64>)
             _ = reconnects.changed() => continue,
         };
         is_first = false;
-        for HandedCall { id, term, held, call } in calls {
+        for DispatchedCall { id, term, held, call } in calls {
             // The reply may have lain in a buffer while this process was frozen, so the time counts from the request.
             let expires_at = sent_at + held.get() + call.timeout;
             // A call from an earlier term is from a leader that has been replaced.

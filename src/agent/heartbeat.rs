@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     client::ClientError,
-    wire::protocol::{ContactReply, IdentityRefusal},
+    wire::protocol::{HeartbeatReply, IdentityRefusal},
 };
 
 /// How often an agent that was refused as its node asks again.
@@ -97,7 +97,7 @@ impl Heartbeat<'_> {
         };
         let request = request.timeout(self.period().max(MIN_TIMEOUT));
         let sent_at = Uptime::now();
-        match self.context.client.send::<ContactReply>(request).await {
+        match self.context.client.send::<HeartbeatReply>(request).await {
             Ok((reply, _)) => {
                 self.on_accepted(&reply, sent_at);
                 Ok(self.period().saturating_sub(Uptime::now().since(sent_at)))
@@ -106,7 +106,7 @@ impl Heartbeat<'_> {
         }
     }
 
-    fn on_accepted(&mut self, reply: &ContactReply, sent_at: Uptime) {
+    fn on_accepted(&mut self, reply: &HeartbeatReply, sent_at: Uptime) {
         let context = self.context;
         // The path may hold the lease of a new node by now.
         if !context.has_lost_identity() {

@@ -26,18 +26,18 @@ pub struct StatusArgs {
 
 pub async fn run(args: StatusArgs) -> anyhow::Result<ExitCode> {
     let overview: Overview = args.connection.client()?.get(&["unmoor", "status"]).await?;
-    let Overview { nodes, jobs, troubles, more_troubles } = &overview;
+    let Overview { nodes, jobs, findings, more_findings } = &overview;
     if args.connection.json {
         print_json(&overview);
     } else {
         let states: Vec<String> = nodes.iter().map(|(state, number)| format!("{number} {state}")).collect();
         let states = if states.is_empty() { String::new() } else { format!(" ({})", states.join(", ")) };
         print_line(format!("{}{states}, {}", count(nodes.values().sum(), "node"), count(*jobs, "job")));
-        let shown = if args.all { troubles.len() } else { troubles.len().min(ON_ONE_SCREEN) };
-        show(&troubles[..shown]);
-        if let more @ 1.. = troubles.len() - shown + more_troubles {
+        let shown = if args.all { findings.len() } else { findings.len().min(ON_ONE_SCREEN) };
+        show(&findings[..shown]);
+        if let more @ 1.. = findings.len() - shown + more_findings {
             print(format!("{more} more, none more severe{}", if args.all { "." } else { "; see --all." }));
         }
     }
-    Ok(exit::verdict(is_well(troubles)))
+    Ok(exit::verdict(is_well(findings)))
 }

@@ -33,7 +33,7 @@ use crate::{
     client::{Client, ClientError},
     wire::{
         nomad,
-        protocol::{ClaimRequest, ContactReply, HandedCall, JOIN_HEADER, PluginReport, Registration},
+        protocol::{ClaimRequest, DispatchedCall, HeartbeatReply, JOIN_HEADER, PluginReport, Registration},
     },
 };
 
@@ -137,7 +137,7 @@ impl Remote {
 
     fn contact(&self, request: RequestBuilder) -> Reply<'_, Contact> {
         Box::pin(async move {
-            let reply: ContactReply = self.send(request).await?;
+            let reply: HeartbeatReply = self.send(request).await?;
             let must_report = reply.status == nomad::node_status(NodeStatus::Initializing);
             let status = if must_report { NodeStatus::Initializing } else { NodeStatus::Ready };
             Ok(Contact { ttl: reply.heartbeat_ttl.get(), status })
@@ -155,7 +155,7 @@ impl Remote {
     }
 }
 
-fn call(handed: HandedCall) -> Option<Call> {
+fn call(handed: DispatchedCall) -> Option<Call> {
     let kind = match handed.call.kind {
         crate::api::CallKind::ControllerPublish => CallKind::Publish,
         crate::api::CallKind::ControllerUnpublish => CallKind::Unpublish,
@@ -228,7 +228,7 @@ impl Link for Remote {
 
     fn calls(&self, node: NodeId) -> Reply<'_, Vec<Call>> {
         Box::pin(async move {
-            let (calls, _): (Vec<HandedCall>, _) =
+            let (calls, _): (Vec<DispatchedCall>, _) =
                 self.poll(self.of_node(Method::GET, node, &["calls"]), 0).await?;
             Ok(calls.into_iter().filter_map(call).collect())
         })

@@ -14,8 +14,11 @@ pub struct Overview {
     pub nodes: BTreeMap<String, usize>,
     pub jobs: usize,
     /// Worst first.
-    pub troubles: Vec<Finding>,
-    pub more_troubles: usize,
+    #[serde(rename = "Troubles")]
+    pub findings: Vec<Finding>,
+    /// How many were left out.
+    #[serde(rename = "MoreTroubles")]
+    pub more_findings: usize,
 }
 
 /// Worst first.
@@ -42,7 +45,7 @@ pub struct Finding {
     pub since: Option<SystemTime>,
     /// A command that ends it.
     pub fix: Option<String>,
-    /// A command that shows what to mend.
+    /// A command that shows what to fix.
     #[serde(default)]
     pub see: Option<String>,
     /// The wait that its text ends with.
@@ -77,7 +80,7 @@ impl Finding {
     }
 
     /// Worst first, and of those that are as bad, the oldest.
-    pub fn sort(troubles: &mut [Self]) {
-        troubles.sort_by_key(|trouble| (trouble.severity, trouble.since));
+    pub fn sort(findings: &mut [Self]) {
+        findings.sort_by_key(|finding| (finding.severity, finding.since));
     }
 }

@@ -170,7 +170,7 @@ pub struct Grant {
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub struct HandedCall {
+pub struct DispatchedCall {
     #[serde(rename = "ID")]
     pub id: CallId,
     #[serde(default)]
@@ -184,7 +184,7 @@ pub struct HandedCall {
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub struct ContactReply {
+pub struct HeartbeatReply {
     #[serde(rename = "HeartbeatTTL")]
     pub heartbeat_ttl: Nanos,
     /// `initializing` asks the node to report all its allocations.

@@ -52,11 +52,11 @@ fn of_nomad(
     now: Timestamp,
 ) -> Result<(Vec<Finding>, Option<Forecast>), crate::api::Error> {
     let (state, claims) = (survey.state(now), claims::stale(survey, now));
-    let mut troubles = drains::open(survey, &state, &claims, now);
-    troubles.extend(claims.into_iter().map(|(_, trouble)| trouble));
-    troubles.extend(plugins::miscounted(survey));
+    let mut findings = drains::open(survey, &state, &claims, now);
+    findings.extend(claims.into_iter().map(|(_, trouble)| trouble));
+    findings.extend(plugins::miscounted(survey));
     let forecast = drain.filter(|_| survey.nodes.is_some()).map(|drain| drains::forecast(&state, drain, now));
-    Ok((troubles, forecast.transpose()?))
+    Ok((findings, forecast.transpose()?))
 }
 
 /// With `nodes`, it also says what draining those would break.
@@ -65,16 +65,16 @@ pub async fn examine(client: &Client, nodes: &[String]) -> anyhow::Result<Diagno
         (Reader::new(client), Drain { deadline: Some(USUAL_DEADLINE), ..Drain::nodes(nodes) });
     let drain = Some(&drain).filter(|_| !nodes.is_empty());
     let is_whole = reader.probe_token().await?;
-    let (server, (mut troubles, forecast)) = match client.get::<Overview>(&["unmoor", "status"]).await {
+    let (server, (mut findings, forecast)) = match client.get::<Overview>(&["unmoor", "status"]).await {
         Err(error) if error.status().is_some_and(|status| status == 404) => {
             let survey = Survey::take(&reader, nodes, is_whole).await?;
             ("nomad", of_nomad(&survey, drain, ClockOffset::ZERO.timestamp(SystemClock.time_of_day()))?)
         }
         overview => ("unmoor", of_unmoor(&reader, overview, drain).await?),
     };
-    troubles.extend(forecast.iter().flat_map(drains::breakage));
-    Finding::sort(&mut troubles);
-    Ok(Diagnosis { server, findings: troubles, unseen: reader.unseen(), forecast })
+    findings.extend(forecast.iter().flat_map(drains::breakage));
+    Finding::sort(&mut findings);
+    Ok(Diagnosis { server, findings, unseen: reader.unseen(), forecast })
 }
 
 async fn of_unmoor(
@@ -85,18 +85,18 @@ async fn of_unmoor(
     let Some(overview) = reader.permitted("the nodes, and so the drains and claims", overview)? else {
         return Ok(Default::default());
     };
-    let mut troubles = overview.troubles;
-    if overview.more_troubles > 0 {
-        troubles.push(Finding::new(
+    let mut findings = overview.findings;
+    if overview.more_findings > 0 {
+        findings.push(Finding::new(
             Severity::Busy,
             "more",
-            format!("{} lesser troubles are left out", overview.more_troubles),
+            format!("{} lesser findings are left out", overview.more_findings),
         ));
     }
-    troubles.extend(plugins::miscounted(&Survey::of_our_plugins(reader).await?));
+    findings.extend(plugins::miscounted(&Survey::of_our_plugins(reader).await?));
     let forecast = match drain {
         Some(drain) => Some(reader.client.forecast(drain).await?),
         None => None,
     };
-    Ok((troubles, forecast))
+    Ok((findings, forecast))
 }

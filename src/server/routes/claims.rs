@@ -35,7 +35,8 @@ fn node_to_detach(request: &RequestContext, state: &State) -> Result<Option<Node
         ids_starting_with::<NodeId>(typed).is_some() && lookup::digits_in(typed) >= lookup::CAREFUL_PREFIX;
     match lookup::machine(state, typed, lookup::CAREFUL_PREFIX) {
         Ok((id, name)) => {
-            if *name == *typed && typed.parse() != Ok(id) {
+            let matched_by_name = *name == *typed && typed.parse() != Ok(id);
+            if matched_by_name {
                 truncated_names::check_name(request, state, Machine { id, name })?;
             }
             Ok(Some(id))

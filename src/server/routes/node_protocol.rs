@@ -15,15 +15,17 @@ use crate::{
     },
     wire::{
         nomad,
-        protocol::{AllocReport, ContactReply, IdentityRefusal, Nanos, PluginReport, Registration, Session},
+        protocol::{
+            AllocReport, HeartbeatReply, IdentityRefusal, Nanos, PluginReport, Registration, Session,
+        },
     },
 };
 
 const MAX_PREVIOUS_SESSIONS: usize = 32;
 
-fn contact_reply(request: &RequestContext, contact: Contact) -> ApiResult {
+fn heartbeat_reply(request: &RequestContext, contact: Contact) -> ApiResult {
     json(
-        ContactReply {
+        HeartbeatReply {
             heartbeat_ttl: Nanos::of(contact.ttl),
             status: nomad::node_status(contact.status).into(),
             term: request.context().term,
@@ -67,7 +69,7 @@ pub async fn register(request: RequestContext) -> ApiResult {
         cluster: Some(body.cluster_id).filter(|cluster| !cluster.is_empty()),
     };
     match request.context().register_agent(registration).await {
-        Ok(reply) => contact_reply(&request, reply),
+        Ok(reply) => heartbeat_reply(&request, reply),
         // An agent that knows nothing of sessions tries again only after a 503.
         Err(SubmitError::Refused(refusal @ Refusal::Identity(IdentityRefusal::SessionPending)))
             if !has_session =>
@@ -104,7 +106,7 @@ fn agent_session(session: &Session) -> Result<AgentSession, Error> {
 }
 
 pub async fn heartbeat(request: RequestContext) -> ApiResult {
-    contact_reply(
+    heartbeat_reply(
         &request,
         request.context().heartbeat(request.verify_node()?).await.map_err(Error::unsubmitted)?,
     )

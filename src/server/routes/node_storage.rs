@@ -18,7 +18,7 @@ use crate::{
         reply::{ApiResult, json},
         request::RequestContext,
     },
-    wire::protocol::{ClaimRequest, HandedCall, Nanos},
+    wire::protocol::{ClaimRequest, DispatchedCall, Nanos},
 };
 
 /// How long a claim waits for its attach, unless the request gives `wait`.
@@ -66,9 +66,9 @@ pub async fn calls(request: RequestContext) -> ApiResult {
     let fetched = request.blocking().wait_for(request.context().fetch_calls(node)).await?.unwrap_or_default();
     request.verify_node()?;
     let held = Nanos::of(began.elapsed());
-    let handed =
-        fetched.iter().map(|it| HandedCall { id: it.id, term: it.term, held, call: StorageCall::of(it) });
-    json(handed.collect::<Vec<_>>(), request.state().index())
+    let dispatched =
+        fetched.iter().map(|it| DispatchedCall { id: it.id, term: it.term, held, call: StorageCall::of(it) });
+    json(dispatched.collect::<Vec<_>>(), request.state().index())
 }
 
 pub async fn answer(Path((_, call_id)): Path<(String, String)>, request: RequestContext) -> ApiResult {

@@ -242,10 +242,10 @@ pub async fn show(request: RequestContext) -> ApiResult {
     of_claims(&request, &state, &mut findings);
     findings.extend(super::fencing::findings(&request, &state));
     Finding::sort(&mut findings);
-    let more_troubles = findings.len().saturating_sub(MAX_FINDINGS);
+    let more_findings = findings.len().saturating_sub(MAX_FINDINGS);
     findings.truncate(MAX_FINDINGS);
 
     let nodes = count_nodes(&state);
     let jobs = visible_jobs(&request, &state).filter(|job| state.job_status(job) != JobStatus::Dead).count();
-    json(Overview { nodes, jobs, troubles: findings, more_troubles }, state.index())
+    json(Overview { nodes, jobs, findings, more_findings }, state.index())
 }

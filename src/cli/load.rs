@@ -12,7 +12,7 @@ use super::{
 use crate::client::Client;
 use crate::sim::{
     Scenario,
-    load::{Load, clean_up, other_runs},
+    load::{Load, RealNodes, clean_up, other_runs},
 };
 use anyhow::{Context, ensure};
 use clap::Args;
@@ -61,7 +61,7 @@ fn load_scenario(path: &Path, duration: Option<Duration>) -> anyhow::Result<Scen
             && scenario.settle <= LONGEST_LOAD,
         "a load runs in real time, so its duration must be from 1s to 24h, and `settle` at most 24h; pass --duration"
     );
-    let left_out = Vec::from_iter(scenario.keep_outside_churn());
+    let left_out = Vec::from_iter(scenario.remove_in_process_faults());
     if !left_out.is_empty() {
         eprint(format!(
             "Left out, because these faults cannot be injected into a real server: {}. `unmoor simulate` runs them.",
@@ -98,7 +98,8 @@ pub async fn run(args: LoadArgs) -> anyhow::Result<ExitCode> {
     let seed = args.seed.unwrap_or(scenario.seed);
     let churn = humantime::format_duration(scenario.duration);
     let most = humantime::format_duration(scenario.longest_run());
-    let load = Load::prepare(scenario, client.clone(), token_from_env()?, args.allow_real_nodes).await?;
+    let real_nodes = if args.allow_real_nodes { RealNodes::Allow } else { RealNodes::Refuse };
+    let load = Load::prepare(scenario, client.clone(), token_from_env()?, real_nodes).await?;
     eprint(format!(
         "Namespace {}: {churn} of churn, and at most {most} in all. Ctrl-C stops and cleans up.",
         load.namespace()

@@ -86,7 +86,7 @@ struct Slowness {
     until: Instant,
     share: f64,
     delay: Duration,
-    dice: fastrand::Rng,
+    rng: fastrand::Rng,
 }
 
 impl SlowPlacer {
@@ -95,19 +95,19 @@ impl SlowPlacer {
     }
 
     /// For that long, that share of placements take `delay` each.
-    pub fn slow_down(&self, lasts: Duration, share: f64, delay: Duration, dice: fastrand::Rng) {
-        *lock(&self.slowness) = Some(Slowness { until: Instant::now() + lasts, share, delay, dice });
+    pub fn slow_down(&self, lasts: Duration, share: f64, delay: Duration, rng: fastrand::Rng) {
+        *lock(&self.slowness) = Some(Slowness { until: Instant::now() + lasts, share, delay, rng });
     }
 }
 
 impl Placer for SlowPlacer {
-    fn place(&self, state: &State, ask: &PlacementRequest<'_>) -> Result<Choice, PlacementFailure> {
+    fn place(&self, state: &State, request: &PlacementRequest<'_>) -> Result<Choice, PlacementFailure> {
         if let Some(slowness) = &mut *lock(&self.slowness)
             && Instant::now() < slowness.until
-            && slowness.dice.f64() < slowness.share
+            && slowness.rng.f64() < slowness.share
         {
             *lock(&self.clock.debt) += slowness.delay;
         }
-        Spread.place(state, ask)
+        Spread.place(state, request)
     }
 }

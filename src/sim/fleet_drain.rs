@@ -7,9 +7,9 @@ use unmoor_state::{drain::FleetControl, model::FleetDrainId};
 
 use super::{
     event::Event,
-    link::{FleetRequest, Request},
     node::SimNode,
     scenario::Churn,
+    server_api::{FleetRequest, Request},
     world::World,
 };
 use crate::api::{DrainState, FleetDrain, FleetStatus};
@@ -76,17 +76,19 @@ pub async fn run(world: Rc<World>, mut nodes: Vec<Rc<SimNode>>, churn: Churn, la
         Operator { world: world.clone(), id, members, has_step, lasts, resumes: 0, polled_at }.follow().await;
         sleep(lasts).await;
     } else {
-        nodes.iter().for_each(|node| world.record(Event::DrainWithdrawn(node.number)));
+        for node in &nodes {
+            world.record(Event::DrainWithdrawn(node.number));
+        }
     }
     for node in nodes {
-        world.put_back(&node).await;
+        world.return_to_service(&node).await;
     }
 }
 
 async fn list(world: &World) -> Vec<FleetDrain> {
     loop {
-        let (link, killed) = world.reach_server().await;
-        if let Some(Ok(all)) = killed.run_until_cancelled(link.fleet_drains()).await {
+        let (api, killed) = world.reach_server().await;
+        if let Some(Ok(all)) = killed.run_until_cancelled(api.fleet_drains()).await {
             return all;
         }
         sleep(POLL_INTERVAL).await;
@@ -95,11 +97,11 @@ async fn list(world: &World) -> Vec<FleetDrain> {
 
 /// `None` if the server refuses, as it does once it has collected one of the nodes.
 async fn start(world: &World, request: &FleetRequest) -> Option<FleetDrainId> {
-    let earlier: BTreeSet<String> = list(world).await.into_iter().map(|it| it.id).collect();
+    let earlier: BTreeSet<String> = list(world).await.into_iter().map(|fleet| fleet.id).collect();
     // A repeat is refused if the first try has landed, so only the list tells.
-    world.tell(Request::StartFleetDrain(request.clone())).await;
+    world.submit_ignoring_refusal(Request::StartFleetDrain(request.clone())).await;
     let first_node = request.nodes.first()?.to_string();
-    let is_ours = |it: &FleetDrain| it.title.starts_with(&first_node) && !earlier.contains(&it.id);
+    let is_ours = |fleet: &FleetDrain| fleet.title.starts_with(&first_node) && !earlier.contains(&fleet.id);
     list(world).await.into_iter().find(is_ours)?.id.parse().ok()
 }
 
@@ -110,8 +112,10 @@ impl Operator {
         loop {
             let asked_at = self.world.now();
             // Only one that has ended is ever collected.
-            let Some(fleet) = list(&self.world).await.into_iter().find(|it| it.id == id) else { break };
-            (0..self.members.len()).for_each(|place| self.note_progress(place, &fleet));
+            let Some(fleet) = list(&self.world).await.into_iter().find(|fleet| fleet.id == id) else { break };
+            for position in 0..self.members.len() {
+                self.note_progress(position, &fleet);
+            }
             self.polled_at = asked_at;
             match fleet.status {
                 FleetStatus::Complete | FleetStatus::Canceled => break,
@@ -136,11 +140,11 @@ impl Operator {
         self.members.iter().filter(|member| matches!(member.progress, Progress::Waiting | Progress::Draining))
     }
 
-    fn note_progress(&mut self, place: usize, fleet: &FleetDrain) {
-        if place + fleet.waiting >= self.members.len() {
+    fn note_progress(&mut self, position: usize, fleet: &FleetDrain) {
+        if position + fleet.waiting >= self.members.len() {
             return;
         }
-        let member = &mut self.members[place];
+        let member = &mut self.members[position];
         let node = member.node.number;
         let state = state_in(fleet, &member.node);
         if member.progress == Progress::Waiting {
@@ -165,16 +169,16 @@ impl Operator {
             let node = member.node.clone();
             match state_in(fleet, &node) {
                 Some(DrainState::Drained) if member.progress == Progress::Empty => {
-                    let answer = self.world.ask(Request::BeginStep(self.id, node.id)).await;
+                    let answer = self.world.submit(Request::BeginStep(self.id, node.id)).await;
                     if answer.is_ok() {
                         member.progress = Progress::StepBegun;
-                        self.world.episode(|world| reboot(world, self.id, node, self.lasts));
+                        self.world.spawn_episode(|world| reboot(world, self.id, node, self.lasts));
                     }
                 }
                 // The fleet drain would wait for ever for a machine that does not come back.
                 Some(DrainState::Returning) if node.is_dead.get() && !member.is_fenced => {
                     member.is_fenced = true;
-                    self.world.tell(Request::Fence(node.id)).await;
+                    self.world.submit_ignoring_refusal(Request::Fence(node.id)).await;
                 }
                 Some(DrainState::Returning) => member.is_fenced = false,
                 _ => {}
@@ -184,16 +188,18 @@ impl Operator {
 
     async fn answer_pause(&mut self) -> FleetControl {
         self.resumes += 1;
-        let steer = if self.resumes <= PLAIN_RESUMES {
+        let control = if self.resumes <= PLAIN_RESUMES {
             FleetControl::Resume
         } else if self.world.chance(0.3) {
             FleetControl::Cancel
         } else {
-            self.unfinished().for_each(|it| self.world.record(Event::BudgetsOverridden(it.node.number)));
+            for member in self.unfinished() {
+                self.world.record(Event::BudgetsOverridden(member.node.number));
+            }
             FleetControl::ResumeAndOverrideBudgets
         };
-        self.world.tell(Request::SteerFleetDrain(self.id, steer)).await;
-        steer
+        self.world.submit_ignoring_refusal(Request::ControlFleetDrain(self.id, control)).await;
+        control
     }
 }
 
@@ -204,6 +210,6 @@ fn state_in(fleet: &FleetDrain, node: &SimNode) -> Option<DrainState> {
 }
 
 async fn reboot(world: Rc<World>, fleet_drain: FleetDrainId, node: Rc<SimNode>, lasts: Duration) {
-    node.cut_off(world.about(lasts)).await;
-    world.tell(Request::FinishStep(fleet_drain, node.id)).await;
+    node.cut_off(world.jitter(lasts)).await;
+    world.submit_ignoring_refusal(Request::FinishStep(fleet_drain, node.id)).await;
 }

@@ -14,7 +14,7 @@ use super::{
     Report, Scenario,
     metrics::Metrics,
     remote::{Remote, SHORT_REQUESTS},
-    world::{RETRY, World},
+    world::{RETRY_INTERVAL, World},
 };
 use crate::client::{Client, ClientError};
 
@@ -22,6 +22,13 @@ use crate::client::{Client, ClientError};
 const MARK: &str = "unmoor.load";
 const REMOVALS_AT_ONCE: usize = 128;
 const REMOVAL_TRIES: u32 = 20;
+
+/// Whether to run against a cluster that has real nodes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum RealNodes {
+    Allow,
+    Refuse,
+}
 
 pub struct Load {
     remote: Rc<Remote>,
@@ -55,16 +62,19 @@ impl Load {
         mut scenario: Scenario,
         client: Client,
         token: Option<String>,
-        allow_real_nodes: bool,
+        real_nodes: RealNodes,
     ) -> anyhow::Result<Self> {
         check_files(&scenario)?;
         scenario.engine.heartbeat = Metrics::fetch(&client).await?.heartbeat().context(
             "that server does not show its heartbeat settings; it must be unmoor, of this version or later",
         )?;
-        let (runs, nodes) = (other_runs(&client).await?, client.list::<Value>(&["nodes"], &[]).await?);
+        let runs = other_runs(&client).await?;
+        let nodes = client.list::<Value>(&["nodes"], &[]).await?;
         let real: Vec<&Value> =
             nodes.iter().filter(|node| !runs.contains(&text(&node["NodeClass"]))).collect();
-        if let Some(first) = real.first().filter(|_| !allow_real_nodes) {
+        if real_nodes == RealNodes::Refuse
+            && let Some(first) = real.first()
+        {
             bail!(
                 "the cluster has real nodes, such as {:?} ({} in all), and the load would slow its server down; \
                  use a server of its own, or pass --allow-real-nodes",
@@ -91,21 +101,21 @@ impl Load {
         let body = json!({ "Name": remote.namespace, "Description": "Made by `unmoor load`", "Meta": { MARK: "true" } });
         remote.operator.put::<Value>(&["namespace"], &body).await?;
         let world = World::new(self.scenario.clone(), seed, Some(remote.clone()));
-        let is_whole = tokio::select! {
+        let ran_to_end = tokio::select! {
             biased;
             () = stop => false,
-            () = remote.has_broken.cancelled() => false,
+            () = remote.is_aborted.cancelled() => false,
             () = sleep(self.scenario.longest_run()) => {
-                remote.break_down("the run's time is up, and the server has not kept pace; raise `settle`".into());
+                remote.abort("the run's time is up, and the server has not kept pace; raise `settle`".into());
                 false
             }
             () = world.has_failed.cancelled() => true,
             () = super::play(&world, progress) => true,
         };
         let report = world.finish(seed);
-        match remote.breakdown.take() {
+        match remote.abort_reason.take() {
             Some(why) => bail!(why),
-            None => Ok(is_whole.then_some(report)),
+            None => Ok(ran_to_end.then_some(report)),
         }
     }
 }
@@ -126,7 +136,7 @@ async fn remove(
             }
             outcome => return outcome.map(drop),
         }
-        sleep(RETRY).await;
+        sleep(RETRY_INTERVAL).await;
     }
 }
 

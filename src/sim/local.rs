@@ -30,79 +30,23 @@ use unmoor_state::{
 use super::{
     Scenario,
     clock::{SimClock, SlowPlacer},
-    link::{Call, Failed, FleetRequest, Link, Order, Reply, Request, STEP_RUNNER, Vitals},
-    scenario::Finding,
-    world::Tasks,
+    disk::Disk,
+    scenario::ChurnKind,
+    server_api::{
+        Assignment, FleetRequest, PluginCall, Reply, Request, RequestError, STEP_RUNNER, ServerApi,
+        ServerMetrics,
+    },
+    tasks::Tasks,
 };
 use crate::api::FleetDrain;
 
 const QUEUE_SIZE: usize = 8192;
 const CLAIM_WAIT: Duration = Duration::from_secs(5);
 
-/// Outlives the server. It refuses commits while it is full, and holds them up while it hangs.
-pub struct Disk {
-    /// `None` in a run in which nothing is ever read back.
-    memory: Option<Memory>,
-    pub outages: Arc<AtomicU32>,
-    hangs_until: Rc<Cell<Instant>>,
-}
-
-impl Disk {
-    pub fn new(scenario: &Scenario) -> Self {
-        let is_read_back = scenario.has(Finding::ServerRestart) || scenario.has(Finding::DiskFull);
-        Self {
-            memory: is_read_back.then(Memory::default),
-            outages: Arc::default(),
-            hangs_until: Rc::new(Cell::new(Instant::now())),
-        }
-    }
-
-    pub fn hang_until(&self, until: Instant) {
-        self.hangs_until.update(|earlier| earlier.max(until));
-    }
-
-    fn open(&self) -> Box<dyn Backend> {
-        Box::new(OpenDisk { memory: self.memory.clone(), outages: self.outages.clone() })
-    }
-
-    /// The wait of one commit.
-    fn delay(&self, commit_time: Duration) -> impl AsyncFnMut() + use<> {
-        let hangs_until = self.hangs_until.clone();
-        async move || {
-            if !commit_time.is_zero() {
-                sleep(commit_time).await;
-            }
-            while Instant::now() < hangs_until.get() {
-                sleep_until(hangs_until.get()).await;
-            }
-        }
-    }
-}
-
-struct OpenDisk {
-    memory: Option<Memory>,
-    outages: Arc<AtomicU32>,
-}
-
-impl Backend for OpenDisk {
-    fn load(&mut self) -> Result<(Index, Vec<Record>), BackendError> {
-        self.memory.as_mut().map_or(Ok((0, Vec::new())), Memory::load)
-    }
-
-    fn commit(&mut self, index: Index, writes: &[(Key, Option<Record>)]) -> Result<(), BackendError> {
-        let is_full = self.outages.load(Ordering::Relaxed) > 0;
-        // Some failed commits land all the same, as real ones may.
-        if let Some(memory) = self.memory.as_mut().filter(|_| !is_full || index.is_multiple_of(2)) {
-            memory.commit(index, writes)?;
-        }
-        if is_full { Err(BackendError("the disk is full".into())) } else { Ok(()) }
-    }
-}
-
-/// It stops dead when it is dropped.
+/// Dropping the server stops it at once, like `kill -9`.
 pub struct Server {
     pub context: Arc<EngineContext>,
-    pub crew: Arc<ActorSet>,
+    pub actors: Arc<ActorSet>,
     pub injected_faults: u64,
     _tasks: Tasks,
 }
@@ -119,21 +63,21 @@ impl Server {
             unreachable!("memory can always be read");
         };
         let context = EngineContext::new(store, clock.clone(), placer, scenario.engine.clone(), ids);
-        let crew = ActorSet::new(context.clone());
+        let actors = ActorSet::new(context.clone());
         let tasks = Tasks::default();
         tasks.spawn(writer.run_as_task(disk.delay(scenario.commit_time)));
         for group in ActorGroup::ALL {
-            tasks.spawn(clock.clone().run_as_thread(crew.clone().run_group(group)));
+            tasks.spawn(clock.clone().run_as_thread(actors.clone().run_group(group)));
         }
-        Self { context, crew, injected_faults: 0, _tasks: tasks }
+        Self { context, actors, injected_faults: 0, _tasks: tasks }
     }
 
-    pub fn link(&self) -> Rc<dyn Link> {
-        Rc::new(Direct(self.context.clone()))
+    pub fn api(&self) -> Rc<dyn ServerApi> {
+        Rc::new(LocalApi(self.context.clone()))
     }
 
     /// What is wrong by the server's own account, apart from the faults that were injected.
-    pub fn complaint(&self) -> Option<String> {
+    pub fn internal_problem(&self) -> Option<String> {
         let health = self.context.health();
         if let Some((subject, entry)) = health.actors.values().flat_map(|actor| &actor.set_aside).next() {
             return Some(format!("{subject} was set aside: {}", entry.error));
@@ -147,14 +91,17 @@ impl Server {
         if let Some(cause) = self.context.store.failure() {
             return Some(format!("the engine gave up: {cause}"));
         }
-        (vitals(&self.context).actor_restarts > self.injected_faults)
-            .then(|| "an actor failed with no fault injected".into())
+        if server_metrics(&self.context).actor_restarts > self.injected_faults {
+            return Some("an actor failed with no fault injected".into());
+        }
+        None
     }
 }
 
-pub fn vitals(context: &EngineContext) -> Vitals {
-    let (state, actors) = (context.store.snapshot(), context.health().actors);
-    Vitals {
+pub fn server_metrics(context: &EngineContext) -> ServerMetrics {
+    let state = context.store.snapshot();
+    let actors = context.health().actors;
+    ServerMetrics {
         records: state.counts().iter().map(|(_, count)| *count as u64).sum(),
         braked: state.braked_nodes().count() as u64,
         disconnected: state.disconnected_count() as u64,
@@ -164,9 +111,9 @@ pub fn vitals(context: &EngineContext) -> Vitals {
     }
 }
 
-struct Direct(Arc<EngineContext>);
+struct LocalApi(Arc<EngineContext>);
 
-impl From<SubmitError> for Failed {
+impl From<SubmitError> for RequestError {
     fn from(error: SubmitError) -> Self {
         if matches!(error, SubmitError::Refused(_)) { Self::Refused } else { Self::Unanswered }
     }
@@ -206,7 +153,7 @@ fn command(request: Request) -> Command {
         Request::Fence(node) => Command::Node(NodeCommand::Fence { node, reason: "terminated".into() }),
         Request::Purge(node) => Command::Node(NodeCommand::Purge { node }),
         Request::StartFleetDrain(fleet) => Command::Drain(DrainCommand::StartFleet(new_fleet_drain(fleet))),
-        Request::SteerFleetDrain(fleet_drain, steer) => {
+        Request::ControlFleetDrain(fleet_drain, steer) => {
             Command::Drain(DrainCommand::ControlFleet { fleet_drain, steer })
         }
         Request::BeginStep(fleet_drain, node) => Command::Drain(DrainCommand::ReportStep {
@@ -220,7 +167,7 @@ fn command(request: Request) -> Command {
     }
 }
 
-impl Link for Direct {
+impl ServerApi for LocalApi {
     fn register(&self, node: NodeId, profile: Profile) -> Reply<'_, Contact> {
         Box::pin(async move { Ok(self.0.register(node, SecretHash::of(""), profile).await?) })
     }
@@ -233,18 +180,18 @@ impl Link for Direct {
         Box::pin(async move { Ok(self.0.report(node, updates).await.map(drop)?) })
     }
 
-    fn orders(&self, node: NodeId, index: Index) -> Reply<'_, (Vec<Order>, Index)> {
+    fn assignments(&self, node: NodeId, index: Index) -> Reply<'_, (Vec<Assignment>, Index)> {
         Box::pin(async move {
             let topic = Topic::Assignments(node);
             let state = self.0.store.changed(&topic, index).await;
-            let orders = state.assigned_to(node).map(|alloc| Order {
+            let assignments = state.assigned_to(node).map(|alloc| Assignment {
                 id: alloc.id,
                 job: alloc.job.id.clone(),
-                slot: alloc.index,
+                index: alloc.index,
                 stop: alloc.desired.stop,
                 after: alloc.previous,
             });
-            Ok((orders.collect(), state.index_of(&topic)))
+            Ok((assignments.collect(), state.index_of(&topic)))
         })
     }
 
@@ -252,14 +199,14 @@ impl Link for Direct {
         Box::pin(async move {
             timeout(CLAIM_WAIT, self.0.claim(node, alloc, &volume.id, true))
                 .await
-                .or(Err(Failed::Refused))??;
+                .or(Err(RequestError::Refused))??;
             Ok(())
         })
     }
 
-    fn calls(&self, node: NodeId) -> Reply<'_, Vec<Call>> {
+    fn calls(&self, node: NodeId) -> Reply<'_, Vec<PluginCall>> {
         Box::pin(self.0.fetch_calls(node).map(|calls| {
-            let calls = calls.into_iter().map(|call| Call {
+            let calls = calls.into_iter().map(|call| PluginCall {
                 id: call.id,
                 kind: call.kind,
                 external_id: call.spec.external_id.clone(),
@@ -275,7 +222,7 @@ impl Link for Direct {
         Box::pin(std::future::ready(Ok(())))
     }
 
-    fn ask(&self, request: Request) -> Reply<'_, ()> {
+    fn submit(&self, request: Request) -> Reply<'_, ()> {
         Box::pin(async move { Ok(self.0.store.submit(command(request)).await.map(drop)?) })
     }
 
@@ -292,7 +239,7 @@ impl Link for Direct {
         Box::pin(std::future::ready(Ok(FleetDrain::all(&self.0, &self.0.store.snapshot()))))
     }
 
-    fn vitals(&self) -> Reply<'_, Vitals> {
-        Box::pin(std::future::ready(Ok(vitals(&self.0))))
+    fn server_metrics(&self) -> Reply<'_, ServerMetrics> {
+        Box::pin(std::future::ready(Ok(server_metrics(&self.0))))
     }
 }

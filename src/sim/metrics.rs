@@ -5,18 +5,18 @@ use std::time::Duration;
 use reqwest::Method;
 use unmoor_actors::HeartbeatSettings;
 
-use super::link::Vitals;
+use super::server_api::ServerMetrics;
 use crate::client::{Client, ClientError};
 
 const MAX_BYTES: usize = 1 << 20;
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Metrics(String);
 
 impl Metrics {
     pub async fn fetch(client: &Client) -> Result<Self, ClientError> {
         let (text, _) =
-            client.fetch(client.request(Method::GET, &["metrics"]).timeout(PATIENCE), MAX_BYTES).await?;
+            client.fetch(client.request(Method::GET, &["metrics"]).timeout(TIMEOUT), MAX_BYTES).await?;
         Ok(Self(String::from_utf8_lossy(&text).into_owned()))
     }
 
@@ -26,9 +26,9 @@ impl Metrics {
         series.filter_map(|rest| rest.rsplit_once(' ')?.1.parse().ok())
     }
 
-    pub fn vitals(&self) -> Vitals {
+    pub fn server_metrics(&self) -> ServerMetrics {
         let sum = |start| self.values(start).sum::<f64>() as u64;
-        Vitals {
+        ServerMetrics {
             records: sum("records{"),
             braked: sum("braked_nodes"),
             disconnected: sum("nodes{status=\"disconnected\""),

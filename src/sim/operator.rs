@@ -7,10 +7,10 @@ use unmoor_state::model::DrainStatus;
 
 use super::{
     event::{Event, JobNo},
-    link::{Failed, Request},
     node::SimNode,
     scenario::{Jobs, Kind},
-    world::{RETRY, World},
+    server_api::{Request, RequestError},
+    world::{RETRY_INTERVAL, World},
 };
 
 /// How often the operator looks at a node that is past its deadline, and for how many times.
@@ -35,7 +35,7 @@ impl Submitted {
 /// Drains a node and follows the drain to its end.
 pub async fn drain(world: &World, node: &SimNode, deadline: Option<Duration>) {
     world.record(Event::DrainAsked { node: node.number, deadline });
-    if world.ask(Request::Drain(node.id, deadline)).await.is_err() {
+    if world.submit(Request::Drain(node.id, deadline)).await.is_err() {
         return world.record(Event::Forgotten(node.number));
     }
     let watch = async {
@@ -50,7 +50,7 @@ pub async fn drain(world: &World, node: &SimNode, deadline: Option<Duration>) {
 
 async fn watch_deadline(world: &World, node: &SimNode, deadline: Duration) {
     world.record(Event::DrainAccepted { node: node.number, deadline });
-    sleep(deadline + world.timing.deadline_slack + RETRY).await;
+    sleep(deadline + world.timing.deadline_slack + RETRY_INTERVAL).await;
     for _ in 0..LOOKS {
         world.record(Event::PastDeadline(node.number));
         sleep(LOOK_INTERVAL).await;
@@ -60,15 +60,15 @@ async fn watch_deadline(world: &World, node: &SimNode, deadline: Duration) {
 async fn await_end(world: &World, node: &SimNode) -> Event {
     let mut index = 0;
     loop {
-        let (link, killed) = world.reach_server().await;
-        match killed.run_until_cancelled(link.drain_status(node.id, index)).await {
+        let (api, killed) = world.reach_server().await;
+        match killed.run_until_cancelled(api.drain_status(node.id, index)).await {
             Some(Ok((Some(DrainStatus::Draining), next))) => index = next,
             Some(Ok((Some(status), _))) => {
                 return Event::DrainEnded { node: node.number, is_complete: status == DrainStatus::Complete };
             }
             // A node that has no drain on record was collected, and may have registered anew.
-            Some(Ok((None, _)) | Err(Failed::Refused)) => return Event::Forgotten(node.number),
-            Some(Err(Failed::Unanswered)) => sleep(world.about(RETRY)).await,
+            Some(Ok((None, _)) | Err(RequestError::Refused)) => return Event::Forgotten(node.number),
+            Some(Err(RequestError::Unanswered)) => sleep(world.jitter(RETRY_INTERVAL)).await,
             None => {}
         }
     }
@@ -78,14 +78,14 @@ fn pick_job(world: &World, kinds: &[Kind]) -> Option<JobNo> {
     let submitted = world.submitted.borrow();
     let is_free = |job: &JobNo| kinds.contains(&world.jobs[*job].1.kind) && !submitted[*job].is_unanswered;
     let free: Vec<JobNo> = (0..world.jobs.len()).filter(is_free).collect();
-    world.dice.borrow_mut().choice(free)
+    world.rng.borrow_mut().choice(free)
 }
 
 async fn resubmit(world: &World, job: JobNo, wanted: Submitted) {
     let (key, jobs) = &world.jobs[job];
     let spec = Jobs { count: wanted.count, ..Jobs::clone(jobs) }.spec(key, wanted.version);
     world.submitted.borrow_mut()[job].is_unanswered = true;
-    world.tell(Request::RunJob(key.clone(), spec)).await;
+    world.submit_ignoring_refusal(Request::RunJob(key.clone(), spec)).await;
     world.submitted.borrow_mut()[job] = wanted;
 }
 
@@ -99,7 +99,7 @@ pub async fn update_a_job(world: Rc<World>) {
 pub async fn scale_a_job(world: Rc<World>) {
     let Some(job) = pick_job(&world, &[Kind::Service]) else { return };
     let before = world.submitted.borrow()[job];
-    let count = world.dice.borrow_mut().u32(1..=world.scenario.most_copies(&world.jobs[job].1));
+    let count = world.rng.borrow_mut().u32(1..=world.scenario.max_count(&world.jobs[job].1));
     world.record(Event::ScaleAsked { job, count });
     resubmit(&world, job, Submitted { count, ..before }).await;
     world.record(Event::ScaleAccepted(job));

@@ -17,7 +17,7 @@ type Line = (&'static str, fn(&Sample) -> f64);
 
 const CHARTS: [(&str, &[Line]); 4] = [
     (
-        "Healthy service copies, in percent",
+        "Healthy service allocations, in percent",
         &[
             ("all services", |sample| sample.availability * 100.0),
             ("the worst one", |sample| sample.lowest_availability * 100.0),
@@ -33,7 +33,7 @@ const CHARTS: [(&str, &[Line]); 4] = [
         ],
     ),
     (
-        "Copies since the last point",
+        "Allocations since the last point",
         &[("started", |sample| sample.started), ("stopped by a drain", |sample| sample.moved)],
     ),
     ("Passes of the actors since the last point", &[("all actors", |sample| sample.passes)]),

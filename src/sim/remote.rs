@@ -25,8 +25,10 @@ use unmoor_state::{
 use uuid::Uuid;
 
 use super::{
-    link::{Call, Failed, Link, Order, Reply, Request, STEP_RUNNER, Vitals},
     metrics::Metrics,
+    server_api::{
+        Assignment, PluginCall, Reply, Request, RequestError, STEP_RUNNER, ServerApi, ServerMetrics,
+    },
 };
 use crate::{
     api::{FleetDrain, Step, VolumeMode},
@@ -40,35 +42,36 @@ use crate::{
 /// Requests that do not block share this many connections.
 pub const SHORT_REQUESTS: usize = 256;
 const OVERRIDE_BUDGETS: &str = "override_budgets";
-const POLL: (&str, Duration) = ("4m", Duration::from_secs(270));
+const POLL_WAIT: &str = "4m";
+const POLL_TIMEOUT: Duration = Duration::from_secs(270);
 
 pub struct Remote {
     pub operator: Client,
     pub namespace: String,
     /// Why the run cannot go on, once `has_broken` is cancelled.
-    pub breakdown: RefCell<Option<String>>,
-    pub has_broken: CancellationToken,
+    pub abort_reason: RefCell<Option<String>>,
+    pub is_aborted: CancellationToken,
     nodes: Client,
     secret: String,
     join_token: Option<String>,
-    turns: Semaphore,
+    permits: Semaphore,
 }
 
-/// As much of an assignment as a synthetic node needs.
+/// As much of an assignment as a simulated node needs.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Listed {
+struct ListedAlloc {
     #[serde(rename = "ID")]
     id: AllocId,
     #[serde(rename = "JobID")]
     job: String,
     stop_reason: Option<StopReason>,
-    spec: Option<Place>,
+    spec: Option<ListedSpec>,
 }
 
 #[derive(Clone, Copy, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Place {
+struct ListedSpec {
     index: u32,
     after: Option<AllocId>,
 }
@@ -80,20 +83,20 @@ impl Remote {
             nodes: operator.with_token(secret.clone()),
             operator,
             namespace,
-            breakdown: RefCell::default(),
-            has_broken: CancellationToken::new(),
+            abort_reason: RefCell::default(),
+            is_aborted: CancellationToken::new(),
             secret,
             join_token,
-            turns: Semaphore::new(SHORT_REQUESTS),
+            permits: Semaphore::new(SHORT_REQUESTS),
         }
     }
 
-    pub fn break_down(&self, why: String) {
-        self.breakdown.borrow_mut().get_or_insert(why);
-        self.has_broken.cancel();
+    pub fn abort(&self, why: String) {
+        self.abort_reason.borrow_mut().get_or_insert(why);
+        self.is_aborted.cancel();
     }
 
-    fn own(&self, name: &str) -> String {
+    fn prefixed(&self, name: &str) -> String {
         format!("{}-{name}", self.namespace)
     }
 
@@ -105,20 +108,23 @@ impl Remote {
         self.operator.request(Method::PUT, path).query(&[("namespace", &self.namespace)]).json(&body)
     }
 
-    async fn exchange<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<(T, Index), Failed> {
+    async fn exchange<T: DeserializeOwned>(
+        &self,
+        request: RequestBuilder,
+    ) -> Result<(T, Index), RequestError> {
         self.operator.send(request).await.map_err(|error| match (error.status(), &error) {
-            (Some(StatusCode::NOT_FOUND | StatusCode::CONFLICT), _) => Failed::Refused,
+            (Some(StatusCode::NOT_FOUND | StatusCode::CONFLICT), _) => RequestError::Refused,
             (Some(StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE), _)
-            | (_, ClientError::Unreachable { .. }) => Failed::Unanswered,
+            | (_, ClientError::Unreachable { .. }) => RequestError::Unanswered,
             _ => {
-                self.break_down(error.to_string());
-                Failed::Unanswered
+                self.abort(error.to_string());
+                RequestError::Unanswered
             }
         })
     }
 
-    async fn send<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T, Failed> {
-        let _turn = self.turns.acquire().await;
+    async fn send<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T, RequestError> {
+        let _permit = self.permits.acquire().await;
         Ok(self.exchange(request).await?.0)
     }
 
@@ -126,12 +132,14 @@ impl Remote {
         &self,
         request: RequestBuilder,
         index: Index,
-    ) -> Result<(T, Index), Failed> {
-        self.exchange(request.query(&[("index", &*index.to_string()), ("wait", POLL.0)]).timeout(POLL.1))
-            .await
+    ) -> Result<(T, Index), RequestError> {
+        self.exchange(
+            request.query(&[("index", &*index.to_string()), ("wait", POLL_WAIT)]).timeout(POLL_TIMEOUT),
+        )
+        .await
     }
 
-    fn tell(&self, request: RequestBuilder) -> Reply<'_, ()> {
+    fn send_ignoring_reply(&self, request: RequestBuilder) -> Reply<'_, ()> {
         Box::pin(async move { self.send(request).await.map(|IgnoredAny| ()) })
     }
 
@@ -155,7 +163,7 @@ impl Remote {
     }
 }
 
-fn call(handed: DispatchedCall) -> Option<Call> {
+fn call(handed: DispatchedCall) -> Option<PluginCall> {
     let kind = match handed.call.kind {
         crate::api::CallKind::ControllerPublish => CallKind::Publish,
         crate::api::CallKind::ControllerUnpublish => CallKind::Unpublish,
@@ -163,7 +171,7 @@ fn call(handed: DispatchedCall) -> Option<Call> {
         crate::api::CallKind::NodeUnpublish => CallKind::Unmount(handed.call.alloc_id.parse().ok()?),
         _ => CallKind::Validate,
     };
-    Some(Call {
+    Some(PluginCall {
         id: handed.id,
         kind,
         external_id: handed.call.external_id,
@@ -172,12 +180,12 @@ fn call(handed: DispatchedCall) -> Option<Call> {
     })
 }
 
-impl Link for Remote {
+impl ServerApi for Remote {
     fn register(&self, node: NodeId, profile: Profile) -> Reply<'_, Contact> {
         let plugin = |instance| PluginReport { id: self.namespace.clone(), ..PluginReport::of(instance) };
         let body = Registration {
-            name: self.own(&profile.name),
-            datacenter: self.own(&profile.datacenter),
+            name: self.prefixed(&profile.name),
+            datacenter: self.prefixed(&profile.datacenter),
             secret: self.secret.clone(),
             node_class: self.namespace.clone(),
             attributes: [(Profile::ONLY_NAMESPACE.into(), self.namespace.clone())].into(),
@@ -186,10 +194,11 @@ impl Link for Remote {
             plugins: profile.plugins.iter().map(plugin).collect(),
             ..Registration::default()
         };
-        let request = self.of_node(Method::PUT, node, &[]).json(&body);
-        self.contact(
-            self.join_token.iter().fold(request, |request, token| request.header(JOIN_HEADER, token)),
-        )
+        let mut request = self.of_node(Method::PUT, node, &[]).json(&body);
+        if let Some(token) = &self.join_token {
+            request = request.header(JOIN_HEADER, token);
+        }
+        self.contact(request)
     }
 
     fn heartbeat(&self, node: NodeId) -> Reply<'_, Contact> {
@@ -197,26 +206,26 @@ impl Link for Remote {
     }
 
     fn report(&self, node: NodeId, updates: Vec<AllocUpdate>) -> Reply<'_, ()> {
-        let report = |it: &AllocUpdate| json!({ "ID": it.id, "ClientStatus": nomad::client_status(it.status), "Healthy": it.healthy, "Sequence": it.sequence });
-        self.tell(
+        let report = |update: &AllocUpdate| json!({ "ID": update.id, "ClientStatus": nomad::client_status(update.status), "Healthy": update.healthy, "Sequence": update.sequence });
+        self.send_ignoring_reply(
             self.of_node(Method::PUT, node, &["allocations"])
                 .json(&updates.iter().map(report).collect::<Value>()),
         )
     }
 
-    fn orders(&self, node: NodeId, index: Index) -> Reply<'_, (Vec<Order>, Index)> {
+    fn assignments(&self, node: NodeId, index: Index) -> Reply<'_, (Vec<Assignment>, Index)> {
         Box::pin(async move {
-            let (list, index): (Vec<Listed>, _) =
+            let (list, index): (Vec<ListedAlloc>, _) =
                 self.poll(self.of_node(Method::GET, node, &["allocations"]), index).await?;
-            let orders = list.into_iter().map(|Listed { id, job, stop_reason, spec }| Order {
+            let assignments = list.into_iter().map(|ListedAlloc { id, job, stop_reason, spec }| Assignment {
                 id,
                 job: job.into(),
-                // A copy that is first seen stopped never takes its slot.
-                slot: spec.map_or(u32::MAX, |spec| spec.index),
+                // An allocation that is first seen stopped never takes its index.
+                index: spec.map_or(u32::MAX, |spec| spec.index),
                 stop: stop_reason,
                 after: spec.and_then(|spec| spec.after),
             });
-            Ok((orders.collect(), index))
+            Ok((assignments.collect(), index))
         })
     }
 
@@ -226,7 +235,7 @@ impl Link for Remote {
         Box::pin(async move { self.exchange(request).await.map(|(IgnoredAny, _)| ()) })
     }
 
-    fn calls(&self, node: NodeId) -> Reply<'_, Vec<Call>> {
+    fn calls(&self, node: NodeId) -> Reply<'_, Vec<PluginCall>> {
         Box::pin(async move {
             let (calls, _): (Vec<DispatchedCall>, _) =
                 self.poll(self.of_node(Method::GET, node, &["calls"]), 0).await?;
@@ -236,21 +245,21 @@ impl Link for Remote {
 
     fn answer(&self, node: NodeId, call: CallId, answer: Answer) -> Reply<'_, ()> {
         let body = json!({ "Code": answer.code.to_string(), "Message": answer.message, "PublishedNodeIDs": answer.published_on });
-        self.tell(self.of_node(Method::PUT, node, &["calls", &call.to_string()]).json(&body))
+        self.send_ignoring_reply(self.of_node(Method::PUT, node, &["calls", &call.to_string()]).json(&body))
     }
 
-    fn ask(&self, request: Request) -> Reply<'_, ()> {
+    fn submit(&self, request: Request) -> Reply<'_, ()> {
         let of_node = |node: NodeId, action, body| self.put(&["node", &node.to_string(), action], body);
-        self.tell(match request {
+        self.send_ignoring_reply(match request {
             Request::RunJob(key, mut spec) => {
-                spec.datacenters = vec![self.own("*")];
+                spec.datacenters = vec![self.prefixed("*")];
                 self.put(&["jobs"], json!({ "Job": nomad::job_spec(&key.id, &spec) }))
             }
             Request::AddVolumes(volumes) => {
                 let first = volumes.first().map_or("", |(key, _)| &key.id);
                 let body =
                     json!({ "Volumes": volumes.iter().map(|volume| self.volume(volume)).collect::<Value>() });
-                self.put(&["volume", "csi", first], body).timeout(POLL.1)
+                self.put(&["volume", "csi", first], body).timeout(POLL_TIMEOUT)
             }
             Request::Drain(node, deadline) => {
                 let deadline = deadline.map_or(0, |span| nanos(span).max(1));
@@ -271,7 +280,7 @@ impl Link for Remote {
                 }
                 self.operator.request(Method::PUT, &["unmoor", "drain"]).query(&query)
             }
-            Request::SteerFleetDrain(id, steer) => {
+            Request::ControlFleetDrain(id, steer) => {
                 let of_fleet = |action| self.put(&["unmoor", "fleet", &id.to_string(), action], json!({}));
                 match steer {
                     FleetControl::Pause => of_fleet("pause"),
@@ -307,7 +316,9 @@ impl Link for Remote {
         Box::pin(self.send(self.operator.request(Method::GET, &["unmoor", "fleet"])))
     }
 
-    fn vitals(&self) -> Reply<'_, Vitals> {
-        Box::pin(async { Ok(Metrics::fetch(&self.operator).await.or(Err(Failed::Unanswered))?.vitals()) })
+    fn server_metrics(&self) -> Reply<'_, ServerMetrics> {
+        Box::pin(async {
+            Ok(Metrics::fetch(&self.operator).await.or(Err(RequestError::Unanswered))?.server_metrics())
+        })
     }
 }

@@ -1,4 +1,4 @@
-//! Runs many made-up scenarios, on every core.
+//! Runs many random scenarios, on every core.
 
 use std::{
     num::NonZeroUsize,
@@ -13,9 +13,9 @@ use serde::Serialize;
 use super::{Scenario, report::Failure, scenario::random::scenario_text};
 use crate::config::TomlFile;
 
-/// A made-up scenario that failed.
+/// A random scenario that failed.
 #[derive(Debug, PartialEq, Serialize)]
-pub struct Finding {
+pub struct FailedScenario {
     pub seed: u64,
     pub violation: Failure,
     /// A scenario file that fails in the same way, with the failure in a comment at its top.
@@ -23,15 +23,21 @@ pub struct Finding {
 }
 
 /// Runs the scenario of each seed, and returns those that failed, in the order of their seeds.
-pub fn search(seeds: Range<u64>, after_each: impl Fn() + Sync) -> Vec<Finding> {
+pub fn search(seeds: Range<u64>, after_each: impl Fn() + Sync) -> Vec<FailedScenario> {
     let next = AtomicU64::new(seeds.start);
     let work = || {
-        let taken = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-        let outcomes = taken.take_while(|seed| *seed < seeds.end).map(try_seed);
-        outcomes.inspect(|_| after_each()).flatten().collect::<Vec<Finding>>()
+        let mut findings = Vec::new();
+        loop {
+            let seed = next.fetch_add(1, Ordering::Relaxed);
+            if seed >= seeds.end {
+                return findings;
+            }
+            findings.extend(try_seed(seed));
+            after_each();
+        }
     };
     let cores = thread::available_parallelism().map_or(1, NonZeroUsize::get);
-    let mut findings: Vec<Finding> = thread::scope(|scope| {
+    let mut findings: Vec<FailedScenario> = thread::scope(|scope| {
         let workers: Vec<_> = (0..cores).map(|_| scope.spawn(work)).collect();
         let ended = workers.into_iter().map(|worker| worker.join());
         ended.flat_map(|found| found.unwrap_or_else(|panic| std::panic::resume_unwind(panic))).collect()
@@ -40,11 +46,11 @@ pub fn search(seeds: Range<u64>, after_each: impl Fn() + Sync) -> Vec<Finding> {
     findings
 }
 
-fn try_seed(seed: u64) -> Option<Finding> {
+fn try_seed(seed: u64) -> Option<FailedScenario> {
     try_text(seed, &scenario_text(seed))
 }
 
-pub(super) fn try_text(seed: u64, text: &str) -> Option<Finding> {
+pub(super) fn try_text(seed: u64, text: &str) -> Option<FailedScenario> {
     let outcome = catch_unwind(AssertUnwindSafe(|| violation_in(text)));
     let violation = match outcome {
         Ok(Ok(violation)) => violation?,
@@ -52,7 +58,7 @@ pub(super) fn try_text(seed: u64, text: &str) -> Option<Finding> {
         Err(_) => unfinished("the simulator panicked".into()),
     };
     let summary = violation.summary(seed).replace('\n', " ");
-    Some(Finding { seed, violation, scenario: format!("# {summary}\n{text}") })
+    Some(FailedScenario { seed, violation, scenario: format!("# {summary}\n{text}") })
 }
 
 fn violation_in(text: &str) -> anyhow::Result<Option<Failure>> {

@@ -1,4 +1,4 @@
-//! How synthetic nodes and their operator reach a server: one in this process, or a real one.
+//! How simulated nodes and their operator reach a server: one in this process, or a real one.
 
 use std::time::Duration;
 
@@ -17,26 +17,26 @@ use unmoor_state::{
 use crate::api::FleetDrain;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Failed {
+pub enum RequestError {
     /// The server said no, and would again.
     Refused,
     Unanswered,
 }
 
-pub type Reply<'a, T> = LocalBoxFuture<'a, Result<T, Failed>>;
+pub type Reply<'a, T> = LocalBoxFuture<'a, Result<T, RequestError>>;
 
 /// One entry of a node's list of allocations.
-pub struct Order {
+pub struct Assignment {
     pub id: AllocId,
     pub job: Name,
-    pub slot: u32,
+    pub index: u32,
     pub stop: Option<StopReason>,
     /// The allocation that it takes over from.
     pub after: Option<AllocId>,
 }
 
 /// A call to the storage plugin.
-pub struct Call {
+pub struct PluginCall {
     pub id: CallId,
     pub kind: CallKind,
     pub external_id: String,
@@ -54,7 +54,7 @@ pub enum Request {
     Fence(NodeId),
     Purge(NodeId),
     StartFleetDrain(FleetRequest),
-    SteerFleetDrain(FleetDrainId, FleetControl),
+    ControlFleetDrain(FleetDrainId, FleetControl),
     BeginStep(FleetDrainId, NodeId),
     FinishStep(FleetDrainId, NodeId),
 }
@@ -73,9 +73,9 @@ pub struct FleetRequest {
     pub overrides_budgets: bool,
 }
 
-/// The server's account of itself, for the report. The checker never sees it.
+/// The server's own metrics, for the report. The checker never sees it.
 #[derive(Clone, Copy, Default)]
-pub struct Vitals {
+pub struct ServerMetrics {
     pub records: u64,
     pub braked: u64,
     /// The braked nodes among them.
@@ -85,7 +85,7 @@ pub struct Vitals {
     pub peak_queue: usize,
 }
 
-pub trait Link {
+pub trait ServerApi {
     fn register(&self, node: NodeId, profile: Profile) -> Reply<'_, Contact>;
 
     fn heartbeat(&self, node: NodeId) -> Reply<'_, Contact>;
@@ -93,21 +93,21 @@ pub trait Link {
     fn report(&self, node: NodeId, updates: Vec<AllocUpdate>) -> Reply<'_, ()>;
 
     /// Waits for the list to change after `index`.
-    fn orders(&self, node: NodeId, index: Index) -> Reply<'_, (Vec<Order>, Index)>;
+    fn assignments(&self, node: NodeId, index: Index) -> Reply<'_, (Vec<Assignment>, Index)>;
 
     /// One request, which waits for a while. It fails unless the volume is granted.
     fn claim(&self, node: NodeId, alloc: AllocId, volume: VolumeKey) -> Reply<'_, ()>;
 
-    fn calls(&self, node: NodeId) -> Reply<'_, Vec<Call>>;
+    fn calls(&self, node: NodeId) -> Reply<'_, Vec<PluginCall>>;
 
     fn answer(&self, node: NodeId, call: CallId, answer: Answer) -> Reply<'_, ()>;
 
-    fn ask(&self, request: Request) -> Reply<'_, ()>;
+    fn submit(&self, request: Request) -> Reply<'_, ()>;
 
     /// Waits for the node to change after `index`, and gives the status of its last drain.
     fn drain_status(&self, node: NodeId, index: Index) -> Reply<'_, (Option<DrainStatus>, Index)>;
 
     fn fleet_drains(&self) -> Reply<'_, Vec<FleetDrain>>;
 
-    fn vitals(&self) -> Reply<'_, Vitals>;
+    fn server_metrics(&self) -> Reply<'_, ServerMetrics>;
 }

@@ -1,4 +1,4 @@
-//! The troubles that reach inside the simulated server.
+//! The faults that reach inside the simulated server.
 
 use std::{rc::Rc, sync::atomic::Ordering, time::Duration};
 
@@ -20,7 +20,7 @@ pub async fn restart(world: Rc<World>, lasts: Duration) {
     if world.server.borrow().is_none() {
         return;
     }
-    world.record(Event::ServerTrouble(lasts + world.scenario.engine.heartbeat.failover_ttl));
+    world.record(Event::ServerOutage(lasts + world.scenario.engine.heartbeat.failover_ttl));
     world.stats.borrow_mut().server_restarts += 1;
     world.kill_server();
     sleep(lasts).await;
@@ -29,7 +29,7 @@ pub async fn restart(world: Rc<World>, lasts: Duration) {
 }
 
 pub async fn fill_disk(world: Rc<World>, lasts: Duration) {
-    world.record(Event::ServerTrouble(lasts + RECOVERY));
+    world.record(Event::ServerOutage(lasts + RECOVERY));
     world.disk.outages.fetch_add(1, Ordering::Relaxed);
     sleep(lasts).await;
     world.disk.outages.fetch_sub(1, Ordering::Relaxed);
@@ -37,7 +37,7 @@ pub async fn fill_disk(world: Rc<World>, lasts: Duration) {
 
 pub async fn hang_commit(world: Rc<World>, lasts: Duration) {
     let until = Instant::now() + lasts;
-    world.record(Event::ServerTrouble(lasts + RECOVERY));
+    world.record(Event::ServerOutage(lasts + RECOVERY));
     world.disk.hang_until(until);
     let limit = Instant::now() + world.scenario.engine.supervisor.ping_timeout;
     if limit < until
@@ -78,21 +78,21 @@ pub fn step_clock(world: &World, churn: &Churn) {
 }
 
 pub fn break_an_actor(world: &World) {
-    let role = world.dice.borrow_mut().choice(ActorKind::ALL);
-    let fault = world.dice.borrow_mut().choice([Fault::Panic, Fault::Panic, Fault::Exit, Fault::Hang]);
+    let role = world.rng.borrow_mut().choice(ActorKind::ALL);
+    let fault = world.rng.borrow_mut().choice([Fault::Panic, Fault::Panic, Fault::Exit, Fault::Hang]);
     let Some((role, fault)) = role.zip(fault) else { return };
     let mut server = world.server.borrow_mut();
     let Some(server) = server.as_mut() else { return };
     server.injected_faults += 1;
-    server.crew.inject(role, fault);
+    server.actors.inject(role, fault);
     let rules = &world.scenario.engine.supervisor;
     let unnoticed =
         if fault == Fault::Hang { rules.ping_interval + rules.ping_timeout } else { Duration::ZERO };
     let out_for = unnoticed + rules.max_backoff;
     match role {
-        ActorKind::Liveness => world.record(Event::ServerTrouble(out_for)),
+        ActorKind::Liveness => world.record(Event::ServerOutage(out_for)),
         ActorKind::DrainWatcher | ActorKind::DeadlineNotifier => {
-            world.record(Event::DeadlineActorTrouble(out_for))
+            world.record(Event::DeadlineActorOutage(out_for))
         }
         _ => {}
     }

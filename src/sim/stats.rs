@@ -10,9 +10,9 @@ use unmoor_state::model::StopReason;
 use super::{
     checker::Checker,
     event::{Event, JobNo, NodeNo},
-    link::Vitals,
     report::{Failure, Report, Sample, Spread},
     scenario::Scenario,
+    server_api::ServerMetrics,
 };
 
 #[derive(Default)]
@@ -33,17 +33,25 @@ pub struct Stats {
     recoveries: Vec<Duration>,
     /// The lowest availability since the last sample.
     dip: Option<f64>,
-    /// When a copy of each job last turned healthy.
+    /// When an allocation of each job last turned healthy.
     healthy_at: BTreeMap<JobNo, Duration>,
     steps: Vec<Duration>,
     died_at: BTreeMap<NodeNo, Duration>,
     releases: Vec<Duration>,
     /// The sums over the servers that were killed, and the latest account of the one that runs.
-    retired: Vitals,
-    latest: Vitals,
-    /// The totals at the last sample: deaths, starts, moves and passes.
-    sampled: [u64; 4],
+    retired: ServerMetrics,
+    latest: ServerMetrics,
+    /// The totals at the last sample.
+    sampled: Counters,
     samples: Vec<Sample>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Counters {
+    died: u64,
+    started: u64,
+    moved: u64,
+    passes: u64,
 }
 
 fn share((healthy, count): (u32, u32)) -> f64 {
@@ -63,13 +71,17 @@ impl Stats {
         }
         match event {
             Event::Started(_) => self.started += 1,
-            Event::Healthy(copy) => drop(self.healthy_at.insert(copy.job, now)),
-            Event::Told { reason: StopReason::Drained, copy, .. } => {
+            Event::Healthy(alloc) => drop(self.healthy_at.insert(alloc.job, now)),
+            Event::StopReceived { reason: StopReason::Drained, alloc, .. } => {
                 self.moved += 1;
-                let since = self.open_drains.get(&copy.node).max(self.healthy_at.get(&copy.job));
-                self.steps.extend(since.filter(|_| checker.is_within_budget(now, copy)).map(|at| now - *at));
+                let since = self.open_drains.get(&alloc.node).max(self.healthy_at.get(&alloc.job));
+                if let Some(since) = since
+                    && checker.is_within_budget(now, alloc)
+                {
+                    self.steps.push(now - *since);
+                }
             }
-            Event::Told { reason: StopReason::Lost, .. } => self.given_up += 1,
+            Event::StopReceived { reason: StopReason::Lost, .. } => self.given_up += 1,
             Event::Died(node) => drop(self.died_at.insert(node, now)),
             Event::Attached { is_late: true, .. } | Event::Detached { is_late: true, .. } => {
                 self.late_calls += 1
@@ -84,8 +96,11 @@ impl Stats {
             }
             Event::DrainEnded { node, is_complete } => {
                 let asked_at = self.open_drains.remove(&node);
-                self.drain_times.extend(asked_at.filter(|_| is_complete).map(|at| now - at));
-                self.drains_given_up += u64::from(!is_complete);
+                if !is_complete {
+                    self.drains_given_up += 1;
+                } else if let Some(asked_at) = asked_at {
+                    self.drain_times.push(now - asked_at);
+                }
             }
             _ => {}
         }
@@ -100,13 +115,14 @@ impl Stats {
         }
     }
 
-    pub fn retire_server(&mut self, last: Vitals) {
+    pub fn retire_server(&mut self, last: ServerMetrics) {
         self.latest = last;
-        (self.retired, self.latest) = (self.totals(), Vitals::default());
+        self.retired = self.totals();
+        self.latest = ServerMetrics::default();
     }
 
-    fn totals(&self) -> Vitals {
-        Vitals {
+    fn totals(&self) -> ServerMetrics {
+        ServerMetrics {
             passes: self.retired.passes + self.latest.passes,
             actor_restarts: self.retired.actor_restarts + self.latest.actor_restarts,
             peak_queue: self.retired.peak_queue.max(self.latest.peak_queue),
@@ -114,16 +130,29 @@ impl Stats {
         }
     }
 
-    pub fn sample(&mut self, now: Duration, vitals: Option<Vitals>, checker: &Checker, jobs: usize) {
-        self.latest = vitals.unwrap_or(self.latest);
+    pub fn sample(
+        &mut self,
+        now: Duration,
+        server_metrics: Option<ServerMetrics>,
+        checker: &Checker,
+        jobs: usize,
+    ) {
+        self.latest = server_metrics.unwrap_or(self.latest);
         let services: Vec<(u32, u32)> = (0..jobs).filter_map(|job| checker.availability(job)).collect();
         let (healthy, wanted) = services
             .iter()
             .fold((0, 0), |(sum, all), (healthy, count)| (sum + healthy.min(count), all + count));
-        let totals = [self.died_at.len() as u64, self.started, self.moved, self.totals().passes];
+        let totals = Counters {
+            died: self.died_at.len() as u64,
+            started: self.started,
+            moved: self.moved,
+            passes: self.totals().passes,
+        };
         let before = std::mem::replace(&mut self.sampled, totals);
-        let [died, started, moved, passes] =
-            [0, 1, 2, 3].map(|at| totals[at].saturating_sub(before[at]) as f64);
+        let died = totals.died.saturating_sub(before.died) as f64;
+        let started = totals.started.saturating_sub(before.started) as f64;
+        let moved = totals.moved.saturating_sub(before.moved) as f64;
+        let passes = totals.passes.saturating_sub(before.passes) as f64;
         // While the server is down, its last view of the nodes stands.
         let mut sample = Sample {
             minute: now.saturating_sub(self.began.unwrap_or_default()).as_secs_f64() / 60.0,
@@ -136,8 +165,9 @@ impl Stats {
             passes: if self.samples.is_empty() { 0.0 } else { passes },
             ..self.samples.last().copied().unwrap_or_default()
         };
-        if let Some(Vitals { records, braked, disconnected, .. }) = vitals {
-            (sample.records, sample.braked) = (records as f64, braked as f64);
+        if let Some(ServerMetrics { records, braked, disconnected, .. }) = server_metrics {
+            sample.records = records as f64;
+            sample.braked = braked as f64;
             sample.disconnected = disconnected.saturating_sub(braked) as f64;
         }
         self.samples.push(sample);
@@ -169,9 +199,9 @@ impl Stats {
             nodes: scenario.nodes(),
             jobs: scenario.jobs.iter().map(|jobs| u64::from(jobs.instances)).sum(),
             events: self.events,
-            copies_started: self.started,
-            copies_moved: self.moved,
-            copies_given_up: self.given_up,
+            allocs_started: self.started,
+            allocs_moved: self.moved,
+            allocs_given_up: self.given_up,
             nodes_died: self.died_at.len() as u64,
             disks_attached: self.attached,
             late_storage_calls: self.late_calls,

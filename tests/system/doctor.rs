@@ -79,7 +79,7 @@ fn it_finds_a_blocked_drain_a_stuck_claim_and_a_wrong_count_with_a_nomad_cli_ser
         &cluster,
         &["--node", &a[..8]],
         3,
-        &["CRITICAL", r"draining a\u{1b}[2J would stop 2 of the copies of web.main"],
+        &["CRITICAL", r"draining a\u{1b}[2J would stop 2 of the allocations of web.main"],
     );
 
     cluster.nomad_node(&b, "b", 0);
@@ -126,7 +126,7 @@ fn it_gives_the_planners_reasons_for_one_of_ours() {
         &cluster,
         &["--node", "a"],
         3,
-        &["draining a would stop 1 of the copies of db.main with no replacement"],
+        &["draining a would stop 1 of the allocations of db.main with no replacement"],
     );
 
     cluster.expect(&["drain", "a", "--detach"], 0, "");

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use unmoor_state::model::{ClockOffset, Timestamp, VolumeKey, shell_word};
 
-use super::{by_age, survey::Survey};
+use super::{severity_by_age, survey::Survey};
 use crate::{
     nomad::seen,
     text::clipped,
@@ -15,10 +15,12 @@ use crate::{
 const RELEASE_TIME: Duration = Duration::from_secs(60);
 
 fn of_holder(survey: &Survey, volume: &VolumeKey, alloc: &seen::Alloc, now: Timestamp) -> Option<Finding> {
-    let (node, since) = (survey.node(&alloc.node), Timestamp(alloc.modify_time));
+    let node = survey.node(&alloc.node);
+    let since = Timestamp(alloc.modify_time);
     let held = format!("volume {volume} is held by {} ({})", alloc.name, clipped(&alloc.id, 8));
-    let (name, if_off) = (&alloc.node_name, "detach it only if that machine is off");
-    let trouble = match node {
+    let name = &alloc.node_name;
+    let if_off = "detach it only if that machine is off";
+    let finding = match node {
         None if survey.nodes.is_some() => Finding::new(
             Severity::Stuck,
             "claim-node-missing",
@@ -30,14 +32,14 @@ fn of_holder(survey: &Survey, volume: &VolumeKey, alloc: &seen::Alloc, now: Time
             format!("{held}, whose node {name} is down; {if_off}"),
         ),
         _ if alloc.has_ended() => Finding::new(
-            by_age(since, RELEASE_TIME, now),
+            severity_by_age(since, RELEASE_TIME, now),
             "claim-alloc-ended",
             format!("{held}, which has ended on node {name}"),
         ),
         _ => return None,
     };
     let detach = format!("nomad volume detach {} {}", volume.arguments("-"), shell_word(&alloc.node));
-    Some(Finding { since: Some(ClockOffset::ZERO.time_of_day(since).into()), ..trouble }.fixed_by(detach))
+    Some(Finding { since: Some(ClockOffset::ZERO.time_of_day(since).into()), ..finding }.fixed_by(detach))
 }
 
 pub fn stale(survey: &Survey, now: Timestamp) -> Vec<(VolumeKey, Finding)> {
@@ -45,24 +47,24 @@ pub fn stale(survey: &Survey, now: Timestamp) -> Vec<(VolumeKey, Finding)> {
     for volume in &survey.claimed {
         let key = VolumeKey::new(&volume.namespace, &volume.id);
         for (id, alloc) in volume.holders() {
-            let gone = || {
-                let text = format!(
-                    "volume {key} is held by allocation {}, which no longer exists; if a collection does not free it, \
-                     detach the disk at the provider, run `nomad volume deregister -force {}` and register it again",
-                    clipped(id, 8),
-                    key.arguments("-")
-                );
-                Some(
-                    Finding::new(Severity::Stuck, "claim-alloc-missing", text)
-                        .fixed_by("nomad system gc".into()),
-                )
+            let finding = match alloc {
+                Some(alloc) => of_holder(survey, &key, alloc, now),
+                None => Some(of_missing_holder(&key, id)),
             };
-            found.extend(
-                alloc
-                    .map_or_else(gone, |alloc| of_holder(survey, &key, alloc, now))
-                    .map(|trouble| (key.clone(), trouble)),
-            );
+            if let Some(finding) = finding {
+                found.push((key.clone(), finding));
+            }
         }
     }
     found
+}
+
+fn of_missing_holder(key: &VolumeKey, alloc_id: &str) -> Finding {
+    let text = format!(
+        "volume {key} is held by allocation {}, which no longer exists; if garbage collection does not free it, \
+         detach the disk at the provider, run `nomad volume deregister -force {}` and register it again",
+        clipped(alloc_id, 8),
+        key.arguments("-")
+    );
+    Finding::new(Severity::Stuck, "claim-alloc-missing", text).fixed_by("nomad system gc".into())
 }

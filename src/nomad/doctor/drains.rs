@@ -10,7 +10,7 @@ use unmoor_state::{
     volume::{ClaimRules, Release},
 };
 
-use super::{by_age, survey::Survey};
+use super::{reader::Visibility, severity_by_age, survey::Survey};
 use crate::{
     api::{Error, Forecast, Move, Outcome, Reason, system_time},
     wire::finding::{Finding, Severity},
@@ -33,14 +33,15 @@ const CLAIMS: ClaimRules = ClaimRules {
 };
 
 /// Setting a drain anew has Nomad look at the node again.
-fn set_again(node: &Node, drain: &Drain, how: &str) -> String {
+fn redrain_command(node: &Node, drain: &Drain, how: &str) -> String {
     let ignore = if drain.spec.ignore_system_jobs { " -ignore-system" } else { "" };
     format!("nomad node drain -enable -yes -detach {how}{ignore} {}", node.id)
 }
 
 fn of_empty_node(survey: &Survey, node: &Node, drain: &Drain, now: Timestamp) -> Finding {
-    let (id, name) = (node.id.to_string(), &node.profile.name);
-    if !survey.is_whole {
+    let id = node.id.to_string();
+    let name = &node.profile.name;
+    if survey.visibility == Visibility::Partial {
         return Finding::new(
             Severity::Busy,
             "drain",
@@ -54,11 +55,8 @@ fn of_empty_node(survey: &Survey, node: &Node, drain: &Drain, now: Timestamp) ->
         .map(|alloc| Timestamp(alloc.modify_time));
     let empty_since = ends.fold(drain.started_at, Timestamp::max);
     let text = format!("node {name} has nothing left to wait for, and its drain has not ended");
-    Finding::new(by_age(empty_since, COMPLETION_TIME, now), "drain-hung", text).fixed_by(set_again(
-        node,
-        drain,
-        "-deadline 1h",
-    ))
+    Finding::new(severity_by_age(empty_since, COMPLETION_TIME, now), "drain-hung", text)
+        .fixed_by(redrain_command(node, drain, "-deadline 1h"))
 }
 
 fn of_busy_node(state: &State, node: &Node, claims: &[(VolumeKey, Finding)], now: Timestamp) -> Finding {
@@ -66,19 +64,19 @@ fn of_busy_node(state: &State, node: &Node, claims: &[(VolumeKey, Finding)], now
     let chains = Causes::new(state, &Spread, &|_| CLAIMS, now).of_node(node.id);
     let reasons = Reason::all(state, &chains, &|_| true);
     let Some(root) = Reason::root_of(&reasons) else { return Finding::new(Severity::Busy, "drain", what) };
-    let trouble = Finding::waiting("drain", &format!("{what}, and waits for "), root);
-    let alloc = root
-        .id
-        .parse()
-        .ok()
-        .and_then(|id| state.alloc(id))
-        .filter(|alloc| alloc.is_active() || root.code == "stopping");
-    let Some(alloc) = alloc.filter(|_| !root.has_advice()) else { return trouble };
+    let finding = Finding::waiting("drain", &format!("{what}, and waits for "), root);
+    if root.has_advice() {
+        return finding;
+    }
+    let Some(alloc) = root.id.parse().ok().and_then(|id| state.alloc(id)) else { return finding };
+    if !alloc.is_active() && root.code != "stopping" {
+        return finding;
+    }
     let needs =
         |key: &VolumeKey| alloc.is_active() && state.volumes_of(alloc).any(|(needed, _)| needed == *key);
     match claims.iter().find(|(key, _)| needs(key)) {
         Some((_, claim)) => {
-            Finding { text: format!("{}; {}", trouble.text, claim.text), code: trouble.code, ..claim.clone() }
+            Finding { text: format!("{}; {}", finding.text, claim.text), code: finding.code, ..claim.clone() }
         }
         None if root.since + START_OR_STOP_TIME < system_time(state, now) => {
             let status = format!(
@@ -86,86 +84,90 @@ fn of_busy_node(state: &State, node: &Node, claims: &[(VolumeKey, Finding)], now
                 shell_word(&alloc.job.namespace),
                 alloc.id.short()
             );
-            Finding { severity: Severity::Stuck, ..trouble }.shown_by(status)
+            Finding { severity: Severity::Stuck, ..finding }.shown_by(status)
         }
-        None => trouble,
+        None => finding,
     }
+}
+
+fn of_disconnected_node(node: &Node, drain: &Drain) -> Finding {
+    let code = "drain-node-silent";
+    let text = format!(
+        "node {} is draining, but is disconnected, so it cannot report that its allocations have stopped",
+        node.profile.name
+    );
+    if node.status != NodeStatus::Down {
+        return Finding::new(Severity::Busy, code, format!("{text}; the node may still reconnect"));
+    }
+    Finding::new(Severity::Stuck, code, format!("{text}; force the drain only if the machine is off"))
+        .fixed_by(redrain_command(node, drain, "-force"))
 }
 
 pub fn open(survey: &Survey, state: &State, claims: &[(VolumeKey, Finding)], now: Timestamp) -> Vec<Finding> {
     let of_node = |node: &Node| {
         let drain = node.drain.as_ref()?;
-        let trouble = if state.assigned_in(node.id, Stage::Work).next().is_none() {
+        let finding = if state.assigned_in(node.id, Stage::Work).next().is_none() {
             of_empty_node(survey, node, drain, now)
         } else if node.status.is_connected() {
             of_busy_node(state, node, claims, now)
         } else {
-            let text = format!(
-                "node {} is draining, but is silent, so it cannot report that its work has stopped",
-                node.profile.name
-            );
-            match node.status {
-                NodeStatus::Down => Finding::new(
-                    Severity::Stuck,
-                    "drain-node-silent",
-                    format!("{text}; force the drain only if the machine is off"),
-                )
-                .fixed_by(set_again(node, drain, "-force")),
-                _ => Finding::new(
-                    Severity::Busy,
-                    "drain-node-silent",
-                    format!("{text}; that work is still given time"),
-                ),
-            }
+            of_disconnected_node(node, drain)
         };
-        Some(Finding { since: Some(system_time(state, drain.started_at)), ..trouble })
+        Some(Finding { since: Some(system_time(state, drain.started_at)), ..finding })
     };
     state.draining_nodes().filter_map(|id| of_node(state.node(id)?)).collect()
 }
 
-/// Nomad stops a copy whether or not its replacement has room.
+/// Nomad stops an allocation whether or not its replacement can be placed.
 pub fn forecast(state: &State, drain: &crate::api::Drain, now: Timestamp) -> Result<Forecast, Error> {
     let policy = DrainPolicy { when_no_room: WhenNoRoom::Stop, stage_grace: Duration::from_secs(30) };
     Forecast::by_rules(state, drain, &Rules { placer: &Spread, drain: policy, claims: &|_| CLAIMS }, now)
 }
 
-/// One trouble for the copies of each group that would fare alike.
-pub fn breakage(forecast: &Forecast) -> Vec<Finding> {
-    let mut alike: BTreeMap<(&str, &str, &str), Vec<&Move>> = BTreeMap::new();
-    for it in &forecast.moves {
-        let code = match it.outcome {
+/// One finding for the allocations of each group that would fare alike.
+pub fn predicted_problems(forecast: &Forecast) -> Vec<Finding> {
+    let mut groups: BTreeMap<(&str, &str, &str), Vec<&Move>> = BTreeMap::new();
+    for entry in &forecast.moves {
+        let code = match entry.outcome {
             Outcome::Stuck => "would-hang",
-            Outcome::Killed if it.to.is_none() => "would-lose",
+            Outcome::Killed if entry.to.is_none() => "would-lose",
             Outcome::Killed => "would-kill",
-            _ if it.is_outage => "would-interrupt",
+            _ if entry.is_outage => "would-interrupt",
             _ => continue,
         };
-        alike
-            .entry((code, &it.namespace, it.name.rsplit_once('[').map_or(&it.name, |(group, _)| group)))
+        groups
+            .entry((
+                code,
+                &entry.namespace,
+                entry.name.rsplit_once('[').map_or(&entry.name, |(group, _)| group),
+            ))
             .or_default()
-            .push(it);
+            .push(entry);
     }
-    let trouble = |((code, namespace, group), moves): ((&str, &str, &str), Vec<&Move>)| {
-        let (first, count) = (moves[0], moves.len());
+    let finding = |((code, namespace, group), moves): ((&str, &str, &str), Vec<&Move>)| {
+        let first = moves[0];
+        let count = moves.len();
         let what = match code {
-            "would-hang" => format!("never move {count} of the copies of {group}"),
-            "would-lose" => format!("stop {count} of the copies of {group} with no replacement"),
-            "would-kill" => format!("stop {count} of the copies of {group} at the deadline"),
+            "would-hang" => format!("never move {count} of the allocations of {group}"),
+            "would-lose" => format!("stop {count} of the allocations of {group} with no replacement"),
+            "would-kill" => format!("stop {count} of the allocations of {group} at the deadline"),
             _ => {
-                format!("leave {group} with no healthy copy until a replacement is up; raise its count first")
+                format!(
+                    "leave {group} with no healthy allocation until a replacement is up; raise its count first"
+                )
             }
         };
         let why = first.reason.as_ref().map(|why| format!(": {why}")).unwrap_or_default();
-        let severity = if moves.iter().any(|it| it.is_outage) && code == "would-lose" {
+        let severity = if moves.iter().any(|entry| entry.is_outage) && code == "would-lose" {
             Severity::Critical
         } else {
             Severity::Stuck
         };
-        let trouble = Finding::new(severity, code, format!("draining {} would {what}{why}", first.from));
+        let finding = Finding::new(severity, code, format!("draining {} would {what}{why}", first.from));
         let status =
             format!("nomad job status -namespace={} {}", shell_word(namespace), shell_operand(&first.job));
         // The job of a move is hidden from a token that may not read it.
-        if namespace.is_empty() { trouble } else { trouble.shown_by(status) }
+        if namespace.is_empty() { finding } else { finding.shown_by(status) }
     };
-    alike.into_iter().map(trouble).collect()
+    groups.into_iter().map(finding).collect()
 }

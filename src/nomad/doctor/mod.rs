@@ -25,7 +25,7 @@ use crate::{
 };
 
 /// What `nomad node drain` gives a drain unless told otherwise.
-const USUAL_DEADLINE: Duration = Duration::from_secs(3600);
+const DEFAULT_DEADLINE: Duration = Duration::from_secs(3600);
 
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "PascalCase")]
@@ -41,9 +41,9 @@ pub struct Diagnosis {
     pub forecast: Option<Forecast>,
 }
 
-/// Something that ends by itself is stuck only once it has gone on for longer than `patience`.
-fn by_age(since: Timestamp, patience: Duration, now: Timestamp) -> Severity {
-    if now.since(since) > patience { Severity::Stuck } else { Severity::Busy }
+/// Something that ends by itself is stuck only once it has gone on for longer than `timeout`.
+fn severity_by_age(since: Timestamp, timeout: Duration, now: Timestamp) -> Severity {
+    if now.since(since) > timeout { Severity::Stuck } else { Severity::Busy }
 }
 
 fn of_nomad(
@@ -51,28 +51,32 @@ fn of_nomad(
     drain: Option<&Drain>,
     now: Timestamp,
 ) -> Result<(Vec<Finding>, Option<Forecast>), crate::api::Error> {
-    let (state, claims) = (survey.state(now), claims::stale(survey, now));
+    let state = survey.state(now);
+    let claims = claims::stale(survey, now);
     let mut findings = drains::open(survey, &state, &claims, now);
-    findings.extend(claims.into_iter().map(|(_, trouble)| trouble));
+    findings.extend(claims.into_iter().map(|(_, finding)| finding));
     findings.extend(plugins::miscounted(survey));
-    let forecast = drain.filter(|_| survey.nodes.is_some()).map(|drain| drains::forecast(&state, drain, now));
-    Ok((findings, forecast.transpose()?))
+    let forecast = match drain {
+        Some(drain) if survey.nodes.is_some() => Some(drains::forecast(&state, drain, now)?),
+        _ => None,
+    };
+    Ok((findings, forecast))
 }
 
 /// With `nodes`, it also says what draining those would break.
 pub async fn examine(client: &Client, nodes: &[String]) -> anyhow::Result<Diagnosis> {
-    let (reader, drain) =
-        (Reader::new(client), Drain { deadline: Some(USUAL_DEADLINE), ..Drain::nodes(nodes) });
-    let drain = Some(&drain).filter(|_| !nodes.is_empty());
-    let is_whole = reader.probe_token().await?;
+    let reader = Reader::new(client);
+    let drain = Drain { deadline: Some(DEFAULT_DEADLINE), ..Drain::nodes(nodes) };
+    let drain = if nodes.is_empty() { None } else { Some(&drain) };
+    let visibility = reader.probe_token().await?;
     let (server, (mut findings, forecast)) = match client.get::<Overview>(&["unmoor", "status"]).await {
         Err(error) if error.status().is_some_and(|status| status == 404) => {
-            let survey = Survey::take(&reader, nodes, is_whole).await?;
+            let survey = Survey::take(&reader, nodes, visibility).await?;
             ("nomad", of_nomad(&survey, drain, ClockOffset::ZERO.timestamp(SystemClock.time_of_day()))?)
         }
         overview => ("unmoor", of_unmoor(&reader, overview, drain).await?),
     };
-    findings.extend(forecast.iter().flat_map(drains::breakage));
+    findings.extend(forecast.iter().flat_map(drains::predicted_problems));
     Finding::sort(&mut findings);
     Ok(Diagnosis { server, findings, unseen: reader.unseen(), forecast })
 }
@@ -90,7 +94,7 @@ async fn of_unmoor(
         findings.push(Finding::new(
             Severity::Busy,
             "more",
-            format!("{} lesser findings are left out", overview.more_findings),
+            format!("{} less severe findings are not shown", overview.more_findings),
         ));
     }
     findings.extend(plugins::miscounted(&Survey::of_our_plugins(reader).await?));

@@ -12,7 +12,15 @@ use crate::{
 };
 
 /// Far below the 100 connections that Nomad allows one client.
-const AT_ONCE: usize = 8;
+const CONCURRENT_REQUESTS: usize = 8;
+
+/// How much of the cluster the token may read.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Visibility {
+    Full,
+    #[default]
+    Partial,
+}
 
 pub struct Reader<'a> {
     pub client: &'a Client,
@@ -68,15 +76,18 @@ impl<'a> Reader<'a> {
                 ),
             }
         };
-        let found: Vec<Option<T>> = stream::iter(keys).map(one).buffered(AT_ONCE).try_collect().await?;
+        let found: Vec<Option<T>> =
+            stream::iter(keys).map(one).buffered(CONCURRENT_REQUESTS).try_collect().await?;
         Ok(found.into_iter().flatten().collect())
     }
 
-    /// Listings leave out silently what a token may not read, so this asks of each namespace. Returns whether nothing is hidden.
-    pub async fn probe_token(&self) -> Result<bool, ClientError> {
+    /// Listings leave out silently what a token may not read, so this asks of each namespace.
+    pub async fn probe_token(&self) -> Result<Visibility, ClientError> {
         match self.client.get::<seen::Token>(&["acl", "token", "self"]).await {
-            Ok(token) if token.sees_everything() => return Ok(true),
-            Err(ClientError::Refused { status, .. }) if status == StatusCode::BAD_REQUEST => return Ok(true),
+            Ok(token) if token.sees_everything() => return Ok(Visibility::Full),
+            Err(ClientError::Refused { status, .. }) if status == StatusCode::BAD_REQUEST => {
+                return Ok(Visibility::Full);
+            }
             Ok(_) | Err(ClientError::Refused { .. }) => {}
             Err(error) => return Err(error),
         }
@@ -100,6 +111,6 @@ impl<'a> Reader<'a> {
             format!("any namespace besides {}", names.join(", "))
         };
         self.unseen.borrow_mut().insert(others);
-        Ok(false)
+        Ok(Visibility::Partial)
     }
 }

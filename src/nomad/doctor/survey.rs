@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use unmoor_state::model::{JobKey, Record, State, Timestamp};
 
-use super::reader::Reader;
+use super::reader::{Reader, Visibility};
 use crate::{
     client::ClientError,
     nomad::{import, seen},
@@ -22,10 +22,9 @@ pub struct Survey {
     /// The volumes that are claimed, in full.
     pub claimed: Vec<seen::Volume>,
     pub plugins: Vec<seen::Plugin>,
-    /// The token hides nothing.
-    pub is_whole: bool,
+    pub visibility: Visibility,
     /// The server is unmoor.
-    pub is_ours: bool,
+    pub is_unmoor: bool,
 }
 
 const CSI: &[(&str, &str)] = &[("type", "csi")];
@@ -38,8 +37,8 @@ impl Survey {
     ) -> Result<Self, ClientError> {
         let plugins: Vec<seen::Plugin> = reader.list("plugins", CSI).await?.unwrap_or_default();
         let mut nodes: Option<Vec<seen::Node>> = reader.list("nodes", &[]).await?;
-        if let Some(stubs) =
-            nodes.as_ref().filter(|nodes| !plugins.is_empty() || nodes.iter().any(needs_details))
+        if let Some(stubs) = &nodes
+            && (!plugins.is_empty() || stubs.iter().any(needs_details))
         {
             nodes = Some(reader.each(&["node"], stubs.iter().map(|node| ("default", &*node.id))).await?);
         }
@@ -49,16 +48,20 @@ impl Survey {
 
     /// Our server says the rest itself.
     pub async fn of_our_plugins(reader: &Reader<'_>) -> Result<Self, ClientError> {
-        Ok(Self { is_ours: true, ..Self::of_nodes(reader, |_| false).await? })
+        Ok(Self { is_unmoor: true, ..Self::of_nodes(reader, |_| false).await? })
     }
 
     /// `asked` has names or IDs of nodes.
-    pub async fn take(reader: &Reader<'_>, asked: &[String], is_whole: bool) -> Result<Self, ClientError> {
+    pub async fn take(
+        reader: &Reader<'_>,
+        asked: &[String],
+        visibility: Visibility,
+    ) -> Result<Self, ClientError> {
         let leaves = |node: &seen::Node| {
             node.drain
                 || asked.iter().any(|typed| node.name == *typed || node.id.starts_with(&typed.to_lowercase()))
         };
-        let mut survey = Self { is_whole, ..Self::of_nodes(reader, leaves).await? };
+        let mut survey = Self { visibility, ..Self::of_nodes(reader, leaves).await? };
         survey.volumes = reader.list("volumes", CSI).await?.unwrap_or_default();
         let claimed =
             survey.volumes.iter().filter(|volume| volume.current_readers > 0 || volume.current_writers > 0);
@@ -94,21 +97,27 @@ impl Survey {
         let jobs: BTreeMap<_, _> =
             self.jobs.iter().filter_map(import::job).map(|job| (job.key.clone(), job)).collect();
         let job = |namespace: &str, id: &str| jobs.get(&JobKey::new(namespace, id));
-        let records = (self.nodes().filter_map(|node| import::node(node, now)))
-            .chain(
-                self.allocs
-                    .iter()
-                    .filter_map(|alloc| import::alloc(alloc, job(&alloc.namespace, &alloc.job))),
-            )
-            .chain(
-                self.blocked_evals
-                    .iter()
-                    .filter_map(|eval| import::blocked_eval(eval, job(&eval.namespace, &eval.job)?)),
-            )
-            .chain(jobs.values().cloned().map(Record::Job))
-            .chain(self.volumes.iter().map(import::volume))
-            .chain(self.plugins.iter().map(import::plugin));
+        let mut records = Vec::new();
+        records.extend(self.nodes().filter_map(|node| import::node(node, now)));
+        records.extend(
+            self.allocs.iter().filter_map(|alloc| import::alloc(alloc, job(&alloc.namespace, &alloc.job))),
+        );
+        records.extend(
+            self.blocked_evals
+                .iter()
+                .filter_map(|eval| import::blocked_eval(eval, job(&eval.namespace, &eval.job)?)),
+        );
+        records.extend(jobs.values().cloned().map(Record::Job));
+        records.extend(self.volumes.iter().map(import::volume));
+        records.extend(self.plugins.iter().map(import::plugin));
         // A record may show on two pages of a listing that changes.
-        State::load(1, records.map(|record| (record.key(), record)).collect::<BTreeMap<_, _>>().into_values())
+        State::load(
+            1,
+            records
+                .into_iter()
+                .map(|record| (record.key(), record))
+                .collect::<BTreeMap<_, _>>()
+                .into_values(),
+        )
     }
 }

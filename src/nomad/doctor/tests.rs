@@ -54,15 +54,15 @@ fn survey(nodes: Vec<Value>, allocs: Vec<Value>, group_changes: Value) -> Survey
         ),
         allocs: from_value(allocs.into()).unwrap(),
         jobs: vec![from_value(job).unwrap()],
-        is_whole: true,
+        visibility: reader::Visibility::Full,
         ..Survey::default()
     }
 }
 
 fn findings(survey: &Survey, drain: Option<&Drain>) -> Vec<String> {
-    let (mut troubles, forecast) = of_nomad(survey, drain, NOW).unwrap();
-    troubles.extend(forecast.iter().flat_map(drains::breakage));
-    troubles
+    let (mut findings, forecast) = of_nomad(survey, drain, NOW).unwrap();
+    findings.extend(forecast.iter().flat_map(drains::predicted_problems));
+    findings
         .iter()
         .map(|it| {
             format!(
@@ -112,7 +112,10 @@ fn an_open_drain_is_traced_to_its_cause() {
             expected,
         );
     }
-    let partial = Survey { is_whole: false, ..survey(vec![draining("ready")], vec![], json!({})) };
+    let partial = Survey {
+        visibility: reader::Visibility::Partial,
+        ..survey(vec![draining("ready")], vec![], json!({}))
+    };
     assert_first(&findings(&partial, None), &["Busy drain:", "this token"]);
 }
 
@@ -182,7 +185,7 @@ fn a_forecast_minds_pools_drivers_and_host_volumes() {
             group,
         );
         assert_first(
-            &findings(&survey, Some(&Drain { deadline: Some(USUAL_DEADLINE), ..Drain::nodes(["n1"]) })),
+            &findings(&survey, Some(&Drain { deadline: Some(DEFAULT_DEADLINE), ..Drain::nodes(["n1"]) })),
             expected,
         );
     }

@@ -2,13 +2,13 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use super::{Checker, CopyView, JobView, Verdict, require};
+use super::{AllocView, Checker, JobView, Verdict, require};
 use crate::sim::{
-    event::{Copy, JobNo, NodeNo},
+    event::{JobNo, NodeNo, SimAlloc},
     scenario::Kind,
 };
 
-/// A copy that is no longer healthy, although the server may still take it to be.
+/// An allocation that is no longer healthy, although the server may still take it to be.
 pub(super) struct Loss {
     node: NodeNo,
     /// When the server surely knew.
@@ -31,15 +31,16 @@ impl JobView {
     }
 
     fn counts_since(&self, since: Duration) -> impl Iterator<Item = u32> {
-        let recent = self.counts.iter().rev().take_while(move |it| it.until.is_none_or(|at| at >= since));
-        recent.map(|it| it.count)
+        let recent =
+            self.counts.iter().rev().take_while(move |entry| entry.until.is_none_or(|at| at >= since));
+        recent.map(|entry| entry.count)
     }
 
     fn lowest_count_since(&self, since: Duration) -> u32 {
         self.counts_since(since).min().unwrap_or(0)
     }
 
-    /// The healthy copies, and those whose loss the server may not have known of at `since`.
+    /// The healthy allocations, and those whose loss the server may not have known of at `since`.
     fn healthy_as_known(&self, since: Duration) -> u32 {
         self.healthy + self.losses.values().filter(|loss| loss.known_at >= since).count() as u32
     }
@@ -48,16 +49,16 @@ impl JobView {
 impl Checker {
     /// By when the server knows of what happens on a node now, from its report or from its silence.
     pub(super) fn noticed_by(&self, now: Duration) -> Duration {
-        now.max(self.trouble_until) + self.timing.longest_loss
+        now.max(self.outage_until) + self.timing.longest_loss
     }
 
     fn open_losses(&mut self) -> impl Iterator<Item = &mut Loss> {
         self.jobs.iter_mut().flat_map(|job| job.losses.values_mut()).filter(|loss| !loss.is_final)
     }
 
-    /// The server hears nothing until `until`, so news that has not surely reached it is late.
-    pub(super) fn delay_news(&mut self, now: Duration, until: Duration) {
-        self.trouble_until = self.trouble_until.max(until);
+    /// The server receives nothing until `until`, so reports that may still be in flight arrive late.
+    pub(super) fn delay_reports(&mut self, now: Duration, until: Duration) {
+        self.outage_until = self.outage_until.max(until);
         self.delay_clock_steps(now);
         let known_at = self.noticed_by(now);
         for loss in self.open_losses().filter(|loss| loss.known_at > now) {
@@ -65,30 +66,30 @@ impl Checker {
         }
     }
 
-    /// The server takes a node that it hears to be as it last reported, until the next report or silence.
-    pub(super) fn heard(&mut self, now: Duration, node: NodeNo) {
+    /// Any message makes the server trust the node's last report again, until the next report or timeout.
+    pub(super) fn reached_server(&mut self, now: Duration, node: NodeNo) {
         let known_at = self.noticed_by(now);
         for loss in self.open_losses().filter(|loss| loss.node == node) {
             loss.known_at = loss.known_at.max(known_at);
         }
     }
 
-    pub(super) fn turn_healthy(&mut self, copy: Copy) {
-        let Some(view) = self.copies.get_mut(&copy.id) else { return };
+    pub(super) fn turn_healthy(&mut self, alloc: SimAlloc) {
+        let Some(view) = self.allocs.get_mut(&alloc.id) else { return };
         if view.is_healthy {
             return;
         }
         view.is_healthy = true;
-        self.jobs[copy.job].healthy += 1;
-        self.jobs[copy.job].losses.remove(&copy.id);
+        self.jobs[alloc.job].healthy += 1;
+        self.jobs[alloc.job].losses.remove(&alloc.id);
     }
 
-    /// Takes a copy out of its job's healthy ones. Returns whether it was among them.
-    pub(super) fn stop_counting(&mut self, now: Duration, copy: Copy) -> bool {
-        let Some(view) = self.copies.get_mut(&copy.id).filter(|view| view.is_healthy) else { return false };
+    /// Takes an allocation out of its job's healthy ones. Returns whether it was among them.
+    pub(super) fn stop_counting(&mut self, now: Duration, alloc: SimAlloc) -> bool {
+        let Some(view) = self.allocs.get_mut(&alloc.id).filter(|view| view.is_healthy) else { return false };
         view.is_healthy = false;
         view.known_healthy_at = None;
-        let job = &mut self.jobs[copy.job];
+        let job = &mut self.jobs[alloc.job];
         if job.healthy >= job.count() {
             job.whole_at = Some(now);
         }
@@ -96,34 +97,36 @@ impl Checker {
         true
     }
 
-    /// A copy stops being healthy in a way that the server has yet to learn of.
-    pub(super) fn lose_unnoticed(&mut self, now: Duration, copy: Copy) {
-        if self.stop_counting(now, copy) {
-            let loss = Loss { node: copy.node, known_at: self.noticed_by(now), is_final: false };
-            self.jobs[copy.job].losses.insert(copy.id, loss);
+    /// An allocation stops being healthy in a way that the server has yet to learn of.
+    pub(super) fn lose_unnoticed(&mut self, now: Duration, alloc: SimAlloc) {
+        if self.stop_counting(now, alloc) {
+            let loss = Loss { node: alloc.node, known_at: self.noticed_by(now), is_final: false };
+            self.jobs[alloc.job].losses.insert(alloc.id, loss);
         }
     }
 
-    /// A healthy copy is stopped by an order that no budget had to cover.
-    pub(super) fn lose_by_order(&mut self, now: Duration, copy: Copy) {
-        self.jobs[copy.job].losses.insert(copy.id, Loss { node: copy.node, known_at: now, is_final: true });
+    /// A healthy allocation is stopped by a request that no budget had to cover.
+    pub(super) fn lose_by_stop(&mut self, now: Duration, alloc: SimAlloc) {
+        self.jobs[alloc.job]
+            .losses
+            .insert(alloc.id, Loss { node: alloc.node, known_at: now, is_final: true });
     }
 
-    pub(super) fn acknowledge_healthy(&mut self, now: Duration, copy: Copy) {
-        if let Some(view) = self.copies.get_mut(&copy.id).filter(|view| view.is_healthy) {
+    pub(super) fn acknowledge_healthy(&mut self, now: Duration, alloc: SimAlloc) {
+        if let Some(view) = self.allocs.get_mut(&alloc.id).filter(|view| view.is_healthy) {
             view.known_healthy_at.get_or_insert(now);
         }
     }
 
-    /// From now on, no older report may make the server count the copy again.
-    pub(super) fn acknowledge_loss(&mut self, now: Duration, copy: Copy) {
-        if let Some(loss) = self.jobs[copy.job].losses.get_mut(&copy.id).filter(|loss| !loss.is_final) {
+    /// From now on, no older report may make the server count the allocation again.
+    pub(super) fn acknowledge_loss(&mut self, now: Duration, alloc: SimAlloc) {
+        if let Some(loss) = self.jobs[alloc.job].losses.get_mut(&alloc.id).filter(|loss| !loss.is_final) {
             loss.known_at = now;
             loss.is_final = true;
         }
     }
 
-    /// Checks a drain's stop of a healthy copy, which was decided no earlier than `since`.
+    /// Checks a drain's stop of a healthy allocation, which was decided no earlier than `since`.
     pub(super) fn check_drain_budget(&self, since: Duration, job: JobNo) -> Verdict {
         let job = &self.jobs[job];
         let floor = job.lowest_count_since(since).saturating_sub(job.spec.max_parallel);
@@ -132,7 +135,7 @@ impl Checker {
         })
     }
 
-    /// Checks an update's stop of a healthy copy. Its floor leaves out slots that found no room.
+    /// Checks an update's stop of a healthy allocation. Its floor leaves out indexes that found no capacity.
     pub(super) fn check_update_budget(&self, since: Duration, job: JobNo) -> Verdict {
         let job = &self.jobs[job];
         let floor = self.surely_placed(since, job).saturating_sub(job.spec.max_parallel);
@@ -141,39 +144,44 @@ impl Checker {
         })
     }
 
-    /// How many of a job's slots surely had a node at every time from `since` on.
+    /// How many of a job's indexes surely had a node at every time from `since` on.
     fn surely_placed(&self, since: Duration, job: &JobView) -> u32 {
         if job.counts_since(since).count() > 1 {
             return 0;
         }
-        // Only a drain, a scaling or the loss of a node can leave a slot of a whole job empty.
-        let is_calm = self.cut_nodes.is_empty() && self.draining_nodes.is_empty();
+        // Only a drain, a scaling or the loss of a node can leave an index of a whole job empty.
+        let is_calm = self.disconnected_nodes.is_empty() && self.draining_nodes.is_empty();
         if is_calm && job.whole_at.is_some_and(|at| self.calm_from <= at) {
             return job.count();
         }
-        let stays = |view: &&CopyView| {
-            let node = &self.nodes[view.copy.node];
-            view.started_at < since
-                && !node.may_have_been_lost(view.started_at)
-                && node.drains_since(view.started_at).next().is_none()
-        };
-        let running = job.running.iter().map(|(_, id)| &self.copies[id]);
-        let wanted = running.filter(|view| !view.is_stopping).filter(stays);
-        let slots: BTreeSet<u32> = wanted.map(|view| view.copy.slot).collect();
-        job.count().min(slots.len() as u32)
+        let mut indexes = BTreeSet::new();
+        for (index, id) in &job.running {
+            if self.has_kept_its_node(&self.allocs[id], since) {
+                indexes.insert(index);
+            }
+        }
+        job.count().min(indexes.len() as u32)
     }
 
-    /// Checks a scale-in's stop of a copy that the server knew to be healthy.
-    pub(super) fn check_scale_in(&self, since: Duration, copy: Copy) -> Verdict {
-        let job = &self.jobs[copy.job];
+    fn has_kept_its_node(&self, view: &AllocView, since: Duration) -> bool {
+        if view.is_stopping || view.started_at >= since {
+            return false;
+        }
+        let node = &self.nodes[view.alloc.node];
+        !node.may_have_been_lost(view.started_at) && !node.has_drained_since(view.started_at)
+    }
+
+    /// Checks a scale-in's stop of an allocation that the server knew to be healthy.
+    pub(super) fn check_scale_in(&self, since: Duration, alloc: SimAlloc) -> Verdict {
+        let job = &self.jobs[alloc.job];
         let count = job.lowest_count_since(since);
         if job.spec.kind != Kind::Service {
             return Ok(());
         }
-        // Each slot has a volume of its own, so the highest slots go, whatever their health.
+        // Each index has a volume of its own, so the highest indexes go, whatever their health.
         if job.spec.volume {
-            return require(copy.slot >= count, "budget", || {
-                format!("a scale-in to {count} stopped the copy that has volume {}", copy.slot)
+            return require(alloc.index >= count, "budget", || {
+                format!("a scale-in to {count} stopped the copy that has volume {}", alloc.index)
             });
         }
         // The order of a drain's move may arrive first although it was decided later.

@@ -18,7 +18,7 @@ pub(super) struct RecentStep {
 
 impl Checker {
     fn step_stored_by(&self, now: Duration) -> Duration {
-        now.max(self.trouble_until) + COMPARE_INTERVAL + self.timing.delivery
+        now.max(self.outage_until) + COMPARE_INTERVAL + self.timing.delivery
     }
 
     pub(super) fn clock_stepped(&mut self, now: Duration, step: ClockStep) {
@@ -26,11 +26,13 @@ impl Checker {
         self.clock_steps.push(RecentStep { step, stored_by: self.step_stored_by(now) });
     }
 
-    /// The server has begun to have trouble, and cannot store what it has not stored yet.
+    /// The server has begun to be unavailable, and cannot store what it has not stored yet.
     pub(super) fn delay_clock_steps(&mut self, now: Duration) {
         let stored_by = self.step_stored_by(now);
         self.clock_steps.retain(|recent| now <= recent.stored_by);
-        self.clock_steps.iter_mut().for_each(|recent| recent.stored_by = stored_by);
+        for recent in &mut self.clock_steps {
+            recent.stored_by = stored_by;
+        }
     }
 
     pub(super) fn server_started(&mut self) {

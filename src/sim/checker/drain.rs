@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::{Checker, CopyView, Verdict, require};
+use super::{AllocView, Breach, Checker, Verdict, require};
 use crate::sim::{
-    event::{ClockStep, Copy, NodeNo},
+    event::{ClockStep, NodeNo, SimAlloc},
     scenario::Kind,
 };
 
@@ -51,7 +51,7 @@ impl DrainView {
     }
 }
 
-/// What lets a drain stop a copy.
+/// What lets a drain stop an allocation.
 #[derive(PartialEq, Eq)]
 pub(super) enum Grounds {
     Budget,
@@ -88,17 +88,17 @@ impl Checker {
     }
 
     /// Checks a drain's stop that was decided no earlier than `since`.
-    pub(super) fn check_drain_order(
+    pub(super) fn check_drain_stop(
         &mut self,
         now: Duration,
         since: Duration,
-        copy: Copy,
-    ) -> Result<Grounds, (&'static str, String)> {
-        let node = &self.nodes[copy.node];
-        let spec = self.jobs[copy.job].spec.clone();
+        alloc: SimAlloc,
+    ) -> Result<Grounds, Breach> {
+        let node = &self.nodes[alloc.node];
+        let spec = self.jobs[alloc.job].spec.clone();
         // A start-first move that has begun is finished even if its drain is cancelled.
         let begun_since = if spec.start_first { Duration::ZERO } else { since };
-        require(node.drains_since(begun_since).next().is_some(), "budget", || {
+        require(node.has_drained_since(begun_since), "budget", || {
             "a copy was moved off a node that was not draining".into()
         })?;
         if spec.kind == Kind::Service {
@@ -109,38 +109,39 @@ impl Checker {
         let is_overdue = node.drains_since(since).any(|drain| drain.may_be_overdue(now));
         if spec.kind == Kind::Batch {
             require(is_overdue, "budget", || "batch work was stopped before the deadline".into())?;
-            self.jobs[copy.job].settled.insert(copy.slot);
+            self.jobs[alloc.job].settled.insert(alloc.index);
             return Ok(Grounds::DeadlineOrStage);
         }
-        let is_work = |other: &CopyView| self.jobs[other.copy.job].spec.kind != Kind::System;
-        require(is_overdue || !self.running_on(copy.node).any(is_work), "order", || {
+        let is_work = |other: &AllocView| self.jobs[other.alloc.job].spec.kind != Kind::System;
+        require(is_overdue || !self.running_on(alloc.node).any(is_work), "order", || {
             "a system job was stopped while other work still ran".into()
         })?;
         Ok(Grounds::DeadlineOrStage)
     }
 
-    /// Whether it is the budget, and not a deadline or a stage, that lets this copy leave its draining node.
-    pub fn is_within_budget(&self, now: Duration, copy: Copy) -> bool {
-        self.jobs[copy.job].spec.kind == Kind::Service
-            && self.nodes[copy.node].drains.last().is_some_and(|drain| !drain.may_be_overdue(now))
+    /// Whether it is the budget, and not a deadline or a stage, that lets this allocation leave its draining node.
+    pub fn is_within_budget(&self, now: Duration, alloc: SimAlloc) -> bool {
+        self.jobs[alloc.job].spec.kind == Kind::Service
+            && self.nodes[alloc.node].drains.last().is_some_and(|drain| !drain.may_be_overdue(now))
     }
 
-    /// Soon after a deadline, a node in touch has been told to stop all work of the first tier.
+    /// Soon after a deadline, a node connected has been told to stop all work of the first tier.
     pub(super) fn check_deadline_met(&self, now: Duration, number: NodeNo) -> Verdict {
         let node = &self.nodes[number];
         let Some(due_by) = node.drains.last().and_then(|drain| drain.due_by) else { return Ok(()) };
-        if node.cut_since.is_some() {
+        if node.disconnected_since.is_some() {
             return Ok(());
         }
         let could_act_at =
-            due_by.max(self.trouble_until).max(self.deadline_actors_out_until).max(node.reconnected_at);
+            due_by.max(self.outage_until).max(self.deadline_actors_out_until).max(node.reconnected_at);
         let late_by = now.saturating_sub(could_act_at);
         if late_by <= self.timing.deadline_slack {
             return Ok(());
         }
-        let is_due = |view: &CopyView| {
-            let spec = &self.jobs[view.copy.job].spec;
-            spec.kind != Kind::System && spec.drain_order == 0 && !view.is_stopping
+        let is_due = |view: &AllocView| {
+            let spec = &self.jobs[view.alloc.job].spec;
+            let is_first_tier = spec.kind != Kind::System && spec.drain_order == 0;
+            is_first_tier && !view.is_stopping
         };
         require(!self.running_on(number).any(is_due), "deadline", || {
             format!("work had not been told to stop {late_by:.1?} after its drain's deadline")
@@ -149,7 +150,7 @@ impl Checker {
 
     /// Marks the node's drain as over, and returns it.
     pub(super) fn close_drain(&mut self, now: Duration, node: NodeNo) -> Option<DrainView> {
-        let running = self.slots_on(node);
+        let running = self.indexes_on(node);
         self.draining_nodes.remove(&node);
         let view = &mut self.nodes[node];
         let drain = view.drains.last_mut()?;
@@ -159,21 +160,21 @@ impl Checker {
         // A deadline that came before the silence was noticed has ended the batch work there for good,
         // unless the node gets to say that the work had stopped for another reason.
         if drain.may_be_overdue(now) {
-            let unreported = view.ended_unreported.iter().map(|copy| (copy.job, copy.slot));
-            for (job, slot) in unreported.chain(running) {
-                self.jobs[job].settled.insert(slot);
+            let unreported = view.ended_unreported.iter().map(|alloc| (alloc.job, alloc.index));
+            for (job, index) in unreported.chain(running) {
+                self.jobs[job].settled.insert(index);
             }
         }
         Some(drain)
     }
 
-    pub(super) fn drain_ended(&mut self, now: Duration, node: NodeNo, is_complete: bool) -> Verdict {
+    pub(super) fn drain_given_up(&mut self, now: Duration, node: NodeNo) -> Verdict {
         let Some(drain) = self.close_drain(now, node) else { return Ok(()) };
-        if !is_complete {
-            return require(drain.may_be_overdue(now), "progress", || {
-                "a drain was given up before its deadline".into()
-            });
-        }
+        require(drain.may_be_overdue(now), "progress", || "a drain was given up before its deadline".into())
+    }
+
+    pub(super) fn drain_completed(&mut self, now: Duration, node: NodeNo) -> Verdict {
+        let Some(drain) = self.close_drain(now, node) else { return Ok(()) };
         let view = &self.nodes[node];
         require(
             view.running.is_empty() || view.may_have_been_lost(drain.asked_at),

@@ -7,19 +7,44 @@ use unmoor_state::model::AllocId;
 use super::{Checker, Verdict, require};
 use crate::sim::event::{Disk, Event, NodeNo};
 
-#[derive(Default)]
+/// What a detach does to an allocation that is still running.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum DetachEffect {
+    Fences,
+    LeavesWritable,
+}
+
+struct Attachment {
+    node: NodeNo,
+    /// The attach took effect after its call had timed out.
+    is_late: bool,
+}
+
 pub(super) struct StorageView {
-    /// Whether a detach cuts a running copy off from its disk.
-    pub fences: bool,
-    /// The node, and whether a call that had timed out put the disk there.
-    attached: BTreeMap<Disk, (NodeNo, bool)>,
+    detach: DetachEffect,
+    attached: BTreeMap<Disk, Attachment>,
     /// With the time of each mount.
     mounts: BTreeMap<(NodeNo, Disk, AllocId), Duration>,
 }
 
 impl StorageView {
-    pub fn new(fences: bool) -> Self {
-        Self { fences, ..Self::default() }
+    pub fn new(detach: DetachEffect) -> Self {
+        Self { detach, attached: BTreeMap::new(), mounts: BTreeMap::new() }
+    }
+
+    fn can_write(&self, node: NodeNo, disk: Disk) -> bool {
+        match self.detach {
+            DetachEffect::LeavesWritable => true,
+            DetachEffect::Fences => {
+                self.attached.get(&disk).is_some_and(|attachment| attachment.node == node)
+            }
+        }
+    }
+
+    /// Leaves out late attaches, which the server cannot know of.
+    fn known_attachments(&self) -> impl Iterator<Item = (Disk, NodeNo)> {
+        let in_time = self.attached.iter().filter(|(_, attachment)| !attachment.is_late);
+        in_time.map(|(disk, attachment)| (*disk, attachment.node))
     }
 
     fn mounts_on(&self, node: NodeNo) -> impl Iterator<Item = (Disk, Duration)> {
@@ -29,10 +54,10 @@ impl StorageView {
 }
 
 impl Checker {
-    pub(super) fn take_storage(&mut self, now: Duration, event: Event) -> Verdict {
+    pub(super) fn apply_storage(&mut self, now: Duration, event: Event) -> Verdict {
         match event {
             Event::Attached { disk, node, is_late } => {
-                self.storage.attached.insert(disk, (node, is_late));
+                self.storage.attached.insert(disk, Attachment { node, is_late });
                 self.check_writers(disk)
             }
             Event::Detached { disk, node, is_late } => {
@@ -43,13 +68,13 @@ impl Checker {
                     "a disk was detached from a node that stayed in touch and had it mounted".into()
                 })
             }
-            Event::Mounted(copy) => {
-                self.storage.mounts.insert((copy.node, copy.disk(), copy.id), now);
+            Event::Mounted(alloc) => {
+                self.storage.mounts.insert((alloc.node, alloc.disk(), alloc.id), now);
                 Ok(())
             }
-            Event::Unmounted(copy) => {
-                self.storage.mounts.remove(&(copy.node, copy.disk(), copy.id));
-                require(!self.copies.contains_key(&copy.id), "order", || {
+            Event::Unmounted(alloc) => {
+                self.storage.mounts.remove(&(alloc.node, alloc.disk(), alloc.id));
+                require(!self.allocs.contains_key(&alloc.id), "order", || {
                     "a disk was unmounted under a running copy".into()
                 })
             }
@@ -57,34 +82,34 @@ impl Checker {
         }
     }
 
-    pub(super) fn check_writers(&self, disk @ (job, slot): Disk) -> Verdict {
-        let running = self.jobs[job].running.range((slot, AllocId::MIN)..=(slot, AllocId::MAX));
-        let reaches = |node| {
-            !self.storage.fences
-                || self.storage.attached.get(&disk).is_some_and(|(holder, _)| *holder == node)
-        };
-        let writers = running.filter(|(_, id)| reaches(self.copies[id].copy.node)).count();
-        require(!self.jobs[job].spec.volume || writers <= 1, "one-writer", || {
-            format!("{writers} copies can write to the volume of slot {slot}")
+    pub(super) fn check_writers(&self, disk: Disk) -> Verdict {
+        let (job, index) = disk;
+        let job = &self.jobs[job];
+        if !job.spec.volume {
+            return Ok(());
+        }
+        let nodes = job.running_at(index).map(|id| self.allocs[id].alloc.node);
+        let writers = nodes.filter(|node| self.storage.can_write(*node, disk)).count();
+        require(writers <= 1, "one-writer", || {
+            format!("{writers} copies can write to the volume of slot {index}")
         })
     }
 
     /// A node that was once lost may still be owed a detach for a claim that was freed then.
     pub(super) fn check_no_disks(&self, node: NodeNo) -> Verdict {
-        let has_disk = self.storage.mounts_on(node).next().is_some()
-            || self.storage.attached.values().any(|at| *at == (node, false));
-        require(
-            !has_disk || self.nodes[node].may_have_been_lost(Duration::ZERO),
-            "complete-means-empty",
-            || "a drain was complete while the node had a disk".into(),
-        )
+        if self.nodes[node].may_have_been_lost(Duration::ZERO) {
+            return Ok(());
+        }
+        let has_mount = self.storage.mounts_on(node).next().is_some();
+        let has_attachment = self.storage.known_attachments().any(|(_, holder)| holder == node);
+        require(!has_mount && !has_attachment, "complete-means-empty", || {
+            "a drain was complete while the node had a disk".into()
+        })
     }
 
     /// A disk that is attached where nothing uses it.
     pub(super) fn stuck_disk(&self) -> Option<(Disk, NodeNo)> {
-        let is_used = |disk: &Disk, node| self.running_on(node).any(|view| view.copy.disk() == *disk);
-        let stuck =
-            self.storage.attached.iter().find(|(disk, (node, is_late))| !is_late && !is_used(disk, *node));
-        stuck.map(|(disk, (node, _))| (*disk, *node))
+        let is_used = |disk, node| self.running_on(node).any(|view| view.alloc.disk() == disk);
+        self.storage.known_attachments().find(|(disk, node)| !is_used(*disk, *node))
     }
 }

@@ -32,7 +32,7 @@ fn a_slow_placer_holds_up_no_deadline() {
 }
 
 #[test]
-fn a_scale_in_keeps_the_right_copies() {
+fn a_scale_in_keeps_the_right_allocs() {
     holds(include_str!("scale-in.toml"), 3);
 }
 

@@ -4,15 +4,15 @@ use std::{path::Path, time::Duration};
 
 use unmoor_state::model::limits;
 
-use super::{Churn, Finding, Jobs, Kind, Scenario};
+use super::{Churn, ChurnKind, Jobs, Kind, Scenario};
 use crate::{api::Error, config::TomlFile};
 
 const MAX_NODES: u64 = 200_000;
-const MAX_COPIES: u64 = 2_000_000;
+const MAX_ALLOCS: u64 = 2_000_000;
 const MAX_JOBS: u64 = 100_000;
 const MAX_ENTRIES: usize = 100;
-/// Of one churn entry: how often it strikes, times the nodes that it strikes.
-const MAX_STRIKES: f64 = 1e6;
+/// Of one churn entry: how often it fires, times the nodes that it affects.
+const MAX_FAULTS: f64 = 1e6;
 /// Heartbeats are most of the cost of a long run.
 const MAX_HEARTBEATS: f64 = 2e9;
 const LONGEST: Duration = Duration::from_secs(90 * 86_400);
@@ -24,13 +24,17 @@ struct Check<'a> {
 }
 
 impl Check<'_> {
-    fn that(&self, holds: bool, key: &str, problem: &str) -> Result<(), Error> {
-        if holds { Ok(()) } else { Err(self.file.error_for(&format!("{}{key}", self.table), problem)) }
+    fn error(&self, key: &str, problem: &str) -> Error {
+        self.file.error_for(&format!("{}{key}", self.table), problem)
+    }
+
+    fn require(&self, holds: bool, key: &str, problem: &str) -> Result<(), Error> {
+        if holds { Ok(()) } else { Err(self.error(key, problem)) }
     }
 
     fn spans(&self, spans: &[(&str, Option<Duration>)]) -> Result<(), Error> {
         spans.iter().try_for_each(|(key, span)| {
-            self.that(span.is_none_or(|span| span <= LONGEST), key, "must be at most 90 days")
+            self.require(span.is_none_or(|span| span <= LONGEST), key, "must be at most 90 days")
         })
     }
 
@@ -40,7 +44,7 @@ impl Check<'_> {
         entries: &[T],
         mut check: impl FnMut(&Self, &T) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        self.that(entries.len() <= MAX_ENTRIES, name, "is over the limit of 100 entries")?;
+        self.require(entries.len() <= MAX_ENTRIES, name, "is over the limit of 100 entries")?;
         entries.iter().enumerate().try_for_each(|(at, entry)| {
             check(&Self { file: self.file, table: format!("{name}.{at}.") }, entry)
         })
@@ -49,7 +53,7 @@ impl Check<'_> {
     fn resources(&self, cpu: u64, memory_mb: u64) -> Result<(), Error> {
         let amounts = [("cpu", cpu), ("memory_mb", memory_mb)];
         amounts.iter().try_for_each(|(key, amount)| {
-            self.that((1..=limits::RESOURCE).contains(amount), key, "must be from 1 to 2^40")
+            self.require((1..=limits::RESOURCE).contains(amount), key, "must be from 1 to 2^40")
         })
     }
 }
@@ -60,25 +64,25 @@ impl Scenario {
     }
 
     pub(crate) fn from_file(file: &TomlFile) -> Result<Self, Error> {
-        let (scenario, check) = (file.parse::<Self>()?, Check { file, table: String::new() });
-        scenario
-            .engine
-            .problem()
-            .map_or(Ok(()), |(key, problem)| check.that(false, &format!("engine.{key}"), problem))?;
-        check.that(
+        let scenario = file.parse::<Self>()?;
+        let check = Check { file, table: String::new() };
+        if let Some((key, problem)) = scenario.engine.problem() {
+            return Err(check.error(&format!("engine.{key}"), problem));
+        }
+        check.require(
             (Duration::from_secs(1)..=LONGEST).contains(&scenario.duration),
             "duration",
             "must be from 1s to 90 days",
         )?;
         check.spans(&[("settle", Some(scenario.settle))])?;
         for (key, span) in [("latency", scenario.latency), ("commit_time", scenario.commit_time)] {
-            check.that(
+            check.require(
                 span <= scenario.engine.heartbeat.min_ttl / 20,
                 key,
                 "must be at most a twentieth of the heartbeat TTL",
             )?;
         }
-        check.that(
+        check.require(
             scenario.storage.call_time <= scenario.engine.volumes.call_timeout / 2,
             "storage.call_time",
             "must be at most half of the engine's call_timeout",
@@ -86,9 +90,9 @@ impl Scenario {
         let nodes = scenario.check_fleet(&check)?;
         scenario.check_jobs(&check, nodes)?;
         let leases = scenario.jobs.iter().filter_map(|jobs| jobs.stop_on_client_after).map(|span| span / 3);
-        let beat = leases.fold(scenario.engine.heartbeat.ttl(nodes as usize) / 2, Duration::min);
-        let heartbeats = nodes as f64 * (scenario.duration + scenario.settle * 2).div_duration_f64(beat);
-        check.that(
+        let heartbeat = leases.fold(scenario.engine.heartbeat.ttl(nodes as usize) / 2, Duration::min);
+        let heartbeats = nodes as f64 * (scenario.duration + scenario.settle * 2).div_duration_f64(heartbeat);
+        check.require(
             heartbeats <= MAX_HEARTBEATS,
             "duration",
             "with `settle` is over the limit of 2 billion heartbeats for this fleet",
@@ -101,45 +105,49 @@ impl Scenario {
         let mut nodes = 0;
         check.each("fleet", &self.fleet, |check, fleet| {
             nodes += u64::from(fleet.count);
-            check.that(fleet.count > 0, "count", "must be at least 1")?;
-            check.that(nodes <= MAX_NODES, "count", "takes the fleet over the limit of 200000 nodes")?;
+            check.require(fleet.count > 0, "count", "must be at least 1")?;
+            check.require(nodes <= MAX_NODES, "count", "takes the fleet over the limit of 200000 nodes")?;
             let profile = unmoor_state::model::Profile {
                 name: "node".into(),
                 datacenter: fleet.datacenter.as_str().into(),
                 ..Default::default()
             };
-            profile
-                .problems()
-                .first()
-                .map_or(Ok(()), |problem| check.that(false, "datacenter", &format!("is wrong: {problem}")))?;
+            if let Some(problem) = profile.problems().first() {
+                return Err(check.error("datacenter", &format!("is wrong: {problem}")));
+            }
             check.resources(fleet.cpu, fleet.memory_mb)
         })?;
-        check.that(nodes > 0, "fleet", "is missing; add a [[fleet]] table with a `count`").map(|()| nodes)
+        check.require(nodes > 0, "fleet", "is missing; add a [[fleet]] table with a `count`").map(|()| nodes)
     }
 
     fn check_jobs(&self, check: &Check<'_>, nodes: u64) -> Result<(), Error> {
-        let (mut copies, mut names) = (0, std::collections::BTreeSet::new());
-        check.that(!self.jobs.is_empty(), "jobs", "is missing; add a [[jobs]] table")?;
+        let mut allocs = 0;
+        let mut names = std::collections::BTreeSet::new();
+        check.require(!self.jobs.is_empty(), "jobs", "is missing; add a [[jobs]] table")?;
         check.each("jobs", &self.jobs, |check, jobs| {
             let instances = u64::from(jobs.instances);
-            check.that(
+            check.require(
                 instances > 0 && names.len() as u64 + instances <= MAX_JOBS,
                 "instances",
                 "must be from 1 to 100000 in all",
             )?;
-            check.that(jobs.keys().all(|key| names.insert(key)), "name", "is used twice")?;
-            check.that(
+            check.require(jobs.keys().all(|key| names.insert(key)), "name", "is used twice")?;
+            check.require(
                 jobs.count > 0 && (jobs.kind != Kind::System || jobs.count == 1),
                 "count",
                 "must be at least 1, and 1 for a system job",
             )?;
-            copies += instances * if jobs.kind == Kind::System { nodes } else { jobs.count.into() };
-            check.that(copies <= MAX_COPIES, "count", "takes the jobs over the limit of 2000000 copies")?;
-            check.that(jobs.max_parallel > 0, "max_parallel", "must be at least 1")?;
+            allocs += instances * if jobs.kind == Kind::System { nodes } else { jobs.count.into() };
+            check.require(
+                allocs <= MAX_ALLOCS,
+                "count",
+                "takes the jobs over the limit of 2000000 allocations",
+            )?;
+            check.require(jobs.max_parallel > 0, "max_parallel", "must be at least 1")?;
             check.resources(jobs.cpu, jobs.memory_mb)?;
             let fits =
                 self.fleet.iter().any(|fleet| fleet.cpu >= jobs.cpu && fleet.memory_mb >= jobs.memory_mb);
-            check.that(fits, "memory_mb", "and `cpu` fit on no node of the fleet")?;
+            check.require(fits, "memory_mb", "and `cpu` fit on no node of the fleet")?;
             let times = [
                 ("start_time", jobs.start_time),
                 ("stop_time", jobs.stop_time),
@@ -148,30 +156,33 @@ impl Scenario {
             ];
             check.spans(&times.map(|(key, span)| (key, Some(span))))?;
             check.spans(&[("stop_on_client_after", jobs.stop_on_client_after)])?;
-            check.that(
+            check.require(
                 jobs.lost_after.is_none_or(|span| !span.is_zero() && span < self.settle),
                 "lost_after",
                 "must be above 0 and below `settle`",
             )?;
-            check.that(
+            check.require(
                 jobs.replace || jobs.lost_after.is_some(),
                 "replace",
                 "needs `lost_after`, or a dead node's work never returns",
             )?;
             let outlasts_a_beat =
                 |span| span >= Duration::from_secs(1).max((self.latency + self.commit_time) * 20);
-            check.that(
+            check.require(
                 jobs.stop_on_client_after.is_none_or(outlasts_a_beat),
                 "stop_on_client_after",
                 "must be at least 1s, and 20 times `latency`",
             )?;
-            let largest = Jobs { count: self.most_copies(jobs), ..jobs.clone() };
+            let largest = Jobs { count: self.max_count(jobs), ..jobs.clone() };
             let jobs = if jobs.kind == Kind::Service { &largest } else { jobs };
             let problem =
                 jobs.keys().last().and_then(|key| jobs.spec(&key, 0).problems(&key).into_iter().next());
-            problem.map_or(Ok(()), |problem| {
-                check.that(false, "name", &format!("is a job that the server refuses: {problem}"))
-            })
+            match problem {
+                Some(problem) => {
+                    Err(check.error("name", &format!("is a job that the server refuses: {problem}")))
+                }
+                None => Ok(()),
+            }
         })
     }
 
@@ -195,7 +206,7 @@ impl Scenario {
             [&["at", "every"], churn.kind.keys()].concat().join(", ")
         );
         given.iter().try_for_each(|(key, is_given)| {
-            check.that(!is_given || churn.kind.keys().contains(key), key, &takes)
+            check.require(!is_given || churn.kind.keys().contains(key), key, &takes)
         })?;
         check.spans(&[
             ("every", churn.every),
@@ -205,46 +216,46 @@ impl Scenario {
             ("forward", churn.forward),
             ("back", churn.back),
         ])?;
-        check.that(
-            churn.kind != Finding::ClockStep || churn.forward.is_some() != churn.back.is_some(),
+        check.require(
+            churn.kind != ChurnKind::ClockStep || churn.forward.is_some() != churn.back.is_some(),
             "kind",
             "is a clock step, which needs either `forward` or `back`, such as forward = \"2h\"",
         )?;
-        check.that(
-            churn.kind != Finding::FleetDrain || churn.deadline != Some(Duration::ZERO),
+        check.require(
+            churn.kind != ChurnKind::FleetDrain || churn.deadline != Some(Duration::ZERO),
             "deadline",
             "of a fleet drain must be above 0; set `override_budgets` to have it ignore the budgets",
         )?;
-        check.that(
+        check.require(
             churn.at.is_none_or(|at| at < self.duration),
             "at",
             "must be before the end of `duration`",
         )?;
-        check.that(
+        check.require(
             churn.share.is_none_or(|share| share > 0.0 && share <= 1.0),
             "share",
             "must be above 0 and at most 1",
         )?;
-        check.that(
+        check.require(
             churn.nodes.is_none_or(|count| (1..=nodes).contains(&count.into())),
             "nodes",
             "must be from 1 to the size of the fleet",
         )?;
-        check.that(
+        check.require(
             churn.nodes.is_none() || churn.share.is_none(),
             "share",
             "and `nodes` exclude each other",
         )?;
-        check.that(churn.parallel != Some(0), "parallel", "must be at least 1")?;
+        check.require(churn.parallel != Some(0), "parallel", "must be at least 1")?;
         let is_known = |name: &String| self.fleet.iter().any(|fleet| fleet.datacenter == *name);
-        check.that(churn.datacenter.as_ref().is_none_or(is_known), "datacenter", "is not in the fleet")?;
-        let struck =
+        check.require(churn.datacenter.as_ref().is_none_or(is_known), "datacenter", "is not in the fleet")?;
+        let affected =
             churn.nodes.map_or(churn.share.map_or(1.0, |share| share * nodes as f64), f64::from).max(1.0);
-        let strikes = churn.every.map_or(1.0, |every| self.duration.div_duration_f64(every)) * struck;
-        check.that(
-            strikes <= MAX_STRIKES,
+        let faults = churn.every.map_or(1.0, |every| self.duration.div_duration_f64(every)) * affected;
+        check.require(
+            faults <= MAX_FAULTS,
             "every",
-            "is over the limit of 1000000 strikes in one run; make it longer",
+            "is over the limit of 1000000 faults in one run; make it longer",
         )
     }
 }

@@ -1,29 +1,29 @@
-//! Makes up small, tight clusters with every kind of churn.
+//! Generates small, tight clusters with every kind of churn.
 //!
 //! The result is the text of a scenario file, so what is printed of a failure is exactly what was run.
 
 use fastrand::Rng;
 
-/// The CPU and the memory of most copies.
-const SLOT: u32 = 100;
+/// The CPU and the memory of most allocations.
+const UNIT: u32 = 100;
 
 struct Generator {
-    dice: Rng,
+    rng: Rng,
     nodes: u32,
     /// Whether a detach cuts a lost node off from its disk.
     detach_fences: bool,
     has_volumes: bool,
-    /// The room that the service and batch copies take, in slots.
-    slots: u32,
+    /// The capacity that the service and batch allocations take, in multiples of `UNIT`.
+    units: u32,
 }
 
 /// The same seed gives the same text.
 pub fn scenario_text(seed: u64) -> String {
     // The run draws from the seed itself, and must not repeat these draws.
-    let mut dice = Rng::with_seed(seed).fork();
-    let nodes = dice.u32(3..=7);
-    let detach_fences = dice.f64() < 0.7;
-    let mut generator = Generator { dice, nodes, detach_fences, has_volumes: false, slots: 0 };
+    let mut rng = Rng::with_seed(seed).fork();
+    let nodes = rng.u32(3..=7);
+    let detach_fences = rng.f64() < 0.7;
+    let mut generator = Generator { rng, nodes, detach_fences, has_volumes: false, units: 0 };
     let jobs = generator.jobs();
     let lines = [
         vec![format!("seed = {seed}")],
@@ -42,17 +42,17 @@ fn list(name: &str, tables: &[Vec<String>]) -> String {
 
 impl Generator {
     fn chance(&mut self, share: f64) -> bool {
-        self.dice.f64() < share
+        self.rng.f64() < share
     }
 
     /// A key with one of these texts.
     fn text(&mut self, key: &str, values: &[&str]) -> String {
-        format!("{key} = {:?}", values[self.dice.usize(..values.len())])
+        format!("{key} = {:?}", values[self.rng.usize(..values.len())])
     }
 
     /// A key with one of these numbers.
     fn number(&mut self, key: &str, values: &[f64]) -> String {
-        format!("{key} = {}", values[self.dice.usize(..values.len())])
+        format!("{key} = {}", values[self.rng.usize(..values.len())])
     }
 
     fn timing(&mut self) -> Vec<String> {
@@ -64,38 +64,42 @@ impl Generator {
         ]
     }
 
-    /// From no spare room to a few nodes' worth, and one more slot each for a system job.
+    /// From no spare capacity to a few nodes' worth, and one more unit each for a system job.
     fn fleet(&mut self) -> String {
-        let needed_nodes = (self.nodes - self.dice.u32(0..=2)).max(2);
-        let slots = self.slots.div_ceil(needed_nodes).max(2) + self.dice.u32(0..=1);
-        format!("fleet = [{{ count = {}, cpu = {1}, memory_mb = {1} }}]", self.nodes, slots * SLOT)
+        let needed_nodes = (self.nodes - self.rng.u32(0..=2)).max(2);
+        let units = self.units.div_ceil(needed_nodes).max(2) + self.rng.u32(0..=1);
+        format!("fleet = [{{ count = {}, cpu = {1}, memory_mb = {1} }}]", self.nodes, units * UNIT)
     }
 
     fn jobs(&mut self) -> Vec<Vec<String>> {
         let mut jobs: Vec<Vec<String>> =
-            (0..self.dice.u32(1..=3)).map(|number| self.service(number)).collect();
+            (0..self.rng.u32(1..=3)).map(|number| self.service(number)).collect();
         if self.chance(0.3) {
             jobs.push(self.batch());
         }
         if self.chance(0.3) {
             let mut keys = vec![self.text("name", &["logs"]), self.text("type", &["system"])];
-            keys.extend(self.chance(0.5).then(|| self.text("lost_after", &["60s"])));
+            if self.chance(0.5) {
+                keys.push(self.text("lost_after", &["60s"]));
+            }
             jobs.push(keys);
         }
         jobs
     }
 
     fn service(&mut self, number: u32) -> Vec<String> {
-        let count = self.dice.u32(1..=5);
+        let count = self.rng.u32(1..=5);
         let size = if self.chance(0.2) { 2 } else { 1 };
-        self.slots += count * size;
+        self.units += count * size;
         let mut keys = vec![
-            format!("name = \"web{number}\", count = {count}, cpu = {}", size * SLOT),
+            format!("name = \"web{number}\", count = {count}, cpu = {}", size * UNIT),
             self.number("max_parallel", &[1.0, 1.0, 2.0]),
             self.text("start_time", &["1s", "4s", "10s"]),
             self.text("stop_time", &["100ms", "1s", "4s"]),
         ];
-        keys.extend(self.chance(0.15).then(|| self.number("drain_order", &[1.0, 3.0])));
+        if self.chance(0.15) {
+            keys.push(self.number("drain_order", &[1.0, 3.0]));
+        }
         let has_volume = self.chance(0.35);
         if has_volume {
             self.has_volumes = true;
@@ -113,8 +117,8 @@ impl Generator {
     }
 
     fn batch(&mut self) -> Vec<String> {
-        let count = self.dice.u32(1..=3);
-        self.slots += count;
+        let count = self.rng.u32(1..=3);
+        self.units += count;
         let mut keys = vec![
             format!("name = \"report\", type = \"batch\", count = {count}"),
             self.text("run_time", &["30s", "2m"]),
@@ -125,7 +129,7 @@ impl Generator {
 
     fn disconnect_policy(&mut self) -> Vec<String> {
         const WINNERS: [&str; 4] = ["best_score", "keep_original", "keep_replacement", "longest_running"];
-        match self.dice.u32(0..10) {
+        match self.rng.u32(0..10) {
             0 | 1 => vec![self.text("stop_on_client_after", &["20s", "45s"])],
             2 | 3 => vec![self.text("lost_after", &["30s", "90s"]), self.text("reconcile", &WINNERS)],
             4 => vec![self.text("lost_after", &["30s", "90s"]), "replace = false".into()],
@@ -189,7 +193,7 @@ impl Generator {
             "drain" => vec![self.text("every", &["20s", "45s"]), few, lasts],
             "rolling-replacement" => vec![once, share, parallel],
             "fleet-drain" => {
-                let step = format!("step = {}", self.dice.bool());
+                let step = format!("step = {}", self.rng.bool());
                 let overrides = format!("override_budgets = {}", self.chance(0.2));
                 vec![once, share, parallel, self.text("lasts", &["3s", "25s"]), step, overrides]
             }
@@ -197,10 +201,10 @@ impl Generator {
             "spot-notice" => vec![seldom, lasts, self.text("deadline", &["10s", "40s"])],
             "flap" => vec![seldom, self.text("lasts", &["5s", "20s"])],
             "partition" => {
-                let struck = if self.chance(0.3) { share } else { few };
+                let affected = if self.chance(0.3) { share } else { few };
                 vec![
                     self.text("every", &["15s", "45s", "90s"]),
-                    struck,
+                    affected,
                     self.text("lasts", &["15s", "40s", "150s"]),
                 ]
             }
@@ -218,7 +222,7 @@ impl Generator {
                 vec![once, self.text("lasts", &["3m"]), self.text("delay", &["17ms", "500ms", "4s"])]
             }
             "clock-step" => {
-                let direction = if self.dice.bool() { "forward" } else { "back" };
+                let direction = if self.rng.bool() { "forward" } else { "back" };
                 vec![often, self.text(direction, &["10s", "60s", "2h"])]
             }
             _ => vec![seldom, share, lasts, delay],
@@ -235,7 +239,7 @@ impl Generator {
         }
         vec![
             self.text("storage.call_time", &["50ms", "1s"]),
-            format!("storage.locates = {}", self.dice.bool()),
+            format!("storage.locates = {}", self.rng.bool()),
             format!("storage.detach_fences = {}", self.detach_fences),
             format!("engine.volumes.lost.detach_fences = {}", self.detach_fences),
             self.text("engine.volumes.call_timeout", &["5s", "15s"]),

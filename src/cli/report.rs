@@ -47,7 +47,9 @@ pub fn publish(
         print_json(report);
     } else {
         let rows = report.rows().into_iter().map(|(label, value)| [label.to_owned(), value]);
-        table(rows).iter().for_each(print);
+        for line in table(rows) {
+            print(line);
+        }
     }
     if let Some(path) = page {
         let title = scenario.file_name().unwrap_or_default().to_string_lossy();

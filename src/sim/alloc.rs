@@ -28,7 +28,7 @@ pub struct AllocHandle {
     /// The allocation is healthy and has no Tokio task, which is what lets a million allocations fit in memory.
     is_parked: Cell<bool>,
     /// How often the node had been disconnected when the allocation started.
-    cuts_before: Cell<u32>,
+    disconnects_at_start: Cell<u32>,
     status: Cell<Option<(ClientStatus, Health)>>,
     has_finished: Cell<bool>,
 }
@@ -41,7 +41,7 @@ impl AllocHandle {
             has_ended: Cell::default(),
             must_crash: Cell::default(),
             is_parked: Cell::default(),
-            cuts_before: Cell::default(),
+            disconnects_at_start: Cell::default(),
             status: Cell::default(),
             has_finished: Cell::default(),
         })
@@ -153,17 +153,21 @@ impl SimNode {
         if !self.await_lease(&handle, job).await {
             return self.set_status(&handle, ClientStatus::Complete, Health::Unknown);
         }
-        handle.cuts_before.set(self.cuts_so_far.get());
+        handle.disconnects_at_start.set(self.disconnect_count.get());
         if job.volume {
             let is_mounted = tokio::select! {
                 biased;
                 () = self.wait_for(&handle.is_told_to_stop) => None,
                 is_mounted = Box::pin(self.obtain_volume(alloc)) => Some(is_mounted),
             };
-            match is_mounted {
-                Some(true) if self.await_lease(&handle, job).await => {}
-                Some(false) => return self.set_status(&handle, ClientStatus::Failed, Health::Unhealthy),
-                _ => return self.set_status(&handle, ClientStatus::Complete, Health::Unknown),
+            let Some(is_mounted) = is_mounted else {
+                return self.set_status(&handle, ClientStatus::Complete, Health::Unknown);
+            };
+            if !is_mounted {
+                return self.set_status(&handle, ClientStatus::Failed, Health::Unhealthy);
+            }
+            if !self.await_lease(&handle, job).await {
+                return self.set_status(&handle, ClientStatus::Complete, Health::Unknown);
             }
         }
         world.record(Event::Started(alloc));
@@ -214,7 +218,9 @@ impl SimNode {
             End::Finished | End::Crashed => {}
         }
         world.record(Event::Ended { alloc, how });
-        self.sweep_mounts(|mounted| *mounted == alloc && self.cuts_so_far.get() > handle.cuts_before.get());
+        self.sweep_mounts(|mounted| {
+            *mounted == alloc && self.disconnect_count.get() > handle.disconnects_at_start.get()
+        });
         handle.has_finished.set(how == End::Finished);
         match how {
             End::Stopped | End::Finished => self.set_status(handle, ClientStatus::Complete, Health::Unknown),

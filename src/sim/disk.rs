@@ -1,7 +1,6 @@
 //! The simulated server's disk.
 
 use super::{Scenario, scenario::ChurnKind};
-use crate::api::FleetDrain;
 use std::{
     cell::Cell,
     rc::Rc,
@@ -11,21 +10,13 @@ use std::{
     },
     time::Duration,
 };
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep, sleep_until};
 use unmoor_actors::{
-    ActorGroup, ActorSet, Backend, BackendError, Contact, EngineContext, Memory, SubmitError, Writer,
+    Backend, BackendError, Memory,
 };
-use unmoor_state::{
-    command::Command,
-    drain::{DrainCommand, NewFleetDrain, StepStatus},
-    liveness::{AllocUpdate, NodeCommand},
-    model::{
-        AllocId, Answer, CallId, Deadline, DrainSpec, DrainStatus, IdSource, Index, Key, Labels, NodeId,
-        Profile, Record, SecretHash, Topic, VolumeKey,
-    },
-    scheduler::{JobCommand, Submission},
-    volume::VolumeCommand,
-};
+use unmoor_state::model::{
+        Index, Key, Record,
+    };
 
 /// Outlives the server. It refuses commits while it is full, and holds them up while it hangs.
 pub struct Disk {

@@ -210,6 +210,6 @@ fn state_in(fleet: &FleetDrain, node: &SimNode) -> Option<DrainState> {
 }
 
 async fn reboot(world: Rc<World>, fleet_drain: FleetDrainId, node: Rc<SimNode>, lasts: Duration) {
-    node.cut_off(world.jitter(lasts)).await;
+    node.disconnect_for(world.jitter(lasts)).await;
     world.submit_ignoring_refusal(Request::FinishStep(fleet_drain, node.id)).await;
 }

@@ -42,7 +42,11 @@ fn text(value: &Value) -> String {
 /// The namespaces of runs that are under way, or were killed before they could clean up.
 pub async fn other_runs(client: &Client) -> Result<Vec<String>, ClientError> {
     let namespaces = client.list::<Value>(&["namespaces"], &[]).await?;
-    Ok(namespaces.iter().filter(|it| it["Meta"][MARK] == "true").map(|it| text(&it["Name"])).collect())
+    Ok(namespaces
+        .iter()
+        .filter(|namespace| namespace["Meta"][MARK] == "true")
+        .map(|namespace| text(&namespace["Name"]))
+        .collect())
 }
 
 fn check_files(scenario: &Scenario) -> anyhow::Result<()> {

@@ -1,27 +1,23 @@
 //! The simulator's own server: the real writer and actors, as tasks on the one thread.
 
 use std::{
-    cell::Cell,
     rc::Rc,
-    sync::{
-        Arc,
-        atomic::{AtomicU32, Ordering},
-    },
+    sync::Arc,
     time::Duration,
 };
 
 use futures_util::FutureExt;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::timeout;
 use unmoor_actors::{
-    ActorGroup, ActorSet, Backend, BackendError, Contact, EngineContext, Memory, SubmitError, Writer,
+    ActorGroup, ActorSet, Contact, EngineContext, SubmitError, Writer,
 };
 use unmoor_state::{
     command::Command,
     drain::{DrainCommand, NewFleetDrain, StepStatus},
     liveness::{AllocUpdate, NodeCommand},
     model::{
-        AllocId, Answer, CallId, Deadline, DrainSpec, DrainStatus, IdSource, Index, Key, Labels, NodeId,
-        Profile, Record, SecretHash, Topic, VolumeKey,
+        AllocId, Answer, CallId, Deadline, DrainSpec, DrainStatus, IdSource, Index, Labels, NodeId,
+        Profile, SecretHash, Topic, VolumeKey,
     },
     scheduler::{JobCommand, Submission},
     volume::VolumeCommand,
@@ -31,7 +27,6 @@ use super::{
     Scenario,
     clock::{SimClock, SlowPlacer},
     disk::Disk,
-    scenario::ChurnKind,
     server_api::{
         Assignment, FleetRequest, PluginCall, Reply, Request, RequestError, STEP_RUNNER, ServerApi,
         ServerMetrics,
@@ -210,7 +205,10 @@ impl ServerApi for LocalApi {
                 id: call.id,
                 kind: call.kind,
                 external_id: call.spec.external_id.clone(),
-                external_node: call.attachment.map(|it| it.site.external_id.clone()).unwrap_or_default(),
+                external_node: call
+                    .attachment
+                    .map(|attachment| attachment.site.external_id.clone())
+                    .unwrap_or_default(),
                 deadline: call.deadline,
             });
             Ok(calls.collect())

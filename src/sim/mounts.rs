@@ -1,22 +1,18 @@
 //! A simulated node's side of storage: plugin calls, claims and mounts.
 
 use super::{
-    event::{Disk, Event, NodeNo, SimAlloc},
+    event::{Event, SimAlloc},
     node::SimNode,
-    server_api::{PluginCall, Request, RequestError, ServerApi},
-    world::{RETRY_INTERVAL, World},
+    server_api::{PluginCall, RequestError, ServerApi},
+    world::RETRY_INTERVAL,
 };
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    rc::Rc,
-    time::Duration,
-};
+use std::rc::Rc;
 use tokio::{
     sync::oneshot,
-    time::{Instant, sleep},
+    time::sleep,
 };
 use unmoor_state::model::{
-    Answer, CallKind, Capability, Code, PluginInstance, PluginKind, VolumeKey, VolumeSpec, limits,
+    Answer, CallKind, Code,
 };
 
 impl SimNode {
@@ -31,7 +27,7 @@ impl SimNode {
                     let id = call.id;
                     let Some(answer) = node.execute_call(call).await else { return };
                     node.world.network_delay().await;
-                    while node.is_cut() {
+                    while node.is_disconnected() {
                         sleep(RETRY_INTERVAL).await;
                     }
                     // The server repeats a call whose answer is lost.
@@ -69,7 +65,7 @@ impl SimNode {
             let (api, killed) = world.reach_server().await;
             let cut = self.connection();
             let claim = killed.run_until_cancelled(self.claim(&*api, alloc));
-            if !self.is_cut() && cut.run_until_cancelled(claim).await == Some(Some(Ok(()))) {
+            if !self.is_disconnected() && cut.run_until_cancelled(claim).await == Some(Some(Ok(()))) {
                 break;
             }
             sleep(world.jitter(RETRY_INTERVAL)).await;

@@ -6,19 +6,15 @@ use std::{
     time::Duration,
 };
 
-use tokio::{
-    sync::oneshot,
-    time::{Instant, sleep},
-};
+use tokio::time::{Instant, sleep};
 use unmoor_state::model::{
     Answer, CallKind, Capability, Code, PluginInstance, PluginKind, VolumeKey, VolumeSpec, limits,
 };
 
 use super::{
-    event::{Disk, Event, NodeNo, SimAlloc},
-    node::SimNode,
-    server_api::{PluginCall, Request, RequestError, ServerApi},
-    world::{RETRY_INTERVAL, World},
+    event::{Disk, Event, NodeNo},
+    server_api::{PluginCall, Request},
+    world::World,
 };
 
 const PLUGIN: &str = "disks";

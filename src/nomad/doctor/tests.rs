@@ -32,9 +32,9 @@ fn draining(status: &str) -> Value {
     )
 }
 
-fn alloc(slot: u8, on: u8, changes: Value) -> Value {
+fn alloc(index: u8, on: u8, changes: Value) -> Value {
     let alloc = json!({
-        "ID": id(10 + slot), "Name": format!("db.main[{slot}]"), "Namespace": "default", "JobID": "db", "JobType": "service",
+        "ID": id(10 + index), "Name": format!("db.main[{index}]"), "Namespace": "default", "JobID": "db", "JobType": "service",
         "TaskGroup": "main", "NodeID": id(on), "NodeName": format!("n{on}"), "DesiredStatus": "run", "ClientStatus": "running",
         "DeploymentStatus": { "Healthy": true }, "ModifyTime": HOUR_AGO,
     });

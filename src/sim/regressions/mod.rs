@@ -32,7 +32,7 @@ fn a_slow_placer_holds_up_no_deadline() {
 }
 
 #[test]
-fn a_scale_in_keeps_the_right_allocs() {
+fn a_scale_in_keeps_the_right_allocations() {
     holds(include_str!("scale-in.toml"), 3);
 }
 
@@ -52,7 +52,7 @@ fn an_attach_that_failed_and_landed_strands_no_disk() {
 }
 
 #[test]
-fn the_room_of_a_refused_plan_goes_to_the_next_job() {
+fn the_capacity_of_a_refused_plan_goes_to_the_next_job() {
     holds(include_str!("refused-plan.toml"), 4);
 }
 

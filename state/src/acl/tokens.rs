@@ -28,8 +28,12 @@ fn check_token(token: &Token) -> Result<(), Refusal> {
     Refusal::unless_empty(Checker::run(|check| {
         check.text("the token's name", &token.name, limits::TEXT_BYTES);
         check.at_most("policies", token.policies.len(), limits::POLICIES);
-        token.policies.iter().take(limits::POLICIES).for_each(|name| check.name("a policy's name", name));
-        check.require(token.policies.is_empty() != (token.kind == TokenKind::Client), || {
+        for name in token.policies.iter().take(limits::POLICIES) {
+check.name("a policy's name", name);
+}
+let has_policies = !token.policies.is_empty();
+let needs_policies = token.kind == TokenKind::Client;
+        check.require(has_policies == needs_policies, || {
             "a client token needs at least one policy, and no other type of token takes any".into()
         });
     }))
@@ -73,7 +77,7 @@ pub(super) fn delete_token(txn: &mut Txn<'_>, id: TokenId) -> Applied {
     Ok(Vec::new())
 }
 
-/// It works once, and once more each time that the server's file names the index of the last time.
+/// Bootstrapping works once, and once more each time that the server's file names the index of the last time.
 pub(super) fn bootstrap(txn: &mut Txn<'_>, token: &Token, reset: Index) -> Applied {
     if let Some(index) = txn.bootstrapped_at().filter(|index| *index != reset) {
         return Err(Refusal::Invalid(vec![format!(

@@ -9,9 +9,11 @@ use crate::{
 /// Each record is judged again, since anything may have happened to it after it was picked.
 pub(crate) fn collect(txn: &mut Txn<'_>, keys: &[Key], ages: &GcThresholds) -> Applied {
     for key in keys {
-        match key {
-            _ if !is_garbage(txn, key, ages) => {}
-            // The job goes first, so that no finished copy is ever missing from a job that could run it again.
+        if !is_garbage(txn, key, ages) {
+continue;
+}
+match key {
+// The job goes first, so that no finished allocation is ever missing from a job that could run it again.
             Key::Job(job) => txn.set_job(job, None),
             Key::Attachment(at) => claims::retry(txn, std::slice::from_ref(at)),
             _ => txn.delete(key),

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::model::{
-    Alloc, Code, GcCategory, Job, JobStatus, Key, Membership, Record, ReplacementHold, State, Timestamp,
+    Alloc, Attachment, Code, Deployment, GcCategory, Job, JobKey, JobStatus, Key, Node, Record, ReplacementHold, State, Timestamp,
 };
 
 /// The collectors, in the order in which a forced collection runs them.
@@ -14,7 +14,7 @@ pub enum GcKind {
     Evals,
     Deployments,
     Plugins,
-    /// It deletes nothing: it has calls that failed for good tried again.
+    /// Deletes nothing: it retries storage calls that failed for good.
     Claims,
     Tokens,
     Nodes,
@@ -40,129 +40,77 @@ pub struct GcThresholds {
 }
 
 impl GcThresholds {
-    fn cutoff(&self, heap: GcCategory) -> Timestamp {
-        self.now
-            - match heap {
-                GcCategory::Jobs => self.job,
-                GcCategory::Evals => self.eval,
-                GcCategory::BatchEvals => self.batch_eval,
-                GcCategory::Deployments => self.deployment,
-                GcCategory::Nodes => self.node,
-                GcCategory::Tokens => self.token,
-            }
+    fn cutoff(&self, category: GcCategory) -> Timestamp {
+        let threshold = match category {
+            GcCategory::Jobs => self.job,
+            GcCategory::Evals => self.eval,
+            GcCategory::BatchEvals => self.batch_eval,
+            GcCategory::Deployments => self.deployment,
+            GcCategory::Nodes => self.node,
+            GcCategory::Tokens => self.token,
+        };
+        self.now - threshold
     }
 }
 
 /// What one collector may take now, oldest first.
-pub fn garbage<'s>(
-    state: &'s State,
-    sweep: GcKind,
-    ages: &'s GcThresholds,
-) -> impl Iterator<Item = Key> + 's {
-    let heap = move |heap| state.older_than(heap, ages.cutoff(heap)).cloned();
-    let candidates: Box<dyn Iterator<Item = Key>> = match sweep {
-        GcKind::Jobs => Box::new(heap(GcCategory::Jobs)),
+pub fn garbage<'s>(state: &'s State, kind: GcKind, ages: &'s GcThresholds) -> impl Iterator<Item = Key> + 's {
+    let old = move |category| state.older_than(category, ages.cutoff(category)).cloned();
+    let candidates: Box<dyn Iterator<Item = Key>> = match kind {
+        GcKind::Jobs => Box::new(old(GcCategory::Jobs)),
         GcKind::Evals => {
-            let of_job = move |job| {
-                let is_purged = state.job(job).is_none();
-                let allocs =
-                    state.allocs_of(job).take_while(move |_| is_purged).map(|alloc| Key::Alloc(alloc.id));
-                let evals = state.evals_of(job).take_while(move |_| is_purged).map(|eval| Key::Eval(eval.id));
-                allocs.chain(evals).chain(
-                    state.spare_versions(job).map(|old| Key::JobVersion(old.key.clone(), old.revision)),
-                )
-            };
-            Box::new(
-                heap(GcCategory::Evals)
-                    .chain(heap(GcCategory::BatchEvals))
-                    .chain(state.overgrown_jobs().flat_map(of_job)),
-            )
+            let leftovers = state.jobs_with_spare_versions().flat_map(move |job| leftovers_of(state, job));
+            Box::new(old(GcCategory::Evals).chain(old(GcCategory::BatchEvals)).chain(leftovers))
         }
-        GcKind::Deployments => Box::new(heap(GcCategory::Deployments)),
+        GcKind::Deployments => Box::new(old(GcCategory::Deployments)),
         GcKind::Plugins => Box::new(state.plugins().map(|plugin| Key::Plugin(plugin.id.clone()))),
         GcKind::Claims => {
             Box::new(state.failing_attachments().map(|attachment| Key::Attachment(attachment.key())))
         }
-        GcKind::Tokens => Box::new(heap(GcCategory::Tokens)),
-        GcKind::Nodes => Box::new(heap(GcCategory::Nodes)),
+        GcKind::Tokens => Box::new(old(GcCategory::Tokens)),
+        GcKind::Nodes => Box::new(old(GcCategory::Nodes)),
     };
     candidates.filter(move |key| is_garbage(state, key, ages))
 }
 
-/// Whether anything could still depend on the allocation having been there.
-fn is_at_rest(state: &State, alloc: &Alloc) -> bool {
-    // A lost copy may still run. If its node returns, it takes room, keeps its volumes and holds up
-    // a drain until the node has stopped it. So it stays for as long as the node does.
-    alloc.has_ended() && (alloc.observed.end_confirmed || state.node(alloc.node).is_none())
-}
-
-/// A lost copy's hold keeps its slot empty, even while its job is stopped.
-fn is_held(alloc: &Alloc, now: Timestamp) -> bool {
-    alloc.desired.membership != Membership::Released
-        && alloc
-            .desired
-            .hold
-            .as_deref()
-            .is_some_and(|hold| !matches!(*hold, ReplacementHold::Until(at) if at <= now))
-}
-
-fn is_finished(state: &State, job: &Job, ages: &GcThresholds) -> bool {
-    let cutoff = ages.cutoff(GcCategory::Jobs);
-    state.job_status(job) == JobStatus::Dead
-        && state.evals_of(&job.key).all(|eval| !eval.status.is_open() && eval.modified_at <= cutoff)
-        && state
-            .allocs_of(&job.key)
-            .all(|alloc| is_at_rest(state, alloc) && !is_held(alloc, ages.now) && alloc.modified_at <= cutoff)
+/// A job's spare versions, and before those its allocations and evaluations if the job is purged.
+fn leftovers_of<'s>(state: &'s State, job: &'s JobKey) -> Box<dyn Iterator<Item = Key> + 's> {
+    let versions = state.spare_versions(job).map(|old| Key::JobVersion(old.key.clone(), old.revision));
+    if state.job(job).is_some() {
+        return Box::new(versions);
+    }
+    let allocs = state.allocs_of(job).map(|alloc| Key::Alloc(alloc.id));
+    let evals = state.evals_of(job).map(|eval| Key::Eval(eval.id));
+    Box::new(allocs.chain(evals).chain(versions))
 }
 
 pub fn is_garbage(state: &State, key: &Key, ages: &GcThresholds) -> bool {
     let Some(record) = state.record(key) else { return false };
     let age = state.age_of(&record);
-    let is_old = age.is_some_and(|(heap, since)| since <= ages.cutoff(heap));
+    let is_old = age.is_some_and(|age| age.since <= ages.cutoff(age.category));
     // What a purged job leaves is not worth the long threshold of batch work.
     let is_orphaned = |job, since| state.job(job).is_none() && since <= ages.cutoff(GcCategory::Evals);
     match &record {
-        Record::Job(job) => is_old && is_finished(state, job, ages),
+        Record::Job(job) => is_old && is_job_finished(state, job, ages),
         Record::Alloc(alloc) => {
-            // A copy that failed or finished keeps its slot. Without it, the scheduler would run it again.
-            let is_history =
-                alloc.desired.membership == Membership::Released || state.node(alloc.node).is_none();
-            is_at_rest(state, alloc)
-                && !is_held(alloc, ages.now)
-                && ((is_old && is_history) || is_orphaned(&alloc.job, alloc.modified_at))
+            if may_still_run(state, alloc) || holds_back_replacement(alloc, ages.now) {
+                return false;
+            }
+            if is_orphaned(&alloc.job, alloc.modified_at) {
+                return true;
+            }
+            // An allocation that failed or finished keeps its index. Without it, the scheduler would run it again.
+            is_old && (alloc.is_released() || state.node(alloc.node).is_none())
         }
         Record::Eval(eval) => is_old || (age.is_some() && is_orphaned(&eval.job, eval.modified_at)),
-        Record::JobVersion(old) => {
-            let is_spare = state.spare_versions(&old.key).any(|spare| spare.revision == old.revision);
-            let is_fallback =
-                state.stable_version(&old.key).is_some_and(|stable| stable.revision == old.revision);
-            is_spare && !is_fallback && !state.has_allocs_at(&old.key, old.revision)
-        }
-        Record::Deployment(it) => {
-            is_old
-                && state
-                    .groups_of(&it.job)
-                    .all(|(_, tally)| tally.holders(|revision, _| revision == it.revision) == 0)
-        }
-        Record::Node(node) => {
-            let has_work =
-                state.assigned_to(node.id).any(|alloc| !alloc.has_ended() || is_held(alloc, ages.now));
-            is_old
-                && !has_work
-                && state.fleet_drain_holding(node).is_none()
-                && state.claims_on(node.id).next().is_none()
-        }
+        Record::JobVersion(version) => is_version_unused(state, version),
+        Record::Deployment(deployment) => is_old && !has_holders(state, deployment),
+        Record::Node(node) => is_old && is_node_unused(state, node, ages.now),
         Record::Plugin(plugin) => {
-            !plugin.hosted
-                && plugin.modified_at <= ages.now - ages.plugin
-                && state.plugin_tally(&plugin.id).is_empty()
+            let is_old = plugin.modified_at <= ages.now - ages.plugin;
+            is_old && !plugin.hosted && state.plugin_tally(&plugin.id).is_empty()
         }
-        Record::Attachment(attachment) => attachment.failure.as_ref().is_some_and(|failure| {
-            failure.code.is_final()
-                && failure.code != Code::Unimplemented
-                && !failure.retry_now
-                && failure.at <= ages.now - ages.claim
-        }),
+        Record::Attachment(attachment) => is_due_another_try(attachment, ages),
         Record::Token(_) | Record::FleetDrain(_) => is_old,
         Record::Namespace(_)
         | Record::Volume(_)
@@ -170,4 +118,74 @@ pub fn is_garbage(state: &State, key: &Key, ages: &GcThresholds) -> bool {
         | Record::Bootstrap(_)
         | Record::Cluster(_) => false,
     }
+}
+
+/// A lost allocation may still run. If its node returns, it takes capacity, keeps its volumes and holds up a drain
+/// until the node has stopped it. So its record stays for as long as the node's does.
+fn may_still_run(state: &State, alloc: &Alloc) -> bool {
+    if !alloc.has_ended() {
+        return true;
+    }
+    !alloc.observed.end_confirmed && state.node(alloc.node).is_some()
+}
+
+/// A lost allocation's hold keeps its index empty, even while its job is stopped.
+fn holds_back_replacement(alloc: &Alloc, now: Timestamp) -> bool {
+    if alloc.is_released() {
+        return false;
+    }
+    match alloc.desired.hold.as_deref() {
+        Some(ReplacementHold::UntilConfirmed) => true,
+        Some(ReplacementHold::Until(at)) => now < *at,
+        None => false,
+    }
+}
+
+fn is_job_finished(state: &State, job: &Job, ages: &GcThresholds) -> bool {
+    if state.job_status(job) != JobStatus::Dead {
+        return false;
+    }
+    let cutoff = ages.cutoff(GcCategory::Jobs);
+    if state.evals_of(&job.key).any(|eval| eval.status.is_open() || eval.modified_at > cutoff) {
+        return false;
+    }
+    let is_needed = |alloc: &Alloc| may_still_run(state, alloc) || holds_back_replacement(alloc, ages.now);
+    state.allocs_of(&job.key).all(|alloc| !is_needed(alloc) && alloc.modified_at <= cutoff)
+}
+
+fn is_version_unused(state: &State, version: &Job) -> bool {
+    if !state.spare_versions(&version.key).any(|spare| spare.revision == version.revision) {
+        return false;
+    }
+    // A failed deployment may revert to it.
+    if state.stable_version(&version.key).is_some_and(|stable| stable.revision == version.revision) {
+        return false;
+    }
+    !state.has_allocs_at(&version.key, version.revision)
+}
+
+/// Whether an allocation of the deployment's version still holds an index.
+fn has_holders(state: &State, deployment: &Deployment) -> bool {
+    state
+        .groups_of(&deployment.job)
+        .any(|(_, tally)| tally.holders(|revision, _| revision == deployment.revision) > 0)
+}
+
+fn is_node_unused(state: &State, node: &Node, now: Timestamp) -> bool {
+    if state.assigned_to(node.id).any(|alloc| !alloc.has_ended() || holds_back_replacement(alloc, now)) {
+        return false;
+    }
+    if state.fleet_drain_holding(node).is_some() {
+        return false;
+    }
+    state.claims_on(node.id).next().is_none()
+}
+
+/// Whether a call that failed for good did so long enough ago that its cause may have been fixed.
+fn is_due_another_try(attachment: &Attachment, ages: &GcThresholds) -> bool {
+    let Some(failure) = &attachment.failure else { return false };
+    if !failure.code.is_final() || failure.code == Code::Unimplemented {
+        return false;
+    }
+    !failure.retry_now && failure.at <= ages.now - ages.claim
 }

@@ -21,7 +21,7 @@ fn take_steps<'p>(txn: &mut Txn<'_>, plan: &'p Plan, stale: &mut usize) -> Resul
     Ok(taken)
 }
 
-/// Moves need no scheduler, so their evaluation is only a record, unless a copy still needs a node.
+/// Moves need no scheduler, so their evaluation is only a record, unless an allocation still needs a node.
 pub(super) fn migrate(txn: &mut Txn<'_>, plan: &Plan, stale: &mut usize) -> Applied {
     let taken = take_steps(txn, plan, stale)?;
     let Some(eval) = txn.new_eval(&plan.job, Trigger::NodeDrain) else { return Ok(Vec::new()) };

@@ -1,4 +1,4 @@
-//! A private copy of the state, on which a planner tries its steps.
+//! A private clone of the state, on which a planner tries its steps.
 
 use std::{collections::BTreeSet, mem, time::Duration};
 
@@ -12,7 +12,7 @@ use super::{
 use crate::model::{Changes, EvalId, IdSource, JobKey, PlacementFailure, Refusal, State, Timestamp, Txn};
 
 /// Each step passes the same guard as in `apply` and takes effect here, so later decisions, for
-/// this job or the next, see the budget and the room that it used.
+/// this job or the next, see the budget and the capacity that it used.
 pub struct Draft<'a> {
     pub state: State,
     pub now: Timestamp,
@@ -86,7 +86,7 @@ impl<'a> Draft<'a> {
         self.steps_left
     }
 
-    /// Plans a system job only to take its room in this draft. Returns whether there was time for all of it.
+    /// Plans a system job only to take its capacity in this draft. Returns whether there was time for all of it.
     pub fn reserve_room_for(&mut self, job: &JobKey) -> bool {
         if self.reserved.contains(job) {
             return true;
@@ -155,7 +155,7 @@ impl<'a> Draft<'a> {
         Ok(())
     }
 
-    /// Places a copy where the placer says, or returns why it found no node.
+    /// Places an allocation where the placer says, or returns why it found no node.
     pub(super) fn place(
         &mut self,
         request: &PlacementRequest<'_>,

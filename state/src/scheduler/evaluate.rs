@@ -137,7 +137,7 @@ fn reconcile_job(
     Ok(())
 }
 
-/// The system jobs with an evaluation that is due. They get the room on a node before any other work.
+/// The system jobs with an evaluation that is due. They get the capacity on a node before any other work.
 pub fn waiting_system_jobs(state: &State, now: Timestamp) -> Vec<JobKey> {
     let has_due_eval = |job: &JobKey| state.pending_evals(job).next().is_some_and(|eval| is_due(eval, now));
     state.system_jobs().map(|job| &job.key).filter(|job| has_due_eval(job)).cloned().collect()

@@ -14,7 +14,7 @@ pub struct FailedPlacements(BTreeMap<JobKey, OfJob>);
 #[derive(Debug, Default)]
 struct OfJob {
     failures: BTreeMap<RequestKey, PlacementFailure>,
-    /// Room may have appeared since the first of them.
+    /// Capacity may have appeared since the first of them.
     is_outdated: bool,
 }
 

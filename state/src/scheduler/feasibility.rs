@@ -1,4 +1,4 @@
-//! Whether a copy fits on a node, and the port that picks among the nodes where it does.
+//! Whether an allocation fits on a node, and the port that picks among the nodes where it does.
 
 use std::{fmt, iter};
 
@@ -7,7 +7,7 @@ use crate::model::{
     Resources, State,
 };
 
-/// Picks a node for one copy. `apply` refuses any choice that fails [`PlacementRequest::check`].
+/// Picks a node for one allocation. `apply` refuses any choice that fails [`PlacementRequest::check`].
 pub trait Placer: Send + Sync {
     fn place(&self, state: &State, request: &PlacementRequest<'_>) -> Result<Choice, PlacementFailure>;
 }
@@ -19,13 +19,13 @@ pub struct Choice {
     pub score: i32,
 }
 
-/// One copy that needs a node.
+/// One allocation that needs a node.
 #[derive(Clone, Copy)]
 pub struct PlacementRequest<'a> {
     pub job: &'a Job,
     pub group: &'a Group,
     pub index: u32,
-    /// The copy that it takes over from, whose room and place it may have. A node starts the new
+    /// The allocation that it takes over from, whose capacity and place it may have. A node starts the new
     /// one only once the old one has ended.
     pub replacing: Option<&'a Alloc>,
 }
@@ -72,7 +72,7 @@ impl<'a> PlacementRequest<'a> {
         self.job.spec.constraints_on(self.group)
     }
 
-    /// Everything that must hold for the copy to be placed on this node.
+    /// Everything that must hold for the allocation to be placed on this node.
     pub fn check(&self, state: &State, node: &Node) -> Result<(), Infeasible> {
         if !node.takes_work() {
             return Err(Infeasible::Unavailable);
@@ -105,7 +105,7 @@ impl<'a> PlacementRequest<'a> {
         broken.map_or(Ok(()), |rule| Err(Infeasible::Rule(rule.to_string())))
     }
 
-    /// The node's free room, counting that of the copy being replaced.
+    /// The node's free capacity, counting that of the allocation being replaced.
     pub fn room_on(&self, state: &State, node: &Node) -> Resources {
         let handed_over = self.replacing.filter(|old| old.node == node.id && !old.observed.end_confirmed);
         let used = state.used_on(node.id).minus(handed_over.map(|old| old.resources).unwrap_or_default());
@@ -124,7 +124,7 @@ impl<'a> PlacementRequest<'a> {
         Ok(())
     }
 
-    /// The node of the copy being replaced, while that copy still counts there.
+    /// The node of the allocation being replaced, while that allocation still counts there.
     pub(super) fn leaving_from(&self) -> Option<NodeId> {
         self.replacing.filter(|old| !old.has_ended()).map(|old| old.node)
     }
@@ -167,7 +167,7 @@ impl<'a> PlacementRequest<'a> {
         allocs < rule.share_limit().saturating_add(leaving)
     }
 
-    /// Whether another copy of the group might find a node where this one found none.
+    /// Whether another allocation of the group might find a node where this one found none.
     pub(super) fn depends_on_the_copy(&self) -> bool {
         self.group.has_per_alloc_volume() || (self.leaving_from().is_some() && self.depends_on_other_nodes())
     }

@@ -23,11 +23,11 @@ pub enum Step {
         alloc: AllocId,
         reason: StopReason,
     },
-    /// Stops a copy for a drain although there is no room for its replacement yet.
+    /// Stops an allocation for a drain although there is no capacity for its replacement yet.
     Vacate {
         alloc: AllocId,
     },
-    /// Moves a running copy to the job's current version, with no restart.
+    /// Moves a running allocation to the job's current version, with no restart.
     Update {
         alloc: AllocId,
     },
@@ -36,11 +36,11 @@ pub enum Step {
         alloc: AllocId,
         until: Timestamp,
     },
-    /// Gives up on an unknown copy whose window has closed.
+    /// Gives up on an unknown allocation whose window has closed.
     Lose {
         alloc: AllocId,
     },
-    /// Gives a returned copy its slot back, and stops whichever copy held it meanwhile.
+    /// Gives a returned allocation its index back, and stops whichever allocation held it meanwhile.
     Restore {
         alloc: AllocId,
     },

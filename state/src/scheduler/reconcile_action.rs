@@ -26,7 +26,7 @@ pub(crate) fn has_expired(alloc: &Alloc, now: Timestamp) -> bool {
     alloc.lost_at().is_some_and(|at| at <= now)
 }
 
-/// Why nothing is known of an unknown copy.
+/// Why nothing is known of an unknown allocation.
 pub(crate) fn silence(state: &State, alloc: &Alloc) -> Wait {
     match state.node(alloc.node) {
         Some(node) if node.braked_at.is_some() => Wait::Brake { node: alloc.node },
@@ -35,7 +35,7 @@ pub(crate) fn silence(state: &State, alloc: &Alloc) -> Wait {
     }
 }
 
-/// Whether a copy of that older revision could become a current one with no restart.
+/// Whether an allocation of that older revision could become a current one with no restart.
 pub(super) fn can_update_in_place(state: &State, job: &Job, group: &Group, revision: Index) -> bool {
     state.job_at(&job.key, revision).is_some_and(|old| {
         old.spec.kind == job.spec.kind && old.spec.updates_in_place(&job.spec, &group.name)

@@ -1,4 +1,4 @@
-//! When a failed copy is tried again.
+//! When a failed allocation is tried again.
 
 use std::time::Duration;
 
@@ -36,7 +36,7 @@ mod tests {
     use super::*;
     use crate::model::{AllocId, JobKind, NodeId};
 
-    /// The delays, in seconds, of copies that each run for the given time and fail.
+    /// The delays, in seconds, of allocations that each run for the given time and fail.
     fn series(policy: Reschedule, lifetimes: &[u64]) -> Vec<u64> {
         let mut attempts = Vec::new();
         let mut now = Timestamp::EPOCH;

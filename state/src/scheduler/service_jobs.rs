@@ -44,7 +44,7 @@ pub(super) fn reconcile(
 
 fn settle_disconnects(draft: &mut Draft<'_>, job: &Job, group: &Group) -> Result<(), Halt> {
     for id in unsettled_allocs(&draft.state, &job.key, &group.name).iter().map(|alloc| alloc.id) {
-        // Losing one copy can take its node down, and the node's other copies with it.
+        // Losing one allocation can take its node down, and the node's other allocations with it.
         let Some(alloc) = draft.state.alloc(id).cloned() else { continue };
         if has_expired(&alloc, draft.now) {
             draft.take(&job.key, Step::Lose { alloc: id })?;

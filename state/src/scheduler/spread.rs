@@ -7,14 +7,14 @@ use crate::model::{
     ClientStatus, Constraint, Node, NodeClassIndex, NodeId, PlacementFailure, State, Timestamp,
 };
 
-/// How many nodes that fit are compared in a pool before the best of them is taken.
+/// How many nodes that fit are compared in a class before the best of them is taken.
 const CANDIDATES: usize = 32;
 
-/// Prefers a node where the allocation has not failed, then one that no roll is going to drain, then the fewest
-/// copies of the group, then the most free memory.
+/// Prefers a node where the allocation has not failed, then one that no fleet drain is going to drain, then
+/// the fewest allocations of the group, then the most free memory.
 ///
-/// It asks each pool of like nodes once, and walks a pool from its emptiest node only until one
-/// with no copy fits, so the cost follows the number of pools and not of nodes.
+/// It checks each class of like nodes once, and walks a class from its emptiest node only until one
+/// with no allocation fits, so the cost follows the number of classes and not of nodes.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Spread;
 
@@ -30,7 +30,7 @@ struct Rank {
     /// When an earlier try of this allocation last failed there.
     failed_at: Option<Timestamp>,
     is_to_be_drained: bool,
-    copies: u32,
+    allocs: u32,
     most_free_memory: Reverse<u64>,
 }
 
@@ -112,7 +112,7 @@ impl<'a> Search<'a> {
         search
     }
 
-    /// Walks both orders in step: once either runs out of room, every node that fits has been seen.
+    /// Walks both orders in step: once either runs out of capacity, every node that fits has been seen.
     fn walk(&mut self, class: &NodeClassIndex, sample: &Node) {
         let is_to_be_drained = sample.is_to_be_drained();
         let need = self.request.group.resources();
@@ -124,7 +124,7 @@ impl<'a> Search<'a> {
                 return self.failure.note(Infeasible::Exhausted(resource), class.size() - visited);
             }
             let best_left =
-                Rank { failed_at: None, is_to_be_drained, copies: 0, most_free_memory: Reverse(memory) };
+                Rank { failed_at: None, is_to_be_drained, allocs: 0, most_free_memory: Reverse(memory) };
             let is_unbeatable = self.best.is_some_and(|(best, _)| best <= best_left);
             if is_unbeatable || fitting >= CANDIDATES {
                 return;
@@ -148,19 +148,19 @@ impl<'a> Search<'a> {
             self.failure.note(infeasible, 1);
             return Some(false);
         }
-        let copies = state.tally(&request.job.key, &request.group.name).copies_on(node.id)
+        let allocs = state.tally(&request.job.key, &request.group.name).copies_on(node.id)
             - u32::from(request.leaving_from() == Some(node.id));
         let free = request.room_on(state, node).memory_mb;
         let rank = Rank {
             failed_at: last_failure_on(request, node.id),
             is_to_be_drained: node.is_to_be_drained(),
-            copies,
+            allocs,
             most_free_memory: Reverse(free),
         };
         if self.best.is_none_or(|(best, _)| rank < best) {
-            // Thousandths of the node's memory that are free, less a whole node for each copy there.
+            // Thousandths of the node's memory that are free, less a whole node for each allocation there.
             let score = (free * 1000 / node.profile.capacity.memory_mb.max(1)) as i32
-                - copies.min(1000) as i32 * 1000;
+                - allocs.min(1000) as i32 * 1000;
             self.best = Some((rank, Choice { node: node.id, score }));
         }
         Some(true)

@@ -1,4 +1,4 @@
-//! Keeps one copy of a system or sysbatch group on every node that suits it.
+//! Keeps one allocation of a system or sysbatch group on every node that suits it.
 
 use std::{collections::BTreeSet, sync::Arc};
 

@@ -2,7 +2,7 @@
 
 use crate::model::{Alloc, Group, Job, Readiness, Rollout, State, Wait};
 
-/// Whether a rolling update may take this copy of an older version now.
+/// Whether a rolling update may take this allocation of an older version now.
 pub(super) fn update_budget(state: &State, job: &Job, group: &Group, alloc: &Alloc) -> Result<(), Wait> {
     let tally = state.tally(&alloc.job, &alloc.group);
     let max_parallel = group.update.max_parallel;
@@ -17,7 +17,7 @@ pub(super) fn update_budget(state: &State, job: &Job, group: &Group, alloc: &All
     if unready >= max_parallel {
         return Err(Wait::RolloutInFlight { unready });
     }
-    // Copies that never found room are left out: the update may be what makes them fit.
+    // Allocations that never found capacity are left out: the update may be what makes them fit.
     let floor = tally.holders(|_, _| true).saturating_sub(max_parallel);
     let healthy = tally.healthy();
     if state.readiness(alloc) == Readiness::Healthy && healthy <= floor {

@@ -1,4 +1,4 @@
-//! Whether a copy could get its volumes on a node.
+//! Whether an allocation could get its volumes on a node.
 
 use std::collections::BTreeSet;
 
@@ -9,12 +9,12 @@ use crate::{
 };
 
 impl PlacementRequest<'_> {
-    /// The copy's volumes, if each is usable and no other job's claim shuts it out.
+    /// The allocation's volumes, if each is usable and no other job's claim shuts it out.
     fn volumes<'s>(&self, state: &'s State) -> Result<Vec<&'s Volume>, Infeasible> {
         let volumes = self.group.volumes.iter().map(|request| {
             let key = request.key(&self.job.key.namespace, self.index);
             let volume = flaw(state, &key, request.modes).map_err(Infeasible::Storage)?;
-            // A claim of the job's own is that of the copy being replaced, or of one that is leaving.
+            // A claim of the job's own is that of the allocation being replaced, or of one that is leaving.
             let job_of = |node, alloc| Some(&state.attachment(&key, node)?.claims.get(&alloc)?.job);
             let other = rival(state, &key, request, |node, alloc| job_of(node, alloc) != Some(&self.job.key));
             match other.and_then(|(node, alloc)| job_of(node, alloc)) {
@@ -25,7 +25,7 @@ impl PlacementRequest<'_> {
         volumes.collect()
     }
 
-    /// What gives one answer for all nodes of a pool.
+    /// What gives one answer for all nodes of a class.
     pub(super) fn check_plugins(&self, state: &State, node: &Node) -> Result<(), Infeasible> {
         let has_plugin = |volume: &&Volume| {
             node.profile.node_plugin(&volume.spec.plugin).is_some_and(|plugin| plugin.healthy)

@@ -3,12 +3,12 @@
 use super::{Cluster, key, profile, registration, report, service};
 use crate::{command::*, drain::*, model::*, scheduler::*};
 
-/// Copies on a node of a fleet, which has room for twice as many.
+/// Allocations on a node of a fleet, which has capacity for twice as many.
 pub const COPIES_ON_A_NODE: usize = 10;
 
 impl Cluster {
-    /// That many nodes, half full of the healthy copies of the services `job-0`, `job-1` and so on.
-    pub fn fleet(nodes: usize, copies_in_a_job: usize) -> Self {
+    /// That many nodes, half full of the healthy allocations of the services `job-0`, `job-1` and so on.
+    pub fn fleet(nodes: usize, allocs_per_job: usize) -> Self {
         let mut cluster = Self::default();
         for number in 0..nodes {
             let node = cluster.ids.fresh();
@@ -17,8 +17,8 @@ impl Cluster {
                 profile(&format!("node-{number}"), 2 * COPIES_ON_A_NODE as u64),
             ));
         }
-        for number in 0..nodes * COPIES_ON_A_NODE / copies_in_a_job {
-            cluster.launch(&format!("job-{number}"), service(copies_in_a_job as u32, |_| {}));
+        for number in 0..nodes * COPIES_ON_A_NODE / allocs_per_job {
+            cluster.launch(&format!("job-{number}"), service(allocs_per_job as u32, |_| {}));
         }
         cluster
     }

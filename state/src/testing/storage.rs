@@ -33,7 +33,7 @@ pub fn node_plugin(node_name: &str) -> PluginInstance {
     PluginInstance::new(PLUGIN, PluginKind::Node, &format!("ext-{node_name}"))
 }
 
-/// A service whose one copy writes to the volume `data`.
+/// A service whose one allocation writes to the volume `data`.
 pub fn database(change: impl FnOnce(&mut Group)) -> JobSpec {
     service(1, |group| {
         group.volumes.push(VolumeRequest::new("data", "data"));
@@ -46,13 +46,13 @@ pub fn claim(alloc: &Alloc, volume: &str) -> Command {
 }
 
 impl Cluster {
-    /// A node with no room that runs a controller.
+    /// A node with no capacity that runs a controller.
     pub fn add_controller(&mut self, capabilities: &[Capability]) -> NodeId {
         self.add_node_with(0, |profile| profile.plugins.push(controller(capabilities)))
     }
 
-    pub fn add_storage_node(&mut self, slots: u64) -> NodeId {
-        self.add_node_with(slots, |profile| profile.plugins.push(node_plugin(&profile.name)))
+    pub fn add_storage_node(&mut self, capacity: u64) -> NodeId {
+        self.add_node_with(capacity, |profile| profile.plugins.push(node_plugin(&profile.name)))
     }
 
     pub fn admission(&self, alloc: &Alloc, volume: &str) -> Admission {
@@ -92,7 +92,7 @@ impl Cluster {
         std::iter::from_fn(|| self.due().map(|_| self.call(Code::Ok))).take(1000).collect()
     }
 
-    /// The allocation's node claims the volume, gets it and reports the copy healthy.
+    /// The allocation's node claims the volume, gets it and reports the allocation healthy.
     pub fn mount(&mut self, alloc: &Alloc, volume: &str) {
         self.run(claim(alloc, volume));
         self.serve_calls();

@@ -19,7 +19,7 @@ fn only_a_refusal_ends_the_doubt_at_once() {
     for (_, code) in Code::SPELLINGS.into_iter().filter(|(_, code)| *code != Ok) {
         let Db { mut cluster, spare, .. } = about_to_attach();
         cluster.call(code);
-        cluster.run(stop_job("db", false));
+        cluster.run(stop_job("db"));
         if in_doubt.contains(&code) {
             cluster.pass(cluster.rules.call_timeout - NANO);
             assert_eq!((cluster.due(), cluster.holders("data").len()), (None, 1), "{code}");
@@ -38,14 +38,14 @@ fn a_later_success_and_a_call_that_was_never_sent_leave_no_doubt() {
     }
     assert_eq!(cluster.state.attachment(&volume("data"), spare).unwrap().calls.len(), 1);
     cluster.call(Code::Ok);
-    cluster.run(stop_job("db", false));
+    cluster.run(stop_job("db"));
     cluster.finish_stopping();
     assert_eq!(cluster.serve_calls().last(), Some(&(Unpublish, spare)));
 
     let Db { mut cluster, spare, .. } = about_to_attach();
     let call = cluster.issue();
     cluster.answer(call, Answer::not_sent("nobody fetched it"));
-    cluster.run(stop_job("db", false));
+    cluster.run(stop_job("db"));
     assert_eq!(cluster.serve_calls(), [(Unpublish, spare)]);
 }
 
@@ -53,7 +53,7 @@ fn a_later_success_and_a_call_that_was_never_sent_leave_no_doubt() {
 fn an_attach_that_lands_after_its_detach_is_undone_when_the_next_node_gets_internal() {
     let Db { mut cluster, old, spare, .. } = about_to_attach();
     cluster.call(Code::Internal);
-    cluster.run(cancel(old, true));
+    cluster.run(cancel(old));
     cluster.run(drain(spare, Deadline::Now));
     cluster.finish_stopping();
     cluster.pass(cluster.rules.call_timeout);

@@ -1,8 +1,8 @@
-//! How many copies one pass may move.
+//! How many allocations one pass may move.
 
 use crate::prelude::*;
 
-/// Ten copies: `proven` and `unproven` ones on another node, the rest healthy on a draining one.
+/// Ten allocations: `proven` and `unproven` ones on another node, the rest healthy on a draining one.
 fn moves_in_one_pass(max_parallel: u32, proven: usize, unproven: usize) -> usize {
     let mut cluster = Cluster::default();
     let old = cluster.add_node(10);
@@ -20,7 +20,7 @@ fn moves_in_one_pass(max_parallel: u32, proven: usize, unproven: usize) -> usize
 }
 
 #[test]
-fn a_pass_moves_what_the_healthy_copies_leave_of_the_budget() {
+fn a_pass_moves_what_the_healthy_allocs_leave_of_the_budget() {
     let cases = [
         (1, 0, 0, 1),
         (2, 0, 0, 2),
@@ -106,22 +106,22 @@ fn an_unhealthy_or_withdrawn_replacement_stops_the_drain() {
 }
 
 #[test]
-fn unhealthy_copies_move_first_and_for_free() {
+fn unhealthy_allocs_move_first_and_for_free() {
     let mut cluster = Cluster::default();
     let old = cluster.add_node(4);
     cluster.start("web", spec(Service, 4));
-    let copies = cluster.active("web");
-    cluster.report(&copies[2], Running, Some(false));
-    cluster.report(&copies[3], Running, Some(false));
+    let allocs = cluster.active("web");
+    cluster.report(&allocs[2], Running, Some(false));
+    cluster.report(&allocs[3], Running, Some(false));
     cluster.add_node(4);
     cluster.run(drain(old, Deadline::Never));
     let stopped: Vec<bool> =
-        copies.iter().map(|alloc| cluster.current(alloc).desired.stop.is_some()).collect();
+        allocs.iter().map(|alloc| cluster.current(alloc).desired.stop.is_some()).collect();
     assert_eq!(stopped, [false, false, true, true]);
 }
 
 #[test]
-fn a_copy_with_no_verdict_moves_only_if_the_others_suffice() {
+fn an_alloc_with_no_verdict_moves_only_if_the_others_suffice() {
     for (healthy, moved) in [(1, 0), (2, 1)] {
         let mut cluster = Cluster::default();
         let old = cluster.add_node(3);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::prelude::*;
 
-const ROLL: FleetDrainId = FleetDrainId::MAX;
+const FLEET_DRAIN: FleetDrainId = FleetDrainId::MAX;
 
 fn serving(cluster: &Cluster) -> u32 {
     cluster.state.serving(&key("web"), "main")
@@ -101,8 +101,11 @@ fn a_drain_does_not_count_on_allocations_that_a_lower_count_is_about_to_stop() {
 }
 
 #[test]
-fn a_lower_count_keeps_the_low_disks_whatever_drains_or_waits_for_room() {
-    let shards = |count| database(|group| (group.count, group.volumes[0].per_alloc) = (count, true));
+fn a_lower_count_keeps_the_low_disks_whatever_drains_or_waits_for_capacity() {
+    let shards = |count| database(|group| {
+group.count = count;
+group.volumes[0].per_alloc = true;
+});
     for missing_volume in [None, Some(0)] {
         let mut cluster = Cluster::default();
         for _ in 0..3 {
@@ -164,13 +167,13 @@ fn a_retry_goes_to_a_node_where_it_has_not_failed_however_empty_that_one_is() {
 }
 
 /// A fleet drain of two nodes, with an hour's deadline, whose replacements never turn healthy.
-fn rolling_onto_broken_nodes(deadline: Deadline, overrides_budgets: bool) -> (Cluster, Vec<NodeId>) {
+fn draining_onto_broken_nodes(deadline: Deadline, overrides_budgets: bool) -> (Cluster, Vec<NodeId>) {
     let mut cluster = Cluster::default();
     let nodes = cluster.add_nodes(2, 2);
     cluster.start("web", service(4, |_| {}));
     cluster.add_node(9);
     cluster.run(DrainCommand::StartFleet(NewFleetDrain {
-        id: ROLL,
+        id: FLEET_DRAIN,
         title: String::new(),
         nodes: nodes.iter().copied().collect(),
         spec: DrainSpec { deadline, ignore_system_jobs: false },
@@ -187,23 +190,23 @@ fn rolling_onto_broken_nodes(deadline: Deadline, overrides_budgets: bool) -> (Cl
 }
 
 fn fleet_drain_status(cluster: &Cluster) -> FleetDrainStatus {
-    cluster.state.fleet_drain(ROLL).unwrap().status.clone()
+    cluster.state.fleet_drain(FLEET_DRAIN).unwrap().status.clone()
 }
 
 #[test]
 fn a_fleet_drain_pauses_at_each_deadline_that_would_break_a_budget() {
-    let (mut cluster, nodes) = rolling_onto_broken_nodes(Deadline::After(HOUR), false);
+    let (mut cluster, nodes) = draining_onto_broken_nodes(Deadline::After(HOUR), false);
     let why = "node node-0: its deadline would take web.main to 2 healthy, below its floor of 3";
     assert_eq!((fleet_drain_status(&cluster), serving(&cluster)), (FleetDrainStatus::Paused(why.into()), 3));
 
-    cluster.run(DrainCommand::ControlFleet { fleet_drain: ROLL, steer: FleetControl::Resume });
+    cluster.run(DrainCommand::ControlFleet { fleet_drain: FLEET_DRAIN, steer: FleetControl::Resume });
     cluster.pass(HOUR - NANO);
     assert_eq!(fleet_drain_status(&cluster), FleetDrainStatus::Running);
     cluster.pass(NANO);
     assert_eq!((fleet_drain_status(&cluster), serving(&cluster)), (FleetDrainStatus::Paused(why.into()), 3));
 
     cluster
-        .run(DrainCommand::ControlFleet { fleet_drain: ROLL, steer: FleetControl::ResumeAndOverrideBudgets });
+        .run(DrainCommand::ControlFleet { fleet_drain: FLEET_DRAIN, steer: FleetControl::ResumeAndOverrideBudgets });
     let breach = BudgetBreach { job: key("web"), group: "main".into(), healthy: 2, floor: 3 };
     assert_eq!(cluster.node(nodes[0]).last_drain.as_ref().unwrap().overridden_budgets, [breach]);
 }
@@ -211,16 +214,16 @@ fn a_fleet_drain_pauses_at_each_deadline_that_would_break_a_budget() {
 #[test]
 fn a_fleet_drain_breaks_a_budget_only_when_asked_to_and_then_records_it() {
     for (deadline, overrides_budgets) in [(Deadline::After(HOUR), true), (Deadline::Now, false)] {
-        let (cluster, _) = rolling_onto_broken_nodes(deadline, overrides_budgets);
+        let (cluster, _) = draining_onto_broken_nodes(deadline, overrides_budgets);
         let breach = BudgetBreach { job: key("web"), group: "main".into(), healthy: 0, floor: 3 };
-        assert_eq!(cluster.state.fleet_drain(ROLL).unwrap().overridden_budgets, [breach]);
+        assert_eq!(cluster.state.fleet_drain(FLEET_DRAIN).unwrap().overridden_budgets, [breach]);
         assert_eq!(fleet_drain_status(&cluster), FleetDrainStatus::Complete);
     }
 }
 
 #[test]
 fn a_node_that_is_about_to_shut_down_keeps_its_own_deadline_in_a_paused_fleet_drain() {
-    let (mut cluster, nodes) = rolling_onto_broken_nodes(Deadline::After(HOUR), false);
+    let (mut cluster, nodes) = draining_onto_broken_nodes(Deadline::After(HOUR), false);
     cluster.run(DrainCommand::StartOwn { node: nodes[0], within: secs(90) });
     cluster.pass(secs(90));
     assert_eq!(cluster.active_on(nodes[0]), 0);

@@ -98,10 +98,10 @@ fn access_modes_decide_who_may_join() {
 
 #[test]
 fn the_first_claim_fixes_the_modes_until_the_last_is_freed() {
-    let Db { mut cluster, writer, .. } = db(&[Attach], shared(Access::MultiNodeMultiWriter, false));
-    cluster.register("other", database(shared(Access::MultiNodeReader, true)));
+    let Db { mut cluster, writer, .. } = db(&[Attach], writes_as(Access::MultiNodeMultiWriter));
+    cluster.register("other", database(reads_as(Access::MultiNodeReader)));
     assert!(cluster.active("other").is_empty());
-    cluster.run(stop_job("db", false));
+    cluster.run(stop_job("db"));
     cluster.report(&writer, Complete, None);
     cluster.serve_calls();
     cluster.mount(&cluster.active("other")[0], "data");
@@ -110,9 +110,9 @@ fn the_first_claim_fixes_the_modes_until_the_last_is_freed() {
 #[test]
 fn only_the_last_user_on_a_node_detaches() {
     let Db { mut cluster, old, spare, writer, .. } =
-        db(&[Attach], shared(Access::MultiNodeMultiWriter, false));
+        db(&[Attach], writes_as(Access::MultiNodeMultiWriter));
     cluster.run(NodeCommand::SetEligibility { node: spare, eligible: false });
-    cluster.register("other", database(shared(Access::MultiNodeMultiWriter, false)));
+    cluster.register("other", database(writes_as(Access::MultiNodeMultiWriter)));
     let other = cluster.active("other").remove(0);
     cluster.run(claim(&other, "data"));
     assert_eq!((cluster.due(), cluster.admission(&other, "data")), (None, Admission::Granted));
@@ -129,7 +129,7 @@ fn only_the_last_user_on_a_node_detaches() {
 fn a_live_node_that_cannot_unmount_keeps_its_claim_whatever_the_policy() {
     let Db { mut cluster, old, writer, .. } = db(&[Attach], |_| {});
     cluster.rules.release = Release::Always;
-    cluster.run(stop_job("db", false));
+    cluster.run(stop_job("db"));
     cluster.finish_stopping();
     for pause in [1, 2, 4, 8, 16, 30, 30] {
         assert_eq!(cluster.call(Code::Internal), (Unmount(writer.id), old));
@@ -148,7 +148,7 @@ fn each_code_means_what_csi_says_for_that_call() {
     use Code::*;
     let after = |unmount, detach| {
         let Db { mut cluster, writer, .. } = db(&[Attach], |_| {});
-        cluster.run(stop_job("db", false));
+        cluster.run(stop_job("db"));
         cluster.report(&writer, Complete, None);
         cluster.call(unmount);
         if cluster.due().is_some() {
@@ -227,7 +227,9 @@ fn after_a_failure_the_next_healthy_controller_is_asked() {
         cluster.call(Code::Unavailable);
         cluster.pass(secs(30));
     }
-    healthy.into_iter().for_each(|node| drop(cluster.run(silent(node))));
+    for node in healthy {
+cluster.run(silent(node));
+}
     assert_eq!(cluster.blocker_on(old), Some(ClaimBlocker::NoController { plugin: PLUGIN.into() }));
 }
 
@@ -241,7 +243,7 @@ fn a_publish_that_lands_late_is_waited_out_and_then_undone() {
     cluster.run(claim(&unlucky, "data"));
     let publish = cluster.issue();
     cluster.answer(publish.clone(), Answer::failed(Code::DeadlineExceeded, ""));
-    cluster.run(cancel(old, true));
+    cluster.run(cancel(old));
     cluster.run(fence(spare));
     cluster.pass(cluster.rules.call_timeout - NANO);
     assert_eq!(
@@ -298,7 +300,7 @@ fn apply_refuses_a_call_that_is_not_due_and_a_claim_that_is_not_the_nodes() {
     for (command, expected) in refusals {
         assert!(cluster.try_apply(&command).unwrap_err().to_string().contains(expected), "{expected}");
     }
-    cluster.run(stop_job("db", false));
+    cluster.run(stop_job("db"));
     assert!(
         cluster
             .try_apply(&claim(&writer, "data"))

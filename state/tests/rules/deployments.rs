@@ -10,7 +10,7 @@ fn latest(cluster: &Cluster, job: &str) -> (DeploymentStatus, [u32; 4]) {
     (deployment.status, [group.desired, group.placed, group.healthy, group.unhealthy])
 }
 
-fn rolling(change: impl Fn(&mut Group)) -> Cluster {
+fn draining_fleet(change: impl Fn(&mut Group)) -> Cluster {
     let mut cluster = Cluster::default();
     cluster.add_nodes(3, 4);
     cluster.start("web", service(3, &change));
@@ -20,8 +20,8 @@ fn rolling(change: impl Fn(&mut Group)) -> Cluster {
 }
 
 #[test]
-fn a_rollout_succeeds_with_its_last_healthy_copy_and_each_one_renews_the_deadline() {
-    let mut cluster = rolling(|_| {});
+fn a_rollout_succeeds_with_its_last_healthy_alloc_and_each_one_renews_the_deadline() {
+    let mut cluster = draining_fleet(|_| {});
     for healthy in 0..3 {
         cluster.pass(DEADLINE - NANO);
         assert_eq!(latest(&cluster, "web"), (DeploymentStatus::Running, [3, healthy + 1, healthy, 0]));
@@ -33,7 +33,7 @@ fn a_rollout_succeeds_with_its_last_healthy_copy_and_each_one_renews_the_deadlin
 
 #[test]
 fn a_failed_rollout_stays_halted_even_once_its_record_is_gone() {
-    let mut cluster = rolling(|_| {});
+    let mut cluster = draining_fleet(|_| {});
     cluster.pass(DEADLINE);
     assert_eq!(
         latest(&cluster, "web").0,
@@ -47,8 +47,8 @@ fn a_failed_rollout_stays_halted_even_once_its_record_is_gone() {
 }
 
 #[test]
-fn a_copy_that_flaps_is_no_progress() {
-    let mut cluster = rolling(|group| group.update.max_parallel = 3);
+fn an_alloc_that_flaps_is_no_progress() {
+    let mut cluster = draining_fleet(|group| group.update.max_parallel = 3);
     let flapper = cluster.active("web").remove(0);
     for healthy in [Some(true), None, Some(true)] {
         cluster.report(&flapper, Running, healthy);
@@ -59,7 +59,10 @@ fn a_copy_that_flaps_is_no_progress() {
 
 #[test]
 fn auto_revert_goes_back_to_the_last_stable_version_once() {
-    let mut cluster = rolling(|group| (group.auto_revert, group.progress_deadline) = (true, Duration::ZERO));
+    let mut cluster = draining_fleet(|group| {
+group.auto_revert = true;
+group.progress_deadline = Duration::ZERO;
+});
     let fail_newest = |cluster: &mut Cluster| {
         let newest = cluster.active("web").into_iter().max_by_key(|alloc| alloc.create_index).unwrap();
         cluster.report(&newest, Running, Some(false));
@@ -74,7 +77,7 @@ fn auto_revert_goes_back_to_the_last_stable_version_once() {
             DeploymentStatus::Failed { cause: FailureCause::Unhealthy, reverted_to: Some(0) }
         ]
     );
-    assert_eq!(cluster.stopped("web"), 2, "the two old copies never stopped");
+    assert_eq!(cluster.stopped("web"), 2, "the two old allocations never stopped");
     fail_newest(&mut cluster);
     assert_eq!(
         statuses(&cluster)[0],
@@ -85,13 +88,13 @@ fn auto_revert_goes_back_to_the_last_stable_version_once() {
 
 #[test]
 fn a_newer_version_or_a_stop_cancels_a_rollout() {
-    let mut cluster = rolling(|_| {});
+    let mut cluster = draining_fleet(|_| {});
     let outcome = cluster.register("web", changed(spec(Service, 3), "v2"));
     assert_eq!(
         cluster.state.eval(outcome.evals[0]).unwrap().deployment,
         cluster.state.running_deployment(&key("web")).map(|it| it.id)
     );
-    cluster.run(stop_job("web", true));
+    cluster.run(purge_job("web"));
     let statuses: Vec<_> = cluster.state.deployments_of(&key("web")).map(|it| it.status).collect();
     assert_eq!(statuses[..2], [true, false].map(|job_stopped| DeploymentStatus::Cancelled { job_stopped }));
 }

@@ -5,7 +5,7 @@ use crate::prelude::*;
 const ON_TIME: NodeEventKind = NodeEventKind::DrainComplete { deadline_reached: false };
 const AT_DEADLINE: NodeEventKind = NodeEventKind::DrainComplete { deadline_reached: true };
 
-/// A node with two service copies, two batch copies and a system copy, and a spare node.
+/// A node with two service allocations, two batch allocations and a system allocation, and a spare node.
 fn mixed() -> (Cluster, NodeId, NodeId) {
     let mut cluster = Cluster::default();
     let old = cluster.add_node(10);
@@ -53,7 +53,7 @@ fn an_empty_node_finishes_at_once() {
 }
 
 #[test]
-fn with_no_room_a_copy_runs_until_there_is_some() {
+fn with_no_capacity_an_alloc_runs_until_there_is_some() {
     let mut cluster = Cluster::default();
     let old = cluster.add_node(1);
     cluster.start("web", spec(Service, 1));
@@ -69,7 +69,7 @@ fn with_no_room_a_copy_runs_until_there_is_some() {
 }
 
 #[test]
-fn with_no_room_the_deadline_stops_it_and_its_replacement_waits() {
+fn with_no_capacity_the_deadline_stops_it_and_its_replacement_waits() {
     let mut cluster = Cluster::default();
     let old = cluster.add_node(2);
     cluster.start("web", spec(Service, 2));
@@ -85,7 +85,7 @@ fn with_no_room_the_deadline_stops_it_and_its_replacement_waits() {
 }
 
 #[test]
-fn told_to_stop_without_room_a_drain_still_keeps_the_budget() {
+fn told_to_stop_without_capacity_a_drain_still_keeps_the_budget() {
     let mut cluster = Cluster::default();
     cluster.policy.when_no_room = WhenNoRoom::Stop;
     let old = cluster.add_node(3);
@@ -108,7 +108,7 @@ fn the_deadline_stops_batch_work_for_good_and_system_work_last() {
     cluster.obey();
     assert_eq!(cluster.active_on(old), 3);
     cluster.pass(secs(2));
-    assert_eq!(cluster.active_on(old), 1, "the system copy went with the batch work");
+    assert_eq!(cluster.active_on(old), 1, "the system allocation went with the batch work");
     cluster.obey();
     assert_eq!((cluster.active_on(old), cluster.active_on(new)), (0, 3));
     assert_eq!(cluster.allocs("report").len(), 2);
@@ -128,7 +128,9 @@ fn batch_work_is_left_to_finish() {
                 .map(|w| w.wait)
                 .collect();
         assert_eq!(waits, [Wait::BatchRunning, Wait::BatchRunning, Wait::EarlierStage(Stage::Work)]);
-        cluster.active("report").iter().for_each(|alloc| cluster.report(alloc, Complete, None));
+        for alloc in &cluster.active("report") {
+cluster.report(alloc, Complete, None);
+}
         cluster.obey();
         assert_eq!((cluster.active_on(new), cluster.events(old).pop()), (3, Some(ON_TIME)));
     }
@@ -211,7 +213,7 @@ fn a_cancel_keeps_what_has_not_moved_and_the_meta() {
         cluster.try_apply(&Command::Node(NodeCommand::SetEligibility { node, eligible: true })),
         Err(Refusal::NodeIsDraining { .. })
     ));
-    cluster.run(cancel(node, false));
+    cluster.run(cancel_keeping_ineligible(node));
     cluster.obey();
     cluster.pass(HOUR);
     let last = cluster.node(node).last_drain.clone().unwrap();
@@ -230,7 +232,7 @@ fn cancelling_no_drain_adds_no_event_and_brings_system_jobs_back() {
     cluster.obey();
     let before = cluster.node(node);
     cluster.pass(secs(30));
-    cluster.run(cancel(node, true));
+    cluster.run(cancel(node));
     let spent = before.last_drain.clone().map(|last| LastDrain { is_spent: true, ..last });
     assert_eq!((&cluster.node(node).events, &cluster.node(node).last_drain), (&before.events, &spent));
     assert_eq!(cluster.active_on(node), 1);
@@ -242,7 +244,7 @@ fn purging_the_last_job_lets_a_drain_finish() {
     let node = cluster.add_node(1);
     cluster.start("web", spec(Service, 1));
     cluster.run(drain(node, Deadline::Never));
-    cluster.run(stop_job("web", true));
+    cluster.run(purge_job("web"));
     cluster.obey();
     assert_eq!(last_drain(&cluster, node), DrainStatus::Complete);
 }
@@ -303,7 +305,7 @@ fn a_drain_is_not_complete_while_the_node_has_work_that_the_server_has_forgotten
 }
 
 #[test]
-fn a_fleet_drains_deadline_spares_a_copy_whose_node_is_back_and_has_not_reported() {
+fn a_fleet_drains_deadline_spares_an_alloc_whose_node_is_back_and_has_not_reported() {
     let mut cluster = Cluster::default();
     let node = cluster.add_node(2);
     cluster.start("web", service(2, |group| group.disconnect.lost_after = Some(HOUR)));
@@ -328,7 +330,7 @@ fn a_fleet_drains_deadline_spares_a_copy_whose_node_is_back_and_has_not_reported
 }
 
 #[test]
-fn a_scale_in_is_planned_again_if_a_drain_has_moved_the_copy_that_it_meant_to_stop() {
+fn a_scale_in_is_planned_again_if_a_drain_has_moved_the_alloc_that_it_meant_to_stop() {
     let start_first = |group: &mut Group| {
         group.meta.insert(Group::MIGRATE.into(), Group::START_FIRST.into());
     };
@@ -345,7 +347,7 @@ fn a_scale_in_is_planned_again_if_a_drain_has_moved_the_copy_that_it_meant_to_st
 }
 
 #[test]
-fn a_countdown_that_a_new_leader_restarts_ends_although_its_job_waited_for_room() {
+fn a_countdown_that_a_new_leader_restarts_ends_although_its_job_waited_for_capacity() {
     let mut cluster = Cluster::default();
     let node = cluster.add_node(1);
     cluster.start("web", service(1, |group| group.disconnect.stop_on_client_after = Some(secs(30))));

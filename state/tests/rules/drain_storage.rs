@@ -21,7 +21,7 @@ fn work_goes_then_its_claims_then_system_jobs_then_theirs_then_the_plugin() {
         cluster.run(register_volume("logs", disk("logs")));
         let mut shipper = spec(System, 1);
         shipper.groups[0].volumes.push(VolumeRequest::new("logs", "logs"));
-        shared(Access::MultiNodeMultiWriter, false)(&mut shipper.groups[0]);
+        writes_as(Access::MultiNodeMultiWriter)(&mut shipper.groups[0]);
         cluster.register("shipper", shipper);
         let shipper = cluster.active("shipper").into_iter().find(|alloc| alloc.node == old).unwrap();
         cluster.mount(&shipper, "logs");
@@ -145,7 +145,9 @@ fn the_last_controller_stays_while_another_draining_node_needs_it() {
     let mut job = plugin_job(System, PluginKind::Controller);
     job.constraints.push(Constraint::new("${node.unique.id}", Operator::Equal, &last.to_string()));
     cluster.start("controller", job);
-    [old, last].into_iter().for_each(|node| drop(cluster.run(drain(node, Deadline::Never))));
+    for node in [old, last] {
+cluster.run(drain(node, Deadline::Never));
+}
     cluster.finish_stopping();
     assert_eq!(cluster.wait_of(&cluster.active("controller")[0]), Some(Wait::NeededByClaim));
     cluster.serve_calls();

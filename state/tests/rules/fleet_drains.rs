@@ -4,33 +4,40 @@ use FleetPhase::*;
 
 use crate::prelude::*;
 
-const ROLL: FleetDrainId = FleetDrainId::MAX;
+const FLEET_DRAIN: FleetDrainId = FleetDrainId::MAX;
 const BEGUN: StepStatus = StepStatus::Begun { runner: 0 };
 
-/// Three nodes with a copy each, and a roll over them. The nodes come in the roll's order.
-fn rolling(
+/// Whether an empty node waits for the operator before it goes back into service.
+#[derive(Clone, Copy, PartialEq)]
+enum OperatorStep {
+    None,
+    Required,
+}
+
+/// Three nodes with an allocation each, and a fleet drain over them. The nodes come in the fleet drain's order.
+fn draining_fleet(
     max_nodes: u32,
-    has_step: bool,
+    step: OperatorStep,
     prepare: impl FnOnce(&mut Cluster, &[NodeId]),
 ) -> (Cluster, Vec<NodeId>) {
     let mut cluster = Cluster::default();
     let nodes = cluster.add_nodes(3, 9);
     cluster.start("web", service(3, |_| {}));
     prepare(&mut cluster, &nodes);
-    cluster.run(start_fleet_drain(&nodes, max_nodes, has_step));
+    cluster.run(start_fleet_drain(&nodes, max_nodes, step));
     (cluster, nodes)
 }
 
-fn start_fleet_drain(nodes: &[NodeId], max_nodes: u32, has_step: bool) -> Command {
+fn start_fleet_drain(nodes: &[NodeId], max_nodes: u32, step: OperatorStep) -> Command {
     let spec = DrainSpec { deadline: Deadline::Never, ignore_system_jobs: false };
     let nodes = nodes.iter().copied().collect();
     Command::Drain(DrainCommand::StartFleet(NewFleetDrain {
-        id: ROLL,
+        id: FLEET_DRAIN,
         title: String::new(),
         nodes,
         spec,
         max_nodes,
-        has_step,
+        has_step: step == OperatorStep::Required,
         overrides_budgets: false,
         by: None,
     }))
@@ -41,21 +48,21 @@ fn phases(cluster: &Cluster, nodes: &[NodeId]) -> Vec<FleetPhase> {
 }
 
 fn status(cluster: &Cluster) -> FleetDrainStatus {
-    cluster.state.fleet_drain(ROLL).unwrap().status.clone()
+    cluster.state.fleet_drain(FLEET_DRAIN).unwrap().status.clone()
 }
 
 fn news(node: NodeId, news: StepStatus) -> Command {
-    Command::Drain(DrainCommand::ReportStep { fleet_drain: ROLL, node, news })
+    Command::Drain(DrainCommand::ReportStep { fleet_drain: FLEET_DRAIN, node, news })
 }
 
 fn steer(steer: FleetControl) -> Command {
-    Command::Drain(DrainCommand::ControlFleet { fleet_drain: ROLL, steer })
+    Command::Drain(DrainCommand::ControlFleet { fleet_drain: FLEET_DRAIN, steer })
 }
 
 #[test]
-fn work_goes_to_a_node_outside_the_fleet_drain_while_that_has_room_however_full_it_is() {
+fn work_goes_to_a_node_outside_the_fleet_drain_while_that_has_capacity_however_full_it_is() {
     for (room, moves) in [(3, 3), (2, 2)] {
-        let (mut cluster, _) = rolling(1, false, |cluster, _| _ = cluster.add_node(room));
+        let (mut cluster, _) = draining_fleet(1, OperatorStep::None, |cluster, _| _ = cluster.add_node(room));
         cluster.obey();
         let landed_outside =
             cluster.allocs("web").into_iter().filter(|alloc| cluster.node(alloc.node).turn.is_none()).count();
@@ -66,7 +73,7 @@ fn work_goes_to_a_node_outside_the_fleet_drain_while_that_has_room_however_full_
 
 #[test]
 fn a_move_to_a_waiting_node_is_planned_again_if_another_node_came_back_meanwhile() {
-    let (mut cluster, nodes) = rolling(1, true, |_, _| {});
+    let (mut cluster, nodes) = draining_fleet(1, OperatorStep::Required, |_, _| {});
     cluster.obey();
     cluster.run(news(nodes[0], BEGUN));
     cluster.try_apply(&drain(nodes[1], Deadline::Never)).unwrap();
@@ -79,14 +86,14 @@ fn a_move_to_a_waiting_node_is_planned_again_if_another_node_came_back_meanwhile
 }
 
 #[test]
-fn a_copy_is_not_placed_by_a_plan_from_before_its_nodes_fleet_drain_began() {
+fn an_alloc_is_not_placed_by_a_plan_from_before_its_nodes_fleet_drain_began() {
     let mut cluster = Cluster::default();
-    let nodes = [0, 9].map(|slots| cluster.add_node(slots));
+    let nodes = [0, 9].map(|capacity| cluster.add_node(capacity));
     cluster
         .try_apply(&Command::Job(JobCommand::Register(Submission::new(key("web"), spec(Service, 1)))))
         .unwrap();
     let stale = plan_job(&mut cluster.draft(), &key("web")).unwrap().command.unwrap();
-    cluster.try_apply(&start_fleet_drain(&nodes, 1, true)).unwrap();
+    cluster.try_apply(&start_fleet_drain(&nodes, 1, OperatorStep::Required)).unwrap();
     assert_eq!(phases(&cluster, &nodes)[1], Waiting);
     assert_eq!(cluster.try_apply(&stale).unwrap().stale_steps, 1);
     cluster.settle();
@@ -95,7 +102,7 @@ fn a_copy_is_not_placed_by_a_plan_from_before_its_nodes_fleet_drain_began() {
 
 #[test]
 fn a_node_stays_out_until_its_step_is_done_and_a_step_begins_once() {
-    let (mut cluster, nodes) = rolling(2, true, |cluster, nodes| {
+    let (mut cluster, nodes) = draining_fleet(2, OperatorStep::Required, |cluster, nodes| {
         drop(cluster.run(NodeCommand::SetEligibility { node: nodes[1], eligible: false }))
     });
     assert!(cluster.try_apply(&news(nodes[0], BEGUN)).is_err());
@@ -105,7 +112,9 @@ fn a_node_stays_out_until_its_step_is_done_and_a_step_begins_once() {
         assert!(cluster.try_apply(&news(node, StepStatus::Done)).is_err());
         cluster.run(news(node, BEGUN));
         assert!(cluster.try_apply(&news(node, BEGUN)).is_err() && !cluster.node(node).eligible);
-        (0..2).for_each(|_| drop(cluster.run(news(node, StepStatus::Done))));
+        for _ in 0..2 {
+cluster.run(news(node, StepStatus::Done));
+}
         assert_eq!(cluster.node(node).eligible, was_eligible);
         cluster.obey();
     }
@@ -116,7 +125,7 @@ fn a_node_stays_out_until_its_step_is_done_and_a_step_begins_once() {
 #[test]
 fn whatever_leaves_a_node_in_doubt_pauses_the_fleet_drain_and_resuming_takes_that_node_first() {
     let mishaps: [fn(&mut Cluster, NodeId); 3] = [
-        |cluster, node| drop(cluster.run(cancel(node, true))),
+        |cluster, node| drop(cluster.run(cancel(node))),
         |cluster, node| {
             cluster.obey();
             cluster.run(NodeCommand::SetEligibility { node, eligible: true });
@@ -128,7 +137,7 @@ fn whatever_leaves_a_node_in_doubt_pauses_the_fleet_drain_and_resuming_takes_tha
         },
     ];
     for mishap in mishaps {
-        let (mut cluster, nodes) = rolling(1, true, |_, _| {});
+        let (mut cluster, nodes) = draining_fleet(1, OperatorStep::Required, |_, _| {});
         mishap(&mut cluster, nodes[0]);
         cluster.obey();
         assert!(matches!(status(&cluster), FleetDrainStatus::Paused(_)));
@@ -139,9 +148,9 @@ fn whatever_leaves_a_node_in_doubt_pauses_the_fleet_drain_and_resuming_takes_tha
     }
 }
 
-/// The first node of a roll that takes one at a time, in its step.
+/// The first node of a fleet drain that takes one at a time, in its step.
 fn in_step() -> (Cluster, Vec<NodeId>) {
-    let (mut cluster, nodes) = rolling(1, true, |_, _| {});
+    let (mut cluster, nodes) = draining_fleet(1, OperatorStep::Required, |_, _| {});
     cluster.obey();
     cluster.run(news(nodes[0], StepStatus::Begun { runner: 7 }));
     (cluster, nodes)
@@ -154,7 +163,7 @@ fn only_its_own_runner_may_begin_a_step_again() {
         [7, 8, 0].map(|runner| cluster.try_apply(&news(nodes[0], StepStatus::Begun { runner })).is_ok()),
         [true, false, false]
     );
-    assert_eq!(cluster.state.fleet_drain(ROLL).unwrap().steps.len(), 1);
+    assert_eq!(cluster.state.fleet_drain(FLEET_DRAIN).unwrap().steps.len(), 1);
 }
 
 #[test]
@@ -193,7 +202,7 @@ fn the_next_node_waits_until_the_last_is_back_or_is_declared_gone() {
 
 #[test]
 fn no_step_begins_while_a_returned_node_still_runs_lost_work() {
-    let (mut cluster, nodes) = rolling(1, true, |_, _| {});
+    let (mut cluster, nodes) = draining_fleet(1, OperatorStep::Required, |_, _| {});
     cluster.run(silent(nodes[0]));
     cluster.run(NodeCommand::Heartbeat { node: nodes[0] });
     assert!(phases(&cluster, &nodes)[0] == Empty && cluster.try_apply(&news(nodes[0], BEGUN)).is_err());
@@ -202,7 +211,7 @@ fn no_step_begins_while_a_returned_node_still_runs_lost_work() {
 }
 
 #[test]
-fn a_node_is_taken_as_it_is_at_its_turn() {
+fn a_node_is_taken_as_it_is_when_its_drain_begins() {
     let cordon = |node| Command::Node(NodeCommand::SetEligibility { node, eligible: false });
     let leave = |node| Command::Drain(DrainCommand::StartOwn { node, within: secs(120) });
     for (change, deadline, comes_back) in
@@ -214,7 +223,9 @@ fn a_node_is_taken_as_it_is_at_its_turn() {
         assert_eq!(cluster.node(nodes[1]).drain.unwrap().force_at, deadline.map(|span| cluster.now + span));
         cluster.obey();
         cluster.run(DrainCommand::UndoOwn { node: nodes[1] });
-        [BEGUN, StepStatus::Done].into_iter().for_each(|it| drop(cluster.run(news(nodes[1], it))));
+        for it in [BEGUN, StepStatus::Done] {
+cluster.run(news(nodes[1], it));
+}
         assert_eq!(cluster.node(nodes[1]).eligible, comes_back);
     }
 }
@@ -247,7 +258,7 @@ fn a_new_fleet_drain_waits_for_the_step_of_a_cancelled_one_and_brings_back_what_
 
 #[test]
 fn a_restored_fleet_drain_is_paused_and_trusts_no_node_to_be_empty() {
-    let (mut cluster, nodes) = rolling(1, true, |_, _| {});
+    let (mut cluster, nodes) = draining_fleet(1, OperatorStep::Required, |_, _| {});
     cluster.obey();
     cluster.state = cluster.state.restored(1, cluster.state.records());
     cluster.settle();
@@ -270,7 +281,7 @@ fn a_node_that_an_earlier_version_put_back_into_service_does_not_pass_for_draine
 
 #[test]
 fn a_cancelled_fleet_drain_gives_its_nodes_back() {
-    let (mut cluster, nodes) = rolling(1, false, |_, _| {});
+    let (mut cluster, nodes) = draining_fleet(1, OperatorStep::None, |_, _| {});
     cluster.run(steer(FleetControl::Cancel));
     assert!(
         nodes
@@ -305,7 +316,9 @@ fn a_node_undoes_only_its_own_drain_and_never_puts_off_a_deadline() {
         let mut cluster = Cluster::default();
         let node = cluster.add_node(1);
         cluster.start("web", service(1, |_| {}));
-        commands(node).into_iter().for_each(|command| drop(cluster.run(command)));
+        for command in commands(node) {
+cluster.run(command);
+}
         assert_eq!(cluster.node(node).drain.unwrap().force_at, Some(cluster.now + secs(deadline)));
         cluster.run(DrainCommand::UndoOwn { node });
         assert_eq!(cluster.node(node).eligible, comes_back);

@@ -26,7 +26,7 @@ fn defaults() -> GcThresholds {
 }
 
 #[test]
-fn ended_copies_go_while_their_evaluation_stays_for_the_live_one() {
+fn ended_allocs_go_while_their_evaluation_stays_for_the_live_one() {
     let mut cluster = Cluster::default();
     cluster.add_nodes(3, 1);
     cluster.start("web", spec(Service, 3));
@@ -43,7 +43,7 @@ fn ended_copies_go_while_their_evaluation_stays_for_the_live_one() {
     assert_eq!(
         [&stopped, &lost, &live].map(|alloc| cluster.state.alloc(alloc.id).is_some()),
         [false, true, true],
-        "the lost copy may still run"
+        "the lost allocation may still run"
     );
     cluster.run(NodeCommand::Heartbeat { node: lost.node });
     cluster.obey();
@@ -55,11 +55,11 @@ fn ended_copies_go_while_their_evaluation_stays_for_the_live_one() {
 }
 
 #[test]
-fn a_copy_that_was_only_told_to_stop_survives_any_collection_with_its_job() {
+fn an_alloc_that_was_only_told_to_stop_survives_any_collection_with_its_job() {
     let mut cluster = Cluster::default();
     cluster.add_node(1);
     cluster.start("web", spec(Service, 1));
-    cluster.run(stop_job("web", false));
+    cluster.run(stop_job("web"));
     force(&mut cluster);
     assert_eq!((cluster.allocs("web").len(), count(&cluster, "job")), (1, 1));
     cluster.finish_stopping();
@@ -68,14 +68,15 @@ fn a_copy_that_was_only_told_to_stop_survives_any_collection_with_its_job() {
 }
 
 #[test]
-fn a_failed_copy_goes_only_once_it_has_a_successor_or_its_job_is_stopped() {
+fn a_failed_alloc_goes_only_once_it_has_a_successor_or_its_job_is_stopped() {
     let policies = [(true, 0), (false, 1), (false, 0)];
     for ((unlimited, attempts), is_stopped) in policies.into_iter().zip([false, false, true]) {
         let mut cluster = Cluster::default();
         cluster.add_node(1);
         let job = service(1, |group| {
-            (group.reschedule.unlimited, group.reschedule.attempts, group.reschedule.interval) =
-                (unlimited, attempts, HOUR)
+group.reschedule.unlimited = unlimited;
+group.reschedule.attempts = attempts;
+group.reschedule.interval = HOUR;
         });
         cluster.start("web", job);
         let failed = cluster.active("web").remove(0);
@@ -84,7 +85,7 @@ fn a_failed_copy_goes_only_once_it_has_a_successor_or_its_job_is_stopped() {
         cluster.run(JobCommand::Evaluate { job: key("web"), force_reschedule: false });
         assert_eq!(cluster.allocs("web").len(), 1, "a collection must not bring a new try");
         cluster.pass(2 * HOUR);
-        is_stopped.then(|| cluster.run(stop_job("web", false)));
+        is_stopped.then(|| cluster.run(stop_job("web")));
         force(&mut cluster);
         assert!(cluster.state.alloc(failed.id).is_none());
     }
@@ -92,7 +93,8 @@ fn a_failed_copy_goes_only_once_it_has_a_successor_or_its_job_is_stopped() {
 
 #[test]
 fn finished_batch_work_stays_until_the_whole_job_goes_at_its_threshold() {
-    let (mut cluster, ages) = (Cluster::default(), GcThresholds { job: 96 * HOUR, ..defaults() });
+    let mut cluster = Cluster::default();
+let ages = GcThresholds { job: 96 * HOUR, ..defaults() };
     cluster.add_node(2);
     cluster.start("report", spec(Batch, 2));
     cluster.report(&cluster.active("report")[0], Complete, None);
@@ -121,7 +123,7 @@ fn a_job_that_is_run_in_many_versions_keeps_only_the_last_few() {
     }
     cluster.pass(24 * HOUR);
     cluster.collect(GcThresholds { job: 99 * HOUR, ..defaults() });
-    // One version of `web` more, for its copy that is still stopping.
+    // One version of `web` more, for its allocation that is still stopping.
     assert_eq!(["allocation", "evaluation", "job_version"].map(|kind| count(&cluster, kind)), [2, 2, 11]);
 }
 
@@ -167,7 +169,7 @@ fn a_down_node_goes_unless_work_a_countdown_or_a_claim_still_hangs_on_it() {
 }
 
 #[test]
-fn only_a_deployment_that_has_ended_and_has_no_live_copy_goes() {
+fn only_a_deployment_that_has_ended_and_has_no_live_alloc_goes() {
     let mut cluster = Cluster::default();
     cluster.add_node(2);
     cluster.start("successful", spec(Service, 1));
@@ -225,12 +227,12 @@ fn apply_spares_what_has_come_back_to_life_since_it_was_picked() {
     let mut cluster = Cluster::default();
     let node = cluster.add_node(1);
     cluster.start("web", spec(Service, 1));
-    cluster.run(stop_job("web", false));
+    cluster.run(stop_job("web"));
     cluster.finish_stopping();
     cluster.run(silent(node));
     let ages = GcThresholds { now: cluster.now, ..GcThresholds::default() };
     let keys: Vec<Key> =
-        GcKind::ALL.into_iter().flat_map(|sweep| garbage(&cluster.state, sweep, &ages)).collect();
+        GcKind::ALL.into_iter().flat_map(|kind| garbage(&cluster.state, kind, &ages)).collect();
     assert!(keys.contains(&Key::Node(node)) && keys.contains(&Key::Job(key("web"))));
     cluster.run(NodeCommand::Heartbeat { node });
     cluster.register("web", spec(Service, 1));

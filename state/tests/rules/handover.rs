@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::prelude::*;
 
-/// One copy on a draining node, and its replacement on the spare.
+/// One allocation on a draining node, and its replacement on the spare.
 fn handing_over(deadline: Deadline) -> (Cluster, Arc<Alloc>, Arc<Alloc>) {
     let mut cluster = Cluster::default();
     let node = cluster.add_node(1);
@@ -17,7 +17,7 @@ fn handing_over(deadline: Deadline) -> (Cluster, Arc<Alloc>, Arc<Alloc>) {
 }
 
 #[test]
-fn the_old_copy_stops_only_once_the_new_one_is_healthy() {
+fn the_old_alloc_stops_only_once_the_new_one_is_healthy() {
     let (mut cluster, old, new) = handing_over(Deadline::Never);
     for verdict in [None, Some(false)] {
         cluster.report(&new, Running, verdict);
@@ -57,12 +57,12 @@ fn the_deadline_and_a_stopped_job_end_the_handover() {
         (false, vec![cluster.current(&new)])
     );
     let (mut cluster, ..) = handing_over(Deadline::Never);
-    cluster.run(stop_job("web", false));
+    cluster.run(stop_job("web"));
     assert_eq!(cluster.active("web"), []);
 }
 
 #[test]
-fn max_parallel_bounds_the_extra_copies_and_no_room_holds_the_old_ones() {
+fn max_parallel_bounds_the_extra_allocs_and_no_capacity_holds_the_old_ones() {
     let mut cluster = Cluster::default();
     cluster.policy.when_no_room = WhenNoRoom::Stop;
     let node = cluster.add_node(5);

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use crate::prelude::*;
 
-/// One healthy copy with that policy, and a spare node of the given size.
-fn one_copy(policy: Disconnect, spare_slots: u64) -> (Cluster, Arc<Alloc>) {
+/// One healthy allocation with that policy, and a spare node of the given size.
+fn one_alloc(policy: Disconnect, spare_capacity: u64) -> (Cluster, Arc<Alloc>) {
     let mut cluster = Cluster::default();
     cluster.add_node(2);
     cluster.start("web", service(1, |group| group.disconnect = policy));
-    cluster.add_node_with(spare_slots, |_| {});
+    cluster.add_node_with(spare_capacity, |_| {});
     let alloc = cluster.active("web")[0].clone();
     (cluster, alloc)
 }
@@ -33,7 +33,7 @@ fn come_back(cluster: &mut Cluster, alloc: &Alloc) {
 
 #[test]
 fn lost_work_is_replaced_at_once_and_stays_lost_when_its_node_returns() {
-    let (mut cluster, alloc) = one_copy(Disconnect::default(), 2);
+    let (mut cluster, alloc) = one_alloc(Disconnect::default(), 2);
     cluster.run(silent(alloc.node));
     assert_eq!(status(&cluster, &alloc), (NodeStatus::Down, Lost, 2));
     assert_eq!(cluster.current(&alloc).desired.stop, Some(StopReason::Lost));
@@ -53,15 +53,15 @@ fn lost_work_is_replaced_at_once_and_stays_lost_when_its_node_returns() {
 }
 
 #[test]
-fn a_copy_that_was_stopping_ends_with_its_node() {
-    let (mut cluster, alloc) = one_copy(window(), 2);
-    cluster.run(stop_job("web", false));
+fn an_alloc_that_was_stopping_ends_with_its_node() {
+    let (mut cluster, alloc) = one_alloc(window(), 2);
+    cluster.run(stop_job("web"));
     cluster.run(silent(alloc.node));
     assert_eq!(status(&cluster, &alloc), (NodeStatus::Down, Lost, 1));
 }
 
 #[test]
-fn system_copies_are_lost_with_their_node_and_return_with_it() {
+fn system_allocs_are_lost_with_their_node_and_return_with_it() {
     let mut cluster = Cluster::default();
     let nodes = cluster.add_nodes(2, 2);
     cluster.start("logs", spec(System, 1));
@@ -72,8 +72,8 @@ fn system_copies_are_lost_with_their_node_and_return_with_it() {
 }
 
 #[test]
-fn inside_its_window_a_copy_is_unknown_until_its_node_reports() {
-    let (mut cluster, alloc) = one_copy(Disconnect { replace: false, ..window() }, 2);
+fn inside_its_window_an_alloc_is_unknown_until_its_node_reports() {
+    let (mut cluster, alloc) = one_alloc(Disconnect { replace: false, ..window() }, 2);
     cluster.run(silent(alloc.node));
     cluster.pass(secs(600));
     let index = cluster.state.index();
@@ -87,8 +87,8 @@ fn inside_its_window_a_copy_is_unknown_until_its_node_reports() {
 }
 
 #[test]
-fn when_the_window_closes_the_copy_is_lost_and_its_node_down() {
-    let (mut cluster, alloc) = one_copy(Disconnect { replace: false, ..window() }, 2);
+fn when_the_window_closes_the_alloc_is_lost_and_its_node_down() {
+    let (mut cluster, alloc) = one_alloc(Disconnect { replace: false, ..window() }, 2);
     cluster.run(silent(alloc.node));
     cluster.pass(HOUR - NANO);
     assert_eq!(status(&cluster, &alloc), (NodeStatus::Disconnected, ClientStatus::Unknown, 1));
@@ -97,7 +97,7 @@ fn when_the_window_closes_the_copy_is_lost_and_its_node_down() {
 }
 
 #[test]
-fn only_running_copies_with_a_window_survive_a_disconnect() {
+fn only_running_allocs_with_a_window_survive_a_disconnect() {
     let mut cluster = Cluster::default();
     let node = cluster.add_node(3);
     cluster.start("kept", service(1, |group| group.disconnect = window()));
@@ -112,7 +112,7 @@ fn only_running_copies_with_a_window_survive_a_disconnect() {
 
 #[test]
 fn a_node_that_misses_again_before_reporting_is_down() {
-    let (mut cluster, alloc) = one_copy(window(), 0);
+    let (mut cluster, alloc) = one_alloc(window(), 0);
     cluster.run(silent(alloc.node));
     cluster.run(NodeCommand::Heartbeat { node: alloc.node });
     cluster.run(silent(alloc.node));
@@ -120,8 +120,8 @@ fn a_node_that_misses_again_before_reporting_is_down() {
 }
 
 #[test]
-fn a_copy_that_must_not_be_replaced_outlives_its_node_until_a_fence() {
-    let (mut cluster, alloc) = one_copy(Disconnect { replace: false, ..Disconnect::default() }, 2);
+fn an_alloc_that_must_not_be_replaced_outlives_its_node_until_a_fence() {
+    let (mut cluster, alloc) = one_alloc(Disconnect { replace: false, ..Disconnect::default() }, 2);
     cluster.run(silent(alloc.node));
     cluster.pass(100 * HOUR);
     assert_eq!(status(&cluster, &alloc), (NodeStatus::Down, ClientStatus::Unknown, 1));
@@ -132,8 +132,8 @@ fn a_copy_that_must_not_be_replaced_outlives_its_node_until_a_fence() {
 }
 
 #[test]
-fn a_pinned_copy_that_returns_was_only_ever_one() {
-    let (mut cluster, alloc) = one_copy(window(), 0);
+fn a_pinned_alloc_that_returns_was_only_ever_one() {
+    let (mut cluster, alloc) = one_alloc(window(), 0);
     cluster.run(silent(alloc.node));
     cluster.pass(secs(60));
     cluster.run(NodeCommand::Heartbeat { node: alloc.node });
@@ -190,7 +190,7 @@ fn an_original_that_failed_is_outdated_or_must_leave_never_wins() {
     let job =
         service(1, |group| group.disconnect = Disconnect { reconcile: Reconcile::KeepOriginal, ..window() });
     for case in ["failed", "outdated", "draining"] {
-        let (mut cluster, original) = one_copy(job.groups[0].disconnect, 2);
+        let (mut cluster, original) = one_alloc(job.groups[0].disconnect, 2);
         cluster.run(silent(original.node));
         cluster.pass(secs(30));
         match case {
@@ -208,9 +208,9 @@ fn an_original_that_failed_is_outdated_or_must_leave_never_wins() {
 }
 
 #[test]
-fn a_self_fencing_copy_is_replaced_once_it_has_surely_stopped() {
+fn a_self_fencing_alloc_is_replaced_once_it_has_surely_stopped() {
     for purge in [false, true] {
-        let (mut cluster, alloc) = one_copy(self_fencing(), 2);
+        let (mut cluster, alloc) = one_alloc(self_fencing(), 2);
         cluster.run(if purge {
             Command::Node(NodeCommand::Purge { node: alloc.node })
         } else {
@@ -221,7 +221,7 @@ fn a_self_fencing_copy_is_replaced_once_it_has_surely_stopped() {
             Some(Wait::SelfFencing { node: alloc.node, until: cluster.now + secs(65) })
         );
         // Neither a higher count nor a fresh start gets round the wait.
-        cluster.run(stop_job("web", false));
+        cluster.run(stop_job("web"));
         cluster.register("web", service(2, |group| group.disconnect = self_fencing()));
         cluster.pass(secs(65) - NANO);
         assert_eq!(cluster.active("web").len(), 0);
@@ -233,7 +233,7 @@ fn a_self_fencing_copy_is_replaced_once_it_has_surely_stopped() {
 #[test]
 fn a_return_voids_the_countdown_and_a_second_loss_starts_it_anew() {
     for reports in [true, false] {
-        let (mut cluster, alloc) = one_copy(self_fencing(), 2);
+        let (mut cluster, alloc) = one_alloc(self_fencing(), 2);
         cluster.run(silent(alloc.node));
         cluster.pass(secs(30));
         cluster.run(NodeCommand::Heartbeat { node: alloc.node });
@@ -263,7 +263,7 @@ fn work_that_its_node_fenced_runs_again_with_no_attempt_spent() {
 #[test]
 fn under_the_brake_nothing_is_stopped_or_replaced() {
     for policy in [Disconnect::default(), window(), self_fencing()] {
-        let (mut cluster, alloc) = one_copy(policy, 2);
+        let (mut cluster, alloc) = one_alloc(policy, 2);
         cluster.run(NodeCommand::MissedHeartbeat { node: alloc.node, brake: true });
         cluster.run(drain(alloc.node, Deadline::Now));
         cluster.run(JobCommand::Evaluate { job: key("web"), force_reschedule: true });
@@ -283,7 +283,7 @@ fn under_the_brake_nothing_is_stopped_or_replaced() {
 #[test]
 fn a_fence_goes_past_any_window_brake_or_countdown_until_the_next_heartbeat() {
     for (policy, brake) in [(window(), false), (self_fencing(), false), (Disconnect::default(), true)] {
-        let (mut cluster, alloc) = one_copy(policy, 2);
+        let (mut cluster, alloc) = one_alloc(policy, 2);
         cluster.run(NodeCommand::MissedHeartbeat { node: alloc.node, brake });
         cluster.run(NodeCommand::Fence { node: alloc.node, reason: "terminated".into() });
         cluster.report(&alloc, Running, Some(true));
@@ -306,8 +306,8 @@ fn a_draining_node_that_goes_down_is_done() {
 }
 
 #[test]
-fn a_returned_node_is_not_empty_until_it_has_stopped_its_lost_copies() {
-    let (mut cluster, alloc) = one_copy(Disconnect::default(), 2);
+fn a_returned_node_is_not_empty_until_it_has_stopped_its_lost_allocs() {
+    let (mut cluster, alloc) = one_alloc(Disconnect::default(), 2);
     cluster.run(silent(alloc.node));
     cluster.run(NodeCommand::Heartbeat { node: alloc.node });
     cluster.run(drain(alloc.node, Deadline::Never));

@@ -25,7 +25,8 @@ fn the_policy_decides_when_a_lost_nodes_claim_is_freed() {
     ];
     for (release, detach_fences, answer, expected) in cases {
         let Db { mut cluster, old, .. } = db(&[Attach][..usize::from(answer.is_some())], |_| {});
-        (cluster.rules.release, cluster.rules.detach_fences) = (release, detach_fences);
+cluster.rules.release = release;
+cluster.rules.detach_fences = detach_fences;
         let is_free = [silent(old), detach(old), fence(old)].map(|command| {
             cluster.run(command);
             cluster.pass(HOUR);
@@ -56,10 +57,11 @@ fn nothing_is_detached_before_its_time() {
 }
 
 #[test]
-fn a_copy_that_is_not_given_up_keeps_its_volume() {
+fn an_alloc_that_is_not_given_up_keeps_its_volume() {
     for (lost_after, replace) in [(Some(HOUR), true), (None, false)] {
         let Db { mut cluster, old, .. } = db(&[Attach], |group| {
-            (group.disconnect.lost_after, group.disconnect.replace) = (lost_after, replace)
+group.disconnect.lost_after = lost_after;
+group.disconnect.replace = replace;
         });
         cluster.run(silent(old));
         cluster.pass(HOUR - NANO);
@@ -159,7 +161,7 @@ fn a_node_that_returns_in_mid_release_owes_its_step_again() {
 }
 
 #[test]
-fn a_node_that_returns_gets_no_volume_back_while_its_lost_copy_may_run() {
+fn a_node_that_returns_gets_no_volume_back_while_its_lost_alloc_may_run() {
     let Db { mut cluster, old, spare, writer, .. } = db(&[Attach], |_| {});
     cluster.run(NodeCommand::SetEligibility { node: spare, eligible: false });
     cluster.run(silent(old));
@@ -233,12 +235,13 @@ fn an_owed_detach_is_dropped_when_that_node_claims_the_volume_again() {
 fn twin(cluster: &mut Cluster, old: NodeId, boot: &str) -> NodeId {
     let plugins = cluster.node(old).profile.plugins.clone();
     cluster.add_node_with(4, |profile| {
-        (profile.plugins, profile.attributes) = (plugins, labels(&[("unique.boot_id", boot)]))
+profile.plugins = plugins;
+profile.attributes = labels(&[("unique.boot_id", boot)]);
     })
 }
 
 #[test]
-fn a_machine_under_a_new_id_gets_its_disk_back_only_if_its_old_copy_cannot_run() {
+fn a_machine_under_a_new_id_gets_its_disk_back_only_if_its_old_alloc_cannot_run() {
     for (boot, needs_fence) in [("first", true), ("second", false)] {
         let Db { mut cluster, old, spare, .. } = db(&[Attach], |_| {});
         let attributes = labels(&[("unique.boot_id", "first")]);
@@ -256,7 +259,7 @@ fn a_machine_under_a_new_id_gets_its_disk_back_only_if_its_old_copy_cannot_run()
 #[test]
 fn a_detach_for_a_machines_old_id_never_takes_the_disk_from_its_new_one() {
     let Db { mut cluster, old, spare, writer, .. } =
-        db(&[Attach], shared(Access::MultiNodeMultiWriter, false));
+        db(&[Attach], writes_as(Access::MultiNodeMultiWriter));
     cluster.run(NodeCommand::Purge { node: spare });
     let new = twin(&mut cluster, old, "second");
     cluster.run(silent(old));

@@ -52,12 +52,20 @@ mod prelude {
         Command::Node(NodeCommand::MissedHeartbeat { node, brake: false })
     }
 
-    pub fn cancel(node: NodeId, mark_eligible: bool) -> Command {
-        Command::Drain(DrainCommand::Cancel { node, mark_eligible, meta: Labels::new(), by: None })
+    pub fn cancel(node: NodeId) -> Command {
+        Command::Drain(DrainCommand::Cancel { node, mark_eligible: true, meta: Labels::new(), by: None })
     }
 
-    pub fn stop_job(job: &str, purge: bool) -> Command {
-        Command::Job(JobCommand::Stop { job: key(job), purge, skip_shutdown_delay: false })
+    pub fn cancel_keeping_ineligible(node: NodeId) -> Command {
+        Command::Drain(DrainCommand::Cancel { node, mark_eligible: false, meta: Labels::new(), by: None })
+    }
+
+    pub fn stop_job(job: &str) -> Command {
+        Command::Job(JobCommand::Stop { job: key(job), purge: false, skip_shutdown_delay: false })
+    }
+
+    pub fn purge_job(job: &str) -> Command {
+        Command::Job(JobCommand::Stop { job: key(job), purge: true, skip_shutdown_delay: false })
     }
 
     pub fn labels(pairs: &[(&str, &str)]) -> Labels {
@@ -87,7 +95,8 @@ mod prelude {
 
     pub fn db(capabilities: &[Capability], change: impl FnOnce(&mut Group)) -> Db {
         let mut cluster = Cluster::default();
-        let (controller, old) = (cluster.add_controller(capabilities), cluster.add_storage_node(4));
+        let controller = cluster.add_controller(capabilities);
+let old = cluster.add_storage_node(4);
         cluster.run(register_volume("data", disk("data")));
         cluster.register("db", database(change));
         let writer = cluster.active("db").remove(0);
@@ -111,9 +120,20 @@ mod prelude {
         })
     }
 
-    /// Makes a request one of that access mode.
-    pub fn shared(access: Access, read_only: bool) -> impl Fn(&mut Group) {
-        move |group| (group.volumes[0].modes.access, group.volumes[0].read_only) = (access, read_only)
+    /// Has a group write to its first volume in that access mode.
+    pub fn writes_as(access: Access) -> impl Fn(&mut Group) {
+        move |group| {
+            group.volumes[0].modes.access = access;
+            group.volumes[0].read_only = false;
+        }
+    }
+
+    /// Has a group only read its first volume, in that access mode.
+    pub fn reads_as(access: Access) -> impl Fn(&mut Group) {
+        move |group| {
+            group.volumes[0].modes.access = access;
+            group.volumes[0].read_only = true;
+        }
     }
 
     /// The same job, changed so that its tasks must restart.

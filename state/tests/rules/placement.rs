@@ -1,4 +1,4 @@
-//! Where copies go.
+//! Where allocations go.
 
 use crate::prelude::*;
 
@@ -14,16 +14,16 @@ fn a_node_that_is_kept_for_a_namespace_takes_no_other_work() {
     }
 }
 
-fn copies_on(cluster: &Cluster, nodes: &[NodeId]) -> Vec<usize> {
+fn allocs_on(cluster: &Cluster, nodes: &[NodeId]) -> Vec<usize> {
     nodes.iter().map(|node| cluster.active_on(*node)).collect()
 }
 
 #[test]
-fn copies_spread_before_any_node_gets_a_second() {
+fn allocs_spread_before_any_node_gets_a_second() {
     let mut cluster = Cluster::default();
     let nodes = [cluster.add_node(100), cluster.add_node(2), cluster.add_node(3)];
     cluster.start("web", spec(Service, 6));
-    assert_eq!(copies_on(&cluster, &nodes), [2, 2, 2]);
+    assert_eq!(allocs_on(&cluster, &nodes), [2, 2, 2]);
 }
 
 #[test]
@@ -33,9 +33,9 @@ fn a_node_needs_both_the_cpu_and_the_memory() {
         cluster.add_node_with(0, |node| node.capacity = Resources { cpu, memory_mb })
     });
     cluster.start("web", spec(Service, 2));
-    assert_eq!(copies_on(&cluster, &nodes), [0, 0, 1]);
-    let shortfall = &cluster.state.blocked_eval(&key("web")).unwrap().unplaced["main"];
-    assert_eq!((shortfall.copies, shortfall.exhausted.values().sum::<u32>()), (1, 3));
+    assert_eq!(allocs_on(&cluster, &nodes), [0, 0, 1]);
+    let placement_failure = &cluster.state.blocked_eval(&key("web")).unwrap().unplaced["main"];
+    assert_eq!((placement_failure.copies, placement_failure.exhausted.values().sum::<u32>()), (1, 3));
 }
 
 #[test]
@@ -45,8 +45,9 @@ fn datacenters_class_and_constraints_at_every_level_apply() {
         [("dc1", "", "r1"), ("dc2", "", "r2"), ("eu", "", "r1"), ("dc1", "spot", "r1"), ("dc1", "", "x")]
             .map(|(datacenter, class, rack)| {
                 cluster.add_node_with(9, |node| {
-                    (node.datacenter, node.class, node.meta) =
-                        (datacenter.into(), class.into(), labels(&[("rack", rack)]));
+node.datacenter = datacenter.into();
+node.class = class.into();
+node.meta = labels(&[("rack", rack)]);
                 })
             });
     let mut job = service(3, |group| {
@@ -56,7 +57,7 @@ fn datacenters_class_and_constraints_at_every_level_apply() {
     job.datacenters = vec!["dc*".into()];
     job.constraints.push(Constraint::new("", Operator::DistinctHosts, ""));
     cluster.start("web", job);
-    assert_eq!(copies_on(&cluster, &nodes), [1, 1, 0, 0, 0]);
+    assert_eq!(allocs_on(&cluster, &nodes), [1, 1, 0, 0, 0]);
     let filtered = &cluster.state.blocked_eval(&key("web")).unwrap().unplaced["main"].filtered;
     assert_eq!((filtered["distinct_hosts"], filtered["${node.class} != spot"], filtered.len()), (2, 1, 3));
 }
@@ -68,30 +69,31 @@ fn a_unique_value_tells_like_nodes_apart() {
         .map(|host| cluster.add_node_with(9, |node| node.attributes = labels(&[("unique.hostname", host)])));
     let rule = Constraint::new("${attr.unique.hostname}", Operator::Equal, "b");
     cluster.start("web", service(2, |group| group.constraints.push(rule)));
-    assert_eq!(copies_on(&cluster, &nodes), [0, 2, 0]);
+    assert_eq!(allocs_on(&cluster, &nodes), [0, 2, 0]);
 }
 
 #[test]
-fn a_copy_may_move_within_its_own_distinct_property() {
+fn an_alloc_may_move_within_its_own_distinct_property() {
     let mut cluster = Cluster::default();
     let mut add = |rack: &str| cluster.add_node_with(9, |node| node.meta = labels(&[("rack", rack)]));
-    let (first, second) = (add("r1"), add("r2"));
+    let first = add("r1");
+let second = add("r2");
     let rule = Constraint::new("${meta.rack}", Operator::DistinctProperty, "");
     cluster.start("web", service(2, |group| group.constraints.push(rule)));
     let spare = cluster.add_node_with(9, |node| node.meta = labels(&[("rack", "r2")]));
     cluster.run(drain(first, Deadline::Never));
     cluster.run(drain(second, Deadline::Never));
     cluster.obey();
-    assert_eq!(copies_on(&cluster, &[first, second, spare]), [1, 0, 1]);
+    assert_eq!(allocs_on(&cluster, &[first, second, spare]), [1, 0, 1]);
 }
 
 #[test]
-fn a_stopping_copy_holds_its_room_until_it_has_ended() {
+fn a_stopping_alloc_holds_its_capacity_until_it_has_ended() {
     let mut cluster = Cluster::default();
     cluster.add_node(1);
     cluster.start("old", spec(Service, 1));
     cluster.register("new", spec(Service, 1));
-    cluster.run(stop_job("old", false));
+    cluster.run(stop_job("old"));
     assert_eq!(cluster.active("new").len(), 0);
     cluster.finish_stopping();
     assert_eq!(cluster.active("new").len(), 1);

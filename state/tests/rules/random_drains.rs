@@ -17,7 +17,7 @@ enum Act {
     AddNode,
     /// A node reads its orders: it starts what is new and begins to stop what it is told to.
     Read(usize),
-    /// One copy gets healthy, or finishes stopping.
+    /// One allocation gets healthy, or finishes stopping.
     Advance(usize),
     /// A node's oldest report arrives.
     Deliver(usize),
@@ -55,9 +55,9 @@ enum Life {
 struct World {
     cluster: Cluster,
     nodes: Vec<NodeId>,
-    /// Each service with the fewest healthy copies that it may have.
+    /// Each service with the fewest healthy allocations that it may have.
     floors: Vec<(JobKey, usize)>,
-    copies: BTreeMap<AllocId, (Alloc, Life)>,
+    allocs: BTreeMap<AllocId, (Alloc, Life)>,
     reports: Vec<(NodeId, Command)>,
     plans: Vec<Command>,
 }
@@ -76,9 +76,9 @@ impl World {
             );
             floors.push((key(&format!("job-{at}")), count.saturating_sub(max_parallel) as usize));
         }
-        let copies =
+        let allocs =
             cluster.state.allocs(..).map(|alloc| (alloc.id, (Alloc::clone(alloc), Life::Healthy))).collect();
-        Self { cluster, nodes, floors, copies, reports: Vec::new(), plans: Vec::new() }
+        Self { cluster, nodes, floors, allocs, reports: Vec::new(), plans: Vec::new() }
     }
 
     fn act(&mut self, act: &Act) {
@@ -101,7 +101,7 @@ impl World {
             Act::Read(pick) => {
                 for alloc in self.cluster.state.assigned_to(node(pick)) {
                     let (_, life) =
-                        self.copies.entry(alloc.id).or_insert((Alloc::clone(alloc), Life::Starting));
+                        self.allocs.entry(alloc.id).or_insert((Alloc::clone(alloc), Life::Starting));
                     if alloc.desired.stop.is_some() && *life != Life::Gone {
                         *life = Life::Stopping;
                     }
@@ -110,7 +110,7 @@ impl World {
             }
             Act::Advance(pick) => {
                 let mut busy: Vec<_> = self
-                    .copies
+                    .allocs
                     .values_mut()
                     .filter(|(_, life)| matches!(life, Life::Starting | Life::Stopping))
                     .collect();
@@ -140,18 +140,18 @@ impl World {
     fn check(&self) {
         for (job, floor) in &self.floors {
             let healthy = self
-                .copies
+                .allocs
                 .values()
                 .filter(|(alloc, life)| alloc.job == *job && *life == Life::Healthy)
                 .count();
-            assert!(healthy >= *floor, "{job} fell to {healthy} healthy copies, below {floor}");
+            assert!(healthy >= *floor, "{job} fell to {healthy} healthy allocations, below {floor}");
         }
         for node in self.cluster.state.nodes(..) {
             if !node.eligible
                 && node.last_drain.as_ref().is_some_and(|last| last.status == DrainStatus::Complete)
             {
                 let is_empty =
-                    self.copies.values().all(|(alloc, life)| alloc.node != node.id || *life == Life::Gone);
+                    self.allocs.values().all(|(alloc, life)| alloc.node != node.id || *life == Life::Gone);
                 assert!(is_empty, "the drain of {} is complete, but it still runs something", node.id);
             }
         }
@@ -160,20 +160,22 @@ impl World {
     /// Lets everyone act, in turn, until nothing changes.
     fn rest(&mut self) {
         loop {
-            let before = (self.cluster.state.index(), self.copies.len());
+            let before = (self.cluster.state.index(), self.allocs.len());
             for pick in 0..self.nodes.len().max(self.floors.len() + 1) {
-                [Act::Plan(pick), Act::WatchNode(pick), Act::Read(pick)].iter().for_each(|act| self.act(act));
+                for act in &[Act::Plan(pick), Act::WatchNode(pick), Act::Read(pick)] {
+self.act(act);
+}
                 while !self.plans.is_empty() {
                     self.act(&Act::Commit);
                 }
             }
-            while self.copies.values().any(|(_, life)| matches!(life, Life::Starting | Life::Stopping)) {
+            while self.allocs.values().any(|(_, life)| matches!(life, Life::Starting | Life::Stopping)) {
                 self.act(&Act::Advance(0));
             }
             while let Some((from, _)) = self.reports.first() {
                 self.act(&Act::Deliver(self.nodes.iter().position(|node| node == from).unwrap()));
             }
-            if before == (self.cluster.state.index(), self.copies.len()) {
+            if before == (self.cluster.state.index(), self.allocs.len()) {
                 return;
             }
         }
@@ -190,7 +192,9 @@ proptest! {
         acts in acts(),
     ) {
         let mut world = World::new(&services, when_no_room);
-        acts.iter().for_each(|act| world.act(act));
+        for act in &acts {
+world.act(act);
+}
         world.rest();
         let state = &world.cluster.state;
         prop_assert!(state.indexes_are_sound());
@@ -201,7 +205,9 @@ proptest! {
             prop_assert_eq!(waits.len(), state.assigned_to(node).count());
             prop_assert!(waits.iter().all(|waiting| waiting.wait != Wait::InHand));
         }
-        (0..4).for_each(|_| world.act(&Act::AddNode));
+        for _ in 0..4 {
+world.act(&Act::AddNode);
+}
         world.rest();
         prop_assert_eq!(world.cluster.state.draining_nodes().count(), 0);
         for ((job, _), (count, _)) in world.floors.iter().zip(&services) {

@@ -2,16 +2,16 @@
 
 use crate::prelude::*;
 
-/// With ten copies on ten nodes, what one evaluation does after `befall` and a change of count.
+/// With ten allocations on ten nodes, what one evaluation does after `befall` and a change of count.
 fn stops_and_placements(
     count: u32,
-    befall: impl Fn(&[std::sync::Arc<Alloc>]) -> Vec<Command>,
+    disturb: impl Fn(&[std::sync::Arc<Alloc>]) -> Vec<Command>,
 ) -> (usize, usize) {
     let mut cluster = Cluster::default();
     cluster.add_nodes(10, 5);
     let job = |count| service(count, |group| group.migrate.max_parallel = 15);
     cluster.start("web", job(10));
-    for command in befall(&cluster.active("web")) {
+    for command in disturb(&cluster.active("web")) {
         cluster.try_apply(&command).unwrap();
     }
     cluster.register("web", job(count));
@@ -19,20 +19,20 @@ fn stops_and_placements(
 }
 
 #[test]
-fn lost_and_migrating_copies_are_the_first_to_go_above_the_count() {
+fn lost_and_migrating_allocs_are_the_first_to_go_above_the_count() {
     let down =
-        |copies: &[std::sync::Arc<Alloc>]| copies[..2].iter().map(|alloc| silent(alloc.node)).collect();
+        |allocs: &[std::sync::Arc<Alloc>]| allocs[..2].iter().map(|alloc| silent(alloc.node)).collect();
     assert_eq!([10, 15, 5].map(|count| stops_and_placements(count, down)), [(2, 2), (2, 7), (5, 0)]);
     for (nodes, count, expected) in [(2, 10, (2, 2)), (2, 15, (2, 7)), (3, 8, (3, 1))] {
-        let draining = |copies: &[std::sync::Arc<Alloc>]| {
-            copies[..nodes].iter().map(|a| drain(a.node, Deadline::Never)).collect()
+        let draining = |allocs: &[std::sync::Arc<Alloc>]| {
+            allocs[..nodes].iter().map(|a| drain(a.node, Deadline::Never)).collect()
         };
         assert_eq!(stops_and_placements(count, draining), expected, "{nodes} draining, count {count}");
     }
 }
 
 #[test]
-fn a_change_of_count_restarts_nothing_and_drops_the_highest_slots() {
+fn a_change_of_count_restarts_nothing_and_drops_the_highest_indexes() {
     let mut cluster = Cluster::default();
     cluster.add_node(9);
     cluster.start("web", spec(Service, 4));
@@ -60,7 +60,7 @@ fn the_same_job_again_is_no_new_version_and_reruns_no_batch_work() {
 }
 
 #[test]
-fn a_service_copy_that_completes_is_replaced_at_once() {
+fn a_service_alloc_that_completes_is_replaced_at_once() {
     let mut cluster = Cluster::default();
     cluster.add_node(1);
     cluster.start("web", spec(Service, 1));
@@ -97,7 +97,7 @@ fn a_failure_is_rescheduled_elsewhere_after_its_delay_until_the_attempts_are_spe
 }
 
 #[test]
-fn a_spent_and_a_waiting_failure_keep_their_slots_while_a_stopped_copy_is_replaced() {
+fn a_spent_and_a_waiting_failure_keep_their_indexes_while_a_stopped_alloc_is_replaced() {
     let mut cluster = Cluster::default();
     cluster.add_nodes(5, 2);
     cluster.start(
@@ -108,12 +108,13 @@ fn a_spent_and_a_waiting_failure_keep_their_slots_while_a_stopped_copy_is_replac
     );
     cluster.report(&cluster.active("web")[0], Failed, None);
     cluster.pass(secs(15));
-    let (copies, before) = (cluster.active("web"), cluster.allocs("web").len());
-    cluster.report(&copies[0], Failed, None);
-    cluster.report(&copies[1], Failed, None);
-    cluster.run(JobCommand::StopAlloc { alloc: copies[2].id, skip_shutdown_delay: false });
+    let allocs = cluster.active("web");
+let before = cluster.allocs("web").len();
+    cluster.report(&allocs[0], Failed, None);
+    cluster.report(&allocs[1], Failed, None);
+    cluster.run(JobCommand::StopAlloc { alloc: allocs[2].id, skip_shutdown_delay: false });
     assert_eq!(cluster.allocs("web").len(), before + 1);
-    assert!(cluster.current(&copies[2]).next.is_some());
+    assert!(cluster.current(&allocs[2]).next.is_some());
 }
 
 #[test]
@@ -121,10 +122,10 @@ fn failures_close_together_share_an_evaluation_and_none_is_early() {
     let mut cluster = Cluster::default();
     cluster.add_node(5);
     cluster.start("web", spec(Service, 2));
-    let copies = cluster.active("web");
-    cluster.report(&copies[0], Failed, None);
+    let allocs = cluster.active("web");
+    cluster.report(&allocs[0], Failed, None);
     cluster.pass(secs(4));
-    cluster.report(&copies[1], Failed, None);
+    cluster.report(&allocs[1], Failed, None);
     assert_eq!(cluster.state.pending_evals(&key("web")).count(), 1);
     cluster.pass(secs(26));
     assert_eq!(cluster.active("web").len(), 1);
@@ -140,7 +141,7 @@ fn a_job_keeps_only_its_newest_blocked_evaluation() {
     cluster.register("web", spec(Service, 2));
     assert_eq!(cluster.state.eval(blocked).unwrap().status, EvalStatus::Canceled);
     assert_eq!(cluster.state.evals(..).filter(|eval| eval.status == EvalStatus::Blocked).count(), 1);
-    cluster.run(stop_job("web", false));
+    cluster.run(stop_job("web"));
     assert!(cluster.state.evals(..).all(|eval| !eval.status.is_open()));
 }
 
@@ -219,14 +220,14 @@ fn a_system_job_follows_the_nodes_and_a_sysbatch_job_runs_once() {
 }
 
 #[test]
-fn a_system_job_waits_for_room_on_a_full_node() {
+fn a_system_job_waits_for_capacity_on_a_full_node() {
     let mut cluster = Cluster::default();
     let full = cluster.add_node(1);
     cluster.start("web", spec(Service, 1));
     cluster.start("logs", spec(System, 1));
     cluster.add_node(1);
     assert_eq!(cluster.active("logs").len(), 1);
-    cluster.run(stop_job("web", false));
+    cluster.run(stop_job("web"));
     cluster.obey();
     assert_eq!((cluster.active_on(full), cluster.active("logs").len()), (1, 2));
 }
@@ -237,7 +238,7 @@ fn a_stopped_job_starts_afresh() {
         let mut cluster = Cluster::default();
         cluster.add_node(4);
         cluster.start("web", spec(Service, 2));
-        cluster.run(stop_job("web", purge));
+        cluster.run(if purge { purge_job("web") } else { stop_job("web") });
         assert_eq!(cluster.stopped("web"), 2);
         cluster.register("web", spec(Service, 2));
         assert_eq!(

@@ -33,7 +33,7 @@ fn a_call_must_expire_on_the_new_leaders_own_clock() {
     cluster.run(claim(&cluster.active("db")[0], "data"));
     cluster.rules.call_timeout = secs(300);
     cluster.issue();
-    cluster.run(stop_job("db", false));
+    cluster.run(stop_job("db"));
     take_over(&mut cluster, HOUR);
     cluster.pass(secs(300) - NANO);
     assert_eq!(cluster.due(), None);
@@ -74,7 +74,7 @@ fn no_loss_from_before_a_restore_shortens_a_later_countdown() {
 }
 
 #[test]
-fn a_node_that_was_down_in_the_snapshot_gets_time_to_be_heard() {
+fn a_node_that_was_down_in_the_snapshot_gets_time_to_reconnect() {
     let Db { mut cluster, old, .. } = db(&[Attach], |_| {});
     cluster.run(silent(old));
     cluster.state = State::load(0, []).restored(cluster.state.index(), cluster.state.records());

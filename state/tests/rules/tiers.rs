@@ -48,6 +48,8 @@ fn after_the_deadline_a_tier_that_never_ends_holds_the_next_for_a_bounded_time()
     assert_eq!(stopped(&cluster), [1, 0, 0]);
     cluster.pass(NANO);
     assert_eq!(stopped(&cluster), [1, 1, 0]);
-    (0..6).for_each(|_| cluster.pass(bound));
+    for _ in 0..6 {
+cluster.pass(bound);
+}
     assert_eq!((stopped(&cluster), last_drain(&cluster, node)), ([1, 1, 1], DrainStatus::Canceled));
 }

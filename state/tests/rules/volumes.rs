@@ -6,7 +6,7 @@ fn refusal(cluster: &mut Cluster, command: Command) -> String {
     cluster.try_apply(&command).unwrap_err().to_string()
 }
 
-fn shortfall(cluster: &Cluster, job: &str) -> String {
+fn placement_failure(cluster: &Cluster, job: &str) -> String {
     cluster.state.blocked_eval(&key(job)).unwrap().unplaced["main"].to_string()
 }
 
@@ -91,7 +91,9 @@ fn a_plugins_counts_follow_its_nodes_and_only_an_unused_one_is_deleted() {
     cluster.run(registration(spare, sick));
     cluster.run(silent(old));
     assert_eq!(counts(&cluster), [1, 1, 0, 1]);
-    [controller, spare].into_iter().for_each(|node| drop(cluster.run(NodeCommand::Purge { node })));
+    for node in [controller, spare] {
+cluster.run(NodeCommand::Purge { node });
+}
     assert!(counts(&cluster) == [0; 4] && cluster.state.indexes_are_sound());
     let delete = Command::Volume(VolumeCommand::DeletePlugin { plugin: PLUGIN.into() });
     assert!(refusal(&mut cluster, delete.clone()).starts_with("plugin in use"));
@@ -110,51 +112,52 @@ fn work_goes_only_where_its_volume_can_be_mounted() {
         (|plugin| plugin.external_node.clear(), "has no ID for the node"),
     ];
     for (change, expected) in cases {
-        let (mut cluster, good) = (
-            Cluster::default(),
-            PluginInstance { topology: labels(&[("zone", "a"), ("rack", "1")]), ..node_plugin("a") },
-        );
+        let mut cluster = Cluster::default();
+let good = PluginInstance { topology: labels(&[("zone", "a"), ("rack", "1")]), ..node_plugin("a") };
         cluster.add_controller(&[Attach]);
         let node = cluster.add_node_with(4, |profile| {
             profile.plugins.push(good.clone());
             change(&mut profile.plugins[0]);
         });
         cluster.register("db", database(|_| {}));
-        assert!(shortfall(&cluster, "db").contains("volume data is not registered"));
+        assert!(placement_failure(&cluster, "db").contains("volume data is not registered"));
         cluster.run(register_volume(
             "data",
             VolumeSpec { topologies: vec![labels(&[("zone", "a")])], ..disk("data") },
         ));
         cluster.run(JobCommand::Evaluate { job: key("db"), force_reschedule: false });
-        assert!(shortfall(&cluster, "db").contains(expected), "{}", shortfall(&cluster, "db"));
+        assert!(placement_failure(&cluster, "db").contains(expected), "{}", placement_failure(&cluster, "db"));
         cluster.run(registration(node, Profile { plugins: vec![good], ..profile("a", 4) }));
         assert_eq!(cluster.active_on(node), 1);
     }
 }
 
 #[test]
-fn each_copy_gets_its_own_volume_within_the_nodes_limit() {
+fn each_alloc_gets_its_own_volume_within_the_nodes_limit() {
     let mut cluster = Cluster::default();
     cluster.add_node_with(9, |profile| {
         profile.plugins.push(PluginInstance { max_volumes: 2, ..node_plugin("a") })
     });
-    ["data[1]", "data[2]", "data[3]"]
-        .into_iter()
-        .for_each(|id| drop(cluster.run(register_volume(id, disk(id)))));
-    cluster.register("db", database(|group| (group.count, group.volumes[0].per_alloc) = (4, true)));
-    let slots = |cluster: &Cluster| cluster.active("db").iter().map(|alloc| alloc.index).collect::<Vec<_>>();
-    assert_eq!(slots(&cluster), [1, 2]);
+    for id in ["data[1]", "data[2]", "data[3]"] {
+cluster.run(register_volume(id, disk(id)));
+}
+    cluster.register("db", database(|group| {
+group.count = 4;
+group.volumes[0].per_alloc = true;
+}));
+    let indexes = |cluster: &Cluster| cluster.active("db").iter().map(|alloc| alloc.index).collect::<Vec<_>>();
+    assert_eq!(indexes(&cluster), [1, 2]);
     cluster.mount(&cluster.active("db")[1], "data[2]");
     cluster.add_storage_node(9);
-    assert_eq!(slots(&cluster), [1, 2, 3]);
+    assert_eq!(indexes(&cluster), [1, 2, 3]);
 }
 
 #[test]
 fn another_jobs_writer_blocks_placement_until_its_claim_is_free() {
     let Db { mut cluster, .. } = db(&[Attach], |_| {});
     cluster.register("rival", database(|_| {}));
-    assert!(shortfall(&cluster, "rival").contains("volume data is held by job db"));
-    cluster.run(stop_job("db", true));
+    assert!(placement_failure(&cluster, "rival").contains("volume data is held by job db"));
+    cluster.run(purge_job("db"));
     cluster.finish_stopping();
     assert!(cluster.active("rival").is_empty());
     cluster.serve_calls();
@@ -163,7 +166,7 @@ fn another_jobs_writer_blocks_placement_until_its_claim_is_free() {
 
 #[test]
 fn a_system_job_reaches_a_node_that_joined_while_the_controller_was_away() {
-    let Db { mut cluster, controller, .. } = db(&[Attach], shared(Access::MultiNodeMultiWriter, false));
+    let Db { mut cluster, controller, .. } = db(&[Attach], writes_as(Access::MultiNodeMultiWriter));
     let mut job = spec(System, 1);
     job.groups[0].volumes = cluster.state.job(&key("db")).unwrap().spec.groups[0].volumes.clone();
     cluster.run(silent(controller));
@@ -180,7 +183,7 @@ fn a_job_that_could_not_use_its_volume_safely_is_refused() {
     }
     type Change = fn(&mut Group);
     let cases: [(Change, &str); 7] = [
-        (|group| group.count = 2, "2 copies cannot share a single-node-writer volume"),
+        (|group| group.count = 2, "2 allocations cannot share a single-node-writer volume"),
         (|group| group.volumes[0].modes.access = Access::MultiNodeReader, "needs read_only = true"),
         (|group| group.tasks[0].mounts.push(mount("../../etc", false)), "within the task's directory"),
         (|group| group.tasks[0].mounts.push(mount("/", false)), "within the task's directory"),
@@ -202,10 +205,10 @@ fn a_job_that_could_not_use_its_volume_safely_is_refused() {
 
 #[test]
 fn a_writer_waits_for_the_reader_of_a_single_node_volume() {
-    let Db { mut cluster, .. } = db(&[Attach], shared(Access::SingleNodeWriter, true));
+    let Db { mut cluster, .. } = db(&[Attach], reads_as(Access::SingleNodeWriter));
     cluster.register("writer", database(|_| {}));
-    assert!(shortfall(&cluster, "writer").contains("volume data is held by job db"));
-    cluster.run(stop_job("db", true));
+    assert!(placement_failure(&cluster, "writer").contains("volume data is held by job db"));
+    cluster.run(purge_job("db"));
     cluster.finish_stopping();
     cluster.serve_calls();
     assert_eq!(cluster.active("writer").len(), 1);

@@ -1,4 +1,4 @@
-//! An allocation: one copy of a job's group on one node.
+//! An allocation: one instance of a job's group on one node.
 
 use std::{collections::BTreeMap, num::NonZeroU64, sync::Arc, time::Duration};
 
@@ -24,7 +24,7 @@ pub struct Alloc {
     pub node: NodeId,
     pub node_name: Name,
     pub eval: EvalId,
-    /// The room that it holds on its node, less any that it has handed to a replacement there.
+    /// The capacity that it holds on its node, less any that it has handed to a replacement there.
     pub resources: Resources,
     /// The placer's opinion of the node; higher is better.
     pub score: i32,
@@ -55,7 +55,7 @@ pub struct Desired {
     /// Why it was told to stop. `None` means that it should run.
     pub stop: Option<StopReason>,
     pub skip_shutdown_delay: bool,
-    /// What must happen before a lost copy may be replaced.
+    /// What must happen before a lost allocation may be replaced.
     pub hold: Option<Box<ReplacementHold>>,
     /// An operator asked for it to be replaced whatever its reschedule policy says.
     pub force_reschedule: bool,
@@ -141,15 +141,15 @@ impl Alloc {
 /// How an allocation counts towards its group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Membership {
-    /// It is one of the group's `count`. Failed and finished copies keep their slot until replaced.
+    /// It is one of the group's `count`. Failed and finished allocations keep their index until replaced.
     Holds,
-    /// It was stopped or lost, and its slot awaits a replacement.
+    /// It was stopped or lost, and its index awaits a replacement.
     Vacated,
-    /// Its node is silent and a replacement holds its slot. It may come back and contest that.
+    /// Its node is silent and a replacement holds its index. It may come back and contest that.
     Covered,
-    /// It moves start-first: a replacement holds its slot, and it serves until that is healthy.
+    /// It moves start-first: a replacement holds its index, and it serves until that is healthy.
     Outgoing,
-    /// History.
+    /// It no longer counts towards its group, and is kept only as a record.
     Released,
 }
 
@@ -168,7 +168,7 @@ pub enum StopReason {
     Rescheduled,
     NotNeeded,
     JobStopped,
-    /// A copy came back from a disconnect, and this one lost the contest.
+    /// An allocation came back from a disconnect, and this one lost the contest.
     Reconnected,
 }
 
@@ -198,7 +198,7 @@ pub struct Unknown {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ReplacementHold {
-    /// By then the node has surely stopped the copy on its own.
+    /// By then the node has surely stopped the allocation on its own.
     Until(Timestamp),
     /// Only the node's report, a fence or a purge ends the wait.
     UntilConfirmed,
@@ -255,7 +255,7 @@ pub struct TaskEvent {
 }
 
 impl Alloc {
-    /// Tells it to stop, and leaves its slot to be filled again.
+    /// Tells it to stop, and leaves its index to be filled again.
     pub(crate) fn vacate(&mut self, reason: StopReason) {
         if self.desired.stop.is_none() {
             let is_replaced = self.desired.membership == Membership::Holds && !self.kind.is_per_node();

@@ -122,9 +122,9 @@ pub struct Claim {
     pub stage: Stage,
     pub phase: ClaimPhase,
     pub since: Timestamp,
-    /// How long after its node is lost the copy has surely stopped itself.
+    /// How long after its node is lost the allocation has surely stopped itself.
     pub self_fence: Option<Duration>,
-    /// An operator's word on it while its node is lost. The node's return voids that.
+    /// What an operator declared while the node was lost. The node's return cancels that.
     pub word: Option<OperatorOverride>,
 }
 

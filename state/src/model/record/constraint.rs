@@ -1,11 +1,11 @@
-//! Rules on where a copy may run.
+//! Rules on where an allocation may run.
 
 use std::{borrow::Cow, cmp::Ordering, fmt, sync::OnceLock};
 
 use regex::{Regex, RegexBuilder};
 use serde::{Deserialize, Serialize};
 
-use super::{limits, version};
+use super::{limits, version::{self, Prereleases}};
 use crate::model::{NodeId, Profile};
 
 /// `left operator right`, where either side is plain text or a variable such as `${meta.rack}`.
@@ -114,7 +114,7 @@ impl Constraint {
         Self { left: left.into(), operator, right: right.into(), pattern: OnceLock::new() }
     }
 
-    /// It depends on where the job's other copies are, not on the node alone.
+    /// It depends on where the job's other allocations are, not on the node alone.
     pub fn is_distinct(&self) -> bool {
         matches!(self.operator, Operator::DistinctHosts | Operator::DistinctProperty)
     }
@@ -147,14 +147,15 @@ impl Constraint {
         resolve(&self.left, id, node)
     }
 
-    /// How many copies may share one value of a distinct property.
+    /// How many allocations may share one value of a distinct property.
     pub fn share_limit(&self) -> u32 {
         self.right.parse().unwrap_or(1)
     }
 
     /// Whether the node passes. Distinct rules always do here; placement checks those.
     pub fn allows(&self, id: NodeId, node: &Profile) -> bool {
-        let (left, right) = (resolve(&self.left, id, node), resolve(&self.right, id, node));
+        let left = resolve(&self.left, id, node);
+let right = resolve(&self.right, id, node);
         let both = |test: &dyn Fn(&str, &str) -> bool| {
             left.as_deref().zip(right.as_deref()).is_some_and(|(l, r)| test(l, r))
         };
@@ -170,8 +171,8 @@ impl Constraint {
             Operator::Greater => both(&|l, r| compare(l, r).is_gt()),
             Operator::AtLeast => both(&|l, r| compare(l, r).is_ge()),
             Operator::Regexp => both(&|l, r| self.matches(l, r)),
-            Operator::Version => both(&|l, r| version::meets(l, r, false)),
-            Operator::Semver => both(&|l, r| version::meets(l, r, true)),
+            Operator::Version => both(&|l, r| version::meets(l, r, Prereleases::OnlyIfNamed)),
+            Operator::Semver => both(&|l, r| version::meets(l, r, Prereleases::All)),
             Operator::ContainsAll => both(&|l, r| r.split(',').all(|item| has(l, item))),
             Operator::ContainsAny => both(&|l, r| r.split(',').any(|item| has(l, item))),
         }

@@ -47,9 +47,10 @@ pub struct GroupProgress {
     pub placed: u32,
     pub healthy: u32,
     pub unhealthy: u32,
-    /// The most that have been healthy at once. Only raising this is progress, so a copy that flaps makes none.
+    /// The most that have been healthy at once. Only raising this is progress, so an allocation that flaps
+    /// makes none.
     pub best: u32,
-    /// Zero means that the first unhealthy copy fails the deployment.
+    /// Zero means that the first unhealthy allocation fails the deployment.
     pub progress_deadline: Duration,
     pub progress_by: Option<Timestamp>,
     pub auto_revert: bool,

@@ -24,7 +24,7 @@ pub struct Eval {
     pub previous: Option<EvalId>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub deployment: Option<DeploymentId>,
-    /// The evaluation that waits for room for what this one could not place.
+    /// The evaluation that waits for capacity for what this one could not place.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub blocked: Option<EvalId>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
@@ -57,17 +57,17 @@ pub enum Trigger {
     NodeDrain,
     AllocStop,
     AllocFailure,
-    /// A copy turned healthy while others still run an older version.
+    /// An allocation turned healthy while others still run an older version.
     Rollout,
     QueuedAllocs,
     DisconnectTimeout,
     Reconnect,
 }
 
-/// By group, the copies that found no node.
+/// By group, the allocations that found no node.
 pub type Unplaced = BTreeMap<Name, PlacementFailure>;
 
-/// Why no node could take a copy.
+/// Why no node could take an allocation.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PlacementFailure {
     pub copies: u32,

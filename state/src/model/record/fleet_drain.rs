@@ -1,6 +1,6 @@
-//! A roll: a drain of many nodes, a few at a time. Users know it as a fleet drain.
+//! A fleet drain: a drain of many nodes, a few at a time.
 //!
-//! Each node's own record says where it stands, so a step costs the same in a roll of any size.
+//! Each node's own record says where it stands, so a step costs the same in a fleet drain of any size.
 
 use std::collections::BTreeMap;
 
@@ -50,13 +50,13 @@ impl FleetDrainStatus {
     }
 }
 
-/// A node's part in its latest roll.
+/// A node's part in its latest fleet drain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FleetMember {
     #[serde(rename = "roll")]
     pub fleet_drain: FleetDrainId,
     pub phase: FleetPhase,
-    /// It was a roll that took it out of service. One that an operator had taken out is not put back.
+    /// It was a fleet drain that took it out of service. One that an operator had taken out is not put back.
     pub was_eligible: bool,
 }
 
@@ -69,10 +69,10 @@ pub enum FleetPhase {
     InStep,
     /// Its step is done, and it is not yet ready for work.
     Returning,
-    /// Its drain or its step failed. Resuming the roll drains it again, before any other.
+    /// Its drain or its step failed. Resuming the fleet drain drains it again, before any other.
     Failed,
     Done,
-    /// The roll was cancelled first.
+    /// The fleet drain was cancelled first.
     Skipped,
 }
 

@@ -30,14 +30,17 @@ pub struct Job {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Rollout {
     Stable,
-    /// Copies of older versions are left running.
+    /// Allocations of older versions are left running.
     Failed,
 }
 
 impl Job {
     /// The group of that name, if it should be running.
     pub fn wanted_group(&self, name: &str) -> Option<&Group> {
-        self.spec.group(name).filter(|_| !self.stopped)
+        if self.stopped {
+return None;
+}
+self.spec.group(name)
     }
 }
 
@@ -108,12 +111,10 @@ impl JobSpec {
         self.constraints.iter().chain(&group.constraints).chain(of_tasks)
     }
 
-    /// Whether a running copy of `group` can become a copy of the same group in `newer` as it stands.
+    /// Whether a running allocation of `group` can become an allocation of the same group in `newer` as it stands.
     pub fn updates_in_place(&self, newer: &Self, group: &str) -> bool {
         let (Some(old), Some(new)) = (self.group(group), newer.group(group)) else { return false };
-        let self_fence =
-            |group: &Group| group.disconnect.stop_on_client_after.map(|_| group.self_fence_time());
-        let same_tasks = old.tasks.len() == new.tasks.len()
+                let same_tasks = old.tasks.len() == new.tasks.len()
             && old.tasks.iter().all(|task| new.tasks.iter().any(|other| task.starts_like(other)));
         if !same_tasks || old.volumes != new.volumes {
             return false;
@@ -122,7 +123,7 @@ impl JobSpec {
             return false;
         }
         // A node that is cut off would go on fencing itself by the old figures.
-        if self_fence(old) != self_fence(new) {
+        if old.self_fence_time() != new.self_fence_time() {
             return false;
         }
         let job_rules_hold = keeps_distinct_rules(&newer.constraints, &[&self.constraints]);
@@ -168,9 +169,9 @@ pub struct Group {
     pub constraints: Vec<Constraint>,
     pub meta: Labels,
     pub migrate: Pace,
-    /// A `max_parallel` of 0 replaces every copy at once.
+    /// A `max_parallel` of 0 replaces every allocation at once.
     pub update: Pace,
-    /// How long a deployment may go with no further copy turning healthy.
+    /// How long a deployment may go with no further allocation turning healthy.
     pub progress_deadline: Duration,
     pub auto_revert: bool,
     pub reschedule: Reschedule,
@@ -188,7 +189,7 @@ impl Group {
     pub const SETTINGS: [&str; 2] = [Self::MIGRATE, Self::DRAIN_ORDER];
     pub const START_FIRST: &str = "start-first";
 
-    /// One copy, with the defaults for that kind of job.
+    /// One allocation, with the defaults for that kind of job.
     pub fn new(name: &str, kind: JobKind, tasks: Vec<Task>) -> Self {
         Self {
             name: name.into(),
@@ -207,7 +208,8 @@ impl Group {
         }
     }
 
-    /// The block that says when a copy is healthy: `update` for one that a rollout placed, or else `migrate`.
+    /// The block that says when an allocation is healthy: `update` for one that a rollout placed, or else
+    /// `migrate`.
     pub fn health_pace(&self, is_rollout: bool) -> Pace {
         if is_rollout && self.update.max_parallel > 0 { self.update } else { self.migrate }
     }
@@ -227,12 +229,12 @@ impl Group {
         self.meta.iter().filter(|(key, _)| !Self::SETTINGS.contains(&key.as_str()))
     }
 
-    /// A drain stops a copy only once its replacement is healthy.
+    /// A drain stops an allocation only once its replacement is healthy.
     pub fn starts_first(&self) -> bool {
         self.meta.get(Self::MIGRATE).is_some_and(|value| value == Self::START_FIRST)
     }
 
-    /// Within a stage of a drain, a copy leaves its node after all those with a lower number.
+    /// Within a stage of a drain, an allocation leaves its node after all those with a lower number.
     pub fn drain_order(&self) -> u8 {
         self.meta.get(Self::DRAIN_ORDER).and_then(|value| value.parse().ok()).unwrap_or(0)
     }
@@ -245,14 +247,14 @@ impl Group {
         self.tasks.iter().fold(Resources::default(), |sum, task| sum.plus(task.resources))
     }
 
-    /// The longest that a node may take over stopping one copy.
+    /// The longest that a node may take over stopping one allocation.
     pub fn stop_time(&self) -> Duration {
         let slowest =
             self.tasks.iter().map(|task| task.shutdown_delay.saturating_add(task.kill_timeout)).max();
         self.shutdown_delay.saturating_add(slowest.unwrap_or_default())
     }
 
-    /// How long after its node's last contact a copy with `stop_on_client_after` has surely stopped.
+    /// How long after its node's last contact an allocation with `stop_on_client_after` has surely stopped.
     pub fn self_fence_time(&self) -> Option<Duration> {
         let kill = self.tasks.iter().map(|task| task.kill_timeout).fold(Task::KILL_TIMEOUT, Duration::max);
         self.disconnect.stop_on_client_after.map(|after| after.saturating_add(kill))

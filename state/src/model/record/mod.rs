@@ -1,5 +1,5 @@
 //! What is stored. Field and variant names are the stored format: add with `#[serde(default)]`,
-//! never rename or remove.
+//! never remove, and rename only with `#[serde(rename)]`.
 
 mod access;
 mod alloc;

@@ -23,7 +23,7 @@ pub struct Node {
     pub status_since: Timestamp,
     /// When the brake caught this node. Set only while it is disconnected.
     pub braked_at: Option<Timestamp>,
-    /// An operator declared the machine powered off, and it has not been heard since.
+    /// An operator declared the machine powered off, and it has not connected since.
     pub fenced: bool,
     pub eligible: bool,
     pub drain: Option<Drain>,
@@ -49,7 +49,7 @@ impl Node {
         self.profile.attributes.get(Profile::UNLISTED).map(String::as_str)
     }
 
-    /// A roll is going to drain it, so it gets work only if no other node has room.
+    /// A fleet drain is going to drain it, so it gets work only if no other node has capacity.
     pub fn is_to_be_drained(&self) -> bool {
         self.turn.is_some_and(|turn| turn.phase == FleetPhase::Waiting)
     }
@@ -124,7 +124,7 @@ impl Profile {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum NodeStatus {
-    /// Heard again after a disconnect, but it has not yet reported its allocations.
+    /// Connected again after a disconnect, but it has not yet reported its allocations.
     Initializing,
     Ready,
     /// Silent, with work that is still given time: a `lost_after` window, or the brake.
@@ -147,6 +147,7 @@ impl SecretHash {
     pub fn of(secret: &str) -> Self {
         Self(Sha256::digest(secret).into())
     }
+
     /// Where to look for it. The time that a search takes tells only of this part of the hash.
     pub(crate) fn bucket(&self) -> [u8; 4] {
         [self.0[0], self.0[1], self.0[2], self.0[3]]
@@ -176,7 +177,7 @@ pub struct DrainSpec {
 pub enum Deadline {
     Never,
     After(Duration),
-    /// Force: the budgets lapse at once.
+    /// Stop all work now, ignoring availability budgets.
     Now,
 }
 
@@ -194,12 +195,12 @@ impl Deadline {
 pub struct Drain {
     pub spec: DrainSpec,
     pub started_at: Timestamp,
-    /// When the budgets lapse.
+    /// From when work is stopped whatever the budgets say.
     pub force_at: Option<Timestamp>,
     pub stage: Stage,
     /// When this stage began or last told work to stop.
     pub stage_since: Timestamp,
-    /// It is part of a roll, which pauses rather than let the deadline take a service below its floor.
+    /// It is part of a fleet drain, which pauses rather than let the deadline take a service below its floor.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub keeps_budgets: bool,
 }

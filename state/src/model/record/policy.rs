@@ -10,7 +10,7 @@ const MINUTE: Duration = Duration::from_secs(60);
 const HOUR: Duration = Duration::from_secs(3600);
 const DAY: Duration = Duration::from_secs(86_400);
 
-/// How many copies may be away at once, and when a new one counts as back.
+/// How many allocations may be away at once, and when a new one counts as back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pace {
     pub max_parallel: u32,
@@ -83,15 +83,15 @@ pub enum Growth {
     Fibonacci,
 }
 
-/// What happens to a copy whose node falls silent.
+/// What happens to an allocation whose node falls silent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Disconnect {
-    /// How long the copy is `unknown` before it is `lost`.
+    /// How long the allocation is `unknown` before it is `lost`.
     pub lost_after: Option<Duration>,
-    /// Whether an `unknown` copy gets a replacement.
+    /// Whether an `unknown` allocation gets a replacement.
     pub replace: bool,
     pub reconcile: Reconcile,
-    /// How long the node lets the copy run with no contact.
+    /// How long the node lets the allocation run with no contact.
     pub stop_on_client_after: Option<Duration>,
 }
 
@@ -101,7 +101,7 @@ impl Default for Disconnect {
     }
 }
 
-/// Who stays when a copy returns and finds a replacement.
+/// Who stays when an allocation returns and finds a replacement.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Reconcile {
     BestScore,

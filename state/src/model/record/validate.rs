@@ -11,7 +11,7 @@ pub mod limits {
     pub const NAME_BYTES: usize = 128;
     pub const GROUPS: usize = 256;
     pub const TASKS: usize = 64;
-    /// Copies in one job, over all its groups.
+    /// Allocations in one job, over all its groups.
     pub const COPIES: u64 = 100_000;
     pub const DATACENTERS: usize = 64;
     /// Constraints in one job, over all its levels.
@@ -62,9 +62,13 @@ impl Checker<'_> {
         Checker { place: format!("{}{kind} {name:?}: ", self.place), problems: self.problems }
     }
 
+    fn add(&mut self, problem: &str) {
+        self.problems.push(format!("{}{problem}", self.place));
+    }
+
     pub(crate) fn require(&mut self, holds: bool, problem: impl FnOnce() -> String) {
         if !holds {
-            self.problems.push(format!("{}{}", self.place, problem()));
+            self.add(&problem());
         }
     }
 
@@ -104,7 +108,7 @@ impl Checker<'_> {
     fn constraints(&mut self, rules: &[Constraint]) {
         for rule in rules {
             if let Some(problem) = rule.problem() {
-                self.within("constraint", &rule.to_string()).require(false, || problem);
+                self.within("constraint", &rule.to_string()).add(&problem);
             }
         }
     }
@@ -119,7 +123,9 @@ impl Checker<'_> {
         self.name("the job's name", &job.name);
         self.require((1..=100).contains(&job.priority), || "priority must be from 1 to 100".into());
         self.at_most("datacenters", job.datacenters.len(), limits::DATACENTERS);
-        job.datacenters.iter().for_each(|datacenter| self.name("a datacenter", datacenter));
+        for datacenter in &job.datacenters {
+self.name("a datacenter", datacenter);
+}
         self.labels("meta", &job.meta);
         self.require(!job.groups.is_empty(), || "the job needs at least one group".into());
         self.at_most("groups", job.groups.len(), limits::GROUPS);
@@ -134,7 +140,9 @@ impl Checker<'_> {
         // Past the limit, the refusal must not wait for patterns to compile.
         if rules <= limits::CONSTRAINTS {
             self.constraints(&job.constraints);
-            job.groups.iter().for_each(|group| self.within("group", &group.name).group(job.kind, group));
+            for group in &job.groups {
+self.within("group", &group.name).group(job.kind, group);
+}
         }
     }
 
@@ -143,18 +151,19 @@ impl Checker<'_> {
         self.labels("meta", &group.meta);
         self.constraints(&group.constraints);
         self.require(!kind.is_per_node() || group.count <= 1, || {
-            "count must be 0 or 1, since this type of job runs one copy on each node".into()
+            "count must be 0 or 1, since this type of job runs one allocation on each node".into()
         });
         self.pace("migrate", &group.migrate);
         self.pace("update", &group.update);
-        let (limit, update) = (group.progress_deadline, group.update);
-        self.require(update.max_parallel == 0 || limit.is_zero() || update.healthy_deadline < limit, || {
+        let has_progress_deadline = group.update.max_parallel > 0 && !group.progress_deadline.is_zero();
+        self.require(!has_progress_deadline || group.update.healthy_deadline < group.progress_deadline, || {
             "update: healthy_deadline must be shorter than progress_deadline".into()
         });
         self.reschedule(group);
         self.drain_settings(kind, group);
         self.group_storage(kind, group);
-        let (lost_after, stop_after) = (group.disconnect.lost_after, group.disconnect.stop_on_client_after);
+        let lost_after = group.disconnect.lost_after;
+let stop_after = group.disconnect.stop_on_client_after;
         self.require(lost_after.is_none() || stop_after.is_none(), || {
             "disconnect: lost_after and stop_on_client_after exclude each other; keep one".into()
         });
@@ -166,7 +175,9 @@ impl Checker<'_> {
         self.unique("tasks", group.tasks.iter().map(|task| &*task.name));
         let leaders = group.tasks.iter().filter(|task| task.leader).count();
         self.require(leaders <= 1, || "only one task may be the leader".into());
-        group.tasks.iter().for_each(|task| self.within("task", &task.name).task(task));
+        for task in &group.tasks {
+self.within("task", &task.name).task(task);
+}
     }
 
     fn drain_settings(&mut self, kind: JobKind, group: &Group) {
@@ -180,9 +191,10 @@ impl Checker<'_> {
         if group.starts_first() {
             self.require(kind == JobKind::Service, || "meta: start-first is for service jobs only".into());
             for request in group.volumes.iter().filter(|it| it.modes.access.excludes(!it.read_only)) {
-                self.require(false, || {
-                format!("meta: start-first needs two copies at once, and only one can have the volume {:?}; remove it", request.name)
-            });
+                self.add(&format!(
+                    "meta: start-first needs two allocations at once, and only one can have the volume {:?}; remove it",
+                    request.name
+                ));
             }
         }
     }

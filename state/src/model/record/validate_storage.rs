@@ -38,7 +38,7 @@ impl Checker<'_> {
         });
         self.require(request.per_alloc || group.count <= 1 || !access.excludes(!request.read_only), || {
             format!(
-                "{} copies cannot share a {} volume; set per_alloc = true, or count = 1",
+                "{} allocations cannot share a {} volume; set per_alloc = true, or count = 1",
                 group.count,
                 access.spelling()
             )
@@ -152,12 +152,11 @@ impl VolumeSpec {
             let request = &self.request;
             for topologies in [&self.topologies, &request.required, &request.preferred] {
                 check.at_most("topologies", topologies.len(), limits::TOPOLOGIES);
-                topologies
-                    .iter()
-                    .take(limits::TOPOLOGIES)
-                    .for_each(|segments| check.labels("a topology", segments));
-            }
-            let mut requested = request.required.iter().chain(&request.preferred);
+                for segments in topologies.iter().take(limits::TOPOLOGIES) {
+check.labels("a topology", segments);
+}
+}
+let mut requested = request.required.iter().chain(&request.preferred);
             check.require(!requested.any(repeats_a_key), || {
                 "a topology has two keys that differ only in letter case, which CSI reads as one; keep one".into()
             });

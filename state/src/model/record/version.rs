@@ -50,15 +50,21 @@ pub(super) fn is_requirement(text: &str) -> bool {
     terms(text).is_some()
 }
 
-/// With `order_prereleases` off, a pre-release meets a range only if the range names a
-/// pre-release of the same numbers.
-pub(super) fn meets(version: &str, requirement: &str, order_prereleases: bool) -> bool {
+/// Which pre-releases can meet a range.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Prereleases {
+    /// Only if the range names a pre-release of the same numbers.
+    OnlyIfNamed,
+    All,
+}
+
+pub(super) fn meets(version: &str, requirement: &str, prereleases: Prereleases) -> bool {
     let (Some(version), Some(terms)) = (Version::parse(version), terms(requirement)) else { return false };
     terms.iter().all(|(sign, bound)| {
         let numbers = version.compare_numbers(bound);
         let order = numbers.then_with(|| version.pre.cmp(&bound.pre));
-        let comparable =
-            order_prereleases || version.pre.is_empty() || (!bound.pre.is_empty() && numbers.is_eq());
+        let is_named = !bound.pre.is_empty() && numbers.is_eq();
+let comparable = prereleases == Prereleases::All || version.pre.is_empty() || is_named;
         match *sign {
             "" | "=" => order.is_eq(),
             "!=" => order.is_ne(),

@@ -110,11 +110,16 @@ pub fn scrub(text: &str, secrets: &Labels, mount_flags: &[String]) -> String {
     hidden.retain(|secret| !secret.is_empty());
     // The longest first, since one may contain another.
     hidden.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
-    let (mut clean, mut rest) = (String::new(), text);
+    let mut clean = String::new();
+    let mut rest = text;
     while let Some(next) = rest.chars().next() {
-        let secret = hidden.iter().find(|secret| rest.starts_with(**secret));
-        clean += if secret.is_some() { "[REDACTED]" } else { &rest[..next.len_utf8()] };
-        rest = &rest[secret.map_or(next.len_utf8(), |secret| secret.len())..];
+        if let Some(secret) = hidden.iter().find(|secret| rest.starts_with(**secret)) {
+            clean.push_str("[REDACTED]");
+            rest = &rest[secret.len()..];
+        } else {
+            clean.push(next);
+            rest = &rest[next.len_utf8()..];
+        }
     }
     clean
 }
@@ -239,7 +244,7 @@ impl AttachmentMode {
 pub struct VolumeRequest {
     pub name: Name,
     pub source: Name,
-    /// Each copy has its own volume, named as the source with its slot in brackets.
+    /// Each allocation has its own volume, named as the source with its index in brackets.
     pub per_alloc: bool,
     pub modes: Modes,
     pub read_only: bool,

@@ -2,14 +2,14 @@
 
 use std::{ops::RangeBounds, sync::Arc};
 
-use super::write::replace;
+use super::{multi::reindex, write::replace};
 use crate::model::{Grants, Index, Name, Policy, SecretHash, State, Token, TokenId};
 
 impl State {
     pub(super) fn set_token(&mut self, id: TokenId, new: Option<Arc<Token>>) {
         let old = replace(&mut self.tokens, &id, new.clone());
-        for (token, present) in [(old, false), (new, true)] {
-            token.inspect(|token| self.derived.tokens_by_secret.set(&token.secret.bucket(), id, present));
+        for (token, op) in reindex(old, new) {
+            self.derived.tokens_by_secret.set(&token.secret.bucket(), id, op);
         }
     }
 
@@ -41,7 +41,9 @@ impl State {
     /// What those policies allow together. One that does not exist allows nothing.
     pub fn grants_of(&self, policies: &[Name]) -> Grants {
         let mut grants = Grants::default();
-        policies.iter().filter_map(|name| self.policy(name)).for_each(|policy| grants.add(&policy.grants));
+        for policy in policies.iter().filter_map(|name| self.policy(name)) {
+ grants.add(&policy.grants);
+}
         grants
     }
 

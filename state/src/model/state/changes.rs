@@ -19,7 +19,7 @@ pub enum Topic {
     Deployments,
     Plugins,
     Volumes,
-    /// Every roll, and where its nodes stand.
+    /// Every fleet drain, and where its nodes stand.
     FleetDrains,
     /// Tokens and policies.
     Access,
@@ -44,13 +44,13 @@ pub struct Changes {
     pub topics: BTreeSet<Topic>,
     /// Nodes where work might now fit that did not before.
     pub room: BTreeSet<NodeId>,
-    /// Nodes that have stopped taking work, or being ready. That can end a wait for room.
+    /// Nodes that have stopped taking work, or being ready. That can end a wait for capacity.
     pub closed: BTreeSet<NodeId>,
     /// Plugins whose controllers have changed.
     pub controllers: BTreeSet<Name>,
     /// Work that needs a volume might now be placed.
     pub frees_storage: bool,
-    /// Rolls that have changed, or one of whose nodes has.
+    /// Fleet drains that have changed, or one of whose nodes has.
     pub fleet_drains: BTreeSet<FleetDrainId>,
 }
 
@@ -67,7 +67,7 @@ impl State {
         own.or_else(|| self.touched.get(table).copied()).unwrap_or(self.touched_floor).max(self.loaded_at)
     }
 
-    /// Has every topic count as changed now, so that none is behind what another server has said of it.
+    /// Marks every topic as changed now, so that none is behind what another server has said of it.
     pub fn touch_all(&mut self) {
         self.loaded_at = self.index;
     }
@@ -110,9 +110,9 @@ impl State {
                 vec![Topic::Volumes, Topic::Volume(volume.key.clone())]
             }
             Some(Record::Attachment(attachment)) => {
-                let [old, new] =
-                    both!(Attachment).map(|it: Option<&Attachment>| it.map(|it| it.claims.len()));
-                if new < old {
+                let claim_count = |attachment: Option<&Attachment>| attachment.map(|it| it.claims.len());
+                let [claims_before, claims_after] = both!(Attachment).map(claim_count);
+                if claims_after < claims_before {
                     changes.frees_storage = true;
                     changes.room.insert(attachment.site.node);
                 }
@@ -132,9 +132,14 @@ impl State {
                 .map(|node| (node.status, &node.profile.plugins[..]))
         }
         let mut topics = vec![Topic::Nodes, Topic::Node(id)];
-        let turns = [old, new].map(|node| node.and_then(|node| node.turn));
-        changes.fleet_drains.extend(turns.iter().flatten().map(|turn| turn.fleet_drain));
-        topics.extend((turns[0] != turns[1]).then_some(Topic::FleetDrains));
+        let old_member = old.and_then(|node| node.turn);
+        let new_member = new.and_then(|node| node.turn);
+        for member in old_member.iter().chain(&new_member) {
+            changes.fleet_drains.insert(member.fleet_drain);
+        }
+        if old_member != new_member {
+            topics.push(Topic::FleetDrains);
+        }
         let offer =
             |node: Option<&Node>| node.filter(|node| node.takes_work()).map(|node| node.profile.clone());
         if offer(new).is_some() && offer(new) != offer(old) {
@@ -155,9 +160,8 @@ impl State {
         }
         if plugins(old) != plugins(new) {
             topics.extend([Topic::Plugins, Topic::Volumes]);
-            for instance in
-                old.iter().chain(&new).flat_map(|node| &node.profile.plugins).filter(|it| it.kind.controls())
-            {
+            let instances = old.iter().chain(&new).flat_map(|node| &node.profile.plugins);
+            for instance in instances.filter(|instance| instance.kind.controls()) {
                 changes.controllers.insert(instance.id.clone());
                 changes.frees_storage = true;
             }
@@ -183,14 +187,43 @@ impl State {
     }
 }
 
+/// What a node is told about one allocation.
+#[derive(PartialEq)]
+struct Assignment {
+    must_stop: bool,
+    revision: Index,
+    skip_shutdown_delay: bool,
+}
+
+impl Assignment {
+    fn of(alloc: &Alloc) -> Option<Self> {
+        if alloc.observed.end_confirmed {
+            return None;
+        }
+        Some(Self {
+            must_stop: alloc.desired.stop.is_some(),
+            revision: alloc.revision,
+            skip_shutdown_delay: alloc.desired.skip_shutdown_delay,
+        })
+    }
+}
+
+/// What an allocation takes up on its node. When this falls, other work may fit there.
+#[derive(Default, PartialEq, PartialOrd)]
+struct Footprint {
+    counts_for_distinct_rules: bool,
+    holds_capacity: bool,
+}
+
+impl Footprint {
+    fn of(alloc: Option<&Alloc>) -> Self {
+        let Some(alloc) = alloc else { return Self::default() };
+        Self { counts_for_distinct_rules: !alloc.has_ended(), holds_capacity: !alloc.observed.end_confirmed }
+    }
+}
+
 fn alloc_changed(alloc: &Alloc, [old, new]: [Option<&Alloc>; 2], changes: &mut Changes) -> Vec<Topic> {
-    let orders = |it: Option<&Alloc>| {
-        it.filter(|it| !it.observed.end_confirmed)
-            .map(|it| (it.desired.stop.is_some(), it.revision, it.desired.skip_shutdown_delay))
-    };
-    let load =
-        |it: Option<&Alloc>| it.map_or((false, false), |it| (!it.has_ended(), !it.observed.end_confirmed));
-    if load(new) < load(old) {
+    if Footprint::of(new) < Footprint::of(old) {
         changes.room.insert(alloc.node);
     }
     let mut topics = vec![
@@ -200,6 +233,8 @@ fn alloc_changed(alloc: &Alloc, [old, new]: [Option<&Alloc>; 2], changes: &mut C
         Topic::Jobs,
         Topic::Job(alloc.job.clone()),
     ];
-    topics.extend((orders(old) != orders(new)).then_some(Topic::Assignments(alloc.node)));
+    if old.and_then(Assignment::of) != new.and_then(Assignment::of) {
+ topics.push(Topic::Assignments(alloc.node));
+}
     topics
 }

@@ -1,4 +1,4 @@
-//! Rolls, and where their nodes stand.
+//! Fleet drains, and where their nodes stand.
 
 use std::{ops::RangeBounds, sync::Arc};
 
@@ -24,31 +24,34 @@ impl State {
         fleet_drain: FleetDrainId,
         phase: FleetPhase,
     ) -> impl Iterator<Item = &Arc<Node>> {
-        self.derived.turns.get(&(fleet_drain, phase)).filter_map(|(_, id)| self.node(*id))
+        self.derived.fleet_members.get(&(fleet_drain, phase)).filter_map(|(_, id)| self.node(*id))
     }
 
     pub fn count_in_phase(&self, fleet_drain: FleetDrainId, phase: FleetPhase) -> usize {
-        self.derived.turns.count(&(fleet_drain, phase))
+        self.derived.fleet_members.count(&(fleet_drain, phase))
     }
 
-    /// Whether the deadline of one of the roll's drains is suspended, to keep a budget.
+    /// Whether the deadline of one of the fleet drain's drains is suspended, to keep a budget.
     pub fn is_held_by_budget(&self, fleet_drain: FleetDrainId) -> bool {
         let mut drains = self.nodes_in_phase(fleet_drain, FleetPhase::Draining).filter_map(|node| node.drain);
         drains.any(|drain| drain.is_deadline_suspended())
     }
 
-    /// If a roll is going to drain the node, how many nodes that roll has brought back.
+    /// If a fleet drain is going to drain the node, how many nodes that fleet drain has brought back.
     pub fn returns_before(&self, node: &Node) -> Option<usize> {
-        let turn = node.turn.filter(|_| node.is_to_be_drained())?;
+        if !node.is_to_be_drained() {
+return None;
+}
+let member = node.turn?;
         // With no step, a node that is done stays out.
-        Some(if self.fleet_drain(turn.fleet_drain)?.has_step {
-            self.count_in_phase(turn.fleet_drain, FleetPhase::Done)
-        } else {
-            0
-        })
+        if !self.fleet_drain(member.fleet_drain)?.has_step {
+            return Some(0);
+        }
+        Some(self.count_in_phase(member.fleet_drain, FleetPhase::Done))
     }
 
-    /// It is drained, and no work has turned up on it since, as lost copies do when their node returns.
+    /// Whether the node is drained, and no work has turned up on it since, as lost allocations do when their
+    /// node returns.
     pub fn is_emptied(&self, node: &Node) -> bool {
         let is_gone = |alloc: &Arc<Alloc>| node.status == NodeStatus::Down && alloc.has_ended();
         node.is_drained()
@@ -56,10 +59,10 @@ impl State {
             && self.assigned_in(node.id, Stage::Work).all(is_gone)
     }
 
-    /// The open roll that is not yet done with the node.
+    /// The open fleet drain that is not yet done with the node.
     pub fn fleet_drain_holding(&self, node: &Node) -> Option<&Arc<FleetDrain>> {
-        let turn = node.turn.filter(|turn| turn.phase != FleetPhase::Done)?;
-        self.fleet_drain(turn.fleet_drain).filter(|fleet_drain| fleet_drain.status.is_open())
+        let member = node.turn.filter(|member| member.phase != FleetPhase::Done)?;
+        self.fleet_drain(member.fleet_drain).filter(|fleet_drain| fleet_drain.status.is_open())
     }
 }
 

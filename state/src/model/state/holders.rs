@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::State;
 use crate::model::{Alloc, JobKey};
 
-/// The allocation that fills a slot of a service or batch group.
+/// The allocation that fills an index of a service or batch group.
 pub(crate) fn holder_of<'s>(
     state: &'s State,
     job: &JobKey,

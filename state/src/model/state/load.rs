@@ -9,7 +9,7 @@ use super::{
 };
 use crate::model::{Alloc, DEFAULT_NAMESPACE, Index, Labels, Namespace, NodeId, Record, State};
 
-/// Allocations.
+/// With this many allocations, loading uses a second thread.
 const WORTH_A_THREAD: usize = 2000;
 
 fn grouped<'a, K: Eq + Hash>(
@@ -17,7 +17,9 @@ fn grouped<'a, K: Eq + Hash>(
     key: impl Fn(&'a Alloc) -> K,
 ) -> HashMap<K, Vec<&'a Alloc>> {
     let mut groups: HashMap<K, Vec<&Alloc>> = HashMap::new();
-    allocs.iter().for_each(|alloc| groups.entry(key(alloc)).or_default().push(alloc));
+    for alloc in allocs {
+ groups.entry(key(alloc)).or_default().push(alloc);
+}
     groups
 }
 
@@ -34,7 +36,8 @@ impl State {
             create_index: 1,
             modify_index: 1,
         })));
-        let (mut allocs, mut evals) = (Vec::new(), Vec::new());
+        let mut allocs = Vec::new();
+let mut evals = Vec::new();
         for record in records {
             state.last_write = state.last_write.max(record.last_write());
             match record {
@@ -45,14 +48,17 @@ impl State {
         }
         state.load_allocs(allocs);
         // Whether an evaluation may be collected depends on its allocations.
-        evals.into_iter().for_each(|record| state.insert(record));
+        for eval in evals {
+ state.insert(eval);
+}
         state
     }
 
     /// Totals them a job and a node at a time. In the order of their IDs, nearly every step would miss the cache.
     fn load_allocs(&mut self, allocs: Vec<Arc<Alloc>>) {
-        let Self { derived: Derived { by_job, by_node, rooms, aging, .. }, nodes, allocs: table, .. } = self;
-        let (nodes, allocs) = (&*nodes, &allocs);
+        let Self { derived: Derived { by_job, by_node, node_classes, gc, .. }, nodes, allocs: table, .. } = self;
+        let nodes = &*nodes;
+let allocs = &allocs;
         let mut total_jobs = || {
             let conditions: HashMap<NodeId, NodeCondition> =
                 nodes.values().map(|node| (node.id, NodeCondition::of(Some(node)))).collect();
@@ -65,25 +71,29 @@ impl State {
                 });
             }
         };
-        let mut the_rest = || {
+        let mut total_nodes_and_store = || {
             for (id, allocs) in grouped(allocs, |alloc| alloc.node) {
                 let mut tally = NodeTally::default();
-                allocs.into_iter().for_each(|alloc| tally.update(None, Some(alloc)));
-                nodes.get(&id).inspect(|node| rooms.update_use(node, tally.used));
+                for alloc in allocs {
+tally.update(None, Some(alloc));
+}
+                if let Some(node) = nodes.get(&id) {
+node_classes.update_use(node, tally.used);
+}
                 by_node.insert(id, tally);
             }
             for alloc in allocs {
-                aging.enter(alloc);
+                gc.load_alloc(alloc);
                 table.insert(alloc.id, alloc.clone());
             }
         };
-        let is_shared = thread::scope(|scope| {
+        let are_jobs_totalled = thread::scope(|scope| {
             let helper = (allocs.len() >= WORTH_A_THREAD)
                 .then(|| thread::Builder::new().spawn_scoped(scope, &mut total_jobs));
-            the_rest();
+            total_nodes_and_store();
             helper.is_some_and(|helper| helper.is_ok())
         });
-        if !is_shared {
+        if !are_jobs_totalled {
             total_jobs();
         }
     }

@@ -3,9 +3,10 @@
 mod access;
 mod changes;
 mod cluster;
+mod deployments;
 mod evals;
 mod fleet_drains;
-mod history;
+mod gc_index;
 mod holders;
 mod load;
 mod multi;
@@ -24,8 +25,8 @@ use std::{
 };
 
 pub use changes::{Changes, Topic};
-use history::Aging;
-pub use history::GcCategory;
+pub use gc_index::GcCategory;
+use gc_index::GcIndex;
 pub(crate) use holders::holder_of;
 use imbl::{OrdMap, OrdSet};
 use multi::Multi;
@@ -80,19 +81,19 @@ pub struct State {
 struct Derived {
     by_node: OrdMap<NodeId, NodeTally>,
     by_job: OrdMap<JobKey, JobTally>,
-    rooms: NodeClasses,
+    node_classes: NodeClasses,
     nodes_by_name: OrdSet<(Name, NodeId)>,
     /// Nodes that are not down, by datacenter.
     members: Multi<Name, NodeId>,
     draining: OrdSet<NodeId>,
     disconnected: OrdSet<NodeId>,
-    /// By name, which is the order in which a roll takes its nodes.
-    turns: Multi<(FleetDrainId, FleetPhase), (Name, NodeId)>,
+    /// By name, which is the order in which a fleet drain takes its nodes.
+    fleet_members: Multi<(FleetDrainId, FleetPhase), (Name, NodeId)>,
     braked: OrdSet<(Timestamp, NodeId)>,
     system_jobs: OrdSet<JobKey>,
     blocked: OrdMap<JobKey, EvalId>,
     storage: StorageIndexes,
-    aging: Aging,
+    gc: GcIndex,
     tokens_by_secret: Multi<[u8; 4], TokenId>,
 }
 
@@ -224,9 +225,9 @@ impl State {
         self.derived.braked.iter().filter_map(|(_, id)| self.node(*id))
     }
 
-    /// The nodes that take work, in pools of nodes that are alike.
+    /// The nodes that take work, in classes of nodes that are alike.
     pub fn pools(&self) -> impl Iterator<Item = &NodeClassIndex> {
-        self.derived.rooms.pools()
+        self.derived.node_classes.iter()
     }
 
     /// What a node's allocations hold. A stopping one counts until the node reports its end.
@@ -302,12 +303,12 @@ impl State {
             .map_or(GroupTally::empty(), Arc::as_ref)
     }
 
-    /// The group's healthy copies, with those that serve until their replacement does.
+    /// The group's healthy allocations, with those that serve until their replacement does.
     pub fn serving(&self, job: &JobKey, group: &str) -> u32 {
         self.tally(job, group).serving()
     }
 
-    /// Whether a drain is waiting to move one of this job's copies.
+    /// Whether a drain is waiting to move one of this job's allocations.
     pub fn has_copies_to_move(&self, job: &JobKey) -> bool {
         self.groups_of(job).any(|(_, tally)| tally.leaving().next().is_some())
     }
@@ -325,7 +326,7 @@ impl State {
         self.job_at(&alloc.job, alloc.revision)?.spec.group(&alloc.group)
     }
 
-    /// The allocation that must end before this one starts, since this one has its room.
+    /// The allocation that must end before this one starts, since this one has its capacity.
     pub fn room_giver(&self, alloc: &Alloc) -> Option<AllocId> {
         alloc.previous.filter(|id| {
             self.alloc(*id).is_some_and(|old| old.node == alloc.node && !old.observed.end_confirmed)
@@ -361,7 +362,7 @@ impl State {
         self.assigned_from(node, stage, 0)
     }
 
-    /// The jobs that a draining node holds back for a lower tier, whose turn a change there may bring.
+    /// The jobs that a draining node holds back for a lower tier, and which a change there may set moving.
     pub fn jobs_in_later_tiers(&self, node: NodeId) -> impl Iterator<Item = &JobKey> {
         let stage = self.node(node).and_then(|node| node.drain).map(|drain| drain.stage);
         stage.into_iter().flat_map(move |stage| self.assigned_from(node, stage, 1)).map(|alloc| &alloc.job)

@@ -4,6 +4,31 @@ use std::borrow::Borrow;
 
 use imbl::{OrdMap, OrdSet};
 
+/// What to do to an entry of an index.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum IndexOp {
+    Insert,
+    Remove,
+}
+
+impl IndexOp {
+    pub fn insert_if(belongs: bool) -> Self {
+        if belongs { Self::Insert } else { Self::Remove }
+    }
+
+    /// The same, except that an entry that does not belong is never inserted.
+    pub fn only_if(self, belongs: bool) -> Self {
+        if belongs { self } else { Self::Remove }
+    }
+}
+
+/// The steps that take an index from a record's old version to its new one.
+pub(super) fn reindex<T>(old: Option<T>, new: Option<T>) -> impl Iterator<Item = (T, IndexOp)> {
+    let removal = old.map(|old| (old, IndexOp::Remove));
+    let insertion = new.map(|new| (new, IndexOp::Insert));
+    removal.into_iter().chain(insertion)
+}
+
 /// A map from a key to a set of values.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Multi<K: Ord + Clone, V: Ord + Clone>(OrdMap<K, OrdSet<V>>);
@@ -29,8 +54,8 @@ impl<K: Ord + Clone, V: Ord + Clone> Multi<K, V> {
         self.0.get(key).map_or(0, OrdSet::len)
     }
 
-    pub fn set(&mut self, key: &K, value: V, present: bool) {
-        edit(&mut self.0, key, OrdSet::is_empty, |values| set(values, value, present));
+    pub fn set(&mut self, key: &K, value: V, op: IndexOp) {
+ edit(&mut self.0, key, OrdSet::is_empty, |values| set(values, value, op));
     }
 }
 
@@ -55,27 +80,37 @@ pub(super) fn edit<K: Ord + Clone, V: Clone + Default>(
     }
 }
 
-pub(super) fn set<V: Ord + Clone>(values: &mut OrdSet<V>, value: V, present: bool) {
-    if present {
+pub(super) fn set<V: Ord + Clone>(values: &mut OrdSet<V>, value: V, op: IndexOp) {
+    if op == IndexOp::Insert {
         values.insert(value);
     } else if values.remove(&value).is_some() && values.is_empty() {
-        // An emptied set keeps room for 16 values, and each job has several that are nearly always empty.
+        // An emptied set keeps space for 16 values, and each job has several that are nearly always empty.
         *values = OrdSet::new();
     }
 }
 
-/// Moves a set from holding `old` to holding `new`, and copies nothing if they are the same.
+/// Moves a set from holding `old` to holding `new`, and clones nothing if they are the same.
 pub(super) fn swap<V: Ord + Clone>(values: &mut OrdSet<V>, old: Option<V>, new: Option<V>) {
-    if old != new {
-        old.into_iter().for_each(|value| set(values, value, false));
-        new.into_iter().for_each(|value| set(values, value, true));
+    if old == new {
+        return;
+    }
+    if let Some(old) = old {
+        set(values, old, IndexOp::Remove);
+    }
+    if let Some(new) = new {
+        set(values, new, IndexOp::Insert);
     }
 }
 
 /// The same for a map of counts.
 pub(super) fn recount<K: Ord + Clone>(counts: &mut OrdMap<K, u32>, old: Option<K>, new: Option<K>) {
-    if old != new {
-        old.iter().for_each(|key| edit(counts, key, |count| *count == 0, |count| *count -= 1));
-        new.iter().for_each(|key| edit(counts, key, |count| *count == 0, |count| *count += 1));
+    if old == new {
+        return;
+    }
+    if let Some(old) = &old {
+        edit(counts, old, |count| *count == 0, |count| *count -= 1);
+    }
+    if let Some(new) = &new {
+        edit(counts, new, |count| *count == 0, |count| *count += 1);
     }
 }

@@ -8,7 +8,7 @@ use crate::model::{
 };
 
 impl Txn<'_> {
-    /// A copy of the node's record, to change and put back.
+    /// A clone of the node's record, to change and put back.
     pub(crate) fn node_to_edit(&self, id: NodeId) -> Result<Node, Refusal> {
         self.node(id).map(|node| Node::clone(node)).ok_or(Refusal::NoSuchNode(id))
     }
@@ -24,12 +24,16 @@ impl Txn<'_> {
 
     /// The jobs whose work a change to this node can affect.
     pub(crate) fn jobs_touching(&self, node: &Node) -> BTreeSet<JobKey> {
-        let present =
-            self.assigned_to(node.id).filter(|alloc| alloc.desired.membership != Membership::Released);
-        let present = present.filter(|alloc| alloc.kind != JobKind::Sysbatch).map(|alloc| &alloc.job);
-        let system =
-            self.system_jobs().filter(|job| node.takes_work() && job.spec.runs_in(&node.profile.datacenter));
-        present.chain(system.map(|job| &job.key)).cloned().collect()
+        let mut jobs: BTreeSet<JobKey> = self
+            .assigned_to(node.id)
+            .filter(|alloc| !alloc.is_released() && alloc.kind != JobKind::Sysbatch)
+            .map(|alloc| alloc.job.clone())
+            .collect();
+        if node.takes_work() {
+            let system_jobs = self.system_jobs().filter(|job| job.spec.runs_in(&node.profile.datacenter));
+            jobs.extend(system_jobs.map(|job| job.key.clone()));
+        }
+        jobs
     }
 
     pub(crate) fn request_node_evals(&mut self, node: NodeId, jobs: &BTreeSet<JobKey>) -> Vec<EvalId> {
@@ -38,7 +42,8 @@ impl Txn<'_> {
 
     /// Stores the node, and has the jobs that it affects evaluated.
     pub(crate) fn put_node_and_evaluate(&mut self, node: Node) -> Vec<EvalId> {
-        let (id, jobs) = (node.id, self.jobs_touching(&node));
+        let id = node.id;
+let jobs = self.jobs_touching(&node);
         self.put_node(node);
         self.request_node_evals(id, &jobs)
     }

@@ -8,8 +8,8 @@ use crate::model::{
     Timestamp,
 };
 
-/// A saved roll may have gone on since, and a node that was empty then may have work now.
-fn halted(record: Record) -> Record {
+/// A saved fleet drain may have gone on since, and a node that was empty then may have work now.
+fn with_fleet_drain_paused(record: Record) -> Record {
     match record {
         Record::FleetDrain(fleet_drain) if fleet_drain.status.is_open() => {
             let status =
@@ -19,10 +19,10 @@ fn halted(record: Record) -> Record {
             )
         }
         Record::Node(node)
-            if node.turn.is_some_and(|turn| matches!(turn.phase, FleetPhase::Empty | FleetPhase::InStep)) =>
+            if node.turn.is_some_and(|member| matches!(member.phase, FleetPhase::Empty | FleetPhase::InStep)) =>
         {
-            let turn = node.turn.map(|turn| FleetMember { phase: FleetPhase::Failed, ..turn });
-            Record::Node(Node { turn, ..Node::clone(&node) }.into())
+            let failed = node.turn.map(|member| FleetMember { phase: FleetPhase::Failed, ..member });
+            Record::Node(Node { turn: failed, ..Node::clone(&node) }.into())
         }
         record => record,
     }
@@ -44,7 +44,7 @@ impl State {
     /// The disks are where they are now, not where they were then. So for each volume that this state
     /// knows, its attachments replace the saved ones, and what releasing them takes is kept.
     ///
-    /// Apply `NodeCommand::RestartSafetyWaits`(Command::Node(NodeCommand::RestartSafetyWaits)) before anything else.
+    /// Apply `NodeCommand::RestartSafetyWaits` before anything else.
     pub fn restored(&self, index: Index, saved: impl IntoIterator<Item = Record>) -> Self {
         let is_outdated =
             |record: &Record| matches!(record, Record::Attachment(old) if self.volume(&old.volume).is_some());
@@ -53,17 +53,19 @@ impl State {
             saved
                 .into_iter()
                 .filter(|record| !is_outdated(record))
-                .map(halted)
+                .map(with_fleet_drain_paused)
                 .map(|record| with_current_agent(record, self)),
         );
         for attachment in self.attachments() {
-            let (volume, plugin) = (attachment.volume.clone(), attachment.plugin.clone());
-            let lacking = [Key::Namespace(volume.namespace.clone()), Key::Plugin(plugin)]
-                .into_iter()
-                .filter(|key| state.record(key).is_none());
-            let kept: Vec<Key> =
-                lacking.chain([Key::Volume(volume), Key::Attachment(attachment.key())]).collect();
-            kept.iter().for_each(|key| state.set(key, self.record(key)));
+            let namespace = Key::Namespace(attachment.volume.namespace.clone());
+            for key in [namespace, Key::Plugin(attachment.plugin.clone())] {
+                if state.record(&key).is_none() {
+                    state.set(&key, self.record(&key));
+                }
+            }
+            for key in [Key::Volume(attachment.volume.clone()), Key::Attachment(attachment.key())] {
+                state.set(&key, self.record(&key));
+            }
             for alloc in attachment.claims.keys().chain(&attachment.unmounts) {
                 state.keep_until_ended(self, *alloc);
             }
@@ -98,7 +100,7 @@ impl State {
     }
 
     /// Makes an attachment agree with its node's restored record. The node may be alive whatever that says, so it is
-    /// given time to be heard, and no earlier loss or operator's word on it counts.
+    /// given time to reconnect, and no earlier loss or operator's override counts.
     fn reset_loss(&mut self, attachment: &Attachment) {
         let is_lost = self.node(attachment.site.node).is_none_or(|node| node.status == NodeStatus::Down);
         let mut attachment = attachment.clone();

@@ -5,7 +5,7 @@ use std::{ops::RangeFrom, sync::Arc};
 use imbl::{OrdMap, OrdSet};
 
 use super::{
-    multi::{Multi, edit, recount, set},
+    multi::{IndexOp, Multi, edit, recount, reindex, set},
     visit,
     write::replace,
 };
@@ -20,8 +20,22 @@ pub(super) struct StorageIndexes {
     by_volume: OrdMap<VolumeKey, VolumeTally>,
     by_node: Multi<NodeId, VolumeKey>,
     failing: OrdSet<AttachmentKey>,
-    /// Every node, down ones too, by plugin and the provider's ID for it.
-    by_machine: Multi<(Name, String), NodeId>,
+    /// Every node, down ones too.
+    by_machine: Multi<MachineKey, NodeId>,
+}
+
+/// A machine, as one plugin's provider names it.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct MachineKey {
+    plugin: Name,
+    external_id: String,
+}
+
+/// Sorts a volume's nodes by the provider's ID for each.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct SiteKey {
+    external_id: String,
+    node: NodeId,
 }
 
 /// Where a plugin runs and what depends on it. Only nodes that are not down count.
@@ -56,8 +70,7 @@ pub struct VolumeTally {
     /// Nodes with no claim, whose detach others must wait for.
     pub owing: OrdSet<NodeId>,
     modes: OrdMap<Modes, u32>,
-    /// By the provider's ID of the node.
-    sites: OrdSet<(String, NodeId)>,
+    sites: OrdSet<SiteKey>,
 }
 
 impl VolumeTally {
@@ -70,47 +83,55 @@ impl VolumeTally {
         self.sites.is_empty()
     }
 
-    fn enter(&mut self, attachment: &Attachment, present: bool) {
-        let (node, modes) =
-            (attachment.site.node, Some(attachment.modes).filter(|_| !attachment.claims.is_empty()));
+    fn index(&mut self, attachment: &Attachment, op: IndexOp) {
+        let node = attachment.site.node;
         for (id, claim) in &attachment.claims {
-            set(if claim.writes { &mut self.writers } else { &mut self.readers }, (node, *id), present);
+            let claimants = if claim.writes { &mut self.writers } else { &mut self.readers };
+            set(claimants, (node, *id), op);
         }
-        recount(&mut self.modes, modes.filter(|_| !present), modes.filter(|_| present));
-        set(&mut self.sites, (attachment.site.external_id.clone(), node), present);
-        set(&mut self.attaching, node, present && modes.is_some() && !attachment.link.is_usable());
-        set(&mut self.owing, node, present && attachment.owes_detach() && !attachment.overridden);
+        let has_claims = !attachment.claims.is_empty();
+        if has_claims {
+            match op {
+                IndexOp::Insert => recount(&mut self.modes, None, Some(attachment.modes)),
+                IndexOp::Remove => recount(&mut self.modes, Some(attachment.modes), None),
+            }
+        }
+        set(&mut self.sites, SiteKey { external_id: attachment.site.external_id.clone(), node }, op);
+        set(&mut self.attaching, node, op.only_if(has_claims && !attachment.link.is_usable()));
+        set(&mut self.owing, node, op.only_if(attachment.owes_detach() && !attachment.overridden));
     }
 }
 
 impl StorageIndexes {
-    fn plugin(&mut self, id: &Name, change: impl FnOnce(&mut PluginTally)) {
+    fn edit_plugin(&mut self, id: &Name, change: impl FnOnce(&mut PluginTally)) {
         edit(&mut self.by_plugin, id, PluginTally::is_empty, change);
     }
 
-    pub fn enter_node(&mut self, node: &Node, present: bool) {
+    pub fn index_node(&mut self, node: &Node, op: IndexOp) {
         for instance in &node.profile.plugins {
             if instance.kind.mounts() && !instance.external_node.is_empty() {
-                self.by_machine.set(&(instance.id.clone(), instance.external_node.clone()), node.id, present);
+                let machine =
+                    MachineKey { plugin: instance.id.clone(), external_id: instance.external_node.clone() };
+                self.by_machine.set(&machine, node.id, op);
             }
-            let is_listed = present && node.status != NodeStatus::Down;
-            let is_healthy = is_listed && instance.healthy && node.status == NodeStatus::Ready;
-            self.plugin(&instance.id, |tally| {
+            let if_up = op.only_if(node.status != NodeStatus::Down);
+            let if_healthy = op.only_if(instance.healthy && node.status == NodeStatus::Ready);
+            self.edit_plugin(&instance.id, |tally| {
                 if instance.kind.controls() {
-                    set(&mut tally.controllers, node.id, is_listed);
-                    set(&mut tally.healthy_controllers, node.id, is_healthy);
+                    set(&mut tally.controllers, node.id, if_up);
+                    set(&mut tally.healthy_controllers, node.id, if_healthy);
                 }
                 if instance.kind.mounts() {
-                    set(&mut tally.nodes, node.id, is_listed);
-                    set(&mut tally.healthy_nodes, node.id, is_healthy);
+                    set(&mut tally.nodes, node.id, if_up);
+                    set(&mut tally.healthy_nodes, node.id, if_healthy);
                 }
             });
         }
     }
 
-    pub fn enter_job(&mut self, job: &Job, present: bool) {
+    pub fn index_job(&mut self, job: &Job, op: IndexOp) {
         for plugin in job.spec.plugins() {
-            self.plugin(&plugin.id, |tally| set(&mut tally.jobs, job.key.clone(), present && !job.stopped));
+            self.edit_plugin(&plugin.id, |tally| set(&mut tally.jobs, job.key.clone(), op.only_if(!job.stopped)));
         }
     }
 }
@@ -118,20 +139,22 @@ impl StorageIndexes {
 impl State {
     pub(super) fn set_volume(&mut self, key: &VolumeKey, new: Option<Arc<Volume>>) {
         let old = replace(&mut self.volumes, key, new.clone());
-        for (volume, present) in [(old, false), (new, true)] {
-            let Some(spec) = volume.as_ref().map(|volume| &volume.spec) else { continue };
-            let entry = (spec.external_id.clone(), key.clone());
-            self.derived.storage.plugin(&spec.plugin, |tally| set(&mut tally.volumes, entry, present));
+        for (volume, op) in reindex(old, new) {
+            let entry = (volume.spec.external_id.clone(), key.clone());
+            self.derived.storage.edit_plugin(&volume.spec.plugin, |tally| set(&mut tally.volumes, entry, op));
         }
     }
 
     pub(super) fn set_attachment(&mut self, key: &AttachmentKey, new: Option<Arc<Attachment>>) {
-        let (old, indexes) = (replace(&mut self.attachments, key, new.clone()), &mut self.derived.storage);
-        indexes.by_node.set(&key.node, key.volume.clone(), new.is_some());
-        set(&mut indexes.failing, key.clone(), new.as_ref().is_some_and(|new| new.failure.is_some()));
+        let old = replace(&mut self.attachments, key, new.clone());
+        let indexes = &mut self.derived.storage;
+        indexes.by_node.set(&key.node, key.volume.clone(), IndexOp::insert_if(new.is_some()));
+        let is_failing = new.as_ref().is_some_and(|new| new.failure.is_some());
+        set(&mut indexes.failing, key.clone(), IndexOp::insert_if(is_failing));
         edit(&mut indexes.by_volume, &key.volume, VolumeTally::is_empty, |tally| {
-            old.inspect(|old| tally.enter(old, false));
-            new.inspect(|new| tally.enter(new, true));
+            for (attachment, op) in reindex(old, new) {
+                tally.index(&attachment, op);
+            }
         });
     }
 
@@ -198,12 +221,8 @@ impl State {
 
     /// The nodes that the plugin knows by that ID. A machine whose agent has lost its identity is several.
     pub fn nodes_known_as(&self, plugin: &Name, external_id: &str) -> Vec<&Arc<Node>> {
-        self.derived
-            .storage
-            .by_machine
-            .get(&(plugin.clone(), external_id.into()))
-            .filter_map(|id| self.node(*id))
-            .collect()
+        let machine = MachineKey { plugin: plugin.clone(), external_id: external_id.into() };
+        self.derived.storage.by_machine.get(&machine).filter_map(|id| self.node(*id)).collect()
     }
 
     /// The attachment that another node has to the same machine, if the controller has a hand in it.
@@ -214,9 +233,11 @@ impl State {
         external_id: &str,
     ) -> Option<&Arc<Attachment>> {
         let sites = self.volume_tally(volume).sites;
-        let same = sites.range((external_id.to_owned(), NodeId::MIN)..=(external_id.to_owned(), NodeId::MAX));
-        same.filter(|(_, other)| *other != node)
-            .filter_map(|(_, other)| self.attachment(volume, *other))
+        let site = |node| SiteKey { external_id: external_id.to_owned(), node };
+        sites
+            .range(site(NodeId::MIN)..=site(NodeId::MAX))
+            .filter(|other| other.node != node)
+            .filter_map(|other| self.attachment(volume, other.node))
             .find(|twin| twin.link != PublishState::NotNeeded)
     }
 

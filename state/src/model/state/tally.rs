@@ -42,7 +42,7 @@ impl NodeCondition {
     }
 }
 
-/// What a copy is worth to its group's availability, least first.
+/// What an allocation is worth to its group's availability, least first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Readiness {
     Unhealthy,
@@ -277,18 +277,18 @@ impl GroupTally {
         self.holding.keys().copied()
     }
 
-    /// Slots that have a copy or await its replacement.
+    /// Indexes that have an allocation or await its replacement.
     pub fn filled(&self) -> u32 {
         self.filled
     }
 
-    /// Copies that hold a slot and pass `test`, which is given their revision and their readiness.
+    /// Allocations that hold an index and pass `test`, which is given their revision and their readiness.
     pub fn holders(&self, test: impl Fn(Index, Readiness) -> bool) -> u32 {
         let passing = self.holding.iter().filter(|(class, _)| test(class.revision, class.readiness));
         passing.map(|(_, count)| count).sum()
     }
 
-    /// Copies that count towards the budget.
+    /// Allocations that count towards the budget.
     pub fn healthy(&self) -> u32 {
         self.holders(|_, readiness| readiness == Readiness::Healthy)
     }
@@ -303,7 +303,7 @@ impl GroupTally {
         self.outgoing > 0
     }
 
-    /// Copies that a drain is waiting to move, in the order in which they should.
+    /// Allocations that a drain is waiting to move, in the order in which they should.
     pub fn leaving(&self) -> impl Iterator<Item = AllocId> {
         self.leaving.iter().map(|key| key.id)
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use imbl::OrdMap;
 
 use super::{
-    multi::{edit, set, swap},
+    multi::{IndexOp, edit, reindex, set, swap},
     tally::{AllocOnNode, JobTally, NodeCondition, NodeTally},
 };
 use crate::model::{
@@ -38,7 +38,7 @@ impl State {
             };
         }
         self.last_write = self.last_write.max(new.as_ref().and_then(Record::last_write));
-        self.aging(key, new.as_ref(), |state| match key {
+        self.with_gc_index(key, new.as_ref(), |state| match key {
             Key::Namespace(name) => drop(replace(&mut state.namespaces, name, as_a!(Namespace))),
             Key::Node(id) => state.set_node(*id, as_a!(Node)),
             Key::Job(key) => state.set_job(key, as_a!(Job)),
@@ -61,16 +61,17 @@ impl State {
 
     fn set_node(&mut self, id: NodeId, new: Option<Arc<Node>>) {
         let old = replace(&mut self.nodes, &id, new.clone());
-        let (old, new, used) = (old.as_deref(), new.as_deref(), self.used_on(id));
+        let (old, new) = (old.as_deref(), new.as_deref());
+        let used = self.used_on(id);
         let derived = &mut self.derived;
-        for (node, present) in [(old, false), (new, true)] {
-            let Some(node) = node else { continue };
-            set(&mut derived.nodes_by_name, (node.profile.name.clone(), id), present);
-            derived.storage.enter_node(node, present);
-            if let Some(turn) = node.turn {
-                derived.turns.set(&(turn.fleet_drain, turn.phase), (node.profile.name.clone(), id), present);
+        for (node, op) in reindex(old, new) {
+            let name = &node.profile.name;
+            set(&mut derived.nodes_by_name, (name.clone(), id), op);
+            derived.storage.index_node(node, op);
+            if let Some(member) = node.turn {
+                derived.fleet_members.set(&(member.fleet_drain, member.phase), (name.clone(), id), op);
             }
-            derived.members.set(&node.profile.datacenter, id, present && node.status != NodeStatus::Down);
+            derived.members.set(&node.profile.datacenter, id, op.only_if(node.status != NodeStatus::Down));
         }
         let draining = |node: &Node| node.drain.map(|_| id);
         swap(&mut derived.draining, old.and_then(draining), new.and_then(draining));
@@ -78,8 +79,9 @@ impl State {
         swap(&mut derived.disconnected, old.and_then(disconnected), new.and_then(disconnected));
         let braked = |node: &Node| node.braked_at.map(|at| (at, id));
         swap(&mut derived.braked, old.and_then(braked), new.and_then(braked));
-        derived.rooms.update_node(id, new, used);
-        let (was, is) = (NodeCondition::of(old), NodeCondition::of(new));
+        derived.node_classes.update_node(id, new, used);
+        let was = NodeCondition::of(old);
+ let is = NodeCondition::of(new);
         if was != is {
             let assigned: Vec<Arc<Alloc>> = self.assigned_to(id).cloned().collect();
             for alloc in &assigned {
@@ -100,9 +102,11 @@ impl State {
 
     fn set_job(&mut self, key: &JobKey, new: Option<Arc<Job>>) {
         let is_system = new.as_ref().is_some_and(|job| job.spec.kind == JobKind::System && !job.stopped);
-        set(&mut self.derived.system_jobs, key.clone(), is_system);
-        replace(&mut self.jobs, key, new.clone()).inspect(|old| self.derived.storage.enter_job(old, false));
-        new.inspect(|new| self.derived.storage.enter_job(new, true));
+        set(&mut self.derived.system_jobs, key.clone(), IndexOp::insert_if(is_system));
+        let old = replace(&mut self.jobs, key, new.clone());
+        for (job, op) in reindex(old, new) {
+            self.derived.storage.index_job(&job, op);
+        }
     }
 
     fn set_alloc(&mut self, id: AllocId, new: Option<Arc<Alloc>>) {
@@ -116,7 +120,7 @@ impl State {
         edit(&mut self.derived.by_node, &alloc.node, NodeTally::is_empty, |tally| tally.update(old, new));
         if let Some(node) = node {
             let used = self.used_on(node.id);
-            self.derived.rooms.update_use(&node, used);
+            self.derived.node_classes.update_use(&node, used);
         }
     }
 

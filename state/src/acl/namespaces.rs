@@ -27,7 +27,7 @@ pub(super) fn delete(txn: &mut Txn<'_>, name: &Name) -> Applied {
         )));
     }
     let first_volume = txn.volumes(VolumeKey::new(name, "")..).next();
-if let Some(volume) = first_volume.filter(|volume| volume.key.namespace == *name) {
+    if let Some(volume) = first_volume.filter(|volume| volume.key.namespace == *name) {
         return Err(Refusal::Conflict(format!(
             "namespace {name:?} still has the volume {:?}; deregister its volumes first",
             volume.key.id

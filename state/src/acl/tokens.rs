@@ -29,10 +29,10 @@ fn check_token(token: &Token) -> Result<(), Refusal> {
         check.text("the token's name", &token.name, limits::TEXT_BYTES);
         check.at_most("policies", token.policies.len(), limits::POLICIES);
         for name in token.policies.iter().take(limits::POLICIES) {
-check.name("a policy's name", name);
-}
-let has_policies = !token.policies.is_empty();
-let needs_policies = token.kind == TokenKind::Client;
+            check.name("a policy's name", name);
+        }
+        let has_policies = !token.policies.is_empty();
+        let needs_policies = token.kind == TokenKind::Client;
         check.require(has_policies == needs_policies, || {
             "a client token needs at least one policy, and no other type of token takes any".into()
         });

@@ -21,7 +21,9 @@ impl Command {
     fn feature(&self) -> Option<(&'static str, Version)> {
         match self {
             Command::Volume(VolumeCommand::Register { .. }) => Some(("volumes", Version::new(0, 1, 0))),
-            Command::Acl(AclCommand::PutPolicy(_) | AclCommand::Bootstrap { .. } | AclCommand::CreateToken(_)) => Some(("access control", Version::new(0, 1, 0))),
+            Command::Acl(
+                AclCommand::PutPolicy(_) | AclCommand::Bootstrap { .. } | AclCommand::CreateToken(_),
+            ) => Some(("access control", Version::new(0, 1, 0))),
             Command::Node(NodeCommand::SetClockOffset(_)) => Some(("a cluster ID", Version::new(0, 3, 0))),
             Command::Drain(DrainCommand::StartFleet(_)) => Some(("fleet drains", Version::new(0, 2, 0))),
             Command::Job(JobCommand::Register(submission)) if submission.spec.has_drain_settings() => {
@@ -38,9 +40,9 @@ impl Command {
             Version::parse(&peer.version).is_ok_and(|it| Version::new(it.major, it.minor, it.patch) >= since)
         };
         let Some(Peer { name, version }) = peers.iter().find(|peer| !knows(peer)) else { return Ok(()) };
-            Err(Refusal::Conflict(format!(
-                "using {feature} takes version {since} on every server, and {name} runs {version}; upgrade or stop it"
-            )))
+        Err(Refusal::Conflict(format!(
+            "using {feature} takes version {since} on every server, and {name} runs {version}; upgrade or stop it"
+        )))
     }
 }
 

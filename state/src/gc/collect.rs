@@ -10,10 +10,10 @@ use crate::{
 pub(crate) fn collect(txn: &mut Txn<'_>, keys: &[Key], ages: &GcThresholds) -> Applied {
     for key in keys {
         if !is_garbage(txn, key, ages) {
-continue;
-}
-match key {
-// The job goes first, so that no finished allocation is ever missing from a job that could run it again.
+            continue;
+        }
+        match key {
+            // The job goes first, so that no finished allocation is ever missing from a job that could run it again.
             Key::Job(job) => txn.set_job(job, None),
             Key::Attachment(at) => claims::retry(txn, std::slice::from_ref(at)),
             _ => txn.delete(key),

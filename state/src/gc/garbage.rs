@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use crate::model::{
-    Alloc, Attachment, Code, Deployment, GcCategory, Job, JobKey, JobStatus, Key, Node, Record, ReplacementHold, State, Timestamp,
+    Alloc, Attachment, Code, Deployment, GcCategory, Job, JobKey, JobStatus, Key, Node, Record,
+    ReplacementHold, State, Timestamp,
 };
 
 /// The collectors, in the order in which a forced collection runs them.

@@ -102,10 +102,12 @@ fn a_drain_does_not_count_on_allocations_that_a_lower_count_is_about_to_stop() {
 
 #[test]
 fn a_lower_count_keeps_the_low_disks_whatever_drains_or_waits_for_capacity() {
-    let shards = |count| database(|group| {
-group.count = count;
-group.volumes[0].per_alloc = true;
-});
+    let shards = |count| {
+        database(|group| {
+            group.count = count;
+            group.volumes[0].per_alloc = true;
+        })
+    };
     for missing_volume in [None, Some(0)] {
         let mut cluster = Cluster::default();
         for _ in 0..3 {
@@ -205,8 +207,10 @@ fn a_fleet_drain_pauses_at_each_deadline_that_would_break_a_budget() {
     cluster.pass(NANO);
     assert_eq!((fleet_drain_status(&cluster), serving(&cluster)), (FleetDrainStatus::Paused(why.into()), 3));
 
-    cluster
-        .run(DrainCommand::ControlFleet { fleet_drain: FLEET_DRAIN, steer: FleetControl::ResumeAndOverrideBudgets });
+    cluster.run(DrainCommand::ControlFleet {
+        fleet_drain: FLEET_DRAIN,
+        steer: FleetControl::ResumeAndOverrideBudgets,
+    });
     let breach = BudgetBreach { job: key("web"), group: "main".into(), healthy: 2, floor: 3 };
     assert_eq!(cluster.node(nodes[0]).last_drain.as_ref().unwrap().overridden_budgets, [breach]);
 }

@@ -109,8 +109,7 @@ fn the_first_claim_fixes_the_modes_until_the_last_is_freed() {
 
 #[test]
 fn only_the_last_user_on_a_node_detaches() {
-    let Db { mut cluster, old, spare, writer, .. } =
-        db(&[Attach], writes_as(Access::MultiNodeMultiWriter));
+    let Db { mut cluster, old, spare, writer, .. } = db(&[Attach], writes_as(Access::MultiNodeMultiWriter));
     cluster.run(NodeCommand::SetEligibility { node: spare, eligible: false });
     cluster.register("other", database(writes_as(Access::MultiNodeMultiWriter)));
     let other = cluster.active("other").remove(0);
@@ -228,8 +227,8 @@ fn after_a_failure_the_next_healthy_controller_is_asked() {
         cluster.pass(secs(30));
     }
     for node in healthy {
-cluster.run(silent(node));
-}
+        cluster.run(silent(node));
+    }
     assert_eq!(cluster.blocker_on(old), Some(ClaimBlocker::NoController { plugin: PLUGIN.into() }));
 }
 

@@ -10,7 +10,7 @@ fn assert_flat(prepare: impl Fn(usize) -> (Cluster, Command)) {
     let [small, large] = [40, 400].map(|nodes| {
         let (mut cluster, event) = prepare(nodes);
         let before = visits();
-let index = cluster.state.index();
+        let index = cluster.state.index();
         cluster.react(&event);
         assert!(cluster.state.index() > index + 1, "the event must have a consequence");
         visits() - before
@@ -95,7 +95,7 @@ fn a_new_node_costs_no_pass_over_a_system_job() {
 fn a_collection_does_not_look_at_what_is_in_use() {
     let cluster = Cluster::fleet(40, 2);
     let ages = GcThresholds { now: cluster.now, ..GcThresholds::default() };
-let before = visits();
+    let before = visits();
     assert_eq!(GcKind::ALL.into_iter().flat_map(|kind| garbage(&cluster.state, kind, &ages)).count(), 0);
     assert_eq!(visits(), before);
 }

@@ -60,9 +60,9 @@ fn an_alloc_that_flaps_is_no_progress() {
 #[test]
 fn auto_revert_goes_back_to_the_last_stable_version_once() {
     let mut cluster = draining_fleet(|group| {
-group.auto_revert = true;
-group.progress_deadline = Duration::ZERO;
-});
+        group.auto_revert = true;
+        group.progress_deadline = Duration::ZERO;
+    });
     let fail_newest = |cluster: &mut Cluster| {
         let newest = cluster.active("web").into_iter().max_by_key(|alloc| alloc.create_index).unwrap();
         cluster.report(&newest, Running, Some(false));

@@ -129,8 +129,8 @@ fn batch_work_is_left_to_finish() {
                 .collect();
         assert_eq!(waits, [Wait::BatchRunning, Wait::BatchRunning, Wait::EarlierStage(Stage::Work)]);
         for alloc in &cluster.active("report") {
-cluster.report(alloc, Complete, None);
-}
+            cluster.report(alloc, Complete, None);
+        }
         cluster.obey();
         assert_eq!((cluster.active_on(new), cluster.events(old).pop()), (3, Some(ON_TIME)));
     }

@@ -146,8 +146,8 @@ fn the_last_controller_stays_while_another_draining_node_needs_it() {
     job.constraints.push(Constraint::new("${node.unique.id}", Operator::Equal, &last.to_string()));
     cluster.start("controller", job);
     for node in [old, last] {
-cluster.run(drain(node, Deadline::Never));
-}
+        cluster.run(drain(node, Deadline::Never));
+    }
     cluster.finish_stopping();
     assert_eq!(cluster.wait_of(&cluster.active("controller")[0]), Some(Wait::NeededByClaim));
     cluster.serve_calls();

@@ -113,8 +113,8 @@ fn a_node_stays_out_until_its_step_is_done_and_a_step_begins_once() {
         cluster.run(news(node, BEGUN));
         assert!(cluster.try_apply(&news(node, BEGUN)).is_err() && !cluster.node(node).eligible);
         for _ in 0..2 {
-cluster.run(news(node, StepStatus::Done));
-}
+            cluster.run(news(node, StepStatus::Done));
+        }
         assert_eq!(cluster.node(node).eligible, was_eligible);
         cluster.obey();
     }
@@ -224,8 +224,8 @@ fn a_node_is_taken_as_it_is_when_its_drain_begins() {
         cluster.obey();
         cluster.run(DrainCommand::UndoOwn { node: nodes[1] });
         for it in [BEGUN, StepStatus::Done] {
-cluster.run(news(nodes[1], it));
-}
+            cluster.run(news(nodes[1], it));
+        }
         assert_eq!(cluster.node(nodes[1]).eligible, comes_back);
     }
 }
@@ -317,8 +317,8 @@ fn a_node_undoes_only_its_own_drain_and_never_puts_off_a_deadline() {
         let node = cluster.add_node(1);
         cluster.start("web", service(1, |_| {}));
         for command in commands(node) {
-cluster.run(command);
-}
+            cluster.run(command);
+        }
         assert_eq!(cluster.node(node).drain.unwrap().force_at, Some(cluster.now + secs(deadline)));
         cluster.run(DrainCommand::UndoOwn { node });
         assert_eq!(cluster.node(node).eligible, comes_back);

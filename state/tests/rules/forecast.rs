@@ -23,7 +23,7 @@ fn it_has_the_waves_and_the_time_of_the_real_drain() {
         );
         cluster.add_nodes(3, 3);
         let made = foretell(&cluster, node, Deadline::Never);
-let began = cluster.now;
+        let began = cluster.now;
 
         let mut waves = 1;
         cluster.run(drain(node, Deadline::Never));
@@ -63,7 +63,7 @@ fn what_cannot_move_is_stuck_with_no_deadline_and_killed_with_one() {
         let node = cluster.add_node(1);
         cluster.start("job", job);
         let never = foretell(&cluster, node, Deadline::Never);
-let timed = foretell(&cluster, node, Deadline::After(HOUR));
+        let timed = foretell(&cluster, node, Deadline::After(HOUR));
         assert!(
             matches!(&never.leavers[0].fortune, ForecastOutcome::Stuck(wait) if wait.code() == code),
             "{never:?}"

@@ -74,9 +74,9 @@ fn a_failed_alloc_goes_only_once_it_has_a_successor_or_its_job_is_stopped() {
         let mut cluster = Cluster::default();
         cluster.add_node(1);
         let job = service(1, |group| {
-group.reschedule.unlimited = unlimited;
-group.reschedule.attempts = attempts;
-group.reschedule.interval = HOUR;
+            group.reschedule.unlimited = unlimited;
+            group.reschedule.attempts = attempts;
+            group.reschedule.interval = HOUR;
         });
         cluster.start("web", job);
         let failed = cluster.active("web").remove(0);
@@ -94,7 +94,7 @@ group.reschedule.interval = HOUR;
 #[test]
 fn finished_batch_work_stays_until_the_whole_job_goes_at_its_threshold() {
     let mut cluster = Cluster::default();
-let ages = GcThresholds { job: 96 * HOUR, ..defaults() };
+    let ages = GcThresholds { job: 96 * HOUR, ..defaults() };
     cluster.add_node(2);
     cluster.start("report", spec(Batch, 2));
     cluster.report(&cluster.active("report")[0], Complete, None);

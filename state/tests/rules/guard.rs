@@ -40,7 +40,7 @@ fn two_plans_cannot_take_the_same_capacity() {
     let mut cluster = Cluster::default();
     cluster.add_node(1);
     let first = pending_plan(&mut cluster, "a", spec(Service, 1));
-let second = pending_plan(&mut cluster, "b", spec(Service, 1));
+    let second = pending_plan(&mut cluster, "b", spec(Service, 1));
     assert_eq!(cluster.try_apply(&first).unwrap().stale_steps, 0);
     assert_eq!(cluster.try_apply(&second).unwrap().stale_steps, 1);
     assert_eq!(cluster.state.pending_evals(&key("b")).count(), 1, "the loser must be planned again");
@@ -61,7 +61,7 @@ fn a_foreign_late_or_repeated_report_changes_nothing() {
     let nodes = cluster.add_nodes(2, 1);
     cluster.start("report", spec(Batch, 2));
     let done = cluster.active("report")[0].clone();
-let running = cluster.active("report")[1].clone();
+    let running = cluster.active("report")[1].clone();
     cluster.report(&done, Complete, None);
     let elsewhere =
         Alloc { node: *nodes.iter().find(|node| **node != running.node).unwrap(), ..Alloc::clone(&running) };
@@ -101,8 +101,8 @@ fn a_job_is_refused_by_what_is_wrong_with_it() {
         (spec(System, 2), "count must be 0 or 1"),
         (
             service(1, |group| {
-group.disconnect.lost_after = Some(HOUR);
-group.disconnect.stop_on_client_after = Some(HOUR);
+                group.disconnect.lost_after = Some(HOUR);
+                group.disconnect.stop_on_client_after = Some(HOUR);
             }),
             "exclude each other",
         ),

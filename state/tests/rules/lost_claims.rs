@@ -25,8 +25,8 @@ fn the_policy_decides_when_a_lost_nodes_claim_is_freed() {
     ];
     for (release, detach_fences, answer, expected) in cases {
         let Db { mut cluster, old, .. } = db(&[Attach][..usize::from(answer.is_some())], |_| {});
-cluster.rules.release = release;
-cluster.rules.detach_fences = detach_fences;
+        cluster.rules.release = release;
+        cluster.rules.detach_fences = detach_fences;
         let is_free = [silent(old), detach(old), fence(old)].map(|command| {
             cluster.run(command);
             cluster.pass(HOUR);
@@ -60,8 +60,8 @@ fn nothing_is_detached_before_its_time() {
 fn an_alloc_that_is_not_given_up_keeps_its_volume() {
     for (lost_after, replace) in [(Some(HOUR), true), (None, false)] {
         let Db { mut cluster, old, .. } = db(&[Attach], |group| {
-group.disconnect.lost_after = lost_after;
-group.disconnect.replace = replace;
+            group.disconnect.lost_after = lost_after;
+            group.disconnect.replace = replace;
         });
         cluster.run(silent(old));
         cluster.pass(HOUR - NANO);
@@ -235,8 +235,8 @@ fn an_owed_detach_is_dropped_when_that_node_claims_the_volume_again() {
 fn twin(cluster: &mut Cluster, old: NodeId, boot: &str) -> NodeId {
     let plugins = cluster.node(old).profile.plugins.clone();
     cluster.add_node_with(4, |profile| {
-profile.plugins = plugins;
-profile.attributes = labels(&[("unique.boot_id", boot)]);
+        profile.plugins = plugins;
+        profile.attributes = labels(&[("unique.boot_id", boot)]);
     })
 }
 
@@ -258,8 +258,7 @@ fn a_machine_under_a_new_id_gets_its_disk_back_only_if_its_old_alloc_cannot_run(
 
 #[test]
 fn a_detach_for_a_machines_old_id_never_takes_the_disk_from_its_new_one() {
-    let Db { mut cluster, old, spare, writer, .. } =
-        db(&[Attach], writes_as(Access::MultiNodeMultiWriter));
+    let Db { mut cluster, old, spare, writer, .. } = db(&[Attach], writes_as(Access::MultiNodeMultiWriter));
     cluster.run(NodeCommand::Purge { node: spare });
     let new = twin(&mut cluster, old, "second");
     cluster.run(silent(old));

@@ -96,7 +96,7 @@ mod prelude {
     pub fn db(capabilities: &[Capability], change: impl FnOnce(&mut Group)) -> Db {
         let mut cluster = Cluster::default();
         let controller = cluster.add_controller(capabilities);
-let old = cluster.add_storage_node(4);
+        let old = cluster.add_storage_node(4);
         cluster.run(register_volume("data", disk("data")));
         cluster.register("db", database(change));
         let writer = cluster.active("db").remove(0);

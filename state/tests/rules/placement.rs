@@ -45,9 +45,9 @@ fn datacenters_class_and_constraints_at_every_level_apply() {
         [("dc1", "", "r1"), ("dc2", "", "r2"), ("eu", "", "r1"), ("dc1", "spot", "r1"), ("dc1", "", "x")]
             .map(|(datacenter, class, rack)| {
                 cluster.add_node_with(9, |node| {
-node.datacenter = datacenter.into();
-node.class = class.into();
-node.meta = labels(&[("rack", rack)]);
+                    node.datacenter = datacenter.into();
+                    node.class = class.into();
+                    node.meta = labels(&[("rack", rack)]);
                 })
             });
     let mut job = service(3, |group| {
@@ -77,7 +77,7 @@ fn an_alloc_may_move_within_its_own_distinct_property() {
     let mut cluster = Cluster::default();
     let mut add = |rack: &str| cluster.add_node_with(9, |node| node.meta = labels(&[("rack", rack)]));
     let first = add("r1");
-let second = add("r2");
+    let second = add("r2");
     let rule = Constraint::new("${meta.rack}", Operator::DistinctProperty, "");
     cluster.start("web", service(2, |group| group.constraints.push(rule)));
     let spare = cluster.add_node_with(9, |node| node.meta = labels(&[("rack", "r2")]));

@@ -163,8 +163,8 @@ impl World {
             let before = (self.cluster.state.index(), self.allocs.len());
             for pick in 0..self.nodes.len().max(self.floors.len() + 1) {
                 for act in &[Act::Plan(pick), Act::WatchNode(pick), Act::Read(pick)] {
-self.act(act);
-}
+                    self.act(act);
+                }
                 while !self.plans.is_empty() {
                     self.act(&Act::Commit);
                 }

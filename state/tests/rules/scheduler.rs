@@ -109,7 +109,7 @@ fn a_spent_and_a_waiting_failure_keep_their_indexes_while_a_stopped_alloc_is_rep
     cluster.report(&cluster.active("web")[0], Failed, None);
     cluster.pass(secs(15));
     let allocs = cluster.active("web");
-let before = cluster.allocs("web").len();
+    let before = cluster.allocs("web").len();
     cluster.report(&allocs[0], Failed, None);
     cluster.report(&allocs[1], Failed, None);
     cluster.run(JobCommand::StopAlloc { alloc: allocs[2].id, skip_shutdown_delay: false });

@@ -37,9 +37,9 @@ fn the_last_allocation_is_reached_behind_many_that_find_no_node() {
     cluster.add_storage_node(9);
     cluster.run(register_volume("data[9]", disk("data[9]")));
     let shards = database(|group| {
-group.count = 10;
-group.volumes[0].per_alloc = true;
-});
+        group.count = 10;
+        group.volumes[0].per_alloc = true;
+    });
     cluster.try_apply(&Command::Job(JobCommand::Register(Submission::new(key("db"), shards)))).unwrap();
     let mut failed = FailedPlacements::default();
     for _ in 0..4 {

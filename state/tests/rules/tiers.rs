@@ -49,7 +49,7 @@ fn after_the_deadline_a_tier_that_never_ends_holds_the_next_for_a_bounded_time()
     cluster.pass(NANO);
     assert_eq!(stopped(&cluster), [1, 1, 0]);
     for _ in 0..6 {
-cluster.pass(bound);
-}
+        cluster.pass(bound);
+    }
     assert_eq!((stopped(&cluster), last_drain(&cluster, node)), ([1, 1, 1], DrainStatus::Canceled));
 }

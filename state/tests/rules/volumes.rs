@@ -92,8 +92,8 @@ fn a_plugins_counts_follow_its_nodes_and_only_an_unused_one_is_deleted() {
     cluster.run(silent(old));
     assert_eq!(counts(&cluster), [1, 1, 0, 1]);
     for node in [controller, spare] {
-cluster.run(NodeCommand::Purge { node });
-}
+        cluster.run(NodeCommand::Purge { node });
+    }
     assert!(counts(&cluster) == [0; 4] && cluster.state.indexes_are_sound());
     let delete = Command::Volume(VolumeCommand::DeletePlugin { plugin: PLUGIN.into() });
     assert!(refusal(&mut cluster, delete.clone()).starts_with("plugin in use"));
@@ -113,7 +113,7 @@ fn work_goes_only_where_its_volume_can_be_mounted() {
     ];
     for (change, expected) in cases {
         let mut cluster = Cluster::default();
-let good = PluginInstance { topology: labels(&[("zone", "a"), ("rack", "1")]), ..node_plugin("a") };
+        let good = PluginInstance { topology: labels(&[("zone", "a"), ("rack", "1")]), ..node_plugin("a") };
         cluster.add_controller(&[Attach]);
         let node = cluster.add_node_with(4, |profile| {
             profile.plugins.push(good.clone());
@@ -126,7 +126,11 @@ let good = PluginInstance { topology: labels(&[("zone", "a"), ("rack", "1")]), .
             VolumeSpec { topologies: vec![labels(&[("zone", "a")])], ..disk("data") },
         ));
         cluster.run(JobCommand::Evaluate { job: key("db"), force_reschedule: false });
-        assert!(placement_failure(&cluster, "db").contains(expected), "{}", placement_failure(&cluster, "db"));
+        assert!(
+            placement_failure(&cluster, "db").contains(expected),
+            "{}",
+            placement_failure(&cluster, "db")
+        );
         cluster.run(registration(node, Profile { plugins: vec![good], ..profile("a", 4) }));
         assert_eq!(cluster.active_on(node), 1);
     }
@@ -139,13 +143,17 @@ fn each_alloc_gets_its_own_volume_within_the_nodes_limit() {
         profile.plugins.push(PluginInstance { max_volumes: 2, ..node_plugin("a") })
     });
     for id in ["data[1]", "data[2]", "data[3]"] {
-cluster.run(register_volume(id, disk(id)));
-}
-    cluster.register("db", database(|group| {
-group.count = 4;
-group.volumes[0].per_alloc = true;
-}));
-    let indexes = |cluster: &Cluster| cluster.active("db").iter().map(|alloc| alloc.index).collect::<Vec<_>>();
+        cluster.run(register_volume(id, disk(id)));
+    }
+    cluster.register(
+        "db",
+        database(|group| {
+            group.count = 4;
+            group.volumes[0].per_alloc = true;
+        }),
+    );
+    let indexes =
+        |cluster: &Cluster| cluster.active("db").iter().map(|alloc| alloc.index).collect::<Vec<_>>();
     assert_eq!(indexes(&cluster), [1, 2]);
     cluster.mount(&cluster.active("db")[1], "data[2]");
     cluster.add_storage_node(9);

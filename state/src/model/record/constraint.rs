@@ -5,7 +5,10 @@ use std::{borrow::Cow, cmp::Ordering, fmt, sync::OnceLock};
 use regex::{Regex, RegexBuilder};
 use serde::{Deserialize, Serialize};
 
-use super::{limits, version::{self, Prereleases}};
+use super::{
+    limits,
+    version::{self, Prereleases},
+};
 use crate::model::{NodeId, Profile};
 
 /// `left operator right`, where either side is plain text or a variable such as `${meta.rack}`.
@@ -155,7 +158,7 @@ impl Constraint {
     /// Whether the node passes. Distinct rules always do here; placement checks those.
     pub fn allows(&self, id: NodeId, node: &Profile) -> bool {
         let left = resolve(&self.left, id, node);
-let right = resolve(&self.right, id, node);
+        let right = resolve(&self.right, id, node);
         let both = |test: &dyn Fn(&str, &str) -> bool| {
             left.as_deref().zip(right.as_deref()).is_some_and(|(l, r)| test(l, r))
         };

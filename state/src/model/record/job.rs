@@ -38,9 +38,9 @@ impl Job {
     /// The group of that name, if it should be running.
     pub fn wanted_group(&self, name: &str) -> Option<&Group> {
         if self.stopped {
-return None;
-}
-self.spec.group(name)
+            return None;
+        }
+        self.spec.group(name)
     }
 }
 
@@ -114,7 +114,7 @@ impl JobSpec {
     /// Whether a running allocation of `group` can become an allocation of the same group in `newer` as it stands.
     pub fn updates_in_place(&self, newer: &Self, group: &str) -> bool {
         let (Some(old), Some(new)) = (self.group(group), newer.group(group)) else { return false };
-                let same_tasks = old.tasks.len() == new.tasks.len()
+        let same_tasks = old.tasks.len() == new.tasks.len()
             && old.tasks.iter().all(|task| new.tasks.iter().any(|other| task.starts_like(other)));
         if !same_tasks || old.volumes != new.volumes {
             return false;

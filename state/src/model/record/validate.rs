@@ -124,8 +124,8 @@ impl Checker<'_> {
         self.require((1..=100).contains(&job.priority), || "priority must be from 1 to 100".into());
         self.at_most("datacenters", job.datacenters.len(), limits::DATACENTERS);
         for datacenter in &job.datacenters {
-self.name("a datacenter", datacenter);
-}
+            self.name("a datacenter", datacenter);
+        }
         self.labels("meta", &job.meta);
         self.require(!job.groups.is_empty(), || "the job needs at least one group".into());
         self.at_most("groups", job.groups.len(), limits::GROUPS);
@@ -141,8 +141,8 @@ self.name("a datacenter", datacenter);
         if rules <= limits::CONSTRAINTS {
             self.constraints(&job.constraints);
             for group in &job.groups {
-self.within("group", &group.name).group(job.kind, group);
-}
+                self.within("group", &group.name).group(job.kind, group);
+            }
         }
     }
 
@@ -156,14 +156,15 @@ self.within("group", &group.name).group(job.kind, group);
         self.pace("migrate", &group.migrate);
         self.pace("update", &group.update);
         let has_progress_deadline = group.update.max_parallel > 0 && !group.progress_deadline.is_zero();
-        self.require(!has_progress_deadline || group.update.healthy_deadline < group.progress_deadline, || {
-            "update: healthy_deadline must be shorter than progress_deadline".into()
-        });
+        self.require(
+            !has_progress_deadline || group.update.healthy_deadline < group.progress_deadline,
+            || "update: healthy_deadline must be shorter than progress_deadline".into(),
+        );
         self.reschedule(group);
         self.drain_settings(kind, group);
         self.group_storage(kind, group);
         let lost_after = group.disconnect.lost_after;
-let stop_after = group.disconnect.stop_on_client_after;
+        let stop_after = group.disconnect.stop_on_client_after;
         self.require(lost_after.is_none() || stop_after.is_none(), || {
             "disconnect: lost_after and stop_on_client_after exclude each other; keep one".into()
         });
@@ -176,8 +177,8 @@ let stop_after = group.disconnect.stop_on_client_after;
         let leaders = group.tasks.iter().filter(|task| task.leader).count();
         self.require(leaders <= 1, || "only one task may be the leader".into());
         for task in &group.tasks {
-self.within("task", &task.name).task(task);
-}
+            self.within("task", &task.name).task(task);
+        }
     }
 
     fn drain_settings(&mut self, kind: JobKind, group: &Group) {

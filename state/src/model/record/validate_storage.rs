@@ -153,10 +153,10 @@ impl VolumeSpec {
             for topologies in [&self.topologies, &request.required, &request.preferred] {
                 check.at_most("topologies", topologies.len(), limits::TOPOLOGIES);
                 for segments in topologies.iter().take(limits::TOPOLOGIES) {
-check.labels("a topology", segments);
-}
-}
-let mut requested = request.required.iter().chain(&request.preferred);
+                    check.labels("a topology", segments);
+                }
+            }
+            let mut requested = request.required.iter().chain(&request.preferred);
             check.require(!requested.any(repeats_a_key), || {
                 "a topology has two keys that differ only in letter case, which CSI reads as one; keep one".into()
             });

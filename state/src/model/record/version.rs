@@ -64,7 +64,7 @@ pub(super) fn meets(version: &str, requirement: &str, prereleases: Prereleases) 
         let numbers = version.compare_numbers(bound);
         let order = numbers.then_with(|| version.pre.cmp(&bound.pre));
         let is_named = !bound.pre.is_empty() && numbers.is_eq();
-let comparable = prereleases == Prereleases::All || version.pre.is_empty() || is_named;
+        let comparable = prereleases == Prereleases::All || version.pre.is_empty() || is_named;
         match *sign {
             "" | "=" => order.is_eq(),
             "!=" => order.is_ne(),

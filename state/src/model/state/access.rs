@@ -42,8 +42,8 @@ impl State {
     pub fn grants_of(&self, policies: &[Name]) -> Grants {
         let mut grants = Grants::default();
         for policy in policies.iter().filter_map(|name| self.policy(name)) {
- grants.add(&policy.grants);
-}
+            grants.add(&policy.grants);
+        }
         grants
     }
 

@@ -234,7 +234,7 @@ fn alloc_changed(alloc: &Alloc, [old, new]: [Option<&Alloc>; 2], changes: &mut C
         Topic::Job(alloc.job.clone()),
     ];
     if old.and_then(Assignment::of) != new.and_then(Assignment::of) {
- topics.push(Topic::Assignments(alloc.node));
-}
+        topics.push(Topic::Assignments(alloc.node));
+    }
     topics
 }

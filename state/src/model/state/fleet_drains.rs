@@ -40,9 +40,9 @@ impl State {
     /// If a fleet drain is going to drain the node, how many nodes that fleet drain has brought back.
     pub fn returns_before(&self, node: &Node) -> Option<usize> {
         if !node.is_to_be_drained() {
-return None;
-}
-let member = node.turn?;
+            return None;
+        }
+        let member = node.turn?;
         // With no step, a node that is done stays out.
         if !self.fleet_drain(member.fleet_drain)?.has_step {
             return Some(0);

@@ -157,7 +157,9 @@ impl State {
         let create_index = self.job(key).map(|job| job.create_index);
         let history = self.job_history(key).enumerate();
         history
-            .filter(move |(position, job)| Some(job.create_index) != create_index || *position > KEPT_VERSIONS)
+            .filter(move |(position, job)| {
+                Some(job.create_index) != create_index || *position > KEPT_VERSIONS
+            })
             .map(|(_, job)| job)
     }
 

@@ -18,8 +18,8 @@ fn grouped<'a, K: Eq + Hash>(
 ) -> HashMap<K, Vec<&'a Alloc>> {
     let mut groups: HashMap<K, Vec<&Alloc>> = HashMap::new();
     for alloc in allocs {
- groups.entry(key(alloc)).or_default().push(alloc);
-}
+        groups.entry(key(alloc)).or_default().push(alloc);
+    }
     groups
 }
 
@@ -37,7 +37,7 @@ impl State {
             modify_index: 1,
         })));
         let mut allocs = Vec::new();
-let mut evals = Vec::new();
+        let mut evals = Vec::new();
         for record in records {
             state.last_write = state.last_write.max(record.last_write());
             match record {
@@ -49,16 +49,17 @@ let mut evals = Vec::new();
         state.load_allocs(allocs);
         // Whether an evaluation may be collected depends on its allocations.
         for eval in evals {
- state.insert(eval);
-}
+            state.insert(eval);
+        }
         state
     }
 
     /// Totals them a job and a node at a time. In the order of their IDs, nearly every step would miss the cache.
     fn load_allocs(&mut self, allocs: Vec<Arc<Alloc>>) {
-        let Self { derived: Derived { by_job, by_node, node_classes, gc, .. }, nodes, allocs: table, .. } = self;
+        let Self { derived: Derived { by_job, by_node, node_classes, gc, .. }, nodes, allocs: table, .. } =
+            self;
         let nodes = &*nodes;
-let allocs = &allocs;
+        let allocs = &allocs;
         let mut total_jobs = || {
             let conditions: HashMap<NodeId, NodeCondition> =
                 nodes.values().map(|node| (node.id, NodeCondition::of(Some(node)))).collect();
@@ -75,11 +76,11 @@ let allocs = &allocs;
             for (id, allocs) in grouped(allocs, |alloc| alloc.node) {
                 let mut tally = NodeTally::default();
                 for alloc in allocs {
-tally.update(None, Some(alloc));
-}
+                    tally.update(None, Some(alloc));
+                }
                 if let Some(node) = nodes.get(&id) {
-node_classes.update_use(node, tally.used);
-}
+                    node_classes.update_use(node, tally.used);
+                }
                 by_node.insert(id, tally);
             }
             for alloc in allocs {

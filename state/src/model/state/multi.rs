@@ -55,7 +55,7 @@ impl<K: Ord + Clone, V: Ord + Clone> Multi<K, V> {
     }
 
     pub fn set(&mut self, key: &K, value: V, op: IndexOp) {
- edit(&mut self.0, key, OrdSet::is_empty, |values| set(values, value, op));
+        edit(&mut self.0, key, OrdSet::is_empty, |values| set(values, value, op));
     }
 }
 

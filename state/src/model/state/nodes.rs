@@ -43,7 +43,7 @@ impl Txn<'_> {
     /// Stores the node, and has the jobs that it affects evaluated.
     pub(crate) fn put_node_and_evaluate(&mut self, node: Node) -> Vec<EvalId> {
         let id = node.id;
-let jobs = self.jobs_touching(&node);
+        let jobs = self.jobs_touching(&node);
         self.put_node(node);
         self.request_node_evals(id, &jobs)
     }

@@ -19,7 +19,9 @@ fn with_fleet_drain_paused(record: Record) -> Record {
             )
         }
         Record::Node(node)
-            if node.turn.is_some_and(|member| matches!(member.phase, FleetPhase::Empty | FleetPhase::InStep)) =>
+            if node
+                .turn
+                .is_some_and(|member| matches!(member.phase, FleetPhase::Empty | FleetPhase::InStep)) =>
         {
             let failed = node.turn.map(|member| FleetMember { phase: FleetPhase::Failed, ..member });
             Record::Node(Node { turn: failed, ..Node::clone(&node) }.into())

@@ -131,7 +131,9 @@ impl StorageIndexes {
 
     pub fn index_job(&mut self, job: &Job, op: IndexOp) {
         for plugin in job.spec.plugins() {
-            self.edit_plugin(&plugin.id, |tally| set(&mut tally.jobs, job.key.clone(), op.only_if(!job.stopped)));
+            self.edit_plugin(&plugin.id, |tally| {
+                set(&mut tally.jobs, job.key.clone(), op.only_if(!job.stopped))
+            });
         }
     }
 }

@@ -81,7 +81,7 @@ impl State {
         swap(&mut derived.braked, old.and_then(braked), new.and_then(braked));
         derived.node_classes.update_node(id, new, used);
         let was = NodeCondition::of(old);
- let is = NodeCondition::of(new);
+        let is = NodeCondition::of(new);
         if was != is {
             let assigned: Vec<Arc<Alloc>> = self.assigned_to(id).cloned().collect();
             for alloc in &assigned {

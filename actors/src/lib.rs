@@ -1,36 +1,34 @@
-//! The moving parts of unmoor: the store's writer, the watchers, their limiter and their supervisor.
+//! The moving parts of unmoor: the store's writer, the watchers, their rate limiter and their supervisor.
+//!
+//! Each module imports only from those before it in this list: `panics`, `time`, `settings`, `store`, `csi`,
+//! `nodes`, `runtime`, [`watchers`], `supervisor`, [`dry_run`].
 //!
 //! This crate is internal. Its items change without notice; use the `unmoor` crate.
 
-mod clock;
-mod context;
-mod crew;
-mod deadlines;
-mod heartbeats;
-mod inbox;
-mod limiter;
-mod ports;
-mod registration;
+mod csi;
+pub mod dry_run;
+mod nodes;
+mod panics;
+mod runtime;
 mod settings;
-mod status;
-mod storage;
 mod store;
 mod supervisor;
-mod timer;
-mod watchers;
+mod time;
+pub mod watchers;
 
-pub use clock::{Clock, ClusterClock, SystemClock, VirtualClock};
-pub use context::{Contact, EngineContext};
-pub use crew::{ActorSet, Fault};
-pub use inbox::{ActorGroup, ActorKind, ReconcileKey};
-pub use ports::*;
-pub use registration::{RefusedAgent, Registration};
-pub use settings::*;
-pub use status::{ActorStatus, Health, SetAside};
-pub use storage::{
-    DIR_PLUGIN, DetachFencing, LostSettings, PluginSettings, STRICT_DIR_PLUGIN, StorageCall, VolumeSettings,
+pub use csi::{CsiDispatcher, Nodes, StorageCall};
+pub use nodes::{Contact, NodeRegistry, OnConflict, RefusedAgent, Registration};
+pub use runtime::{
+    ActorGroup, ActorName, ActorSet, ActorSpec, ActorStatus, EngineContext, Fault, Health, ReconcileKey,
+    SetAside,
+};
+pub use settings::{
+    BrakeSettings, DIR_PLUGIN, DetachFencing, DrainSettings, GcSettings, HeartbeatSettings, LimiterSettings,
+    LostSettings, PluginSettings, STRICT_DIR_PLUGIN, Settings, SupervisorSettings, VolumeSettings,
     maps_block_devices,
 };
-pub use store::{Commit, Histogram, Memory, Replica, Store, SubmitError, Writer};
-pub use supervisor::Watchdog;
-pub use watchers::GcSettings;
+pub use store::{
+    Backend, BackendError, ClusterClock, Commit, Histogram, Memory, Replica, Store, SubmitError, Writer,
+};
+pub use supervisor::{Watchdog, supervise_all, supervise_group};
+pub use time::{Clock, SystemClock, VirtualClock};

@@ -1,153 +1,90 @@
-//! A courier sees one call through: it waits its turn, stores the call, delivers it and stores the answer.
-//!
-//! It is a task of its own, so a slow plugin holds up no actor and a restarted actor loses no answer.
+//! The call that is due for an attachment: wait for permits, store the call, deliver it, store the answer.
 
-use std::{collections::BTreeSet, panic::AssertUnwindSafe, sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use futures_util::FutureExt;
-use parking_lot::Mutex;
-use tokio::{task::JoinSet, time::Instant};
-use tracing::Instrument;
+use tokio::time::Instant;
 use unmoor_state::{
     model::{Attachment, AttachmentKey, CallKind, Code, NodeId, PendingCall, VolumeSpec},
     volume::{VolumeCommand, review},
 };
 
-use super::StorageCall;
-use crate::{ActorKind, ActorSet, EngineContext, ReconcileKey, SubmitError, supervisor::panic_text};
+use super::{
+    call::StorageCall,
+    dispatcher::{CsiDispatcher, Endpoint},
+};
+use crate::store::SubmitError;
 
-/// The pause after the store has refused a write.
-const STORE_RETRY: Duration = Duration::from_secs(1);
-
-#[derive(Default)]
-pub(crate) struct Couriers {
-    out: Mutex<BTreeSet<AttachmentKey>>,
-    tasks: Mutex<JoinSet<()>>,
-}
-
-impl Couriers {
-    pub fn is_out(&self, at: &AttachmentKey) -> bool {
-        self.out.lock().contains(at)
-    }
-
-    pub fn recall(&self) {
-        self.tasks.lock().abort_all();
-    }
-}
-
-/// Has the watcher look again when the courier ends, however it does.
-struct Errand(Arc<ActorSet>, AttachmentKey);
-
-impl Errand {
-    fn clear_failures(&self) {
-        let subject = ReconcileKey::Attachment(self.1.clone());
-        self.0.context.board.with(ActorKind::VolumeWatcher, |status| status.acquit(&subject));
-    }
-
-    /// Counts it against the attachment, as for a watcher's panic. Returns the pause before the next try.
-    fn record_panic(&self, error: &str) -> Duration {
-        let context = &self.0.context;
-        let subject = ReconcileKey::Attachment(self.1.clone());
-        tracing::error!(%subject, "a call to a storage plugin {error}");
-        let rules = &context.settings().supervisor;
-        let pause = context.board.with(ActorKind::VolumeWatcher, |status| {
-            status.last_failure = Some(format!("the call for {subject} {error}"));
-            status.blame(&subject, error, rules, context.clock.now())
-        });
-        pause.max(STORE_RETRY)
-    }
-}
-
-impl Drop for Errand {
-    fn drop(&mut self) {
-        self.0.couriers.out.lock().remove(&self.1);
-        self.0.inbox(ActorKind::VolumeWatcher).mark([ReconcileKey::Attachment(self.1.clone())]);
-    }
-}
-
-impl ActorSet {
-    /// Sends a courier for the call that is due there, unless one is out already.
-    pub(crate) fn send_courier(self: &Arc<Self>, at: AttachmentKey) {
-        if !self.couriers.out.lock().insert(at.clone()) {
-            return;
-        }
-        let (errand, mut tasks) = (Errand(self.clone(), at), self.couriers.tasks.lock());
-        while tasks.try_join_next().is_some() {}
-        tasks.spawn_local(async move {
-            let errand = errand;
-            let span = tracing::error_span!("call", volume = %errand.1.volume, node_id = %errand.1.node);
-            let carried =
-                AssertUnwindSafe(carry(&errand.0.context, &errand.1).instrument(span)).catch_unwind().await;
-            match carried {
-                Ok(Ok(()) | Err(SubmitError::Refused(_))) => errand.clear_failures(),
-                Ok(Err(_)) => tokio::time::sleep(STORE_RETRY).await,
-                Err(payload) => tokio::time::sleep(errand.record_panic(&panic_text(payload))).await,
-            }
-        });
-    }
-}
-
-struct Due {
+struct DueCall {
     attachment: Arc<Attachment>,
     spec: Arc<VolumeSpec>,
     kind: CallKind,
     via: Option<NodeId>,
 }
 
-impl Due {
-    fn at(context: &EngineContext, at: &AttachmentKey) -> Option<Self> {
-        let state = context.store.snapshot();
-        let (attachment, spec) =
-            (state.attachment(&at.volume, at.node)?.clone(), state.volume(&at.volume)?.spec.clone());
-        let (kind, via) =
-            review(&state, &attachment, &context.claim_rules(&attachment.plugin), context.clock.now()).call?;
+impl DueCall {
+    fn find(csi: &CsiDispatcher, at: &AttachmentKey) -> Option<Self> {
+        let state = csi.store.snapshot();
+        let attachment = state.attachment(&at.volume, at.node)?.clone();
+        let spec = state.volume(&at.volume)?.spec.clone();
+        let rules = csi.settings.load().claim_rules(&state, &attachment.plugin);
+        let (kind, via) = review(&state, &attachment, &rules, csi.clock.now()).call?;
         Some(Self { attachment, spec, kind, via })
     }
 
-    fn lane(&self) -> Option<NodeId> {
-        self.via.filter(|_| matches!(self.kind, CallKind::Unmount(_)))
+    fn endpoint(&self) -> Endpoint {
+        let plugin = self.spec.plugin.clone();
+        match (self.kind, self.via) {
+            (CallKind::Unmount(_), Some(node)) => Endpoint::Node(plugin, node),
+            _ => Endpoint::Controllers(plugin),
+        }
     }
 }
 
-async fn carry(context: &EngineContext, at: &AttachmentKey) -> Result<(), SubmitError> {
-    let _turn = context.calls.volumes.enter(at.volume.clone(), 1).await;
-    let Some(first) = Due::at(context, at) else { return Ok(()) };
-    let lane = context.enter_lane(&first.spec.plugin, first.lane()).await;
+/// Does nothing if no call is due any more.
+pub(crate) async fn run_due_call(csi: &CsiDispatcher, at: &AttachmentKey) -> Result<(), SubmitError> {
+    let _volume_permit = csi.lock_volume(&at.volume).await;
+    let Some(due) = DueCall::find(csi, at) else { return Ok(()) };
+    let endpoint = due.endpoint();
+    let endpoint_permit = csi.acquire_endpoint(&endpoint).await;
     // The wait may have been long.
-    let Some(Due { attachment, spec, kind, via }) =
-        Due::at(context, at).filter(|due| due.lane() == first.lane())
-    else {
+    let Some(due) = DueCall::find(csi, at) else { return Ok(()) };
+    if due.endpoint() != endpoint {
         return Ok(());
-    };
+    }
 
-    let (rules, id) = (context.claim_rules(&spec.plugin), context.ids.lock().fresh());
+    let node_name = due.attachment.site.name.clone();
+    let kind = due.kind;
+    let call = issue(csi, at, due).await?;
+    let id = call.id;
+    let Some(answer) = csi.deliver(call).await else { return Ok(()) };
+    drop(endpoint_permit);
+    match answer.code {
+        Code::Ok => tracing::info!(node = &*node_name, "the {kind} is done"),
+        code => tracing::warn!(node = &*node_name, %code, error = answer.message, "the {kind} failed"),
+    }
+    let answered = VolumeCommand::CallAnswered { at: at.clone(), call: id, answer: Box::new(answer) };
+    csi.store.submit(answered).await?;
+    Ok(())
+}
+
+/// Stores the call before it is sent, so that a new leader knows that the call may have had an effect.
+async fn issue(csi: &CsiDispatcher, at: &AttachmentKey, due: DueCall) -> Result<StorageCall, SubmitError> {
+    let DueCall { attachment, spec, kind, via } = due;
+    let rules = csi.settings.load().claim_rules(&csi.store.snapshot(), &spec.plugin);
+    let id = csi.ids.lock().fresh();
     let deadline = Instant::now() + rules.call_timeout;
-    let call = PendingCall::new(id, kind, via, rules.call_timeout, context.clock.now());
+    let call = PendingCall::new(id, kind, via, rules.call_timeout, csi.clock.now());
     let expires = call.expires;
-    context.store.submit(VolumeCommand::IssueCall { at: at.clone(), call, rules }).await?;
-    let (volume, node) = (at.volume.clone(), attachment.site.name.clone());
-    let call = StorageCall {
+    csi.store.submit(VolumeCommand::IssueCall { at: at.clone(), call, rules }).await?;
+    Ok(StorageCall {
         id,
         kind,
         via,
-        volume,
+        volume: at.volume.clone(),
         spec,
         attachment: Some(attachment),
-        term: context.term,
+        term: csi.term,
         deadline,
         expires,
-    };
-    let Some(answer) = context.deliver(call).await else { return Ok(()) };
-    drop(lane);
-    match answer.code {
-        Code::Ok => tracing::info!(node = &*node, "the {kind} is done"),
-        code => {
-            tracing::warn!(node = &*node, %code, error = answer.message, "the {kind} failed")
-        }
-    }
-    context
-        .store
-        .submit(VolumeCommand::CallAnswered { at: at.clone(), call: id, answer: Box::new(answer) })
-        .await
-        .map(drop)
+    })
 }

@@ -1,265 +1,333 @@
-//! The real planners and `apply` on a copy of the state, with nodes that do as they are told.
+//! Plays the nodes, the storage plugins and the operator around the real watchers, and lets time pass.
 //!
-//! A new copy is healthy once its `min_healthy_time` has passed, a stop takes its `shutdown_delay`, and storage
-//! answers at once. Batch work never finishes, and what is unhealthy, silent or failing now stays so.
+//! A new allocation is healthy once its `min_healthy_time` has passed, a stop takes its `shutdown_delay`, and storage
+//! answers at once. Batch work never finishes, and what is unhealthy, disconnected or failing now stays so. Jobs
+//! that no drain touches are left as they are.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+    time::Duration,
+};
 
-use super::forecast::Notes;
-use crate::{
+use unmoor_state::{
     command::Command,
-    command::apply,
-    drain::{DrainCommand, DrainDecision, StepStatus, decide_drain},
+    drain::{DrainCommand, StepStatus},
     liveness::{AllocUpdate, NodeCommand},
     model::{
-        Alloc, AllocId, AttachmentKey, Changes, ClientStatus, FleetDrainId, FleetPhase, IdSource, JobKey,
-        Key, NodeId, PendingCall, Refusal, Stamp, State, Timestamp, Topic, Wait,
+        Alloc, AllocId, AttachmentKey, ClientStatus, FleetDrainId, FleetPhase, IdSource, JobKey, Key, NodeId,
+        PendingCall, Refusal, Stamp, State, Timestamp,
     },
-    scheduler::{Draft, plan_job, plan_moves},
+    scheduler::waiting_system_jobs,
     volume::{Admission, VolumeCommand, admission, review},
 };
 
-const MAX_COMMANDS: usize = 200_000;
-const MAX_STEPS: usize = 2048;
+use super::{
+    engine::{DryRunRules, InlineEngine, InlineWatcher, Task},
+    recorder::Recorder,
+};
+use crate::{
+    runtime::{Change, ReconcileKey, Watcher},
+    watchers::{
+        job::JobWatcher,
+        node_drain::NodeDrainWatcher,
+        scheduler::{self, Scheduler},
+        volume_claim::VolumeClaimWatcher,
+    },
+};
 
-/// What to look at. A pass takes them in this order.
+/// A run is cut short after this many commands, or this many steps of time.
+const MAX_STEPS: usize = 200_000;
+
+/// A pass handles its events in this order.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-enum Cue {
+enum Event {
     Report(AllocId, ClientStatus),
-    Node(NodeId),
-    Job(JobKey),
-    Attachment(AttachmentKey),
-    Alloc(AllocId),
-    FleetDrain(FleetDrainId),
+    Reconcile(Task),
+    /// The allocation's node looks at what is desired of the allocation.
+    SyncAlloc(AllocId),
+    /// The operator runs the steps of the fleet drain's empty nodes.
+    RunSteps(FleetDrainId),
 }
 
-pub(super) struct DryRun<'a> {
-    pub state: State,
-    pub now: Timestamp,
-    pub notes: Notes<'a>,
-    pub is_cut_short: bool,
-    ids: IdSource,
+pub(super) struct Simulation<'a> {
+    pub engine: InlineEngine<'a>,
+    pub recorder: Recorder<'a>,
     commands: usize,
     /// How often time has been let pass.
     round: usize,
-    dirty: BTreeSet<Cue>,
-    alarms: BTreeSet<(Timestamp, Cue)>,
-    /// Reports that have had their alarm set, and jobs and nodes whose copies have all been looked at.
-    seen: BTreeSet<Cue>,
-    /// Jobs that wait for room, and copies that wait for a volume.
-    cramped: BTreeSet<Cue>,
-    diskless: BTreeSet<Cue>,
+    events: BTreeSet<Event>,
+    timers: BTreeSet<(Timestamp, Event)>,
+    /// The one timer of each watcher's key.
+    deadlines: BTreeMap<Task, Timestamp>,
+    scheduled_reports: BTreeSet<(AllocId, ClientStatus)>,
+    /// The jobs and the draining nodes whose work in progress has been taken up.
+    jobs: BTreeSet<JobKey>,
+    nodes: BTreeSet<NodeId>,
+    waiting_for_volume: BTreeSet<AllocId>,
 }
 
-impl<'a> DryRun<'a> {
-    pub fn run(state: &State, start: &Command, notes: Notes<'a>, now: Timestamp) -> Result<Self, Refusal> {
-        // What is under way already goes on too.
-        let jobs = state.known_jobs().filter(|job| state.has_copies_to_move(job)).cloned().map(Cue::Job);
-        let mut run = Self {
-            state: state.clone(),
-            now,
-            notes,
-            is_cut_short: false,
-            ids: IdSource::new(state.index().into()),
+impl<'a> Simulation<'a> {
+    pub fn new(state: &State, now: Timestamp, rules: &'a DryRunRules<'a>, recorder: Recorder<'a>) -> Self {
+        let watchers = vec![
+            InlineWatcher::of::<NodeDrainWatcher>(),
+            InlineWatcher::of::<Scheduler>(),
+            InlineWatcher::of::<JobWatcher>(),
+            InlineWatcher::of::<VolumeClaimWatcher>(),
+        ];
+        let start = Stamp { now, ids: IdSource::new(state.index().into()) };
+        Self {
+            engine: InlineEngine::new(state.clone(), start, rules, watchers),
+            recorder,
             commands: 0,
             round: 0,
-            dirty: state.draining_nodes().map(Cue::Node).chain(jobs).collect(),
-            alarms: BTreeSet::new(),
-            seen: BTreeSet::new(),
-            cramped: BTreeSet::new(),
-            diskless: BTreeSet::new(),
-        };
-        run.apply(start)?;
-        while !run.is_cut_short && (!run.dirty.is_empty() || run.pass_time()) {
-            std::mem::take(&mut run.dirty).into_iter().for_each(|cue| run.follow(cue));
-        }
-        Ok(run)
-    }
-
-    /// Rings the next alarms. Returns whether there were any, and a drain left to wait for.
-    fn pass_time(&mut self) -> bool {
-        let Some((next, _)) = self.alarms.first().filter(|_| !self.notes.is_over()) else { return false };
-        (self.now, self.round) = (*next, self.round + 1);
-        while self.alarms.first().is_some_and(|(at, _)| *at <= self.now) {
-            self.dirty.extend(self.alarms.pop_first().map(|(_, cue)| cue));
-        }
-        true
-    }
-
-    fn follow(&mut self, cue: Cue) {
-        self.is_cut_short = self.commands >= MAX_COMMANDS;
-        let is_new = matches!(cue, Cue::Job(_) | Cue::Node(_)) && self.seen.insert(cue.clone());
-        match cue {
-            _ if self.is_cut_short => {}
-            Cue::Node(node) => self.plan_node(node, is_new),
-            Cue::Job(job) => self.plan_job(&job, is_new),
-            Cue::Attachment(at) => self.plan_attachment(&at),
-            Cue::Alloc(alloc) => self.play_node(alloc),
-            Cue::FleetDrain(fleet_drain) => self.play_operator(fleet_drain),
-            Cue::Report(id, status) => {
-                let updates = vec![AllocUpdate {
-                    id,
-                    status,
-                    healthy: (!status.is_final()).then_some(true),
-                    tasks: None,
-                    sequence: None,
-                }];
-                self.try_apply(
-                    self.state
-                        .alloc(id)
-                        .map(|alloc| Command::Node(NodeCommand::Report { node: alloc.node, updates })),
-                );
-            }
+            events: BTreeSet::new(),
+            timers: BTreeSet::new(),
+            deadlines: BTreeMap::new(),
+            scheduled_reports: BTreeSet::new(),
+            jobs: BTreeSet::new(),
+            nodes: BTreeSet::new(),
+            waiting_for_volume: BTreeSet::new(),
         }
     }
 
-    fn apply(&mut self, command: &Command) -> Result<(), Refusal> {
-        let (before, mut changes) = (self.state.clone(), Changes::default());
-        self.commands += 1;
-        apply(&mut self.state, command, Stamp { now: self.now, ids: self.ids.fork() }, &mut changes)?;
-        let (state, dirty) = (&self.state, &mut self.dirty);
-        for topic in changes.topics {
-            match topic {
-                Topic::Job(job) => dirty.extend([Cue::Job(job)]),
-                Topic::Node(node) | Topic::NodeAllocs(node) => dirty.extend([Cue::Node(node)]),
-                Topic::Volume(volume) => {
-                    dirty.extend(state.attachments_of(&volume).map(|it| Cue::Attachment(it.key())))
-                }
-                _ => {}
+    /// Runs until the recorded drains are complete, or nothing more would happen.
+    pub fn run(&mut self, start: &Command) -> Result<(), Refusal> {
+        self.resume_work_in_progress();
+        self.apply(start)?;
+        while !self.is_cut_short() {
+            let is_idle = self.events.is_empty() && self.engine.dirty.is_empty();
+            if is_idle && !self.advance_time() {
+                break;
             }
-        }
-        for key in changes.records {
-            match key {
-                Key::Alloc(id) => {
-                    dirty.insert(Cue::Alloc(id));
-                    self.notes.alloc_changed(id, [&before, state], self.now, self.round);
-                }
-                Key::Attachment(at) => {
-                    dirty.extend(std::mem::take(&mut self.diskless).into_iter().chain([Cue::Node(at.node)]))
-                }
-                _ => {}
+            let mut events = mem::take(&mut self.events);
+            events.extend(self.engine.begin_pass().into_iter().map(Event::Reconcile));
+            for event in events {
+                self.handle(event);
             }
-        }
-        dirty.extend(changes.fleet_drains.into_iter().map(Cue::FleetDrain));
-        dirty.extend(state.draining_nodes().take_while(|_| changes.frees_storage).map(Cue::Node));
-        if !changes.room.is_empty() || changes.frees_storage {
-            dirty.extend(std::mem::take(&mut self.cramped));
         }
         Ok(())
     }
 
-    /// A refusal means that the step no longer holds, as it does for an actor.
-    fn try_apply(&mut self, command: Option<Command>) {
-        command.map(|command| self.apply(&command));
+    pub fn is_cut_short(&self) -> bool {
+        self.commands >= MAX_STEPS || self.round >= MAX_STEPS
     }
 
-    fn revisit(&mut self, at: Option<Timestamp>, cue: Cue) {
-        self.alarms.extend(at.filter(|at| *at > self.now).map(|at| (at, cue)));
+    fn resume_work_in_progress(&mut self) {
+        let state = self.engine.state.clone();
+        for node in state.draining_nodes() {
+            self.take_up_node(node);
+        }
+        for key in JobWatcher::all_keys(&state) {
+            if let ReconcileKey::Job(job) = key {
+                self.take_up_job(&job);
+            }
+        }
+        // No move takes the capacity of these jobs, so they must get their turn.
+        for job in waiting_system_jobs(&state, self.engine.now) {
+            self.take_up_job(&job);
+        }
     }
 
-    fn plan_job(&mut self, job: &JobKey, is_new: bool) {
-        self.dirty.extend(self.state.allocs_of(job).take_while(|_| is_new).map(|alloc| Cue::Alloc(alloc.id)));
-        let rules = self.notes.rules;
-        let mut draft = Draft::new(self.state.clone(), self.now, &mut self.ids, rules.placer, MAX_STEPS);
-        let scheduled = plan_job(&mut draft, job).unwrap_or_default();
-        let moves = plan_moves(&mut draft, job, rules.drain.when_no_room).ok();
-        let is_cramped =
-            moves.iter().flat_map(|moves| moves.waits.values()).any(|wait| matches!(wait, Wait::NoRoom(_)));
-        self.revisit(scheduled.revisit_at, Cue::Job(job.clone()));
-        self.try_apply(scheduled.command);
-        self.try_apply(moves.and_then(|moves| moves.command));
-        self.cramped
-            .extend((is_cramped || self.state.blocked_eval(job).is_some()).then(|| Cue::Job(job.clone())));
-    }
-
-    fn plan_node(&mut self, id: NodeId, is_new: bool) {
-        let (state, stage_grace) = (&self.state, self.notes.rules.drain.stage_grace);
-        self.dirty.extend(state.attachments_on(id).map(|it| Cue::Attachment(it.key())));
-        let Some((node, drain)) = state.node(id).and_then(|node| Some((node, node.drain?))) else {
-            // Its drain may be yet to come.
-            self.seen.remove(&Cue::Node(id));
+    /// The real watchers and nodes have timers running for the job, which a dry run must set again.
+    fn take_up_job(&mut self, job: &JobKey) {
+        if !self.jobs.insert(job.clone()) {
             return;
-        };
-        self.dirty.extend(state.assigned_to(id).take_while(|_| is_new).map(|alloc| Cue::Alloc(alloc.id)));
-        self.dirty.extend(state.jobs_in_later_tiers(id).cloned().map(Cue::Job));
-        match decide_drain(state, node, &drain, stage_grace, self.now) {
-            DrainDecision::Wait { until } => self.revisit(until, Cue::Node(id)),
-            _ => self.try_apply(Some(Command::Drain(DrainCommand::Advance { node: id, stage_grace }))),
         }
-        if self.state.node(id).is_some_and(|node| node.is_drained()) {
-            self.notes.node_drained(id, self.now);
-        }
+        self.engine.announce(Change::Job(job));
+        self.engine.mark(scheduler::NAME, ReconcileKey::Job(job.clone()));
+        self.events.extend(self.engine.state.allocs_of(job).map(|alloc| Event::SyncAlloc(alloc.id)));
     }
 
-    fn plan_attachment(&mut self, at: &AttachmentKey) {
-        let Some(attachment) = self.state.attachment(&at.volume, at.node) else { return };
-        let rules = (self.notes.rules.claims)(&attachment.plugin);
-        let (next, is_failing) =
-            (review(&self.state, attachment, &rules, self.now), attachment.failure.is_some());
-        if next.is_over || !next.free.is_empty() {
-            self.try_apply(Some(Command::Volume(VolumeCommand::AdvanceClaims { at: at.clone(), rules })));
-        } else if let Some((kind, via)) = next.call.filter(|_| !is_failing) {
-            let call = PendingCall::new(self.ids.fresh(), kind, via, rules.call_timeout, self.now);
-            self.try_apply(Some(Command::Volume(VolumeCommand::IssueCall { at: at.clone(), call, rules })));
-            self.try_apply(Some(Command::Volume(VolumeCommand::CallAnswered {
-                at: at.clone(),
-                call: call.id,
-                answer: Box::default(),
-            })));
-        } else {
-            self.revisit(next.revisit_at, Cue::Attachment(at.clone()));
-        }
-    }
-
-    fn play_node(&mut self, id: AllocId) {
-        let is_connected =
-            |alloc: &&Arc<Alloc>| self.state.node(alloc.node).is_some_and(|node| node.status.is_connected());
-        let Some(alloc) =
-            self.state.alloc(id).filter(is_connected).filter(|alloc| !alloc.observed.end_confirmed).cloned()
-        else {
+    /// The same for a draining node.
+    fn take_up_node(&mut self, node: NodeId) {
+        if !self.nodes.insert(node) {
             return;
-        };
-        let Some(group) = self.state.group_of(&alloc) else { return };
-        let (status, delay) = if alloc.desired.stop.is_some() {
-            let slowest = group.tasks.iter().map(|task| task.shutdown_delay).max().unwrap_or_default();
-            (ClientStatus::Complete, group.shutdown_delay.saturating_add(slowest))
-        } else {
-            let so_far = alloc.observed.started_at.map_or(Duration::ZERO, |at| self.now.since(at));
-            (ClientStatus::Running, group.health_pace(alloc.rollout).min_healthy_time.saturating_sub(so_far))
-        };
-        let is_due = status == ClientStatus::Complete
-            || (alloc.observed.healthy.is_none() && self.claim_volumes(&alloc));
-        if is_due && self.seen.insert(Cue::Report(id, status)) {
-            self.alarms.insert((self.now + delay, Cue::Report(id, status)));
+        }
+        self.engine.announce(Change::NodeAllocs(node));
+        self.engine.announce(Change::Claimants(node));
+        self.events.extend(self.engine.state.assigned_to(node).map(|alloc| Event::SyncAlloc(alloc.id)));
+    }
+
+    /// Fires the next timers. Returns whether there were any, and a drain left to wait for.
+    fn advance_time(&mut self) -> bool {
+        if self.recorder.are_all_drained() {
+            return false;
+        }
+        let Some((next, _)) = self.timers.first() else { return false };
+        self.engine.now = *next;
+        self.round += 1;
+        while self.timers.first().is_some_and(|(at, _)| *at <= self.engine.now) {
+            self.events.extend(self.timers.pop_first().map(|(_, event)| event));
+        }
+        true
+    }
+
+    fn handle(&mut self, event: Event) {
+        if self.is_cut_short() {
+            return;
+        }
+        match event {
+            Event::Report(alloc, status) => self.report(alloc, status),
+            Event::Reconcile(task) => self.reconcile(task),
+            Event::SyncAlloc(alloc) => self.sync_alloc(alloc),
+            Event::RunSteps(fleet_drain) => self.run_steps(fleet_drain),
         }
     }
 
-    /// Returns whether it has them all.
+    fn apply(&mut self, command: &Command) -> Result<(), Refusal> {
+        let before = self.engine.state.clone();
+        self.commands += 1;
+        let changes = self.engine.apply(command)?;
+        let after = self.engine.state.clone();
+        for change in Change::list(&after, &changes) {
+            match change {
+                Change::Job(job) => self.take_up_job(job),
+                Change::Node(node) => self.node_changed(node, &before),
+                Change::FleetDrain(id) => {
+                    self.events.insert(Event::RunSteps(id));
+                }
+                Change::Attachment(_) => {
+                    let waiting = mem::take(&mut self.waiting_for_volume);
+                    self.events.extend(waiting.into_iter().map(Event::SyncAlloc));
+                }
+                _ => {}
+            }
+        }
+        for key in &changes.records {
+            if let Key::Alloc(id) = *key {
+                self.events.insert(Event::SyncAlloc(id));
+                self.recorder.alloc_changed(id, &before, &after, self.engine.now, self.round);
+            }
+        }
+        Ok(())
+    }
+
+    fn try_apply(&mut self, command: impl Into<Command>) {
+        // A refusal means that the step no longer holds, as it does for an actor.
+        let _ = self.apply(&command.into());
+    }
+
+    fn node_changed(&mut self, id: NodeId, before: &State) {
+        let Some(node) = self.engine.state.node(id) else { return };
+        if node.drain.is_some() {
+            self.take_up_node(id);
+            return;
+        }
+        let was_draining = before.node(id).is_some_and(|node| node.drain.is_some());
+        if was_draining && node.is_drained() {
+            self.recorder.node_drained(id, self.engine.now);
+        }
+        self.nodes.remove(&id);
+    }
+
+    fn reconcile(&mut self, task: Task) {
+        if let ReconcileKey::Job(job) = &task.key {
+            if self.engine.owner_of(&task) == scheduler::NAME && !self.jobs.contains(job) {
+                return;
+            }
+            self.take_up_job(job);
+        }
+        let Ok(planned) = self.engine.plan(&task) else { return };
+        self.set_deadline(&task, planned.revisit_at);
+        self.engine.dirty.extend(task.with_keys(planned.follow_ups));
+        if let Some(command) = planned.command {
+            self.try_apply(command);
+        }
+        if let Some(at) = planned.csi_call {
+            self.answer_csi_call(at);
+        }
+    }
+
+    fn set_deadline(&mut self, task: &Task, at: Option<Timestamp>) {
+        if let Some(old) = self.deadlines.remove(task) {
+            self.timers.remove(&(old, Event::Reconcile(task.clone())));
+        }
+        if let Some(at) = at
+            && at > self.engine.now
+        {
+            self.deadlines.insert(task.clone(), at);
+            self.timers.insert((at, Event::Reconcile(task.clone())));
+        }
+    }
+
+    fn answer_csi_call(&mut self, at: AttachmentKey) {
+        let InlineEngine { state, now, ids, rules, .. } = &mut self.engine;
+        let Some(attachment) = state.attachment(&at.volume, at.node) else { return };
+        if attachment.failure.is_some() {
+            return;
+        }
+        let rules = (rules.claims)(&attachment.plugin);
+        let Some((kind, via)) = review(state, attachment, &rules, *now).call else { return };
+        let call = PendingCall::new(ids.fresh(), kind, via, rules.call_timeout, *now);
+        self.try_apply(VolumeCommand::IssueCall { at: at.clone(), call, rules });
+        self.try_apply(VolumeCommand::CallAnswered { at, call: call.id, answer: Box::default() });
+    }
+
+    /// Schedules the report that the allocation's node will send next.
+    fn sync_alloc(&mut self, id: AllocId) {
+        let state = self.engine.state.clone();
+        let Some(alloc) = state.alloc(id) else { return };
+        let is_connected = state.node(alloc.node).is_some_and(|node| node.status.is_connected());
+        if !is_connected || alloc.observed.end_confirmed {
+            return;
+        }
+        let Some(group) = state.group_of(alloc) else { return };
+        if alloc.desired.stop.is_some() {
+            let slowest_task = group.tasks.iter().map(|task| task.shutdown_delay).max().unwrap_or_default();
+            self.schedule_report(
+                id,
+                ClientStatus::Complete,
+                group.shutdown_delay.saturating_add(slowest_task),
+            );
+            return;
+        }
+        if alloc.observed.healthy.is_none() && self.claim_volumes(alloc) {
+            let running_for =
+                alloc.observed.started_at.map_or(Duration::ZERO, |at| self.engine.now.since(at));
+            let until_healthy = group.health_pace(alloc.rollout).min_healthy_time.saturating_sub(running_for);
+            self.schedule_report(id, ClientStatus::Running, until_healthy);
+        }
+    }
+
+    fn schedule_report(&mut self, id: AllocId, status: ClientStatus, delay: Duration) {
+        if self.scheduled_reports.insert((id, status)) {
+            self.timers.insert((self.engine.now + delay, Event::Report(id, status)));
+        }
+    }
+
+    fn report(&mut self, id: AllocId, status: ClientStatus) {
+        let Some(node) = self.engine.state.alloc(id).map(|alloc| alloc.node) else { return };
+        let healthy = if status.is_final() { None } else { Some(true) };
+        let updates = vec![AllocUpdate { id, status, healthy, tasks: None, sequence: None }];
+        self.try_apply(NodeCommand::Report { node, updates });
+    }
+
+    /// Claims the first volume that the allocation lacks. Returns whether it has them all.
     fn claim_volumes(&mut self, alloc: &Alloc) -> bool {
-        let lacking = self
-            .state
-            .volumes_of(alloc)
-            .map(|(key, request)| (admission(&self.state, alloc, &key, request, self.now), key))
-            .find(|(verdict, _)| *verdict != Admission::Granted);
-        let Some((verdict, key)) = lacking else { return true };
-        self.diskless.insert(Cue::Alloc(alloc.id));
-        self.try_apply((verdict == Admission::Open).then_some(Command::Volume(VolumeCommand::Claim {
-            node: alloc.node,
-            alloc: alloc.id,
-            volume: key.id,
-        })));
-        false
+        let state = self.engine.state.clone();
+        for (volume, request) in state.volumes_of(alloc) {
+            let admission = admission(&state, alloc, &volume, request, self.engine.now);
+            if admission == Admission::Granted {
+                continue;
+            }
+            self.waiting_for_volume.insert(alloc.id);
+            if admission == Admission::Open {
+                self.try_apply(VolumeCommand::Claim { node: alloc.node, alloc: alloc.id, volume: volume.id });
+            }
+            return false;
+        }
+        true
     }
 
     /// A step takes no time.
-    fn play_operator(&mut self, fleet_drain: FleetDrainId) {
-        self.try_apply(Some(Command::Drain(DrainCommand::AdvanceFleet { fleet_drain })));
-        for node in
-            self.state.nodes_in_phase(fleet_drain, FleetPhase::Empty).map(|node| node.id).collect::<Vec<_>>()
-        {
-            [StepStatus::Begun { runner: 0 }, StepStatus::Done].into_iter().for_each(|news| {
-                self.try_apply(Some(Command::Drain(DrainCommand::ReportStep { fleet_drain, node, news })))
-            });
+    fn run_steps(&mut self, fleet_drain: FleetDrainId) {
+        let empty: Vec<NodeId> =
+            self.engine.state.nodes_in_phase(fleet_drain, FleetPhase::Empty).map(|node| node.id).collect();
+        for node in empty {
+            for news in [StepStatus::Begun { runner: 0 }, StepStatus::Done] {
+                self.try_apply(DrainCommand::ReportStep { fleet_drain, node, news });
+            }
         }
     }
 }

@@ -7,24 +7,32 @@ use unmoor_state::{
     volume::{Admission, VolumeCommand, admission, claimant},
 };
 
-use crate::{EngineContext, SubmitError};
+use super::registry::NodeRegistry;
+use crate::store::SubmitError;
 
-impl EngineContext {
-    /// Claims the volume, and waits until it is attached to the node. Gives the state in which it is, or with
-    /// `waits_for_others` off, `None` if something bars the claim.
+/// What a request does while another claim is in its way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OnConflict {
+    Wait,
+    GiveUp,
+}
+
+impl NodeRegistry {
+    /// Claims the volume, and waits until it is attached to the node. Returns the state in which it is attached, or
+    /// `None` after giving up.
     pub async fn claim(
         &self,
         node: NodeId,
         alloc: AllocId,
         volume: &str,
-        waits_for_others: bool,
+        on_conflict: OnConflict,
     ) -> Result<Option<Arc<State>>, SubmitError> {
         loop {
             let state = self.store.snapshot();
-            let (own, key, request) = claimant(&state, node, alloc, volume)?;
-            match admission(&state, own, &key, request, self.clock.now()) {
+            let (claimant, key, request) = claimant(&state, node, alloc, volume)?;
+            match admission(&state, claimant, &key, request, self.clock.now()) {
                 Admission::Granted => return Ok(Some(state)),
-                Admission::Barred(_) if !waits_for_others => return Ok(None),
+                Admission::Barred(_) if on_conflict == OnConflict::GiveUp => return Ok(None),
                 Admission::Open => {
                     match self.store.submit(VolumeCommand::Claim { node, alloc, volume: key.id }).await {
                         Ok(_) | Err(SubmitError::Refused(Refusal::Conflict(_))) => {}
@@ -32,10 +40,9 @@ impl EngineContext {
                     }
                 }
                 Admission::Reserved | Admission::Barred(_) => {
-                    let (topics, index) = (
-                        [Topic::Volume(key), Topic::Assignments(node), Topic::Node(node), Topic::Plugins],
-                        state.index(),
-                    );
+                    let topics =
+                        [Topic::Volume(key), Topic::Assignments(node), Topic::Node(node), Topic::Plugins];
+                    let index = state.index();
                     drop(state);
                     let [a, b, c, d] = topics.each_ref().map(|topic| self.store.changed(topic, index));
                     tokio::select! { biased; _ = a => {}, _ = b => {}, _ = c => {}, _ = d => {} }

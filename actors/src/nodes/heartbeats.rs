@@ -1,4 +1,4 @@
-//! When each node was last heard. None of this is stored.
+//! When each node last sent a heartbeat. None of this is stored.
 
 use std::time::Duration;
 
@@ -7,128 +7,131 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use unmoor_state::model::{Name, NodeId};
 
-/// Time for which the server was awake to listen, since it started.
-pub(crate) type Attended = Duration;
+/// Time since the server started, less any time for which it was frozen.
+pub(crate) type Uptime = Duration;
 
 /// A clock that can run only a little past its last tick, so that a stall hardly moves it.
-struct Attention {
+struct UptimeClock {
     ticked_at: Instant,
-    at_tick: Attended,
-    last_heard: Option<Attended>,
+    at_tick: Uptime,
+    last_received_at: Option<Uptime>,
     /// How often the clock must be ticked.
-    tick: Duration,
+    interval: Duration,
+}
+
+impl UptimeClock {
+    fn read(&self) -> Uptime {
+        self.at_tick + self.ticked_at.elapsed().min(self.interval * 2)
+    }
 }
 
 /// A stall costs nodes at most two ticks, and they have half a TTL to spare.
-fn tick_for(min_ttl: Duration) -> Duration {
+fn tick_interval_for(min_ttl: Duration) -> Duration {
     (min_ttl / 8).min(Duration::from_secs(1))
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Beat {
-    pub overdue_at: Attended,
-    pub expires_at: Attended,
-    /// `None` if this server has not heard it yet.
-    pub heard_at: Option<Attended>,
-    /// The datacenter in whose count of overdue nodes it is.
+pub(crate) struct Heartbeat {
+    pub overdue_at: Uptime,
+    pub expires_at: Uptime,
+    /// `None` if this server has had no heartbeat from the node yet.
+    pub received_at: Option<Uptime>,
+    /// The datacenter in whose count of overdue nodes this node is.
     counted_in: Option<Name>,
-    /// A verdict on the node may be on its way into the store.
-    is_on_trial: bool,
+    /// A `MissedHeartbeat` for the node may be on its way into the store.
+    expiry_pending: bool,
 }
 
 pub(crate) struct Heartbeats {
-    beats: DashMap<NodeId, Beat>,
+    by_node: DashMap<NodeId, Heartbeat>,
     overdue: DashMap<Name, usize>,
-    attention: Mutex<Attention>,
+    clock: Mutex<UptimeClock>,
 }
 
 impl Heartbeats {
     pub fn new(min_ttl: Duration) -> Self {
-        let tick = tick_for(min_ttl);
-        let attention = Mutex::new(Attention {
+        let clock = Mutex::new(UptimeClock {
             ticked_at: Instant::now(),
             at_tick: Duration::ZERO,
-            last_heard: None,
-            tick,
+            last_received_at: None,
+            interval: tick_interval_for(min_ttl),
         });
-        Self { beats: DashMap::new(), overdue: DashMap::new(), attention }
+        Self { by_node: DashMap::new(), overdue: DashMap::new(), clock }
     }
 
-    pub fn retune(&self, min_ttl: Duration) {
-        self.attend();
-        self.attention.lock().tick = tick_for(min_ttl);
+    pub fn set_min_ttl(&self, min_ttl: Duration) {
+        self.tick();
+        self.clock.lock().interval = tick_interval_for(min_ttl);
     }
 
-    pub fn tick(&self) -> Duration {
-        self.attention.lock().tick
-    }
-
-    fn read(&self, attention: &Attention) -> Attended {
-        attention.at_tick + attention.ticked_at.elapsed().min(attention.tick * 2)
+    pub fn tick_interval(&self) -> Duration {
+        self.clock.lock().interval
     }
 
     /// Shows that the server is awake, and returns the time.
-    pub fn attend(&self) -> Attended {
-        let mut attention = self.attention.lock();
-        (attention.at_tick, attention.ticked_at) = (self.read(&attention), Instant::now());
-        attention.at_tick
+    pub fn tick(&self) -> Uptime {
+        let mut clock = self.clock.lock();
+        clock.at_tick = clock.read();
+        clock.ticked_at = Instant::now();
+        clock.at_tick
     }
 
-    pub fn now(&self) -> Attended {
-        self.read(&self.attention.lock())
+    pub fn now(&self) -> Uptime {
+        self.clock.lock().read()
     }
 
-    pub fn last_heard(&self) -> Option<Attended> {
-        self.attention.lock().last_heard
+    pub fn last_received_at(&self) -> Option<Uptime> {
+        self.clock.lock().last_received_at
     }
 
-    /// Records a heartbeat. Returns whether the node is on trial, so that its stored status is in doubt.
-    pub fn beat(&self, node: NodeId, ttl: Duration, grace: Duration) -> bool {
+    /// Records a heartbeat. Returns whether an expiry is pending, so that the node's stored status is in doubt.
+    pub fn record(&self, node: NodeId, ttl: Duration, grace: Duration) -> bool {
         let now = {
-            let mut attention = self.attention.lock();
-            let now = self.read(&attention);
-            *attention.last_heard.insert(now)
+            let mut clock = self.clock.lock();
+            let now = clock.read();
+            clock.last_received_at = Some(now);
+            now
         };
-        let fresh = Beat {
+        let fresh = Heartbeat {
             overdue_at: now + ttl,
             expires_at: now + ttl + grace,
-            heard_at: Some(now),
+            received_at: Some(now),
             counted_in: None,
-            is_on_trial: false,
+            expiry_pending: false,
         };
-        let mut beat = self.beats.entry(node).or_insert_with(|| fresh.clone());
-        self.uncount(beat.counted_in.take());
-        *beat = Beat { is_on_trial: beat.is_on_trial, ..fresh };
-        beat.is_on_trial
+        let mut heartbeat = self.by_node.entry(node).or_insert_with(|| fresh.clone());
+        self.uncount(heartbeat.counted_in.take());
+        *heartbeat = Heartbeat { expiry_pending: heartbeat.expiry_pending, ..fresh };
+        heartbeat.expiry_pending
     }
 
-    /// Gives a node that has not been heard until those times.
-    pub fn expect(&self, node: NodeId, overdue_at: Attended, expires_at: Attended) {
-        self.beats.entry(node).or_insert(Beat {
+    /// Gives a node that has sent no heartbeat yet until those times.
+    pub fn expect(&self, node: NodeId, overdue_at: Uptime, expires_at: Uptime) {
+        self.by_node.entry(node).or_insert(Heartbeat {
             overdue_at,
             expires_at,
-            heard_at: None,
+            received_at: None,
             counted_in: None,
-            is_on_trial: false,
+            expiry_pending: false,
         });
     }
 
-    pub fn last_beat(&self, node: NodeId) -> Option<Beat> {
-        self.beats.get(&node).map(|beat| beat.clone())
+    pub fn get(&self, node: NodeId) -> Option<Heartbeat> {
+        self.by_node.get(&node).map(|heartbeat| heartbeat.clone())
     }
 
     pub fn forget(&self, node: NodeId) {
-        self.uncount(self.beats.remove(&node).and_then(|(_, beat)| beat.counted_in));
+        self.uncount(self.by_node.remove(&node).and_then(|(_, heartbeat)| heartbeat.counted_in));
     }
 
     /// Counts the node as overdue if it is, and returns its record.
-    pub fn review(&self, node: NodeId, datacenter: &Name, now: Attended) -> Option<Beat> {
-        let mut beat = self.beats.get_mut(&node)?;
-        if beat.overdue_at <= now && beat.counted_in.is_none() {
-            beat.counted_in = Some(datacenter.clone());
+    pub fn count_if_overdue(&self, node: NodeId, datacenter: &Name, now: Uptime) -> Option<Heartbeat> {
+        let mut heartbeat = self.by_node.get_mut(&node)?;
+        if heartbeat.overdue_at <= now && heartbeat.counted_in.is_none() {
+            heartbeat.counted_in = Some(datacenter.clone());
             *self.overdue.entry(datacenter.clone()).or_default() += 1;
         }
-        Some(beat.clone())
+        Some(heartbeat.clone())
     }
 
     fn uncount(&self, datacenter: Option<Name>) {
@@ -144,16 +147,17 @@ impl Heartbeats {
         self.overdue.get(datacenter).map_or(0, |count| *count)
     }
 
-    /// Puts the node on trial, unless a heartbeat has just come in.
-    pub fn open_trial(&self, node: NodeId, now: Attended) -> bool {
-        self.beats
-            .get_mut(&node)
-            .filter(|beat| beat.expires_at <= now)
-            .map(|mut beat| beat.is_on_trial = true)
-            .is_some()
+    /// Marks the node's expiry as pending, unless a heartbeat has just come in. Returns whether it did.
+    pub fn begin_expiry(&self, node: NodeId, now: Uptime) -> bool {
+        let Some(mut heartbeat) = self.by_node.get_mut(&node) else { return false };
+        if now < heartbeat.expires_at {
+            return false;
+        }
+        heartbeat.expiry_pending = true;
+        true
     }
 
-    pub fn close_trial(&self, node: NodeId) {
-        self.beats.alter(&node, |_, beat| Beat { is_on_trial: false, ..beat });
+    pub fn finish_expiry(&self, node: NodeId) {
+        self.by_node.alter(&node, |_, heartbeat| Heartbeat { expiry_pending: false, ..heartbeat });
     }
 }

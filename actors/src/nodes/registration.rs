@@ -1,8 +1,7 @@
-//! Takes an agent as its node, or remembers for a while that it was refused, so that an operator can see it.
+//! Accepts an agent as its node, or refuses the agent.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use parking_lot::Mutex;
 use unmoor_state::{
     liveness::{AgentCandidate, CurrentAgent, NodeCommand, SessionChange, admit_agent, is_another_machine},
     model::{
@@ -11,13 +10,12 @@ use unmoor_state::{
     },
 };
 
-use crate::{Contact, EngineContext, SubmitError, heartbeats::Attended};
-
-/// A refused agent asks again every few seconds. One that has not for this long is gone.
-const REMEMBERED_FOR: Duration = Duration::from_secs(30);
-/// A machine that has rebooted waits for a heartbeat TTL at most.
-const LONGEST_USUAL_WAIT: Duration = Duration::from_secs(60);
-const MOST_REMEMBERED: usize = 1024;
+use super::{
+    heartbeats::Uptime,
+    refused_agents::AgentKey,
+    registry::{Contact, NodeRegistry},
+};
+use crate::store::SubmitError;
 
 pub struct Registration {
     pub node: NodeId,
@@ -30,29 +28,13 @@ pub struct Registration {
     pub cluster: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct RefusedAgent {
-    pub node: NodeId,
-    /// The name that it gave.
-    pub name: Name,
-    pub refusal: IdentityRefusal,
-    pub since: Timestamp,
-    first_asked: Attended,
-    last_asked: Attended,
-}
-
-type AgentKey = (NodeId, Option<SessionId>);
-
-#[derive(Default)]
-pub(crate) struct RefusedAgents(Mutex<BTreeMap<AgentKey, RefusedAgent>>);
-
 impl Registration {
     fn agent_key(&self) -> AgentKey {
-        (self.node, self.session.as_ref().map(|session| session.id))
+        AgentKey { node: self.node, session: self.session.as_ref().map(|session| session.id) }
     }
 }
 
-impl EngineContext {
+impl NodeRegistry {
     /// Registers a node whose agent has no session and knows no cluster ID.
     pub async fn register(
         &self,
@@ -86,10 +68,17 @@ impl EngineContext {
             None => self.check_cluster(&registration),
         };
         if let Err(refusal) = verdict {
-            self.remember_refusal(&registration, refusal);
+            let name = registration.profile.name.clone();
+            self.refused.remember(
+                registration.agent_key(),
+                name,
+                refusal,
+                self.heartbeats.now(),
+                self.clock.now(),
+            );
             return Err(Refusal::Identity(refusal).into());
         }
-        self.refused_agents.0.lock().remove(&registration.agent_key());
+        self.refused.forget(registration.agent_key());
 
         let Registration { node, secret, profile, session, .. } = registration;
         let from = known.and_then(|node| Some(node.session.as_ref()?.id));
@@ -111,8 +100,7 @@ impl EngineContext {
     }
 
     fn check_session(&self, node: &Node, registration: &Registration) -> Result<(), IdentityRefusal> {
-        let earlier_refusal = self.refused_agents.0.lock().get(&registration.agent_key()).cloned();
-        let first_asked = earlier_refusal.map(|refused| refused.first_asked);
+        let first_asked = self.refused.first_asked(registration.agent_key());
         let candidate = AgentCandidate {
             session: registration.session.clone(),
             previous: registration.previous_sessions.clone(),
@@ -121,7 +109,7 @@ impl EngineContext {
         admit_agent(node.session.as_deref(), self.current_agent(node, first_asked), &candidate)
     }
 
-    fn current_agent(&self, node: &Node, candidate_first_asked: Option<Attended>) -> CurrentAgent {
+    fn current_agent(&self, node: &Node, candidate_first_asked: Option<Uptime>) -> CurrentAgent {
         let has_claims = self.store.snapshot().claims_on(node.id).next().is_some();
         if node.status == NodeStatus::Down && (node.fenced || !has_claims) {
             return CurrentAgent::Gone;
@@ -129,46 +117,13 @@ impl EngineContext {
         if !node.status.is_connected() {
             return CurrentAgent::Silent;
         }
-        let Some(beat) = self.heartbeats.last_beat(node.id) else { return CurrentAgent::Undecided };
-        if let (Some(heard_at), Some(first_asked)) = (beat.heard_at, candidate_first_asked)
-            && heard_at > first_asked
-            && self.heartbeats.now() < beat.overdue_at
-        {
-            return CurrentAgent::Alive;
+        let Some(heartbeat) = self.heartbeats.get(node.id) else { return CurrentAgent::Undecided };
+        if heartbeat.overdue_at <= self.heartbeats.now() {
+            return CurrentAgent::Silent;
         }
-        if beat.overdue_at <= self.heartbeats.now() { CurrentAgent::Silent } else { CurrentAgent::Undecided }
-    }
-
-    fn remember_refusal(&self, registration: &Registration, refusal: IdentityRefusal) {
-        let now = self.heartbeats.now();
-        let mut refused = self.refused_agents.0.lock();
-        refused.retain(|_, agent| now < agent.last_asked + REMEMBERED_FOR);
-        let key = registration.agent_key();
-        let earlier = refused.remove(&key);
-        if refused.len() >= MOST_REMEMBERED {
-            return;
+        match (heartbeat.received_at, candidate_first_asked) {
+            (Some(received_at), Some(first_asked)) if received_at > first_asked => CurrentAgent::Alive,
+            _ => CurrentAgent::Undecided,
         }
-        let name = registration.profile.name.clone();
-        let is_news = earlier.as_ref().is_none_or(|earlier| earlier.refusal != refusal);
-        if is_news && refusal != IdentityRefusal::SessionPending {
-            tracing::warn!(node_id = %registration.node, agent = &*name, code = refusal.code(), "refusing an agent: {refusal}");
-        }
-        let since = earlier.as_ref().map_or(self.clock.now(), |earlier| earlier.since);
-        let first_asked = earlier.map_or(now, |earlier| earlier.first_asked);
-        refused.insert(
-            key,
-            RefusedAgent { node: registration.node, name, refusal, since, first_asked, last_asked: now },
-        );
-    }
-
-    /// The agents that were refused lately, and that someone has to see to.
-    pub fn refused_agents(&self) -> Vec<RefusedAgent> {
-        let now = self.heartbeats.now();
-        let refused = self.refused_agents.0.lock();
-        let recent = refused.values().filter(|agent| now < agent.last_asked + REMEMBERED_FOR);
-        let is_only_rebooting = |agent: &RefusedAgent| {
-            agent.refusal == IdentityRefusal::SessionPending && now < agent.first_asked + LONGEST_USUAL_WAIT
-        };
-        recent.filter(|agent| !is_only_rebooting(agent)).cloned().collect()
     }
 }

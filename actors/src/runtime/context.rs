@@ -1,54 +1,46 @@
-//! What the actors share with whoever serves nodes and operators.
+//! The parts of one engine, which the actors share with whoever serves nodes and operators.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicU32, Ordering},
-    },
-    time::Duration,
-};
+use std::sync::{Arc, Weak};
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
-use unmoor_state::{
-    command::Command,
-    liveness::{AllocUpdate, NodeCommand},
-    model::{IdSource, NodeId, NodeStatus, Outcome, Refusal},
-    scheduler::Placer,
-};
+use unmoor_state::{model::IdSource, scheduler::Placer, volume::ClaimRules};
 
+use super::{
+    actor::ActorName,
+    actor_spec::ActorSpec,
+    status::{Health, StatusRegistry},
+    work_queue::{WorkQueue, WorkQueues},
+};
 use crate::{
-    ActorKind, Clock, ClusterClock, Health, Settings, Store, SubmitError, heartbeats::Heartbeats,
-    registration::RefusedAgents, status::StatusRegistry, storage::Switchboard, store::TakeoverRules,
+    csi::CsiDispatcher,
+    nodes::NodeRegistry,
+    settings::{DetachFencing, Settings, SharedSettings},
+    store::{ClusterClock, Store, TakeoverRules},
+    time::Clock,
 };
 
 pub struct EngineContext {
     pub store: Store,
     pub clock: ClusterClock,
     pub placer: Arc<dyn Placer>,
-    settings: ArcSwap<Settings>,
+    pub nodes: NodeRegistry,
+    pub csi: CsiDispatcher,
     /// Greater for each server that takes over, so that nodes can tell a former one's calls.
     pub term: u64,
-    pub(crate) calls: Switchboard,
-    pub(crate) heartbeats: Heartbeats,
-    pub(crate) refused_agents: RefusedAgents,
-    pub(crate) board: StatusRegistry,
-    pub(crate) ids: Mutex<IdSource>,
-    pub(crate) abandoned_threads: AtomicU32,
-}
-
-/// The answer to a node that got in touch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Contact {
-    pub ttl: Duration,
-    pub status: NodeStatus,
+    /// The actors that this engine runs, in the order in which they start.
+    pub actors: &'static [ActorSpec],
+    pub(crate) statuses: StatusRegistry,
+    pub(crate) ids: Arc<Mutex<IdSource>>,
+    settings: SharedSettings,
+    /// The queues of the current generation of actors.
+    queues: Mutex<Weak<WorkQueues>>,
 }
 
 fn takeover_rules(settings: &Settings) -> TakeoverRules {
-    let of_plugins = settings.volumes.plugin.values().filter_map(|plugin| plugin.call_timeout);
     TakeoverRules {
         failover_ttl: settings.heartbeat.failover_ttl,
-        call_timeout: of_plugins.fold(settings.volumes.call_timeout, Duration::max),
+        call_timeout: settings.volumes.longest_call_timeout(),
     }
 }
 
@@ -59,8 +51,9 @@ impl EngineContext {
         placer: Arc<dyn Placer>,
         settings: Settings,
         ids: IdSource,
+        actors: &'static [ActorSpec],
     ) -> Arc<Self> {
-        Self::in_term(store.snapshot().index(), store, clock, placer, settings, ids)
+        Self::in_term(store.snapshot().index(), store, clock, placer, settings, ids, actors)
     }
 
     /// For a server that has won an election.
@@ -71,22 +64,24 @@ impl EngineContext {
         placer: Arc<dyn Placer>,
         settings: Settings,
         ids: IdSource,
+        actors: &'static [ActorSpec],
     ) -> Arc<Self> {
-        let heartbeats = Heartbeats::new(settings.heartbeat.min_ttl);
-        let (board, ids, abandoned_threads) = (StatusRegistry::default(), Mutex::new(ids), AtomicU32::new(0));
         store.writer.set_takeover_rules(takeover_rules(&settings));
+        let settings = Arc::new(ArcSwap::from_pointee(settings));
+        let clock = ClusterClock::new(clock, store.clone());
+        let ids = Arc::new(Mutex::new(ids));
         Arc::new(Self {
-            term,
-            calls: Switchboard::default(),
-            clock: ClusterClock::new(clock, store.clone()),
+            nodes: NodeRegistry::new(store.clone(), clock.clone(), settings.clone()),
+            csi: CsiDispatcher::new(store.clone(), clock.clone(), settings.clone(), ids.clone(), term),
             store,
+            clock,
             placer,
-            settings: ArcSwap::from_pointee(settings),
-            heartbeats,
-            refused_agents: RefusedAgents::default(),
-            board,
+            term,
+            actors,
+            statuses: StatusRegistry::default(),
             ids,
-            abandoned_threads,
+            settings,
+            queues: Mutex::default(),
         })
     }
 
@@ -94,72 +89,39 @@ impl EngineContext {
         self.settings.load_full()
     }
 
-    /// Puts new settings in force, and has every actor look at its whole share by them.
+    /// Puts new settings in force, and has every actor look at all of its keys again.
     pub fn retune(&self, settings: Settings) {
-        self.heartbeats.retune(settings.heartbeat.min_ttl);
+        self.nodes.heartbeats.set_min_ttl(settings.heartbeat.min_ttl);
         self.store.writer.set_takeover_rules(takeover_rules(&settings));
         self.settings.store(Arc::new(settings));
-        self.store.listener().inspect(|crew| crew.reloaded());
-    }
-
-    pub fn dirty_keys(&self, role: ActorKind) -> usize {
-        self.store.listener().map_or(0, |crew| crew.dirty_keys(role))
-    }
-
-    pub(crate) fn ttl(&self) -> Duration {
-        self.settings().heartbeat.ttl(self.store.snapshot().node_count())
-    }
-
-    fn status_of(&self, node: NodeId) -> Result<NodeStatus, Refusal> {
-        self.store.snapshot().node(node).map(|node| node.status).ok_or(Refusal::NoSuchNode(node))
-    }
-
-    /// Touches the store only if the node is, or may be about to be, marked silent.
-    ///
-    /// A node that gets `Ok` renews its self-fencing lease, so no verdict made before this call
-    /// may go unnoticed: hence the beat is recorded first, and the status read after it.
-    pub async fn heartbeat(&self, node: NodeId) -> Result<Contact, SubmitError> {
-        if let Some(failure) = self.store.failure() {
-            return Err(SubmitError::Unavailable(failure));
+        if let Some(listener) = self.store.listener() {
+            listener.reloaded();
         }
-        self.status_of(node)?;
-        let ttl = self.ttl();
-        let is_on_trial = self.heartbeats.beat(node, ttl, self.settings().heartbeat.grace);
-        let mut status = self.status_of(node)?;
-        if is_on_trial || !status.is_connected() {
-            self.store.submit(NodeCommand::Heartbeat { node }).await?;
-            status = self.status_of(node)?;
-        }
-        Ok(Contact { ttl, status })
     }
 
-    pub async fn report(&self, node: NodeId, updates: Vec<AllocUpdate>) -> Result<Outcome, SubmitError> {
-        // The report may bring the node back, and it then needs time to send a heartbeat.
-        if self.status_of(node)? == NodeStatus::Disconnected {
-            self.heartbeats.beat(node, self.ttl(), self.settings().heartbeat.grace);
-        }
-        self.store.submit(NodeCommand::Report { node, updates }).await
+    pub fn claim_rules(&self, plugin: &str) -> ClaimRules {
+        self.settings.load().claim_rules(&self.store.snapshot(), plugin)
     }
 
-    /// Lets go of the nodes that the brake holds, in one datacenter or in all. Returns how many.
-    pub async fn release_brake(&self, datacenter: Option<&str>) -> Result<usize, SubmitError> {
-        let state = self.store.snapshot();
-        let held = state
-            .braked_nodes()
-            .filter(|node| datacenter.is_none_or(|name| &*node.profile.datacenter == name));
-        let commands: Vec<Command> =
-            held.map(|node| Command::Node(NodeCommand::LiftBrake { node: node.id })).collect();
-        for batch in commands.chunks(self.settings().limiter.keys_per_pass.get() as usize) {
-            self.store.submit_all(batch.to_vec()).await?;
-        }
-        Ok(commands.len())
+    pub fn detach_fencing(&self, plugin: &str) -> DetachFencing {
+        self.settings.load().detach_fencing(&self.store.snapshot(), plugin)
     }
 
     pub fn health(&self) -> Health {
         Health {
             store_fault: self.store.fault(),
-            abandoned_threads: self.abandoned_threads.load(Ordering::Relaxed),
-            actors: ActorKind::ALL.map(|role| (role, self.board.with(role, |status| status.clone()))).into(),
+            abandoned_threads: self.statuses.abandoned_threads(),
+            actors: self.actors.iter().map(|actor| (actor.name, self.statuses.get(actor.name))).collect(),
         }
+    }
+
+    pub fn dirty_keys(&self, actor: ActorName) -> usize {
+        let Some(queues) = self.queues.lock().upgrade() else { return 0 };
+        queues.get(actor).map_or(0, WorkQueue::len)
+    }
+
+    pub(super) fn send_changes_to(&self, queues: &Arc<WorkQueues>) {
+        *self.queues.lock() = Arc::downgrade(queues);
+        self.store.listen(Arc::<WorkQueues>::downgrade(queues));
     }
 }

@@ -1,135 +1,94 @@
-//! The deadline notifier: one timer over every time at which an actor wants to look at a key again.
+//! Every time at which an actor wants to look at a key again.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::Arc,
     time::Duration,
 };
 
-use actix::{Actor, Context, Handler};
+use indexmap::IndexMap;
 use parking_lot::Mutex;
 use unmoor_state::model::Timestamp;
 
-use crate::{ActorKind, ActorSet, ReconcileKey, crew::Probe, inbox::Wake, timer::Timer};
+use super::{actor::ActorName, key::ReconcileKey};
 
-/// Timers stand still while the machine is suspended and the cluster's time does not, so they are this short.
-const LONGEST_SLEEP: Duration = Duration::from_secs(5);
+/// The actor that fires the deadlines. Every list of actors must have it.
+pub(crate) const DEADLINE_NOTIFIER: ActorName = ActorName("deadline-notifier");
 
+/// The deadlines of one actor.
 #[derive(Default)]
-struct Queue {
+struct Deadlines {
     by_time: BTreeSet<(Timestamp, ReconcileKey)>,
-    by_subject: BTreeMap<ReconcileKey, Timestamp>,
+    by_key: BTreeMap<ReconcileKey, Timestamp>,
 }
 
-impl Queue {
-    /// Times less than `window` after the first ring together, at the last of them.
-    fn rings_at(&self, window: Duration) -> Option<Timestamp> {
+impl Deadlines {
+    /// Deadlines less than `window` after the first fire together, at the last of them.
+    fn fires_at(&self, window: Duration) -> Option<Timestamp> {
         let (first, _) = self.by_time.first()?;
-        self.by_time.iter().map(|(at, _)| *at).take_while(|at| *at < *first + window).last().or(Some(*first))
+        let coalesced = self.by_time.iter().map(|(at, _)| *at).take_while(|at| *at < *first + window);
+        Some(coalesced.last().unwrap_or(*first))
+    }
+
+    fn pop_due(&mut self, now: Timestamp) -> Option<ReconcileKey> {
+        let (first, _) = self.by_time.first()?;
+        if now < *first {
+            return None;
+        }
+        let (_, key) = self.by_time.pop_first()?;
+        self.by_key.remove(&key);
+        Some(key)
     }
 }
 
-/// At most one alarm for each owner and key. It outlives a restart of the notifier.
-#[derive(Default)]
-pub(crate) struct Alarms {
-    queues: Mutex<BTreeMap<ActorKind, Queue>>,
+/// At most one deadline for each owner and key. The queue outlives a restart of the notifier.
+pub(crate) struct DeadlineQueue(Mutex<IndexMap<ActorName, Deadlines>>);
+
+pub(crate) struct Fired {
+    pub keys: Vec<(ActorName, ReconcileKey)>,
+    pub next_at: Option<Timestamp>,
 }
 
-impl Alarms {
-    /// Sets, moves or clears an alarm. Returns whether that changed anything.
-    fn set(&self, owner: ActorKind, subject: &ReconcileKey, at: Option<Timestamp>) -> bool {
-        let mut queues = self.queues.lock();
-        let queue = queues.entry(owner).or_default();
-        let old = match at {
-            Some(at) => queue.by_subject.insert(subject.clone(), at),
-            None => queue.by_subject.remove(subject),
-        };
+impl DeadlineQueue {
+    /// Deadlines that are due together fire in the order of `owners`.
+    pub fn new(owners: impl IntoIterator<Item = ActorName>) -> Self {
+        Self(Mutex::new(owners.into_iter().map(|owner| (owner, Deadlines::default())).collect()))
+    }
+
+    /// Sets, moves or clears a deadline. Returns whether that changed anything.
+    pub fn set(&self, owner: ActorName, key: &ReconcileKey, at: Option<Timestamp>) -> bool {
+        let mut by_owner = self.0.lock();
+        let deadlines = by_owner.entry(owner).or_default();
+        let old = deadlines.by_key.remove(key);
         if let Some(old) = old {
-            queue.by_time.remove(&(old, subject.clone()));
+            deadlines.by_time.remove(&(old, key.clone()));
         }
-        queue.by_time.extend(at.map(|at| (at, subject.clone())));
+        if let Some(at) = at {
+            deadlines.by_key.insert(key.clone(), at);
+            deadlines.by_time.insert((at, key.clone()));
+        }
         old != at
     }
 
     /// Whether the owner is about to be told of this key.
-    pub fn is_due(&self, owner: ActorKind, subject: &ReconcileKey, by: Timestamp) -> bool {
-        let queues = self.queues.lock();
-        queues.get(&owner).and_then(|queue| queue.by_subject.get(subject)).is_some_and(|at| *at <= by)
+    pub fn is_due(&self, owner: ActorName, key: &ReconcileKey, by: Timestamp) -> bool {
+        let by_owner = self.0.lock();
+        by_owner.get(&owner).and_then(|deadlines| deadlines.by_key.get(key)).is_some_and(|at| *at <= by)
     }
 
-    /// Removes the alarms that are due, and says when the next one is.
-    fn take_due(
-        &self,
-        now: Timestamp,
-        drain_window: Duration,
-    ) -> (Vec<(ActorKind, ReconcileKey)>, Option<Timestamp>) {
-        let (mut due, mut next) = (Vec::new(), Vec::new());
-        for (owner, queue) in self.queues.lock().iter_mut() {
-            let window = if *owner == ActorKind::DrainWatcher { drain_window } else { Duration::ZERO };
-            if queue.rings_at(window).is_some_and(|at| at <= now) {
-                while let Some((_, subject)) = queue.by_time.first().filter(|(at, _)| *at <= now).cloned() {
-                    queue.by_time.pop_first();
-                    queue.by_subject.remove(&subject);
-                    due.push((*owner, subject));
+    /// Removes the deadlines that are due. `window_of` says how far an owner's deadlines may be coalesced.
+    pub fn take_due(&self, now: Timestamp, window_of: impl Fn(ActorName) -> Duration) -> Fired {
+        let mut keys = Vec::new();
+        let mut next_times = Vec::new();
+        for (owner, deadlines) in self.0.lock().iter_mut() {
+            let window = window_of(*owner);
+            if deadlines.fires_at(window).is_some_and(|at| at <= now) {
+                while let Some(key) = deadlines.pop_due(now) {
+                    keys.push((*owner, key));
                 }
             }
-            next.extend(queue.rings_at(window));
+            next_times.extend(deadlines.fires_at(window));
         }
-        (due, next.into_iter().min())
-    }
-}
-
-impl ActorSet {
-    /// Has `owner` look at `subject` again at that time, or with `None` at no set time.
-    pub(crate) fn set_alarm(&self, owner: ActorKind, subject: &ReconcileKey, at: Option<Timestamp>) {
-        if self.alarms.set(owner, subject, at) {
-            self.inbox(ActorKind::DeadlineNotifier).ask_rescan();
-        }
-    }
-}
-
-pub(crate) struct DeadlineNotifier {
-    crew: Arc<ActorSet>,
-    timer: Timer,
-}
-
-impl DeadlineNotifier {
-    pub fn new(crew: Arc<ActorSet>) -> Self {
-        Self { crew, timer: Timer::default() }
-    }
-
-    fn ring(&mut self, ctx: &mut Context<Self>) {
-        let now = self.crew.context.clock.now();
-        let (due, next) =
-            self.crew.alarms.take_due(now, self.crew.context.settings().drain.deadline_coalescing);
-        for (owner, subject) in due {
-            self.crew.inbox(owner).mark([subject]);
-        }
-        self.crew.context.board.with(ActorKind::DeadlineNotifier, |status| status.passes += 1);
-        self.timer.set(ctx, next.map(|at| at.since(now).min(LONGEST_SLEEP)), Self::ring);
-    }
-}
-
-impl Actor for DeadlineNotifier {
-    type Context = Context<Self>;
-}
-
-impl Handler<Wake> for DeadlineNotifier {
-    type Result = ();
-
-    fn handle(&mut self, _: Wake, ctx: &mut Context<Self>) {
-        self.crew.inbox(ActorKind::DeadlineNotifier).take_rescan();
-
-        self.ring(ctx);
-        self.crew.inbox(ActorKind::DeadlineNotifier).finish_pass();
-    }
-}
-
-impl Handler<Probe> for DeadlineNotifier {
-    type Result = ();
-
-    fn handle(&mut self, probe: Probe, ctx: &mut Context<Self>) {
-        probe.answer(ctx);
+        Fired { keys, next_at: next_times.into_iter().min() }
     }
 }
 
@@ -139,30 +98,29 @@ mod tests {
 
     use super::*;
 
-    /// When the alarms ring, in milliseconds, and how many ring then.
+    /// When the deadlines fire, in milliseconds, and how many fire then.
     fn batches(window_ms: u64, deadlines_ms: &[u64]) -> Vec<(u128, usize)> {
-        let (window, alarms, mut ids) =
-            (Duration::from_millis(window_ms), Alarms::default(), IdSource::new(0));
+        let owner = ActorName("watcher");
+        let window_of = |_| Duration::from_millis(window_ms);
+        let queue = DeadlineQueue::new([owner]);
+        let mut ids = IdSource::new(0);
         for deadline in deadlines_ms {
             let node = ReconcileKey::Node(ids.fresh());
-            alarms.set(ActorKind::DrainWatcher, &node, Some(Timestamp(1)));
-            alarms.set(
-                ActorKind::DrainWatcher,
-                &node,
-                Some(Timestamp::EPOCH + Duration::from_millis(*deadline)),
-            );
+            queue.set(owner, &node, Some(Timestamp(1)));
+            queue.set(owner, &node, Some(Timestamp::EPOCH + Duration::from_millis(*deadline)));
         }
-        let (mut rung, mut next) = (Vec::new(), alarms.take_due(Timestamp(1), window).1);
-        while let Some(now) = next {
-            let (due, later) = alarms.take_due(now, window);
-            rung.push((now.since(Timestamp::EPOCH).as_millis(), due.len()));
-            next = later;
+        let mut batches = Vec::new();
+        let mut next_at = queue.take_due(Timestamp(1), window_of).next_at;
+        while let Some(now) = next_at {
+            let fired = queue.take_due(now, window_of);
+            batches.push((now.since(Timestamp::EPOCH).as_millis(), fired.keys.len()));
+            next_at = fired.next_at;
         }
-        rung
+        batches
     }
 
     #[test]
-    fn deadlines_ring_on_time_unless_asked_to_coalesce() {
+    fn deadlines_fire_on_time_unless_asked_to_coalesce() {
         assert_eq!(batches(0, &[10, 5, 10]), [(5, 1), (10, 2)]);
         assert_eq!(batches(100, &[5, 10, 20, 100, 350, 360]), [(100, 4), (360, 2)]);
     }

@@ -6,7 +6,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use crate::ReconcileKey;
+use super::key::ReconcileKey;
 
 /// Far longer than a wake-up takes to follow its change.
 pub(super) const CONFIRM_AFTER: Duration = Duration::from_secs(1);

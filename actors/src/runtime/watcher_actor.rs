@@ -1,4 +1,4 @@
-//! The shell of a watcher: wait for the limiter, take the dirty keys, plan, commit, re-arm.
+//! The actor around a watcher: wait for the rate limiter, take the dirty keys, plan, commit, set deadlines.
 
 use std::{cmp::Reverse, collections::BTreeSet, mem, sync::Arc, time::Duration};
 
@@ -10,21 +10,29 @@ use unmoor_state::{
 };
 
 use super::{
-    Planned, Watcher,
+    actor::{ActorGroup, ActorName, Probe, Wake},
+    actor_set::ActorSet,
+    actor_spec::SupervisedActor,
+    change::Change,
+    context::EngineContext,
+    csi_tasks::start_csi_call,
+    key::ReconcileKey,
     resync::{CONFIRM_AFTER, Resync},
+    status::SetAside,
+    watcher::{PlanContext, Planned, Watcher},
 };
 use crate::{
-    ActorSet, EngineContext, ReconcileKey, SubmitError, crew::Probe, inbox::Wake, limiter::Limiter,
-    timer::Timer,
+    store::SubmitError,
+    time::{RateLimiter, Timer},
 };
 
 /// How long keys wait after a commit that failed. A store that recovers wakes them sooner.
 const STORE_RETRY: Duration = Duration::from_secs(1);
 
-pub(crate) struct Worker<W> {
-    crew: Arc<ActorSet>,
+pub(crate) struct WatcherActor<W> {
+    actors: Arc<ActorSet>,
     watcher: W,
-    limiter: Limiter,
+    limiter: RateLimiter,
     failed_placements: FailedPlacements,
     resync: Resync,
     resync_timer: Timer,
@@ -32,14 +40,14 @@ pub(crate) struct Worker<W> {
 
 #[derive(Default)]
 struct Pass {
-    keys: Vec<PlannedKey>,
+    planned: Vec<PlannedKey>,
     commands: Vec<Command>,
     follow_ups: Vec<ReconcileKey>,
 }
 
 /// A key that was planned in a pass.
 struct PlannedKey {
-    subject: ReconcileKey,
+    key: ReconcileKey,
     has_command: bool,
     /// It took steps in the draft, which the later keys of the pass have counted on.
     took_steps: bool,
@@ -65,81 +73,95 @@ fn with_draft<T>(
     result
 }
 
-/// System jobs get the room first, then the other jobs by priority.
-fn sort_by_precedence(subjects: &mut [ReconcileKey], state: &State) {
-    subjects.sort_by_cached_key(|subject| {
-        let job = if let ReconcileKey::Job(job) = subject { state.job(job) } else { None };
+/// Returns one outcome for each command.
+async fn commit(context: Arc<EngineContext>, commands: Vec<Command>) -> Vec<Result<Outcome, SubmitError>> {
+    if commands.is_empty() {
+        tokio::task::yield_now().await;
+        return Vec::new();
+    }
+    let count = commands.len();
+    let timeout = context.settings().supervisor.commit_timeout();
+    let error = match tokio::time::timeout(timeout, context.store.submit_all(commands)).await {
+        Ok(Ok(outcomes)) => return outcomes,
+        Ok(Err(error)) => error,
+        Err(_) => SubmitError::Unavailable("a commit is taking too long".into()),
+    };
+    vec![Err(error); count]
+}
+
+/// System jobs get capacity first, then the other jobs by priority.
+fn sort_by_precedence(keys: &mut [ReconcileKey], state: &State) {
+    keys.sort_by_cached_key(|key| {
+        let job = if let ReconcileKey::Job(job) = key { state.job(job) } else { None };
         Reverse(job.map(|job| (job.spec.kind == JobKind::System, job.spec.priority)))
     });
 }
 
-impl<W: Watcher> Worker<W> {
-    pub fn new(crew: Arc<ActorSet>) -> Self {
-        let rate = &crew.context.settings().limiter;
+impl<W: Watcher> SupervisedActor for WatcherActor<W> {
+    const NAME: ActorName = W::NAME;
+    const GROUP: ActorGroup = W::GROUP;
+
+    fn keys_woken_by(state: &State, change: Change<'_>) -> Vec<ReconcileKey> {
+        W::keys_woken_by(state, change)
+    }
+
+    fn new(actors: Arc<ActorSet>) -> Self {
+        let rate = &actors.context.settings().limiter;
         Self {
-            limiter: Limiter::new(rate.period(), rate.burst),
-            crew,
+            limiter: RateLimiter::new(rate.period(), rate.burst),
+            actors,
             watcher: W::default(),
             failed_placements: FailedPlacements::default(),
             resync: Resync::default(),
             resync_timer: Timer::default(),
         }
     }
+}
 
+impl<W: Watcher> WatcherActor<W> {
     fn pass(&mut self, ctx: &mut Context<Self>) {
-        let context = self.crew.context.clone();
-        if self.crew.is_dismissed() {
+        let context = self.actors.context.clone();
+        if self.actors.is_retired() {
             return;
         }
         let rate = &context.settings().limiter;
-        if let Err(wait) = self.limiter.retune(rate.period(), rate.burst).admit() {
-            context.board.with(W::ROLE, |status| status.limited += 1);
+        self.limiter.set_rate(rate.period(), rate.burst);
+        if let Err(wait) = self.limiter.admit() {
+            context.statuses.update(W::NAME, |status| status.limited += 1);
             ctx.run_later(wait, Self::pass);
             return;
         }
-        let Pass { keys, commands, .. } = if self.crew.inbox(W::ROLE).is_idle() {
+        let Pass { planned, commands, .. } = if self.actors.queue(W::NAME).is_idle() {
             self.continue_resync(ctx);
             Pass::default()
         } else {
             self.plan_dirty()
         };
-        let commit = async move {
-            if commands.is_empty() {
-                tokio::task::yield_now().await;
-                return Vec::new();
-            }
-            let count = commands.len();
-            let timeout = context.settings().supervisor.commit_timeout();
-            tokio::time::timeout(timeout, context.store.submit_all(commands))
-                .await
-                .unwrap_or_else(|_| Err(SubmitError::Unavailable("a commit is taking too long".into())))
-                .unwrap_or_else(|error| vec![Err(error); count])
-        };
         // Not `spawn`: the next plan must see this write, or it spends the budget twice.
-        ctx.wait(commit.into_actor(self).map(move |outcomes, this, _| {
-            this.follow_up_all(keys, outcomes);
-            let inbox = this.crew.inbox(W::ROLE);
-            inbox.finish_pass();
+        ctx.wait(commit(context, commands).into_actor(self).map(move |outcomes, this, _| {
+            this.handle_outcomes(planned, outcomes);
+            let queue = this.actors.queue(W::NAME);
+            queue.finish_pass();
             if this.resync.has_unchecked_keys() {
-                inbox.wake();
+                queue.wake();
             }
         }));
     }
 
     fn plan_dirty(&mut self) -> Pass {
-        let crew = self.crew.clone();
-        let context = &crew.context;
-        let inbox = crew.inbox(W::ROLE);
-        if inbox.take_rescan() {
+        let actors = self.actors.clone();
+        let context = &actors.context;
+        let queue = actors.queue(W::NAME);
+        if queue.take_rescan() {
             self.failed_placements = FailedPlacements::default();
-            inbox.mark(W::share(&context.store.snapshot()));
+            queue.mark(W::all_keys(&context.store.snapshot()));
         }
-        let queued = inbox.len();
-        context.board.with(W::ROLE, |status| {
+        let queued = queue.len();
+        context.statuses.update(W::NAME, |status| {
             status.passes += 1;
             status.peak_queue = status.peak_queue.max(queued);
         });
-        let dirty = inbox.take(context.settings().limiter.keys_per_pass.get() as usize);
+        let dirty = queue.take(context.settings().limiter.keys_per_pass.get() as usize);
         let mut failed_placements = mem::take(&mut self.failed_placements);
         let planned = with_draft(context, &mut failed_placements, |draft| self.plan_keys(draft, dirty));
         self.failed_placements = failed_placements;
@@ -148,41 +170,35 @@ impl<W: Watcher> Worker<W> {
 
     fn plan_keys(&mut self, draft: &mut Draft<'_>, dirty: Vec<ReconcileKey>) -> Pass {
         let mut pass = Pass::default();
-        // These only name the keys that new room may help, which then compete for it in this same pass.
-        let (hints, mut subjects): (Vec<ReconcileKey>, Vec<ReconcileKey>) = dirty
-            .into_iter()
-            .partition(|subject| matches!(subject, ReconcileKey::Room(_) | ReconcileKey::Storage));
+        // Hints only name the keys that new capacity may help, which then compete for it in this same pass.
+        let (hints, mut keys): (Vec<ReconcileKey>, Vec<ReconcileKey>) =
+            dirty.into_iter().partition(|key| key.is_hint());
         if !hints.is_empty() {
             draft.failed_placements.room_may_have_appeared();
         }
         self.plan_while_there_is_time(draft, hints, &mut pass);
-        subjects.append(&mut pass.follow_ups);
-        subjects.extend(W::urgent_keys(&draft.state, draft.now));
+        keys.append(&mut pass.follow_ups);
+        keys.extend(W::urgent_keys(&draft.state, draft.now));
         let mut seen = BTreeSet::new();
-        subjects.retain(|subject| seen.insert(subject.clone()));
-        sort_by_precedence(&mut subjects, &draft.state);
-        self.plan_while_there_is_time(draft, subjects, &mut pass);
+        keys.retain(|key| seen.insert(key.clone()));
+        sort_by_precedence(&mut keys, &draft.state);
+        self.plan_while_there_is_time(draft, keys, &mut pass);
         // After the keys that got no turn, so that one huge job cannot hold up the others of its priority.
-        self.crew.inbox(W::ROLE).mark(mem::take(&mut pass.follow_ups));
+        self.actors.queue(W::NAME).mark(mem::take(&mut pass.follow_ups));
         pass
     }
 
     /// The first key always gets its turn, however short a pass is. Those that get none stay dirty.
-    fn plan_while_there_is_time(
-        &mut self,
-        draft: &mut Draft<'_>,
-        subjects: Vec<ReconcileKey>,
-        pass: &mut Pass,
-    ) {
-        let crew = self.crew.clone();
-        for (position, subject) in subjects.into_iter().enumerate() {
+    fn plan_while_there_is_time(&mut self, draft: &mut Draft<'_>, keys: Vec<ReconcileKey>, pass: &mut Pass) {
+        let actors = self.actors.clone();
+        for (position, key) in keys.into_iter().enumerate() {
             if position > 0 && draft.is_full() {
-                crew.inbox(W::ROLE).mark([subject]);
+                actors.queue(W::NAME).mark([key]);
                 continue;
             }
-            self.resync.was_planned(&subject);
+            self.resync.was_planned(&key);
             let steps_left = draft.steps_left();
-            let planned = self.plan_one(draft, &subject);
+            let planned = self.plan_one(draft, &key);
             let took_steps = draft.steps_left() < steps_left;
             let Some(planned) = planned else {
                 if took_steps {
@@ -191,52 +207,68 @@ impl<W: Watcher> Worker<W> {
                 }
                 continue;
             };
-            crew.set_alarm(W::ROLE, &subject, planned.revisit_at);
+            actors.set_deadline(W::NAME, &key, planned.revisit_at);
             pass.follow_ups.extend(planned.follow_ups);
-            if let Some(at) = planned.courier {
-                crew.send_courier(at);
+            if let Some(at) = planned.csi_call {
+                start_csi_call(&actors, W::NAME, at);
             } else if planned.command.is_none() {
-                crew.context.board.with(W::ROLE, |status| status.acquit(&subject));
+                actors.context.statuses.clear_failures(W::NAME, &key);
             }
-            pass.keys.push(PlannedKey { subject, has_command: planned.command.is_some(), took_steps });
+            pass.planned.push(PlannedKey { key, has_command: planned.command.is_some(), took_steps });
             pass.commands.extend(planned.command);
         }
     }
 
-    fn plan_one(&mut self, draft: &mut Draft<'_>, subject: &ReconcileKey) -> Option<Planned> {
-        let context = &self.crew.context;
-        let skip_until = context.board.with(W::ROLE, |status| {
-            let set_aside = status.set_aside.get(subject).map(|entry| entry.retry_at);
-            let skip_until = set_aside.filter(|retry_at| retry_at.is_none_or(|at| draft.now < at));
-            status.current = skip_until.is_none().then(|| subject.clone());
-            skip_until
+    fn plan_one(&mut self, draft: &mut Draft<'_>, key: &ReconcileKey) -> Option<Planned> {
+        let context = &self.actors.context;
+        let skipped = context.statuses.update(W::NAME, |status| {
+            let set_aside = status.set_aside.get(key);
+            let skipped = set_aside.filter(|entry| entry.retry_at.is_none_or(|at| draft.now < at)).cloned();
+            status.current_key = if skipped.is_some() { None } else { Some(key.clone()) };
+            skipped
         });
-        if let Some(retry_at) = skip_until {
-            self.crew.set_alarm(W::ROLE, subject, retry_at);
+        if let Some(SetAside { retry_at, .. }) = skipped {
+            self.actors.set_deadline(W::NAME, key, retry_at);
             return None;
         }
-        let planned = subject.span(W::ROLE).in_scope(|| self.watcher.plan(draft, subject, context));
-        if self.crew.is_dismissed() {
+        let plan_context = PlanContext {
+            settings: &context.settings(),
+            claim_rules: &|plugin| context.claim_rules(plugin),
+            is_set_aside: &|actor, key| context.statuses.is_set_aside(actor, key),
+            is_dry_run: false,
+        };
+        let planned = key.span(W::NAME).in_scope(|| self.watcher.plan(draft, key, &plan_context));
+        if self.actors.is_retired() {
             return None;
         }
-        context.board.with(W::ROLE, |status| status.current = None);
-        planned.inspect_err(|refusal| self.blame(subject, &refusal.to_string())).ok()
+        context.statuses.update(W::NAME, |status| status.current_key = None);
+        match planned {
+            Ok(planned) => Some(planned),
+            Err(refusal) => {
+                self.record_failure(key, &refusal.to_string());
+                None
+            }
+        }
     }
 
-    fn follow_up_all(&mut self, keys: Vec<PlannedKey>, outcomes: Vec<Result<Outcome, SubmitError>>) {
+    fn handle_outcomes(
+        &mut self,
+        planned_keys: Vec<PlannedKey>,
+        outcomes: Vec<Result<Outcome, SubmitError>>,
+    ) {
         let mut outcomes = outcomes.into_iter();
         // Once steps of the draft are not stored, every later key was planned on a state that never came about.
         let mut is_draft_void = false;
-        for key in keys {
+        for planned in planned_keys {
             if is_draft_void {
-                self.crew.inbox(W::ROLE).mark([key.subject.clone()]);
+                self.actors.queue(W::NAME).mark([planned.key.clone()]);
             }
-            if key.has_command
+            if planned.has_command
                 && let Some(outcome) = outcomes.next()
             {
                 let is_stored = matches!(outcome, Ok(Outcome { stale_steps: 0, .. }));
-                is_draft_void |= key.took_steps && !is_stored;
-                self.follow_up(key.subject, outcome);
+                is_draft_void |= planned.took_steps && !is_stored;
+                self.handle_outcome(planned.key, outcome);
             }
         }
         if is_draft_void {
@@ -244,42 +276,41 @@ impl<W: Watcher> Worker<W> {
         }
     }
 
-    fn follow_up(&self, subject: ReconcileKey, outcome: Result<Outcome, SubmitError>) {
-        let context = &self.crew.context;
+    fn handle_outcome(&self, key: ReconcileKey, outcome: Result<Outcome, SubmitError>) {
+        let context = &self.actors.context;
         match outcome {
-            Ok(Outcome { stale_steps: 0, .. }) => {
-                context.board.with(W::ROLE, |status| status.acquit(&subject))
-            }
-            Ok(_) | Err(SubmitError::Refused(_)) => self.crew.inbox(W::ROLE).mark([subject]),
-            Err(SubmitError::Panicked(error)) => self.blame(&subject, &error),
+            Ok(Outcome { stale_steps: 0, .. }) => context.statuses.clear_failures(W::NAME, &key),
+            Ok(_) | Err(SubmitError::Refused(_)) => self.actors.queue(W::NAME).mark([key]),
+            Err(SubmitError::Panicked(error)) => self.record_failure(&key, &error),
             Err(SubmitError::Busy | SubmitError::Unavailable(_)) => {
-                self.crew.set_alarm(W::ROLE, &subject, Some(context.clock.now() + STORE_RETRY));
+                self.actors.set_deadline(W::NAME, &key, Some(context.clock.now() + STORE_RETRY));
             }
         }
     }
 
-    fn blame(&self, subject: &ReconcileKey, error: &str) {
-        let (context, now) = (&self.crew.context, self.crew.context.clock.now());
-        tracing::warn!(actor = %W::ROLE, %subject, error, "planning failed");
+    fn record_failure(&self, key: &ReconcileKey, error: &str) {
+        let context = &self.actors.context;
+        let now = context.clock.now();
+        tracing::warn!(actor = %W::NAME, subject = %key, error, "planning failed");
         let pause = context
-            .board
-            .with(W::ROLE, |status| status.blame(subject, error, &context.settings().supervisor, now));
-        self.crew.set_alarm(W::ROLE, subject, Some(now + pause));
+            .statuses
+            .update(W::NAME, |status| status.record_failure(key, error, &context.settings().supervisor, now));
+        self.actors.set_deadline(W::NAME, key, Some(now + pause));
     }
 }
 
-impl<W: Watcher> Worker<W> {
+impl<W: Watcher> WatcherActor<W> {
     fn schedule_resync(&mut self, ctx: &mut Context<Self>) {
-        let interval = self.crew.context.settings().supervisor.resync_interval;
+        let interval = self.actors.context.settings().supervisor.resync_interval;
         self.resync_timer.set(ctx, Some(interval), |this, ctx| {
-            this.resync.begin(W::share(&this.crew.context.store.snapshot()));
+            this.resync.begin(W::all_keys(&this.actors.context.store.snapshot()));
             this.wake_for_resync(ctx);
         });
     }
 
     fn wake_for_resync(&mut self, ctx: &mut Context<Self>) {
         if self.resync.has_unchecked_keys() {
-            self.crew.inbox(W::ROLE).wake();
+            self.actors.queue(W::NAME).wake();
         } else {
             self.schedule_resync(ctx);
         }
@@ -290,7 +321,7 @@ impl<W: Watcher> Worker<W> {
         if !self.resync.has_unchecked_keys() {
             return;
         }
-        let context = self.crew.context.clone();
+        let context = self.actors.context.clone();
         let mut failed_placements = FailedPlacements::default();
         with_draft(&context, &mut failed_placements, |draft| self.check_keys(draft));
         if self.resync.has_unchecked_keys() {
@@ -306,15 +337,15 @@ impl<W: Watcher> Worker<W> {
     }
 
     fn check_keys(&mut self, draft: &mut Draft<'_>) {
-        let crew = self.crew.clone();
+        let actors = self.actors.clone();
         // The plans are thrown away, so the watcher must not remember them.
         let watcher = self.watcher.clone();
-        while let Some(subject) = self.resync.next_key() {
+        while let Some(key) = self.resync.next_key() {
             let steps_left = draft.steps_left();
-            if self.has_unnoticed_work(draft, &subject) && self.resync.needs_work(&subject) {
-                tracing::error!(actor = %W::ROLE, %subject, "the resync found a missed wake-up; please report this");
-                crew.context.board.with(W::ROLE, |status| status.resync_found += 1);
-                crew.inbox(W::ROLE).mark([subject]);
+            if self.has_unnoticed_work(draft, &key) && self.resync.needs_work(&key) {
+                tracing::error!(actor = %W::NAME, subject = %key, "the resync found a missed wake-up; please report this");
+                actors.context.statuses.update(W::NAME, |status| status.resync_found += 1);
+                actors.queue(W::NAME).mark([key]);
             }
             if draft.is_full() || draft.steps_left() < steps_left {
                 break;
@@ -323,18 +354,18 @@ impl<W: Watcher> Worker<W> {
         self.watcher = watcher;
     }
 
-    fn has_unnoticed_work(&mut self, draft: &mut Draft<'_>, subject: &ReconcileKey) -> bool {
-        let crew = self.crew.clone();
+    fn has_unnoticed_work(&mut self, draft: &mut Draft<'_>, key: &ReconcileKey) -> bool {
+        let actors = self.actors.clone();
         let soon = draft.now + CONFIRM_AFTER;
-        if crew.context.store.fault().is_some() || crew.alarms.is_due(W::ROLE, subject, soon) {
+        if actors.context.store.fault().is_some() || actors.deadlines.is_due(W::NAME, key, soon) {
             return false;
         }
-        let Some(planned) = self.plan_one(draft, subject) else { return false };
-        planned.command.is_some() || planned.courier.is_some_and(|at| !crew.couriers.is_out(&at))
+        let Some(planned) = self.plan_one(draft, key) else { return false };
+        planned.command.is_some() || planned.csi_call.is_some_and(|at| !actors.csi_tasks.is_in_flight(&at))
     }
 }
 
-impl<W: Watcher> Actor for Worker<W> {
+impl<W: Watcher> Actor for WatcherActor<W> {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
@@ -344,7 +375,7 @@ impl<W: Watcher> Actor for Worker<W> {
     }
 }
 
-impl<W: Watcher> Handler<Wake> for Worker<W> {
+impl<W: Watcher> Handler<Wake> for WatcherActor<W> {
     type Result = ();
 
     fn handle(&mut self, _: Wake, ctx: &mut Context<Self>) {
@@ -352,7 +383,7 @@ impl<W: Watcher> Handler<Wake> for Worker<W> {
     }
 }
 
-impl<W: Watcher> Handler<Probe> for Worker<W> {
+impl<W: Watcher> Handler<Probe> for WatcherActor<W> {
     type Result = ();
 
     fn handle(&mut self, probe: Probe, ctx: &mut Context<Self>) {

@@ -1,134 +1,58 @@
 //! How an actor learns that there is work: a set of dirty keys and at most one message in flight.
 
-use std::{
-    collections::{BTreeSet, VecDeque},
-    fmt,
-};
+use std::collections::{BTreeSet, VecDeque};
 
-use actix::{Message, Recipient};
+use actix::Recipient;
 use parking_lot::Mutex;
-use unmoor_state::{
-    gc::GcKind,
-    model::{AttachmentKey, FleetDrainId, JobKey, Name, NodeId},
+use unmoor_state::model::{Changes, State};
+
+use super::{
+    actor::{ActorName, Wake},
+    change::{Change, KeysWokenBy},
+    key::ReconcileKey,
 };
+use crate::store::Listener;
 
-/// The supervised actors.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum ActorKind {
-    DrainWatcher,
-    JobWatcher,
-    Scheduler,
-    VolumeWatcher,
-    DeploymentWatcher,
-    Collector,
-    DeadlineNotifier,
-    /// The supervisor's own watch on heartbeats.
-    Liveness,
+/// The work queues of one generation of actors. The store tells them of each commit.
+pub(crate) struct WorkQueues(Vec<Subscriber>);
+
+struct Subscriber {
+    name: ActorName,
+    keys_woken_by: KeysWokenBy,
+    queue: WorkQueue,
 }
 
-impl ActorKind {
-    pub const ALL: [Self; 8] = [
-        Self::DrainWatcher,
-        Self::JobWatcher,
-        Self::Scheduler,
-        Self::VolumeWatcher,
-        Self::DeploymentWatcher,
-        Self::Collector,
-        Self::DeadlineNotifier,
-        Self::Liveness,
-    ];
+impl WorkQueues {
+    pub fn new(actors: impl Iterator<Item = (ActorName, KeysWokenBy)>) -> Self {
+        Self(
+            actors
+                .map(|(name, keys_woken_by)| Subscriber { name, keys_woken_by, queue: WorkQueue::default() })
+                .collect(),
+        )
+    }
+
+    pub fn get(&self, actor: ActorName) -> Option<&WorkQueue> {
+        self.0.iter().find(|subscriber| subscriber.name == actor).map(|subscriber| &subscriber.queue)
+    }
 }
 
-/// The actors that share a thread. Only their own group can hold them up.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ActorGroup {
-    /// Deadlines, liveness and the watch on the writer. It runs no placer and no code of a host's.
-    Timing,
-    Planning,
-    /// Volume claims, and the calls to storage plugins.
-    Storage,
-}
-
-impl ActorGroup {
-    pub const ALL: [Self; 3] = [Self::Timing, Self::Planning, Self::Storage];
-}
-
-impl ActorKind {
-    pub fn group(self) -> ActorGroup {
-        match self {
-            Self::DrainWatcher | Self::DeadlineNotifier | Self::Liveness => ActorGroup::Timing,
-            Self::JobWatcher | Self::Scheduler | Self::DeploymentWatcher | Self::Collector => {
-                ActorGroup::Planning
+impl Listener for WorkQueues {
+    fn changed(&self, state: &State, changes: &Changes) {
+        for change in Change::list(state, changes) {
+            for subscriber in &self.0 {
+                let keys = (subscriber.keys_woken_by)(state, change);
+                if !keys.is_empty() {
+                    subscriber.queue.mark(keys);
+                }
             }
-            Self::VolumeWatcher => ActorGroup::Storage,
         }
     }
-}
 
-impl fmt::Display for ActorKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::DrainWatcher => "node-drain-watcher",
-            Self::JobWatcher => "job-watcher",
-            Self::Scheduler => "scheduler",
-            Self::DeploymentWatcher => "deployment-watcher",
-            Self::Collector => "collector",
-            Self::VolumeWatcher => "volume-claim-watcher",
-            Self::DeadlineNotifier => "deadline-notifier",
-            Self::Liveness => "node-liveness",
-        })
-    }
-}
-
-/// A key: what an actor should look at. It carries no facts, so a duplicate is harmless.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum ReconcileKey {
-    Node(NodeId),
-    Job(JobKey),
-    /// Work might now fit on this node.
-    Room(NodeId),
-    Attachment(AttachmentKey),
-    /// Its controllers have changed.
-    Plugin(Name),
-    /// Work that needs a volume might now be placed.
-    Storage,
-    Garbage(GcKind),
-    FleetDrain(FleetDrainId),
-}
-
-impl ReconcileKey {
-    /// The span of all that is logged while this is worked on, at any level.
-    pub(crate) fn span(&self, actor: ActorKind) -> tracing::Span {
-        match self {
-            Self::Node(node) | Self::Room(node) => tracing::error_span!("plan", %actor, node_id = %node),
-            Self::Job(job) => tracing::error_span!("plan", %actor, %job),
-            Self::Attachment(at) => {
-                tracing::error_span!("plan", %actor, volume = %at.volume, node_id = %at.node)
-            }
-            _ => tracing::error_span!("plan", %actor, subject = %self),
+    fn reloaded(&self) {
+        for subscriber in &self.0 {
+            subscriber.queue.ask_rescan();
         }
     }
-}
-
-impl fmt::Display for ReconcileKey {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Node(node) => write!(f, "node {node}"),
-            Self::Job(job) => write!(f, "job {job}"),
-            Self::Room(node) => write!(f, "room on node {node}"),
-            Self::Attachment(at) => at.fmt(f),
-            Self::Plugin(plugin) => write!(f, "plugin {plugin}"),
-            Self::Storage => write!(f, "storage"),
-            Self::FleetDrain(fleet_drain) => write!(f, "fleet drain {fleet_drain}"),
-            Self::Garbage(sweep) => write!(f, "the collection of {}", format!("{sweep:?}").to_lowercase()),
-        }
-    }
-}
-
-pub(crate) struct Wake;
-
-impl Message for Wake {
-    type Result = ();
 }
 
 #[derive(Default)]
@@ -147,7 +71,10 @@ struct Contents {
 
 impl Contents {
     fn wake(&mut self) {
-        if let Some(actor) = self.actor.as_ref().filter(|_| !self.is_awake) {
+        if self.is_awake {
+            return;
+        }
+        if let Some(actor) = &self.actor {
             actor.do_send(Wake);
             self.is_awake = true;
         }
@@ -155,18 +82,20 @@ impl Contents {
 }
 
 impl WorkQueue {
-    /// Hands the inbox to a new actor, which knows nothing and so must look at its whole share.
+    /// Hands the queue to a new actor, which knows nothing and so must look at all of its keys.
     pub fn attach(&self, actor: Recipient<Wake>) {
         let mut contents = self.0.lock();
-        (contents.actor, contents.is_awake, contents.wants_rescan) = (Some(actor), false, true);
+        contents.actor = Some(actor);
+        contents.is_awake = false;
+        contents.wants_rescan = true;
         contents.wake();
     }
 
-    pub fn mark(&self, subjects: impl IntoIterator<Item = ReconcileKey>) {
+    pub fn mark(&self, keys: impl IntoIterator<Item = ReconcileKey>) {
         let mut contents = self.0.lock();
-        for subject in subjects {
-            if contents.dirty.insert(subject.clone()) {
-                contents.order.push_back(subject);
+        for key in keys {
+            if contents.dirty.insert(key.clone()) {
+                contents.order.push_back(key);
                 contents.wake();
             }
         }
@@ -196,8 +125,8 @@ impl WorkQueue {
     pub fn take(&self, most: usize) -> Vec<ReconcileKey> {
         let contents = &mut *self.0.lock();
         let taken: Vec<ReconcileKey> = contents.order.drain(..most.min(contents.order.len())).collect();
-        for subject in &taken {
-            contents.dirty.remove(subject);
+        for key in &taken {
+            contents.dirty.remove(key);
         }
         taken
     }

@@ -1,17 +1,29 @@
 //! The engine's tunables. Each struct is a section of the TOML file, where they are described.
 
-use std::{num::NonZeroU32, time::Duration};
+mod csi_drivers;
+mod gc;
+mod validation;
+mod volumes;
 
+use std::{num::NonZeroU32, sync::Arc, time::Duration};
+
+use arc_swap::ArcSwap;
 use serde::Deserialize;
 use unmoor_state::{
     drain::{DrainPolicy, WhenNoRoom},
-    gc::GcKind,
     liveness::BrakeRule,
 };
 
-use crate::{GcSettings, VolumeSettings};
+pub use self::{
+    csi_drivers::{DIR_PLUGIN, DetachFencing, STRICT_DIR_PLUGIN, maps_block_devices},
+    gc::GcSettings,
+    volumes::{LostSettings, PluginSettings, VolumeSettings},
+};
 
-pub(crate) const fn count(number: u32) -> NonZeroU32 {
+/// The settings in force, which a reload replaces for every holder.
+pub(crate) type SharedSettings = Arc<ArcSwap<Settings>>;
+
+const fn count(number: u32) -> NonZeroU32 {
     NonZeroU32::new(number).expect("a default is above zero")
 }
 
@@ -25,62 +37,6 @@ pub struct Settings {
     pub supervisor: SupervisorSettings,
     pub volumes: VolumeSettings,
     pub gc: GcSettings,
-}
-
-impl Settings {
-    /// The first value that cannot work: its dotted key, and what it must be.
-    pub fn problem(&self) -> Option<(&'static str, &'static str)> {
-        const DAY: Duration = Duration::from_secs(86_400);
-        let Self { heartbeat, brake, limiter, supervisor, volumes, .. } = self;
-        let is_period = |span: Duration| (Duration::from_millis(1)..=DAY).contains(&span);
-        let period = "must be from 1ms to 24h";
-        let checks = [
-            (
-                (Duration::from_millis(100)..=DAY).contains(&heartbeat.min_ttl),
-                "heartbeat.min_ttl",
-                "must be from 100ms to 24h",
-            ),
-            (
-                heartbeat.ttl_per_node <= Duration::from_secs(1),
-                "heartbeat.ttl_per_node",
-                "must be at most 1s",
-            ),
-            (heartbeat.grace <= DAY, "heartbeat.grace", "must be at most 24h"),
-            (heartbeat.failover_ttl <= DAY, "heartbeat.failover_ttl", "must be at most 24h"),
-            ((0.0..=1.0).contains(&brake.share), "brake.share", "must be from 0 to 1"),
-            (is_period(brake.release_interval), "brake.release_interval", period),
-            (
-                limiter.passes_per_second.get() <= 1_000_000,
-                "limiter.passes_per_second",
-                "must be at most 1000000",
-            ),
-            (is_period(limiter.pass_time), "limiter.pass_time", period),
-            (is_period(supervisor.resync_interval), "supervisor.resync_interval", period),
-            (is_period(supervisor.min_backoff), "supervisor.min_backoff", period),
-            (is_period(supervisor.max_backoff), "supervisor.max_backoff", period),
-            (
-                supervisor.min_backoff <= supervisor.max_backoff,
-                "supervisor.min_backoff",
-                "must not exceed max_backoff",
-            ),
-            (is_period(supervisor.ping_interval), "supervisor.ping_interval", period),
-            (is_period(supervisor.ping_timeout), "supervisor.ping_timeout", period),
-            (is_period(supervisor.retry_set_aside), "supervisor.retry_set_aside", period),
-            (is_period(volumes.call_timeout), "volumes.call_timeout", period),
-            (is_period(volumes.min_retry), "volumes.min_retry", period),
-            (is_period(volumes.max_retry), "volumes.max_retry", period),
-            (volumes.min_retry <= volumes.max_retry, "volumes.min_retry", "must not exceed max_retry"),
-            (
-                volumes.plugin.values().filter_map(|own| own.call_timeout).all(is_period),
-                "volumes.plugin",
-                "has a call_timeout that is not from 1ms to 24h",
-            ),
-        ];
-        let intervals = GcKind::ALL
-            .map(|sweep| self.gc.interval(sweep))
-            .map(|(span, key)| (is_period(span), key, period));
-        checks.into_iter().chain(intervals).find(|(holds, ..)| !holds).map(|(_, key, rule)| (key, rule))
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]

@@ -8,8 +8,10 @@ use unmoor_state::{
     volume::{ClaimRules, Release},
 };
 
-use super::drivers::{self, DIR_PLUGIN, DetachFencing, STRICT_DIR_PLUGIN};
-use crate::{EngineContext, settings::count};
+use super::{
+    Settings, count,
+    csi_drivers::{self, DIR_PLUGIN, DetachFencing, STRICT_DIR_PLUGIN},
+};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -70,24 +72,30 @@ pub struct PluginSettings {
 }
 
 impl VolumeSettings {
-    fn own(&self, plugin: &str) -> PluginSettings {
+    fn overrides(&self, plugin: &str) -> PluginSettings {
         self.plugin.get(plugin).copied().unwrap_or_default()
     }
 
     /// The plugin's own setting decides, then a general `detach_fences = false`, then the table of drivers.
     fn detach_fencing(&self, plugin: &str, driver: &str) -> DetachFencing {
-        match self.own(plugin).detach_fences {
+        match self.overrides(plugin).detach_fences {
             Some(true) => DetachFencing::Fences,
             Some(false) => DetachFencing::DoesNotFence,
             None if !self.lost.detach_fences => DetachFencing::DoesNotFence,
-            None => drivers::detach_fencing(driver),
+            None => csi_drivers::detach_fencing(driver),
         }
     }
 
-    /// Calls a second, and calls at once.
-    pub(super) fn limits_of(&self, plugin: &str) -> (NonZeroU32, NonZeroU32) {
-        let own = self.own(plugin);
-        (own.calls_per_second.unwrap_or(self.calls_per_second), own.concurrency.unwrap_or(self.concurrency))
+    pub(crate) fn calls_per_second_of(&self, plugin: &str) -> NonZeroU32 {
+        self.overrides(plugin).calls_per_second.unwrap_or(self.calls_per_second)
+    }
+
+    pub(crate) fn concurrency_of(&self, plugin: &str) -> NonZeroU32 {
+        self.overrides(plugin).concurrency.unwrap_or(self.concurrency)
+    }
+
+    pub(crate) fn longest_call_timeout(&self) -> Duration {
+        self.plugin.values().filter_map(|plugin| plugin.call_timeout).fold(self.call_timeout, Duration::max)
     }
 }
 
@@ -108,21 +116,20 @@ fn driver_of<'s>(state: &'s State, plugin: &str) -> &'s str {
     if has_lenient_controller { DIR_PLUGIN } else { driver }
 }
 
-impl EngineContext {
-    pub fn detach_fencing(&self, plugin: &str) -> DetachFencing {
-        let state = self.store.snapshot();
-        self.settings().volumes.detach_fencing(plugin, driver_of(&state, plugin))
+impl Settings {
+    pub(crate) fn detach_fencing(&self, state: &State, plugin: &str) -> DetachFencing {
+        self.volumes.detach_fencing(plugin, driver_of(state, plugin))
     }
 
-    pub fn claim_rules(&self, plugin: &str) -> ClaimRules {
-        let all = &self.settings().volumes;
-        let own = all.own(plugin);
+    pub(crate) fn claim_rules(&self, state: &State, plugin: &str) -> ClaimRules {
+        let all = &self.volumes;
+        let overrides = all.overrides(plugin);
         ClaimRules {
-            release: own.release.unwrap_or(all.lost.release),
-            after: own.after.unwrap_or(all.lost.after),
-            detach_fences: self.detach_fencing(plugin) != DetachFencing::DoesNotFence,
-            purge_wait: self.ttl() + self.settings().heartbeat.grace,
-            call_timeout: own.call_timeout.unwrap_or(all.call_timeout),
+            release: overrides.release.unwrap_or(all.lost.release),
+            after: overrides.after.unwrap_or(all.lost.after),
+            detach_fences: self.detach_fencing(state, plugin) != DetachFencing::DoesNotFence,
+            purge_wait: self.heartbeat.ttl(state.node_count()) + self.heartbeat.grace,
+            call_timeout: overrides.call_timeout.unwrap_or(all.call_timeout),
             min_retry: all.min_retry,
             max_retry: all.max_retry,
         }
@@ -150,13 +157,17 @@ mod tests {
             ("disks.example.com", Some(true), true, Fences),
             ("", None, true, Unverified),
         ];
-        for (driver, own, general, expected) in cases {
+        for (driver, overrides, general, expected) in cases {
             let mut settings = VolumeSettings::default();
             settings.lost.detach_fences = general;
             settings
                 .plugin
-                .insert("disks".into(), PluginSettings { detach_fences: own, ..Default::default() });
-            assert_eq!(settings.detach_fencing("disks", driver), expected, "{driver}, {own:?}, {general}");
+                .insert("disks".into(), PluginSettings { detach_fences: overrides, ..Default::default() });
+            assert_eq!(
+                settings.detach_fencing("disks", driver),
+                expected,
+                "{driver}, {overrides:?}, {general}"
+            );
         }
     }
 }

@@ -1,16 +1,6 @@
-//! What the engine needs from outside. The placer's port is in `unmoor_state::plan`.
+//! The port to where records are stored.
 
-use std::pin::Pin;
-
-use unmoor_state::model::{Answer, Index, Key, Record};
-
-use crate::StorageCall;
-
-/// Carries calls to storage plugins.
-pub trait Nodes: Send + Sync {
-    /// `None` leaves the call for its node to fetch. The future is dropped at the call's deadline.
-    fn deliver(&self, call: &StorageCall) -> Option<Pin<Box<dyn Future<Output = Answer> + Send>>>;
-}
+use unmoor_state::model::{Index, Key, Record};
 
 /// Where records are kept. Only the writer calls it, and calls may block.
 pub trait Backend: Send {

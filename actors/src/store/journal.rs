@@ -55,17 +55,23 @@ impl Journal {
 
     pub fn time(&self, took: Duration) {
         let mut times = self.times.lock();
-        times.buckets.iter_mut().filter(|(limit, _)| took <= *limit).for_each(|(_, count)| *count += 1);
-        (times.count, times.sum) = (times.count + 1, times.sum + took);
+        for (limit, count) in &mut times.buckets {
+            if took <= *limit {
+                *count += 1;
+            }
+        }
+        times.count += 1;
+        times.sum += took;
     }
 
     pub async fn next(&self, after: Index) -> Arc<Commit> {
         let mut commits = self.commits.subscribe();
         loop {
-            if let Some(next) = {
+            let next = {
                 let (commits, _) = &*commits.borrow_and_update();
                 commits.get(commits.partition_point(|commit| commit.index <= after)).cloned()
-            } {
+            };
+            if let Some(next) = next {
                 return next;
             }
             // The sender is in `self`, so it cannot be gone.

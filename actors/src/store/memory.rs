@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use parking_lot::Mutex;
 use unmoor_state::model::{Index, Key, Record};
 
-use crate::{Backend, BackendError};
+use super::{Backend, BackendError};
 
 /// Clones share their contents, so a second writer can pick up where a first one stopped.
 #[derive(Clone, Debug, Default)]

@@ -8,15 +8,18 @@ use unmoor_state::model::Topic;
 
 #[derive(Default)]
 pub(super) struct Watches {
-    bells: DashMap<Topic, Arc<Notify>>,
+    by_topic: DashMap<Topic, Arc<Notify>>,
 }
 
 /// Removes a topic's entry when its last waiter leaves, even one that is cancelled.
-struct Cleanup<'a>(&'a Watches, &'a Topic);
+struct Cleanup<'a> {
+    watches: &'a Watches,
+    topic: &'a Topic,
+}
 
 impl Drop for Cleanup<'_> {
     fn drop(&mut self) {
-        self.0.bells.remove_if(self.1, |_, bell| Arc::strong_count(bell) == 1);
+        self.watches.by_topic.remove_if(self.topic, |_, notify| Arc::strong_count(notify) == 1);
     }
 }
 
@@ -25,30 +28,32 @@ impl Watches {
         if is_done() {
             return;
         }
-        // Declared before the bell, so that it runs after the bell is dropped.
-        let _cleanup = Cleanup(self, topic);
-        let bell = Arc::clone(&self.bells.entry(topic.clone()).or_default());
+        // Declared before `notify`, so that it runs after `notify` is dropped.
+        let _cleanup = Cleanup { watches: self, topic };
+        let notify = Arc::clone(&self.by_topic.entry(topic.clone()).or_default());
         loop {
-            let mut rung = pin!(bell.notified());
-            rung.as_mut().enable();
+            let mut notified = pin!(notify.notified());
+            notified.as_mut().enable();
             if is_done() {
                 return;
             }
-            rung.await;
+            notified.await;
         }
     }
 
     pub fn wake(&self, topic: &Topic) {
-        if let Some(bell) = self.bells.get(topic) {
-            bell.notify_waiters();
+        if let Some(notify) = self.by_topic.get(topic) {
+            notify.notify_waiters();
         }
     }
 
     pub fn wake_all(&self) {
         // In order, so that a simulation repeats exactly.
-        let mut topics: Vec<Topic> = self.bells.iter().map(|entry| entry.key().clone()).collect();
+        let mut topics: Vec<Topic> = self.by_topic.iter().map(|entry| entry.key().clone()).collect();
         topics.sort();
-        topics.iter().for_each(|topic| self.wake(topic));
+        for topic in &topics {
+            self.wake(topic);
+        }
     }
 }
 
@@ -60,7 +65,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_waiter_is_woken_only_by_its_topic_and_leaves_nothing_behind() {
-        let (watches, checks) = (Watches::default(), Cell::new(0));
+        let watches = Watches::default();
+        let checks = Cell::new(0);
         let wait = watches.until(&Topic::Nodes, || checks.replace(checks.get() + 1) > 9);
         let wake = async {
             let before = checks.get();
@@ -71,6 +77,6 @@ mod tests {
             }
         };
         tokio::select! { biased; () = wait => unreachable!(), () = wake => {} }
-        assert!(watches.bells.is_empty());
+        assert!(watches.by_topic.is_empty());
     }
 }

@@ -15,13 +15,13 @@ use unmoor_state::{
 };
 
 use super::{
-    Message, Outcomes, Queued, Request, Shared, Store, SubmitError,
+    Backend, BackendError, Message, Outcomes, Queued, Request, Shared, Store, SubmitError,
     writer_status::{Takeover, WriterStatus},
 };
-use crate::{Backend, BackendError, Clock, supervisor::panic_text};
+use crate::{panics::panic_text, time::Clock};
 
 /// The most requests in one commit.
-const GROUP: usize = 4096;
+const MAX_GROUP_SIZE: usize = 4096;
 /// How often a failed back end is tried again. Writes in between are refused at once.
 const RECOVERY_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -78,9 +78,10 @@ impl Writer {
     pub fn run(mut self) {
         let mut retry_at = std::time::Instant::now();
         loop {
-            let first = match self.is_faulty() {
-                false => self.queue.recv().map_err(RecvTimeoutError::from),
-                true => self.queue.recv_deadline(retry_at),
+            let first = if self.is_faulty() {
+                self.queue.recv_deadline(retry_at)
+            } else {
+                self.queue.recv().map_err(RecvTimeoutError::from)
             };
             self.status.begin_step();
             let now = std::time::Instant::now();
@@ -104,7 +105,7 @@ impl Writer {
                 tokio::time::sleep(RECOVERY_INTERVAL).await;
                 self.recover();
             } else if self.queue.is_empty() {
-                self.shared.bell.notified().await;
+                self.shared.notify_writer.notified().await;
                 continue;
             }
             self.status.begin_step();
@@ -122,7 +123,7 @@ impl Writer {
         if let Err(payload) = catch_unwind(AssertUnwindSafe(|| self.serve(first))) {
             let fault = format!("the writer {}", panic_text(payload));
             tracing::error!("{fault}; writes are refused until it has read the store again");
-            self.status.give_back(Some(Takeover::NewLeader));
+            self.status.requeue_takeover(Some(Takeover::NewLeader));
             self.shared.fault.store(Some(Arc::new(fault)));
         }
         if self.status.end_step() {
@@ -142,10 +143,13 @@ impl Writer {
     fn serve(&mut self, first: Option<Queued>) {
         let mut requests = Vec::new();
         let mut restores = Vec::new();
-        for Queued { message, stalls } in first.into_iter().chain(self.queue.try_iter()).take(GROUP) {
+        for Queued { message, stalls } in first.into_iter().chain(self.queue.try_iter()).take(MAX_GROUP_SIZE)
+        {
             let was_refused = stalls != self.status.stalls.load(SeqCst);
+            if was_refused {
+                continue;
+            }
             match message {
-                _ if was_refused => {}
                 Message::Write(request) => requests.push(request),
                 Message::Restore(index, records, reply) => restores.push((index, records, reply)),
                 Message::Close => {}
@@ -190,7 +194,7 @@ impl Writer {
         let index = state.index();
         self.commit(index, &writes)?;
         self.set_clock(now + self.clock.monotonic().saturating_sub(began));
-        self.shared.publish_whole(state);
+        self.shared.publish_reloaded(state);
         Ok(index)
     }
 
@@ -206,16 +210,15 @@ impl Writer {
     }
 
     fn check_fault(&self) -> Result<(), SubmitError> {
-        self.shared
-            .fault
-            .load()
-            .as_deref()
-            .map_or(Ok(()), |fault| Err(SubmitError::Unavailable(fault.clone())))
+        match self.shared.fault.load().as_deref() {
+            Some(fault) => Err(SubmitError::Unavailable(fault.clone())),
+            None => Ok(()),
+        }
     }
 
     fn commit(&mut self, index: Index, writes: &[(Key, Option<Record>)]) -> Result<(), SubmitError> {
         let began = std::time::Instant::now();
-        let outcome = guarded(|| self.backend.commit(index, writes));
+        let outcome = catch_backend_panic(|| self.backend.commit(index, writes));
         self.shared.journal.time(began.elapsed());
         outcome.map_err(|error| {
             tracing::error!(%error, "a commit failed; writes are refused until the store recovers");
@@ -240,7 +243,7 @@ impl Writer {
         }
         let writes: Vec<_> = changes.records.iter().map(|key| (key.clone(), state.record(key))).collect();
         if let Err(error) = self.commit(state.index(), &writes) {
-            self.status.give_back(takeover);
+            self.status.requeue_takeover(takeover);
             return Err(error);
         }
         self.shared.publish(state, &changes);
@@ -258,7 +261,7 @@ impl Writer {
 
     /// A failed commit may have landed, so the state is read back. An empty commit proves that writes work.
     fn recover(&mut self) {
-        let reloaded = guarded(|| {
+        let reloaded = catch_backend_panic(|| {
             let (index, records) = self.backend.load()?;
             self.backend.commit(index, &[])?;
             Ok(State::load(index, records))
@@ -267,7 +270,7 @@ impl Writer {
             Err(error) => self.shared.fault.store(Some(Arc::new(error.0))),
             Ok(state) => {
                 tracing::info!(index = state.index(), "the store takes writes again");
-                self.shared.publish_whole(state);
+                self.shared.publish_reloaded(state);
             }
         }
     }
@@ -311,7 +314,7 @@ fn apply_each_or_not_at_all(
 }
 
 /// A back end that panics has failed, like any other.
-fn guarded<T>(call: impl FnOnce() -> Result<T, BackendError>) -> Result<T, BackendError> {
+fn catch_backend_panic<T>(call: impl FnOnce() -> Result<T, BackendError>) -> Result<T, BackendError> {
     catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|payload| Err(BackendError(panic_text(payload))))
 }
 

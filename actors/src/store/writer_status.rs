@@ -45,9 +45,9 @@ pub(super) enum Takeover {
 }
 
 #[derive(Default)]
-struct Attendance {
+struct TakeoverState {
     rules: Option<TakeoverRules>,
-    owed: Option<Takeover>,
+    due: Option<Takeover>,
     /// When the supervisor last found the store able to take writes.
     available_at: Option<Duration>,
 }
@@ -62,7 +62,7 @@ pub(crate) struct WriterStatus {
     step: AtomicU64,
     /// How often it has stalled. A request from before a stall has been refused, and must not be applied.
     pub(super) stalls: AtomicU64,
-    attendance: Mutex<Attendance>,
+    takeover: Mutex<TakeoverState>,
 }
 
 impl WriterStatus {
@@ -96,38 +96,38 @@ impl WriterStatus {
 
     /// The first rules that are set make a new leader's takeover due.
     pub fn set_takeover_rules(&self, rules: TakeoverRules) {
-        let mut attendance = self.attendance.lock();
-        if attendance.rules.replace(rules).is_none() {
-            attendance.owed = Some(Takeover::NewLeader);
+        let mut takeover = self.takeover.lock();
+        if takeover.rules.replace(rules).is_none() {
+            takeover.due = Some(Takeover::NewLeader);
         }
     }
 
     /// Notes that the store takes writes at this reading of the monotonic clock. Returns whether a takeover is due.
     pub fn note_available(&self, now: Duration) -> bool {
-        let mut attendance = self.attendance.lock();
-        if attendance.available_at.is_some_and(|then| now.saturating_sub(then) > LONGEST_GAP) {
-            attendance.owed = attendance.owed.max(Some(Takeover::AfterAbsence));
+        let mut takeover = self.takeover.lock();
+        if takeover.available_at.is_some_and(|then| now.saturating_sub(then) > LONGEST_GAP) {
+            takeover.due = takeover.due.max(Some(Takeover::AfterAbsence));
         }
-        attendance.available_at = Some(now);
-        attendance.owed.is_some()
+        takeover.available_at = Some(now);
+        takeover.due.is_some()
     }
 
-    /// Takes the takeover that is due. The writer gives it back if it cannot store it.
+    /// Takes the takeover that is due. The writer requeues the takeover if it cannot store it.
     pub(super) fn take_takeover(&self, now: Duration) -> Option<Takeover> {
-        let is_supervised = self.attendance.lock().available_at.is_some();
+        let is_supervised = self.takeover.lock().available_at.is_some();
         if is_supervised {
             self.note_available(now);
         }
-        self.attendance.lock().owed.take()
+        self.takeover.lock().due.take()
     }
 
-    pub(super) fn give_back(&self, takeover: Option<Takeover>) {
-        let mut attendance = self.attendance.lock();
-        attendance.owed = attendance.owed.max(takeover);
+    pub(super) fn requeue_takeover(&self, takeover: Option<Takeover>) {
+        let mut state = self.takeover.lock();
+        state.due = state.due.max(takeover);
     }
 
     pub(super) fn commands_of(&self, takeover: Takeover) -> Vec<Command> {
-        let Some(rules) = self.attendance.lock().rules else { return Vec::new() };
+        let Some(rules) = self.takeover.lock().rules else { return Vec::new() };
         let extend = Command::Node(NodeCommand::ExtendDisconnectWindows { at_least: rules.failover_ttl });
         match takeover {
             Takeover::AfterAbsence => vec![extend],

@@ -1,129 +1,139 @@
-//! The supervisor: restarts an actor that panics, exits or stops answering, and watches the nodes.
+//! What happens when a watcher panics, exits or stops answering pings.
 //!
-//! actix's own `Supervisor` does not restart an actor after a panic, so each one runs as a task
-//! whose end is awaited here.
+//! 1. Only that actor stops. Its plans that were not yet submitted are lost, and nothing stored is affected.
+//! 2. Its status shows the cause and counts a restart. Health reports the actor as not running.
+//! 3. If the actor was planning a key, the failure counts against that key. After `set_aside_after` failures in a
+//!    row the key is skipped for `retry_set_aside`, so that the other keys go on.
+//! 4. The supervisor waits: `min_backoff` at first, doubling with each failure in a row up to `max_backoff`.
+//! 5. A new actor starts with no memory, and plans all of its keys from the stored state. The work queue, the
+//!    deadlines and the CSI calls in flight are kept outside the actor, so none of them is lost.
+//!
+//! The settings are those of the `[supervisor]` section. An actor that never yields its thread blocks this code too;
+//! the watchdog then replaces the thread.
+//!
+//! actix's own `Supervisor` does not restart an actor after a panic, so each actor runs as a task whose end is
+//! awaited here.
 
-mod liveness;
-mod store_monitor;
-mod watchdog;
+use std::{pin::pin, sync::Arc, time::Duration};
 
-use std::{any::Any, sync::Arc};
-
-use actix::{Actor, AsyncContext, Context, Handler};
-use liveness::Liveness;
+use actix::Recipient;
+use futures_util::future::join_all;
 use tokio::{
     task::JoinSet,
     time::{Instant, sleep, timeout},
 };
-pub use watchdog::Watchdog;
 
+use super::store_monitor::monitor_store;
 use crate::{
-    ActorGroup, ActorKind, ActorSet,
-    crew::Probe,
-    deadlines::DeadlineNotifier,
-    inbox::Wake,
-    watchers::{Collector, DeploymentWatcher, DrainWatcher, JobWatcher, Scheduler, VolumeWatcher, Worker},
+    panics::panic_text,
+    runtime::{ActorGroup, ActorName, ActorSet, ActorSpec, EngineContext, Probe},
 };
 
 /// A ping's timeout is counted in this many parts, so that a frozen process uses up only one.
 const PING_PARTS: u32 = 4;
 
-pub(crate) fn panic_text(payload: Box<dyn Any + Send>) -> String {
-    let text =
-        payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref::<&str>().copied());
-    format!("panicked: {}", text.unwrap_or("no message"))
+/// Runs every group of actors on this one thread, as [`supervise_group`] does.
+pub async fn supervise_all(actors: Arc<ActorSet>) {
+    join_all(ActorGroup::ALL.map(|group| supervise_group(actors.clone(), group))).await;
 }
 
-/// Couriers outlive an actor, but not the crew.
-struct Recall(Arc<ActorSet>);
-
-impl Drop for Recall {
-    fn drop(&mut self) {
-        self.0.couriers.recall();
-    }
-}
-
-pub(crate) async fn supervise(crew: Arc<ActorSet>, group: ActorGroup) {
-    let _recall = (group == ActorGroup::Storage).then(|| Recall(crew.clone()));
-    let mut keepers = JoinSet::new();
+/// Runs a group of actors until the future is dropped. It needs a `LocalSet`.
+pub async fn supervise_group(actors: Arc<ActorSet>, group: ActorGroup) {
+    let _abort_csi_tasks = (group == ActorGroup::Storage).then(|| AbortCsiTasks(actors.clone()));
+    let mut supervisors = JoinSet::new();
     if group == ActorGroup::Timing {
-        let context = crew.context.clone();
-        keepers.spawn_local(async move { store_monitor::monitor_store(&context).await });
+        let context = actors.context.clone();
+        supervisors.spawn_local(async move { monitor_store(&context).await });
     }
-    for role in ActorKind::ALL.into_iter().filter(|role| role.group() == group) {
-        let crew = crew.clone();
-        match role {
-            ActorKind::DrainWatcher => keepers.spawn_local(keep(crew, role, Worker::<DrainWatcher>::new)),
-            ActorKind::JobWatcher => keepers.spawn_local(keep(crew, role, Worker::<JobWatcher>::new)),
-            ActorKind::Scheduler => keepers.spawn_local(keep(crew, role, Worker::<Scheduler>::new)),
-            ActorKind::VolumeWatcher => keepers.spawn_local(keep(crew, role, Worker::<VolumeWatcher>::new)),
-            ActorKind::DeploymentWatcher => {
-                keepers.spawn_local(keep(crew, role, Worker::<DeploymentWatcher>::new))
-            }
-            ActorKind::Collector => keepers.spawn_local(keep(crew, role, Worker::<Collector>::new)),
-            ActorKind::DeadlineNotifier => keepers.spawn_local(keep(crew, role, DeadlineNotifier::new)),
-            ActorKind::Liveness => keepers.spawn_local(keep(crew, role, Liveness::new)),
-        };
+    for spec in actors.context.actors.iter().filter(|spec| spec.group == group) {
+        supervisors.spawn_local(restart_on_failure(actors.clone(), *spec));
     }
-    keepers.join_all().await;
+    supervisors.join_all().await;
 }
 
-async fn keep<A>(crew: Arc<ActorSet>, role: ActorKind, build: fn(Arc<ActorSet>) -> A)
-where
-    A: Actor<Context = Context<A>> + Handler<Wake> + Handler<Probe>,
-{
-    let (context, mut failures) = (&crew.context, 0);
-    while !crew.is_dismissed() {
+/// CSI calls outlive an actor, but not its group.
+struct AbortCsiTasks(Arc<ActorSet>);
+
+impl Drop for AbortCsiTasks {
+    fn drop(&mut self) {
+        self.0.csi_tasks.abort_all();
+    }
+}
+
+async fn restart_on_failure(actors: Arc<ActorSet>, spec: ActorSpec) {
+    let context = &actors.context;
+    let mut failures_in_a_row = 0;
+    while !actors.is_retired() {
         let started = Instant::now();
-        context.board.with(role, |status| status.is_running = true);
-        let failure = live(&crew, role, build(crew.clone())).await;
-        if crew.is_dismissed() {
+        context.statuses.update(spec.name, |status| status.is_running = true);
+        let failure = run_until_failure(&actors, spec).await;
+        if actors.is_retired() {
             return;
         }
-        let rules = &context.settings().supervisor;
-        failures = if started.elapsed() > rules.max_backoff { 1 } else { failures + 1 };
-        let pause = context.board.with(role, |status| {
-            (status.is_running, status.restarts, status.last_failure) =
-                (false, status.restarts + 1, Some(failure.clone()));
-            // When one key is to blame, the other keys should not pay for it with a long pause.
-            status.current.take().map(|subject| status.blame(&subject, &failure, rules, context.clock.now()))
-        });
-        let pause = pause.unwrap_or(rules.backoff(failures));
-        tracing::error!(actor = %role, ?pause, "restarting an actor that {failure}");
+        if started.elapsed() > context.settings().supervisor.max_backoff {
+            failures_in_a_row = 0;
+        }
+        failures_in_a_row += 1;
+        let pause = record_restart(context, spec.name, &failure, failures_in_a_row);
+        tracing::error!(actor = %spec.name, ?pause, "restarting an actor that {failure}");
         sleep(pause).await;
     }
 }
 
-/// Runs an actor until it fails, and says how it did.
-async fn live<A>(crew: &ActorSet, role: ActorKind, actor: A) -> String
-where
-    A: Actor<Context = Context<A>> + Handler<Wake> + Handler<Probe>,
-{
-    let (rules, ctx) = (|| crew.context.settings().supervisor.clone(), Context::<A>::new());
-    let address = ctx.address();
-    // Dropping the set ends the actor.
-    let mut task = JoinSet::new();
-    task.spawn_local(ctx.into_future(actor));
-    crew.probes.lock().insert(role, address.clone().recipient());
-    crew.inbox(role).attach(address.clone().recipient());
-    let silence = async {
-        'pings: loop {
-            sleep(rules().ping_interval).await;
-            let mut answer = std::pin::pin!(address.send(Probe(None)));
-            for _ in 0..PING_PARTS {
-                if timeout(rules().ping_timeout / PING_PARTS, &mut answer).await.is_ok() {
-                    continue 'pings;
-                }
-            }
-            return;
-        }
-    };
+/// Starts the actor, and returns how it failed.
+async fn run_until_failure(actors: &Arc<ActorSet>, spec: ActorSpec) -> String {
+    let mut actor = (spec.spawn)(actors.clone());
+    actors.probes.lock().insert(spec.name, actor.probe.clone());
+    actors.queue(spec.name).attach(actor.wake);
     tokio::select! {
         biased;
-        end = task.join_next() => match end.and_then(|end| end.err()?.try_into_panic().ok()) {
-            Some(payload) => panic_text(payload),
-            None => "exited".into(),
+        end = actor.task.join_next() => match end {
+            Some(Err(error)) if error.is_panic() => panic_text(error.into_panic()),
+            _ => "exited".into(),
         },
-        () = silence => format!("answered no ping for {:?}", rules().ping_timeout),
+        () = ping_until_unanswered(&actors.context, &actor.probe) => {
+            format!("answered no ping for {:?}", actors.context.settings().supervisor.ping_timeout)
+        }
     }
+}
+
+async fn ping_until_unanswered(context: &EngineContext, actor: &Recipient<Probe>) {
+    loop {
+        let interval = context.settings().supervisor.ping_interval;
+        sleep(interval).await;
+        if !answers_ping(context, actor).await {
+            return;
+        }
+    }
+}
+
+async fn answers_ping(context: &EngineContext, actor: &Recipient<Probe>) -> bool {
+    let mut answer = pin!(actor.send(Probe(None)));
+    for _ in 0..PING_PARTS {
+        let part = context.settings().supervisor.ping_timeout / PING_PARTS;
+        if timeout(part, &mut answer).await.is_ok() {
+            return true;
+        }
+    }
+    false
+}
+
+/// Returns the pause before the restart.
+fn record_restart(
+    context: &EngineContext,
+    actor: ActorName,
+    failure: &str,
+    failures_in_a_row: u32,
+) -> Duration {
+    let settings = &context.settings().supervisor;
+    context.statuses.update(actor, |status| {
+        status.is_running = false;
+        status.restarts += 1;
+        status.last_failure = Some(failure.into());
+        match status.current_key.take() {
+            // The pause follows this key's own failures, so that one bad key does not slow the others for long.
+            Some(key) => status.record_failure(&key, failure, settings, context.clock.now()),
+            None => settings.backoff(failures_in_a_row),
+        }
+    })
 }

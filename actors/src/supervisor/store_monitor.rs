@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::sleep;
 use unmoor_state::{command::Command, liveness::NodeCommand, model::ClockOffset};
 
-use crate::EngineContext;
+use crate::runtime::EngineContext;
 
 const LONGEST_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -14,7 +14,7 @@ const CLOCK_TOLERANCE: Duration = Duration::from_millis(500);
 
 /// Runs until it is dropped.
 pub(super) async fn monitor_store(context: &EngineContext) {
-    tokio::join!(detect_stalls(context), keep_time(context));
+    tokio::join!(detect_stalls(context), track_clock(context));
 }
 
 /// It adds up its own intervals and reads no clock, so a frozen process is not taken for a hung disk.
@@ -38,8 +38,8 @@ async fn detect_stalls(context: &EngineContext) {
     }
 }
 
-/// Stores each step of the time of day. It also wakes the writer when a takeover is due, as after a frozen spell.
-async fn keep_time(context: &EngineContext) {
+/// Stores each step of the time of day. It also wakes the writer when a takeover is due, as after a freeze.
+async fn track_clock(context: &EngineContext) {
     loop {
         if context.store.fault().is_none() {
             let is_takeover_due = context.store.writer.note_available(context.clock.source.monotonic());

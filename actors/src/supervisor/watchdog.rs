@@ -13,12 +13,13 @@ use std::{
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 use tokio::sync::oneshot;
 
-use crate::{ActorGroup, ActorKind, ActorSet, EngineContext, SetAside};
+use super::restart::supervise_group;
+use crate::runtime::{ActorGroup, ActorSet, EngineContext, SetAside};
 
 /// A stuck thread cannot be stopped and keeps a core busy, so only this many are replaced.
 const MOST_REPLACED: u32 = 3;
-/// The timeout is counted in this many looks, so that a frozen process uses up only one.
-const LOOKS: u32 = 10;
+/// The timeout is counted in this many checks, so that a frozen process uses up only one.
+const CHECKS: u32 = 10;
 /// How long a shutdown waits for a pass to end before it leaves the thread behind.
 const STOP_WAIT: Duration = Duration::from_secs(2);
 
@@ -48,7 +49,9 @@ impl Drop for Watchdog {
     fn drop(&mut self) {
         // Either error means that the thread has ended already.
         let _ = self.stop.send(());
-        let _ = self.thread.take().map(JoinHandle::join);
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
     }
 }
 
@@ -57,8 +60,8 @@ struct ActorThread {
     group: ActorGroup,
     /// Set by the thread whenever it gets round to it.
     is_responsive: Arc<AtomicBool>,
-    /// How many looks in a row have not found that set.
-    missed_looks: u32,
+    /// How many checks in a row have not found that set.
+    missed_checks: u32,
     /// Dropping this asks the thread to end.
     keep_running: Option<oneshot::Sender<()>>,
     /// Disconnects when the thread ends.
@@ -67,11 +70,11 @@ struct ActorThread {
 }
 
 impl ActorThread {
-    fn start(crew: Arc<ActorSet>, group: ActorGroup) -> io::Result<Self> {
+    fn start(actor_set: Arc<ActorSet>, group: ActorGroup) -> io::Result<Self> {
         let is_responsive = Arc::new(AtomicBool::new(false));
         let (keep_running, stop) = oneshot::channel();
         let (ending, ended) = crossbeam_channel::bounded::<()>(0);
-        let show_responsiveness = show_responsiveness(crew.context.clone(), is_responsive.clone());
+        let show_responsiveness = show_responsiveness(actor_set.context.clone(), is_responsive.clone());
         let name = format!("unmoor-{group:?}").to_lowercase();
         let thread = thread::Builder::new().name(name).spawn(move || {
             let _ending = ending;
@@ -79,48 +82,48 @@ impl ActorThread {
                 tokio::select! {
                     biased;
                     _ = stop => {}
-                    () = crew.run_group(group) => {}
+                    () = supervise_group(actor_set, group) => {}
                     () = show_responsiveness => {}
                 }
             });
         })?;
-        Ok(Self { group, is_responsive, missed_looks: 0, keep_running: Some(keep_running), ended, thread })
+        Ok(Self { group, is_responsive, missed_checks: 0, keep_running: Some(keep_running), ended, thread })
     }
 
-    fn look(&mut self) {
+    fn check(&mut self) {
         let is_responsive = self.is_responsive.swap(false, Ordering::Relaxed);
-        self.missed_looks = if is_responsive { 0 } else { self.missed_looks + 1 };
+        self.missed_checks = if is_responsive { 0 } else { self.missed_checks + 1 };
     }
 
     fn is_stuck(&self) -> bool {
-        self.missed_looks >= LOOKS
+        self.missed_checks >= CHECKS
     }
 }
 
 async fn show_responsiveness(context: Arc<EngineContext>, is_responsive: Arc<AtomicBool>) {
     loop {
         is_responsive.store(true, Ordering::Relaxed);
-        let twice_a_look = context.settings().supervisor.ping_timeout / LOOKS / 2;
-        tokio::time::sleep(twice_a_look.min(Duration::from_secs(1))).await;
+        let twice_per_check = context.settings().supervisor.ping_timeout / CHECKS / 2;
+        tokio::time::sleep(twice_per_check.min(Duration::from_secs(1))).await;
     }
 }
 
 /// One generation of actors, on their threads.
 struct ActorThreads {
-    crew: Arc<ActorSet>,
+    actor_set: Arc<ActorSet>,
     threads: Vec<ActorThread>,
 }
 
 impl ActorThreads {
     fn start(context: &Arc<EngineContext>) -> io::Result<Self> {
-        let crew = ActorSet::new(context.clone());
-        let threads = ActorGroup::ALL.into_iter().map(|group| ActorThread::start(crew.clone(), group));
-        Ok(Self { threads: threads.collect::<io::Result<_>>()?, crew })
+        let actor_set = ActorSet::new(context.clone());
+        let threads = ActorGroup::ALL.into_iter().map(|group| ActorThread::start(actor_set.clone(), group));
+        Ok(Self { threads: threads.collect::<io::Result<_>>()?, actor_set })
     }
 
     /// Leaves behind any thread that is stuck, or does not end soon.
     fn end(mut self) {
-        self.crew.dismiss();
+        self.actor_set.retire();
         for thread in &mut self.threads {
             thread.keep_running = None;
         }
@@ -134,14 +137,17 @@ impl ActorThreads {
 
 fn watch(context: &Arc<EngineContext>, mut actors: ActorThreads, stop: &Receiver<()>) {
     let timeout = || context.settings().supervisor.ping_timeout;
-    while stop.recv_timeout(timeout() / LOOKS) == Err(RecvTimeoutError::Timeout) {
-        actors.threads.iter_mut().for_each(ActorThread::look);
-        let Some(stuck) = actors.threads.iter().find(|thread| thread.is_stuck()).map(|it| it.group) else {
+    while stop.recv_timeout(timeout() / CHECKS) == Err(RecvTimeoutError::Timeout) {
+        for thread in &mut actors.threads {
+            thread.check();
+        }
+        let Some(stuck) = actors.threads.iter().find(|thread| thread.is_stuck()).map(|thread| thread.group)
+        else {
             continue;
         };
         actors.end();
-        blame_stuck(context, stuck, &format!("held the actors' thread for {:?}", timeout()));
-        let abandoned = context.abandoned_threads.fetch_add(1, Ordering::Relaxed) + 1;
+        record_stuck_thread(context, stuck, &format!("held the actors' thread for {:?}", timeout()));
+        let abandoned = context.statuses.record_abandoned_thread();
         if abandoned > MOST_REPLACED {
             return context.store.fail(format!(
                 "the engine has given up, since its actors got stuck {abandoned} times; see the log, and restart it"
@@ -160,18 +166,18 @@ fn watch(context: &Arc<EngineContext>, mut actors: ActorThreads, stop: &Receiver
 }
 
 /// The key that was being planned is not tried again, since each try could cost another thread.
-fn blame_stuck(context: &EngineContext, stuck: ActorGroup, error: &str) {
-    for role in ActorKind::ALL {
-        context.board.with(role, |status| {
+fn record_stuck_thread(context: &EngineContext, stuck: ActorGroup, error: &str) {
+    for actor in context.actors {
+        context.statuses.update(actor.name, |status| {
             status.is_running = false;
             status.restarts += 1;
             status.last_failure = Some("was restarted along with an actor that was stuck".into());
-            if let Some(subject) = status.current.take()
-                && role.group() == stuck
+            if let Some(key) = status.current_key.take()
+                && actor.group == stuck
             {
-                tracing::error!(actor = %role, %subject, "abandoning a thread: the actor {error}");
+                tracing::error!(actor = %actor.name, subject = %key, "abandoning a thread: the actor {error}");
                 status.last_failure = Some(error.into());
-                status.set_aside.insert(subject, SetAside { error: error.into(), retry_at: None });
+                status.set_aside.insert(key, SetAside { error: error.into(), retry_at: None });
             }
         });
     }

@@ -1,14 +1,9 @@
-//! The machine's two clocks, and the cluster's time that is made from them.
+//! The machine's two clocks.
 
-use std::{
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::time::{Duration, SystemTime};
 
 use tokio::time::Instant;
 use unmoor_state::model::{ClockOffset, TimeOfDay, Timestamp};
-
-use crate::Store;
 
 /// The port to the machine's clocks.
 pub trait Clock: Send + Sync {
@@ -62,27 +57,5 @@ impl Clock for VirtualClock {
 
     fn time_of_day(&self) -> TimeOfDay {
         ClockOffset::ZERO.time_of_day(self.origin + self.monotonic())
-    }
-}
-
-/// The cluster's time. A leader reads the time of day once, when it begins to lead, and from then on only the
-/// monotonic clock.
-#[derive(Clone)]
-pub struct ClusterClock {
-    pub source: Arc<dyn Clock>,
-    store: Store,
-}
-
-impl ClusterClock {
-    pub(crate) fn new(source: Arc<dyn Clock>, store: Store) -> Self {
-        Self { source, store }
-    }
-
-    pub fn now(&self) -> Timestamp {
-        match self.store.clock_origin() {
-            Some(origin) => origin + self.source.monotonic(),
-            // A follower decides nothing.
-            None => self.store.snapshot().time_at(self.source.time_of_day()),
-        }
     }
 }

@@ -3,7 +3,7 @@
 use std::{num::NonZeroU32, time::Duration};
 
 use governor::{
-    Quota, RateLimiter,
+    Quota,
     clock::Clock,
     middleware::NoOpMiddleware,
     state::{InMemoryState, NotKeyed},
@@ -20,30 +20,31 @@ impl Clock for TokioClock {
     }
 }
 
-pub(crate) struct Limiter(
-    RateLimiter<NotKeyed, InMemoryState, TokioClock, NoOpMiddleware<Duration>>,
-    (Duration, NonZeroU32),
-);
+pub(crate) struct RateLimiter {
+    bucket: governor::RateLimiter<NotKeyed, InMemoryState, TokioClock, NoOpMiddleware<Duration>>,
+    period: Duration,
+    burst: NonZeroU32,
+}
 
-impl Limiter {
+impl RateLimiter {
     /// Admits `burst` at once, and then one each `period`.
     pub fn new(period: Duration, burst: NonZeroU32) -> Self {
         let quota =
             Quota::with_period(period).unwrap_or(Quota::per_second(NonZeroU32::MAX)).allow_burst(burst);
-        Self(RateLimiter::direct_with_clock(quota, TokioClock(Instant::now())), (period, burst))
+        let bucket = governor::RateLimiter::direct_with_clock(quota, TokioClock(Instant::now()));
+        Self { bucket, period, burst }
     }
 
-    /// Starts afresh if the figures have changed.
-    pub fn retune(&mut self, period: Duration, burst: NonZeroU32) -> &Self {
-        if self.1 != (period, burst) {
+    /// Starts afresh if the rate has changed.
+    pub fn set_rate(&mut self, period: Duration, burst: NonZeroU32) {
+        if self.period != period || self.burst != burst {
             *self = Self::new(period, burst);
         }
-        self
     }
 
-    /// Takes a turn, or says how long until there is one.
+    /// Takes a token, or says how long until there is one.
     pub fn admit(&self) -> Result<(), Duration> {
-        self.0.check().map_err(|refusal| refusal.wait_time_from(self.0.clock().now()))
+        self.bucket.check().map_err(|refusal| refusal.wait_time_from(self.bucket.clock().now()))
     }
 }
 
@@ -54,7 +55,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_burst_passes_at_once_and_the_rest_at_the_rate() {
         let period = Duration::from_millis(100);
-        let limiter = Limiter::new(period, NonZeroU32::new(2).unwrap());
+        let limiter = RateLimiter::new(period, NonZeroU32::new(2).unwrap());
         assert_eq!([limiter.admit(), limiter.admit(), limiter.admit()], [Ok(()), Ok(()), Err(period)]);
         tokio::time::sleep(period).await;
         assert_eq!([limiter.admit(), limiter.admit()], [Ok(()), Err(period)]);

@@ -1,134 +1,88 @@
-//! The collector: forgets what is over, a small batch at a time.
+//! The garbage collector: deletes the records of what is over, a small batch at a time.
+//!
+//! - **Woken by:** only the deadline notifier, at the intervals of the `[gc]` section.
+//! - **Sends:** `Command::Collect` to the store.
 
-use std::{num::NonZeroU32, time::Duration};
+use std::time::Duration;
 
-use serde::Deserialize;
 use unmoor_state::{
     command::Command,
     gc::{GcKind, GcThresholds, garbage},
-    model::{Key, Refusal, State, Timestamp},
+    model::{Key, Refusal, State},
     scheduler::Draft,
     volume::VolumeCommand,
 };
 
-use super::{Planned, Watcher};
-use crate::{ActorKind, EngineContext, ReconcileKey, SubmitError, settings::count};
+use crate::{
+    runtime::{ActorGroup, ActorName, Change, EngineContext, PlanContext, Planned, ReconcileKey, Watcher},
+    settings::GcSettings,
+    store::SubmitError,
+};
 
-/// Between batches, the writer and the actors' thread belong to everyone else.
-const PAUSE: Duration = Duration::from_millis(5);
+pub const NAME: ActorName = ActorName("collector");
 
-macro_rules! settings {
-    ($($key:ident: $minutes:expr,)*) => {
-        /// The `[gc]` section.
-        #[derive(Clone, Debug, PartialEq, Deserialize)]
-        #[serde(default, deny_unknown_fields)]
-        pub struct GcSettings {
-            pub batch_size: NonZeroU32,
-            $(#[serde(with = "humantime_serde")] pub $key: Duration,)*
-        }
-
-        impl Default for GcSettings {
-            fn default() -> Self {
-                Self { batch_size: count(256), $($key: Duration::from_secs(60 * $minutes),)* }
-            }
-        }
-    };
-}
-
-settings! {
-    eval_threshold: 60,
-    batch_eval_threshold: 24 * 60,
-    eval_interval: 5,
-    job_threshold: 4 * 60,
-    job_interval: 5,
-    deployment_threshold: 60,
-    deployment_interval: 5,
-    node_threshold: 24 * 60,
-    node_interval: 5,
-    plugin_threshold: 60,
-    plugin_interval: 5,
-    claim_threshold: 5,
-    claim_interval: 5,
-    token_threshold: 60,
-    token_interval: 5,
-}
-
-impl GcSettings {
-    /// With its key.
-    pub(crate) fn interval(&self, sweep: GcKind) -> (Duration, &'static str) {
-        match sweep {
-            GcKind::Jobs => (self.job_interval, "gc.job_interval"),
-            GcKind::Evals => (self.eval_interval, "gc.eval_interval"),
-            GcKind::Deployments => (self.deployment_interval, "gc.deployment_interval"),
-            GcKind::Plugins => (self.plugin_interval, "gc.plugin_interval"),
-            GcKind::Claims => (self.claim_interval, "gc.claim_interval"),
-            GcKind::Tokens => (self.token_interval, "gc.token_interval"),
-            GcKind::Nodes => (self.node_interval, "gc.node_interval"),
-        }
-    }
-
-    fn ages(&self, now: Timestamp) -> GcThresholds {
-        GcThresholds {
-            now,
-            job: self.job_threshold,
-            eval: self.eval_threshold,
-            batch_eval: self.batch_eval_threshold,
-            deployment: self.deployment_threshold,
-            plugin: self.plugin_threshold,
-            claim: self.claim_threshold,
-            token: self.token_threshold,
-            node: self.node_threshold,
-        }
-    }
-
-    fn batch(&self, state: &State, sweep: GcKind, ages: GcThresholds) -> Option<Command> {
-        let keys: Vec<Key> = garbage(state, sweep, &ages).take(self.batch_size.get() as usize).collect();
-        (!keys.is_empty()).then_some(Command::Collect { keys, ages })
-    }
-}
+/// Leaves the writer and the actors' thread to everyone else.
+const PAUSE_BETWEEN_BATCHES: Duration = Duration::from_millis(5);
 
 #[derive(Clone, Default)]
-pub(crate) struct Collector;
+pub(crate) struct GarbageCollector;
 
-impl Watcher for Collector {
-    const ROLE: ActorKind = ActorKind::Collector;
+impl Watcher for GarbageCollector {
+    const NAME: ActorName = NAME;
+    const GROUP: ActorGroup = ActorGroup::Planning;
     const IS_WOKEN_BY_CHANGES: bool = false;
 
-    fn share(_: &State) -> Vec<ReconcileKey> {
+    fn keys_woken_by(_: &State, _: Change<'_>) -> Vec<ReconcileKey> {
+        Vec::new()
+    }
+
+    fn all_keys(_: &State) -> Vec<ReconcileKey> {
         GcKind::ALL.map(ReconcileKey::Garbage).into()
     }
 
     fn plan(
         &mut self,
         draft: &mut Draft<'_>,
-        subject: &ReconcileKey,
-        context: &EngineContext,
+        key: &ReconcileKey,
+        context: &PlanContext<'_>,
     ) -> Result<Planned, Refusal> {
-        let (&ReconcileKey::Garbage(sweep), gc) = (subject, &context.settings().gc) else {
-            return Ok(Planned::default());
-        };
-        let command = gc.batch(&draft.state, sweep, gc.ages(draft.now));
-        let pause = if command.is_some() { PAUSE } else { gc.interval(sweep).0 };
-        Ok(Planned { command, revisit_at: Some(draft.now + pause), ..Planned::default() })
+        let ReconcileKey::Garbage(kind) = *key else { return Ok(Planned::nothing()) };
+        let settings = &context.settings.gc;
+        let command = next_batch(&draft.state, kind, settings.thresholds(draft.now), settings);
+        let pause = if command.is_some() { PAUSE_BETWEEN_BATCHES } else { settings.interval(kind) };
+        Ok(Planned { command, ..Planned::wait_until(Some(draft.now + pause)) })
     }
 }
 
-impl EngineContext {
-    /// Retries every failed storage call, and forgets all that is over by now, however young.
-    pub async fn collect_now(&self) -> Result<(), SubmitError> {
-        let (ages, gc) =
-            (GcThresholds { now: self.clock.now(), ..GcThresholds::default() }, &self.settings().gc);
-        self.store.submit(VolumeCommand::RetryCalls).await?;
-        // Forgetting one record can free another, so it goes round until a round finds nothing.
-        let mut has_found = true;
-        while std::mem::take(&mut has_found) {
-            for sweep in GcKind::ALL {
-                while let Some(command) = gc.batch(&self.store.snapshot(), sweep, ages) {
-                    has_found = true;
-                    self.store.submit(command).await?;
-                }
+fn next_batch(
+    state: &State,
+    kind: GcKind,
+    thresholds: GcThresholds,
+    settings: &GcSettings,
+) -> Option<Command> {
+    let keys: Vec<Key> = garbage(state, kind, &thresholds).take(settings.batch_size.get() as usize).collect();
+    if keys.is_empty() {
+        return None;
+    }
+    Some(Command::Collect { keys, ages: thresholds })
+}
+
+/// Retries every failed storage call, and deletes all that is over by now, however young.
+pub async fn collect_now(context: &EngineContext) -> Result<(), SubmitError> {
+    let thresholds = GcThresholds { now: context.clock.now(), ..GcThresholds::default() };
+    let settings = context.settings();
+    context.store.submit(VolumeCommand::RetryCalls).await?;
+    // Deleting one record can free another, so this repeats until a round finds nothing.
+    loop {
+        let mut has_found = false;
+        for kind in GcKind::ALL {
+            while let Some(command) = next_batch(&context.store.snapshot(), kind, thresholds, &settings.gc) {
+                has_found = true;
+                context.store.submit(command).await?;
             }
         }
-        Ok(())
+        if !has_found {
+            return Ok(());
+        }
     }
 }

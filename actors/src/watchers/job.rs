@@ -1,4 +1,9 @@
-//! The job watcher: moves copies off draining nodes as fast as their budgets allow.
+//! The job watcher: moves allocations off draining nodes as fast as their budgets allow.
+//!
+//! - **Woken by:** `Change::Job` of a job with allocations to move, such as when a replacement turns healthy;
+//!   `NodeAllocs` of a draining node; `CapacityFreed`; `StorageFreed`.
+//! - **Sends:** the command that `plan_moves` makes, to the store. One commit stops an allocation and places its
+//!   replacement.
 
 use std::collections::BTreeSet;
 
@@ -7,28 +12,35 @@ use unmoor_state::{
     scheduler::{Draft, plan_moves, room_may_help, waiting_system_jobs},
 };
 
-use super::{Planned, RECHECK, Watcher};
-use crate::{ActorKind, EngineContext, ReconcileKey};
+use super::{node_drain::is_draining, scheduler};
+use crate::runtime::{ActorGroup, ActorName, Change, PlanContext, Planned, RECHECK, ReconcileKey, Watcher};
+
+pub const NAME: ActorName = ActorName("job-watcher");
 
 #[derive(Clone, Default)]
 pub(crate) struct JobWatcher {
-    /// Jobs with a copy that could move if there were room.
-    held: BTreeSet<JobKey>,
-}
-
-/// The system jobs that the scheduler is about to give room to. No move may take that first.
-fn system_jobs_ahead(draft: &Draft<'_>, context: &EngineContext) -> Vec<JobKey> {
-    let mut jobs = waiting_system_jobs(&draft.state, draft.now);
-    context.board.with(ActorKind::Scheduler, |status| {
-        jobs.retain(|job| !status.set_aside.contains_key(&ReconcileKey::Job(job.clone())));
-    });
-    jobs
+    /// Jobs with an allocation that could move if there were capacity.
+    waiting_for_capacity: BTreeSet<JobKey>,
 }
 
 impl Watcher for JobWatcher {
-    const ROLE: ActorKind = ActorKind::JobWatcher;
+    const NAME: ActorName = NAME;
+    const GROUP: ActorGroup = ActorGroup::Planning;
 
-    fn share(state: &State) -> Vec<ReconcileKey> {
+    fn keys_woken_by(state: &State, change: Change<'_>) -> Vec<ReconcileKey> {
+        match change {
+            Change::Job(job) if state.has_copies_to_move(job) => vec![ReconcileKey::Job(job.clone())],
+            Change::NodeAllocs(node) if is_draining(state, node) => {
+                state.jobs_in_later_tiers(node).cloned().map(ReconcileKey::Job).collect()
+            }
+            // Even if nothing waits for capacity yet: a pass that is under way may be about to.
+            Change::CapacityFreed(node) => vec![ReconcileKey::Capacity(node)],
+            Change::StorageFreed => vec![ReconcileKey::Storage],
+            _ => Vec::new(),
+        }
+    }
+
+    fn all_keys(state: &State) -> Vec<ReconcileKey> {
         state
             .known_jobs()
             .filter(|job| state.has_copies_to_move(job))
@@ -40,49 +52,67 @@ impl Watcher for JobWatcher {
     fn plan(
         &mut self,
         draft: &mut Draft<'_>,
-        subject: &ReconcileKey,
-        context: &EngineContext,
+        key: &ReconcileKey,
+        context: &PlanContext<'_>,
     ) -> Result<Planned, Refusal> {
-        match subject {
-            ReconcileKey::Room(node) => {
-                self.held.retain(|job| draft.state.has_copies_to_move(job));
-                let helped = self.held.iter().filter(|job| room_may_help(&draft.state, job, *node));
-                Ok(Planned {
-                    follow_ups: helped.cloned().map(ReconcileKey::Job).collect(),
-                    ..Planned::default()
-                })
+        let state = &draft.state;
+        match key {
+            ReconcileKey::Job(job) => self.plan_job(draft, job, context),
+            ReconcileKey::Capacity(node) => {
+                self.waiting_for_capacity.retain(|job| state.has_copies_to_move(job));
+                Ok(self.retry_waiting(|job| room_may_help(state, job, *node)))
             }
             ReconcileKey::Storage => {
-                let helped = self
-                    .held
-                    .iter()
-                    .filter(|job| draft.state.job(job).is_some_and(|job| job.spec.uses_volumes()));
-                Ok(Planned {
-                    follow_ups: helped.cloned().map(ReconcileKey::Job).collect(),
-                    ..Planned::default()
-                })
+                Ok(self.retry_waiting(|job| state.job(job).is_some_and(|job| job.spec.uses_volumes())))
             }
-            ReconcileKey::Job(job) => {
-                let system_jobs = system_jobs_ahead(draft, context);
-                if !system_jobs.iter().all(|system_job| draft.reserve_room_for(system_job)) {
-                    return Ok(Planned { revisit_at: Some(draft.now + RECHECK), ..Planned::default() });
-                }
-                let has_reserved_room = !system_jobs.is_empty();
-                let moves = plan_moves(draft, job, context.settings().drain.when_no_room)?;
-                match moves.waits.iter().find(|(_, wait)| matches!(wait, Wait::NoRoom(_))) {
-                    Some((group, wait)) if self.held.insert(job.clone()) => {
-                        tracing::warn!(%group, "a copy stays on its draining node: {}", wait.text(draft.state.clock_offset()));
-                    }
-                    Some(_) => {}
-                    None => drop(self.held.take(job)),
-                }
-                let follow_ups = moves.cut_short.then(|| subject.clone()).into_iter().collect();
-                // If a system job does not take its room after all, nothing says that it is free again.
-                let revisit_at =
-                    (has_reserved_room && self.held.contains(job)).then_some(draft.now + RECHECK);
-                Ok(Planned { command: moves.command, revisit_at, follow_ups, courier: None })
-            }
-            _ => Ok(Planned::default()),
+            _ => Ok(Planned::nothing()),
         }
     }
+}
+
+impl JobWatcher {
+    fn retry_waiting(&self, may_fit_now: impl Fn(&JobKey) -> bool) -> Planned {
+        let jobs = self.waiting_for_capacity.iter().filter(|job| may_fit_now(job));
+        Planned::follow_up(jobs.cloned().map(ReconcileKey::Job))
+    }
+
+    fn plan_job(
+        &mut self,
+        draft: &mut Draft<'_>,
+        job: &JobKey,
+        context: &PlanContext<'_>,
+    ) -> Result<Planned, Refusal> {
+        let system_jobs = system_jobs_ahead(draft, context);
+        for system_job in &system_jobs {
+            if !draft.reserve_room_for(system_job) {
+                return Ok(Planned::wait_until(Some(draft.now + RECHECK)));
+            }
+        }
+        let moves = plan_moves(draft, job, context.settings.drain.when_no_room)?;
+        let mut planned = Planned { command: moves.command, ..Planned::nothing() };
+        if moves.cut_short {
+            planned.follow_ups.push(ReconcileKey::Job(job.clone()));
+        }
+
+        let Some((group, wait)) = moves.waits.iter().find(|(_, wait)| matches!(wait, Wait::NoRoom(_))) else {
+            self.waiting_for_capacity.remove(job);
+            return Ok(planned);
+        };
+        let is_news = self.waiting_for_capacity.insert(job.clone());
+        if is_news && !context.is_dry_run {
+            tracing::warn!(%group, "an allocation stays on its draining node: {}", wait.text(draft.state.clock_offset()));
+        }
+        if !system_jobs.is_empty() {
+            // If a system job does not take its reserved capacity after all, no change says that it is free again.
+            planned.revisit_at = Some(draft.now + RECHECK);
+        }
+        Ok(planned)
+    }
+}
+
+/// The system jobs that the scheduler is about to place. No move may take their capacity first.
+fn system_jobs_ahead(draft: &Draft<'_>, context: &PlanContext<'_>) -> Vec<JobKey> {
+    let mut jobs = waiting_system_jobs(&draft.state, draft.now);
+    jobs.retain(|job| !(context.is_set_aside)(scheduler::NAME, &ReconcileKey::Job(job.clone())));
+    jobs
 }

@@ -1,4 +1,7 @@
-//! Decides which nodes are lost, and works the brake.
+//! The liveness watcher: finds the nodes whose heartbeats have expired, and works the brake.
+//!
+//! - **Woken by:** its own timer, and `Change::Node`. A heartbeat wakes nobody.
+//! - **Sends:** `NodeCommand::MissedHeartbeat` and `NodeCommand::LiftBrake` to the store.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -15,158 +18,195 @@ use unmoor_state::{
 };
 
 use crate::{
-    ActorKind, ActorSet, EngineContext, ReconcileKey, crew::Probe, heartbeats::Attended, inbox::Wake,
-    limiter::Limiter, timer::Timer,
+    nodes::{Heartbeats, Uptime},
+    runtime::{
+        ActorGroup, ActorName, ActorSet, Change, EngineContext, Probe, ReconcileKey, SupervisedActor, Wake,
+    },
+    time::{RateLimiter, Timer},
 };
 
-pub(super) struct Liveness {
-    crew: Arc<ActorSet>,
-    /// When to look at each node next. A heartbeat does not move this; the look does.
-    timers: BTreeSet<(Attended, NodeId)>,
-    armed: BTreeMap<NodeId, Attended>,
+pub const NAME: ActorName = ActorName("node-liveness");
+
+pub(crate) struct LivenessWatcher {
+    actors: Arc<ActorSet>,
+    /// When to check each node next. A heartbeat does not move this; the check does.
+    checks_by_time: BTreeSet<(Uptime, NodeId)>,
+    checks_by_node: BTreeMap<NodeId, Uptime>,
     timer: Timer,
-    /// The last time at which no node at all was being heard.
-    deaf_at: Attended,
-    brake_release: Limiter,
+    /// The last time at which no node at all was sending heartbeats.
+    all_silent_at: Uptime,
+    brake_release: RateLimiter,
 }
 
-impl Liveness {
-    pub fn new(crew: Arc<ActorSet>) -> Self {
-        let brake_release = Limiter::new(crew.context.settings().brake.release_interval, NonZeroU32::MIN);
-        let deaf_at = crew.context.heartbeats.attend();
+/// The times by which one pass judges heartbeats.
+#[derive(Clone, Copy)]
+struct Timing {
+    now: Uptime,
+    /// A node is overdue after this long.
+    ttl: Duration,
+    /// A node's heartbeat expires after this long.
+    timeout: Duration,
+}
+
+impl SupervisedActor for LivenessWatcher {
+    const NAME: ActorName = NAME;
+    const GROUP: ActorGroup = ActorGroup::Timing;
+
+    fn new(actors: Arc<ActorSet>) -> Self {
+        let brake_release =
+            RateLimiter::new(actors.context.settings().brake.release_interval, NonZeroU32::MIN);
+        let all_silent_at = actors.context.nodes.heartbeats.tick();
         Self {
-            crew,
-            timers: BTreeSet::new(),
-            armed: BTreeMap::new(),
+            actors,
+            checks_by_time: BTreeSet::new(),
+            checks_by_node: BTreeMap::new(),
             timer: Timer::default(),
-            deaf_at,
+            all_silent_at,
             brake_release,
         }
     }
 
-    fn arm(&mut self, node: NodeId, at: Option<Attended>) {
-        if let Some(old) = self.armed.remove(&node) {
-            self.timers.remove(&(old, node));
+    fn keys_woken_by(_: &State, change: Change<'_>) -> Vec<ReconcileKey> {
+        match change {
+            Change::Node(node) => vec![ReconcileKey::Node(node)],
+            _ => Vec::new(),
         }
-        if let Some(at) = at {
-            self.armed.insert(node, at);
-            self.timers.insert((at, node));
-        }
+    }
+}
+
+impl LivenessWatcher {
+    fn heartbeats(&self) -> &Heartbeats {
+        &self.actors.context.nodes.heartbeats
     }
 
     fn pass(&mut self, ctx: &mut Context<Self>) {
-        let crew = self.crew.clone();
-        let (context, inbox) = (&crew.context, crew.inbox(ActorKind::Liveness));
-        if crew.is_dismissed() {
+        if self.actors.is_retired() {
             return;
         }
-        let (is_rescan, changed) = (inbox.take_rescan(), inbox.take(usize::MAX));
-        let (now, state, ttl) = (context.heartbeats.attend(), context.store.snapshot(), context.ttl());
-        let patience = ttl + context.settings().heartbeat.grace;
+        let context = self.actors.context.clone();
+        let settings = context.settings();
+        let is_rescan = self.actors.queue(NAME).take_rescan();
+        let dirty = self.actors.queue(NAME).take(usize::MAX);
+        let now = self.heartbeats().tick();
+        let state = context.store.snapshot();
+        let ttl = context.nodes.ttl();
+        let timing = Timing { now, ttl, timeout: ttl + settings.heartbeat.grace };
+
         if is_rescan {
             // Nodes may need a while to find a server that has just taken over.
-            let patience = context.settings().heartbeat.failover_ttl.max(ttl);
-            state.nodes(..).for_each(|node| self.track(&state, node.id, now, ttl, patience));
+            let after_failover = Timing { timeout: settings.heartbeat.failover_ttl.max(ttl), ..timing };
+            for node in state.nodes(..) {
+                self.track(&state, node.id, after_failover);
+            }
         }
-        for subject in changed {
-            if let ReconcileKey::Node(node) = subject {
-                self.track(&state, node, now, ttl, patience);
+        for key in dirty {
+            if let ReconcileKey::Node(node) = key {
+                self.track(&state, node, timing);
             }
         }
 
-        let expired = self.take_expired(&state, now, ttl, patience);
-        let mut commands: Vec<Command> = expired.iter().map(|node| verdict(context, &state, node)).collect();
-        let mut sleep = self
-            .timers
-            .first()
-            .map_or(Duration::MAX, |(at, _)| at.saturating_sub(now))
-            .min(context.heartbeats.tick());
-        if let Some(node) = self.due_for_release(&state, now, ttl, patience) {
-            match self
-                .brake_release
-                .retune(context.settings().brake.release_interval, NonZeroU32::MIN)
-                .admit()
-            {
+        let expired = self.take_expired(&state, timing);
+        let mut commands: Vec<Command> =
+            expired.iter().map(|node| missed_heartbeat(&context, &state, node)).collect();
+        let mut sleep = self.heartbeats().tick_interval();
+        if let Some((next_check, _)) = self.checks_by_time.first() {
+            sleep = sleep.min(next_check.saturating_sub(now));
+        }
+        if let Some(node) = self.due_for_release(&state, timing) {
+            self.brake_release.set_rate(settings.brake.release_interval, NonZeroU32::MIN);
+            match self.brake_release.admit() {
                 Ok(()) => commands.push(Command::Node(NodeCommand::LiftBrake { node })),
                 Err(wait) => sleep = sleep.min(wait),
             }
         }
         if !commands.is_empty() {
-            actix::spawn(submit(crew.clone(), commands, expired.iter().map(|node| node.id).collect()));
+            actix::spawn(submit(context.clone(), commands, expired.iter().map(|node| node.id).collect()));
         }
-        context.board.with(ActorKind::Liveness, |status| status.passes += 1);
+        context.statuses.update(NAME, |status| status.passes += 1);
         self.timer.set(ctx, Some(sleep), Self::pass);
     }
 
-    /// Starts or stops watching a node, as its record demands.
-    fn track(&mut self, state: &State, id: NodeId, now: Attended, ttl: Duration, patience: Duration) {
-        let heartbeats = &self.crew.context.heartbeats;
-        if state.node(id).is_none_or(|node| node.status == NodeStatus::Down) {
-            heartbeats.forget(id);
-            return self.arm(id, None);
+    fn set_next_check(&mut self, node: NodeId, at: Option<Uptime>) {
+        if let Some(old) = self.checks_by_node.remove(&node) {
+            self.checks_by_time.remove(&(old, node));
         }
-        heartbeats.expect(id, now + ttl, now + patience);
-        self.arm(id, Some(now));
+        if let Some(at) = at {
+            self.checks_by_node.insert(node, at);
+            self.checks_by_time.insert((at, node));
+        }
     }
 
-    /// Looks at every node whose timer is due, and puts those that have expired on trial.
-    fn take_expired(
-        &mut self,
-        state: &State,
-        now: Attended,
-        ttl: Duration,
-        patience: Duration,
-    ) -> Vec<Arc<Node>> {
-        let (context, mut expired) = (self.crew.context.clone(), Vec::new());
-        while let Some(&(_, id)) = self.timers.first().filter(|(at, _)| *at <= now) {
-            let found = state
-                .node(id)
-                .and_then(|node| Some((node, context.heartbeats.review(id, &node.profile.datacenter, now)?)));
-            let next = found.map(|(node, beat)| {
-                if now < beat.overdue_at {
-                    return beat.overdue_at;
-                }
-                if node.braked_at.is_none() && context.heartbeats.open_trial(id, now) {
-                    expired.push(node.clone());
-                    // A disconnected node is tried again, until nothing on it is owed more time.
-                    return now + patience;
-                }
-                // A heartbeat in between may bring a nearer expiry than a failover's.
-                Some(beat.expires_at).filter(|at| now < *at).map_or(now + ttl, |at| at.min(now + ttl))
-            });
-            self.arm(id, next);
+    /// Starts or stops watching a node, as its record demands.
+    fn track(&mut self, state: &State, id: NodeId, timing: Timing) {
+        if state.node(id).is_none_or(|node| node.status == NodeStatus::Down) {
+            self.heartbeats().forget(id);
+            self.set_next_check(id, None);
+            return;
+        }
+        self.heartbeats().expect(id, timing.now + timing.ttl, timing.now + timing.timeout);
+        self.set_next_check(id, Some(timing.now));
+    }
+
+    /// Checks every node that is due for it, and returns those whose heartbeats have expired.
+    fn take_expired(&mut self, state: &State, timing: Timing) -> Vec<Arc<Node>> {
+        let mut expired = Vec::new();
+        while let Some(&(at, id)) = self.checks_by_time.first()
+            && at <= timing.now
+        {
+            let next_check = state.node(id).and_then(|node| self.check(node, timing, &mut expired));
+            self.set_next_check(id, next_check);
         }
         expired
     }
 
-    /// The node that the brake has held longest, if it has been held long enough.
-    fn due_for_release(
-        &mut self,
-        state: &State,
-        now: Attended,
-        ttl: Duration,
-        patience: Duration,
-    ) -> Option<NodeId> {
-        let context = &self.crew.context;
-        if context.heartbeats.last_heard().is_none_or(|at| at + ttl < now) {
-            self.deaf_at = now;
+    /// Adds the node to `expired` if its heartbeat has expired. Returns when to check the node next.
+    fn check(&self, node: &Arc<Node>, timing: Timing, expired: &mut Vec<Arc<Node>>) -> Option<Uptime> {
+        let Timing { now, ttl, timeout } = timing;
+        let heartbeat = self.heartbeats().count_if_overdue(node.id, &node.profile.datacenter, now)?;
+        if now < heartbeat.overdue_at {
+            return Some(heartbeat.overdue_at);
         }
-        // A new leader cannot be sure how long the brake has held, and nodes need time to find it.
+        if node.braked_at.is_none() && self.heartbeats().begin_expiry(node.id, now) {
+            expired.push(node.clone());
+            // A disconnected node expires again and again, until nothing on it is owed more time.
+            return Some(now + timeout);
+        }
+        if now < heartbeat.expires_at {
+            // A heartbeat in between may bring a nearer expiry than a failover's.
+            return Some(heartbeat.expires_at.min(now + ttl));
+        }
+        Some(now + ttl)
+    }
+
+    /// The node that the brake has held longest, if it has been held long enough.
+    fn due_for_release(&mut self, state: &State, timing: Timing) -> Option<NodeId> {
+        let Timing { now, ttl, timeout } = timing;
+        if self.heartbeats().last_received_at().is_none_or(|at| at + ttl < now) {
+            self.all_silent_at = now;
+        }
+        let context = &self.actors.context;
+        let settings = context.settings();
+        // A new leader cannot be sure how long the brake has held, and nodes need time to find the leader.
         let time_as_leader: Duration = now;
-        if time_as_leader < context.settings().heartbeat.failover_ttl.min(context.settings().brake.hold) {
+        if time_as_leader < settings.heartbeat.failover_ttl.min(settings.brake.hold) {
             return None;
         }
-        // When contact returns, every node gets a full period in which to be heard.
-        let node = state.braked_nodes().next().filter(|_| self.deaf_at + patience <= now)?;
-        node.braked_at
-            .filter(|at| *at + context.settings().brake.hold <= context.clock.now())
-            .map(|_| node.id)
+        let node = state.braked_nodes().next()?;
+        // When contact returns, every node gets a full period in which to send a heartbeat.
+        if now < self.all_silent_at + timeout {
+            return None;
+        }
+        if context.clock.now() < node.braked_at? + settings.brake.hold {
+            return None;
+        }
+        Some(node.id)
     }
 }
 
-fn verdict(context: &EngineContext, state: &State, node: &Node) -> Command {
+fn missed_heartbeat(context: &EngineContext, state: &State, node: &Node) -> Command {
     let datacenter = &*node.profile.datacenter;
-    let (overdue, members) = (context.heartbeats.overdue_in(datacenter), state.members_of(datacenter));
+    let overdue = context.nodes.heartbeats.overdue_in(datacenter);
+    let members = state.members_of(datacenter);
     let brake = context.settings().brake.rule().is_some_and(|rule| rule.trips(overdue, members));
     if node.status.is_connected() {
         tracing::warn!(
@@ -181,29 +221,31 @@ fn verdict(context: &EngineContext, state: &State, node: &Node) -> Command {
     Command::Node(NodeCommand::MissedHeartbeat { node: node.id, brake })
 }
 
-/// A task of its own, so that the trials are closed even if the actor is restarted meanwhile.
-/// After a failure they stay open, since the verdicts may have been stored; the store's recovery
-/// brings a rescan, which tries those nodes again.
-async fn submit(crew: Arc<ActorSet>, commands: Vec<Command>, on_trial: Vec<NodeId>) {
-    if crew.context.store.submit_all(commands).await.is_ok() {
-        on_trial.into_iter().for_each(|node| crew.context.heartbeats.close_trial(node));
+/// A task of its own, so that the pending expiries are finished even if the actor is restarted meanwhile.
+/// After a failure they stay pending, since the commands may have been stored; the store's recovery
+/// brings a rescan, which checks those nodes again.
+async fn submit(context: Arc<EngineContext>, commands: Vec<Command>, expired: Vec<NodeId>) {
+    if context.store.submit_all(commands).await.is_ok() {
+        for node in expired {
+            context.nodes.heartbeats.finish_expiry(node);
+        }
     }
 }
 
-impl Actor for Liveness {
+impl Actor for LivenessWatcher {
     type Context = Context<Self>;
 }
 
-impl Handler<Wake> for Liveness {
+impl Handler<Wake> for LivenessWatcher {
     type Result = ();
 
     fn handle(&mut self, _: Wake, ctx: &mut Context<Self>) {
         self.pass(ctx);
-        self.crew.inbox(ActorKind::Liveness).finish_pass();
+        self.actors.queue(NAME).finish_pass();
     }
 }
 
-impl Handler<Probe> for Liveness {
+impl Handler<Probe> for LivenessWatcher {
     type Result = ();
 
     fn handle(&mut self, probe: Probe, ctx: &mut Context<Self>) {

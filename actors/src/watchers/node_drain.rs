@@ -1,39 +1,46 @@
-//! The node-drain watcher: takes each draining node through its stages to the end, and each roll through its nodes.
+//! The node-drain watcher: takes each draining node through its stages, and each fleet drain through its nodes.
+//!
+//! - **Woken by:** `Change::Node`; `NodeAllocs` and `NodeAttachments` of a draining node; `FleetDrain`;
+//!   `PluginDemand`; and the deadline notifier, at a drain's deadline or the end of a stage's grace.
+//! - **Sends:** `DrainCommand::Advance` and `DrainCommand::AdvanceFleet` to the store.
+//!
+//! Moves within a budget are the job watcher's part.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, mem};
 
 use unmoor_state::{
-    command::Command,
     drain::{DrainCommand, DrainDecision, FleetDecision, budget_breaches, decide_drain, decide_fleet_drain},
     model::{FleetDrainId, NodeId, Refusal, Stage, State},
     scheduler::Draft,
 };
 
-use super::{Planned, RECHECK, Watcher};
-use crate::{ActorKind, EngineContext, ReconcileKey};
+use crate::runtime::{ActorGroup, ActorName, Change, PlanContext, Planned, ReconcileKey, Watcher};
+
+pub const NAME: ActorName = ActorName("node-drain-watcher");
 
 #[derive(Clone, Default)]
-pub(crate) struct DrainWatcher {
-    /// Drains that wait with their plugins, which another node's claim may need.
-    last: BTreeSet<NodeId>,
+pub(crate) struct NodeDrainWatcher {
+    /// Drains that wait to stop their plugins, which another node's claim may need.
+    waiting_for_plugins: BTreeSet<NodeId>,
 }
 
-fn next_in_fleet_drain(state: &State, fleet_drain: FleetDrainId) -> Option<Command> {
-    match decide_fleet_drain(state, state.fleet_drain(fleet_drain)?) {
-        FleetDecision::Wait => return None,
-        FleetDecision::Fail(node, why) => tracing::warn!(%node, "the fleet drain pauses: {why}"),
-        FleetDecision::Drain(_)
-        | FleetDecision::Emptied(_)
-        | FleetDecision::Returned(_)
-        | FleetDecision::Finish => {}
+impl Watcher for NodeDrainWatcher {
+    const NAME: ActorName = NAME;
+    const GROUP: ActorGroup = ActorGroup::Timing;
+
+    fn keys_woken_by(state: &State, change: Change<'_>) -> Vec<ReconcileKey> {
+        match change {
+            Change::Node(node) => vec![ReconcileKey::Node(node)],
+            Change::NodeAllocs(node) | Change::NodeAttachments(node) if is_draining(state, node) => {
+                vec![ReconcileKey::Node(node)]
+            }
+            Change::FleetDrain(id) => vec![ReconcileKey::FleetDrain(id)],
+            Change::PluginDemand => vec![ReconcileKey::Storage],
+            _ => Vec::new(),
+        }
     }
-    Some(Command::Drain(DrainCommand::AdvanceFleet { fleet_drain }))
-}
 
-impl Watcher for DrainWatcher {
-    const ROLE: ActorKind = ActorKind::DrainWatcher;
-
-    fn share(state: &State) -> Vec<ReconcileKey> {
+    fn all_keys(state: &State) -> Vec<ReconcileKey> {
         let fleet_drains = state.fleet_drains(..).map(|fleet_drain| ReconcileKey::FleetDrain(fleet_drain.id));
         state.draining_nodes().map(ReconcileKey::Node).chain(fleet_drains).collect()
     }
@@ -41,49 +48,72 @@ impl Watcher for DrainWatcher {
     fn plan(
         &mut self,
         draft: &mut Draft<'_>,
-        subject: &ReconcileKey,
-        context: &EngineContext,
+        key: &ReconcileKey,
+        context: &PlanContext<'_>,
     ) -> Result<Planned, Refusal> {
-        if let ReconcileKey::FleetDrain(fleet_drain) = *subject {
-            return Ok(Planned {
-                command: next_in_fleet_drain(&draft.state, fleet_drain),
-                ..Planned::default()
-            });
+        Ok(match *key {
+            ReconcileKey::Node(node) => self.plan_drain(draft, node, context),
+            ReconcileKey::FleetDrain(id) => plan_fleet_drain(&draft.state, id, context),
+            ReconcileKey::Storage => {
+                let waiting = mem::take(&mut self.waiting_for_plugins);
+                Planned::follow_up(waiting.into_iter().map(ReconcileKey::Node))
+            }
+            _ => Planned::nothing(),
+        })
+    }
+}
+
+pub(super) fn is_draining(state: &State, node: NodeId) -> bool {
+    state.node(node).is_some_and(|node| node.drain.is_some())
+}
+
+impl NodeDrainWatcher {
+    fn plan_drain(&mut self, draft: &Draft<'_>, id: NodeId, context: &PlanContext<'_>) -> Planned {
+        let Some(node) = draft.state.node(id) else { return Planned::nothing() };
+        let Some(drain) = node.drain else { return Planned::nothing() };
+        let stage_grace = context.settings.drain.stage_grace;
+        let decision = decide_drain(&draft.state, node, &drain, stage_grace, draft.now);
+        if let DrainDecision::Wait { until } = decision {
+            if drain.stage == Stage::Plugins {
+                self.waiting_for_plugins.insert(id);
+            }
+            return Planned::wait_until(until);
         }
-        let ReconcileKey::Node(id) = *subject else {
-            let follow_ups = std::mem::take(&mut self.last).into_iter().map(ReconcileKey::Node).collect();
-            return Ok(Planned { follow_ups, ..Planned::default() });
-        };
-        let Some((node, drain)) = draft.state.node(id).and_then(|node| Some((node, node.drain?))) else {
-            return Ok(Planned::default());
-        };
-        let (stage_grace, name) = (context.settings().drain.stage_grace, &*node.profile.name);
-        match decide_drain(&draft.state, node, &drain, stage_grace, draft.now) {
-            DrainDecision::Wait { until } => {
-                self.last.extend((drain.stage == Stage::Plugins).then_some(id));
-                return Ok(Planned { revisit_at: until, ..Planned::default() });
-            }
-            DrainDecision::Stop(allocs) => {
-                tracing::info!(node = name, count = allocs.len(), "stopping {}", drain.stage);
-                for breach in budget_breaches(&draft.state, &allocs) {
-                    tracing::warn!(node = name, "the deadline takes {breach}");
-                }
-            }
-            DrainDecision::SuspendDeadline(breaches) => {
-                for breach in breaches {
-                    tracing::warn!(
-                        node = name,
-                        "the fleet drain pauses, since the deadline would take {breach}"
-                    );
-                }
-            }
-            DrainDecision::Enter(stage) => tracing::debug!(node = name, "the drain turns to {stage}"),
-            DrainDecision::Finish { left } if left.is_empty() => {
-                tracing::info!(node = name, "the drain is complete")
-            }
-            DrainDecision::Finish { left } => tracing::warn!(node = name, ?left, "the drain ran out of time"),
+        if !context.is_dry_run {
+            log_decision(&draft.state, &node.profile.name, drain.stage, decision);
         }
-        let command = Some(Command::Drain(DrainCommand::Advance { node: id, stage_grace }));
-        Ok(Planned { command, revisit_at: Some(draft.now + RECHECK), ..Planned::default() })
+        Planned::submit_and_recheck(DrainCommand::Advance { node: id, stage_grace }, draft.now)
+    }
+}
+
+fn plan_fleet_drain(state: &State, id: FleetDrainId, context: &PlanContext<'_>) -> Planned {
+    let Some(fleet_drain) = state.fleet_drain(id) else { return Planned::nothing() };
+    match decide_fleet_drain(state, fleet_drain) {
+        FleetDecision::Wait => return Planned::nothing(),
+        FleetDecision::Fail(node, why) if !context.is_dry_run => {
+            tracing::warn!(%node, "the fleet drain pauses: {why}")
+        }
+        _ => {}
+    }
+    Planned { command: Some(DrainCommand::AdvanceFleet { fleet_drain: id }.into()), ..Planned::nothing() }
+}
+
+fn log_decision(state: &State, node: &str, stage: Stage, decision: DrainDecision) {
+    match decision {
+        DrainDecision::Wait { .. } => {}
+        DrainDecision::Stop(allocs) => {
+            tracing::info!(node, count = allocs.len(), "stopping {stage}");
+            for breach in budget_breaches(state, &allocs) {
+                tracing::warn!(node, "the deadline takes {breach}");
+            }
+        }
+        DrainDecision::SuspendDeadline(breaches) => {
+            for breach in breaches {
+                tracing::warn!(node, "the fleet drain pauses, since the deadline would take {breach}");
+            }
+        }
+        DrainDecision::Enter(next) => tracing::debug!(node, "the drain turns to {next}"),
+        DrainDecision::Finish { left } if left.is_empty() => tracing::info!(node, "the drain is complete"),
+        DrainDecision::Finish { left } => tracing::warn!(node, ?left, "the drain ran out of time"),
     }
 }

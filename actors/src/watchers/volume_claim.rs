@@ -1,71 +1,108 @@
 //! The volume-claim watcher: attaches what is claimed, and releases what no longer is.
+//!
+//! - **Woken by:** `Change::Attachment`, `Claimants`, `Controllers`; the end of a CSI call; and the deadline
+//!   notifier, when a retry is due or a safety wait ends.
+//! - **Sends:** `VolumeCommand::AdvanceClaims` to the store. It also starts CSI calls, each of which sends
+//!   `VolumeCommand::IssueCall` and then `VolumeCommand::CallAnswered`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use unmoor_state::{
-    command::Command,
     model::{AttachmentKey, ClaimBlocker, Name, Refusal, State},
     scheduler::Draft,
     volume::{VolumeCommand, review},
 };
 
-use super::{Planned, RECHECK, Watcher};
-use crate::{ActorKind, EngineContext, ReconcileKey};
+use crate::runtime::{ActorGroup, ActorName, Change, PlanContext, Planned, ReconcileKey, Watcher};
+
+pub const NAME: ActorName = ActorName("volume-claim-watcher");
 
 #[derive(Clone, Default)]
-pub(crate) struct VolumeWatcher {
-    /// By plugin, the attachments that wait for it to have a controller.
-    stranded: BTreeMap<Name, BTreeSet<AttachmentKey>>,
+pub(crate) struct VolumeClaimWatcher {
+    /// By plugin, the attachments that wait for the plugin to have a controller.
+    waiting_for_controller: BTreeMap<Name, BTreeSet<AttachmentKey>>,
 }
 
-impl Watcher for VolumeWatcher {
-    const ROLE: ActorKind = ActorKind::VolumeWatcher;
+impl Watcher for VolumeClaimWatcher {
+    const NAME: ActorName = NAME;
+    const GROUP: ActorGroup = ActorGroup::Storage;
 
-    fn share(state: &State) -> Vec<ReconcileKey> {
+    fn keys_woken_by(state: &State, change: Change<'_>) -> Vec<ReconcileKey> {
+        match change {
+            Change::Attachment(at) => attachment_and_its_waiters(state, at),
+            Change::Claimants(node) => state
+                .attachments_on(node)
+                .map(|attachment| ReconcileKey::Attachment(attachment.key()))
+                .collect(),
+            Change::Controllers(plugin) => vec![ReconcileKey::Plugin(plugin.clone())],
+            _ => Vec::new(),
+        }
+    }
+
+    fn all_keys(state: &State) -> Vec<ReconcileKey> {
         state.attachments().map(|attachment| ReconcileKey::Attachment(attachment.key())).collect()
     }
 
     fn plan(
         &mut self,
         draft: &mut Draft<'_>,
-        subject: &ReconcileKey,
-        context: &EngineContext,
+        key: &ReconcileKey,
+        context: &PlanContext<'_>,
     ) -> Result<Planned, Refusal> {
-        let at = match subject {
-            ReconcileKey::Attachment(at) => at,
+        Ok(match key {
+            ReconcileKey::Attachment(at) => self.plan_attachment(draft, at, context),
             ReconcileKey::Plugin(plugin) => {
-                let follow_ups = self
-                    .stranded
-                    .remove(plugin)
-                    .into_iter()
-                    .flatten()
-                    .map(ReconcileKey::Attachment)
-                    .collect();
-                return Ok(Planned { follow_ups, ..Planned::default() });
+                let waiting = self.waiting_for_controller.remove(plugin).unwrap_or_default();
+                Planned::follow_up(waiting.into_iter().map(ReconcileKey::Attachment))
             }
-            _ => return Ok(Planned::default()),
-        };
-        let Some(attachment) = draft.state.attachment(&at.volume, at.node) else {
-            return Ok(Planned::default());
-        };
-        let rules = context.claim_rules(&attachment.plugin);
+            _ => Planned::nothing(),
+        })
+    }
+}
+
+/// Once an attachment has no claims, other nodes may be waiting for its detach.
+fn attachment_and_its_waiters(state: &State, at: &AttachmentKey) -> Vec<ReconcileKey> {
+    let mut keys = vec![ReconcileKey::Attachment(at.clone())];
+    if state.attachment(&at.volume, at.node).is_none_or(|attachment| attachment.claims.is_empty()) {
+        for node in state.volume_tally(&at.volume).attaching {
+            keys.push(ReconcileKey::Attachment(AttachmentKey { node, ..at.clone() }));
+        }
+    }
+    keys
+}
+
+impl VolumeClaimWatcher {
+    fn plan_attachment(
+        &mut self,
+        draft: &Draft<'_>,
+        at: &AttachmentKey,
+        context: &PlanContext<'_>,
+    ) -> Planned {
+        let Some(attachment) = draft.state.attachment(&at.volume, at.node) else { return Planned::nothing() };
+        let node = &*attachment.site.name;
+        let rules = (context.claim_rules)(&attachment.plugin);
         let review = review(&draft.state, attachment, &rules, draft.now);
         if review.is_over || !review.free.is_empty() {
-            for alloc in &review.free {
-                tracing::info!(node = &*attachment.site.name, alloc = alloc.short(), "the claim is free");
+            if !context.is_dry_run {
+                for alloc in &review.free {
+                    tracing::info!(node, alloc = alloc.short(), "the claim is free");
+                }
             }
-            let command = Some(Command::Volume(VolumeCommand::AdvanceClaims { at: at.clone(), rules }));
-            return Ok(Planned { command, revisit_at: Some(draft.now + RECHECK), ..Planned::default() });
+            return Planned::submit_and_recheck(
+                VolumeCommand::AdvanceClaims { at: at.clone(), rules },
+                draft.now,
+            );
         }
-        if let Some(ClaimBlocker::NoController { plugin }) = review.link
-            && self.stranded.entry(plugin.clone()).or_default().insert(at.clone())
-        {
-            tracing::warn!(node = &*attachment.site.name, %plugin, "waiting for a healthy controller");
+        if let Some(ClaimBlocker::NoController { plugin }) = review.link {
+            let is_news = self.waiting_for_controller.entry(plugin.clone()).or_default().insert(at.clone());
+            if is_news && !context.is_dry_run {
+                tracing::warn!(node, %plugin, "waiting for a healthy controller");
+            }
         }
-        Ok(Planned {
-            revisit_at: review.revisit_at,
-            courier: review.call.map(|_| at.clone()),
-            ..Planned::default()
-        })
+        let mut planned = Planned::wait_until(review.revisit_at);
+        if review.call.is_some() {
+            planned.csi_call = Some(at.clone());
+        }
+        planned
     }
 }

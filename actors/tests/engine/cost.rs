@@ -4,7 +4,7 @@ use std::{future::poll_fn, pin::pin};
 
 use tokio::task::JoinSet;
 
-use crate::rig::*;
+use crate::test_engine::*;
 
 #[derive(Debug, PartialEq)]
 struct Cost {
@@ -14,40 +14,48 @@ struct Cost {
     wake_ups: usize,
 }
 
-/// Ten copies leave a node one at a time, beside `others` nodes that are full.
-async fn chain(others: usize) -> (Cost, u64) {
-    let (mut rig, mut full) = (Rig::new(), Vec::new());
+/// Ten allocations leave a node one at a time, beside `others` nodes that are full.
+async fn drain_cost(others: usize) -> (Cost, u64) {
+    let mut engine = TestEngine::new();
+    let mut full = Vec::new();
     for number in 0..others {
-        full.push(rig.add_node(1).await);
-        rig.start(&format!("other-{number}"), spec(Service, 1)).await;
+        full.push(engine.add_node(1).await);
+        engine.start(&format!("other-{number}"), spec(Service, 1)).await;
     }
-    let node = rig.add_node(10).await;
-    rig.start("web", spec(Service, 10)).await;
-    rig.add_node(10).await;
-    let (polls, mut queries) = (Arc::new(AtomicUsize::new(0)), JoinSet::new());
+    let node = engine.add_node(10).await;
+    engine.start("web", spec(Service, 10)).await;
+    engine.add_node(10).await;
+    let polls = Arc::new(AtomicUsize::new(0));
+    let mut queries = JoinSet::new();
     for topic in full.into_iter().map(Topic::Assignments) {
-        let (store, polls) = (rig.context.store.clone(), polls.clone());
+        let store = engine.context.store.clone();
+        let polls = polls.clone();
         queries.spawn_local(async move {
             let mut query = pin!(store.changed(&topic, store.snapshot().index()));
-            poll_fn(|context| (polls.fetch_add(1, SeqCst), query.as_mut().poll(context)).1).await
+            poll_fn(|context| {
+                polls.fetch_add(1, SeqCst);
+                query.as_mut().poll(context)
+            })
+            .await
         });
     }
-    pass(MS).await;
+    advance(MS).await;
     let totals = || Cost {
-        commits: rig.disk.commits.load(SeqCst),
-        passes: [ActorKind::DrainWatcher, ActorKind::JobWatcher, ActorKind::Scheduler]
-            .map(|role| rig.actor(role).passes)
+        commits: engine.disk.commits.load(SeqCst),
+        passes: [watchers::node_drain::NAME, watchers::job::NAME, watchers::scheduler::NAME]
+            .map(|actor| engine.actor(actor).passes)
             .iter()
             .sum(),
         wake_ups: polls.load(SeqCst),
     };
-    let (before, visited) = (totals(), visits());
-    rig.run(drain(node, Deadline::Never)).await;
-    while rig.state().node(node).unwrap().drain.is_some() {
-        for alloc in rig.state().allocs_of(&key("web")).filter(|alloc| !alloc.has_ended()) {
+    let before = totals();
+    let visited = visits();
+    engine.run(drain(node, Deadline::Never)).await;
+    while engine.state().node(node).unwrap().drain.is_some() {
+        for alloc in engine.state().allocs_of(&key("web")).filter(|alloc| !alloc.has_ended()) {
             match (alloc.desired.stop, alloc.observed.healthy) {
-                (Some(_), _) => rig.run(report(alloc, ClientStatus::Complete, None)).await,
-                (None, None) => rig.run(report(alloc, ClientStatus::Running, Some(true))).await,
+                (Some(_), _) => engine.run(report(alloc, ClientStatus::Complete, None)).await,
+                (None, None) => engine.run(report(alloc, ClientStatus::Running, Some(true))).await,
                 _ => {}
             }
         }
@@ -64,8 +72,8 @@ async fn chain(others: usize) -> (Cost, u64) {
 #[test]
 fn a_drain_costs_three_commits_a_move_and_wakes_no_bystander() {
     paused(async {
-        let [(small, few), (large, many)] = [chain(5).await, chain(50).await];
-        // For each copy a move and two reports, and the drain's start and end.
+        let [(small, few), (large, many)] = [drain_cost(5).await, drain_cost(50).await];
+        // For each allocation a move and two reports, and the drain's start and end.
         assert!(small.commits <= 32 && small.wake_ups == 0, "{small:?}");
         assert!(large.commits <= 32 && large.wake_ups == 0, "{large:?}");
         assert!(

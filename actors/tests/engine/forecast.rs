@@ -1,9 +1,12 @@
-//! Forecasts, against the drains that they foretell.
+//! Forecasts, against the drains that they predict.
 
-use crate::prelude::*;
+use unmoor_actors::dry_run::{DryRunRules, Forecast, ForecastOutcome, forecast};
+use unmoor_state::model::ClientStatus::Pending;
 
-fn foretell(cluster: &Cluster, node: NodeId, deadline: Deadline) -> Forecast {
-    let rules = Rules { placer: &Spread, drain: cluster.policy, claims: &|_| cluster.rules };
+use crate::test_engine::*;
+
+fn forecast_drain(cluster: &Cluster, node: NodeId, deadline: Deadline) -> Forecast {
+    let rules = DryRunRules { placer: &Spread, drain: cluster.policy, claims: &|_| cluster.rules };
     forecast(&cluster.state, &drain(node, deadline), &[node].into(), &rules, cluster.now).unwrap()
 }
 
@@ -18,11 +21,13 @@ fn it_has_the_waves_and_the_time_of_the_real_drain() {
             "web",
             service(count, |group| {
                 group.migrate.max_parallel = max_parallel;
-                starts_first.then(|| start_first(group));
+                if starts_first {
+                    group.meta.insert(Group::MIGRATE.into(), Group::START_FIRST.into());
+                }
             }),
         );
         cluster.add_nodes(3, 3);
-        let made = foretell(&cluster, node, Deadline::Never);
+        let made = forecast_drain(&cluster, node, Deadline::Never);
         let began = cluster.now;
 
         let mut waves = 1;
@@ -36,20 +41,20 @@ fn it_has_the_waves_and_the_time_of_the_real_drain() {
         }
         let case = format!("{count} by {max_parallel}, start-first {starts_first}");
         assert_eq!(made.takes, Some(cluster.now.since(began)), "{case}");
-        let foretold = made.leavers.iter().map(|it| {
-            if let ForecastOutcome::Moved { to, wave } = &it.fortune {
+        let predicted = made.entries.iter().map(|it| {
+            if let ForecastOutcome::Moved { to, wave } = &it.outcome {
                 (to.clone(), *wave)
             } else {
                 panic!("{it:?}")
             }
         });
-        let (mut targets, foretold_waves): (Vec<Name>, Vec<u32>) = foretold.unzip();
+        let (mut targets, predicted_waves): (Vec<Name>, Vec<u32>) = predicted.unzip();
         let mut real: Vec<Name> = cluster.active("web").iter().map(|alloc| alloc.node_name.clone()).collect();
         targets.sort();
         real.sort();
-        assert_eq!((targets, foretold_waves.last()), (real, Some(&waves)), "{case}");
+        assert_eq!((targets, predicted_waves.last()), (real, Some(&waves)), "{case}");
         assert_eq!(
-            made.leavers.iter().any(|it| it.is_outage),
+            made.entries.iter().any(|it| it.is_outage),
             count <= max_parallel && !starts_first,
             "{case}"
         );
@@ -62,14 +67,14 @@ fn what_cannot_move_is_stuck_with_no_deadline_and_killed_with_one() {
         let mut cluster = Cluster::default();
         let node = cluster.add_node(1);
         cluster.start("job", job);
-        let never = foretell(&cluster, node, Deadline::Never);
-        let timed = foretell(&cluster, node, Deadline::After(HOUR));
+        let never = forecast_drain(&cluster, node, Deadline::Never);
+        let timed = forecast_drain(&cluster, node, Deadline::After(HOUR));
         assert!(
-            matches!(&never.leavers[0].fortune, ForecastOutcome::Stuck(wait) if wait.code() == code),
+            matches!(&never.entries[0].outcome, ForecastOutcome::Stuck(wait) if wait.code() == code),
             "{never:?}"
         );
         assert!(
-            matches!(&timed.leavers[0].fortune, ForecastOutcome::Killed { despite: Some(wait), .. } if wait.code() == code),
+            matches!(&timed.entries[0].outcome, ForecastOutcome::Killed { despite: Some(wait), .. } if wait.code() == code),
             "{timed:?}"
         );
         assert_eq!((never.takes, timed.takes), (None, Some(HOUR)));
@@ -78,11 +83,18 @@ fn what_cannot_move_is_stuck_with_no_deadline_and_killed_with_one() {
 
 #[test]
 fn a_volume_moves_with_its_writer_unless_its_detach_is_failing() {
-    let Db { mut cluster, old, .. } = db(&[Attach], |_| {});
-    assert_eq!(foretell(&cluster, old, Deadline::Never).takes, Some(Duration::ZERO));
+    let mut cluster = Cluster::default();
+    cluster.add_controller(&[Capability::Attach]);
+    let old = cluster.add_storage_node(4);
+    cluster.run(register_volume("data", disk("data")));
+    cluster.register("db", database(|_| {}));
+    cluster.mount(&cluster.active("db")[0], "data");
+    cluster.add_storage_node(4);
+
+    assert_eq!(forecast_drain(&cluster, old, Deadline::Never).takes, Some(Duration::ZERO));
     cluster.run(drain(old, Deadline::Never));
     cluster.finish_stopping();
     cluster.call(Code::Ok);
     cluster.call(Code::FailedPrecondition);
-    assert_eq!(foretell(&cluster, old, Deadline::Never).takes, None);
+    assert_eq!(forecast_drain(&cluster, old, Deadline::Never).takes, None);
 }

@@ -2,12 +2,13 @@
 #![allow(clippy::unwrap_used)]
 
 mod cost;
-
+mod csi;
+mod forecast;
 mod heartbeats;
 mod identity;
-mod rig;
+mod planning_cost;
 mod stalls;
-mod storage;
 mod store;
 mod supervision;
+mod test_engine;
 mod watchers;

@@ -1,8 +1,19 @@
-//! An event costs what it touches: each is counted in records visited, at two sizes ten times apart.
+//! The cost of an event does not grow with the cluster. It is counted in records visited, at two sizes ten times apart.
 
-use std::sync::Arc;
+use unmoor_actors::dry_run::{self, DryRunRules};
+use unmoor_state::{
+    gc::{GcKind, GcThresholds, garbage},
+    model::ClientStatus::{Failed, Pending, Running},
+};
 
-use crate::prelude::*;
+use crate::test_engine::*;
+
+fn react(cluster: &mut Cluster, command: &Command) {
+    let claim_rules = cluster.rules;
+    let rules = DryRunRules { placer: &Spread, drain: cluster.policy, claims: &|_| claim_rules };
+    let stamp = Stamp { now: cluster.now, ids: cluster.ids.fork() };
+    dry_run::react(&mut cluster.state, command, stamp, &rules).unwrap();
+}
 
 /// `prepare` is given the number of nodes, and returns the event.
 #[track_caller]
@@ -11,7 +22,7 @@ fn assert_flat(prepare: impl Fn(usize) -> (Cluster, Command)) {
         let (mut cluster, event) = prepare(nodes);
         let before = visits();
         let index = cluster.state.index();
-        cluster.react(&event);
+        react(&mut cluster, &event);
         assert!(cluster.state.index() > index + 1, "the event must have a consequence");
         visits() - before
     });
@@ -47,21 +58,21 @@ fn a_health_report_costs_no_pass_over_a_job_that_is_being_drained() {
     assert_flat(|nodes| {
         let mut cluster = one_job(nodes);
         for node in cluster.state.nodes(..).step_by(5).map(|node| node.id).collect::<Vec<_>>() {
-            cluster.react(&drain(node, Deadline::Never));
+            react(&mut cluster, &drain(node, Deadline::Never));
         }
         turns_healthy(cluster, "job-0")
     });
 }
 
 #[test]
-fn a_health_report_costs_no_pass_over_a_job_that_fleet_drains() {
+fn a_health_report_costs_no_pass_over_a_job_that_is_being_updated() {
     for kind in [Service, System] {
         assert_flat(|nodes| {
             let mut cluster = Cluster::fleet(nodes, usize::MAX);
-            let job = spec(kind, if kind == System { 1 } else { nodes as u32 });
+            let mut job = spec(kind, if kind == System { 1 } else { nodes as u32 });
             cluster.launch("web", job.clone());
-            cluster
-                .react(&Command::Job(JobCommand::Register(Submission::new(key("web"), changed(job, "v2")))));
+            job.groups[0].tasks[0].args = vec!["v2".into()];
+            react(&mut cluster, &Command::Job(JobCommand::Register(Submission::new(key("web"), job))));
             turns_healthy(cluster, "web")
         });
     }
@@ -77,7 +88,7 @@ fn a_failure_or_a_lost_node_costs_no_pass_over_its_job() {
     assert_flat(|nodes| {
         let cluster = one_job(nodes);
         let node = first_node(&cluster);
-        (cluster, silent(node))
+        (cluster, NodeCommand::MissedHeartbeat { node, brake: false }.into())
     });
 }
 

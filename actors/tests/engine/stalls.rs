@@ -4,7 +4,7 @@ use std::pin::Pin;
 
 use tokio::time::timeout;
 
-use crate::rig::*;
+use crate::test_engine::*;
 
 fn namespace(name: &str) -> Command {
     Command::Acl(AclCommand::PutNamespace {
@@ -21,37 +21,37 @@ fn register(job: &str, spec: JobSpec) -> Command {
 #[test]
 fn a_hung_commit_fails_health_and_writes_and_what_was_refused_is_not_applied_later() {
     paused(async {
-        let rig = Rig::new();
-        pass(MS).await;
-        rig.disk.hangs.store(true, SeqCst);
-        let refused = timeout(secs(17), rig.context.store.submit(namespace("refused"))).await.unwrap();
+        let engine = TestEngine::new();
+        advance(MS).await;
+        engine.disk.hangs.store(true, SeqCst);
+        let refused = timeout(secs(17), engine.context.store.submit(namespace("refused"))).await.unwrap();
         assert!(matches!(refused, Err(SubmitError::Unavailable(_))), "{refused:?}");
-        assert!(rig.context.health().outages()[0].contains("a commit has not finished in 15s"));
-        assert!(timeout(MS, rig.context.store.submit(namespace("at-once"))).await.unwrap().is_err());
+        assert!(engine.context.health().outages()[0].contains("a commit has not finished in 15s"));
+        assert!(timeout(MS, engine.context.store.submit(namespace("at-once"))).await.unwrap().is_err());
 
-        rig.disk.hangs.store(false, SeqCst);
-        pass(secs(1)).await;
-        rig.run(namespace("later")).await;
-        assert_eq!(rig.context.health().outages(), [""; 0]);
-        assert_eq!(rig.state().namespaces().map(|it| &*it.name).collect::<Vec<_>>(), ["default", "later"]);
+        engine.disk.hangs.store(false, SeqCst);
+        advance(secs(1)).await;
+        engine.run(namespace("later")).await;
+        assert_eq!(engine.context.health().outages(), [""; 0]);
+        assert_eq!(engine.state().namespaces().map(|it| &*it.name).collect::<Vec<_>>(), ["default", "later"]);
     });
 }
 
 #[test]
 fn a_window_does_not_end_while_the_store_takes_no_writes() {
     paused(async {
-        let mut rig = Rig::new();
-        let node = rig.add_node(1).await;
-        rig.start("web", service(1, |group| group.disconnect.lost_after = Some(secs(10)))).await;
-        rig.run(NodeCommand::MissedHeartbeat { node, brake: false }).await;
-        *rig.disk.trouble.lock().unwrap() = Finding::Refuses;
-        assert!(rig.context.heartbeat(node).await.is_err());
-        pass(secs(30)).await;
-        *rig.disk.trouble.lock().unwrap() = Finding::None;
-        pass(secs(5)).await;
-        assert_eq!(rig.status(node), NodeStatus::Disconnected);
-        pass(secs(60)).await;
-        assert_eq!(rig.status(node), NodeStatus::Down);
+        let mut engine = TestEngine::new();
+        let node = engine.add_node(1).await;
+        engine.start("web", service(1, |group| group.disconnect.lost_after = Some(secs(10)))).await;
+        engine.run(NodeCommand::MissedHeartbeat { node, brake: false }).await;
+        *engine.disk.fault.lock().unwrap() = DiskFault::RefusesWrites;
+        assert!(engine.context.nodes.heartbeat(node).await.is_err());
+        advance(secs(30)).await;
+        *engine.disk.fault.lock().unwrap() = DiskFault::None;
+        advance(secs(5)).await;
+        assert_eq!(engine.status(node), NodeStatus::Disconnected);
+        advance(secs(60)).await;
+        assert_eq!(engine.status(node), NodeStatus::Down);
     });
 }
 
@@ -71,31 +71,31 @@ impl Placer for StopsWhatItPlaces {
 }
 
 #[test]
-fn the_room_of_a_refused_plan_goes_to_the_next_job() {
+fn the_capacity_of_a_refused_plan_goes_to_the_next_job() {
     paused(async {
         let placer = Arc::new(StopsWhatItPlaces::default());
-        let rig = Rig::with(Settings::default(), placer.clone());
-        placer.0.get_or_init(|| rig.context.store.clone());
-        rig.register("first", JobSpec { priority: 90, ..spec(Service, 1) }).await;
-        rig.register("second", spec(Service, 1)).await;
-        rig.context.store.submit(registration(NodeId::MAX, profile("node", 1))).await.unwrap();
-        pass(secs(1)).await;
-        assert_eq!((rig.active("first").len(), rig.active("second").len()), (0, 1));
+        let engine = TestEngine::with(Settings::default(), placer.clone());
+        placer.0.get_or_init(|| engine.context.store.clone());
+        engine.register("first", JobSpec { priority: 90, ..spec(Service, 1) }).await;
+        engine.register("second", spec(Service, 1)).await;
+        engine.context.store.submit(registration(NodeId::MAX, profile("node", 1))).await.unwrap();
+        advance(secs(1)).await;
+        assert_eq!((engine.active("first").len(), engine.active("second").len()), (0, 1));
     });
 }
 
 #[test]
 fn a_new_node_gets_its_system_jobs_before_a_backlog_or_a_move() {
     paused(async {
-        let mut rig = Rig::new();
-        let old = rig.add_node(9).await;
-        rig.start("logs", JobSpec { priority: 1, ..spec(System, 1) }).await;
-        rig.start("moving", service(8, |group| group.migrate.max_parallel = 8)).await;
-        rig.start("backlog", JobSpec { priority: 99, ..spec(Service, 50) }).await;
-        rig.run(drain(old, Deadline::Never)).await;
+        let mut engine = TestEngine::new();
+        let old = engine.add_node(9).await;
+        engine.start("logs", JobSpec { priority: 1, ..spec(System, 1) }).await;
+        engine.start("moving", service(8, |group| group.migrate.max_parallel = 8)).await;
+        engine.start("backlog", JobSpec { priority: 99, ..spec(Service, 50) }).await;
+        engine.run(drain(old, Deadline::Never)).await;
         for _ in 0..5 {
-            let node = rig.add_node(2).await;
-            let state = rig.state();
+            let node = engine.add_node(2).await;
+            let state = engine.state();
             let jobs: Vec<&str> = state.assigned_to(node).map(|alloc| &*alloc.job.id).collect();
             assert!(jobs.len() == 2 && jobs.contains(&"logs"), "{jobs:?}");
         }
@@ -103,9 +103,9 @@ fn a_new_node_gets_its_system_jobs_before_a_backlog_or_a_move() {
 }
 
 /// Finds no node until it is told to, which is a change that wakes nobody.
-struct Moody(AtomicBool);
+struct Switchable(AtomicBool);
 
-impl Placer for Moody {
+impl Placer for Switchable {
     fn place(&self, state: &State, ask: &PlacementRequest<'_>) -> Result<Choice, PlacementFailure> {
         if self.0.load(SeqCst) {
             Spread.place(state, ask)
@@ -118,15 +118,21 @@ impl Placer for Moody {
 #[test]
 fn the_resync_does_and_counts_only_work_that_nothing_woke_an_actor_for() {
     paused(async {
-        let placer = Arc::new(Moody(AtomicBool::new(false)));
-        let mut rig = Rig::with(Rig::patient(), placer.clone());
-        rig.add_node(1).await;
-        rig.register("web", spec(Service, 1)).await;
-        pass(secs(150)).await;
-        assert_eq!((rig.active("web").len(), rig.actor(ActorKind::Scheduler).resync_found), (0, 0));
+        let placer = Arc::new(Switchable(AtomicBool::new(false)));
+        let mut engine = TestEngine::with(TestEngine::without_heartbeats(), placer.clone());
+        engine.add_node(1).await;
+        engine.register("web", spec(Service, 1)).await;
+        advance(secs(150)).await;
+        assert_eq!(
+            (engine.active("web").len(), engine.actor(watchers::scheduler::NAME).resync_found),
+            (0, 0)
+        );
         placer.0.store(true, SeqCst);
-        pass(secs(62)).await;
-        assert_eq!((rig.active("web").len(), rig.actor(ActorKind::Scheduler).resync_found), (1, 1));
+        advance(secs(62)).await;
+        assert_eq!(
+            (engine.active("web").len(), engine.actor(watchers::scheduler::NAME).resync_found),
+            (1, 1)
+        );
     });
 }
 
@@ -151,16 +157,16 @@ impl Nodes for Panicking {
 fn a_hosts_call_that_panics_is_a_failed_call_with_back_off() {
     for in_the_future in [false, true] {
         paused(async {
-            let rig = Rig::new();
+            let engine = TestEngine::new();
             let host = Arc::new(Panicking { in_the_future, calls: AtomicUsize::new(0) });
-            rig.context.set_nodes(host.clone());
+            engine.context.csi.set_nodes(host.clone());
             let plugins = vec![controller(&[Capability::Attach]), node_plugin("node")];
-            rig.run(registration(NodeId::MAX, Profile { plugins, ..profile("node", 1) })).await;
-            rig.run(register_volume("data", disk("data"))).await;
-            rig.register("db", database(|_| {})).await;
-            rig.run(claim(&rig.active("db")[0], "data")).await;
-            pass(secs(10)).await;
-            let failure = rig.state().attachments().next().unwrap().failure.clone().unwrap();
+            engine.run(registration(NodeId::MAX, Profile { plugins, ..profile("node", 1) })).await;
+            engine.run(register_volume("data", disk("data"))).await;
+            engine.register("db", database(|_| {})).await;
+            engine.run(claim(&engine.active("db")[0], "data")).await;
+            advance(secs(10)).await;
+            let failure = engine.state().attachments().next().unwrap().failure.clone().unwrap();
             assert_eq!(failure.message, "the host's code panicked: no credentials");
             assert_eq!(host.calls.load(SeqCst), 7, "after 0, 0.1, 0.3, 0.7, 1.5, 3.1 and 6.3 s");
         });
@@ -199,7 +205,14 @@ impl Threaded {
         let (writer, store) =
             Writer::open(Box::new(Memory::default()), clock.clone(), IdSource::new(0), 9).unwrap();
         let placer = Arc::<Blocking>::default();
-        let context = EngineContext::new(store, clock, placer.clone(), settings, IdSource::new(1));
+        let context = EngineContext::new(
+            store,
+            clock,
+            placer.clone(),
+            settings,
+            IdSource::new(1),
+            watchers::STANDALONE,
+        );
         std::thread::spawn(|| writer.run());
         Self { _watchdog: Watchdog::start(context.clone()).unwrap(), context, placer }
     }
@@ -207,7 +220,7 @@ impl Threaded {
     async fn until(&self, holds: impl Fn(&State) -> bool) {
         let wait = async {
             while !holds(&self.context.store.snapshot()) {
-                pass(MS).await;
+                advance(MS).await;
             }
         };
         timeout(secs(60), wait).await.unwrap();
@@ -223,7 +236,7 @@ impl Drop for Threaded {
 
 #[tokio::test]
 async fn a_deadline_and_a_lost_node_do_not_wait_for_a_placer() {
-    let mut settings = Rig::patient();
+    let mut settings = TestEngine::without_heartbeats();
     settings.supervisor.ping_timeout = HOUR;
     let engine = Threaded::start(settings.clone());
     let store = &engine.context.store;
@@ -238,14 +251,14 @@ async fn a_deadline_and_a_lost_node_do_not_wait_for_a_placer() {
     settings.heartbeat.min_ttl = 100 * MS;
     settings.heartbeat.grace = Duration::ZERO;
     engine.context.retune(settings);
-    engine.context.register(NodeId::MIN, SecretHash::of(""), profile("brief", 0)).await.unwrap();
+    engine.context.nodes.register(NodeId::MIN, SecretHash::of(""), profile("brief", 0)).await.unwrap();
     engine.until(|state| state.node(NodeId::MIN).unwrap().status == NodeStatus::Down).await;
     assert_eq!(engine.context.health().abandoned_threads, 0);
 }
 
 #[tokio::test]
 async fn an_engine_that_has_given_up_fails_its_calls_and_its_health() {
-    let mut settings = Rig::patient();
+    let mut settings = TestEngine::without_heartbeats();
     settings.supervisor.ping_timeout = 500 * MS;
     let engine = Threaded::start(settings);
     let store = &engine.context.store;
@@ -254,19 +267,19 @@ async fn an_engine_that_has_given_up_fails_its_calls_and_its_health() {
     let cause = timeout(secs(60), store.failed()).await.unwrap();
     assert!(cause.starts_with("the engine has given up"), "{cause}");
     assert_eq!(store.submit(namespace("late")).await, Err(SubmitError::Unavailable(cause.clone())));
-    assert!(engine.context.heartbeat(NodeId::MAX).await.is_err());
+    assert!(engine.context.nodes.heartbeat(NodeId::MAX).await.is_err());
     assert!(engine.context.health().outages()[0].contains(&cause));
 }
 
 #[test]
-fn freed_room_goes_to_the_blocked_job_of_highest_priority_although_another_is_being_planned() {
+fn freed_capacity_goes_to_the_blocked_job_of_highest_priority_although_another_is_being_planned() {
     paused(async {
-        let rig = Rig::new();
-        rig.register("urgent", JobSpec { priority: 90, ..spec(Service, 1) }).await;
+        let engine = TestEngine::new();
+        engine.register("urgent", JobSpec { priority: 90, ..spec(Service, 1) }).await;
         let together =
             vec![register("other", spec(Service, 1)), registration(NodeId::MAX, profile("node", 1))];
-        rig.context.store.submit_all(together).await.unwrap();
-        pass(MS).await;
-        assert_eq!((rig.active("urgent").len(), rig.active("other").len()), (1, 0));
+        engine.context.store.submit_all(together).await.unwrap();
+        advance(MS).await;
+        assert_eq!((engine.active("urgent").len(), engine.active("other").len()), (1, 0));
     });
 }

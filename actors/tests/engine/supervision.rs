@@ -1,6 +1,6 @@
 //! Actors that fail, and keys that make them.
 
-use crate::rig::*;
+use crate::test_engine::*;
 
 /// Places like the built-in placer, except for the job `bad` while `is_broken`.
 struct Faulty {
@@ -26,30 +26,30 @@ impl Placer for Faulty {
 
 #[test]
 fn every_actor_is_restarted_after_every_kind_of_failure_and_misses_nothing() {
-    for role in ActorKind::ALL {
+    for actor in watchers::STANDALONE.iter().map(|actor| actor.name) {
         for (fault, cause) in
             [(Fault::Panic, "panicked"), (Fault::Exit, "exited"), (Fault::Hang, "answered no ping")]
         {
             paused(async {
-                let mut rig = Rig::new();
-                let old = rig.add_node(3).await;
-                rig.start("web", spec(Service, 2)).await;
-                rig.start("report", spec(Batch, 1)).await;
-                rig.run(drain(old, Deadline::After(secs(60)))).await;
-                rig.crew.inject(role, fault);
-                rig.add_node(3).await;
-                rig.register("late", spec(Service, 1)).await;
-                pass(secs(40)).await;
-                rig.obey().await;
+                let mut engine = TestEngine::new();
+                let old = engine.add_node(3).await;
+                engine.start("web", spec(Service, 2)).await;
+                engine.start("report", spec(Batch, 1)).await;
+                engine.run(drain(old, Deadline::After(secs(60)))).await;
+                engine.actors.inject(actor, fault);
+                engine.add_node(3).await;
+                engine.register("late", spec(Service, 1)).await;
+                advance(secs(40)).await;
+                engine.sync_nodes().await;
                 assert_eq!(
-                    (rig.state().assigned_to(old).count(), rig.active("late").len()),
+                    (engine.state().assigned_to(old).count(), engine.active("late").len()),
                     (1, 1),
-                    "{role} {fault:?}"
+                    "{actor} {fault:?}"
                 );
-                pass(secs(20)).await;
-                rig.obey().await;
-                assert_eq!(rig.state().draining_nodes().count(), 0, "{role} {fault:?}");
-                let status = rig.actor(role);
+                advance(secs(20)).await;
+                engine.sync_nodes().await;
+                assert_eq!(engine.state().draining_nodes().count(), 0, "{actor} {fault:?}");
+                let status = engine.actor(actor);
                 assert!(status.is_running && status.restarts == 1, "{status:?}");
                 assert!(status.last_failure.unwrap().starts_with(cause));
             });
@@ -60,17 +60,17 @@ fn every_actor_is_restarted_after_every_kind_of_failure_and_misses_nothing() {
 #[test]
 fn restarts_back_off_and_health_shows_the_gap() {
     paused(async {
-        let rig = Rig::new();
-        pass(MS).await;
+        let engine = TestEngine::new();
+        advance(MS).await;
         for pause in [10, 20, 40, 80] {
-            rig.crew.inject(ActorKind::Scheduler, Fault::Panic);
-            pass((pause - 1) * MS).await;
+            engine.actors.inject(watchers::scheduler::NAME, Fault::Panic);
+            advance((pause - 1) * MS).await;
             assert_eq!(
-                rig.context.health().outages(),
+                engine.context.health().outages(),
                 ["scheduler is not running: panicked: an injected fault"]
             );
-            pass(2 * MS).await;
-            assert!(rig.context.health().outages().is_empty());
+            advance(2 * MS).await;
+            assert!(engine.context.health().outages().is_empty());
         }
     });
 }
@@ -84,20 +84,23 @@ fn a_key_that_always_fails_is_set_aside_while_the_others_go_on() {
     for (misbehave, error) in cases {
         paused(async {
             let placer = Faulty::new(misbehave);
-            let mut rig = Rig::with(Rig::patient(), placer.clone());
-            rig.add_node(2).await;
-            rig.register("bad", spec(Service, 1)).await;
-            rig.register("good", spec(Service, 1)).await;
-            pass(100 * MS).await;
-            assert_eq!((rig.active("bad").len(), rig.active("good").len()), (0, 1));
-            let status = rig.actor(ActorKind::Scheduler);
+            let mut engine = TestEngine::with(TestEngine::without_heartbeats(), placer.clone());
+            engine.add_node(2).await;
+            engine.register("bad", spec(Service, 1)).await;
+            engine.register("good", spec(Service, 1)).await;
+            advance(100 * MS).await;
+            assert_eq!((engine.active("bad").len(), engine.active("good").len()), (0, 1));
+            let status = engine.actor(watchers::scheduler::NAME);
             assert!(status.set_aside[&ReconcileKey::Job(key("bad"))].error.starts_with(error), "{status:?}");
-            pass(secs(50)).await;
-            assert_eq!(rig.actor(ActorKind::Scheduler).restarts, status.restarts);
+            advance(secs(50)).await;
+            assert_eq!(engine.actor(watchers::scheduler::NAME).restarts, status.restarts);
 
             placer.is_broken.store(false, SeqCst);
-            pass(secs(11)).await;
-            assert_eq!((rig.active("bad").len(), rig.actor(ActorKind::Scheduler).set_aside.len()), (1, 0));
+            advance(secs(11)).await;
+            assert_eq!(
+                (engine.active("bad").len(), engine.actor(watchers::scheduler::NAME).set_aside.len()),
+                (1, 0)
+            );
         });
     }
 }
@@ -110,13 +113,20 @@ async fn an_actor_stuck_in_a_loop_loses_its_thread_and_its_key() {
         }
         Err(PlacementFailure::default())
     });
-    let mut settings = Rig::patient();
+    let mut settings = TestEngine::without_heartbeats();
     settings.supervisor.ping_timeout = secs(1);
     let (writer, store) =
         Writer::open(Box::new(Memory::default()), Arc::new(SystemClock), IdSource::new(0), 9).unwrap();
-    let context =
-        EngineContext::new(store.clone(), Arc::new(SystemClock), placer.clone(), settings, IdSource::new(1));
-    let (writer, watchdog) = (std::thread::spawn(|| writer.run()), Watchdog::start(context.clone()).unwrap());
+    let context = EngineContext::new(
+        store.clone(),
+        Arc::new(SystemClock),
+        placer.clone(),
+        settings,
+        IdSource::new(1),
+        watchers::STANDALONE,
+    );
+    let writer = std::thread::spawn(|| writer.run());
+    let watchdog = Watchdog::start(context.clone()).unwrap();
 
     store.submit(registration(NodeId::MAX, profile("node", 2))).await.unwrap();
     let jobs = [("bad", 90), ("good", 10)].map(|(job, priority)| {
@@ -136,7 +146,7 @@ async fn an_actor_stuck_in_a_loop_loses_its_thread_and_its_key() {
     assert_eq!(
         (
             health.abandoned_threads,
-            &health.actors[&ActorKind::Scheduler].set_aside[&ReconcileKey::Job(key("bad"))]
+            &health.actors[&watchers::scheduler::NAME].set_aside[&ReconcileKey::Job(key("bad"))]
         ),
         (1, &expected)
     );

@@ -28,23 +28,23 @@ pub fn paused(test: impl Future<Output = ()>) {
 }
 
 /// With the clock paused, time moves only once every actor has come to rest.
-pub async fn pass(time: Duration) {
+pub async fn advance(time: Duration) {
     tokio::time::sleep(time).await;
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-pub enum Finding {
+pub enum DiskFault {
     #[default]
     None,
-    Refuses,
+    RefusesWrites,
     /// The next commit lands but reports an error, and then it refuses.
-    Doubts,
+    FailsAfterWrite,
 }
 
 #[derive(Clone, Default)]
 pub struct Disk {
     memory: Memory,
-    pub trouble: Arc<Mutex<Finding>>,
+    pub fault: Arc<Mutex<DiskFault>>,
     pub commits: Arc<AtomicUsize>,
     /// Commits wait for as long as this is set.
     pub hangs: Arc<AtomicBool>,
@@ -56,34 +56,34 @@ impl Backend for Disk {
     }
 
     fn commit(&mut self, index: Index, writes: &[(Key, Option<Record>)]) -> Result<(), BackendError> {
-        let mut trouble = self.trouble.lock().unwrap();
-        if *trouble != Finding::Refuses {
+        let mut fault = self.fault.lock().unwrap();
+        if *fault != DiskFault::RefusesWrites {
             self.commits.fetch_add(1, SeqCst);
             self.memory.commit(index, writes)?;
         }
-        if *trouble == Finding::None {
+        if *fault == DiskFault::None {
             return Ok(());
         }
-        *trouble = Finding::Refuses;
+        *fault = DiskFault::RefusesWrites;
         Err(BackendError("no space left".into()))
     }
 }
 
-pub struct Rig {
+pub struct TestEngine {
     pub context: Arc<EngineContext>,
-    pub crew: Arc<ActorSet>,
+    pub actors: Arc<ActorSet>,
     pub disk: Disk,
     ids: IdSource,
     _tasks: JoinSet<()>,
 }
 
-impl Rig {
+impl TestEngine {
     /// Nodes need send no heartbeats.
     pub fn new() -> Self {
-        Self::with(Self::patient(), Arc::new(Spread))
+        Self::with(Self::without_heartbeats(), Arc::new(Spread))
     }
 
-    pub fn patient() -> Settings {
+    pub fn without_heartbeats() -> Settings {
         let mut settings = Settings::default();
         settings.heartbeat.min_ttl = 20 * HOUR;
         settings
@@ -102,16 +102,17 @@ impl Rig {
         mut ids: IdSource,
     ) -> Self {
         let (writer, store) = Writer::open(Box::new(disk.clone()), clock.clone(), ids.fork(), 64).unwrap();
-        let context = EngineContext::new(store, clock, placer, settings, ids.fork());
-        let (crew, mut tasks) = (ActorSet::new(context.clone()), JoinSet::new());
+        let context = EngineContext::new(store, clock, placer, settings, ids.fork(), watchers::STANDALONE);
+        let actors = ActorSet::new(context.clone());
+        let mut tasks = JoinSet::new();
         let hangs = disk.hangs.clone();
         tasks.spawn_local(writer.run_as_task(async move || {
             while hangs.load(SeqCst) {
-                pass(100 * MS).await;
+                advance(100 * MS).await;
             }
         }));
-        tasks.spawn_local(crew.clone().run());
-        Self { context, crew, disk, ids, _tasks: tasks }
+        tasks.spawn_local(supervise_all(actors.clone()));
+        Self { context, actors, disk, ids, _tasks: tasks }
     }
 
     /// Stops dead, and starts again from what is stored.
@@ -132,13 +133,13 @@ impl Rig {
 
     pub async fn run(&self, command: impl Into<Command>) {
         self.context.store.submit(command).await.unwrap();
-        pass(MS).await;
+        advance(MS).await;
     }
 
-    pub async fn add_node(&mut self, slots: u64) -> NodeId {
+    pub async fn add_node(&mut self, capacity: u64) -> NodeId {
         let node = self.ids.fresh();
-        self.context.register(node, SecretHash::of(""), profile("node", slots)).await.unwrap();
-        pass(MS).await;
+        self.context.nodes.register(node, SecretHash::of(""), profile("node", capacity)).await.unwrap();
+        advance(MS).await;
         node
     }
 
@@ -148,11 +149,11 @@ impl Rig {
 
     pub async fn start(&self, job: &str, spec: JobSpec) {
         self.register(job, spec).await;
-        self.obey().await;
+        self.sync_nodes().await;
     }
 
     /// The nodes start and stop what they are told to, until they are told nothing more.
-    pub async fn obey(&self) {
+    pub async fn sync_nodes(&self) {
         loop {
             let state = self.state();
             let Some(alloc) = state.allocs(..).find(|a| {
@@ -174,7 +175,7 @@ impl Rig {
         self.state().node(node).unwrap().status
     }
 
-    pub fn actor(&self, role: ActorKind) -> ActorStatus {
-        self.context.health().actors[&role].clone()
+    pub fn actor(&self, actor: ActorName) -> ActorStatus {
+        self.context.health().actors[&actor].clone()
     }
 }

@@ -1,12 +1,9 @@
-//! Chains of causes and forecasts, from the same planners that make the decisions.
+//! Chains of causes, from the same planners that make the decisions.
 
 mod allocs;
 mod causes;
 mod claims;
-mod dry_run;
-mod forecast;
 
 pub use allocs::{Waiting, explain_alloc, explain_node};
 pub use causes::{Causes, Chain, Waiter};
 pub use claims::{ClaimReport, RulesFor, explain_attachment, explain_claiming};
-pub use forecast::{Forecast, ForecastEntry, ForecastOutcome, Rules, forecast};

@@ -46,24 +46,4 @@ impl Cluster {
         }
         self.just_apply(&Command::Job(JobCommand::AdvanceDeployment { job: key(job) }));
     }
-
-    /// Applies a command and runs each planner once on what it touched, as the actors would.
-    pub fn react(&mut self, command: &Command) {
-        for topic in self.just_apply(command).topics {
-            match topic {
-                Topic::Job(job) => {
-                    self.schedule(&job);
-                    self.moves(&job).command.inspect(|moves| drop(self.just_apply(moves)));
-                    self.just_apply(&Command::Job(JobCommand::AdvanceDeployment { job }));
-                }
-                Topic::Node(node) | Topic::NodeAllocs(node) => {
-                    self.just_apply(&Command::Drain(DrainCommand::Advance {
-                        node,
-                        stage_grace: self.policy.stage_grace,
-                    }));
-                }
-                _ => {}
-            }
-        }
-    }
 }

@@ -2,7 +2,7 @@
 
 use std::{fmt, path::Path, sync::Arc};
 
-use unmoor_actors::{EngineContext, SystemClock, Writer};
+use unmoor_actors::{EngineContext, SystemClock, Writer, watchers};
 use unmoor_state::model::IdSource;
 use uuid::Uuid;
 
@@ -80,7 +80,8 @@ fn start_alone(
     let queue_size = config.store.queue_size.get() as usize;
     let (writer, store) = Writer::open(backend, clock.clone(), ids.fork(), queue_size)
         .map_err(|error| Error::unavailable(error.0))?;
-    let context = EngineContext::new(store, clock, ports.placer, config.settings.clone(), ids);
+    let context =
+        EngineContext::new(store, clock, ports.placer, config.settings.clone(), ids, watchers::STANDALONE);
     let leadership = Leadership::begin(writer, context, &ports.nodes, || true)?;
     Ok((LeaderState::new(Role::Alone, leadership.context.clone()), Box::new(leadership)))
 }

@@ -22,8 +22,9 @@ impl Engine {
         let id = NodeId::named(&node.name);
         let secret = SecretHash::of(HOST_NODE_SECRET);
         let profile = node.into_profile();
-        let contact =
-            self.while_leading(|context| async move { context.register(id, secret, profile).await }).await?;
+        let contact = self
+            .while_leading(|context| async move { context.nodes.register(id, secret, profile).await })
+            .await?;
         Ok(contact.map_err(Error::unsubmitted)?.ttl)
     }
 
@@ -32,7 +33,7 @@ impl Engine {
     /// After a silence, [report](Self::report) on all of the node's allocations; it takes no work until then.
     pub async fn heartbeat(&self, node: &str) -> Result<Duration, Error> {
         let id = self.node_id(node)?;
-        let contact = self.while_leading(|context| async move { context.heartbeat(id).await }).await?;
+        let contact = self.while_leading(|context| async move { context.nodes.heartbeat(id).await }).await?;
         Ok(contact.map_err(Error::unsubmitted)?.ttl)
     }
 

@@ -48,7 +48,7 @@ impl Engine {
         let node = self.node_id(node)?;
         let alloc = alloc_id(alloc)?;
         let state = self
-            .while_leading(|context| async move { context.claim(node, alloc, volume, true).await })
+            .while_leading(|context| async move { context.nodes.claim(node, alloc, volume, true).await })
             .await?;
         let grant = state.map_err(Error::unsubmitted)?.and_then(|state| {
             let key = VolumeKey::new(&state.alloc(alloc)?.job.namespace, volume);

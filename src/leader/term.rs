@@ -69,7 +69,7 @@ impl Leadership {
             .map_err(Error::unsubmitted)?;
         let writer =
             thread::Builder::new().name("unmoor-writer".into()).spawn(|| writer.run()).map_err(no_thread)?;
-        context.set_nodes(Arc::new(WhileCurrent { nodes: HostNodes(nodes.to_vec()), is_current }));
+        context.csi.set_nodes(Arc::new(WhileCurrent { nodes: HostNodes(nodes.to_vec()), is_current }));
         let mut leadership = Self { context, actors: None, writer: Some(writer) };
         leadership.actors = Some(Watchdog::start(leadership.context.clone()).map_err(no_thread)?);
         Ok(leadership)

@@ -9,7 +9,7 @@ use std::{
 use futures_util::FutureExt;
 use tokio::time::timeout;
 use unmoor_actors::{
-    ActorGroup, ActorSet, Contact, EngineContext, SubmitError, Writer,
+    ActorGroup, ActorSet, Contact, EngineContext, SubmitError, Writer, watchers,
 };
 use unmoor_state::{
     command::Command,
@@ -57,7 +57,7 @@ impl Server {
         let Ok((writer, store)) = Writer::open(disk.open(), clock.clone(), ids.fork(), QUEUE_SIZE) else {
             unreachable!("memory can always be read");
         };
-        let context = EngineContext::new(store, clock.clone(), placer, scenario.engine.clone(), ids);
+        let context = EngineContext::new(store, clock.clone(), placer, scenario.engine.clone(), ids, watchers::STANDALONE);
         let actors = ActorSet::new(context.clone());
         let tasks = Tasks::default();
         tasks.spawn(writer.run_as_task(disk.delay(scenario.commit_time)));
@@ -164,15 +164,15 @@ fn command(request: Request) -> Command {
 
 impl ServerApi for LocalApi {
     fn register(&self, node: NodeId, profile: Profile) -> Reply<'_, Contact> {
-        Box::pin(async move { Ok(self.0.register(node, SecretHash::of(""), profile).await?) })
+        Box::pin(async move { Ok(self.0.nodes.register(node, SecretHash::of(""), profile).await?) })
     }
 
     fn heartbeat(&self, node: NodeId) -> Reply<'_, Contact> {
-        Box::pin(async move { Ok(self.0.heartbeat(node).await?) })
+        Box::pin(async move { Ok(self.0.nodes.heartbeat(node).await?) })
     }
 
     fn report(&self, node: NodeId, updates: Vec<AllocUpdate>) -> Reply<'_, ()> {
-        Box::pin(async move { Ok(self.0.report(node, updates).await.map(drop)?) })
+        Box::pin(async move { Ok(self.0.nodes.report(node, updates).await.map(drop)?) })
     }
 
     fn assignments(&self, node: NodeId, index: Index) -> Reply<'_, (Vec<Assignment>, Index)> {
@@ -192,7 +192,7 @@ impl ServerApi for LocalApi {
 
     fn claim(&self, node: NodeId, alloc: AllocId, volume: VolumeKey) -> Reply<'_, ()> {
         Box::pin(async move {
-            timeout(CLAIM_WAIT, self.0.claim(node, alloc, &volume.id, true))
+            timeout(CLAIM_WAIT, self.0.nodes.claim(node, alloc, &volume.id, true))
                 .await
                 .or(Err(RequestError::Refused))??;
             Ok(())
@@ -200,7 +200,7 @@ impl ServerApi for LocalApi {
     }
 
     fn calls(&self, node: NodeId) -> Reply<'_, Vec<PluginCall>> {
-        Box::pin(self.0.fetch_calls(node).map(|calls| {
+        Box::pin(self.0.csi.fetch_calls(node).map(|calls| {
             let calls = calls.into_iter().map(|call| PluginCall {
                 id: call.id,
                 kind: call.kind,
@@ -216,7 +216,7 @@ impl ServerApi for LocalApi {
     }
 
     fn answer(&self, node: NodeId, call: CallId, answer: Answer) -> Reply<'_, ()> {
-        self.0.answer_call(node, call, answer);
+        self.0.csi.answer_call(node, call, answer);
         Box::pin(std::future::ready(Ok(())))
     }
 

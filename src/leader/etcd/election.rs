@@ -8,7 +8,7 @@ use std::{
 
 use tokio::runtime::Handle;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
-use unmoor_actors::{EngineContext, Replica, Settings, Store, SystemClock};
+use unmoor_actors::{EngineContext, Replica, Settings, Store, SystemClock, watchers};
 use unmoor_state::{command::Peer, model::IdSource};
 use uuid::Uuid;
 
@@ -46,7 +46,15 @@ fn went_back() -> EtcdError {
 }
 
 pub fn context(term: u64, store: Store, settings: Settings, ports: &HostPorts) -> Arc<EngineContext> {
-    EngineContext::in_term(term, store, Arc::new(SystemClock), ports.placer.clone(), settings, fresh_ids())
+    EngineContext::in_term(
+        term,
+        store,
+        Arc::new(SystemClock),
+        ports.placer.clone(),
+        settings,
+        fresh_ids(),
+        watchers::STANDALONE,
+    )
 }
 
 pub struct Term {

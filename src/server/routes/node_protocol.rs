@@ -68,7 +68,7 @@ pub async fn register(request: RequestContext) -> ApiResult {
             .collect(),
         cluster: Some(body.cluster_id).filter(|cluster| !cluster.is_empty()),
     };
-    match request.context().register_agent(registration).await {
+    match request.context().nodes.register_agent(registration).await {
         Ok(reply) => heartbeat_reply(&request, reply),
         // An agent that knows nothing of sessions tries again only after a 503.
         Err(SubmitError::Refused(refusal @ Refusal::Identity(IdentityRefusal::SessionPending)))
@@ -108,7 +108,7 @@ fn agent_session(session: &Session) -> Result<AgentSession, Error> {
 pub async fn heartbeat(request: RequestContext) -> ApiResult {
     heartbeat_reply(
         &request,
-        request.context().heartbeat(request.verify_node()?).await.map_err(Error::unsubmitted)?,
+        request.context().nodes.heartbeat(request.verify_node()?).await.map_err(Error::unsubmitted)?,
     )
 }
 
@@ -130,6 +130,6 @@ pub async fn report(request: RequestContext) -> ApiResult {
     let state = request.state();
     let is_own = |id| state.alloc(id).is_some_and(|alloc| alloc.node == node);
     let ignored: Vec<_> = updates.iter().map(|update| update.id).filter(|id| !is_own(*id)).collect();
-    let index = request.context().report(node, updates).await.map_err(Error::unsubmitted)?.index;
+    let index = request.context().nodes.report(node, updates).await.map_err(Error::unsubmitted)?.index;
     json(json!({ "Index": index, "Ignored": ignored }), index)
 }

@@ -33,7 +33,7 @@ pub async fn claim(request: RequestContext) -> ApiResult {
     let deadline = Instant::now() + wait.unwrap_or(ATTACH_WAIT);
     let outcome = request
         .blocking()
-        .wait_until(deadline, context.claim(node, alloc_id, &volume_id, wait.is_some()))
+        .wait_until(deadline, context.nodes.claim(node, alloc_id, &volume_id, wait.is_some()))
         .await;
     let state = outcome.transpose().map_err(Error::unsubmitted)?.flatten().unwrap_or_else(|| request.state());
     let (alloc, key, volume_request) =
@@ -61,9 +61,10 @@ pub async fn calls(request: RequestContext) -> ApiResult {
     let node = request.verify_node()?;
     let began = Instant::now();
     if request.query.flag("restarted")? {
-        request.context().forget_calls(node);
+        request.context().csi.forget_calls(node);
     }
-    let fetched = request.blocking().wait_for(request.context().fetch_calls(node)).await?.unwrap_or_default();
+    let fetched =
+        request.blocking().wait_for(request.context().csi.fetch_calls(node)).await?.unwrap_or_default();
     request.verify_node()?;
     let held = Nanos::of(began.elapsed());
     let dispatched =
@@ -75,7 +76,7 @@ pub async fn answer(Path((_, call_id)): Path<(String, String)>, request: Request
     let node = request.verify_node()?;
     let answer: StorageAnswer = request.body.parse()?;
     if let Ok(call_id) = call_id.parse() {
-        request.context().answer_call(node, call_id, answer.checked());
+        request.context().csi.answer_call(node, call_id, answer.checked());
     }
     json(json!({}), request.state().index())
 }

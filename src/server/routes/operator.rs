@@ -47,7 +47,7 @@ pub async fn release_brake(request: RequestContext) -> ApiResult {
         return Err(Error::not_found(format!("datacenter not found: {name:?} has no node that is not down")));
     }
     let released =
-        request.context().release_brake(datacenter.as_deref()).await.map_err(Error::unsubmitted)?;
+        request.context().nodes.release_brake(datacenter.as_deref()).await.map_err(Error::unsubmitted)?;
     tracing::warn!(released, ?datacenter, "an operator released the brake");
     json(json!({ "Released": released }), request.state().index())
 }
@@ -59,7 +59,7 @@ pub async fn fence(Path(node): Path<String>, request: RequestContext) -> ApiResu
 }
 
 pub async fn collect_garbage(request: RequestContext) -> ApiResult {
-    request.context().collect_now().await.map_err(Error::unsubmitted)?;
+    unmoor_actors::watchers::gc::collect_now(request.context()).await.map_err(Error::unsubmitted)?;
     let index = request.state().index();
     written_at(index)
 }

@@ -53,7 +53,7 @@ fn of_brake(state: &State) -> Option<Finding> {
 }
 
 fn of_refused_agents(request: &RequestContext, state: &State, findings: &mut Vec<Finding>) {
-    for agent in request.context().refused_agents() {
+    for agent in request.context().nodes.refused_agents() {
         let refusal = agent.refusal;
         let text = format!(
             "agent {} is refused as node {}: {refusal}; {}",

@@ -34,7 +34,7 @@ async fn call_controller(
     spec: &Arc<VolumeSpec>,
     deadline: Instant,
 ) -> (unmoor_state::model::Answer, Result<(), Error>) {
-    let answer = request.context().ask_controller(kind, key, spec, deadline).await;
+    let answer = request.context().csi.ask_controller(kind, key, spec, deadline).await;
     let error_kind = match answer.code {
         Code::Ok => return (answer, Ok(())),
         Code::AlreadyExists | Code::FailedPrecondition | Code::ResourceExhausted => ErrorKind::Conflict,

@@ -118,11 +118,32 @@ impl Drain {
             .nodes(..)
             .filter(|node| node.status != NodeStatus::Down && selector.matches(&node.profile))
             .collect();
+<<<<<<< HEAD
         if nodes.is_empty() {
             return Err(Error::not_found(format!(
                 "the selector {:?} matches no node that is not down; `nomad node status -verbose ID` shows what a node has",
                 clipped(text, 256)
             )));
+=======
+        let mut counts: BTreeMap<&str, usize> = BTreeMap::new();
+        nodes.iter().for_each(|node| *counts.entry(&node.profile.datacenter).or_default() += 1);
+        match counts.iter().find(|(name, count)| !self.whole_datacenter && state.members_of(name) == **count)
+        {
+            Some((name, count)) => Err(Error::worded(ErrorKind::Conflict, |audience| {
+                let consent = audience.pick("--whole-datacenter", "`Drain::whole_datacenter`");
+                format!(
+                    "the selector matches every node of datacenter {name} ({count}); narrow it, or allow that with {consent}"
+                )
+            })),
+            None if nodes.is_empty() => Err(Error::worded(ErrorKind::NotFound, |audience| {
+                let listing = audience.pick("`nomad node status -verbose ID`", "`Engine::drain_progress`");
+                format!(
+                    "the selector {:?} matches no node that is not down; {listing} shows what a node has",
+                    clipped(text, 256)
+                )
+            })),
+            None => Ok(nodes.iter().map(|node| node.id).collect()),
+>>>>>>> f31bafa (Word reasons at the edge, for an operator or an embedder)
         }
         if !self.whole_datacenter {
             refuse_whole_datacenter(state, &nodes)?;

@@ -28,6 +28,7 @@ pub use nodes::{
 };
 pub(crate) use placer::HostPlacer;
 pub use placer::{Candidate, Placement, Placer};
+pub(crate) use reason::Reader;
 pub use reason::{Next, Reason};
 pub use work::{Group, Job, JobKind, Volume};
 

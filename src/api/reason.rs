@@ -5,18 +5,25 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 use unmoor_actors::EngineContext;
 use unmoor_state::{
+<<<<<<< HEAD
     explain::{Causes, Chain, Waiter, Waiting},
     model::{Advice, Crash, State, Timestamp, Wait},
+=======
+    explain::{Causes, Chain, ClaimReport, Waiter, Waiting},
+    model::{Advice, Alloc, Attachment, Drain, Upcoming, UpcomingEvent, Refusal, State, Timestamp, Wait},
+>>>>>>> f31bafa (Word reasons at the edge, for an operator or an embedder)
 };
 
 use super::system_time;
+
+use super::wording::{self, Audience, Wording, ids::{IdLength, shown_id}};
 
 /// One wait, with the waits behind it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 #[non_exhaustive]
 pub struct Reason {
-    /// What waits: `alloc`, `claim`, or `group` for copies that have found no node.
+    /// What waits: `alloc`, `claim`, or `group` for allocations that have found no node.
     pub kind: String,
     /// The ID of the allocation or of the job. For a detach that is owed, that of the node.
     #[serde(rename = "ID")]
@@ -31,13 +38,16 @@ pub struct Reason {
     /// When this wait began.
     #[serde(with = "humantime_serde")]
     pub since: SystemTime,
-    /// What time alone will bring.
+    /// What happens if nobody acts.
     #[serde(default)]
     pub next: Option<Next>,
-    /// A command that ends the wait when it is run as it stands. The text says when that is safe.
+    /// What ends the wait. The text says when that is safe.
+    ///
+    /// In a reason from an `Engine` call this is a library call, such as `Engine::release_brake()`, or `None` if the
+    /// library has none. In the HTTP API it is a command that runs as printed.
     #[serde(default)]
     pub fix: Option<String>,
-    /// Where no command ends the wait, one that shows what to mend.
+    /// Where nothing ends the wait, what shows the thing to repair. A call or a command, as for [`Self::fix`].
     #[serde(default)]
     pub see: Option<String>,
     /// Its causes. One that an earlier reason has shown is not repeated.
@@ -57,84 +67,134 @@ pub struct Next {
     pub at: SystemTime,
 }
 
-impl Reason {
-    pub(crate) fn of(state: &State, chain: &Chain, shows: &dyn Fn(&Waiter) -> bool) -> Self {
-        Self { because: Self::all(state, &chain.because, shows), ..Self::alone(state, &chain.waiter) }
+/// Who asks for reasons, and which waits they may see.
+#[derive(Clone, Copy)]
+pub(crate) struct Reader<'a> {
+    pub audience: Audience,
+    pub may_see: &'a dyn Fn(&Waiter) -> bool,
+}
+
+impl<'a> Reader<'a> {
+    pub(crate) fn embedder() -> Self {
+        Self { audience: Audience::Embedder, may_see: &|_| true }
     }
 
-    pub(crate) fn all(state: &State, chains: &[Chain], shows: &dyn Fn(&Waiter) -> bool) -> Vec<Self> {
-        chains
-            .iter()
-            .filter(|chain| shows(&chain.waiter))
-            .map(|chain| Self::of(state, chain, shows))
-            .collect()
+    #[cfg(feature = "server")]
+    pub(crate) fn operator(may_see: &'a dyn Fn(&Waiter) -> bool) -> Self {
+        Self { audience: Audience::Operator, may_see }
     }
+}
 
-    pub(crate) fn alone(state: &State, waiter: &Waiter) -> Self {
-        let new = |[kind, id, name, code, text]: [&str; 5],
-                   since: Timestamp,
-                   next: Option<(&str, Timestamp)>,
-                   advice: Option<Advice>| Self {
-            kind: kind.into(),
-            id: id.into(),
-            name: name.into(),
-            code: code.into(),
-            text: text.into(),
-            since: system_time(state, since),
-            next: next.map(|(what, at)| Next { what: what.into(), at: system_time(state, at) }),
-            fix: if let Some(Advice::Fix(command)) = &advice { Some(command.clone()) } else { None },
-            see: if let Some(Advice::See(command)) = advice { Some(command) } else { None },
-            because: Vec::new(),
-        };
+/// A wait before its advice and its times are worded.
+struct Described {
+    kind: &'static str,
+    id: String,
+    name: String,
+    code: &'static str,
+    text: String,
+    since: Timestamp,
+    next: Option<Upcoming>,
+    advice: Option<Advice>,
+}
+
+impl Described {
+    fn of(state: &State, wording: Wording<'_>, waiter: &Waiter) -> Self {
         match waiter {
-            Waiter::Alloc(Waiting { alloc, wait }) => {
-                let drain = state.node(alloc.node).and_then(|node| node.drain).filter(|_| alloc.is_active());
-                let since = drain.map_or(alloc.modified_at, |drain| drain.started_at.max(alloc.modified_at));
-                let deadline =
-                    drain.filter(|drain| alloc.stage() == drain.stage).and_then(|drain| drain.force_at);
-                let next = wait.next().or(deadline.map(|at| ("the deadline stops it", at)));
-                let mut text = wait.text(state.clock_offset()).to_string();
-                if matches!(wait, Wait::Unhealthy | Wait::RescheduleDelay { .. } | Wait::NoAttemptsLeft)
-                    && let Some(crash) = Crash::of(alloc)
-                {
-                    text += &format!("; {crash}");
-                }
-                new(
-                    ["alloc", &alloc.id.to_string(), &alloc.name(), wait.code(), &text],
-                    since,
-                    next,
-                    wait.advice(alloc),
-                )
-            }
-            Waiter::Claim(attachment, report) => {
-                let (volume, site, wait) = (&attachment.volume, &attachment.site, &report.wait);
-                let (id, name) = match &report.claim {
-                    Some((id, claim)) => (id.to_string(), format!("claim of {} on {volume}", claim.name())),
-                    None => (site.node.to_string(), format!("detach of {volume} from {}", site.name)),
-                };
-                new(
-                    ["claim", &id, &name, wait.blocker.code(), &wait.text(state.clock_offset()).to_string()],
-                    report.since(state, attachment),
-                    wait.blocker.next(),
-                    wait.advice(),
-                )
-            }
-            Waiter::Unplaced { job, group, shortfall, since } => {
-                let text = format!(
-                    "no node can take {} of its copies ({shortfall}); add or free one",
-                    shortfall.copies
-                );
-                new(
-                    ["group", &job.id, &format!("{job}.{group}"), "no-room", &text],
-                    *since,
-                    None,
-                    Some(Advice::See("nomad node status".into())),
-                )
-            }
+            Waiter::Alloc(Waiting { alloc, wait }) => Self::alloc(state, wording, alloc, wait),
+            Waiter::Claim(attachment, report) => Self::claim(state, wording, attachment, report),
+            Waiter::Unplaced { job, group, shortfall, since } => Self {
+                kind: "group",
+                id: job.id.to_string(),
+                name: format!("{job}.{group}"),
+                code: "no-room",
+                text: wording.unplaced(shortfall),
+                since: *since,
+                next: None,
+                advice: Some(Advice::InspectNodes),
+            },
         }
     }
 
-    /// The cause at the end of the chain: one with a command to run if there is such a one, or else the first.
+    fn alloc(state: &State, wording: Wording<'_>, alloc: &Alloc, wait: &Wait) -> Self {
+        let drain = drain_under(state, alloc);
+        let deadline = drain.filter(|drain| alloc.stage() == drain.stage).and_then(|drain| drain.force_at);
+        Self {
+            kind: "alloc",
+            id: shown_id(state, alloc.id, IdLength::Full),
+            name: alloc.name(),
+            code: wait.code(),
+            text: wording.wait_of(alloc, wait),
+            since: drain.map_or(alloc.modified_at, |drain| drain.started_at.max(alloc.modified_at)),
+            next: wait.next().or(deadline.map(|at| UpcomingEvent::DrainDeadline.at(at))),
+            advice: wait.advice(alloc),
+        }
+    }
+
+    fn claim(state: &State, wording: Wording<'_>, attachment: &Attachment, report: &ClaimReport) -> Self {
+        let Attachment { volume, site, .. } = attachment;
+        let (id, name) = match &report.claim {
+            Some((alloc, claim)) => {
+                (shown_id(state, *alloc, IdLength::Full), format!("claim of {} on {volume}", claim.name()))
+            }
+            None => (shown_id(state, site.node, IdLength::Full), format!("detach of {volume} from {}", site.name)),
+        };
+        Self {
+            kind: "claim",
+            id,
+            name,
+            code: report.wait.blocker.code(),
+            text: wording.claim_wait(&report.wait),
+            since: report.since(state, attachment),
+            next: report.wait.blocker.next(),
+            advice: report.wait.advice(),
+        }
+    }
+}
+
+/// The drain of the allocation's node, unless the allocation is already stopping or has ended.
+fn drain_under(state: &State, alloc: &Alloc) -> Option<Drain> {
+    if !alloc.is_active() {
+        return None;
+    }
+    state.node(alloc.node)?.drain
+}
+
+impl Reason {
+    pub(crate) fn of(state: &State, chain: &Chain, reader: Reader<'_>) -> Self {
+        let because = Self::all(state, &chain.because, reader);
+        Self { because, ..Self::alone(state, &chain.waiter, reader.audience) }
+    }
+
+    pub(crate) fn all(state: &State, chains: &[Chain], reader: Reader<'_>) -> Vec<Self> {
+        let visible = chains.iter().filter(|chain| (reader.may_see)(&chain.waiter));
+        visible.map(|chain| Self::of(state, chain, reader)).collect()
+    }
+
+    /// The wait without its causes.
+    pub(crate) fn alone(state: &State, waiter: &Waiter, audience: Audience) -> Self {
+        let wording = Wording::new(state, audience);
+        let wait = Described::of(state, wording, waiter);
+        let (fix, see) = match &wait.advice {
+            Some(advice) if advice.ends_the_wait() => (wording.advice(advice), None),
+            Some(advice) => (None, wording.advice(advice)),
+            None => (None, None),
+        };
+        let next = wait.next.map(|next| Next { what: wording::upcoming(next.event).into(), at: system_time(state, next.at) });
+        Self {
+            kind: wait.kind.into(),
+            id: wait.id,
+            name: wait.name,
+            code: wait.code.into(),
+            text: wait.text,
+            since: system_time(state, wait.since),
+            next,
+            fix,
+            see,
+            because: Vec::new(),
+        }
+    }
+
+    /// The cause at the end of the chain: the first that has a `fix` or a `see`, or else the first of all.
     pub fn root(&self) -> &Self {
         let deepest = Self::root_of(&self.because);
         deepest.filter(|root| root.has_advice() || !self.has_advice()).unwrap_or(self)

@@ -88,7 +88,7 @@ fn it_finds_a_blocked_drain_a_stuck_claim_and_a_wrong_count_with_a_nomad_cli_ser
         cluster.nomad_report(&cluster.alloc_where(job, |alloc| alloc["DesiredStatus"] == "stop"), "complete");
     }
     let blocked = [
-        "is draining, and waits for web.main: no node can take 1 of its copies (too little",
+        "is draining, and waits for web.main: no node can take 1 of its allocations (too little",
         "see: nomad node status",
     ];
     doctor.finds(&cluster, &[], 3, &blocked);

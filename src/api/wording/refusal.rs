@@ -2,7 +2,7 @@
 
 use unmoor_state::model::{IdentityRefusal, Refusal};
 
-use super::Audience;
+use super::{Audience, shell::unmoor_volume};
 
 /// The cause of the refusal, and the next step if the audience has one.
 pub(crate) fn text(refusal: &Refusal, audience: Audience) -> String {
@@ -44,7 +44,7 @@ fn operator_step(refusal: &Refusal) -> Option<String> {
         }
         Refusal::VolumeNotReleased { volume, .. } => format!(
             "`unmoor explain volume {}` says why; -force forgets it and detaches nothing",
-            volume.arguments("--")
+            unmoor_volume(volume)
         ),
         Refusal::Identity(identity) => identity_step(*identity).into(),
         Refusal::Invalid(_)

@@ -1,4 +1,4 @@
-//! Why something waits, in the planners' own terms.
+//! Why an allocation waits, in the planners' own terms.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use super::claims::{RulesFor, explain_claiming};
 use crate::{
     drain::{drain_budget, earlier_tier, handover_wait, is_needed},
     model::{
-        Alloc, Crash, Drain, JobKind, Membership, Node, Readiness, State, Timestamp, Wait, unverified_stop,
+        Alloc, Crash, Drain, Group, Job, JobKind, Membership, Node, Readiness, State, Timestamp, Wait, unverified_stop,
     },
     scheduler::{Placer, ReconcileAction, reconcile_action, replacement_request, silence},
 };
@@ -35,7 +35,7 @@ pub fn explain_node(
     waits
 }
 
-/// What an allocation waits for, or `None` if it is as it should be.
+/// What an allocation waits for, or `None` if it is as it should be. The first rule that applies gives the reason.
 pub fn explain_alloc(
     state: &State,
     placer: &dyn Placer,
@@ -43,70 +43,121 @@ pub fn explain_alloc(
     alloc: &Alloc,
     now: Timestamp,
 ) -> Option<Wait> {
-    let node = state.node(alloc.node).map(Arc::as_ref);
-    let is_connected = node.is_some_and(|node| node.status.is_connected());
-    let current = state.job(&alloc.job).and_then(|job| Some((job, job.wanted_group(&alloc.group)?)));
-    let needs_room = || {
-        let (job, group) = current?;
-        placer
-            .place(state, &replacement_request(job, group, alloc))
-            .err()
-            .filter(|_| !alloc.kind.is_per_node())
-            .map(Wait::NoRoom)
-    };
-    if alloc.desired.stop.is_some() && !alloc.observed.end_confirmed && is_connected {
-        return Some(unverified_stop(alloc).map_or(Wait::Stopping, |why| Wait::StopUnverified(why.into())));
+    let is_connected = state.node(alloc.node).is_some_and(|node| node.status.is_connected());
+    if is_connected && is_stopping(alloc) {
+        return Some(stop_wait(alloc));
     }
-    if alloc.desired.membership == Membership::Outgoing && alloc.observed.unknown.is_none() {
-        return Some(
-            current.and_then(|(_, group)| handover_wait(state, group, alloc)).unwrap_or(Wait::InHand),
-        );
+    if is_handing_over(alloc) {
+        let wait = current_group(state, alloc).and_then(|(_, group)| handover_wait(state, group, alloc));
+        return Some(wait.unwrap_or(Wait::InHand));
     }
-    let drain = node.and_then(|node| node.drain).filter(|drain| drain.stages().contains(&alloc.stage()));
-    if let Some(drain) = drain.filter(|_| alloc.is_active() && alloc.observed.unknown.is_none()) {
-        let budget = || current.and_then(|(_, group)| drain_budget(state, group, alloc).err());
-        return held_by_order(state, &drain, alloc, now)
-            .or_else(budget)
-            .or_else(needs_room)
-            .or(Some(Wait::InHand));
+    if let Some(drain) = drain_that_moves(state, alloc) {
+        return Some(drain_wait(state, placer, &drain, alloc, now));
     }
-    let mut volumes = state
-        .volumes_of(alloc)
-        .filter(|_| alloc.is_active() && alloc.observed.started_at.is_none() && is_connected);
-    if let Some(wait) =
-        volumes.find_map(|(key, request)| explain_claiming(state, alloc, &key, request, rules, now))
+    if is_connected
+        && let Some(wait) = volume_wait(state, rules, alloc, now)
     {
         return Some(wait);
     }
-    match current.map(|(job, group)| reconcile_action(state, job, group, alloc, now)) {
-        Some(ReconcileAction::Wait(wait)) => Some(wait),
-        Some(ReconcileAction::Replace(_)) if !alloc.kind.is_per_node() => needs_room().or(Some(Wait::InHand)),
-        _ if alloc.observed.unknown.is_some() => Some(silence(state, alloc)),
-        _ if !alloc.is_active()
-            || alloc.desired.membership != Membership::Holds
-            || alloc.kind.runs_to_completion() =>
-        {
-            None
-        }
-        _ => match state.readiness(alloc) {
-            Readiness::Healthy => None,
-            Readiness::Unproven => Some(Crash::of(alloc).map_or(Wait::NotYetHealthy, Wait::CrashLoop)),
-            Readiness::Unhealthy => Some(Wait::Unhealthy),
-        },
+    if let Some(wait) = scheduler_wait(state, placer, alloc, now) {
+        return Some(wait);
+    }
+    if alloc.observed.unknown.is_some() {
+        return Some(silence(state, alloc));
+    }
+    health_wait(state, alloc)
+}
+
+/// The allocation's job and group, if the job still wants that group.
+fn current_group<'a>(state: &'a State, alloc: &Alloc) -> Option<(&'a Arc<Job>, &'a Group)> {
+    let job = state.job(&alloc.job)?;
+    Some((job, job.wanted_group(&alloc.group)?))
+}
+
+fn is_stopping(alloc: &Alloc) -> bool {
+    alloc.desired.stop.is_some() && !alloc.observed.end_confirmed
+}
+
+fn stop_wait(alloc: &Alloc) -> Wait {
+    match unverified_stop(alloc) {
+        Some(why) => Wait::StopUnverified(why.into()),
+        None => Wait::Stopping,
     }
 }
 
-/// What the drain's stages and deadline say of a running copy, or `None` if its budget decides.
-fn held_by_order(state: &State, drain: &Drain, alloc: &Alloc, now: Timestamp) -> Option<Wait> {
+fn is_handing_over(alloc: &Alloc) -> bool {
+    alloc.desired.membership == Membership::Outgoing && alloc.observed.unknown.is_none()
+}
+
+/// The drain of the allocation's node, if that drain still has to move or stop the allocation.
+fn drain_that_moves(state: &State, alloc: &Alloc) -> Option<Drain> {
+    if !alloc.is_active() || alloc.observed.unknown.is_some() {
+        return None;
+    }
+    let drain = state.node(alloc.node)?.drain?;
+    drain.stages().contains(&alloc.stage()).then_some(drain)
+}
+
+fn drain_wait(state: &State, placer: &dyn Placer, drain: &Drain, alloc: &Alloc, now: Timestamp) -> Wait {
     if alloc.stage() > drain.stage {
-        Some(Wait::EarlierStage(drain.stage))
-    } else if is_needed(state, alloc) {
-        Some(Wait::NeededByClaim)
-    } else if let Some(first) = earlier_tier(state, alloc) {
-        Some(Wait::EarlierTier { first: first.id })
-    } else if drain.is_overdue(now) || alloc.kind.is_per_node() {
-        Some(Wait::InHand)
-    } else {
-        (alloc.kind == JobKind::Batch).then_some(Wait::BatchRunning)
+        return Wait::EarlierStage(drain.stage);
+    }
+    if is_needed(state, alloc) {
+        return Wait::NeededByClaim;
+    }
+    if let Some(first) = earlier_tier(state, alloc) {
+        return Wait::EarlierTier { first: first.id };
+    }
+    if drain.is_overdue(now) || alloc.kind.is_per_node() {
+        return Wait::InHand;
+    }
+    if alloc.kind == JobKind::Batch {
+        return Wait::BatchRunning;
+    }
+    let Some((job, group)) = current_group(state, alloc) else { return Wait::InHand };
+    if let Err(wait) = drain_budget(state, group, alloc) {
+        return wait;
+    }
+    replacement_wait(state, placer, job, group, alloc)
+}
+
+/// An allocation that is due to be replaced waits only for a node with capacity.
+fn replacement_wait(state: &State, placer: &dyn Placer, job: &Job, group: &Group, alloc: &Alloc) -> Wait {
+    match placer.place(state, &replacement_request(job, group, alloc)) {
+        Ok(_) => Wait::InHand,
+        Err(failure) => Wait::NoRoom(failure),
+    }
+}
+
+/// The first volume that keeps the allocation from starting.
+fn volume_wait(state: &State, rules: RulesFor<'_>, alloc: &Alloc, now: Timestamp) -> Option<Wait> {
+    if !alloc.is_active() || alloc.observed.started_at.is_some() {
+        return None;
+    }
+    state.volumes_of(alloc).find_map(|(key, request)| explain_claiming(state, alloc, &key, request, rules, now))
+}
+
+fn scheduler_wait(state: &State, placer: &dyn Placer, alloc: &Alloc, now: Timestamp) -> Option<Wait> {
+    let (job, group) = current_group(state, alloc)?;
+    match reconcile_action(state, job, group, alloc, now) {
+        ReconcileAction::Wait(wait) => Some(wait),
+        ReconcileAction::Replace(_) if !alloc.kind.is_per_node() => {
+            Some(replacement_wait(state, placer, job, group, alloc))
+        }
+        _ => None,
+    }
+}
+
+fn health_wait(state: &State, alloc: &Alloc) -> Option<Wait> {
+    if !alloc.is_active() || alloc.desired.membership != Membership::Holds {
+        return None;
+    }
+    if alloc.kind.runs_to_completion() {
+        return None;
+    }
+    match state.readiness(alloc) {
+        Readiness::Healthy => None,
+        Readiness::Unproven => Some(Crash::of(alloc).map_or(Wait::NotYetHealthy, Wait::CrashLoop)),
+        Readiness::Unhealthy => Some(Wait::Unhealthy),
     }
 }

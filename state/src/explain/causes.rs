@@ -16,13 +16,14 @@ use crate::{
 
 /// How many causes of one wait are followed.
 const BRANCHES: usize = 3;
+/// How long a chain may be.
 const DEPTH: usize = 8;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Waiter {
     Alloc(Waiting),
     Claim(Arc<Attachment>, ClaimReport),
-    /// Copies that exist only as a blocked evaluation.
+    /// Allocations that exist only as a blocked evaluation.
     Unplaced {
         job: JobKey,
         group: Name,
@@ -37,7 +38,7 @@ pub struct Chain {
     pub because: Vec<Chain>,
 }
 
-/// It follows each cause once, so copies that wait for the same thing do not repeat it.
+/// Follows each cause once, so allocations that wait for the same thing do not repeat it.
 pub struct Causes<'a> {
     state: &'a State,
     placer: &'a dyn Placer,
@@ -52,7 +53,7 @@ impl<'a> Causes<'a> {
         Self { state, placer, rules, now, allocs: BTreeSet::new(), groups: BTreeSet::new() }
     }
 
-    /// Its allocations' waits, then those of its claims that are not simply in use.
+    /// The waits of the node's allocations, then those of its claims that are not simply in use.
     pub fn of_node(&mut self, id: NodeId) -> Vec<Chain> {
         let node = self.state.node(id);
         let allocs = node
@@ -69,16 +70,16 @@ impl<'a> Causes<'a> {
         self.follow_all(claims, 0)
     }
 
-    /// Why it has too few healthy copies.
+    /// Why the group has too few healthy allocations.
     pub fn of_group(&mut self, job: &JobKey, group: &Name) -> Vec<Chain> {
         let lacking = self.lacking_in_group(job, group);
         self.follow_all(lacking, 0)
     }
 
-    /// Its own wait, and once it has ended, those of its claims.
+    /// The allocation's own wait, and once it has ended, those of its claims.
     pub fn of_alloc(&mut self, alloc: &Alloc) -> Vec<Chain> {
         let is_its_own = |report: &ClaimReport| {
-            alloc.has_ended() && report.claim.as_ref().is_some_and(|(id, _)| *id == alloc.id)
+            alloc.has_ended() && report.alloc() == Some(alloc.id)
         };
         let claims = self.claims(self.state.attachments_on(alloc.node), is_its_own);
         let own = self.alloc(alloc.id);
@@ -90,15 +91,15 @@ impl<'a> Causes<'a> {
         attachments: impl Iterator<Item = &'a Arc<Attachment>>,
         pick: impl Fn(&ClaimReport) -> bool,
     ) -> Vec<Waiter> {
-        let reports = attachments.flat_map(|it| {
-            explain_attachment(self.state, it, self.rules, self.now)
-                .into_iter()
-                .map(move |report| (it, report))
-        });
-        reports
-            .filter(|(_, report)| pick(report))
-            .map(|(it, report)| Waiter::Claim(it.clone(), report))
-            .collect()
+        let mut waiters = Vec::new();
+        for attachment in attachments {
+            for report in explain_attachment(self.state, attachment, self.rules, self.now) {
+                if pick(&report) {
+                    waiters.push(Waiter::Claim(attachment.clone(), report));
+                }
+            }
+        }
+        waiters
     }
 
     fn claims_at(&self, at: &AttachmentKey, pick: impl Fn(&ClaimReport) -> bool) -> Vec<Waiter> {
@@ -106,7 +107,9 @@ impl<'a> Causes<'a> {
     }
 
     fn alloc(&mut self, id: AllocId) -> Option<Waiter> {
-        let alloc = self.state.alloc(id).filter(|_| self.allocs.insert(id))?;
+        let alloc = self.state.alloc(id)?;
+let is_first_visit = self.allocs.insert(id);
+if !is_first_visit { return None; }
         let wait = explain_alloc(self.state, self.placer, self.rules, alloc, self.now)?;
         Some(Waiter::Alloc(Waiting { alloc: alloc.clone(), wait }))
     }
@@ -146,25 +149,31 @@ impl<'a> Causes<'a> {
         }
     }
 
-    /// The group's copies that should be healthy and are not.
+    /// The group's allocations that should be healthy and are not.
     fn lacking_in_group(&mut self, job: &JobKey, name: &Name) -> Vec<Waiter> {
-        let (state, tally) = (self.state, self.state.tally(job, name));
-        if !self.groups.insert((job.clone(), name.clone())) {
+        let is_first_visit = self.groups.insert((job.clone(), name.clone()));
+        if !is_first_visit {
             return Vec::new();
         }
-        let unready = tally.holder_classes().filter(|class| class.readiness != Readiness::Healthy);
-        let ids = tally.unsettled().chain(unready.flat_map(|class| tally.settled(class)));
-        let ids = ids.filter(|id| {
-            state
-                .alloc(*id)
-                .is_some_and(|it| matches!(it.desired.membership, Membership::Holds | Membership::Vacated))
-        });
-        let mut waiters: Vec<Waiter> = ids.filter_map(|id| self.alloc(id)).take(BRANCHES).collect();
-        let blocked = state.blocked_eval(job).filter(|_| waiters.is_empty());
-        waiters.extend(blocked.and_then(|eval| {
-            Waiter::unplaced(eval).find(|it| matches!(it, Waiter::Unplaced { group, .. } if group == name))
-        }));
-        waiters
+        let state = self.state;
+        let tally = state.tally(job, name);
+        let unready = tally
+            .holder_classes()
+            .filter(|class| class.readiness != Readiness::Healthy)
+            .flat_map(|class| tally.settled(class));
+        let is_wanted = |id: &AllocId| {
+            let membership = state.alloc(*id).map(|alloc| alloc.desired.membership);
+            matches!(membership, Some(Membership::Holds | Membership::Vacated))
+        };
+        let lacking = tally.unsettled().chain(unready).filter(is_wanted);
+        let waiters: Vec<Waiter> = lacking.filter_map(|id| self.alloc(id)).take(BRANCHES).collect();
+        if !waiters.is_empty() {
+            return waiters;
+        }
+        let Some(blocked) = state.blocked_eval(job) else { return Vec::new() };
+        Waiter::unplaced(blocked)
+            .filter(|waiter| matches!(waiter, Waiter::Unplaced { group, .. } if group == name))
+            .collect()
     }
 }
 

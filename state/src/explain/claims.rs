@@ -19,22 +19,28 @@ pub struct ClaimReport {
 }
 
 impl ClaimReport {
-    /// When its present wait began.
+    /// When the present wait began.
     pub fn since(&self, state: &State, attachment: &Attachment) -> Timestamp {
         let Some((id, claim)) = &self.claim else { return attachment.freed_at };
         let leaving = state.alloc(*id).filter(|alloc| !alloc.is_active() || alloc.observed.unknown.is_some());
         let left_at = leaving.map(|alloc| alloc.observed.ended_at.unwrap_or(alloc.modified_at));
-        attachment.lost.map(|loss| loss.since).into_iter().chain(left_at).min().unwrap_or(claim.since)
+        let lost_at = attachment.lost.map(|loss| loss.since);
+        [lost_at, left_at].into_iter().flatten().min().unwrap_or(claim.since)
+    }
+
+    /// The allocation whose claim this is.
+    pub fn alloc(&self) -> Option<AllocId> {
+        self.claim.as_ref().map(|(id, _)| *id)
     }
 }
 
-fn holder(attachment: &Attachment, claim: Option<&Claim>) -> Holder {
-    match claim.map(|claim| claim.phase) {
-        None | Some(ClaimPhase::NodeDetached) => Holder::Finished,
-        // The node was never given it, and the attach is being undone.
-        Some(ClaimPhase::Reserved) if attachment.link == PublishState::Detaching => Holder::Finished,
-        Some(_) if attachment.lost.is_some() => Holder::Lost,
-        Some(_) => Holder::Live,
+fn holder(attachment: &Attachment, claim: &Claim) -> Holder {
+    match claim.phase {
+        ClaimPhase::NodeDetached => Holder::Finished,
+        // The node was never given the volume, and the attach is being undone.
+        ClaimPhase::Reserved if attachment.link == PublishState::Detaching => Holder::Finished,
+        _ if attachment.lost.is_some() => Holder::Lost,
+        _ => Holder::Live,
     }
 }
 
@@ -46,27 +52,31 @@ pub fn explain_attachment(
     now: Timestamp,
 ) -> Vec<ClaimReport> {
     let review = review(state, attachment, &rules(&attachment.plugin), now);
-    let report = |claim: Option<(AllocId, Claim)>, blocker| {
-        let is_leaving = |(id, _): &(AllocId, Claim)| state.alloc(*id).is_none_or(|alloc| !alloc.is_active());
-        let yields_to_force = claim.as_ref().map_or(!attachment.overridden, is_leaving);
-        let holder = holder(attachment, claim.as_ref().map(|(_, claim)| claim));
-        ClaimReport {
-            claim,
-            wait: ClaimWait {
-                at: attachment.key(),
-                node_name: attachment.site.name.clone(),
-                blocker,
-                yields_to_force,
-                holder,
-            },
-        }
-    };
-    let owed = review.link.filter(|_| attachment.owes_detach()).map(|blocker| report(None, blocker));
-    let claims = review
-        .claims
-        .into_iter()
-        .map(|(id, blocker)| report(Some((id, attachment.claims[&id].clone())), blocker));
-    claims.chain(owed).collect()
+    let mut reports = Vec::new();
+    for (id, blocker) in review.claims {
+        let claim = &attachment.claims[&id];
+        let wait = ClaimWait {
+            at: attachment.key(),
+            node_name: attachment.site.name.clone(),
+            blocker,
+            yields_to_force: state.alloc(id).is_none_or(|alloc| !alloc.is_active()),
+            holder: holder(attachment, claim),
+        };
+        reports.push(ClaimReport { claim: Some((id, claim.clone())), wait });
+    }
+    if attachment.owes_detach()
+        && let Some(blocker) = review.link
+    {
+        let wait = ClaimWait {
+            at: attachment.key(),
+            node_name: attachment.site.name.clone(),
+            blocker,
+            yields_to_force: !attachment.overridden,
+            holder: Holder::Finished,
+        };
+        reports.push(ClaimReport { claim: None, wait });
+    }
+    reports
 }
 
 /// Why an allocation has not got one of its volumes, down to the claim or the call that is the cause.
@@ -78,26 +88,24 @@ pub fn explain_claiming(
     rules: RulesFor<'_>,
     now: Timestamp,
 ) -> Option<Wait> {
-    let report_on = |node, claim: Option<AllocId>| {
-        let reports = explain_attachment(state, state.attachment(volume, node)?, rules, now);
-        reports
-            .into_iter()
-            .find(|report| claim.is_none() || report.claim.as_ref().map(|(id, _)| *id) == claim)
+    let reports_on = |node| match state.attachment(volume, node) {
+        Some(attachment) => explain_attachment(state, attachment, rules, now),
+        None => Vec::new(),
     };
+    let claim_of = |node, id| reports_on(node).into_iter().find(|report| report.alloc() == Some(id));
     let cause = match admission(state, alloc, volume, request, now) {
         Admission::Granted | Admission::Open => return None,
-        Admission::Reserved => report_on(alloc.node, Some(alloc.id)).map(|own| match &own.wait.blocker {
-            ClaimBlocker::OwedElsewhere(other) => report_on(other.node, None).unwrap_or(own),
+        Admission::Reserved => claim_of(alloc.node, alloc.id).map(|own| match &own.wait.blocker {
+            ClaimBlocker::OwedElsewhere(other) => reports_on(other.node).into_iter().next().unwrap_or(own),
             _ => own,
         }),
-        Admission::Barred(ClaimConflict::Held { node, alloc }) => report_on(node, Some(alloc)),
+        Admission::Barred(ClaimConflict::Held { node, alloc: holder }) => claim_of(node, holder),
         Admission::Barred(bar) => return Some(Wait::VolumeBarred { volume: volume.clone(), bar }),
     };
-    let holder_name = |report: &ClaimReport| {
-        report.claim.as_ref().filter(|(id, _)| *id != alloc.id).map(|(_, claim)| claim.name())
+    let Some(cause) = cause else { return Some(Wait::InHand) };
+    let holder = match &cause.claim {
+        Some((id, claim)) if *id != alloc.id => Some(claim.name()),
+        _ => None,
     };
-    Some(cause.map_or(Wait::InHand, |report| Wait::Volume {
-        holder: holder_name(&report),
-        cause: Box::new(report.wait),
-    }))
+    Some(Wait::Volume { holder, cause: Box::new(cause.wait) })
 }

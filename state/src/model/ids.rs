@@ -77,18 +77,6 @@ pub fn ids_starting_with<Id: From<Uuid>>(prefix: &str) -> Option<RangeInclusive<
     Some(end("0")?..=end("f")?)
 }
 
-/// A name as one word that a shell takes as it is, for a command that a person may paste.
-pub fn shell_word(name: &str) -> String {
-    let is_plain = !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
-    if is_plain { name.into() } else { format!("'{}'", name.replace('\'', r"'\''")) }
-}
-
-/// The same for a command's first operand. It ends the flags if the name looks like one, so no flag may follow.
-pub fn shell_operand(name: &str) -> String {
-    let word = shell_word(name);
-    if name.starts_with('-') { format!("-- {word}") } else { word }
-}
-
 /// A job's identity, which outlives its versions.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct JobKey {
@@ -137,14 +125,6 @@ impl IdSource {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_name_that_looks_like_a_flag_stays_an_operand() {
-        let cases = [("data", "data"), ("a-b", "a-b"), ("--force", "-- --force"), ("-a b", "-- '-a b'")];
-        for (name, expected) in cases {
-            assert_eq!(shell_operand(name), expected);
-        }
-    }
 
     #[test]
     fn a_prefix_covers_exactly_the_ids_that_start_with_it() {

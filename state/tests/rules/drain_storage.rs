@@ -110,14 +110,9 @@ fn a_writer_is_not_moved_while_no_controller_could_move_its_disk() {
     let Db { mut cluster, old, controller, writer, .. } = db(&[Attach], |_| {});
     cluster.run(silent(controller));
     cluster.run(drain(old, Deadline::Never));
-    assert!(
-        cluster
-            .wait_of(&writer)
-            .unwrap()
-            .text(ClockOffset::ZERO)
-            .to_string()
-            .contains("plugin disks has no healthy controller")
-    );
+    let wait = cluster.wait_of(&writer).unwrap();
+let Wait::NoRoom(failure) = &wait else { panic!("{wait:?}") };
+assert!(failure.to_string().contains("plugin disks has no healthy controller"), "{wait:?}");
     cluster.run(NodeCommand::Heartbeat { node: controller });
     assert_eq!(told(&cluster, old), ["db"]);
 }

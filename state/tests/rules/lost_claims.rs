@@ -128,14 +128,11 @@ fn self_fencing_frees_the_claim_but_the_next_node_waits_for_the_detach() {
         (cluster.due(), cluster.blocker_on(spare)),
         (None, Some(ClaimBlocker::OwedElsewhere(data_on(old))))
     );
-    assert!(
-        cluster
-            .wait_of(&next)
-            .unwrap()
-            .text(ClockOffset::ZERO)
-            .to_string()
-            .contains("its detach on node-1 failed 2 times: UNAVAILABLE")
-    );
+    let wait = cluster.wait_of(&next).unwrap();
+let Wait::Volume { cause, .. } = &wait else { panic!("{wait:?}") };
+let ClaimBlocker::Failed { failure, .. } = &cause.blocker else { panic!("{wait:?}") };
+assert_eq!(&*cause.node_name, "node-1");
+assert_eq!((failure.kind, failure.count, failure.code), (Unpublish, 2, Code::Unavailable));
     cluster.pass(secs(2));
     assert_eq!(cluster.serve_calls(), [(Unpublish, old), (Publish, spare)]);
 }

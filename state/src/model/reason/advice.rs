@@ -1,17 +1,41 @@
-//! A command that goes with a reason for waiting.
+//! What can be done about a wait. The caller turns it into a command or a library call.
 
-use crate::model::NodeId;
+use crate::model::{AllocId, AttachmentKey, JobKey, Name, NodeId, VolumeKey};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Advice {
-    /// Run as it stands, it ends the wait. The reason says when that is safe.
-    Fix(String),
-    /// No command ends the wait. This one shows what to mend.
-    See(String),
+    /// Declare that the node is powered off.
+    Fence { node: NodeId },
+    ReleaseBrake,
+    StopAlloc { job: JobKey, alloc: AllocId },
+    /// Replace the job's failed allocations now, whatever its reschedule policy says.
+    ForceReschedule { job: JobKey },
+    /// Approve the detach that `release = "manual"` waits for.
+    Detach { at: AttachmentKey },
+    /// Free the claims without the plugin's confirmation.
+    ForceRelease { at: AttachmentKey },
+    InspectNodes,
+    InspectAlloc { job: JobKey, alloc: AllocId },
+    InspectJob { job: JobKey },
+    InspectVolume { volume: VolumeKey },
+    InspectPlugin { plugin: Name },
 }
 
 impl Advice {
-    pub(crate) fn fence(node: NodeId) -> Self {
-        Self::Fix(format!("unmoor fence {}", node.short()))
+    /// Whether following the advice ends the wait. If not, it only shows what to repair.
+    pub fn ends_the_wait(&self) -> bool {
+        match self {
+            Self::Fence { .. }
+            | Self::ReleaseBrake
+            | Self::StopAlloc { .. }
+            | Self::ForceReschedule { .. }
+            | Self::Detach { .. }
+            | Self::ForceRelease { .. } => true,
+            Self::InspectNodes
+            | Self::InspectAlloc { .. }
+            | Self::InspectJob { .. }
+            | Self::InspectVolume { .. }
+            | Self::InspectPlugin { .. } => false,
+        }
     }
 }

@@ -6,20 +6,21 @@ use crate::model::{AllocId, NodeId};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ClaimConflict {
-    /// That claim shuts this one out.
+    /// The claim of `alloc` on `node` excludes this one.
     Held {
         node: NodeId,
         alloc: AllocId,
     },
-    /// The node still has it attached in another way.
+    /// The node still has the volume attached in another mode.
     AttachedOtherwise,
-    /// A copy that was given up may still run on this node, and would get the volume back.
+    /// A lost allocation may still run on this node, and would get the volume back.
     StaleCopy(AllocId),
-    /// The provider knows this node and that one as one machine, where a lost copy may still run.
+    /// The provider knows this node and that one as one machine, where a lost allocation may still run.
     StaleTwin(NodeId),
     Unusable(String),
 }
 
+/// The cause alone, as a refused claim or a stored placement failure records it.
 impl fmt::Display for ClaimConflict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -27,14 +28,14 @@ impl fmt::Display for ClaimConflict {
                 write!(f, "volume max claims reached: allocation {} holds it", alloc.short())
             }
             Self::AttachedOtherwise => {
-                write!(f, "it must first be detached from this node, which has it in another mode")
+                write!(f, "the volume must first be detached from this node, which has it in another mode")
             }
             Self::StaleCopy(alloc) => {
                 write!(f, "the lost allocation {} may still run on this node", alloc.short())
             }
             Self::StaleTwin(node) => write!(
                 f,
-                "this machine was node {0}, whose lost copy may still run here; once it surely does not, run `unmoor fence {0}`",
+                "this machine was node {0}, whose lost allocation may still run here; once it has surely stopped, fence node {0}",
                 node.short()
             ),
             Self::Unusable(why) => write!(f, "volume is currently unschedulable: {why}"),

@@ -1,7 +1,5 @@
 //! What a node's reports on an allocation's tasks add to the reason for a wait.
 
-use std::fmt;
-
 use crate::model::{Alloc, TaskPhase};
 
 /// A task that has exited when it should have run on.
@@ -23,14 +21,6 @@ impl Crash {
             }
             Some(Self { task: name.clone(), restarts: task.restarts, last_exit: task.last_exit()?.into() })
         })
-    }
-}
-
-impl fmt::Display for Crash {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { task, restarts, last_exit } = self;
-        let times = if *restarts == 1 { "restart" } else { "restarts" };
-        write!(f, "task {task} has had {restarts} {times}, and last ended with: {last_exit}")
     }
 }
 

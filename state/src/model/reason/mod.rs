@@ -4,6 +4,7 @@ mod advice;
 mod claim_conflict;
 mod claim_wait;
 mod crash;
+mod upcoming;
 mod wait;
 
 pub use advice::Advice;
@@ -11,4 +12,5 @@ pub use claim_conflict::ClaimConflict;
 pub use claim_wait::{ClaimBlocker, ClaimWait, Holder, Retry};
 pub use crash::Crash;
 pub(crate) use crash::unverified_stop;
+pub use upcoming::{Upcoming, UpcomingEvent};
 pub use wait::Wait;

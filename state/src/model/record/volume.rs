@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, fmt, sync::Arc};
 use serde::{Deserialize, Serialize};
 
 use crate::model::{
-    AttachedNode, DEFAULT_NAMESPACE, Index, Labels, Name, Timestamp, shell_operand, shell_word,
+    AttachedNode, DEFAULT_NAMESPACE, Index, Labels, Name, Timestamp, 
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -19,15 +19,7 @@ impl VolumeKey {
         Self { namespace: namespace.into(), id: id.into() }
     }
 
-    /// How a command names it, in words that a shell takes as they are. No flag may follow them.
-    pub fn arguments(&self, dashes: &str) -> String {
-        let id = shell_operand(&self.id);
-        match &*self.namespace {
-            DEFAULT_NAMESPACE => id,
-            namespace => format!("{dashes}namespace={} {id}", shell_word(namespace)),
-        }
     }
-}
 
 impl fmt::Display for VolumeKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -307,9 +299,4 @@ mod tests {
         );
     }
 
-    #[test]
-    fn a_volume_is_quoted_for_the_shell_when_it_has_to_be() {
-        assert_eq!(VolumeKey::new("default", "db-1").arguments("-"), "db-1");
-        assert_eq!(VolumeKey::new("team", "it's[2]").arguments("--"), r"--namespace=team 'it'\''s[2]'");
     }
-}

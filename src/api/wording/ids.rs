@@ -1,0 +1,38 @@
+//! How a reason shows the ID of a node or of an allocation.
+
+use unmoor_state::model::{AllocId, NodeId, State};
+
+#[derive(Clone, Copy)]
+pub(crate) enum Subject {
+    Node(NodeId),
+    Alloc(AllocId),
+}
+
+impl From<NodeId> for Subject {
+    fn from(id: NodeId) -> Self {
+        Self::Node(id)
+    }
+}
+
+impl From<AllocId> for Subject {
+    fn from(id: AllocId) -> Self {
+        Self::Alloc(id)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum IdLength {
+    /// The prefix that the `nomad` CLI shows.
+    Short,
+    Full,
+}
+
+/// The ID that the reader knows the subject by. Every reason gets its IDs here, so that all show them alike.
+pub(crate) fn shown_id(_state: &State, subject: impl Into<Subject>, length: IdLength) -> String {
+    match (subject.into(), length) {
+        (Subject::Node(id), IdLength::Short) => id.short(),
+        (Subject::Node(id), IdLength::Full) => id.to_string(),
+        (Subject::Alloc(id), IdLength::Short) => id.short(),
+        (Subject::Alloc(id), IdLength::Full) => id.to_string(),
+    }
+}

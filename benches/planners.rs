@@ -1,6 +1,7 @@
 //! `apply`, the placer and each planner. What writes works on a copy of the state, as the writer does.
 
 use criterion::Criterion;
+use unmoor_actors::dry_run::{self, DryRunRules};
 use unmoor_state::{
     command::*, drain::*, explain::*, gc::*, liveness::*, model::*, scheduler::*, testing::*, volume::*,
 };
@@ -9,6 +10,13 @@ use crate::bench;
 
 fn first_node(cluster: &Cluster) -> NodeId {
     cluster.state.nodes(..).next().unwrap().id
+}
+
+fn react(cluster: &mut Cluster, command: &Command) {
+    let claim_rules = cluster.rules;
+    let rules = DryRunRules { placer: &Spread, drain: cluster.policy, claims: &|_| claim_rules };
+    let stamp = Stamp { now: cluster.now, ids: cluster.ids.fork() };
+    dry_run::react(&mut cluster.state, command, stamp, &rules).unwrap();
 }
 
 pub fn apply(criterion: &mut Criterion, fleet: &Cluster) {
@@ -81,13 +89,13 @@ pub fn one_large_job(criterion: &mut Criterion, nodes: usize) {
     draining.launch("web", job.clone());
     let mut rolling = draining.clone();
     for node in draining.state.nodes(..).step_by(10).map(|node| node.id).collect::<Vec<_>>() {
-        draining.react(&drain(node, Deadline::Never));
+        react(&mut draining, &drain(node, Deadline::Never));
     }
     job.groups[0].tasks[0].args.push("v2".into());
-    rolling.react(&Command::Job(JobCommand::Register(Submission::new(key("web"), job))));
+    react(&mut rolling, &Command::Job(JobCommand::Register(Submission::new(key("web"), job))));
     for (name, cluster) in [("large-job/drain-step", draining), ("large-job/rollout-step", rolling)] {
         let new = cluster.active("web").into_iter().find(|alloc| alloc.observed.healthy.is_none()).unwrap();
         let healthy = report(&new, ClientStatus::Running, Some(true));
-        bench(criterion, name, nodes, || cluster.clone().react(&healthy));
+        bench(criterion, name, nodes, || react(&mut cluster.clone(), &healthy));
     }
 }

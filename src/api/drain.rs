@@ -13,12 +13,11 @@ use unmoor_actors::EngineContext;
 use unmoor_state::{
     command::Command,
     drain::{DrainCommand, NewFleetDrain, Selector},
-    explain::Waiter,
     model::{Deadline, DrainSpec, DrainStatus, FleetPhase, Node, NodeId, NodeStatus, State, TokenId},
 };
 use uuid::Uuid;
 
-use super::Reason;
+use super::{Reader, Reason};
 #[cfg(doc)]
 use crate::engine::Engine;
 use crate::{
@@ -118,32 +117,14 @@ impl Drain {
             .nodes(..)
             .filter(|node| node.status != NodeStatus::Down && selector.matches(&node.profile))
             .collect();
-<<<<<<< HEAD
         if nodes.is_empty() {
-            return Err(Error::not_found(format!(
-                "the selector {:?} matches no node that is not down; `nomad node status -verbose ID` shows what a node has",
-                clipped(text, 256)
-            )));
-=======
-        let mut counts: BTreeMap<&str, usize> = BTreeMap::new();
-        nodes.iter().for_each(|node| *counts.entry(&node.profile.datacenter).or_default() += 1);
-        match counts.iter().find(|(name, count)| !self.whole_datacenter && state.members_of(name) == **count)
-        {
-            Some((name, count)) => Err(Error::worded(ErrorKind::Conflict, |audience| {
-                let consent = audience.pick("--whole-datacenter", "`Drain::whole_datacenter`");
-                format!(
-                    "the selector matches every node of datacenter {name} ({count}); narrow it, or allow that with {consent}"
-                )
-            })),
-            None if nodes.is_empty() => Err(Error::worded(ErrorKind::NotFound, |audience| {
+            return Err(Error::worded(ErrorKind::NotFound, |audience| {
                 let listing = audience.pick("`nomad node status -verbose ID`", "`Engine::drain_progress`");
                 format!(
                     "the selector {:?} matches no node that is not down; {listing} shows what a node has",
                     clipped(text, 256)
                 )
-            })),
-            None => Ok(nodes.iter().map(|node| node.id).collect()),
->>>>>>> f31bafa (Word reasons at the edge, for an operator or an embedder)
+            }));
         }
         if !self.whole_datacenter {
             refuse_whole_datacenter(state, &nodes)?;
@@ -203,12 +184,12 @@ fn refuse_whole_datacenter(state: &State, selected: &[&Arc<Node>]) -> Result<(),
     }
     for (name, count) in counts {
         if state.members_of(name) == count {
-            return Err(Error::new(
-                ErrorKind::Conflict,
+            return Err(Error::worded(ErrorKind::Conflict, |audience| {
+                let consent = audience.pick("--whole-datacenter", "`Drain::whole_datacenter`");
                 format!(
-                    "the selector matches every node of datacenter {name} ({count}); narrow it, or allow that with --whole-datacenter"
-                ),
-            ));
+                    "the selector matches every node of datacenter {name} ({count}); narrow it, or allow that with {consent}"
+                )
+            }));
         }
     }
     Ok(())
@@ -290,18 +271,18 @@ pub struct NodeDrain {
 }
 
 impl NodeDrain {
-    /// `shows` picks the waits that the caller may see. Without it, no reason is looked for.
+    /// Without a `reader`, no reason is looked for.
     pub(crate) fn of(
         context: &EngineContext,
         state: &State,
         node: &Node,
-        shows: Option<&dyn Fn(&Waiter) -> bool>,
+        reader: Option<Reader<'_>>,
     ) -> Self {
         let drain_state = DrainState::of(state, node);
-        let reason = match (drain_state, shows) {
-            (DrainState::Draining | DrainState::Failed, Some(shows)) => {
+        let reason = match (drain_state, reader) {
+            (DrainState::Draining | DrainState::Failed, Some(reader)) => {
                 let chains = Reason::chains(context, state, |causes| causes.of_node(node.id));
-                Reason::root_of(&Reason::all(state, &chains, shows)).cloned()
+                Reason::root_of(&Reason::all(state, &chains, reader)).cloned()
             }
             _ => None,
         };

@@ -7,14 +7,13 @@ use unmoor_actors::EngineContext;
 use unmoor_state::{
     command::Command,
     drain::{DrainCommand, StepStatus},
-    explain::Waiter,
     model::{
         FleetDrain as FleetDrainRecord, FleetDrainId, FleetDrainStatus, FleetPhase, Node, NodeId, State,
         ids_starting_with, limits,
     },
 };
 
-use super::{DrainState, NodeDrain, system_time};
+use super::{DrainState, NodeDrain, Reader, system_time};
 use crate::{
     api::{Error, lookup},
     text::flattened,
@@ -124,7 +123,7 @@ impl FleetDrain {
         context: &EngineContext,
         state: &State,
         fleet_drain: &FleetDrainRecord,
-        shows: Option<&dyn Fn(&Waiter) -> bool>,
+        reader: Option<Reader<'_>>,
     ) -> Self {
         let (status, pause_reason) = match &fleet_drain.status {
             FleetDrainStatus::Running => (FleetStatus::Running, None),
@@ -145,8 +144,8 @@ impl FleetDrain {
         let out: Vec<NodeDrain> = nodes
             .enumerate()
             .map(|(at, (phase, node))| {
-                let shows = if at < Self::EXPLAINED { shows } else { None };
-                let node = NodeDrain::of(context, state, node, shows);
+                let reader = if at < Self::EXPLAINED { reader } else { None };
+                let node = NodeDrain::of(context, state, node, reader);
                 // Until the fleet drain has seen the drain's end, the node does not await its step.
                 if phase == FleetPhase::Draining {
                     NodeDrain { state: DrainState::Draining, ..node }

@@ -3,13 +3,16 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use unmoor_actors::EngineContext;
-use unmoor_state::{
-    explain::{ForecastEntry, ForecastOutcome, Rules, forecast},
-    model::{State, Timestamp},
+use unmoor_actors::{
+    EngineContext,
+    dry_run::{DryRunRules, ForecastEntry, ForecastOutcome, forecast},
 };
+use unmoor_state::model::{State, Timestamp};
 
-use super::Drain;
+use super::{
+    Drain,
+    wording::{Audience, Wording},
+};
 use crate::api::Error;
 
 /// The real planners' work on a copy of the state.
@@ -77,8 +80,9 @@ pub enum Outcome {
 }
 
 impl Move {
-    fn of(state: &State, ForecastEntry { alloc, fortune, after, is_outage }: ForecastEntry) -> Self {
-        let (outcome, to, wave, wait) = match fortune {
+    fn of(wording: Wording<'_>, entry: ForecastEntry) -> Self {
+        let ForecastEntry { alloc, outcome, after, is_outage } = entry;
+        let (outcome, to, wave, wait) = match outcome {
             ForecastOutcome::Moved { to, wave } => (Outcome::Moved, Some(to), Some(wave), None),
             ForecastOutcome::Stopped => (Outcome::Stopped, None, None, None),
             ForecastOutcome::Killed { despite, replaced_on } => (Outcome::Killed, replaced_on, None, despite),
@@ -94,7 +98,7 @@ impl Move {
             outcome,
             wave,
             after,
-            reason: wait.map(|wait| wait.text(state.clock_offset()).to_string()),
+            reason: wait.map(|wait| wording.wait(&wait)),
         }
     }
 }
@@ -103,12 +107,14 @@ impl Forecast {
     pub(crate) fn by_rules(
         state: &State,
         drain: &Drain,
-        rules: &Rules<'_>,
+        rules: &DryRunRules<'_>,
         now: Timestamp,
+        audience: Audience,
     ) -> Result<Self, Error> {
         let (start, ids) = drain.command(state, None)?;
         let forecast = forecast(state, &start, &ids, rules, now).map_err(Error::refused)?;
-        let moves: Vec<Move> = forecast.leavers.into_iter().map(|entry| Move::of(state, entry)).collect();
+        let wording = Wording::new(state, audience);
+        let moves: Vec<Move> = forecast.entries.into_iter().map(|entry| Move::of(wording, entry)).collect();
         let mut nodes: Vec<String> =
             ids.iter().filter_map(|id| state.node(*id)).map(|node| node.profile.name.to_string()).collect();
         nodes.sort();
@@ -116,12 +122,12 @@ impl Forecast {
         Ok(Self { nodes, moves, waves, takes: forecast.takes, is_cut_short: forecast.is_cut_short })
     }
 
-    pub(crate) fn of(context: &EngineContext, drain: &Drain) -> Result<Self, Error> {
-        let rules = Rules {
+    pub(crate) fn of(context: &EngineContext, drain: &Drain, audience: Audience) -> Result<Self, Error> {
+        let rules = DryRunRules {
             placer: &*context.placer,
             drain: context.settings().drain.policy(),
             claims: &|plugin| context.claim_rules(plugin),
         };
-        Self::by_rules(&context.store.snapshot(), drain, &rules, context.clock.now())
+        Self::by_rules(&context.store.snapshot(), drain, &rules, context.clock.now(), audience)
     }
 }

@@ -5,18 +5,16 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 use unmoor_actors::EngineContext;
 use unmoor_state::{
-<<<<<<< HEAD
-    explain::{Causes, Chain, Waiter, Waiting},
-    model::{Advice, Crash, State, Timestamp, Wait},
-=======
     explain::{Causes, Chain, ClaimReport, Waiter, Waiting},
-    model::{Advice, Alloc, Attachment, Drain, Upcoming, UpcomingEvent, Refusal, State, Timestamp, Wait},
->>>>>>> f31bafa (Word reasons at the edge, for an operator or an embedder)
+    model::{Advice, Alloc, Attachment, Drain, State, Timestamp, Upcoming, UpcomingEvent, Wait},
 };
 
 use super::system_time;
 
-use super::wording::{self, Audience, Wording, ids::{IdLength, shown_id}};
+use super::wording::{
+    self, Audience, Wording,
+    ids::{IdLength, shown_id},
+};
 
 /// One wait, with the waits behind it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -136,7 +134,9 @@ impl Described {
             Some((alloc, claim)) => {
                 (shown_id(state, *alloc, IdLength::Full), format!("claim of {} on {volume}", claim.name()))
             }
-            None => (shown_id(state, site.node, IdLength::Full), format!("detach of {volume} from {}", site.name)),
+            None => {
+                (shown_id(state, site.node, IdLength::Full), format!("detach of {volume} from {}", site.name))
+            }
         };
         Self {
             kind: "claim",
@@ -179,7 +179,9 @@ impl Reason {
             Some(advice) => (None, wording.advice(advice)),
             None => (None, None),
         };
-        let next = wait.next.map(|next| Next { what: wording::upcoming(next.event).into(), at: system_time(state, next.at) });
+        let next = wait
+            .next
+            .map(|next| Next { what: wording::upcoming(next.event).into(), at: system_time(state, next.at) });
         Self {
             kind: wait.kind.into(),
             id: wait.id,

@@ -6,7 +6,6 @@ use anyhow::Context;
 use clap::Args;
 use reqwest::Method;
 use serde_json::{Value, json};
-use unmoor_state::model::shell_word;
 
 use super::retry::send_with_retry;
 use super::{
@@ -18,6 +17,7 @@ use super::{
     step::StepArgs,
 };
 use crate::{
+    api::wording::shell::shell_word,
     api::{Drain, DrainState, MaxNodes, NodeDrain, Started},
     client::{Client, ClientError},
 };

@@ -5,7 +5,10 @@ use std::collections::BTreeSet;
 use unmoor_state::{explain::*, model::*, testing::*};
 
 use super::{Cli, CommandFactory, Parser, explain::tree};
-use crate::api::Reason;
+use crate::api::{
+    Reason,
+    wording::{Audience, samples::every_wait},
+};
 
 fn check(command: &clap::Command) {
     let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
@@ -43,15 +46,17 @@ fn explain_has_words_for_every_reason_and_the_manual_has_its_code() {
     cluster.mount(&alloc, "data");
     let attachment = cluster.state.attachment(&volume("data"), node).unwrap();
     let manual = [include_str!("../../docs/drains.md"), include_str!("../../docs/volumes.md")].concat();
-    let (mut codes, mut texts) = (BTreeSet::new(), BTreeSet::new());
+    let mut codes = BTreeSet::new();
+    let mut texts = BTreeSet::new();
     for wait in every_wait(&attachment.key()) {
         let mut reason = Reason::alone(
             &cluster.state,
             &Waiter::Alloc(Waiting { alloc: alloc.clone(), wait: wait.clone() }),
+            Audience::Operator,
         );
         if let Wait::Volume { cause, .. } = &wait {
             let claim = Waiter::Claim(attachment.clone(), ClaimReport { claim: None, wait: *cause.clone() });
-            reason.because.push(Reason::alone(&cluster.state, &claim));
+            reason.because.push(Reason::alone(&cluster.state, &claim, Audience::Operator));
         }
         let mut lines = Vec::new();
         let root = reason.root();

@@ -9,7 +9,7 @@ use super::Engine;
 #[cfg(doc)]
 use crate::api::DrainState;
 use crate::{
-    api::{Drain, Error, Forecast, NodeDrain, Started, lookup},
+    api::{Drain, Error, Forecast, NodeDrain, Reader, Started, lookup, wording::Audience},
     operator,
 };
 
@@ -35,7 +35,7 @@ impl Engine {
         let context = self.leading()?;
         let state = context.store.snapshot();
         let node = lookup::node(&state, node, lookup::CAREFUL_PREFIX)?;
-        Ok(NodeDrain::of(&context, &state, &node, Some(&|_| true)))
+        Ok(NodeDrain::of(&context, &state, &node, Some(Reader::embedder())))
     }
 
     /// Waits until the node is no longer draining. Only [`DrainState::Drained`] means that it may be powered off.
@@ -53,6 +53,6 @@ impl Engine {
 
     /// What [`Self::drain`] would do. It changes nothing, and blocks for about a millisecond for each move.
     pub fn forecast(&self, drain: &Drain) -> Result<Forecast, Error> {
-        Forecast::of(&*self.leading()?, drain)
+        Forecast::of(&*self.leading()?, drain, Audience::Embedder)
     }
 }

@@ -7,7 +7,7 @@ use unmoor_state::{
 
 use super::Engine;
 use crate::api::{
-    Error, Reason,
+    Error, Reader, Reason,
     lookup::{self, alloc_id, volume_key},
 };
 
@@ -20,7 +20,7 @@ impl Engine {
         let state = context.store.snapshot();
         let rules = |plugin: &str| context.claim_rules(plugin);
         let chains = ask(&state, &mut Causes::new(&state, &*context.placer, &rules, context.clock.now()))?;
-        Ok(Reason::all(&state, &chains, &|_| true))
+        Ok(Reason::all(&state, &chains, Reader::embedder()))
     }
 
     /// What the node's allocations and claims wait for. For a draining node, that is all that keeps its drain open.

@@ -1,5 +1,6 @@
 //! Calls about jobs and their allocations.
 
+use unmoor_actors::watchers::gc::collect_now;
 use unmoor_state::{
     model::{DEFAULT_NAMESPACE, JobKey, Refusal},
     scheduler::{JobCommand, Submission},
@@ -33,7 +34,7 @@ impl Engine {
 
     /// Tries every failed storage call again, and forgets all that is over, however young.
     pub async fn collect(&self) -> Result<(), Error> {
-        self.leading()?.collect_now().await.map_err(Error::unsubmitted)
+        collect_now(&*self.leading()?).await.map_err(Error::unsubmitted)
     }
 
     /// The IDs of the jobs that are not stopped.

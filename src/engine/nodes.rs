@@ -52,7 +52,7 @@ impl Engine {
         let id = self.node_id(node)?;
         let updates =
             reports.iter().map(|(alloc, report)| report.into_update(alloc)).collect::<Result<_, Error>>()?;
-        self.leading()?.report(id, updates).await.map(drop).map_err(Error::unsubmitted)
+        self.leading()?.nodes.report(id, updates).await.map(drop).map_err(Error::unsubmitted)
     }
 
     /// Whether the node takes new work. A drained node does not until this says so.
@@ -67,7 +67,7 @@ impl Engine {
 
     /// Gives up on the nodes that the brake holds, so that their work is replaced. Returns how many.
     pub async fn release_brake(&self) -> Result<usize, Error> {
-        self.leading()?.release_brake(None).await.map_err(Error::unsubmitted)
+        self.leading()?.nodes.release_brake(None).await.map_err(Error::unsubmitted)
     }
 
     /// Every node.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use unmoor_actors::OnConflict;
 use unmoor_state::{
     model::{AttachmentKey, VolumeKey},
     volume::{AuditInfo, VolumeCommand},
@@ -48,7 +49,9 @@ impl Engine {
         let node = self.node_id(node)?;
         let alloc = alloc_id(alloc)?;
         let state = self
-            .while_leading(|context| async move { context.nodes.claim(node, alloc, volume, true).await })
+            .while_leading(|context| async move {
+                context.nodes.claim(node, alloc, volume, OnConflict::Wait).await
+            })
             .await?;
         let grant = state.map_err(Error::unsubmitted)?.and_then(|state| {
             let key = VolumeKey::new(&state.alloc(alloc)?.job.namespace, volume);

@@ -11,12 +11,8 @@ use std::{
     time::Duration,
 };
 use tokio::time::{Instant, sleep, sleep_until};
-use unmoor_actors::{
-    Backend, BackendError, Memory,
-};
-use unmoor_state::model::{
-        Index, Key, Record,
-    };
+use unmoor_actors::{Backend, BackendError, Memory};
+use unmoor_state::model::{Index, Key, Record};
 
 /// Outlives the server. It refuses commits while it is full, and holds them up while it hangs.
 pub struct Disk {

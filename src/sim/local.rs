@@ -1,23 +1,19 @@
 //! The simulator's own server: the real writer and actors, as tasks on the one thread.
 
-use std::{
-    rc::Rc,
-    sync::Arc,
-    time::Duration,
-};
+use std::{rc::Rc, sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
 use tokio::time::timeout;
 use unmoor_actors::{
-    ActorGroup, ActorSet, Contact, EngineContext, SubmitError, Writer, watchers,
+    ActorGroup, ActorSet, Contact, EngineContext, OnConflict, SubmitError, Writer, supervise_group, watchers,
 };
 use unmoor_state::{
     command::Command,
     drain::{DrainCommand, NewFleetDrain, StepStatus},
     liveness::{AllocUpdate, NodeCommand},
     model::{
-        AllocId, Answer, CallId, Deadline, DrainSpec, DrainStatus, IdSource, Index, Labels, NodeId,
-        Profile, SecretHash, Topic, VolumeKey,
+        AllocId, Answer, CallId, Deadline, DrainSpec, DrainStatus, IdSource, Index, Labels, NodeId, Profile,
+        SecretHash, Topic, VolumeKey,
     },
     scheduler::{JobCommand, Submission},
     volume::VolumeCommand,
@@ -57,12 +53,19 @@ impl Server {
         let Ok((writer, store)) = Writer::open(disk.open(), clock.clone(), ids.fork(), QUEUE_SIZE) else {
             unreachable!("memory can always be read");
         };
-        let context = EngineContext::new(store, clock.clone(), placer, scenario.engine.clone(), ids, watchers::STANDALONE);
+        let context = EngineContext::new(
+            store,
+            clock.clone(),
+            placer,
+            scenario.engine.clone(),
+            ids,
+            watchers::STANDALONE,
+        );
         let actors = ActorSet::new(context.clone());
         let tasks = Tasks::default();
         tasks.spawn(writer.run_as_task(disk.delay(scenario.commit_time)));
         for group in ActorGroup::ALL {
-            tasks.spawn(clock.clone().run_as_thread(actors.clone().run_group(group)));
+            tasks.spawn(clock.clone().run_as_thread(supervise_group(actors.clone(), group)));
         }
         Self { context, actors, injected_faults: 0, _tasks: tasks }
     }
@@ -192,7 +195,7 @@ impl ServerApi for LocalApi {
 
     fn claim(&self, node: NodeId, alloc: AllocId, volume: VolumeKey) -> Reply<'_, ()> {
         Box::pin(async move {
-            timeout(CLAIM_WAIT, self.0.nodes.claim(node, alloc, &volume.id, true))
+            timeout(CLAIM_WAIT, self.0.nodes.claim(node, alloc, &volume.id, OnConflict::Wait))
                 .await
                 .or(Err(RequestError::Refused))??;
             Ok(())

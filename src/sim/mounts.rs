@@ -7,13 +7,8 @@ use super::{
     world::RETRY_INTERVAL,
 };
 use std::rc::Rc;
-use tokio::{
-    sync::oneshot,
-    time::sleep,
-};
-use unmoor_state::model::{
-    Answer, CallKind, Code,
-};
+use tokio::{sync::oneshot, time::sleep};
+use unmoor_state::model::{Answer, CallKind, Code};
 
 impl SimNode {
     pub(super) async fn serve_calls(self: &Rc<Self>, api: &Rc<dyn ServerApi>) -> Result<(), RequestError> {

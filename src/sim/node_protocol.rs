@@ -7,11 +7,7 @@ use super::{
     server_api::{Assignment, RequestError, ServerApi},
     world::RETRY_INTERVAL,
 };
-use std::{
-    collections::BTreeSet,
-    rc::Rc,
-    time::Duration,
-};
+use std::{collections::BTreeSet, rc::Rc, time::Duration};
 use tokio::time::sleep;
 use unmoor_actors::Contact;
 use unmoor_state::{

@@ -4,7 +4,10 @@ use std::{rc::Rc, sync::atomic::Ordering, time::Duration};
 
 use futures_util::FutureExt;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
-use unmoor_actors::{ActorKind, Fault};
+use unmoor_actors::{
+    Fault,
+    watchers::{self, deadline, liveness, node_drain},
+};
 use unmoor_state::{acl::AclCommand, model::Labels};
 
 use super::{
@@ -78,22 +81,20 @@ pub fn step_clock(world: &World, churn: &Churn) {
 }
 
 pub fn break_an_actor(world: &World) {
-    let role = world.rng.borrow_mut().choice(ActorKind::ALL);
+    let actor = world.rng.borrow_mut().choice(watchers::STANDALONE).map(|spec| spec.name);
     let fault = world.rng.borrow_mut().choice([Fault::Panic, Fault::Panic, Fault::Exit, Fault::Hang]);
-    let Some((role, fault)) = role.zip(fault) else { return };
+    let Some((actor, fault)) = actor.zip(fault) else { return };
     let mut server = world.server.borrow_mut();
     let Some(server) = server.as_mut() else { return };
     server.injected_faults += 1;
-    server.actors.inject(role, fault);
+    server.actors.inject(actor, fault);
     let rules = &world.scenario.engine.supervisor;
     let unnoticed =
         if fault == Fault::Hang { rules.ping_interval + rules.ping_timeout } else { Duration::ZERO };
     let out_for = unnoticed + rules.max_backoff;
-    match role {
-        ActorKind::Liveness => world.record(Event::ServerOutage(out_for)),
-        ActorKind::DrainWatcher | ActorKind::DeadlineNotifier => {
-            world.record(Event::DeadlineActorOutage(out_for))
-        }
+    match actor {
+        liveness::NAME => world.record(Event::ServerOutage(out_for)),
+        node_drain::NAME | deadline::NAME => world.record(Event::DeadlineActorOutage(out_for)),
         _ => {}
     }
 }

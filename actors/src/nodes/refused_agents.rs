@@ -68,7 +68,7 @@ impl RefusedAgents {
         }
         let is_news = earlier.as_ref().is_none_or(|earlier| earlier.refusal != refusal);
         if is_news && refusal != IdentityRefusal::SessionPending {
-            tracing::warn!(node_id = %key.node, agent = &*name, "refusing an agent: {}", refusal.text());
+            tracing::warn!(node_id = %key.node, agent = &*name, "refusing an agent: {refusal}");
         }
         let since = earlier.as_ref().map_or(now, |earlier| earlier.since);
         let first_asked = earlier.map_or(uptime, |earlier| earlier.first_asked);

@@ -5,8 +5,7 @@ use std::sync::Arc;
 use unmoor_state::{
     liveness::{AgentCandidate, CurrentAgent, NodeCommand, SessionChange, admit_agent, is_another_machine},
     model::{
-        AgentSession, IdentityRefusal, Name, Node, NodeId, NodeStatus, Profile, Refusal, SecretHash,
-        SessionId, Timestamp,
+        AgentSession, IdentityRefusal, Node, NodeId, NodeStatus, Profile, Refusal, SecretHash, SessionId,
     },
 };
 

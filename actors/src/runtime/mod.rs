@@ -24,7 +24,7 @@ pub use actor_spec::ActorSpec;
 pub(crate) use actor_spec::SupervisedActor;
 pub(crate) use change::{Change, KeysWokenBy};
 pub use context::EngineContext;
-pub(crate) use deadline_queue::{DEADLINE_NOTIFIER, DeadlineQueue};
+pub(crate) use deadline_queue::DEADLINE_NOTIFIER;
 pub use key::ReconcileKey;
 pub use status::{ActorStatus, Health, SetAside};
 pub(crate) use watcher::{PlanContext, Planned, RECHECK, Watcher};

@@ -94,13 +94,15 @@ impl JobWatcher {
             planned.follow_ups.push(ReconcileKey::Job(job.clone()));
         }
 
-        let Some((group, wait)) = moves.waits.iter().find(|(_, wait)| matches!(wait, Wait::NoRoom(_))) else {
+        let Some((group, Wait::NoRoom(failure))) =
+            moves.waits.iter().find(|(_, wait)| matches!(wait, Wait::NoRoom(_)))
+        else {
             self.waiting_for_capacity.remove(job);
             return Ok(planned);
         };
         let is_news = self.waiting_for_capacity.insert(job.clone());
         if is_news && !context.is_dry_run {
-            tracing::warn!(%group, "an allocation stays on its draining node: {}", wait.text(draft.state.clock_offset()));
+            tracing::warn!(%group, "an allocation stays on its draining node: no node can take its replacement ({failure})");
         }
         if !system_jobs.is_empty() {
             // If a system job does not take its reserved capacity after all, no change says that it is free again.

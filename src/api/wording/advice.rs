@@ -29,7 +29,9 @@ impl Wording<'_> {
             Advice::ForceReschedule { job } => {
                 format!("nomad job eval -force-reschedule {}", nomad_arguments(&job.namespace, &job.id))
             }
-            Advice::Detach { at } => format!("nomad volume detach {} {}", nomad_volume(&at.volume), self.id(at.node)),
+            Advice::Detach { at } => {
+                format!("nomad volume detach {} {}", nomad_volume(&at.volume), self.id(at.node))
+            }
             Advice::ForceRelease { at } => format!(
                 "unmoor volume release --node {} --force --reason '{FORCE_REASON}' {}",
                 self.id(at.node),
@@ -39,7 +41,9 @@ impl Wording<'_> {
             Advice::InspectAlloc { job, alloc } => {
                 format!("nomad alloc status {}", nomad_arguments(&job.namespace, &self.id(*alloc)))
             }
-            Advice::InspectJob { job } => format!("nomad job status {}", nomad_arguments(&job.namespace, &job.id)),
+            Advice::InspectJob { job } => {
+                format!("nomad job status {}", nomad_arguments(&job.namespace, &job.id))
+            }
             Advice::InspectVolume { volume } => format!("nomad volume status {}", nomad_volume(volume)),
             Advice::InspectPlugin { plugin } => format!("nomad plugin status {}", shell_operand(plugin)),
         }

@@ -10,7 +10,8 @@ impl Wording<'_> {
     /// The wait, with the crash that led to it if the node has reported one.
     pub(crate) fn wait_of(self, alloc: &Alloc, wait: &Wait) -> String {
         let text = self.wait(wait);
-        let follows_a_failure = matches!(wait, Wait::Unhealthy | Wait::RescheduleDelay { .. } | Wait::NoAttemptsLeft);
+        let follows_a_failure =
+            matches!(wait, Wait::Unhealthy | Wait::RescheduleDelay { .. } | Wait::NoAttemptsLeft);
         match Crash::of(alloc) {
             Some(crash) if follows_a_failure => format!("{text}; {}", crash_text(&crash)),
             _ => text,

@@ -10,12 +10,16 @@ impl Wording<'_> {
         let fence = self.fence_if_off(wait.at.node);
         match &wait.blocker {
             ClaimBlocker::InUse => format!("it is in use on {name}"),
-            ClaimBlocker::Stopping => format!("{name} has not reported yet that the allocation using it has stopped"),
+            ClaimBlocker::Stopping => {
+                format!("{name} has not reported yet that the allocation using it has stopped")
+            }
             ClaimBlocker::Disconnected => {
                 format!("{name} is disconnected, and its allocations are not marked lost yet; {fence}")
             }
             ClaimBlocker::Brake => format!("the brake holds {name}; {}", self.past_the_brake(wait.at.node)),
-            ClaimBlocker::Patience { until } => format!("{name} has until {} to reconnect; {fence}", self.time(*until)),
+            ClaimBlocker::Patience { until } => {
+                format!("{name} has until {} to reconnect; {fence}", self.time(*until))
+            }
             ClaimBlocker::Manual => {
                 format!("{name} is lost, and release = \"manual\"; {}, or {fence}", self.detach(wait))
             }
@@ -25,7 +29,9 @@ impl Wording<'_> {
             ClaimBlocker::Unfenced { until: None } => {
                 format!("{name} is lost, and nothing proves that it has stopped writing; {fence}")
             }
-            ClaimBlocker::Due(kind) => format!("its {kind} on {name} is queued behind the plugin's rate limit"),
+            ClaimBlocker::Due(kind) => {
+                format!("its {kind} on {name} is queued behind the plugin's rate limit")
+            }
             ClaimBlocker::Unanswered { kind, until } => format!(
                 "its {kind} on {name} has no final answer yet, and may take effect until {}",
                 self.time(*until)
@@ -53,7 +59,9 @@ impl Wording<'_> {
     fn retry(self, retry: Retry) -> String {
         match retry {
             Retry::At(at) => format!("the next try is at {}", self.time(at)),
-            Retry::Out { until } => format!("another call is in flight, and may take effect until {}", self.time(until)),
+            Retry::Out { until } => {
+                format!("another call is in flight, and may take effect until {}", self.time(until))
+            }
             Retry::OnRequest => {
                 let collect = self.audience.pick("`nomad system gc`", "`Engine::collect`");
                 format!("once the cause is fixed, {collect} tries it again")
@@ -87,7 +95,9 @@ impl Wording<'_> {
                 self.id(wait.at.node),
                 unmoor_volume(&wait.at.volume)
             ),
-            Audience::Embedder => format!("{name} may still write, so `Engine::force_release` could corrupt the data"),
+            Audience::Embedder => {
+                format!("{name} may still write, so `Engine::force_release` could corrupt the data")
+            }
         })
     }
 }

@@ -4,8 +4,8 @@ use std::iter::successors;
 
 use unmoor_state::{
     model::{
-        AllocId, AttachmentKey, CallKind, ClaimBlocker, ClaimConflict, ClaimWait, Code, Crash, Failure, Holder,
-        PlacementFailure, Retry, Stage, Timestamp, Wait,
+        AllocId, AttachmentKey, CallKind, ClaimBlocker, ClaimConflict, ClaimWait, Code, Crash, Failure,
+        Holder, PlacementFailure, Retry, Stage, Timestamp, Wait,
     },
     testing::PLUGIN,
 };
@@ -17,7 +17,7 @@ pub(crate) fn every_wait(at: &AttachmentKey) -> Vec<Wait> {
 /// The variant after this one. A new variant has to get its place here, or this does not compile.
 fn next_blocker(blocker: &ClaimBlocker, at: &AttachmentKey) -> Option<ClaimBlocker> {
     let until = Timestamp::MAX;
-let kind = CallKind::Unpublish;
+    let kind = CallKind::Unpublish;
     let failure = Failure {
         kind,
         via: None,
@@ -47,8 +47,8 @@ let kind = CallKind::Unpublish;
 /// As [`next_blocker`]. A wait for a volume comes once with each blocker.
 fn next_wait(wait: &Wait, at: &AttachmentKey) -> Option<Wait> {
     let until = Timestamp::MAX;
-let node = at.node;
-let other = AllocId::MAX;
+    let node = at.node;
+    let other = AllocId::MAX;
     let for_volume = |blocker| {
         let cause = ClaimWait {
             at: at.clone(),
@@ -93,4 +93,3 @@ let other = AllocId::MAX;
         Wait::VolumeBarred { .. } => return None,
     })
 }
-

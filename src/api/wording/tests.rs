@@ -92,11 +92,17 @@ fn no_reason_tells_an_embedder_to_run_a_command() {
     for waiter in every_waiter(&mounted) {
         let embedder = Reason::alone(&mounted.cluster.state, &waiter, Audience::Embedder);
         assert!(!names_a_command(&format!("{embedder:?}")), "{embedder:?}");
-        assert!(embedder.fix.iter().chain(&embedder.see).all(|call| call.starts_with("Engine::")), "{embedder:?}");
+        assert!(
+            embedder.fix.iter().chain(&embedder.see).all(|call| call.starts_with("Engine::")),
+            "{embedder:?}"
+        );
 
         let operator = Reason::alone(&mounted.cluster.state, &waiter, Audience::Operator);
         assert!(!format!("{operator:?}").contains("Engine::"), "{operator:?}");
-        assert!(operator.fix.iter().chain(&operator.see).all(|command| names_a_command(command)), "{operator:?}");
+        assert!(
+            operator.fix.iter().chain(&operator.see).all(|command| names_a_command(command)),
+            "{operator:?}"
+        );
         assert_eq!((operator.code, operator.id), (embedder.code, embedder.id));
     }
 }

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use unmoor_state::model::{ClockOffset, Timestamp, VolumeKey, shell_word};
+use unmoor_state::model::{ClockOffset, Timestamp, VolumeKey};
 
 use super::{severity_by_age, survey::Survey};
 use crate::{
+    api::wording::shell::{nomad_volume, shell_word},
     nomad::seen,
     text::clipped,
     wire::finding::{Finding, Severity},
@@ -38,7 +39,7 @@ fn of_holder(survey: &Survey, volume: &VolumeKey, alloc: &seen::Alloc, now: Time
         ),
         _ => return None,
     };
-    let detach = format!("nomad volume detach {} {}", volume.arguments("-"), shell_word(&alloc.node));
+    let detach = format!("nomad volume detach {} {}", nomad_volume(volume), shell_word(&alloc.node));
     Some(Finding { since: Some(ClockOffset::ZERO.time_of_day(since).into()), ..finding }.fixed_by(detach))
 }
 
@@ -64,7 +65,7 @@ fn of_missing_holder(key: &VolumeKey, alloc_id: &str) -> Finding {
         "volume {key} is held by allocation {}, which no longer exists; if garbage collection does not free it, \
          detach the disk at the provider, run `nomad volume deregister -force {}` and register it again",
         clipped(alloc_id, 8),
-        key.arguments("-")
+        nomad_volume(key)
     );
     Finding::new(Severity::Stuck, "claim-alloc-missing", text).fixed_by("nomad system gc".into())
 }

@@ -2,17 +2,24 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use unmoor_actors::dry_run::DryRunRules;
 use unmoor_state::{
     drain::{DrainPolicy, WhenNoRoom},
-    explain::{Causes, Rules},
-    model::{Drain, Node, NodeStatus, Stage, State, Timestamp, VolumeKey, shell_operand, shell_word},
+    explain::Causes,
+    model::{Drain, Node, NodeStatus, Stage, State, Timestamp, VolumeKey},
     scheduler::Spread,
     volume::{ClaimRules, Release},
 };
 
 use super::{reader::Visibility, severity_by_age, survey::Survey};
 use crate::{
-    api::{Error, Forecast, Move, Outcome, Reason, system_time},
+    api::{
+        Error, Forecast, Move, Outcome, Reader, Reason, system_time,
+        wording::{
+            Audience,
+            shell::{shell_operand, shell_word},
+        },
+    },
     wire::finding::{Finding, Severity},
 };
 
@@ -62,7 +69,7 @@ fn of_empty_node(survey: &Survey, node: &Node, drain: &Drain, now: Timestamp) ->
 fn of_busy_node(state: &State, node: &Node, claims: &[(VolumeKey, Finding)], now: Timestamp) -> Finding {
     let what = format!("node {} is draining", node.profile.name);
     let chains = Causes::new(state, &Spread, &|_| CLAIMS, now).of_node(node.id);
-    let reasons = Reason::all(state, &chains, &|_| true);
+    let reasons = Reason::all(state, &chains, Reader::operator(&|_| true));
     let Some(root) = Reason::root_of(&reasons) else { return Finding::new(Severity::Busy, "drain", what) };
     let finding = Finding::waiting("drain", &format!("{what}, and waits for "), root);
     if root.has_advice() {
@@ -121,7 +128,8 @@ pub fn open(survey: &Survey, state: &State, claims: &[(VolumeKey, Finding)], now
 /// Nomad stops an allocation whether or not its replacement can be placed.
 pub fn forecast(state: &State, drain: &crate::api::Drain, now: Timestamp) -> Result<Forecast, Error> {
     let policy = DrainPolicy { when_no_room: WhenNoRoom::Stop, stage_grace: Duration::from_secs(30) };
-    Forecast::by_rules(state, drain, &Rules { placer: &Spread, drain: policy, claims: &|_| CLAIMS }, now)
+    let rules = DryRunRules { placer: &Spread, drain: policy, claims: &|_| CLAIMS };
+    Forecast::by_rules(state, drain, &rules, now, Audience::Operator)
 }
 
 /// One finding for the allocations of each group that would fare alike.

@@ -1,9 +1,8 @@
 //! Storage plugins whose counts disagree with what the nodes say.
 
-use unmoor_state::model::shell_operand;
-
 use super::survey::Survey;
 use crate::{
+    api::wording::shell::shell_operand,
     nomad::seen,
     wire::finding::{Finding, Severity},
 };

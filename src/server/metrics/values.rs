@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use unmoor_actors::{ActorKind, ActorStatus, EngineContext, Histogram};
+use unmoor_actors::{ActorName, ActorStatus, EngineContext, Histogram};
 use unmoor_state::{
     explain::{explain_attachment, explain_node},
     model::{ClaimBlocker, Deadline, DrainStatus, Node, NodeStatus, State, Timestamp},
@@ -21,7 +21,7 @@ pub struct Metrics {
     pub braked_nodes: usize,
     pub drains: DrainMetrics,
     pub claims: ClaimMetrics,
-    pub actors: BTreeMap<ActorKind, ActorMetrics>,
+    pub actors: Vec<(ActorName, ActorMetrics)>,
     /// The durations of `[heartbeat]`, by key.
     pub heartbeat_settings: Vec<(&'static str, Duration)>,
     pub is_store_failing: bool,
@@ -164,7 +164,7 @@ fn claim_metrics(context: &EngineContext, state: &State, now: Timestamp) -> Clai
     ClaimMetrics { by_state, waiting_by_reason, oldest_wait }
 }
 
-fn actor_metrics(context: &EngineContext, kind: ActorKind, status: &ActorStatus) -> ActorMetrics {
+fn actor_metrics(context: &EngineContext, kind: ActorName, status: &ActorStatus) -> ActorMetrics {
     ActorMetrics {
         restarts: status.restarts,
         passes: status.passes,

@@ -18,6 +18,7 @@ use crate::{
     api::{
         Error, ErrorKind,
         lookup::{self, Machine},
+        wording::{Audience, Wording, shell::unmoor_volume},
     },
     server::{
         reply::{ApiResult, json},
@@ -98,17 +99,21 @@ fn refusal(state: &State, wait: &ClaimWait) -> Error {
         if wait.blocker == ClaimBlocker::InUse { "; stop its allocation, or drain the node" } else { "" };
     Error::new(
         ErrorKind::Conflict,
-        format!("could not detach volume {}: {}{advice}", wait.at.volume, wait.text(state.clock_offset())),
+        format!(
+            "could not detach volume {}: {}{advice}",
+            wait.at.volume,
+            Wording::new(state, Audience::Operator).claim_wait(wait)
+        ),
     )
 }
 
 fn still_approved(state: &State, wait: &ClaimWait) -> Error {
     let volume = &wait.at.volume;
-    let wait = wait.text(state.clock_offset());
+    let wait = Wording::new(state, Audience::Operator).claim_wait(wait);
     Error::unavailable(format!(
         "the detach of volume {volume} was accepted and goes on, but has not finished: {wait}; \
          follow it with `unmoor explain volume {}`",
-        volume.arguments("--")
+        unmoor_volume(volume)
     ))
 }
 

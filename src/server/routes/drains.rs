@@ -9,7 +9,7 @@ use unmoor_state::{
 };
 
 use crate::{
-    api::{Drain, Error, ErrorKind, FleetDrain, Forecast, NodeDrain},
+    api::{Drain, Error, ErrorKind, FleetDrain, Forecast, NodeDrain, Reader, wording::Audience},
     operator,
     server::{
         reply::{ApiResult, json, written_at},
@@ -102,7 +102,7 @@ pub async fn progress(request: RequestContext) -> ApiResult {
             request.context(),
             &state,
             node,
-            (explained <= FleetDrain::EXPLAINED).then_some(&shows),
+            (explained <= FleetDrain::EXPLAINED).then_some(Reader::operator(&shows)),
         ));
     }
     json(nodes, state.index())
@@ -117,7 +117,7 @@ pub async fn forecast(request: RequestContext) -> ApiResult {
     let task = tokio::task::spawn_blocking(move || {
         // The task outlives a request that is cancelled, so the task holds the permit.
         let _permit = permit;
-        Forecast::of(&context, &drain)
+        Forecast::of(&context, &drain, Audience::Operator)
     });
     let mut forecast = task
         .await

@@ -11,7 +11,7 @@ use unmoor_state::{
 
 use super::{allocs, jobs, volumes};
 use crate::{
-    api::{Error, Reason, lookup},
+    api::{Error, Reader, Reason, lookup},
     server::{
         reply::{ApiResult, json},
         request::RequestContext,
@@ -32,10 +32,15 @@ fn waits(
     let shown = |chain: &Chain| {
         let details = match &chain.waiter {
             Waiter::Claim(attachment, report) => nomad::claim(state, attachment, report),
-            Waiter::Alloc(waiting) => json!({ "Until": waiting.wait.next().map(|(_, at)| time(state, at)) }),
+            Waiter::Alloc(waiting) => {
+                json!({ "Until": waiting.wait.next().map(|next| time(state, next.at)) })
+            }
             Waiter::Unplaced { .. } => json!({}),
         };
-        merged(json!(Reason::of(state, chain, &|waiter| request.access.can_see(waiter))), details)
+        merged(
+            json!(Reason::of(state, chain, Reader::operator(&|waiter| request.access.can_see(waiter)))),
+            details,
+        )
     };
     Reason::chains(request.context(), state, ask)
         .iter()

@@ -9,7 +9,7 @@ use unmoor_state::{
 };
 
 use crate::{
-    api::{Error, FleetDrain, Step, find_fleet_drain},
+    api::{Error, FleetDrain, Reader, Step, find_fleet_drain},
     server::{
         reply::{ApiResult, json},
         request::RequestContext,
@@ -22,7 +22,7 @@ fn fleet_drain_reply(request: &RequestContext, id: &str) -> ApiResult {
         request.context(),
         &state,
         find_fleet_drain(&state, id)?,
-        Some(&|waiter| request.access.can_see(waiter)),
+        Some(Reader::operator(&|waiter| request.access.can_see(waiter))),
     );
     json(fleet_drain, state.index_of(&Topic::FleetDrains))
 }

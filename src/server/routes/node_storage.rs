@@ -5,6 +5,7 @@ use std::time::Duration;
 use axum::extract::Path;
 use serde_json::json;
 use tokio::time::Instant;
+use unmoor_actors::OnConflict;
 use unmoor_state::{
     explain::explain_claiming,
     model::{ClaimConflict, Wait},
@@ -12,7 +13,10 @@ use unmoor_state::{
 };
 
 use crate::{
-    api::{Error, ErrorKind, StorageAnswer, StorageCall},
+    api::{
+        Error, ErrorKind, StorageAnswer, StorageCall,
+        wording::{Audience, Wording},
+    },
     server::{
         assignment::grant,
         reply::{ApiResult, json},
@@ -31,9 +35,10 @@ pub async fn claim(request: RequestContext) -> ApiResult {
     let wait = request.query.wait()?;
     let ClaimRequest { alloc_id, volume_id } = request.body.parse()?;
     let deadline = Instant::now() + wait.unwrap_or(ATTACH_WAIT);
+    let on_conflict = if wait.is_some() { OnConflict::Wait } else { OnConflict::GiveUp };
     let outcome = request
         .blocking()
-        .wait_until(deadline, context.nodes.claim(node, alloc_id, &volume_id, wait.is_some()))
+        .wait_until(deadline, context.nodes.claim(node, alloc_id, &volume_id, on_conflict))
         .await;
     let state = outcome.transpose().map_err(Error::unsubmitted)?.flatten().unwrap_or_else(|| request.state());
     let (alloc, key, volume_request) =
@@ -53,7 +58,7 @@ pub async fn claim(request: RequestContext) -> ApiResult {
     );
     Err(Error::new(
         ErrorKind::Conflict,
-        format!("{start}{}", why.unwrap_or(Wait::InHand).text(state.clock_offset())),
+        format!("{start}{}", Wording::new(&state, Audience::Operator).wait(&why.unwrap_or(Wait::InHand))),
     ))
 }
 

@@ -11,7 +11,10 @@ use unmoor_state::{
 };
 
 use crate::{
-    api::{DrainState, NodeDrain, Reason, system_time, wording::refusal::identity_step},
+    api::{
+        DrainState, NodeDrain, Reader, Reason, system_time,
+        wording::{Audience, refusal::identity_step},
+    },
     server::{
         reply::{ApiResult, json},
         request::RequestContext,
@@ -97,8 +100,12 @@ fn of_drain(request: &RequestContext, state: &State, node: &Node) -> Option<Find
         return None;
     }
     let name = &node.profile.name;
-    let progress =
-        NodeDrain::of(request.context(), state, node, Some(&|waiter| request.access.can_see(waiter)));
+    let progress = NodeDrain::of(
+        request.context(),
+        state,
+        node,
+        Some(Reader::operator(&|waiter| request.access.can_see(waiter))),
+    );
     let what = format!("node {name} is draining");
     let finding = match (progress.state, &progress.reason) {
         (DrainState::Draining, Some(root)) => {
@@ -175,7 +182,11 @@ fn of_jobs(request: &RequestContext, state: &State, findings: &mut Vec<Finding>)
             }
         } else if let Some(eval) = state.blocked_eval(&job.key) {
             for waiter in Waiter::unplaced(eval) {
-                findings.push(Finding::waiting("job", "", &Reason::alone(state, &waiter)));
+                findings.push(Finding::waiting(
+                    "job",
+                    "",
+                    &Reason::alone(state, &waiter, Audience::Operator),
+                ));
             }
         }
     }
@@ -187,7 +198,7 @@ fn of_service_group(request: &RequestContext, state: &State, job: &Job, group: &
         return None;
     }
     let chains = Reason::chains(request.context(), state, |causes| causes.of_group(&job.key, &group.name));
-    let reasons = Reason::all(state, &chains, &|waiter| request.access.can_see(waiter));
+    let reasons = Reason::all(state, &chains, Reader::operator(&|waiter| request.access.can_see(waiter)));
     let what = format!("{}.{} has {serving} of {} allocations healthy", job.key, group.name, group.count);
     let mut finding = match Reason::root_of(&reasons) {
         Some(root) => Finding::waiting("job", &format!("{what}; "), root),
@@ -211,7 +222,7 @@ fn of_claims(request: &RequestContext, state: &State, findings: &mut Vec<Finding
         findings.extend(
             waiters
                 .filter(|it| request.access.can_see(it))
-                .map(|it| Finding::waiting("claim", "", &Reason::alone(state, &it))),
+                .map(|it| Finding::waiting("claim", "", &Reason::alone(state, &it, Audience::Operator))),
         );
     }
 }

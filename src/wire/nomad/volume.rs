@@ -12,7 +12,7 @@ use unmoor_state::{
 };
 
 use super::{alloc::id_or_empty, alloc_stub, merged, time};
-use crate::api::Reason;
+use crate::api::{Reason, wording::Audience};
 
 pub(super) const REDACTED: &str = "[REDACTED]";
 
@@ -107,7 +107,7 @@ pub fn claim(state: &State, attachment: &Arc<Attachment>, report: &ClaimReport) 
     let last_error = attachment.failure.as_ref().map(|failure| {
         json!({ "Call": failure.kind.to_string(), "Code": failure.code.to_string(), "Message": failure.message, "Count": failure.count, "At": time(state, failure.at) })
     });
-    let reason = Reason::alone(state, &Waiter::Claim(attachment.clone(), report.clone()));
+    let reason = Reason::alone(state, &Waiter::Claim(attachment.clone(), report.clone()), Audience::Operator);
     json!({
         "Kind": reason.kind,
         "ID": reason.id,

@@ -6,7 +6,8 @@ use super::claims::{RulesFor, explain_claiming};
 use crate::{
     drain::{drain_budget, earlier_tier, handover_wait, is_needed},
     model::{
-        Alloc, Crash, Drain, Group, Job, JobKind, Membership, Node, Readiness, State, Timestamp, Wait, unverified_stop,
+        Alloc, Crash, Drain, Group, Job, JobKind, Membership, Node, Readiness, State, Timestamp, Wait,
+        unverified_stop,
     },
     scheduler::{Placer, ReconcileAction, reconcile_action, replacement_request, silence},
 };
@@ -54,9 +55,7 @@ pub fn explain_alloc(
     if let Some(drain) = drain_that_moves(state, alloc) {
         return Some(drain_wait(state, placer, &drain, alloc, now));
     }
-    if is_connected
-        && let Some(wait) = volume_wait(state, rules, alloc, now)
-    {
+    if is_connected && let Some(wait) = volume_wait(state, rules, alloc, now) {
         return Some(wait);
     }
     if let Some(wait) = scheduler_wait(state, placer, alloc, now) {
@@ -134,7 +133,9 @@ fn volume_wait(state: &State, rules: RulesFor<'_>, alloc: &Alloc, now: Timestamp
     if !alloc.is_active() || alloc.observed.started_at.is_some() {
         return None;
     }
-    state.volumes_of(alloc).find_map(|(key, request)| explain_claiming(state, alloc, &key, request, rules, now))
+    state
+        .volumes_of(alloc)
+        .find_map(|(key, request)| explain_claiming(state, alloc, &key, request, rules, now))
 }
 
 fn scheduler_wait(state: &State, placer: &dyn Placer, alloc: &Alloc, now: Timestamp) -> Option<Wait> {

@@ -78,9 +78,7 @@ impl<'a> Causes<'a> {
 
     /// The allocation's own wait, and once it has ended, those of its claims.
     pub fn of_alloc(&mut self, alloc: &Alloc) -> Vec<Chain> {
-        let is_its_own = |report: &ClaimReport| {
-            alloc.has_ended() && report.alloc() == Some(alloc.id)
-        };
+        let is_its_own = |report: &ClaimReport| alloc.has_ended() && report.alloc() == Some(alloc.id);
         let claims = self.claims(self.state.attachments_on(alloc.node), is_its_own);
         let own = self.alloc(alloc.id);
         self.follow_all(own.into_iter().chain(claims), 0)
@@ -108,8 +106,10 @@ impl<'a> Causes<'a> {
 
     fn alloc(&mut self, id: AllocId) -> Option<Waiter> {
         let alloc = self.state.alloc(id)?;
-let is_first_visit = self.allocs.insert(id);
-if !is_first_visit { return None; }
+        let is_first_visit = self.allocs.insert(id);
+        if !is_first_visit {
+            return None;
+        }
         let wait = explain_alloc(self.state, self.placer, self.rules, alloc, self.now)?;
         Some(Waiter::Alloc(Waiting { alloc: alloc.clone(), wait }))
     }

@@ -10,12 +10,14 @@ mod time;
 
 pub use ids::{
     AllocId, CallId, ClusterId, DEFAULT_NAMESPACE, DeploymentId, EvalId, FleetDrainId, IdSource, Index,
-    JobKey, Name, NodeId, SessionId, TokenId, ids_starting_with, 
+    JobKey, Name, NodeId, SessionId, TokenId, ids_starting_with,
 };
 pub(crate) use outcome::Applied;
 pub use outcome::{Outcome, Stamp};
 pub(crate) use reason::unverified_stop;
-pub use reason::{Advice, ClaimBlocker, ClaimConflict, ClaimWait, Crash, Holder, Retry, Upcoming, UpcomingEvent, Wait};
+pub use reason::{
+    Advice, ClaimBlocker, ClaimConflict, ClaimWait, Crash, Holder, Retry, Upcoming, UpcomingEvent, Wait,
+};
 pub use record::{
     ANONYMOUS, Access, AgentSession, Alloc, Answer, Area, AttachedNode, Attachment, AttachmentKey,
     AttachmentMode, Attempt, BudgetBreach, CallKind, Capability, Claim, ClaimPhase, ClientStatus,

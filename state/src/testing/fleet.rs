@@ -1,7 +1,7 @@
 //! Large clusters, for benchmarks and for tests of cost. Nothing here scans a table twice.
 
 use super::{Cluster, key, profile, registration, report, service};
-use crate::{command::*, drain::*, model::*, scheduler::*};
+use crate::{command::*, model::*, scheduler::*};
 
 /// Allocations on a node of a fleet, which has capacity for twice as many.
 pub const COPIES_ON_A_NODE: usize = 10;

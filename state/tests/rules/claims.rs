@@ -83,7 +83,7 @@ fn access_modes_decide_who_may_join() {
             cluster.add_storage_node(4);
             cluster.run(register_volume("data", disk("data")));
             for (job, reads, node) in [("first", first_reads, "node-1"), ("second", second_reads, node)] {
-                let mut spec = database(shared(access, reads));
+                let mut spec = if reads { database(reads_as(access)) } else { database(writes_as(access)) };
                 spec.constraints.push(Constraint::new("${node.unique.name}", Operator::Equal, node));
                 cluster.register(job, spec);
             }

@@ -61,7 +61,7 @@ fn with_no_capacity_an_alloc_runs_until_there_is_some() {
     cluster.run(drain(old, Deadline::After(HOUR)));
     let wait = cluster.wait_of(&cluster.active("web")[0]).unwrap();
     let Wait::NoRoom(failure) = &wait else { panic!("{wait:?}") };
-assert!(failure.to_string().contains("too little memory on 1 node"), "{wait:?}");
+    assert!(failure.to_string().contains("too little memory on 1 node"), "{wait:?}");
     assert_eq!(cluster.moves(&key("web")).waits["main"], wait);
     assert_eq!(cluster.active_on(old), 1);
     let new = cluster.add_node(1);

@@ -111,8 +111,8 @@ fn a_writer_is_not_moved_while_no_controller_could_move_its_disk() {
     cluster.run(silent(controller));
     cluster.run(drain(old, Deadline::Never));
     let wait = cluster.wait_of(&writer).unwrap();
-let Wait::NoRoom(failure) = &wait else { panic!("{wait:?}") };
-assert!(failure.to_string().contains("plugin disks has no healthy controller"), "{wait:?}");
+    let Wait::NoRoom(failure) = &wait else { panic!("{wait:?}") };
+    assert!(failure.to_string().contains("plugin disks has no healthy controller"), "{wait:?}");
     cluster.run(NodeCommand::Heartbeat { node: controller });
     assert_eq!(told(&cluster, old), ["db"]);
 }

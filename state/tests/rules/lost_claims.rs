@@ -129,10 +129,10 @@ fn self_fencing_frees_the_claim_but_the_next_node_waits_for_the_detach() {
         (None, Some(ClaimBlocker::OwedElsewhere(data_on(old))))
     );
     let wait = cluster.wait_of(&next).unwrap();
-let Wait::Volume { cause, .. } = &wait else { panic!("{wait:?}") };
-let ClaimBlocker::Failed { failure, .. } = &cause.blocker else { panic!("{wait:?}") };
-assert_eq!(&*cause.node_name, "node-1");
-assert_eq!((failure.kind, failure.count, failure.code), (Unpublish, 2, Code::Unavailable));
+    let Wait::Volume { cause, .. } = &wait else { panic!("{wait:?}") };
+    let ClaimBlocker::Failed { failure, .. } = &cause.blocker else { panic!("{wait:?}") };
+    assert_eq!(&*cause.node_name, "node-1");
+    assert_eq!((failure.kind, failure.count, failure.code), (Unpublish, 2, Code::Unavailable));
     cluster.pass(secs(2));
     assert_eq!(cluster.serve_calls(), [(Unpublish, old), (Publish, spare)]);
 }

@@ -85,7 +85,7 @@ impl World {
         let node = |pick: usize| self.nodes[pick % self.nodes.len()];
         let command = match *act {
             Act::Drain(pick) => Some(drain(node(pick), Deadline::Never)),
-            Act::Cancel(pick) => Some(cancel(node(pick), true)),
+            Act::Cancel(pick) => Some(cancel(node(pick))),
             Act::WatchNode(pick) => {
                 Some(Command::Drain(DrainCommand::Advance { node: node(pick), stage_grace: secs(30) }))
             }

@@ -5,20 +5,40 @@ use crate::model::{AllocId, AttachmentKey, JobKey, Name, NodeId, VolumeKey};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Advice {
     /// Declare that the node is powered off.
-    Fence { node: NodeId },
+    Fence {
+        node: NodeId,
+    },
     ReleaseBrake,
-    StopAlloc { job: JobKey, alloc: AllocId },
+    StopAlloc {
+        job: JobKey,
+        alloc: AllocId,
+    },
     /// Replace the job's failed allocations now, whatever its reschedule policy says.
-    ForceReschedule { job: JobKey },
+    ForceReschedule {
+        job: JobKey,
+    },
     /// Approve the detach that `release = "manual"` waits for.
-    Detach { at: AttachmentKey },
+    Detach {
+        at: AttachmentKey,
+    },
     /// Free the claims without the plugin's confirmation.
-    ForceRelease { at: AttachmentKey },
+    ForceRelease {
+        at: AttachmentKey,
+    },
     InspectNodes,
-    InspectAlloc { job: JobKey, alloc: AllocId },
-    InspectJob { job: JobKey },
-    InspectVolume { volume: VolumeKey },
-    InspectPlugin { plugin: Name },
+    InspectAlloc {
+        job: JobKey,
+        alloc: AllocId,
+    },
+    InspectJob {
+        job: JobKey,
+    },
+    InspectVolume {
+        volume: VolumeKey,
+    },
+    InspectPlugin {
+        plugin: Name,
+    },
 }
 
 impl Advice {

@@ -1,6 +1,9 @@
 //! Every reason for which a volume is not yet attached, or not yet free.
 
-use super::{advice::Advice, upcoming::{Upcoming, UpcomingEvent}};
+use super::{
+    advice::Advice,
+    upcoming::{Upcoming, UpcomingEvent},
+};
 use crate::model::{AttachmentKey, CallKind, Failure, Name, Timestamp};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -115,9 +118,17 @@ impl ClaimWait {
     pub fn advice(&self) -> Option<Advice> {
         let fence = Advice::Fence { node: self.at.node };
         let advice = match &self.blocker {
-            ClaimBlocker::Disconnected | ClaimBlocker::Patience { .. } | ClaimBlocker::Unfenced { .. } => fence,
-            ClaimBlocker::Failed { .. } | ClaimBlocker::NoController { .. } if self.holder == Holder::Lost => fence,
-            ClaimBlocker::Failed { .. } if self.is_safe_to_force() => Advice::ForceRelease { at: self.at.clone() },
+            ClaimBlocker::Disconnected | ClaimBlocker::Patience { .. } | ClaimBlocker::Unfenced { .. } => {
+                fence
+            }
+            ClaimBlocker::Failed { .. } | ClaimBlocker::NoController { .. }
+                if self.holder == Holder::Lost =>
+            {
+                fence
+            }
+            ClaimBlocker::Failed { .. } if self.is_safe_to_force() => {
+                Advice::ForceRelease { at: self.at.clone() }
+            }
             ClaimBlocker::Failed { .. } => Advice::InspectVolume { volume: self.at.volume.clone() },
             ClaimBlocker::NoController { plugin } => Advice::InspectPlugin { plugin: plugin.clone() },
             ClaimBlocker::Brake => Advice::ReleaseBrake,

@@ -1,7 +1,11 @@
 //! Every reason for which an allocation waits, as a code and data.
 
 use super::{
-    advice::Advice, claim_conflict::ClaimConflict, claim_wait::ClaimWait, crash::Crash, upcoming::{Upcoming, UpcomingEvent},
+    advice::Advice,
+    claim_conflict::ClaimConflict,
+    claim_wait::ClaimWait,
+    crash::Crash,
+    upcoming::{Upcoming, UpcomingEvent},
 };
 use crate::model::{Alloc, AllocId, NodeId, PlacementFailure, Stage, Timestamp, VolumeKey};
 
@@ -112,7 +116,9 @@ impl Wait {
         let advice = match self {
             Self::MayNotMigrate | Self::BatchRunning => Advice::StopAlloc { job, alloc: alloc.id },
             // The allocation has not failed: its replacement waits in case the node comes back.
-            Self::RescheduleDelay { .. } if alloc.observed.unknown.is_some() => Advice::Fence { node: alloc.node },
+            Self::RescheduleDelay { .. } if alloc.observed.unknown.is_some() => {
+                Advice::Fence { node: alloc.node }
+            }
             Self::RescheduleDelay { .. } | Self::NoAttemptsLeft => Advice::ForceReschedule { job },
             Self::Brake { .. } => Advice::ReleaseBrake,
             Self::NodeSilent { node, .. }

@@ -4,9 +4,7 @@ use std::{collections::BTreeSet, fmt, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{
-    AttachedNode, DEFAULT_NAMESPACE, Index, Labels, Name, Timestamp, 
-};
+use crate::model::{AttachedNode, DEFAULT_NAMESPACE, Index, Labels, Name, Timestamp};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct VolumeKey {
@@ -18,8 +16,7 @@ impl VolumeKey {
     pub fn new(namespace: &str, id: &str) -> Self {
         Self { namespace: namespace.into(), id: id.into() }
     }
-
-    }
+}
 
 impl fmt::Display for VolumeKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -298,5 +295,4 @@ mod tests {
             "[REDACTED] or [REDACTED]: noatime,[REDACTED] [REDACTED]"
         );
     }
-
-    }
+}

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::txn::Txn;
 use crate::model::{
-    EvalId, JobKey, JobKind, Membership, Node, NodeEvent, NodeEventKind, NodeId, Refusal, Trigger, limits,
+    EvalId, JobKey, JobKind, Node, NodeEvent, NodeEventKind, NodeId, Refusal, Trigger, limits,
 };
 
 impl Txn<'_> {

@@ -64,8 +64,10 @@ pub fn work(criterion: &mut Criterion, fleet: &Cluster) {
     let deployment = state.running_deployment(&key("new")).unwrap();
     bench(criterion, "plan/deployment", nodes, || review_deployment(&state, deployment, now));
     bench(criterion, "plan/explain", nodes, || explain_node(&state, &Spread, &|_| rules, &node, now));
-    let ages = GcThresholds { now, ..GcThresholds::default() };
-    bench(criterion, "plan/garbage", nodes, || garbage(&state, GcKind::Deployments, &ages).take(256).count());
+    let thresholds = GcThresholds { now, ..GcThresholds::default() };
+    bench(criterion, "plan/garbage", nodes, || {
+        garbage(&state, GcKind::Deployments, &thresholds).take(256).count()
+    });
 }
 
 pub fn storage(criterion: &mut Criterion, fleet: &Cluster) {

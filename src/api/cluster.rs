@@ -105,7 +105,7 @@ impl Assignment {
                 .unwrap_or_default(),
             env: task.map(|task| task.env.clone()).unwrap_or_default(),
             volumes,
-            after: state.room_giver(alloc).map(|id| id.to_string()),
+            after: state.must_start_after(alloc).map(|id| id.to_string()),
             stop_on_client_after: group.and_then(|group| group.disconnect.stop_on_client_after),
         }
     }
@@ -155,7 +155,7 @@ pub struct Grant {
 
 impl Grant {
     pub(crate) fn of(attachment: &Attachment) -> Self {
-        let publish_context = match &attachment.link {
+        let publish_context = match &attachment.publish_state {
             PublishState::Attached { context } => context.clone(),
             _ => BTreeMap::new(),
         };

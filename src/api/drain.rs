@@ -221,7 +221,7 @@ impl DrainState {
             return Self::Draining;
         }
         if state.fleet_drain_holding(node).is_some() {
-            match node.turn.map(|turn| turn.phase) {
+            match node.fleet_member.map(|member| member.phase) {
                 Some(FleetPhase::InStep) => return Self::InStep,
                 Some(FleetPhase::Returning) => return Self::Returning,
                 Some(FleetPhase::Failed) => return Self::Failed,

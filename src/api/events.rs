@@ -105,12 +105,12 @@ fn of_node(old: Option<&Node>, new: Option<&Node>, events: &mut VecDeque<Event>)
     if let Some(new) = new {
         of_drain(name, old, new, events);
     }
-    let old_turn = old.and_then(|node| node.turn);
-    let new_turn = new.and_then(|node| node.turn);
-    if old_turn != new_turn
-        && let Some(turn) = new_turn.or(old_turn)
+    let old_member = old.and_then(|node| node.fleet_member);
+    let new_member = new.and_then(|node| node.fleet_member);
+    if old_member != new_member
+        && let Some(member) = new_member.or(old_member)
     {
-        events.push_back(Event::FleetDrainChanged { id: turn.fleet_drain.to_string() });
+        events.push_back(Event::FleetDrainChanged { id: member.fleet_drain.to_string() });
     }
 }
 

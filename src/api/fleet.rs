@@ -95,7 +95,7 @@ impl Step {
         node: &str,
         runner: u64,
     ) -> Result<Command, Error> {
-        let news = match self {
+        let status = match self {
             Self::Begun => StepStatus::Begun { runner },
             Self::Done => StepStatus::Done,
             Self::Failed(why) => StepStatus::Failed(flattened(&why, limits::TEXT_BYTES)),
@@ -104,7 +104,11 @@ impl Step {
         let node: NodeId = node
             .parse()
             .or_else(|_| lookup::node(state, node, lookup::CAREFUL_PREFIX).map(|node| node.id))?;
-        Ok(Command::Drain(DrainCommand::ReportStep { fleet_drain: find(state, fleet_drain)?.id, node, news }))
+        Ok(Command::Drain(DrainCommand::ReportStep {
+            fleet_drain: find(state, fleet_drain)?.id,
+            node,
+            status,
+        }))
     }
 }
 

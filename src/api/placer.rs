@@ -98,7 +98,7 @@ impl<'a> Candidate<'a> {
 
     /// How many allocations of the group it has.
     pub fn copies(&self) -> u32 {
-        self.state.tally(&self.request.job.key, &self.request.group.name).copies_on(self.node.id)
+        self.state.tally(&self.request.job.key, &self.request.group.name).allocs_on(self.node.id)
     }
 }
 
@@ -127,6 +127,6 @@ impl scheduler::Placer for HostPlacer {
         }
         let declined = placement.candidates().count().try_into().unwrap_or(u32::MAX);
         let filtered = [("the host's placer".into(), declined)].into();
-        Err(PlacementFailure { copies: 1, filtered, ..PlacementFailure::default() })
+        Err(PlacementFailure { allocs: 1, filtered, ..PlacementFailure::default() })
     }
 }

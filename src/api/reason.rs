@@ -100,12 +100,12 @@ impl Described {
         match waiter {
             Waiter::Alloc(Waiting { alloc, wait }) => Self::alloc(state, wording, alloc, wait),
             Waiter::Claim(attachment, report) => Self::claim(state, wording, attachment, report),
-            Waiter::Unplaced { job, group, shortfall, since } => Self {
+            Waiter::Unplaced { job, group, failure, since } => Self {
                 kind: "group",
                 id: job.id.to_string(),
                 name: format!("{job}.{group}"),
                 code: "no-room",
-                text: wording.unplaced(shortfall),
+                text: wording.unplaced(failure),
                 since: *since,
                 next: None,
                 advice: Some(Advice::InspectNodes),

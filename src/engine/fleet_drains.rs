@@ -14,7 +14,7 @@ impl Engine {
 
     async fn control_fleet_drain(&self, id: &str, control: FleetControl) -> Result<(), Error> {
         let fleet_drain = find_fleet_drain(&*self.state()?, id)?.id;
-        self.submit(DrainCommand::ControlFleet { fleet_drain, steer: control }).await
+        self.submit(DrainCommand::ControlFleet { fleet_drain, control }).await
     }
 
     /// Lets no further drain or step begin.

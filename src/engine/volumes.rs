@@ -31,15 +31,15 @@ impl Engine {
     /// This is the approval that `release = "manual"` waits for. [`Event::ClaimFreed`](crate::api::Event::ClaimFreed) follows.
     pub async fn detach(&self, volume: &str, node: &str) -> Result<(), Error> {
         let at = self.attachment_key(volume, node)?;
-        let word = AuditInfo { by: "the host".into(), reason: "Engine::detach".into() };
-        self.submit(VolumeCommand::Detach { at, word }).await
+        let audit = AuditInfo { by: "the host".into(), reason: "Engine::detach".into() };
+        self.submit(VolumeCommand::Detach { at, audit }).await
     }
 
     /// Frees the volume's claims on a node whatever the plugin says. If that node still writes, the data may be corrupted.
     pub async fn force_release(&self, volume: &str, node: &str, reason: &str) -> Result<(), Error> {
         let at = self.attachment_key(volume, node)?;
-        let word = AuditInfo { by: "the host".into(), reason: reason.into() };
-        self.submit(VolumeCommand::ForceRelease { at, alloc: None, word }).await
+        let audit = AuditInfo { by: "the host".into(), reason: reason.into() };
+        self.submit(VolumeCommand::ForceRelease { at, alloc: None, audit }).await
     }
 
     /// Claims a volume for an allocation, and waits until any other holder has let go and it is attached to the node.

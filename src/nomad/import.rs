@@ -102,7 +102,7 @@ pub fn node(node: &seen::Node, now: Timestamp) -> Option<Record> {
         eligible: node.scheduling_eligibility == "eligible" && drain.is_none(),
         drain,
         last_drain: None,
-        turn: None,
+        fleet_member: None,
         events: Vec::new(),
         create_index: INDEX,
         modify_index: INDEX,
@@ -239,8 +239,8 @@ pub fn alloc(alloc: &seen::Alloc, job: Option<&Arc<Job>>) -> Option<Record> {
 
 /// It keeps Nomad's own word on why the copies fit nowhere.
 pub fn blocked_eval(eval: &seen::Eval, job: &Job) -> Option<Record> {
-    let shortfall = |failure: &seen::Failure| PlacementFailure {
-        copies: failure.coalesced_failures.saturating_add(1),
+    let placement_failure = |failure: &seen::Failure| PlacementFailure {
+        allocs: failure.coalesced_failures.saturating_add(1),
         filtered: failure.constraint_filtered.clone().unwrap_or_default(),
         exhausted: failure.dimension_exhausted.clone().unwrap_or_default(),
         ..PlacementFailure::default()
@@ -262,7 +262,7 @@ pub fn blocked_eval(eval: &seen::Eval, job: &Job) -> Option<Record> {
             .unplaced
             .iter()
             .flatten()
-            .map(|(group, failure)| (group.as_str().into(), shortfall(failure)))
+            .map(|(group, failure)| (group.as_str().into(), placement_failure(failure)))
             .collect(),
         created_at: Timestamp(eval.create_time),
         modified_at: Timestamp(eval.create_time),

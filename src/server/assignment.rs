@@ -52,7 +52,7 @@ fn alloc_spec(state: &State, alloc: &Alloc, job: &JobSpec, group: &Group) -> All
         job_name: job.name.to_string(),
         task_group: group.name.to_string(),
         index: alloc.index,
-        after: state.room_giver(alloc),
+        after: state.must_start_after(alloc),
         runs_to_completion: job.kind.runs_to_completion(),
         health: (!job.kind.runs_to_completion()).then_some(health),
         shutdown_delay: Nanos::of(group.shutdown_delay),
@@ -116,7 +116,7 @@ pub(super) fn grant(state: &State, alloc: &Alloc, key: &VolumeKey, request: &Vol
         mount_flags: attachment.mount.flags.0.clone(),
         secrets: spec.secrets.0.clone(),
         context: spec.context.clone(),
-        publish_context: if let PublishState::Attached { context } = &attachment.link {
+        publish_context: if let PublishState::Attached { context } = &attachment.publish_state {
             context.clone()
         } else {
             Default::default()

@@ -151,16 +151,16 @@ fn command(request: Request) -> Command {
         Request::Fence(node) => Command::Node(NodeCommand::Fence { node, reason: "terminated".into() }),
         Request::Purge(node) => Command::Node(NodeCommand::Purge { node }),
         Request::StartFleetDrain(fleet) => Command::Drain(DrainCommand::StartFleet(new_fleet_drain(fleet))),
-        Request::ControlFleetDrain(fleet_drain, steer) => {
-            Command::Drain(DrainCommand::ControlFleet { fleet_drain, steer })
+        Request::ControlFleetDrain(fleet_drain, control) => {
+            Command::Drain(DrainCommand::ControlFleet { fleet_drain, control })
         }
         Request::BeginStep(fleet_drain, node) => Command::Drain(DrainCommand::ReportStep {
             fleet_drain,
             node,
-            news: StepStatus::Begun { runner: STEP_RUNNER },
+            status: StepStatus::Begun { runner: STEP_RUNNER },
         }),
         Request::FinishStep(fleet_drain, node) => {
-            Command::Drain(DrainCommand::ReportStep { fleet_drain, node, news: StepStatus::Done })
+            Command::Drain(DrainCommand::ReportStep { fleet_drain, node, status: StepStatus::Done })
         }
     }
 }

@@ -280,9 +280,9 @@ impl ServerApi for Remote {
                 }
                 self.operator.request(Method::PUT, &["unmoor", "drain"]).query(&query)
             }
-            Request::ControlFleetDrain(id, steer) => {
+            Request::ControlFleetDrain(id, control) => {
                 let of_fleet = |action| self.put(&["unmoor", "fleet", &id.to_string(), action], json!({}));
-                match steer {
+                match control {
                     FleetControl::Pause => of_fleet("pause"),
                     FleetControl::Cancel => of_fleet("cancel"),
                     FleetControl::Resume => of_fleet("resume"),

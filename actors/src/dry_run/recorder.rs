@@ -121,7 +121,7 @@ impl<'a> Recorder<'a> {
             ForecastOutcome::Moved { to, wave: self.wave_of(old, round) }
         } else {
             let just_before = now - Duration::from_nanos(1);
-            let despite = self.explain(before, old, just_before).filter(|wait| *wait != Wait::InHand);
+            let despite = self.explain(before, old, just_before).filter(|wait| *wait != Wait::Unblocked);
             ForecastOutcome::Killed { despite, replaced_on: None }
         };
         let was_serving = before.serving(&old.job, &old.group) > 0;

@@ -325,8 +325,8 @@ impl<'a> Simulation<'a> {
         let empty: Vec<NodeId> =
             self.engine.state.nodes_in_phase(fleet_drain, FleetPhase::Empty).map(|node| node.id).collect();
         for node in empty {
-            for news in [StepStatus::Begun { runner: 0 }, StepStatus::Done] {
-                self.try_apply(DrainCommand::ReportStep { fleet_drain, node, news });
+            for status in [StepStatus::Begun { runner: 0 }, StepStatus::Done] {
+                self.try_apply(DrainCommand::ReportStep { fleet_drain, node, status });
             }
         }
     }

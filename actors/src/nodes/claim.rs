@@ -32,14 +32,14 @@ impl NodeRegistry {
             let (claimant, key, request) = claimant(&state, node, alloc, volume)?;
             match admission(&state, claimant, &key, request, self.clock.now()) {
                 Admission::Granted => return Ok(Some(state)),
-                Admission::Barred(_) if on_conflict == OnConflict::GiveUp => return Ok(None),
+                Admission::Denied(_) if on_conflict == OnConflict::GiveUp => return Ok(None),
                 Admission::Open => {
                     match self.store.submit(VolumeCommand::Claim { node, alloc, volume: key.id }).await {
                         Ok(_) | Err(SubmitError::Refused(Refusal::Conflict(_))) => {}
                         Err(error) => return Err(error),
                     }
                 }
-                Admission::Reserved | Admission::Barred(_) => {
+                Admission::Reserved | Admission::Denied(_) => {
                     let topics =
                         [Topic::Volume(key), Topic::Assignments(node), Topic::Node(node), Topic::Plugins];
                     let index = state.index();

@@ -64,7 +64,7 @@ fn next_batch(
     if keys.is_empty() {
         return None;
     }
-    Some(Command::Collect { keys, ages: thresholds })
+    Some(Command::Collect { keys, thresholds })
 }
 
 /// Retries every failed storage call, and deletes all that is over by now, however young.

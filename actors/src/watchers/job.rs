@@ -29,7 +29,7 @@ impl Watcher for JobWatcher {
 
     fn keys_woken_by(state: &State, change: Change<'_>) -> Vec<ReconcileKey> {
         match change {
-            Change::Job(job) if state.has_copies_to_move(job) => vec![ReconcileKey::Job(job.clone())],
+            Change::Job(job) if state.has_allocs_to_move(job) => vec![ReconcileKey::Job(job.clone())],
             Change::NodeAllocs(node) if is_draining(state, node) => {
                 state.jobs_in_later_tiers(node).cloned().map(ReconcileKey::Job).collect()
             }
@@ -43,7 +43,7 @@ impl Watcher for JobWatcher {
     fn all_keys(state: &State) -> Vec<ReconcileKey> {
         state
             .known_jobs()
-            .filter(|job| state.has_copies_to_move(job))
+            .filter(|job| state.has_allocs_to_move(job))
             .cloned()
             .map(ReconcileKey::Job)
             .collect()
@@ -59,7 +59,7 @@ impl Watcher for JobWatcher {
         match key {
             ReconcileKey::Job(job) => self.plan_job(draft, job, context),
             ReconcileKey::Capacity(node) => {
-                self.waiting_for_capacity.retain(|job| state.has_copies_to_move(job));
+                self.waiting_for_capacity.retain(|job| state.has_allocs_to_move(job));
                 Ok(self.retry_waiting(|job| room_may_help(state, job, *node)))
             }
             ReconcileKey::Storage => {

@@ -59,7 +59,7 @@ async fn claim_all(engine: &TestEngine, name: &str, plugin: &str, allocs: u32) {
 }
 
 fn attached(engine: &TestEngine) -> usize {
-    engine.state().attachments().filter(|attachment| attachment.link.is_usable()).count()
+    engine.state().attachments().filter(|attachment| attachment.publish_state.is_usable()).count()
 }
 
 #[test]

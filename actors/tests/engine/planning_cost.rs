@@ -30,7 +30,7 @@ fn assert_flat(prepare: impl Fn(usize) -> (Cluster, Command)) {
 }
 
 fn one_job(nodes: usize) -> Cluster {
-    Cluster::fleet(nodes, nodes * COPIES_ON_A_NODE)
+    Cluster::fleet(nodes, nodes * ALLOCS_PER_NODE)
 }
 
 fn first_node(cluster: &Cluster) -> NodeId {
@@ -105,8 +105,11 @@ fn a_new_node_costs_no_pass_over_a_system_job() {
 #[test]
 fn a_collection_does_not_look_at_what_is_in_use() {
     let cluster = Cluster::fleet(40, 2);
-    let ages = GcThresholds { now: cluster.now, ..GcThresholds::default() };
+    let thresholds = GcThresholds { now: cluster.now, ..GcThresholds::default() };
     let before = visits();
-    assert_eq!(GcKind::ALL.into_iter().flat_map(|kind| garbage(&cluster.state, kind, &ages)).count(), 0);
+    assert_eq!(
+        GcKind::ALL.into_iter().flat_map(|kind| garbage(&cluster.state, kind, &thresholds)).count(),
+        0
+    );
     assert_eq!(visits(), before);
 }

@@ -110,7 +110,7 @@ impl Placer for Switchable {
         if self.0.load(SeqCst) {
             Spread.place(state, ask)
         } else {
-            Err(PlacementFailure { copies: 1, ..PlacementFailure::default() })
+            Err(PlacementFailure { allocs: 1, ..PlacementFailure::default() })
         }
     }
 }

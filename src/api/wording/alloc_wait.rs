@@ -31,7 +31,7 @@ impl Wording<'_> {
             Wait::HandingOver { to } => format!("it keeps running until its replacement {} is healthy", self.id(*to)),
             Wait::Stopping => "it was told to stop, and its node has not reported it stopped yet".into(),
             Wait::StopUnverified(why) => format!("it was told to stop, and its node cannot confirm that it has: {why}"),
-            Wait::InHand => "nothing blocks it; it is about to be handled".into(),
+            Wait::Unblocked => "nothing blocks it; it is about to be handled".into(),
             Wait::RolloutInFlight { unready } => {
                 format!("it is updated once the new allocations before it are healthy; {unready} to go")
             }
@@ -79,14 +79,14 @@ impl Wording<'_> {
             Wait::Volume { holder: None, cause } => {
                 format!("it waits for volume {}: {}", cause.at.volume, self.claim_wait(cause))
             }
-            Wait::VolumeBarred { volume, bar } => format!("it waits for volume {volume}: {}", self.conflict(bar)),
+            Wait::VolumeConflict { volume, conflict } => format!("it waits for volume {volume}: {}", self.conflict(conflict)),
             Wait::NeededByClaim => "it keeps running while a claim on a draining node needs this plugin".into(),
         }
     }
 
     /// Why some allocations of a group have not been placed.
     pub(crate) fn unplaced(self, failure: &PlacementFailure) -> String {
-        format!("no node can take {} of its allocations ({failure}); {ADD_CAPACITY}", failure.copies)
+        format!("no node can take {} of its allocations ({failure}); {ADD_CAPACITY}", failure.allocs)
     }
 
     fn conflict(self, conflict: &ClaimConflict) -> String {
@@ -94,10 +94,10 @@ impl Wording<'_> {
             ClaimConflict::Held { alloc, .. } => {
                 format!("volume max claims reached: allocation {} holds it", self.id(*alloc))
             }
-            ClaimConflict::StaleCopy(alloc) => {
+            ClaimConflict::StaleAlloc(alloc) => {
                 format!("the lost allocation {} may still be running on this node", self.id(*alloc))
             }
-            ClaimConflict::StaleTwin(node) => format!(
+            ClaimConflict::StaleIdentity(node) => format!(
                 "this machine was node {}, whose lost allocation may still be running here; \
                  once you are sure that it is not, {}",
                 self.id(*node),

@@ -17,7 +17,7 @@ impl Wording<'_> {
                 format!("{name} is disconnected, and its allocations are not marked lost yet; {fence}")
             }
             ClaimBlocker::Brake => format!("the brake holds {name}; {}", self.past_the_brake(wait.at.node)),
-            ClaimBlocker::Patience { until } => {
+            ClaimBlocker::ReleaseDelay { until } => {
                 format!("{name} has until {} to reconnect; {fence}", self.time(*until))
             }
             ClaimBlocker::Manual => {

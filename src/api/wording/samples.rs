@@ -11,7 +11,7 @@ use unmoor_state::{
 };
 
 pub(crate) fn every_wait(at: &AttachmentKey) -> Vec<Wait> {
-    successors(Some(Wait::InHand), |wait| next_wait(wait, at)).collect()
+    successors(Some(Wait::Unblocked), |wait| next_wait(wait, at)).collect()
 }
 
 /// The variant after this one. A new variant has to get its place here, or this does not compile.
@@ -32,8 +32,8 @@ fn next_blocker(blocker: &ClaimBlocker, at: &AttachmentKey) -> Option<ClaimBlock
         ClaimBlocker::InUse => ClaimBlocker::Stopping,
         ClaimBlocker::Stopping => ClaimBlocker::Disconnected,
         ClaimBlocker::Disconnected => ClaimBlocker::Brake,
-        ClaimBlocker::Brake => ClaimBlocker::Patience { until },
-        ClaimBlocker::Patience { .. } => ClaimBlocker::Manual,
+        ClaimBlocker::Brake => ClaimBlocker::ReleaseDelay { until },
+        ClaimBlocker::ReleaseDelay { .. } => ClaimBlocker::Manual,
         ClaimBlocker::Manual => ClaimBlocker::Unfenced { until: Some(until) },
         ClaimBlocker::Unfenced { .. } => ClaimBlocker::Due(kind),
         ClaimBlocker::Due(_) => ClaimBlocker::Unanswered { kind, until },
@@ -60,7 +60,7 @@ fn next_wait(wait: &Wait, at: &AttachmentKey) -> Option<Wait> {
         Wait::Volume { holder: None, cause: Box::new(cause) }
     };
     Some(match wait {
-        Wait::InHand => Wait::TooFewHealthy { healthy: 2, floor: 2 },
+        Wait::Unblocked => Wait::TooFewHealthy { healthy: 2, floor: 2 },
         Wait::TooFewHealthy { .. } => Wait::MayNotMigrate,
         Wait::MayNotMigrate => Wait::NoRoom(PlacementFailure::default()),
         Wait::NoRoom(_) => Wait::BatchRunning,
@@ -88,8 +88,8 @@ fn next_wait(wait: &Wait, at: &AttachmentKey) -> Option<Wait> {
             next_blocker(&cause.blocker, at).map_or(Wait::NeededByClaim, for_volume)
         }
         Wait::NeededByClaim => {
-            Wait::VolumeBarred { volume: at.volume.clone(), bar: ClaimConflict::AttachedOtherwise }
+            Wait::VolumeConflict { volume: at.volume.clone(), conflict: ClaimConflict::AttachedOtherwise }
         }
-        Wait::VolumeBarred { .. } => return None,
+        Wait::VolumeConflict { .. } => return None,
     })
 }

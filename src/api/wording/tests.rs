@@ -60,19 +60,19 @@ fn every_waiter(Mounted { alloc, attachment, .. }: &Mounted) -> Vec<Waiter> {
     waits.push(Wait::NodeSilent { node: alloc.node, lost_at: None });
     let conflicts = [
         ClaimConflict::Held { node: alloc.node, alloc: alloc.id },
-        ClaimConflict::StaleCopy(alloc.id),
-        ClaimConflict::StaleTwin(alloc.node),
+        ClaimConflict::StaleAlloc(alloc.id),
+        ClaimConflict::StaleIdentity(alloc.node),
     ];
-    for bar in conflicts {
+    for conflict in conflicts {
         // A placement failure stores the conflict as text.
-        let filtered = [(bar.to_string(), 1)].into();
+        let filtered = [(conflict.to_string(), 1)].into();
         waits.push(Wait::NoRoom(PlacementFailure { filtered, ..PlacementFailure::default() }));
-        waits.push(Wait::VolumeBarred { volume: volume("data"), bar });
+        waits.push(Wait::VolumeConflict { volume: volume("data"), conflict });
     }
     let mut waiters = vec![Waiter::Unplaced {
         job: alloc.job.clone(),
         group: alloc.group.clone(),
-        shortfall: PlacementFailure::default(),
+        failure: PlacementFailure::default(),
         since: Timestamp::EPOCH,
     }];
     for wait in waits {

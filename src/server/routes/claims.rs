@@ -133,8 +133,9 @@ pub async fn detach(Path(id): Path<String>, request: RequestContext) -> ApiResul
     }
     drop(state);
 
-    let word = AuditInfo { by: request.access.caller.audit_name(None), reason: "nomad volume detach".into() };
-    request.writer().try_submit(Command::Volume(VolumeCommand::Detach { at: at.clone(), word })).await?;
+    let audit =
+        AuditInfo { by: request.access.caller.audit_name(None), reason: "nomad volume detach".into() };
+    request.writer().try_submit(Command::Volume(VolumeCommand::Detach { at: at.clone(), audit })).await?;
     match await_detach(&request, &at, Instant::now() + timeout * 2).await {
         Progress::Done => {}
         Progress::UnderWay(wait) => return Err(still_approved(&request.state(), &wait)),

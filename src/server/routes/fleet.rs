@@ -37,9 +37,9 @@ pub async fn show(Path(id): Path<String>, request: RequestContext) -> ApiResult 
     fleet_drain_reply(&request, &id)
 }
 
-async fn control(request: &RequestContext, id: &str, steer: FleetControl) -> ApiResult {
+async fn control(request: &RequestContext, id: &str, control: FleetControl) -> ApiResult {
     let fleet_drain = find_fleet_drain(&request.state(), id)?.id;
-    request.writer().try_submit(Command::Drain(DrainCommand::ControlFleet { fleet_drain, steer })).await?;
+    request.writer().try_submit(Command::Drain(DrainCommand::ControlFleet { fleet_drain, control })).await?;
     fleet_drain_reply(request, &fleet_drain.to_string())
 }
 

@@ -112,7 +112,7 @@ pub async fn release(Path(id): Path<String>, request: RequestContext) -> ApiResu
     claims.retain(|claim| alloc.is_none_or(|id| claim["AllocID"] == id.to_string()));
     let mut index = state.index();
     if force {
-        let word = AuditInfo {
+        let audit = AuditInfo {
             by: request.access.caller.audit_name(by.as_deref()),
             reason: reason.unwrap_or_default(),
         };
@@ -121,11 +121,11 @@ pub async fn release(Path(id): Path<String>, request: RequestContext) -> ApiResu
             .try_submit(Command::Volume(VolumeCommand::ForceRelease {
                 at: at.clone(),
                 alloc,
-                word: word.clone(),
+                audit: audit.clone(),
             }))
             .await?
             .index;
-        tracing::warn!(%volume, node = &*attachment.site.name, by = word.by, reason = word.reason, "a claim was released by force");
+        tracing::warn!(%volume, node = &*attachment.site.name, by = audit.by, reason = audit.reason, "a claim was released by force");
     }
     json(
         json!({ "Released": force, "NodeID": at.node, "Claims": claims, "Risk": risk(&state, attachment) }),

@@ -45,7 +45,7 @@ pub async fn claim(request: RequestContext) -> ApiResult {
         claimant(&state, node, alloc_id, &volume_id).map_err(Error::refused)?;
     let start = match admission(&state, alloc, &key, volume_request, context.clock.now()) {
         Admission::Granted => return json(grant(&state, alloc, &key, volume_request), state.index()),
-        Admission::Barred(ClaimConflict::Held { .. }) => "volume max claims reached: ",
+        Admission::Denied(ClaimConflict::Held { .. }) => "volume max claims reached: ",
         _ => "",
     };
     let why = explain_claiming(
@@ -58,7 +58,7 @@ pub async fn claim(request: RequestContext) -> ApiResult {
     );
     Err(Error::new(
         ErrorKind::Conflict,
-        format!("{start}{}", Wording::new(&state, Audience::Operator).wait(&why.unwrap_or(Wait::InHand))),
+        format!("{start}{}", Wording::new(&state, Audience::Operator).wait(&why.unwrap_or(Wait::Unblocked))),
     ))
 }
 

@@ -17,7 +17,7 @@ pub(super) struct DrainView {
     due_by: Option<Duration>,
     pub ended_at: Option<Duration>,
     /// It is part of a fleet drain, and the operator has not yet seen its turn come.
-    pub awaits_turn: bool,
+    pub is_queued_in_fleet_drain: bool,
     /// Not even its deadline may take a service below its floor.
     keeps_floors: bool,
 }
@@ -29,13 +29,13 @@ impl DrainView {
             deadline: deadline.map(|span| now + span),
             due_by: None,
             ended_at: None,
-            awaits_turn: false,
+            is_queued_in_fleet_drain: false,
             keeps_floors: false,
         }
     }
 
     pub fn of_fleet(now: Duration, deadline: Option<Duration>) -> Self {
-        Self { awaits_turn: true, keeps_floors: true, ..Self::single(now, deadline) }
+        Self { is_queued_in_fleet_drain: true, keeps_floors: true, ..Self::single(now, deadline) }
     }
 
     /// A restarted server may have taken this step for time that has passed.
@@ -61,7 +61,7 @@ pub(super) enum Grounds {
 impl Checker {
     pub(super) fn drain_asked(&mut self, node: NodeNo, drain: DrainView) {
         self.nodes[node].drains.push(drain);
-        self.nodes[node].is_ineligible = !drain.awaits_turn;
+        self.nodes[node].is_ineligible = !drain.is_queued_in_fleet_drain;
         self.draining_nodes.insert(node);
     }
 
@@ -77,7 +77,7 @@ impl Checker {
         if let Some(drain) = self.nodes[node].drains.last_mut() {
             let waited = since.saturating_sub(drain.asked_at);
             drain.deadline = drain.deadline.map(|at| at + waited);
-            drain.awaits_turn = false;
+            drain.is_queued_in_fleet_drain = false;
         }
     }
 
@@ -155,7 +155,7 @@ impl Checker {
         let view = &mut self.nodes[node];
         let drain = view.drains.last_mut()?;
         drain.ended_at = Some(now);
-        drain.awaits_turn = false;
+        drain.is_queued_in_fleet_drain = false;
         let drain = *drain;
         // A deadline that came before the silence was noticed has ended the batch work there for good,
         // unless the node gets to say that the work had stopped for another reason.

@@ -39,7 +39,7 @@ fn placement_metrics(failure: &PlacementFailure) -> Value {
         "ConstraintFiltered": failure.filtered,
         "NodesExhausted": failure.exhausted.values().sum::<u32>(),
         "DimensionExhausted": failure.exhausted,
-        "CoalescedFailures": failure.copies.saturating_sub(1),
+        "CoalescedFailures": failure.allocs.saturating_sub(1),
     })
 }
 
@@ -64,7 +64,7 @@ pub fn eval(state: &State, eval: &Eval) -> Value {
         "DeploymentID": id_or_empty(eval.deployment),
         "BlockedEval": id_or_empty(eval.blocked),
         "FailedTGAllocs": by_group(placement_metrics),
-        "QueuedAllocations": by_group(|failure| failure.copies.into()),
+        "QueuedAllocations": by_group(|failure| failure.allocs.into()),
         "CreateTime": state.time_of_day(eval.created_at),
         "ModifyTime": state.time_of_day(eval.modified_at),
         "CreateIndex": eval.create_index,

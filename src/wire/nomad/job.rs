@@ -72,7 +72,7 @@ pub fn job_summary(state: &State, job: &Job) -> Value {
     let counts = |group: &Group| {
         let count = |status| state.tally(&job.key, &group.name).with_status(status);
         json!({
-            "Queued": blocked.and_then(|eval| eval.unplaced.get(&group.name)).map_or(0, |failure| failure.copies),
+            "Queued": blocked.and_then(|eval| eval.unplaced.get(&group.name)).map_or(0, |failure| failure.allocs),
             "Starting": count(ClientStatus::Pending),
             "Running": count(ClientStatus::Running),
             "Unknown": count(ClientStatus::Unknown),

@@ -116,7 +116,7 @@ fn event(state: &State, event: &NodeEvent) -> Value {
             ("Cluster", "Node heartbeat missed".into(), json!({ "brake": "true" }))
         }
         NodeEventKind::BrakeLifted => plain("Cluster", "Node released by the brake"),
-        NodeEventKind::HeardAgain => plain("Cluster", "Node reregistered by heartbeat"),
+        NodeEventKind::Reconnected => plain("Cluster", "Node reregistered by heartbeat"),
         NodeEventKind::Fenced { reason } => {
             ("Cluster", "Node declared powered off".into(), json!({ "reason": reason }))
         }

@@ -93,9 +93,9 @@ fn holder(state: &State, attachment: &Attachment, id: AllocId, claim: &Claim) ->
 pub fn claim_state(attachment: &Attachment, report: &ClaimReport) -> &'static str {
     match report.claim.as_ref().map(|(_, claim)| claim.phase) {
         None => "detach-owed",
-        Some(_) if attachment.link == PublishState::Attaching => "attaching",
+        Some(_) if attachment.publish_state == PublishState::Attaching => "attaching",
         Some(ClaimPhase::Reserved) => "reserved",
-        Some(_) if attachment.link == PublishState::Detached => "controller-detached",
+        Some(_) if attachment.publish_state == PublishState::Detached => "controller-detached",
         Some(ClaimPhase::Taken) => "taken",
         Some(ClaimPhase::NodeDetached) => "node-detached",
     }

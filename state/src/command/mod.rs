@@ -24,7 +24,7 @@ pub enum Command {
     /// Forgets those of these records that are still garbage.
     Collect {
         keys: Vec<Key>,
-        ages: GcThresholds,
+        thresholds: GcThresholds,
     },
 }
 
@@ -75,7 +75,7 @@ pub fn apply(
         Command::Node(command) => command.apply(txn),
         Command::Drain(command) => command.apply(txn),
         Command::Volume(command) => command.apply(txn),
-        Command::Collect { keys, ages } => collect(txn, keys, ages),
+        Command::Collect { keys, thresholds } => collect(txn, keys, thresholds),
     }?;
     Ok(Outcome { index: state.index(), evals, stale_steps })
 }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use super::{
-    drains,
+    drains::{self, AfterCancel},
     fleet_drains::{self, FleetControl, NewFleetDrain, StepStatus},
 };
 use crate::model::{Applied, DrainSpec, FleetDrainId, Labels, NodeId, TokenId, Txn};
@@ -39,24 +39,24 @@ pub enum DrainCommand {
         node: NodeId,
         within: Duration,
     },
-    /// It is back.
+    /// The node that drained itself is back.
     UndoOwn {
         node: NodeId,
     },
     StartFleet(NewFleetDrain),
-    /// Takes a roll as far as it can go now.
+    /// Takes a fleet drain as far as it can go now.
     AdvanceFleet {
         fleet_drain: FleetDrainId,
     },
     ControlFleet {
         fleet_drain: FleetDrainId,
-        steer: FleetControl,
+        control: FleetControl,
     },
-    /// News of the operator's step for an empty node.
+    /// Reports the progress of the operator's step for an empty node.
     ReportStep {
         fleet_drain: FleetDrainId,
         node: NodeId,
-        news: StepStatus,
+        status: StepStatus,
     },
 }
 
@@ -65,7 +65,9 @@ impl DrainCommand {
         match self {
             Self::Start { node, spec, meta, by } => drains::set(txn, *node, *spec, meta, *by),
             Self::Cancel { node, mark_eligible, meta, by } => {
-                drains::cancel(txn, *node, *mark_eligible, meta, *by)
+                let after =
+                    if *mark_eligible { AfterCancel::MarkEligible } else { AfterCancel::KeepEligibility };
+                drains::cancel(txn, *node, after, meta, *by)
             }
             Self::Advance { node, stage_grace } => drains::advance(txn, *node, *stage_grace),
             Self::StartAll { nodes, spec, by } => drains::set_all(txn, nodes, *spec, *by),
@@ -73,9 +75,9 @@ impl DrainCommand {
             Self::UndoOwn { node } => drains::undo_own(txn, *node),
             Self::StartFleet(new) => fleet_drains::start(txn, new),
             Self::AdvanceFleet { fleet_drain } => fleet_drains::advance(txn, *fleet_drain),
-            Self::ControlFleet { fleet_drain, steer } => fleet_drains::steer(txn, *fleet_drain, *steer),
-            Self::ReportStep { fleet_drain, node, news } => {
-                fleet_drains::step(txn, *fleet_drain, *node, news)
+            Self::ControlFleet { fleet_drain, control } => fleet_drains::control(txn, *fleet_drain, *control),
+            Self::ReportStep { fleet_drain, node, status } => {
+                fleet_drains::report_step(txn, *fleet_drain, *node, status)
             }
         }
     }

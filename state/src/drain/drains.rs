@@ -9,24 +9,23 @@ use super::{
 use crate::{
     liveness::lost_nodes,
     model::{
-        AllocId, Applied, BudgetBreach, Checker, Deadline, Drain, DrainSpec, DrainStatus, EvalId, FleetDrain,
-        FleetDrainStatus, JobKind, Labels, LastDrain, Membership, Node, NodeEventKind, NodeId, NodeStatus,
-        Refusal, ReplacementHold, Stage, StopReason, Timestamp, TokenId, Trigger, Txn,
+        Alloc, AllocId, Applied, BudgetBreach, Checker, Deadline, Drain, DrainSpec, DrainStatus, EvalId,
+        FleetDrain, FleetDrainStatus, JobKind, Labels, LastDrain, Membership, Node, NodeEventKind, NodeId,
+        NodeStatus, Refusal, ReplacementHold, Stage, StopReason, Timestamp, TokenId, Trigger, Txn,
     },
 };
 
-/// How many leftovers the event of a failed drain names.
+/// How many remaining allocations the event of a failed drain names.
 const NAMED_LEFTOVERS: usize = 20;
 
-fn record_status(node: &mut Node, status: DrainStatus, meta: &Labels, by: Option<TokenId>, now: Timestamp) {
-    if let Some(last) = &mut node.last_drain {
-        (last.status, last.updated_at, last.by) = (status, now, by.or(last.by));
-        if !meta.is_empty() {
-            last.meta = meta.clone();
-        }
-    }
+/// What becomes of a node's eligibility when its drain is cancelled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum AfterCancel {
+    MarkEligible,
+    KeepEligibility,
 }
 
+/// Starts a drain, or updates the one that is under way.
 pub(super) fn set(
     txn: &mut Txn<'_>,
     id: NodeId,
@@ -34,16 +33,16 @@ pub(super) fn set(
     meta: &Labels,
     by: Option<TokenId>,
 ) -> Applied {
-    let (mut node, now) = (txn.node_to_edit(id)?, txn.now);
-    Refusal::unless_empty(Checker::run(|check| check.labels("meta", meta)))?;
+    let mut node = txn.node_to_edit(id)?;
+    check_meta(meta)?;
+    let now = txn.now;
     let ongoing = node.drain;
     if ongoing.is_none() {
-        let (status, meta) = (DrainStatus::Draining, Labels::new());
         node.last_drain = Some(LastDrain {
-            status,
+            status: DrainStatus::Draining,
             started_at: now,
             updated_at: now,
-            meta,
+            meta: Labels::new(),
             by,
             is_spent: false,
             overridden_budgets: Vec::new(),
@@ -51,71 +50,76 @@ pub(super) fn set(
     }
     node.disown_drain();
     record_status(&mut node, DrainStatus::Draining, meta, by, now);
-    let force_at = spec.deadline.reached_from(now);
-    // An update starts from the first stage again: a longer deadline brings back the full order.
-    let started_at = ongoing.map_or(now, |drain| drain.started_at);
     node.drain = Some(Drain {
         spec,
-        started_at,
-        force_at,
+        started_at: ongoing.map_or(now, |drain| drain.started_at),
+        force_at: spec.deadline.reached_from(now),
+        // An update starts from the first stage again: a longer deadline brings back the full order.
         stage: Stage::Work,
         stage_since: now,
         keeps_budgets: false,
     });
     node.eligible = false;
-    txn.note(
-        &mut node,
-        if ongoing.is_some() { NodeEventKind::DrainUpdated } else { NodeEventKind::DrainSet },
-    );
+    let event = if ongoing.is_some() { NodeEventKind::DrainUpdated } else { NodeEventKind::DrainSet };
+    txn.note(&mut node, event);
     txn.put_node(node);
     Ok(Vec::new())
 }
 
+/// Drains all of these nodes, or none if one of them does not exist.
 pub(super) fn set_all(
     txn: &mut Txn<'_>,
     nodes: &BTreeSet<NodeId>,
     spec: DrainSpec,
     by: Option<TokenId>,
 ) -> Applied {
-    nodes.iter().try_for_each(|id| txn.node(*id).map(drop).ok_or(Refusal::NoSuchNode(*id)))?;
-    nodes.iter().try_for_each(|id| set(txn, *id, spec, &Labels::new(), by).map(drop))?;
+    if let Some(&missing) = nodes.iter().find(|&&id| txn.node(id).is_none()) {
+        return Err(Refusal::NoSuchNode(missing));
+    }
+    for &id in nodes {
+        set(txn, id, spec, &Labels::new(), by)?;
+    }
     Ok(Vec::new())
 }
 
-/// A drain that is under way keeps its deadline if that is nearer.
+/// Starts the drain that a node asks for itself. A drain that is under way keeps its deadline if that is nearer.
 pub(super) fn set_own(txn: &mut Txn<'_>, id: NodeId, within: Duration) -> Applied {
-    let (node, spec) =
-        (txn.node_to_edit(id)?, DrainSpec { deadline: Deadline::After(within), ignore_system_jobs: false });
+    let node = txn.node_to_edit(id)?;
+    let spec = DrainSpec { deadline: Deadline::After(within), ignore_system_jobs: false };
     if node.drain.is_some_and(|drain| drain.outdoes(spec, txn.now)) {
         return Ok(Vec::new());
     }
-    let is_own = node.eligible || node.has_drained_itself();
-    set(txn, id, spec, &is_own.then(|| (LastDrain::OWN.into(), "true".into())).into_iter().collect(), None)
+    let mut meta = Labels::new();
+    // A node that an operator took out of service must not bring itself back later.
+    if node.eligible || node.has_drained_itself() {
+        meta.insert(LastDrain::OWN.into(), "true".into());
+    }
+    set(txn, id, spec, &meta, None)
 }
 
-/// A node may undo only what it did itself.
+/// A node may undo only a drain that it started itself.
 pub(super) fn undo_own(txn: &mut Txn<'_>, id: NodeId) -> Applied {
-    if txn.node_to_edit(id)?.has_drained_itself() {
-        cancel(txn, id, true, &Labels::new(), None)
-    } else {
-        Ok(Vec::new())
+    if !txn.node_to_edit(id)?.has_drained_itself() {
+        return Ok(Vec::new());
     }
+    cancel(txn, id, AfterCancel::MarkEligible, &Labels::new(), None)
 }
 
 pub(super) fn cancel(
     txn: &mut Txn<'_>,
     id: NodeId,
-    mark_eligible: bool,
+    after: AfterCancel,
     meta: &Labels,
     by: Option<TokenId>,
 ) -> Applied {
     let mut node = txn.node_to_edit(id)?;
-    Refusal::unless_empty(Checker::run(|check| check.labels("meta", meta)))?;
-    if node.drain.take().is_some() {
+    check_meta(meta)?;
+    if node.drain.is_some() {
+        node.drain = None;
         record_status(&mut node, DrainStatus::Canceled, meta, by, txn.now);
         txn.note(&mut node, NodeEventKind::DrainDisabled);
     }
-    if mark_eligible && !node.eligible {
+    if after == AfterCancel::MarkEligible && !node.eligible {
         node.eligible = true;
         return Ok(txn.put_node_and_evaluate(node));
     }
@@ -124,7 +128,7 @@ pub(super) fn cancel(
     Ok(Vec::new())
 }
 
-/// Asks the planner again rather than trusting the watcher's snapshot, and follows it until it waits.
+/// Carries out the planner's decisions until it waits. The watcher's snapshot may be stale, so this plans again.
 pub(super) fn advance(txn: &mut Txn<'_>, id: NodeId, stage_grace: Duration) -> Applied {
     let mut evals = Vec::new();
     while let Ok(mut node) = txn.node_to_edit(id) {
@@ -141,26 +145,62 @@ pub(super) fn advance(txn: &mut Txn<'_>, id: NodeId, stage_grace: Duration) -> A
                 node.drain = Some(Drain { stage_since: txn.now, ..drain });
             }
             DrainDecision::Enter(stage) => node.drain = Some(Drain { stage, stage_since: txn.now, ..drain }),
-            DrainDecision::Finish { mut left } => {
-                let count = left.len();
-                left.truncate(NAMED_LEFTOVERS);
-                let (status, event) = match count {
-                    0 => (
-                        DrainStatus::Complete,
-                        NodeEventKind::DrainComplete { deadline_reached: drain.is_overdue(txn.now) },
-                    ),
-                    _ => (DrainStatus::Canceled, NodeEventKind::DrainGaveUp { left, count }),
-                };
-                node.drain = None;
-                record_status(&mut node, status, &Labels::new(), None, txn.now);
-                txn.note(&mut node, event);
-            }
+            DrainDecision::Finish { left } => finish(txn, &mut node, &drain, left),
         }
         txn.put_node(node);
     }
     Ok(evals)
 }
 
+/// Ends a drain. It counts as complete only if no allocation is left on the node.
+fn finish(txn: &mut Txn<'_>, node: &mut Node, drain: &Drain, mut left: Vec<String>) {
+    node.drain = None;
+    if left.is_empty() {
+        record_status(node, DrainStatus::Complete, &Labels::new(), None, txn.now);
+        let deadline_reached = drain.is_overdue(txn.now);
+        txn.note(node, NodeEventKind::DrainComplete { deadline_reached });
+        return;
+    }
+    let count = left.len();
+    left.truncate(NAMED_LEFTOVERS);
+    record_status(node, DrainStatus::Canceled, &Labels::new(), None, txn.now);
+    txn.note(node, NodeEventKind::DrainGaveUp { left, count });
+}
+
+/// Stops these allocations regardless of their budgets, and requests an evaluation of each job.
+fn evict(txn: &mut Txn<'_>, node: &Node, allocs: &[AllocId]) -> Vec<EvalId> {
+    let mut jobs = BTreeSet::new();
+    for &id in allocs {
+        if node.status == NodeStatus::Down {
+            // Only an allocation that must never run twice is still on a down node, so its replacement waits.
+            lost_nodes::lose(txn, id);
+            txn.edit_alloc(id, |alloc| {
+                alloc.desired.hold.get_or_insert(Box::new(ReplacementHold::UntilConfirmed));
+            });
+        }
+        txn.edit_alloc(id, |alloc| {
+            if is_started_batch_work(alloc) {
+                // It keeps its index, and so does not run again. Batch work that never started is replaced.
+                alloc.desired.stop = Some(StopReason::Drained);
+            }
+            alloc.vacate(StopReason::Drained);
+            jobs.insert(alloc.job.clone());
+        });
+    }
+    let mut evals = Vec::new();
+    for job in &jobs {
+        evals.extend(txn.request_eval(job, Trigger::NodeDrain, Some(node.id)));
+    }
+    evals
+}
+
+fn is_started_batch_work(alloc: &Alloc) -> bool {
+    alloc.kind == JobKind::Batch
+        && alloc.desired.membership == Membership::Holds
+        && alloc.observed.started_at.is_some()
+}
+
+/// Notes, on the node and on its fleet drain, each budget that stopping these allocations breaks.
 fn record_overridden_budgets(txn: &mut Txn<'_>, node: &mut Node, stopping: &[AllocId]) {
     // A down node's work has stopped serving already.
     if node.status == NodeStatus::Down {
@@ -170,51 +210,39 @@ fn record_overridden_budgets(txn: &mut Txn<'_>, node: &mut Node, stopping: &[All
         if let Some(last) = &mut node.last_drain {
             breach.record_in(&mut last.overridden_budgets);
         }
-        if let Some(mut fleet_drain) =
-            txn.fleet_drain_holding(node).map(|fleet_drain| FleetDrain::clone(fleet_drain))
-        {
+        if let Some(fleet_drain) = txn.fleet_drain_holding(node) {
+            let mut fleet_drain = FleetDrain::clone(fleet_drain);
             breach.record_in(&mut fleet_drain.overridden_budgets);
             txn.put_fleet_drain(fleet_drain);
         }
     }
 }
 
-fn evict(txn: &mut Txn<'_>, node: &Node, allocs: &[AllocId]) -> Vec<EvalId> {
-    let mut jobs = BTreeSet::new();
-    for &id in allocs {
-        if node.status == NodeStatus::Down {
-            // Only a copy that must never run twice outlives its node, so its replacement waits.
-            lost_nodes::lose(txn, id);
-            txn.edit_alloc(id, |alloc| {
-                alloc.desired.hold.get_or_insert(Box::new(ReplacementHold::UntilConfirmed));
-            });
-        }
-        txn.edit_alloc(id, |alloc| {
-            if alloc.kind == JobKind::Batch
-                && alloc.desired.membership == Membership::Holds
-                && alloc.observed.started_at.is_some()
-            {
-                // Batch work that a deadline cut short keeps its slot, and does not run again. What never began is moved.
-                alloc.desired.stop = Some(StopReason::Drained);
-            }
-            alloc.vacate(StopReason::Drained);
-            jobs.insert(alloc.job.clone());
-        });
-    }
-    jobs.iter().filter_map(|job| txn.request_eval(job, Trigger::NodeDrain, Some(node.id))).collect()
-}
-
-/// Pauses the roll of a node whose deadline would break these budgets.
+/// Pauses the fleet drain of a node whose deadline would break these budgets.
 pub(super) fn pause_for_budget(txn: &mut Txn<'_>, node: &Node, breaches: &[BudgetBreach]) {
-    let Some(fleet_drain) =
-        txn.fleet_drain_holding(node).filter(|fleet_drain| fleet_drain.status == FleetDrainStatus::Running)
-    else {
+    let Some(fleet_drain) = txn.fleet_drain_holding(node) else { return };
+    if fleet_drain.status != FleetDrainStatus::Running {
         return;
-    };
+    }
     let Some(first) = breaches.first() else { return };
     let why = format!("node {}: its deadline would take {first}", node.profile.name);
     txn.put_fleet_drain(FleetDrain {
         status: FleetDrainStatus::Paused(why),
         ..FleetDrain::clone(fleet_drain)
     });
+}
+
+/// Updates the node's last drain. An empty `meta`, or no `by`, keeps the earlier value.
+fn record_status(node: &mut Node, status: DrainStatus, meta: &Labels, by: Option<TokenId>, now: Timestamp) {
+    let Some(last) = &mut node.last_drain else { return };
+    last.status = status;
+    last.updated_at = now;
+    last.by = by.or(last.by);
+    if !meta.is_empty() {
+        last.meta = meta.clone();
+    }
+}
+
+fn check_meta(meta: &Labels) -> Result<(), Refusal> {
+    Refusal::unless_empty(Checker::run(|check| check.labels("meta", meta)))
 }

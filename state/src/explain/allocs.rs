@@ -50,7 +50,7 @@ pub fn explain_alloc(
     }
     if is_handing_over(alloc) {
         let wait = current_group(state, alloc).and_then(|(_, group)| handover_wait(state, group, alloc));
-        return Some(wait.unwrap_or(Wait::InHand));
+        return Some(wait.unwrap_or(Wait::Unblocked));
     }
     if let Some(drain) = drain_that_moves(state, alloc) {
         return Some(drain_wait(state, placer, &drain, alloc, now));
@@ -108,12 +108,12 @@ fn drain_wait(state: &State, placer: &dyn Placer, drain: &Drain, alloc: &Alloc, 
         return Wait::EarlierTier { first: first.id };
     }
     if drain.is_overdue(now) || alloc.kind.is_per_node() {
-        return Wait::InHand;
+        return Wait::Unblocked;
     }
     if alloc.kind == JobKind::Batch {
         return Wait::BatchRunning;
     }
-    let Some((job, group)) = current_group(state, alloc) else { return Wait::InHand };
+    let Some((job, group)) = current_group(state, alloc) else { return Wait::Unblocked };
     if let Err(wait) = drain_budget(state, group, alloc) {
         return wait;
     }
@@ -123,7 +123,7 @@ fn drain_wait(state: &State, placer: &dyn Placer, drain: &Drain, alloc: &Alloc, 
 /// An allocation that is due to be replaced waits only for a node with capacity.
 fn replacement_wait(state: &State, placer: &dyn Placer, job: &Job, group: &Group, alloc: &Alloc) -> Wait {
     match placer.place(state, &replacement_request(job, group, alloc)) {
-        Ok(_) => Wait::InHand,
+        Ok(_) => Wait::Unblocked,
         Err(failure) => Wait::NoRoom(failure),
     }
 }

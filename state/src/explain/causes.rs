@@ -27,7 +27,7 @@ pub enum Waiter {
     Unplaced {
         job: JobKey,
         group: Name,
-        shortfall: PlacementFailure,
+        failure: PlacementFailure,
         since: Timestamp,
     },
 }
@@ -180,10 +180,10 @@ impl<'a> Causes<'a> {
 impl Waiter {
     /// One for each group of a blocked evaluation.
     pub fn unplaced(eval: &Eval) -> impl Iterator<Item = Self> {
-        eval.unplaced.iter().map(|(group, shortfall)| Self::Unplaced {
+        eval.unplaced.iter().map(|(group, failure)| Self::Unplaced {
             job: eval.job.clone(),
             group: group.clone(),
-            shortfall: shortfall.clone(),
+            failure: failure.clone(),
             since: eval.created_at,
         })
     }

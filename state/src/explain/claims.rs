@@ -38,7 +38,7 @@ fn holder(attachment: &Attachment, claim: &Claim) -> Holder {
     match claim.phase {
         ClaimPhase::NodeDetached => Holder::Finished,
         // The node was never given the volume, and the attach is being undone.
-        ClaimPhase::Reserved if attachment.link == PublishState::Detaching => Holder::Finished,
+        ClaimPhase::Reserved if attachment.publish_state == PublishState::Detaching => Holder::Finished,
         _ if attachment.lost.is_some() => Holder::Lost,
         _ => Holder::Live,
     }
@@ -65,7 +65,7 @@ pub fn explain_attachment(
         reports.push(ClaimReport { claim: Some((id, claim.clone())), wait });
     }
     if attachment.owes_detach()
-        && let Some(blocker) = review.link
+        && let Some(blocker) = review.call_blocker
     {
         let wait = ClaimWait {
             at: attachment.key(),
@@ -99,10 +99,12 @@ pub fn explain_claiming(
             ClaimBlocker::OwedElsewhere(other) => reports_on(other.node).into_iter().next().unwrap_or(own),
             _ => own,
         }),
-        Admission::Barred(ClaimConflict::Held { node, alloc: holder }) => claim_of(node, holder),
-        Admission::Barred(bar) => return Some(Wait::VolumeBarred { volume: volume.clone(), bar }),
+        Admission::Denied(ClaimConflict::Held { node, alloc: holder }) => claim_of(node, holder),
+        Admission::Denied(conflict) => {
+            return Some(Wait::VolumeConflict { volume: volume.clone(), conflict });
+        }
     };
-    let Some(cause) = cause else { return Some(Wait::InHand) };
+    let Some(cause) = cause else { return Some(Wait::Unblocked) };
     let holder = match &cause.claim {
         Some((id, claim)) if *id != alloc.id => Some(claim.name()),
         _ => None,

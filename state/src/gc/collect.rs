@@ -7,9 +7,9 @@ use crate::{
 };
 
 /// Each record is judged again, since anything may have happened to it after it was picked.
-pub(crate) fn collect(txn: &mut Txn<'_>, keys: &[Key], ages: &GcThresholds) -> Applied {
+pub(crate) fn collect(txn: &mut Txn<'_>, keys: &[Key], thresholds: &GcThresholds) -> Applied {
     for key in keys {
-        if !is_garbage(txn, key, ages) {
+        if !is_garbage(txn, key, thresholds) {
             continue;
         }
         match key {

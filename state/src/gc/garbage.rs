@@ -55,8 +55,12 @@ impl GcThresholds {
 }
 
 /// What one collector may take now, oldest first.
-pub fn garbage<'s>(state: &'s State, kind: GcKind, ages: &'s GcThresholds) -> impl Iterator<Item = Key> + 's {
-    let old = move |category| state.older_than(category, ages.cutoff(category)).cloned();
+pub fn garbage<'s>(
+    state: &'s State,
+    kind: GcKind,
+    thresholds: &'s GcThresholds,
+) -> impl Iterator<Item = Key> + 's {
+    let old = move |category| state.older_than(category, thresholds.cutoff(category)).cloned();
     let candidates: Box<dyn Iterator<Item = Key>> = match kind {
         GcKind::Jobs => Box::new(old(GcCategory::Jobs)),
         GcKind::Evals => {
@@ -71,7 +75,7 @@ pub fn garbage<'s>(state: &'s State, kind: GcKind, ages: &'s GcThresholds) -> im
         GcKind::Tokens => Box::new(old(GcCategory::Tokens)),
         GcKind::Nodes => Box::new(old(GcCategory::Nodes)),
     };
-    candidates.filter(move |key| is_garbage(state, key, ages))
+    candidates.filter(move |key| is_garbage(state, key, thresholds))
 }
 
 /// A job's spare versions, and before those its allocations and evaluations if the job is purged.
@@ -85,16 +89,16 @@ fn leftovers_of<'s>(state: &'s State, job: &'s JobKey) -> Box<dyn Iterator<Item 
     Box::new(allocs.chain(evals).chain(versions))
 }
 
-pub fn is_garbage(state: &State, key: &Key, ages: &GcThresholds) -> bool {
+pub fn is_garbage(state: &State, key: &Key, thresholds: &GcThresholds) -> bool {
     let Some(record) = state.record(key) else { return false };
     let age = state.age_of(&record);
-    let is_old = age.is_some_and(|age| age.since <= ages.cutoff(age.category));
+    let is_old = age.is_some_and(|age| age.since <= thresholds.cutoff(age.category));
     // What a purged job leaves is not worth the long threshold of batch work.
-    let is_orphaned = |job, since| state.job(job).is_none() && since <= ages.cutoff(GcCategory::Evals);
+    let is_orphaned = |job, since| state.job(job).is_none() && since <= thresholds.cutoff(GcCategory::Evals);
     match &record {
-        Record::Job(job) => is_old && is_job_finished(state, job, ages),
+        Record::Job(job) => is_old && is_job_finished(state, job, thresholds),
         Record::Alloc(alloc) => {
-            if may_still_run(state, alloc) || holds_back_replacement(alloc, ages.now) {
+            if may_still_run(state, alloc) || holds_back_replacement(alloc, thresholds.now) {
                 return false;
             }
             if is_orphaned(&alloc.job, alloc.modified_at) {
@@ -106,12 +110,12 @@ pub fn is_garbage(state: &State, key: &Key, ages: &GcThresholds) -> bool {
         Record::Eval(eval) => is_old || (age.is_some() && is_orphaned(&eval.job, eval.modified_at)),
         Record::JobVersion(version) => is_version_unused(state, version),
         Record::Deployment(deployment) => is_old && !has_holders(state, deployment),
-        Record::Node(node) => is_old && is_node_unused(state, node, ages.now),
+        Record::Node(node) => is_old && is_node_unused(state, node, thresholds.now),
         Record::Plugin(plugin) => {
-            let is_old = plugin.modified_at <= ages.now - ages.plugin;
+            let is_old = plugin.modified_at <= thresholds.now - thresholds.plugin;
             is_old && !plugin.hosted && state.plugin_tally(&plugin.id).is_empty()
         }
-        Record::Attachment(attachment) => is_due_another_try(attachment, ages),
+        Record::Attachment(attachment) => is_due_another_try(attachment, thresholds),
         Record::Token(_) | Record::FleetDrain(_) => is_old,
         Record::Namespace(_)
         | Record::Volume(_)
@@ -142,15 +146,16 @@ fn holds_back_replacement(alloc: &Alloc, now: Timestamp) -> bool {
     }
 }
 
-fn is_job_finished(state: &State, job: &Job, ages: &GcThresholds) -> bool {
+fn is_job_finished(state: &State, job: &Job, thresholds: &GcThresholds) -> bool {
     if state.job_status(job) != JobStatus::Dead {
         return false;
     }
-    let cutoff = ages.cutoff(GcCategory::Jobs);
+    let cutoff = thresholds.cutoff(GcCategory::Jobs);
     if state.evals_of(&job.key).any(|eval| eval.status.is_open() || eval.modified_at > cutoff) {
         return false;
     }
-    let is_needed = |alloc: &Alloc| may_still_run(state, alloc) || holds_back_replacement(alloc, ages.now);
+    let is_needed =
+        |alloc: &Alloc| may_still_run(state, alloc) || holds_back_replacement(alloc, thresholds.now);
     state.allocs_of(&job.key).all(|alloc| !is_needed(alloc) && alloc.modified_at <= cutoff)
 }
 
@@ -183,10 +188,10 @@ fn is_node_unused(state: &State, node: &Node, now: Timestamp) -> bool {
 }
 
 /// Whether a call that failed for good did so long enough ago that its cause may have been fixed.
-fn is_due_another_try(attachment: &Attachment, ages: &GcThresholds) -> bool {
+fn is_due_another_try(attachment: &Attachment, thresholds: &GcThresholds) -> bool {
     let Some(failure) = &attachment.failure else { return false };
     if !failure.code.is_final() || failure.code == Code::Unimplemented {
         return false;
     }
-    !failure.retry_now && failure.at <= ages.now - ages.claim
+    !failure.retry_now && failure.at <= thresholds.now - thresholds.claim
 }

@@ -65,7 +65,7 @@ fn register_new(
         eligible: true,
         drain: None,
         last_drain: None,
-        turn: None,
+        fleet_member: None,
         events: Vec::new(),
         create_index: txn.index,
         modify_index: txn.index,

@@ -11,7 +11,7 @@ pub(super) fn heartbeat(txn: &mut Txn<'_>, id: NodeId) -> Applied {
     if node.status.is_connected() {
         return Ok(Vec::new());
     }
-    reconnect(txn, &mut node, NodeEventKind::HeardAgain);
+    reconnect(txn, &mut node, NodeEventKind::Reconnected);
     Ok(txn.put_node_and_evaluate(node))
 }
 
@@ -19,7 +19,7 @@ pub(super) fn heartbeat(txn: &mut Txn<'_>, id: NodeId) -> Applied {
 pub(super) fn mark_ready_after_report(txn: &mut Txn<'_>, mut node: Node) -> Applied {
     match node.status {
         NodeStatus::Ready | NodeStatus::Down => return Ok(Vec::new()),
-        NodeStatus::Disconnected => reconnect(txn, &mut node, NodeEventKind::HeardAgain),
+        NodeStatus::Disconnected => reconnect(txn, &mut node, NodeEventKind::Reconnected),
         NodeStatus::Initializing => {}
     }
     node.set_status(NodeStatus::Ready, txn.now);

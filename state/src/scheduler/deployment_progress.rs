@@ -39,7 +39,7 @@ pub fn review_deployment(state: &State, old: &Deployment, now: Timestamp) -> (De
 /// A system group wants the allocations that it has, and those that wait for capacity.
 fn desired_per_node(state: &State, deployment: &Deployment, group: &str) -> u32 {
     let failure = state.blocked_eval(&deployment.job).and_then(|eval| eval.unplaced.get(group));
-    state.tally(&deployment.job, group).filled() + failure.map_or(0, |failure| failure.copies)
+    state.tally(&deployment.job, group).filled() + failure.map_or(0, |failure| failure.allocs)
 }
 
 fn update_progress(

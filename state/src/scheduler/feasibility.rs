@@ -153,8 +153,8 @@ impl<'a> PlacementRequest<'a> {
         groups: impl Iterator<Item = &'t GroupTally>,
     ) -> bool {
         if rule.operator == Operator::DistinctHosts {
-            let copies: u32 = groups.map(|tally| tally.copies_on(node.id)).sum();
-            return copies <= u32::from(self.leaving_from() == Some(node.id));
+            let allocs: u32 = groups.map(|tally| tally.allocs_on(node.id)).sum();
+            return allocs <= u32::from(self.leaving_from() == Some(node.id));
         }
         let Some(value) = rule.property(node.id, &node.profile) else { return false };
         let shares_value = |id: NodeId| {
@@ -168,7 +168,7 @@ impl<'a> PlacementRequest<'a> {
     }
 
     /// Whether another allocation of the group might find a node where this one found none.
-    pub(super) fn depends_on_the_copy(&self) -> bool {
+    pub(super) fn depends_on_alloc(&self) -> bool {
         self.group.has_per_alloc_volume() || (self.leaving_from().is_some() && self.depends_on_other_nodes())
     }
 
@@ -190,7 +190,7 @@ pub fn room_may_help(state: &State, key: &JobKey, node: NodeId) -> bool {
             return false;
         }
         // An update could inherit the capacity of an allocation that is on the node already.
-        let has_alloc = state.tally(key, &group.name).copies_on(node.id) > 0;
+        let has_alloc = state.tally(key, &group.name).allocs_on(node.id) > 0;
         has_alloc || request.check_capacity(state, node).is_ok()
     })
 }

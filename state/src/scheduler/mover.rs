@@ -56,9 +56,7 @@ impl Mover for PlacingMover<'_, '_> {
         let request = replacement_request(self.job, group, alloc);
         Ok(match self.draft.place(&request, Some(Cause::Drain))? {
             None => MoveAttempt::Started,
-            Some(failure) => {
-                MoveAttempt::NoCapacity { failure, others_may_fit: request.depends_on_the_copy() }
-            }
+            Some(failure) => MoveAttempt::NoCapacity { failure, others_may_fit: request.depends_on_alloc() },
         })
     }
 

@@ -164,7 +164,7 @@ impl ServiceReconciler<'_, '_> {
     fn place(&mut self, request: &PlacementRequest<'_>, cause: Option<Cause>) -> Result<(), Halt> {
         let is_interchangeable = self.is_interchangeable(request);
         if is_interchangeable && self.is_out_of_capacity {
-            self.add_failure(PlacementFailure { copies: 1, ..PlacementFailure::default() });
+            self.add_failure(PlacementFailure { allocs: 1, ..PlacementFailure::default() });
             return Ok(());
         }
         if let Some(failure) = self.draft.place(request, cause)? {
@@ -176,7 +176,7 @@ impl ServiceReconciler<'_, '_> {
 
     /// Whether the request fits on the same nodes as any other of its group.
     fn is_interchangeable(&self, request: &PlacementRequest<'_>) -> bool {
-        if request.depends_on_the_copy() {
+        if request.depends_on_alloc() {
             return false;
         }
         let Some(old) = request.replacing else { return true };
@@ -187,7 +187,7 @@ impl ServiceReconciler<'_, '_> {
 
     fn add_failure(&mut self, failure: PlacementFailure) {
         match &mut self.failure {
-            Some(first) => first.copies += failure.copies,
+            Some(first) => first.allocs += failure.allocs,
             None => self.failure = Some(failure),
         }
     }

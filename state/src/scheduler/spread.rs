@@ -86,7 +86,7 @@ impl<'a> Search<'a> {
                 search.consider(node);
             }
         }
-        for class in state.pools() {
+        for class in state.node_classes() {
             let Some(sample) = class.by_free_memory().next().and_then(|(_, id)| state.node(id)) else {
                 continue;
             };
@@ -148,7 +148,7 @@ impl<'a> Search<'a> {
             self.failure.note(infeasible, 1);
             return Some(false);
         }
-        let allocs = state.tally(&request.job.key, &request.group.name).copies_on(node.id)
+        let allocs = state.tally(&request.job.key, &request.group.name).allocs_on(node.id)
             - u32::from(request.leaving_from() == Some(node.id));
         let free = request.room_on(state, node).memory_mb;
         let rank = Rank {
@@ -167,7 +167,7 @@ impl<'a> Search<'a> {
     }
 
     fn finish(self) -> Result<Choice, PlacementFailure> {
-        self.best.map(|(_, choice)| choice).ok_or(PlacementFailure { copies: 1, ..self.failure })
+        self.best.map(|(_, choice)| choice).ok_or(PlacementFailure { allocs: 1, ..self.failure })
     }
 }
 

@@ -62,14 +62,14 @@ pub(super) fn reconcile(
     }
 
     let SystemReconciler { draft, mut failure, nodes_lacking_storage, .. } = reconciler;
-    failure.copies = failure.exhausted.values().sum::<u32>() + nodes_lacking_storage;
+    failure.allocs = failure.exhausted.values().sum::<u32>() + nodes_lacking_storage;
     // Nodes that don't suit the job are no failure, unless none does.
     let saw_every_node = nodes.len() == before.node_count();
     let runs_nowhere = draft.state.tally(&job.key, &group.name).filled() == 0;
     if saw_every_node && runs_nowhere && !failure.filtered.is_empty() {
-        failure.copies = failure.copies.max(1);
+        failure.allocs = failure.allocs.max(1);
     }
-    Ok((failure.copies > 0).then_some(failure))
+    Ok((failure.allocs > 0).then_some(failure))
 }
 
 fn allocs_in_scope(state: &State, job: &Job, group: &Group, scope: &Scope) -> Vec<Arc<Alloc>> {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::feasibility::{Infeasible, PlacementRequest};
 use crate::{
     model::{ClaimConflict, Node, State, Volume, VolumeKey},
-    volume::{flaw, flaw_on, rival, stale_twin},
+    volume::{conflicting_claim, stale_identity, usable_volume, why_unusable_on},
 };
 
 impl PlacementRequest<'_> {
@@ -13,10 +13,12 @@ impl PlacementRequest<'_> {
     fn volumes<'s>(&self, state: &'s State) -> Result<Vec<&'s Volume>, Infeasible> {
         let volumes = self.group.volumes.iter().map(|request| {
             let key = request.key(&self.job.key.namespace, self.index);
-            let volume = flaw(state, &key, request.modes).map_err(Infeasible::Storage)?;
+            let volume = usable_volume(state, &key, request.modes).map_err(Infeasible::Storage)?;
             // A claim of the job's own is that of the allocation being replaced, or of one that is leaving.
             let job_of = |node, alloc| Some(&state.attachment(&key, node)?.claims.get(&alloc)?.job);
-            let other = rival(state, &key, request, |node, alloc| job_of(node, alloc) != Some(&self.job.key));
+            let other = conflicting_claim(state, &key, request, |node, alloc| {
+                job_of(node, alloc) != Some(&self.job.key)
+            });
             match other.and_then(|(node, alloc)| job_of(node, alloc)) {
                 Some(job) => Err(Infeasible::Storage(format!("volume {key} is held by job {job}"))),
                 None => Ok(volume),
@@ -32,16 +34,17 @@ impl PlacementRequest<'_> {
         };
         let lacking = self.volumes(state)?.into_iter().find(|volume| !has_plugin(volume));
         lacking
-            .and_then(|volume| flaw_on(state, volume, node))
+            .and_then(|volume| why_unusable_on(state, volume, node))
             .map_or(Ok(()), |why| Err(Infeasible::Rule(why)))
     }
 
     pub(super) fn check_storage(&self, state: &State, node: &Node) -> Result<(), Infeasible> {
         let volumes = self.volumes(state)?;
         for volume in &volumes {
-            let twin =
-                || stale_twin(state, volume, node).map(|twin| ClaimConflict::StaleTwin(twin).to_string());
-            if let Some(why) = flaw_on(state, volume, node).or_else(twin) {
+            let twin = || {
+                stale_identity(state, volume, node).map(|twin| ClaimConflict::StaleIdentity(twin).to_string())
+            };
+            if let Some(why) = why_unusable_on(state, volume, node).or_else(twin) {
                 return Err(Infeasible::Rule(why));
             }
             let plugin = &volume.spec.plugin;

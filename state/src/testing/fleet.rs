@@ -4,7 +4,7 @@ use super::{Cluster, key, profile, registration, report, service};
 use crate::{command::*, model::*, scheduler::*};
 
 /// Allocations on a node of a fleet, which has capacity for twice as many.
-pub const COPIES_ON_A_NODE: usize = 10;
+pub const ALLOCS_PER_NODE: usize = 10;
 
 impl Cluster {
     /// That many nodes, half full of the healthy allocations of the services `job-0`, `job-1` and so on.
@@ -14,10 +14,10 @@ impl Cluster {
             let node = cluster.ids.fresh();
             cluster.just_apply(&registration(
                 node,
-                profile(&format!("node-{number}"), 2 * COPIES_ON_A_NODE as u64),
+                profile(&format!("node-{number}"), 2 * ALLOCS_PER_NODE as u64),
             ));
         }
-        for number in 0..nodes * COPIES_ON_A_NODE / allocs_per_job {
+        for number in 0..nodes * ALLOCS_PER_NODE / allocs_per_job {
             cluster.launch(&format!("job-{number}"), service(allocs_per_job as u32, |_| {}));
         }
         cluster

@@ -13,11 +13,15 @@ pub enum Admission {
     Reserved,
     /// Nothing stands in the way of a claim.
     Open,
-    Barred(ClaimConflict),
+    Denied(ClaimConflict),
 }
 
 /// What keeps a volume from being used in this way on any node.
-pub(crate) fn flaw<'s>(state: &'s State, key: &VolumeKey, modes: Modes) -> Result<&'s Volume, String> {
+pub(crate) fn usable_volume<'s>(
+    state: &'s State,
+    key: &VolumeKey,
+    modes: Modes,
+) -> Result<&'s Volume, String> {
     let volume = state.volume(key).ok_or_else(|| format!("volume {key} is not registered"))?;
     if !volume.spec.capabilities.contains(&modes) {
         return Err(format!("volume {key} has no capability for {modes}"));
@@ -29,7 +33,7 @@ pub(crate) fn flaw<'s>(state: &'s State, key: &VolumeKey, modes: Modes) -> Resul
 }
 
 /// What keeps a volume from being mounted on this node.
-pub(crate) fn flaw_on(state: &State, volume: &Volume, node: &Node) -> Option<String> {
+pub(crate) fn why_unusable_on(state: &State, volume: &Volume, node: &Node) -> Option<String> {
     let plugin = &volume.spec.plugin;
     let Some(instance) = node.profile.node_plugin(plugin).filter(|instance| instance.healthy) else {
         return Some(format!("plugin {plugin} is missing or unhealthy"));
@@ -44,7 +48,7 @@ pub(crate) fn flaw_on(state: &State, volume: &Volume, node: &Node) -> Option<Str
 }
 
 /// An earlier identity of this machine with a lost copy, which attaching the volume here would give its disk back.
-pub(crate) fn stale_twin(state: &State, volume: &Volume, node: &Node) -> Option<NodeId> {
+pub(crate) fn stale_identity(state: &State, volume: &Volume, node: &Node) -> Option<NodeId> {
     let boot = |node: &Node| node.profile.attributes.get("unique.boot_id").cloned();
     let has_restarted = |twin: &Node| boot(twin).zip(boot(node)).is_some_and(|(then, now)| then != now);
     let may_write = |alloc: &Alloc| {
@@ -63,7 +67,7 @@ pub(crate) fn stale_twin(state: &State, volume: &Volume, node: &Node) -> Option<
 }
 
 /// A claim that shuts out a new one, among those that pass `counts`.
-pub(crate) fn rival(
+pub(crate) fn conflicting_claim(
     state: &State,
     key: &VolumeKey,
     request: &VolumeRequest,
@@ -115,17 +119,19 @@ pub fn admission(
     now: Timestamp,
 ) -> Admission {
     let Some(node) = state.node(alloc.node).filter(|node| node.status.is_connected()) else {
-        return Admission::Barred(ClaimConflict::Unusable("the node's heartbeat is missing".into()));
+        return Admission::Denied(ClaimConflict::Unusable("the node's heartbeat is missing".into()));
     };
     let here = state.attachment(key, node.id);
-    match here.and_then(|here| Some((here.claims.get(&alloc.id)?.phase, here.link.is_usable()))) {
+    match here.and_then(|here| Some((here.claims.get(&alloc.id)?.phase, here.publish_state.is_usable()))) {
         Some((ClaimPhase::Taken, true)) => Admission::Granted,
         Some(_) => Admission::Reserved,
-        None => bar(state, alloc, node, key, request, now).map_or(Admission::Open, Admission::Barred),
+        None => {
+            find_conflict(state, alloc, node, key, request, now).map_or(Admission::Open, Admission::Denied)
+        }
     }
 }
 
-fn bar(
+fn find_conflict(
     state: &State,
     alloc: &Alloc,
     node: &Node,
@@ -133,17 +139,17 @@ fn bar(
     request: &VolumeRequest,
     now: Timestamp,
 ) -> Option<ClaimConflict> {
-    if let Some((node, alloc)) = rival(state, key, request, |_, _| true) {
+    if let Some((node, alloc)) = conflicting_claim(state, key, request, |_, _| true) {
         return Some(ClaimConflict::Held { node, alloc });
     }
-    let volume = match flaw(state, key, request.modes) {
+    let volume = match usable_volume(state, key, request.modes) {
         Ok(volume) if volume.deleting_until.is_some_and(|until| now < until) => {
             return Some(ClaimConflict::Unusable("it is being deleted".into()));
         }
         Ok(volume) => volume,
         Err(why) => return Some(ClaimConflict::Unusable(why)),
     };
-    if let Some(why) = flaw_on(state, volume, node) {
+    if let Some(why) = why_unusable_on(state, volume, node) {
         return Some(ClaimConflict::Unusable(why));
     }
     let here = state.attachment(key, node.id);
@@ -153,18 +159,18 @@ fn bar(
     };
     let mut others = state.assigned_to(node.id).filter(|other| other.id != alloc.id && has_lost_it(other));
     if let Some(stale) = others.find(|other| state.volumes_of(other).any(|(other, _)| other == *key)) {
-        return Some(ClaimConflict::StaleCopy(stale.id));
+        return Some(ClaimConflict::StaleAlloc(stale.id));
     }
     let external_id = node.profile.node_plugin(&volume.spec.plugin).map(|instance| &instance.external_node);
     // One machine has one attachment, so the other node's detach would take this one's disk.
-    let twin = external_id.and_then(|id| state.twin_attachment(key, node.id, id));
+    let twin = external_id.and_then(|id| state.attachment_under_other_identity(key, node.id, id));
     if let Some((node, alloc)) = twin.and_then(|twin| Some((twin.site.node, *twin.claims.keys().next()?))) {
         return Some(ClaimConflict::Held { node, alloc });
     }
-    if let Some(twin) = stale_twin(state, volume, node) {
-        return Some(ClaimConflict::StaleTwin(twin));
+    if let Some(twin) = stale_identity(state, volume, node) {
+        return Some(ClaimConflict::StaleIdentity(twin));
     }
-    let differs = here.or(twin).filter(|here| !here.link.is_gone()).is_some_and(|here| {
+    let differs = here.or(twin).filter(|here| !here.publish_state.is_gone()).is_some_and(|here| {
         let read_only = attaches_read_only(state, volume, request);
         // A reader can share an attachment for writing, while one is there.
         let suits = here.read_only == read_only || (read_only && !here.claims.is_empty());

@@ -22,7 +22,7 @@ pub struct Review {
     /// What each claim that stays waits for.
     pub claims: BTreeMap<AllocId, ClaimBlocker>,
     /// What the next call waits for.
-    pub link: Option<ClaimBlocker>,
+    pub call_blocker: Option<ClaimBlocker>,
     pub revisit_at: Option<Timestamp>,
 }
 
@@ -53,7 +53,7 @@ pub fn review(state: &State, attachment: &Attachment, rules: &ClaimRules, now: T
         has_controller: pick_controller(state, &attachment.plugin, None).is_some(),
     };
     // A lost node that is back before its detach must first unmount what was freed meanwhile.
-    if why_unreachable(state, attachment).is_none() && !attachment.link.is_gone() {
+    if why_unreachable(state, attachment).is_none() && !attachment.publish_state.is_gone() {
         claim_states.extend(attachment.unmounts.iter().map(|id| (*id, unmount_state(state, *id))));
     }
 
@@ -61,20 +61,20 @@ pub fn review(state: &State, attachment: &Attachment, rules: &ClaimRules, now: T
     match planner.next_call(&claim_states) {
         Ok(call) => {
             review.call = call;
-            review.link = call.map(|(kind, _)| planner.wait_for_call(kind));
+            review.call_blocker = call.map(|(kind, _)| planner.wait_for_call(kind));
         }
-        Err(blocker) => review.link = Some(blocker),
+        Err(blocker) => review.call_blocker = Some(blocker),
     }
     for (id, claim) in &attachment.claims {
         let claim_state = &claim_states[id];
         if release_evidence(attachment, claim, claim_state, facts, rules, now).is_some() {
             review.free.push(*id);
         } else {
-            let blocker = planner.claim_blocker(claim, claim_state, facts, review.link.as_ref());
+            let blocker = planner.claim_blocker(claim, claim_state, facts, review.call_blocker.as_ref());
             review.claims.insert(*id, blocker);
         }
     }
-    let is_detached = attachment.claims.is_empty() && attachment.link.is_gone();
+    let is_detached = attachment.claims.is_empty() && attachment.publish_state.is_gone();
     review.is_over = is_detached && planner.doubts().next().is_none();
     review.revisit_at = planner.next_change(&review);
     review
@@ -97,7 +97,7 @@ impl AttachmentPlanner<'_> {
 
     /// When time alone would change the review.
     fn next_change(&self, review: &Review) -> Option<Timestamp> {
-        let blockers = review.claims.values().chain(&review.link).filter_map(ClaimBlocker::until);
+        let blockers = review.claims.values().chain(&review.call_blocker).filter_map(ClaimBlocker::until);
         let held = review.claims.keys().map(|id| &self.attachment.claims[id]);
         let countdowns = held.filter_map(|claim| self_fenced_at(self.attachment, claim));
         blockers.chain(countdowns).chain(self.doubts()).filter(|at| self.now < *at).min()
@@ -114,7 +114,7 @@ impl AttachmentPlanner<'_> {
         let unfenced = ClaimBlocker::Unfenced { until: self_fenced_at(self.attachment, claim) };
         match claim_state {
             ClaimState::Held(blocker) => blocker.clone(),
-            ClaimState::Wanted if self.attachment.link.is_usable() => ClaimBlocker::InUse,
+            ClaimState::Wanted if self.attachment.publish_state.is_usable() => ClaimBlocker::InUse,
             ClaimState::Skipped if facts.is_still_needed => unfenced,
             _ => call_blocker.cloned().or_else(|| self.unanswered(CallKind::Publish)).unwrap_or(unfenced),
         }
@@ -155,11 +155,11 @@ impl AttachmentPlanner<'_> {
             return Ok(Some(unmount));
         }
         let is_wanted = claim_states.values().any(|claim| *claim == ClaimState::Wanted);
-        if is_wanted && !self.attachment.link.is_usable() {
+        if is_wanted && !self.attachment.publish_state.is_usable() {
             return self.attach().map(Some);
         }
         let is_needed = claim_states.values().any(ClaimState::needs_attachment);
-        if !is_needed && !self.attachment.link.is_gone() {
+        if !is_needed && !self.attachment.publish_state.is_gone() {
             return self.detach().map(Some);
         }
         for claim in claim_states.values() {

@@ -36,8 +36,8 @@ pub(super) fn issue(
     attachment.calls.retain(|old| now < old.expires && old.kind.is_harmful_when_late());
     attachment.calls.push(call);
     match call.kind {
-        CallKind::Publish => attachment.link = PublishState::Attaching,
-        CallKind::Unpublish => attachment.link = PublishState::Detaching,
+        CallKind::Publish => attachment.publish_state = PublishState::Attaching,
+        CallKind::Unpublish => attachment.publish_state = PublishState::Detaching,
         _ => {}
     }
     txn.set_attachment(key, Some(attachment));
@@ -55,18 +55,20 @@ pub(super) fn answered(txn: &mut Txn<'_>, key: &AttachmentKey, id: CallId, answe
     let is_absent =
         answer.published_on.as_ref().is_some_and(|nodes| !nodes.contains(&attachment.site.external_id));
     let failure = attachment.failure.take();
-    match (call.kind, answer.code, &attachment.link) {
+    match (call.kind, answer.code, &attachment.publish_state) {
         (CallKind::Publish, Code::Ok, PublishState::Attaching) => {
-            attachment.link = PublishState::Attached { context: answer.context.clone() };
+            attachment.publish_state = PublishState::Attached { context: answer.context.clone() };
             let waiting = attachment
                 .claims
                 .iter_mut()
                 .filter(|(id, _)| txn.alloc(**id).is_some_and(|alloc| alloc.is_active()));
             waiting.for_each(|(_, claim)| claim.phase = ClaimPhase::Taken);
         }
-        (CallKind::Unpublish, Code::Ok, PublishState::Detaching) => attachment.link = PublishState::Detached,
+        (CallKind::Unpublish, Code::Ok, PublishState::Detaching) => {
+            attachment.publish_state = PublishState::Detached
+        }
         (CallKind::Locate, Code::Ok, PublishState::Detaching) if is_absent => {
-            attachment.link = PublishState::Detached
+            attachment.publish_state = PublishState::Detached
         }
         (CallKind::Locate, ..) => {
             attachment.failure = failure.map(|failure| Failure { located: true, ..failure })
@@ -124,7 +126,7 @@ fn detach_suspects(txn: &mut Txn<'_>, refused: &Attachment) {
     for site in &volume.suspects {
         if txn
             .attachment(&volume.key, site.node)
-            .or(txn.twin_attachment(&volume.key, site.node, &site.external_id))
+            .or(txn.attachment_under_other_identity(&volume.key, site.node, &site.external_id))
             .is_none()
         {
             let owed =

@@ -18,7 +18,7 @@ pub(crate) fn new_attachment(
     volume: &Volume,
     site: AttachedNode,
     modes: Modes,
-    link: PublishState,
+    publish_state: PublishState,
 ) -> Attachment {
     Attachment {
         volume: volume.key.clone(),
@@ -27,7 +27,7 @@ pub(crate) fn new_attachment(
         modes,
         mount: MountOptions::default(),
         read_only: false,
-        link,
+        publish_state,
         claims: BTreeMap::new(),
         unmounts: BTreeSet::new(),
         calls: Vec::new(),
@@ -44,14 +44,14 @@ pub(crate) fn take(txn: &mut Txn<'_>, node: NodeId, id: AllocId, volume: &str) -
     let (alloc, key, request) = claimant(txn, node, id, volume)?;
     match admission(txn, alloc, &key, request, txn.now) {
         Admission::Granted | Admission::Reserved => return Ok(Vec::new()),
-        Admission::Barred(bar) => return Err(Refusal::Conflict(format!("volume {key}: {bar}"))),
+        Admission::Denied(conflict) => return Err(Refusal::Conflict(format!("volume {key}: {conflict}"))),
         Admission::Open => {}
     }
     let volume = txn.volume(&key).ok_or_else(|| Refusal::NoSuchVolume(key.clone()))?;
     let profile = &txn.node(node).ok_or(Refusal::NoSuchNode(node))?.profile;
     let external_id =
         profile.node_plugin(&volume.spec.plugin).map(|it| it.external_node.clone()).unwrap_or_default();
-    let twin = txn.twin_attachment(&key, node, &external_id).cloned();
+    let twin = txn.attachment_under_other_identity(&key, node, &external_id).cloned();
     let mut attachment = match txn.attachment(&key, node).map(|old| Attachment::clone(old)) {
         Some(shared) if !shared.claims.is_empty() => shared,
         old => {
@@ -59,8 +59,8 @@ pub(crate) fn take(txn: &mut Txn<'_>, node: NodeId, id: AllocId, volume: &str) -
                 txn.plugin(&volume.spec.plugin).is_some_and(|plugin| plugin.can(Capability::Attach));
             // A detach that was owed to this machine is dropped, but the doubt that it left stays.
             let earlier = || old.iter().chain(twin.as_deref());
-            let link = match attaches {
-                _ if earlier().any(|old| !old.link.is_gone()) => PublishState::Detaching,
+            let publish_state = match attaches {
+                _ if earlier().any(|old| !old.publish_state.is_gone()) => PublishState::Detaching,
                 true => PublishState::Detached,
                 false => PublishState::NotNeeded,
             };
@@ -76,7 +76,7 @@ pub(crate) fn take(txn: &mut Txn<'_>, node: NodeId, id: AllocId, volume: &str) -
                     volume,
                     AttachedNode { node, name: profile.name.clone(), external_id },
                     request.modes,
-                    link,
+                    publish_state,
                 )
             }
         }
@@ -87,10 +87,10 @@ pub(crate) fn take(txn: &mut Txn<'_>, node: NodeId, id: AllocId, volume: &str) -
         index: alloc.index,
         writes: !request.read_only,
         stage: alloc.stage().of_claims(),
-        phase: if attachment.link.is_usable() { ClaimPhase::Taken } else { ClaimPhase::Reserved },
+        phase: if attachment.publish_state.is_usable() { ClaimPhase::Taken } else { ClaimPhase::Reserved },
         since: txn.now,
         self_fence: txn.group_of(alloc).and_then(|group| group.self_fence_time()),
-        word: None,
+        operator_override: None,
     };
     attachment.claims.insert(id, claim);
     twin.inspect(|twin| txn.set_attachment(&twin.key(), None));
@@ -134,8 +134,8 @@ fn edit_on(txn: &mut Txn<'_>, node: NodeId, change: impl Fn(&mut Attachment)) {
     }
 }
 
-pub(crate) fn node_lost(txn: &mut Txn<'_>, node: NodeId, was_heard: bool) {
-    let loss = NodeLoss { since: txn.now, was_heard };
+pub(crate) fn node_lost(txn: &mut Txn<'_>, node: NodeId, was_connected: bool) {
+    let loss = NodeLoss { since: txn.now, was_connected };
     edit_on(txn, node, |attachment| attachment.lost = attachment.lost.or(Some(loss)));
 }
 
@@ -143,7 +143,7 @@ pub(crate) fn node_lost(txn: &mut Txn<'_>, node: NodeId, was_heard: bool) {
 pub(crate) fn node_off(txn: &mut Txn<'_>, node: NodeId) {
     node_lost(txn, node, false);
     edit_on(txn, node, |attachment| {
-        attachment.claims.values_mut().for_each(|claim| claim.word = Some(OperatorOverride::Off))
+        attachment.claims.values_mut().for_each(|claim| claim.operator_override = Some(OperatorOverride::Off))
     });
 }
 
@@ -151,11 +151,11 @@ pub(crate) fn node_off(txn: &mut Txn<'_>, node: NodeId) {
 pub(crate) fn node_returned(txn: &mut Txn<'_>, node: NodeId) {
     edit_on(txn, node, |attachment| {
         attachment.lost = None;
-        attachment.claims.values_mut().for_each(|claim| claim.word = None);
+        attachment.claims.values_mut().for_each(|claim| claim.operator_override = None);
     });
 }
 
-fn audit(
+fn record_audit(
     txn: &mut Txn<'_>,
     volume: &VolumeKey,
     node: NodeId,
@@ -176,21 +176,21 @@ fn audit(
     });
 }
 
-fn check_override(word: &AuditInfo) -> Result<(), Refusal> {
+fn check_override(audit: &AuditInfo) -> Result<(), Refusal> {
     Refusal::unless_empty(Checker::run(|check| {
-        check.text("the reason", &word.reason, limits::TEXT_BYTES);
-        check.text("the operator's name", &word.by, limits::TEXT_BYTES);
+        check.text("the reason", &audit.reason, limits::TEXT_BYTES);
+        check.text("the operator's name", &audit.by, limits::TEXT_BYTES);
     }))
 }
 
 /// An operator asks for the ended claims on a node to be released now. It skips no step that can be taken.
-pub(crate) fn detach(txn: &mut Txn<'_>, key: &AttachmentKey, word: &AuditInfo) -> Applied {
-    check_override(word)?;
+pub(crate) fn detach(txn: &mut Txn<'_>, key: &AttachmentKey, audit: &AuditInfo) -> Applied {
+    check_override(audit)?;
     txn.volume(&key.volume).ok_or_else(|| Refusal::NoSuchVolume(key.volume.clone()))?;
     let Some(mut attachment) = txn.attachment(&key.volume, key.node).map(|old| Attachment::clone(old)) else {
         return Ok(Vec::new());
     };
-    let needs_controller = !attachment.link.is_gone();
+    let needs_controller = !attachment.publish_state.is_gone();
     if needs_controller && pick_controller(txn, &attachment.plugin, None).is_none() {
         return Err(Refusal::Conflict(format!(
             "could not detach volume {}: plugin {} has no healthy controller; start one and ask again",
@@ -198,20 +198,20 @@ pub(crate) fn detach(txn: &mut Txn<'_>, key: &AttachmentKey, word: &AuditInfo) -
         )));
     }
     let is_new = |id: &AllocId, claim: &Claim| {
-        claim.word.is_none() && txn.alloc(*id).is_none_or(|alloc| alloc.has_ended())
+        claim.operator_override.is_none() && txn.alloc(*id).is_none_or(|alloc| alloc.has_ended())
     };
     let mut is_override = false;
     for (_, claim) in
         attachment.claims.iter_mut().filter(|(id, claim)| attachment.lost.is_some() && is_new(id, claim))
     {
-        (claim.word, is_override) = (Some(OperatorOverride::Detach), true);
+        (claim.operator_override, is_override) = (Some(OperatorOverride::Detach), true);
     }
     let what =
         format!("Detach of volume {} from the lost node {} approved", key.volume, attachment.site.name);
     txn.set_attachment(key, Some(attachment));
     retry(txn, std::slice::from_ref(key));
     if is_override {
-        audit(txn, &key.volume, key.node, what, word);
+        record_audit(txn, &key.volume, key.node, what, audit);
     }
     Ok(Vec::new())
 }
@@ -220,14 +220,14 @@ pub(crate) fn withdraw_detach(txn: &mut Txn<'_>, key: &AttachmentKey) -> Applied
     let Some(old) = txn.attachment(&key.volume, key.node).cloned() else { return Ok(Vec::new()) };
     let mut attachment = Attachment::clone(&old);
     for claim in attachment.claims.values_mut() {
-        if claim.word == Some(OperatorOverride::Detach) {
-            claim.word = None;
+        if claim.operator_override == Some(OperatorOverride::Detach) {
+            claim.operator_override = None;
         }
     }
     if attachment != *old {
         let what = format!("Detach of volume {} from the lost node {} withdrawn", key.volume, old.site.name);
         txn.set_attachment(key, Some(attachment));
-        audit(
+        record_audit(
             txn,
             &key.volume,
             key.node,
@@ -243,10 +243,10 @@ pub(crate) fn force(
     txn: &mut Txn<'_>,
     key: &AttachmentKey,
     only: Option<AllocId>,
-    word: &AuditInfo,
+    audit: &AuditInfo,
 ) -> Applied {
-    check_override(word)?;
-    if word.reason.trim().is_empty() {
+    check_override(audit)?;
+    if audit.reason.trim().is_empty() {
         return Err(Refusal::Invalid(vec!["a forced release needs a reason, for the record".into()]));
     }
     let old = txn
@@ -272,7 +272,7 @@ pub(crate) fn force(
     );
     txn.set_attachment(key, Some(attachment));
     retry(txn, std::slice::from_ref(key));
-    audit(txn, &key.volume, key.node, what, word);
+    record_audit(txn, &key.volume, key.node, what, audit);
     let mut evals = Vec::new();
     for (id, claim) in freed {
         if txn.alloc(id).is_some_and(|alloc| alloc.is_active()) {

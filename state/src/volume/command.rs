@@ -45,7 +45,7 @@ pub enum VolumeCommand {
     RetryCalls,
     Detach {
         at: AttachmentKey,
-        word: AuditInfo,
+        audit: AuditInfo,
     },
     /// Takes back an operator's approval of a detach, for the claims that it has not freed.
     WithdrawDetach {
@@ -54,7 +54,7 @@ pub enum VolumeCommand {
     ForceRelease {
         at: AttachmentKey,
         alloc: Option<AllocId>,
-        word: AuditInfo,
+        audit: AuditInfo,
     },
     /// Stores a call, if it is the one that is due. Only then may it go out.
     IssueCall {
@@ -80,9 +80,9 @@ impl VolumeCommand {
             Self::Claim { node, alloc, volume } => claims::take(txn, *node, *alloc, volume),
             Self::AdvanceClaims { at, rules } => claims::advance(txn, at, rules),
             Self::RetryCalls => claims::retry_all(txn),
-            Self::Detach { at, word } => claims::detach(txn, at, word),
+            Self::Detach { at, audit } => claims::detach(txn, at, audit),
             Self::WithdrawDetach { at } => claims::withdraw_detach(txn, at),
-            Self::ForceRelease { at, alloc, word } => claims::force(txn, at, *alloc, word),
+            Self::ForceRelease { at, alloc, audit } => claims::force(txn, at, *alloc, audit),
             Self::IssueCall { at, call, rules } => calls::issue(txn, at, *call, rules),
             Self::CallAnswered { at, call, answer } => calls::answered(txn, at, *call, answer),
         }

@@ -9,7 +9,7 @@ mod release;
 pub(crate) mod volumes;
 
 pub use admission::{Admission, admission, claimant};
-pub(crate) use admission::{flaw, flaw_on, rival, stale_twin};
+pub(crate) use admission::{conflicting_claim, stale_identity, usable_volume, why_unusable_on};
 pub use attach::{Review, pick_controller, review};
 pub use claims::AuditInfo;
 pub use command::VolumeCommand;

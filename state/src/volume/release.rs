@@ -104,20 +104,20 @@ pub(super) fn release_evidence(
     if attachment.in_doubt(CallKind::Publish, now).is_some() {
         return None;
     }
-    let needs_no_detach = attachment.link.is_gone() || facts.is_still_needed;
+    let needs_no_detach = attachment.publish_state.is_gone() || facts.is_still_needed;
     if *claim_state == ClaimState::Unmounted && needs_no_detach {
         return Some(ReleaseEvidence::Unmounted);
     }
-    if claim.word == Some(OperatorOverride::Off) {
+    if claim.operator_override == Some(OperatorOverride::Off) {
         return Some(ReleaseEvidence::DeclaredOff);
     }
     if self_fenced_at(attachment, claim).is_some_and(|at| at <= now) {
         return Some(ReleaseEvidence::SelfFenced);
     }
-    if attachment.link == PublishState::Detached && rules.detach_fences {
+    if attachment.publish_state == PublishState::Detached && rules.detach_fences {
         return Some(ReleaseEvidence::Detached);
     }
-    if claim.word == Some(OperatorOverride::Detach) && needs_no_detach {
+    if claim.operator_override == Some(OperatorOverride::Detach) && needs_no_detach {
         return Some(ReleaseEvidence::ApprovedDetach);
     }
     let has_failed = attachment.failure.as_ref().is_some_and(|failure| failure.kind == CallKind::Unpublish);
@@ -154,16 +154,16 @@ pub(super) fn claim_state(
     if alloc.is_some_and(|alloc| !alloc.has_ended()) {
         return ClaimState::Held(unreachable);
     }
-    if claim.word.is_some() {
+    if claim.operator_override.is_some() {
         return ClaimState::Skipped;
     }
     if rules.release == Release::Manual {
         return ClaimState::Held(ClaimBlocker::Manual);
     }
-    let time_to_register = if loss.was_heard { rules.purge_wait } else { Duration::ZERO };
+    let time_to_register = if loss.was_connected { rules.purge_wait } else { Duration::ZERO };
     let until = loss.since + time_to_register + rules.after;
     if now < until {
-        return ClaimState::Held(ClaimBlocker::Patience { until });
+        return ClaimState::Held(ClaimBlocker::ReleaseDelay { until });
     }
     ClaimState::Skipped
 }

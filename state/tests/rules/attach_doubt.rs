@@ -72,7 +72,7 @@ fn a_detach_that_is_refused_for_lack_of_a_controller_frees_nothing_later() {
     cluster.run(silent(old));
     cluster.run(silent(controller));
     let refusal = cluster
-        .try_apply(&Command::Volume(VolumeCommand::Detach { at: data_on(old), word: AuditInfo::default() }));
+        .try_apply(&Command::Volume(VolumeCommand::Detach { at: data_on(old), audit: AuditInfo::default() }));
     assert!(refusal.unwrap_err().to_string().contains("no healthy controller"));
     cluster.run(NodeCommand::Heartbeat { node: controller });
     assert_eq!((cluster.due(), cluster.holders("data")), (None, vec![writer.id]));

@@ -57,7 +57,7 @@ fn only_healthy_replacements_open_the_next_wave() {
         assert_eq!(cluster.start_pending(), wave);
     }
     assert_eq!(last_drain(&cluster, old), DrainStatus::Complete);
-    assert!(!cluster.state.has_copies_to_move(&key("a")) && !cluster.state.has_copies_to_move(&key("b")));
+    assert!(!cluster.state.has_allocs_to_move(&key("a")) && !cluster.state.has_allocs_to_move(&key("b")));
 }
 
 #[test]

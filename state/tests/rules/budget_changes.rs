@@ -201,7 +201,7 @@ fn a_fleet_drain_pauses_at_each_deadline_that_would_break_a_budget() {
     let why = "node node-0: its deadline would take web.main to 2 healthy, below its floor of 3";
     assert_eq!((fleet_drain_status(&cluster), serving(&cluster)), (FleetDrainStatus::Paused(why.into()), 3));
 
-    cluster.run(DrainCommand::ControlFleet { fleet_drain: FLEET_DRAIN, steer: FleetControl::Resume });
+    cluster.run(DrainCommand::ControlFleet { fleet_drain: FLEET_DRAIN, control: FleetControl::Resume });
     cluster.pass(HOUR - NANO);
     assert_eq!(fleet_drain_status(&cluster), FleetDrainStatus::Running);
     cluster.pass(NANO);
@@ -209,7 +209,7 @@ fn a_fleet_drain_pauses_at_each_deadline_that_would_break_a_budget() {
 
     cluster.run(DrainCommand::ControlFleet {
         fleet_drain: FLEET_DRAIN,
-        steer: FleetControl::ResumeAndOverrideBudgets,
+        control: FleetControl::ResumeAndOverrideBudgets,
     });
     let breach = BudgetBreach { job: key("web"), group: "main".into(), healthy: 2, floor: 3 };
     assert_eq!(cluster.node(nodes[0]).last_drain.as_ref().unwrap().overridden_budgets, [breach]);

@@ -171,7 +171,7 @@ fn a_final_error_is_tried_again_once_something_has_changed() {
     let new_secrets =
         register_volume("data", VolumeSpec { secrets: Hidden(labels(&[("key", "new")])), ..disk("data") });
     let detach =
-        |node| Command::Volume(VolumeCommand::Detach { at: data_on(node), word: AuditInfo::default() });
+        |node| Command::Volume(VolumeCommand::Detach { at: data_on(node), audit: AuditInfo::default() });
     for change in 0..4 {
         let Db { mut cluster, old, .. } = db(&[Attach], |_| {});
         cluster.run(silent(old));

@@ -80,7 +80,7 @@ fn with_no_capacity_the_deadline_stops_it_and_its_replacement_waits() {
     cluster.pass(NANO);
     assert_eq!(cluster.finish_stopping(), 2);
     assert_eq!(cluster.events(old).last(), Some(&AT_DEADLINE));
-    assert_eq!(cluster.state.blocked_eval(&key("web")).unwrap().unplaced["main"].copies, 2);
+    assert_eq!(cluster.state.blocked_eval(&key("web")).unwrap().unplaced["main"].allocs, 2);
     cluster.add_node(2);
     assert!(cluster.active("web").iter().map(|alloc| alloc.previous.is_some()).eq([true, true]));
 }

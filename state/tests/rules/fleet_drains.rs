@@ -44,19 +44,19 @@ fn start_fleet_drain(nodes: &[NodeId], max_nodes: u32, step: OperatorStep) -> Co
 }
 
 fn phases(cluster: &Cluster, nodes: &[NodeId]) -> Vec<FleetPhase> {
-    nodes.iter().map(|node| cluster.node(*node).turn.unwrap().phase).collect()
+    nodes.iter().map(|node| cluster.node(*node).fleet_member.unwrap().phase).collect()
 }
 
 fn status(cluster: &Cluster) -> FleetDrainStatus {
     cluster.state.fleet_drain(FLEET_DRAIN).unwrap().status.clone()
 }
 
-fn news(node: NodeId, news: StepStatus) -> Command {
-    Command::Drain(DrainCommand::ReportStep { fleet_drain: FLEET_DRAIN, node, news })
+fn report_step(node: NodeId, status: StepStatus) -> Command {
+    Command::Drain(DrainCommand::ReportStep { fleet_drain: FLEET_DRAIN, node, status })
 }
 
-fn steer(steer: FleetControl) -> Command {
-    Command::Drain(DrainCommand::ControlFleet { fleet_drain: FLEET_DRAIN, steer })
+fn control(control: FleetControl) -> Command {
+    Command::Drain(DrainCommand::ControlFleet { fleet_drain: FLEET_DRAIN, control })
 }
 
 #[test]
@@ -64,8 +64,11 @@ fn work_goes_to_a_node_outside_the_fleet_drain_while_that_has_capacity_however_f
     for (room, moves) in [(3, 3), (2, 2)] {
         let (mut cluster, _) = draining_fleet(1, OperatorStep::None, |cluster, _| _ = cluster.add_node(room));
         cluster.obey();
-        let landed_outside =
-            cluster.allocs("web").into_iter().filter(|alloc| cluster.node(alloc.node).turn.is_none()).count();
+        let landed_outside = cluster
+            .allocs("web")
+            .into_iter()
+            .filter(|alloc| cluster.node(alloc.node).fleet_member.is_none())
+            .count();
         assert_eq!((landed_outside, cluster.stopped("web")), (moves, moves));
         assert_eq!(status(&cluster) == FleetDrainStatus::Complete, room == 3);
     }
@@ -75,10 +78,10 @@ fn work_goes_to_a_node_outside_the_fleet_drain_while_that_has_capacity_however_f
 fn a_move_to_a_waiting_node_is_planned_again_if_another_node_came_back_meanwhile() {
     let (mut cluster, nodes) = draining_fleet(1, OperatorStep::Required, |_, _| {});
     cluster.obey();
-    cluster.run(news(nodes[0], BEGUN));
+    cluster.run(report_step(nodes[0], BEGUN));
     cluster.try_apply(&drain(nodes[1], Deadline::Never)).unwrap();
     let stale = cluster.moves(&key("web")).command.unwrap();
-    cluster.try_apply(&news(nodes[0], StepStatus::Done)).unwrap();
+    cluster.try_apply(&report_step(nodes[0], StepStatus::Done)).unwrap();
     assert_eq!(cluster.try_apply(&stale).unwrap().stale_steps, 1);
     let fresh = cluster.moves(&key("web")).command.unwrap();
     assert_eq!(cluster.try_apply(&fresh).unwrap().stale_steps, 0);
@@ -105,15 +108,15 @@ fn a_node_stays_out_until_its_step_is_done_and_a_step_begins_once() {
     let (mut cluster, nodes) = draining_fleet(2, OperatorStep::Required, |cluster, nodes| {
         drop(cluster.run(NodeCommand::SetEligibility { node: nodes[1], eligible: false }))
     });
-    assert!(cluster.try_apply(&news(nodes[0], BEGUN)).is_err());
+    assert!(cluster.try_apply(&report_step(nodes[0], BEGUN)).is_err());
     cluster.obey();
     assert_eq!(phases(&cluster, &nodes), [Empty, Empty, Waiting]);
     for (node, was_eligible) in [(nodes[0], true), (nodes[1], false), (nodes[2], true)] {
-        assert!(cluster.try_apply(&news(node, StepStatus::Done)).is_err());
-        cluster.run(news(node, BEGUN));
-        assert!(cluster.try_apply(&news(node, BEGUN)).is_err() && !cluster.node(node).eligible);
+        assert!(cluster.try_apply(&report_step(node, StepStatus::Done)).is_err());
+        cluster.run(report_step(node, BEGUN));
+        assert!(cluster.try_apply(&report_step(node, BEGUN)).is_err() && !cluster.node(node).eligible);
         for _ in 0..2 {
-            cluster.run(news(node, StepStatus::Done));
+            cluster.run(report_step(node, StepStatus::Done));
         }
         assert_eq!(cluster.node(node).eligible, was_eligible);
         cluster.obey();
@@ -132,8 +135,8 @@ fn whatever_leaves_a_node_in_doubt_pauses_the_fleet_drain_and_resuming_takes_tha
         },
         |cluster, node| {
             cluster.obey();
-            cluster.run(news(node, BEGUN));
-            cluster.run(news(node, StepStatus::Failed("no".into())));
+            cluster.run(report_step(node, BEGUN));
+            cluster.run(report_step(node, StepStatus::Failed("no".into())));
         },
     ];
     for mishap in mishaps {
@@ -142,7 +145,7 @@ fn whatever_leaves_a_node_in_doubt_pauses_the_fleet_drain_and_resuming_takes_tha
         cluster.obey();
         assert!(matches!(status(&cluster), FleetDrainStatus::Paused(_)));
         assert_eq!(phases(&cluster, &nodes), [FleetPhase::Failed, Waiting, Waiting]);
-        cluster.run(steer(FleetControl::Resume));
+        cluster.run(control(FleetControl::Resume));
         cluster.obey();
         assert_eq!(phases(&cluster, &nodes), [Empty, Waiting, Waiting]);
     }
@@ -152,7 +155,7 @@ fn whatever_leaves_a_node_in_doubt_pauses_the_fleet_drain_and_resuming_takes_tha
 fn in_step() -> (Cluster, Vec<NodeId>) {
     let (mut cluster, nodes) = draining_fleet(1, OperatorStep::Required, |_, _| {});
     cluster.obey();
-    cluster.run(news(nodes[0], StepStatus::Begun { runner: 7 }));
+    cluster.run(report_step(nodes[0], StepStatus::Begun { runner: 7 }));
     (cluster, nodes)
 }
 
@@ -160,7 +163,8 @@ fn in_step() -> (Cluster, Vec<NodeId>) {
 fn only_its_own_runner_may_begin_a_step_again() {
     let (mut cluster, nodes) = in_step();
     assert_eq!(
-        [7, 8, 0].map(|runner| cluster.try_apply(&news(nodes[0], StepStatus::Begun { runner })).is_ok()),
+        [7, 8, 0]
+            .map(|runner| cluster.try_apply(&report_step(nodes[0], StepStatus::Begun { runner })).is_ok()),
         [true, false, false]
     );
     assert_eq!(cluster.state.fleet_drain(FLEET_DRAIN).unwrap().steps.len(), 1);
@@ -172,7 +176,7 @@ fn a_step_that_purges_its_node_holds_its_place_until_it_is_reported() {
         let (mut cluster, nodes) = in_step();
         cluster.run(NodeCommand::Purge { node: nodes[0] });
         assert_eq!(phases(&cluster, &nodes[1..]), [Waiting, Waiting]);
-        cluster.run(news(nodes[0], verdict));
+        cluster.run(report_step(nodes[0], verdict));
         assert_eq!(
             (phases(&cluster, &nodes[1..])[0], status(&cluster) == FleetDrainStatus::Running),
             (next, next == Draining)
@@ -190,7 +194,7 @@ fn the_next_node_waits_until_the_last_is_back_or_is_declared_gone() {
     for way in ways {
         let (mut cluster, nodes) = in_step();
         cluster.run(silent(nodes[0]));
-        cluster.run(news(nodes[0], StepStatus::Done));
+        cluster.run(report_step(nodes[0], StepStatus::Done));
         cluster.pass(1000 * HOUR);
         cluster.collect(GcThresholds::default());
         assert_eq!(phases(&cluster, &nodes), [Returning, Waiting, Waiting]);
@@ -205,9 +209,11 @@ fn no_step_begins_while_a_returned_node_still_runs_lost_work() {
     let (mut cluster, nodes) = draining_fleet(1, OperatorStep::Required, |_, _| {});
     cluster.run(silent(nodes[0]));
     cluster.run(NodeCommand::Heartbeat { node: nodes[0] });
-    assert!(phases(&cluster, &nodes)[0] == Empty && cluster.try_apply(&news(nodes[0], BEGUN)).is_err());
+    assert!(
+        phases(&cluster, &nodes)[0] == Empty && cluster.try_apply(&report_step(nodes[0], BEGUN)).is_err()
+    );
     cluster.obey();
-    cluster.run(news(nodes[0], BEGUN));
+    cluster.run(report_step(nodes[0], BEGUN));
 }
 
 #[test]
@@ -219,12 +225,12 @@ fn a_node_is_taken_as_it_is_when_its_drain_begins() {
     {
         let (mut cluster, nodes) = in_step();
         cluster.run(change(nodes[1]));
-        cluster.run(news(nodes[0], StepStatus::Done));
+        cluster.run(report_step(nodes[0], StepStatus::Done));
         assert_eq!(cluster.node(nodes[1]).drain.unwrap().force_at, deadline.map(|span| cluster.now + span));
         cluster.obey();
         cluster.run(DrainCommand::UndoOwn { node: nodes[1] });
         for it in [BEGUN, StepStatus::Done] {
-            cluster.run(news(nodes[1], it));
+            cluster.run(report_step(nodes[1], it));
         }
         assert_eq!(cluster.node(nodes[1]).eligible, comes_back);
     }
@@ -246,12 +252,12 @@ fn a_new_fleet_drain_waits_for_the_step_of_a_cancelled_one_and_brings_back_what_
         }))
     };
     let (mut cluster, nodes) = in_step();
-    cluster.run(steer(FleetControl::Cancel));
+    cluster.run(control(FleetControl::Cancel));
     assert!(cluster.try_apply(&again(nodes[0])).is_err());
-    cluster.run(news(nodes[0], StepStatus::Failed("no".into())));
+    cluster.run(report_step(nodes[0], StepStatus::Failed("no".into())));
     cluster.run(again(nodes[0]));
-    for news in [BEGUN, StepStatus::Done] {
-        cluster.run(DrainCommand::ReportStep { fleet_drain: FleetDrainId::MIN, node: nodes[0], news });
+    for status in [BEGUN, StepStatus::Done] {
+        cluster.run(DrainCommand::ReportStep { fleet_drain: FleetDrainId::MIN, node: nodes[0], status });
     }
     assert!(cluster.node(nodes[0]).eligible);
 }
@@ -282,14 +288,14 @@ fn a_node_that_an_earlier_version_put_back_into_service_does_not_pass_for_draine
 #[test]
 fn a_cancelled_fleet_drain_gives_its_nodes_back() {
     let (mut cluster, nodes) = draining_fleet(1, OperatorStep::None, |_, _| {});
-    cluster.run(steer(FleetControl::Cancel));
+    cluster.run(control(FleetControl::Cancel));
     assert!(
         nodes
             .iter()
             .map(|node| cluster.node(*node))
             .all(|node| node.takes_work() && !node.is_to_be_drained())
     );
-    assert!(cluster.try_apply(&steer(FleetControl::Resume)).is_err());
+    assert!(cluster.try_apply(&control(FleetControl::Resume)).is_err());
 }
 
 #[test]

@@ -94,7 +94,7 @@ fn a_failed_alloc_goes_only_once_it_has_a_successor_or_its_job_is_stopped() {
 #[test]
 fn finished_batch_work_stays_until_the_whole_job_goes_at_its_threshold() {
     let mut cluster = Cluster::default();
-    let ages = GcThresholds { job: 96 * HOUR, ..defaults() };
+    let thresholds = GcThresholds { job: 96 * HOUR, ..defaults() };
     cluster.add_node(2);
     cluster.start("report", spec(Batch, 2));
     cluster.report(&cluster.active("report")[0], Complete, None);
@@ -103,7 +103,7 @@ fn finished_batch_work_stays_until_the_whole_job_goes_at_its_threshold() {
     cluster.report(&cluster.active("report")[0], Complete, None);
     for (time, left) in [(95 * HOUR, 1), (HOUR, 0)] {
         cluster.pass(time);
-        cluster.collect(ages);
+        cluster.collect(thresholds);
         assert_eq!(
             [count(&cluster, "job"), count(&cluster, "allocation") / 2, count(&cluster, "evaluation")],
             [left; 3]
@@ -230,13 +230,13 @@ fn apply_spares_what_has_come_back_to_life_since_it_was_picked() {
     cluster.run(stop_job("web"));
     cluster.finish_stopping();
     cluster.run(silent(node));
-    let ages = GcThresholds { now: cluster.now, ..GcThresholds::default() };
+    let thresholds = GcThresholds { now: cluster.now, ..GcThresholds::default() };
     let keys: Vec<Key> =
-        GcKind::ALL.into_iter().flat_map(|kind| garbage(&cluster.state, kind, &ages)).collect();
+        GcKind::ALL.into_iter().flat_map(|kind| garbage(&cluster.state, kind, &thresholds)).collect();
     assert!(keys.contains(&Key::Node(node)) && keys.contains(&Key::Job(key("web"))));
     cluster.run(NodeCommand::Heartbeat { node });
     cluster.register("web", spec(Service, 1));
-    cluster.run(Command::Collect { keys, ages });
+    cluster.run(Command::Collect { keys, thresholds });
     assert_eq!(["node", "job", "allocation"].map(|kind| count(&cluster, kind)), [1; 3]);
 }
 
@@ -255,7 +255,7 @@ fn a_restore_keeps_the_disks_where_they_are_now() {
     let writer = cluster.active("db").remove(0);
     assert_eq!(
         (writer.node, cluster.admission(&writer, "data")),
-        (old, Admission::Barred(ClaimConflict::Held { node: spare, alloc: newer.id }))
+        (old, Admission::Denied(ClaimConflict::Held { node: spare, alloc: newer.id }))
     );
     assert_eq!(
         (cluster.due(), cluster.blocker_on(spare)),

@@ -42,7 +42,7 @@ fn lost_work_is_replaced_at_once_and_stays_lost_when_its_node_returns() {
     assert_eq!(status(&cluster, &alloc), (NodeStatus::Ready, Lost, 2));
     assert_eq!(
         cluster.events(alloc.node)[1..],
-        [NodeEventKind::HeartbeatMissed { braked: false }, NodeEventKind::HeardAgain]
+        [NodeEventKind::HeartbeatMissed { braked: false }, NodeEventKind::Reconnected]
     );
     assert_eq!(cluster.state.assigned_to(alloc.node).count(), 1, "the node must be told to stop it");
     cluster.finish_stopping();

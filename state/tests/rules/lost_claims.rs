@@ -10,7 +10,7 @@ fn self_fencing(group: &mut Group) {
 fn the_policy_decides_when_a_lost_nodes_claim_is_freed() {
     use Release::*;
     let detach =
-        |node| Command::Volume(VolumeCommand::Detach { at: data_on(node), word: AuditInfo::default() });
+        |node| Command::Volume(VolumeCommand::Detach { at: data_on(node), audit: AuditInfo::default() });
     // The policy, whether a detach fences, the plugin's answer if it attaches, and whether the claim is free:
     // by itself, after the operator's detach, after a fence.
     let cases = [
@@ -50,7 +50,7 @@ fn nothing_is_detached_before_its_time() {
     cluster.pass(secs(60) - NANO);
     assert_eq!(
         (cluster.due(), cluster.blocker_on(old)),
-        (None, Some(ClaimBlocker::Patience { until: cluster.now + NANO }))
+        (None, Some(ClaimBlocker::ReleaseDelay { until: cluster.now + NANO }))
     );
     cluster.pass(NANO);
     assert_eq!(cluster.serve_calls(), [(Unpublish, old)]);
@@ -165,7 +165,7 @@ fn a_node_that_returns_gets_no_volume_back_while_its_lost_alloc_may_run() {
     cluster.serve_calls();
     cluster.run(NodeCommand::Heartbeat { node: old });
     let next = cluster.active("db").remove(0);
-    assert_eq!(cluster.admission(&next, "data"), Admission::Barred(ClaimConflict::StaleCopy(writer.id)));
+    assert_eq!(cluster.admission(&next, "data"), Admission::Denied(ClaimConflict::StaleAlloc(writer.id)));
     cluster.report(&writer, Complete, None);
     cluster.mount(&next, "data");
 }
@@ -262,7 +262,7 @@ fn a_detach_for_a_machines_old_id_never_takes_the_disk_from_its_new_one() {
     let next = cluster.active("db").remove(0);
     assert_eq!(
         cluster.admission(&next, "data"),
-        Admission::Barred(ClaimConflict::Held { node: old, alloc: writer.id })
+        Admission::Denied(ClaimConflict::Held { node: old, alloc: writer.id })
     );
     cluster.call(Code::Internal);
     cluster.run(force(old));

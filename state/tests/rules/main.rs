@@ -114,7 +114,7 @@ mod prelude {
         Command::Volume(VolumeCommand::ForceRelease {
             at: data_on(node),
             alloc: None,
-            word: AuditInfo { by: "ops".into(), reason: "stuck".into() },
+            audit: AuditInfo { by: "ops".into(), reason: "stuck".into() },
         })
     }
 

@@ -35,7 +35,7 @@ fn a_node_needs_both_the_cpu_and_the_memory() {
     cluster.start("web", spec(Service, 2));
     assert_eq!(allocs_on(&cluster, &nodes), [0, 0, 1]);
     let placement_failure = &cluster.state.blocked_eval(&key("web")).unwrap().unplaced["main"];
-    assert_eq!((placement_failure.copies, placement_failure.exhausted.values().sum::<u32>()), (1, 3));
+    assert_eq!((placement_failure.allocs, placement_failure.exhausted.values().sum::<u32>()), (1, 3));
 }
 
 #[test]

@@ -203,7 +203,7 @@ world.act(act);
             prop_assert!(state.nodes(..).all(|n| !n.eligible || state.used_on(n.id) == n.profile.capacity));
             let waits = explain_node(state, &Spread, &|_| world.cluster.rules, state.node(node).unwrap(), world.cluster.now);
             prop_assert_eq!(waits.len(), state.assigned_to(node).count());
-            prop_assert!(waits.iter().all(|waiting| waiting.wait != Wait::InHand));
+            prop_assert!(waits.iter().all(|waiting| waiting.wait != Wait::Unblocked));
         }
         for _ in 0..4 {
 world.act(&Act::AddNode);

@@ -14,9 +14,9 @@ pub enum ClaimConflict {
     /// The node still has the volume attached in another mode.
     AttachedOtherwise,
     /// A lost allocation may still run on this node, and would get the volume back.
-    StaleCopy(AllocId),
+    StaleAlloc(AllocId),
     /// The provider knows this node and that one as one machine, where a lost allocation may still run.
-    StaleTwin(NodeId),
+    StaleIdentity(NodeId),
     Unusable(String),
 }
 
@@ -30,10 +30,10 @@ impl fmt::Display for ClaimConflict {
             Self::AttachedOtherwise => {
                 write!(f, "the volume must first be detached from this node, which has it in another mode")
             }
-            Self::StaleCopy(alloc) => {
+            Self::StaleAlloc(alloc) => {
                 write!(f, "the lost allocation {} may still run on this node", alloc.short())
             }
-            Self::StaleTwin(node) => write!(
+            Self::StaleIdentity(node) => write!(
                 f,
                 "this machine was node {0}, whose lost allocation may still run here; once it has surely stopped, fence node {0}",
                 node.short()

@@ -16,7 +16,7 @@ pub enum ClaimBlocker {
     Disconnected,
     Brake,
     /// `[volumes.lost] after` has not passed, or a purged node may still register again.
-    Patience {
+    ReleaseDelay {
         until: Timestamp,
     },
     Manual,
@@ -62,7 +62,7 @@ impl ClaimBlocker {
             Self::Stopping => "claim-stopping",
             Self::Disconnected => "claim-node-silent",
             Self::Brake => "claim-brake",
-            Self::Patience { .. } => "claim-delay",
+            Self::ReleaseDelay { .. } => "claim-delay",
             Self::Manual => "claim-manual",
             Self::Unfenced { .. } => "claim-unfenced",
             Self::Due(_) => "call-due",
@@ -76,7 +76,7 @@ impl ClaimBlocker {
     /// What happens if nobody acts, and when.
     pub fn next(&self) -> Option<Upcoming> {
         match self {
-            Self::Patience { until } => Some(UpcomingEvent::ReleaseBegins.at(*until)),
+            Self::ReleaseDelay { until } => Some(UpcomingEvent::ReleaseBegins.at(*until)),
             Self::Unanswered { until, .. } | Self::Failed { retry: Retry::Out { until }, .. } => {
                 Some(UpcomingEvent::CallTimesOut.at(*until))
             }
@@ -118,9 +118,9 @@ impl ClaimWait {
     pub fn advice(&self) -> Option<Advice> {
         let fence = Advice::Fence { node: self.at.node };
         let advice = match &self.blocker {
-            ClaimBlocker::Disconnected | ClaimBlocker::Patience { .. } | ClaimBlocker::Unfenced { .. } => {
-                fence
-            }
+            ClaimBlocker::Disconnected
+            | ClaimBlocker::ReleaseDelay { .. }
+            | ClaimBlocker::Unfenced { .. } => fence,
             ClaimBlocker::Failed { .. } | ClaimBlocker::NoController { .. }
                 if self.holder == Holder::Lost =>
             {

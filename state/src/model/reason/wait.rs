@@ -35,7 +35,7 @@ pub enum Wait {
     /// The node cannot confirm that every process of the allocation is gone. Holds the node's reason.
     StopUnverified(String),
     /// Nothing blocks the allocation, and a watcher is about to act.
-    InHand,
+    Unblocked,
     /// The allocation runs an older version, and `unready` new ones are not healthy yet.
     RolloutInFlight {
         unready: u32,
@@ -70,9 +70,9 @@ pub enum Wait {
         holder: Option<String>,
         cause: Box<ClaimWait>,
     },
-    VolumeBarred {
+    VolumeConflict {
         volume: VolumeKey,
-        bar: ClaimConflict,
+        conflict: ClaimConflict,
     },
     /// The allocation runs a storage plugin that a claim on a draining node still needs.
     NeededByClaim,
@@ -91,7 +91,7 @@ impl Wait {
             Self::HandingOver { .. } => "handing-over",
             Self::Stopping => "stopping",
             Self::StopUnverified(_) => "stop-unverified",
-            Self::InHand => "in-hand",
+            Self::Unblocked => "in-hand",
             Self::RolloutInFlight { .. } => "rollout-in-flight",
             Self::RolloutFailed => "rollout-failed",
             Self::NotYetHealthy => "not-yet-healthy",
@@ -105,7 +105,7 @@ impl Wait {
             Self::SelfFencing { .. } => "self-fencing",
             Self::EndUnconfirmed { .. } => "end-unconfirmed",
             Self::Volume { cause, .. } => cause.blocker.code(),
-            Self::VolumeBarred { .. } => "volume-unusable",
+            Self::VolumeConflict { .. } => "volume-unusable",
             Self::NeededByClaim => "needed-by-claim",
         }
     }
@@ -124,20 +124,22 @@ impl Wait {
             Self::NodeSilent { node, .. }
             | Self::SelfFencing { node, .. }
             | Self::EndUnconfirmed { node }
-            | Self::VolumeBarred { bar: ClaimConflict::StaleTwin(node), .. } => Advice::Fence { node: *node },
+            | Self::VolumeConflict { conflict: ClaimConflict::StaleIdentity(node), .. } => {
+                Advice::Fence { node: *node }
+            }
             Self::NoRoom(_) => Advice::InspectNodes,
             Self::Unhealthy | Self::CrashLoop(_) | Self::StopUnverified(_) => {
                 Advice::InspectAlloc { job, alloc: alloc.id }
             }
             Self::RolloutFailed => Advice::InspectJob { job },
-            Self::VolumeBarred { volume, .. } => Advice::InspectVolume { volume: volume.clone() },
+            Self::VolumeConflict { volume, .. } => Advice::InspectVolume { volume: volume.clone() },
             // These end by themselves, or with their causes.
             Self::TooFewHealthy { .. }
             | Self::EarlierStage(_)
             | Self::EarlierTier { .. }
             | Self::HandingOver { .. }
             | Self::Stopping
-            | Self::InHand
+            | Self::Unblocked
             | Self::RolloutInFlight { .. }
             | Self::NotYetHealthy
             | Self::Unreported

@@ -44,7 +44,8 @@ pub struct Attachment {
     pub mount: MountOptions,
     /// The controller attaches it for reading only.
     pub read_only: bool,
-    pub link: PublishState,
+    #[serde(rename = "link")]
+    pub publish_state: PublishState,
     pub claims: BTreeMap<AllocId, Claim>,
     /// Claims that were freed while the node was lost. If it returns before the detach, it unmounts them first.
     pub unmounts: BTreeSet<AllocId>,
@@ -69,7 +70,7 @@ impl Attachment {
 
     /// No claim is left, but the detach is not confirmed.
     pub fn owes_detach(&self) -> bool {
-        self.claims.is_empty() && !self.link.is_gone()
+        self.claims.is_empty() && !self.publish_state.is_gone()
     }
 
     /// When the call of that kind that is out, with no answer yet, times out.
@@ -125,7 +126,8 @@ pub struct Claim {
     /// How long after its node is lost the allocation has surely stopped itself.
     pub self_fence: Option<Duration>,
     /// What an operator declared while the node was lost. The node's return cancels that.
-    pub word: Option<OperatorOverride>,
+    #[serde(rename = "word")]
+    pub operator_override: Option<OperatorOverride>,
 }
 
 impl Claim {
@@ -156,7 +158,8 @@ pub enum OperatorOverride {
 pub struct NodeLoss {
     pub since: Timestamp,
     /// It was purged while it still sent heartbeats, so it may be about to register again.
-    pub was_heard: bool,
+    #[serde(rename = "was_heard")]
+    pub was_connected: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -70,7 +70,8 @@ pub type Unplaced = BTreeMap<Name, PlacementFailure>;
 /// Why no node could take an allocation.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PlacementFailure {
-    pub copies: u32,
+    #[serde(rename = "copies")]
+    pub allocs: u32,
     /// Ready and eligible nodes, by datacenter of the job.
     pub available: BTreeMap<Name, u32>,
     /// Nodes ruled out, by the rule.

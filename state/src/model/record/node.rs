@@ -29,7 +29,8 @@ pub struct Node {
     pub drain: Option<Drain>,
     pub last_drain: Option<LastDrain>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub turn: Option<FleetMember>,
+    #[serde(rename = "turn")]
+    pub fleet_member: Option<FleetMember>,
     pub events: Vec<NodeEvent>,
     pub create_index: Index,
     pub modify_index: Index,
@@ -51,7 +52,7 @@ impl Node {
 
     /// A fleet drain is going to drain it, so it gets work only if no other node has capacity.
     pub fn is_to_be_drained(&self) -> bool {
-        self.turn.is_some_and(|turn| turn.phase == FleetPhase::Waiting)
+        self.fleet_member.is_some_and(|member| member.phase == FleetPhase::Waiting)
     }
 
     /// Its last drain was complete, and it has taken no work since.
@@ -348,7 +349,8 @@ pub enum NodeEventKind {
         braked: bool,
     },
     BrakeLifted,
-    HeardAgain,
+    #[serde(rename = "HeardAgain")]
+    Reconnected,
     Fenced {
         reason: String,
     },

@@ -12,7 +12,7 @@ pub mod limits {
     pub const GROUPS: usize = 256;
     pub const TASKS: usize = 64;
     /// Allocations in one job, over all its groups.
-    pub const COPIES: u64 = 100_000;
+    pub const ALLOCS_PER_JOB: u64 = 100_000;
     pub const DATACENTERS: usize = 64;
     /// Constraints in one job, over all its levels.
     pub const CONSTRAINTS: usize = 256;
@@ -130,9 +130,9 @@ impl Checker<'_> {
         self.require(!job.groups.is_empty(), || "the job needs at least one group".into());
         self.at_most("groups", job.groups.len(), limits::GROUPS);
         self.unique("groups", job.groups.iter().map(|group| &*group.name));
-        let copies: u64 = job.groups.iter().map(|group| u64::from(group.count)).sum();
-        self.require(copies <= limits::COPIES, || {
-            format!("a total count of {copies} is over the limit of {}", limits::COPIES)
+        let allocs: u64 = job.groups.iter().map(|group| u64::from(group.count)).sum();
+        self.require(allocs <= limits::ALLOCS_PER_JOB, || {
+            format!("a total count of {allocs} is over the limit of {}", limits::ALLOCS_PER_JOB)
         });
         let own_rules = |group: &Group| job.constraints_on(group).count() - job.constraints.len();
         let rules = job.constraints.len() + job.groups.iter().map(own_rules).sum::<usize>();

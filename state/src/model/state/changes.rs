@@ -132,8 +132,8 @@ impl State {
                 .map(|node| (node.status, &node.profile.plugins[..]))
         }
         let mut topics = vec![Topic::Nodes, Topic::Node(id)];
-        let old_member = old.and_then(|node| node.turn);
-        let new_member = new.and_then(|node| node.turn);
+        let old_member = old.and_then(|node| node.fleet_member);
+        let new_member = new.and_then(|node| node.fleet_member);
         for member in old_member.iter().chain(&new_member) {
             changes.fleet_drains.insert(member.fleet_drain);
         }

@@ -42,7 +42,7 @@ impl State {
         if !node.is_to_be_drained() {
             return None;
         }
-        let member = node.turn?;
+        let member = node.fleet_member?;
         // With no step, a node that is done stays out.
         if !self.fleet_drain(member.fleet_drain)?.has_step {
             return Some(0);
@@ -61,7 +61,7 @@ impl State {
 
     /// The open fleet drain that is not yet done with the node.
     pub fn fleet_drain_holding(&self, node: &Node) -> Option<&Arc<FleetDrain>> {
-        let member = node.turn.filter(|member| member.phase != FleetPhase::Done)?;
+        let member = node.fleet_member.filter(|member| member.phase != FleetPhase::Done)?;
         self.fleet_drain(member.fleet_drain).filter(|fleet_drain| fleet_drain.status.is_open())
     }
 }

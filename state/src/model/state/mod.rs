@@ -226,7 +226,7 @@ impl State {
     }
 
     /// The nodes that take work, in classes of nodes that are alike.
-    pub fn pools(&self) -> impl Iterator<Item = &NodeClassIndex> {
+    pub fn node_classes(&self) -> impl Iterator<Item = &NodeClassIndex> {
         self.derived.node_classes.iter()
     }
 
@@ -309,7 +309,7 @@ impl State {
     }
 
     /// Whether a drain is waiting to move one of this job's allocations.
-    pub fn has_copies_to_move(&self, job: &JobKey) -> bool {
+    pub fn has_allocs_to_move(&self, job: &JobKey) -> bool {
         self.groups_of(job).any(|(_, tally)| tally.leaving().next().is_some())
     }
 
@@ -327,7 +327,7 @@ impl State {
     }
 
     /// The allocation that must end before this one starts, since this one has its capacity.
-    pub fn room_giver(&self, alloc: &Alloc) -> Option<AllocId> {
+    pub fn must_start_after(&self, alloc: &Alloc) -> Option<AllocId> {
         alloc.previous.filter(|id| {
             self.alloc(*id).is_some_and(|old| old.node == alloc.node && !old.observed.end_confirmed)
         })

@@ -20,11 +20,11 @@ fn with_fleet_drain_paused(record: Record) -> Record {
         }
         Record::Node(node)
             if node
-                .turn
+                .fleet_member
                 .is_some_and(|member| matches!(member.phase, FleetPhase::Empty | FleetPhase::InStep)) =>
         {
-            let failed = node.turn.map(|member| FleetMember { phase: FleetPhase::Failed, ..member });
-            Record::Node(Node { turn: failed, ..Node::clone(&node) }.into())
+            let failed = node.fleet_member.map(|member| FleetMember { phase: FleetPhase::Failed, ..member });
+            Record::Node(Node { fleet_member: failed, ..Node::clone(&node) }.into())
         }
         record => record,
     }
@@ -107,9 +107,9 @@ impl State {
         let is_lost = self.node(attachment.site.node).is_none_or(|node| node.status == NodeStatus::Down);
         let mut attachment = attachment.clone();
         // `NodeCommand::RestartSafetyWaits` sets the time.
-        attachment.lost = is_lost.then_some(NodeLoss { since: Timestamp::MAX, was_heard: true });
+        attachment.lost = is_lost.then_some(NodeLoss { since: Timestamp::MAX, was_connected: true });
         for claim in attachment.claims.values_mut() {
-            claim.word = None;
+            claim.operator_override = None;
         }
         self.insert(Record::Attachment(attachment.into()));
     }

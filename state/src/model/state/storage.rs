@@ -97,7 +97,7 @@ impl VolumeTally {
             }
         }
         set(&mut self.sites, SiteKey { external_id: attachment.site.external_id.clone(), node }, op);
-        set(&mut self.attaching, node, op.only_if(has_claims && !attachment.link.is_usable()));
+        set(&mut self.attaching, node, op.only_if(has_claims && !attachment.publish_state.is_usable()));
         set(&mut self.owing, node, op.only_if(attachment.owes_detach() && !attachment.overridden));
     }
 }
@@ -228,7 +228,7 @@ impl State {
     }
 
     /// The attachment that another node has to the same machine, if the controller has a hand in it.
-    pub fn twin_attachment(
+    pub fn attachment_under_other_identity(
         &self,
         volume: &VolumeKey,
         node: NodeId,
@@ -240,7 +240,7 @@ impl State {
             .range(site(NodeId::MIN)..=site(NodeId::MAX))
             .filter(|other| other.node != node)
             .filter_map(|other| self.attachment(volume, other.node))
-            .find(|twin| twin.link != PublishState::NotNeeded)
+            .find(|twin| twin.publish_state != PublishState::NotNeeded)
     }
 
     /// Attachments whose last call failed.

@@ -312,7 +312,7 @@ impl GroupTally {
         self.nodes.iter().map(|(node, count)| (*node, *count))
     }
 
-    pub fn copies_on(&self, node: NodeId) -> u32 {
+    pub fn allocs_on(&self, node: NodeId) -> u32 {
         self.nodes.get(&node).copied().unwrap_or(0)
     }
 

@@ -61,14 +61,15 @@ impl State {
 
     fn set_node(&mut self, id: NodeId, new: Option<Arc<Node>>) {
         let old = replace(&mut self.nodes, &id, new.clone());
-        let (old, new) = (old.as_deref(), new.as_deref());
+        let old = old.as_deref();
+        let new = new.as_deref();
         let used = self.used_on(id);
         let derived = &mut self.derived;
         for (node, op) in reindex(old, new) {
             let name = &node.profile.name;
             set(&mut derived.nodes_by_name, (name.clone(), id), op);
             derived.storage.index_node(node, op);
-            if let Some(member) = node.turn {
+            if let Some(member) = node.fleet_member {
                 derived.fleet_members.set(&(member.fleet_drain, member.phase), (name.clone(), id), op);
             }
             derived.members.set(&node.profile.datacenter, id, op.only_if(node.status != NodeStatus::Down));
@@ -111,7 +112,8 @@ impl State {
 
     fn set_alloc(&mut self, id: AllocId, new: Option<Arc<Alloc>>) {
         let old = replace(&mut self.allocs, &id, new.clone());
-        let (old, new) = (old.as_deref(), new.as_deref());
+        let old = old.as_deref();
+        let new = new.as_deref();
         let Some(alloc) = new.or(old) else { return };
         let node = self.nodes.get(&alloc.node).cloned();
         let condition = NodeCondition::of(node.as_deref());
@@ -126,7 +128,8 @@ impl State {
 
     fn set_eval(&mut self, id: EvalId, new: Option<Arc<Eval>>) {
         let old = replace(&mut self.evals, &id, new.clone());
-        let (old, new) = (old.as_deref(), new.as_deref());
+        let old = old.as_deref();
+        let new = new.as_deref();
         let Some(eval) = new.or(old) else { return };
         edit(&mut self.derived.by_job, &eval.job, JobTally::is_empty, |job| job.update_eval(old, new));
         if new.is_some_and(|eval| eval.status == EvalStatus::Blocked) {

@@ -15,7 +15,7 @@ use crate::{
         Alloc, AllocId, Applied, Checker, ClientStatus, Node, NodeEventKind, NodeId, NodeStatus, Refusal,
         ReplacementHold, State, StopReason, Timestamp, Trigger, Txn, Unknown, limits,
     },
-    volume::claims,
+    volume::claims::{self, LostWhile},
 };
 
 pub(super) fn missed_heartbeat(txn: &mut Txn<'_>, id: NodeId) -> Applied {
@@ -98,7 +98,8 @@ pub(super) fn fence(txn: &mut Txn<'_>, id: NodeId, reason: &str) -> Applied {
 /// Forgets a node. That says nothing of the machine, so a self-fencing countdown still runs.
 pub(super) fn purge(txn: &mut Txn<'_>, id: NodeId) -> Applied {
     let node = txn.node_to_edit(id)?;
-    claims::node_lost(txn, id, node.status.is_connected());
+    let lost_while = if node.status.is_connected() { LostWhile::Connected } else { LostWhile::Disconnected };
+    claims::node_lost(txn, id, lost_while);
     let jobs = txn.jobs_touching(&Node { status: NodeStatus::Down, ..node });
     for alloc in assigned_allocs(txn, id) {
         lose(txn, alloc.id);
@@ -142,7 +143,7 @@ fn mark_disconnected_or_down(txn: &mut Txn<'_>, mut node: Node) -> Applied {
     node.braked_at = None;
     txn.put_node(node);
     if is_down {
-        claims::node_lost(txn, id, false);
+        claims::node_lost(txn, id, LostWhile::Disconnected);
     }
     for alloc in assigned_allocs(txn, id) {
         let Some(grace) = disconnect_grace(txn, &alloc, now) else {

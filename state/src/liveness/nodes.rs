@@ -8,7 +8,7 @@ use crate::{
         AgentSession, AllocId, Applied, IdentityRefusal, Node, NodeEventKind, NodeId, NodeStatus, Profile,
         Refusal, SecretHash, SessionId, Txn,
     },
-    volume::{claims, volumes},
+    volume::{claims, plugins},
 };
 
 pub(super) fn register(
@@ -38,7 +38,7 @@ pub(super) fn register(
         return Ok(Vec::new());
     }
     let known = if node.status.is_connected() { &node.profile.plugins[..] } else { &[] };
-    volumes::meet_plugins(txn, id, known, &profile.plugins);
+    plugins::record_instances(txn, id, known, &profile.plugins);
     node.profile = profile.clone();
     if !node.status.is_connected() {
         returning_nodes::reconnect(txn, &mut node, NodeEventKind::Reregistered);
@@ -74,7 +74,7 @@ fn register_new(
     // A purged node may come back under its old ID, and still run what it had.
     returning_nodes::cancel_countdowns(txn, id);
     claims::node_returned(txn, id);
-    volumes::meet_plugins(txn, id, &[], &profile.plugins);
+    plugins::record_instances(txn, id, &[], &profile.plugins);
     Ok(txn.put_node_and_evaluate(node))
 }
 

@@ -41,10 +41,11 @@ impl PlacementRequest<'_> {
     pub(super) fn check_storage(&self, state: &State, node: &Node) -> Result<(), Infeasible> {
         let volumes = self.volumes(state)?;
         for volume in &volumes {
-            let twin = || {
-                stale_identity(state, volume, node).map(|twin| ClaimConflict::StaleIdentity(twin).to_string())
+            let why_stale = || {
+                stale_identity(state, volume, node)
+                    .map(|earlier| ClaimConflict::StaleIdentity(earlier).to_string())
             };
-            if let Some(why) = why_unusable_on(state, volume, node).or_else(twin) {
+            if let Some(why) = why_unusable_on(state, volume, node).or_else(why_stale) {
                 return Err(Infeasible::Rule(why));
             }
             let plugin = &volume.spec.plugin;

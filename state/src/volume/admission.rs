@@ -1,8 +1,8 @@
 //! Whether an allocation may claim a volume, by its access mode and by who holds it.
 
 use crate::model::{
-    Access, Alloc, AllocId, Capability, ClaimConflict, ClaimPhase, Modes, Node, NodeId, Refusal, State,
-    Timestamp, Volume, VolumeKey, VolumeRequest,
+    Access, Alloc, AllocId, Attachment, Capability, ClaimConflict, ClaimPhase, Modes, Node, NodeId, Refusal,
+    State, Timestamp, Volume, VolumeKey, VolumeRequest,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,7 +16,7 @@ pub enum Admission {
     Denied(ClaimConflict),
 }
 
-/// What keeps a volume from being used in this way on any node.
+/// Returns the volume, or why no node can use it in these modes.
 pub(crate) fn usable_volume<'s>(
     state: &'s State,
     key: &VolumeKey,
@@ -32,67 +32,111 @@ pub(crate) fn usable_volume<'s>(
     }
 }
 
-/// What keeps a volume from being mounted on this node.
+/// Returns why the volume cannot be mounted on this node, if it cannot.
 pub(crate) fn why_unusable_on(state: &State, volume: &Volume, node: &Node) -> Option<String> {
     let plugin = &volume.spec.plugin;
     let Some(instance) = node.profile.node_plugin(plugin).filter(|instance| instance.healthy) else {
         return Some(format!("plugin {plugin} is missing or unhealthy"));
     };
-    if instance.external_node.is_empty()
-        && state.plugin(plugin).is_some_and(|plugin| plugin.can(Capability::Attach))
-    {
+    if instance.external_node.is_empty() && plugin_can(state, volume, Capability::Attach) {
         return Some(format!("plugin {plugin} has no ID for the node"));
     }
-    (!volume.spec.reaches(&instance.topology))
-        .then(|| format!("outside the topology of volume {}", volume.key))
+    if !volume.spec.reaches(&instance.topology) {
+        return Some(format!("outside the topology of volume {}", volume.key));
+    }
+    None
 }
 
-/// An earlier identity of this machine with a lost copy, which attaching the volume here would give its disk back.
+pub(super) fn plugin_can(state: &State, volume: &Volume, capability: Capability) -> bool {
+    state.plugin(&volume.spec.plugin).is_some_and(|plugin| plugin.can(capability))
+}
+
+/// Finds an earlier node identity of this machine whose lost allocation may still run.
+///
+/// Attaching the volume to the machine again would give that allocation its disk back.
 pub(crate) fn stale_identity(state: &State, volume: &Volume, node: &Node) -> Option<NodeId> {
-    let boot = |node: &Node| node.profile.attributes.get("unique.boot_id").cloned();
-    let has_restarted = |twin: &Node| boot(twin).zip(boot(node)).is_some_and(|(then, now)| then != now);
-    let may_write = |alloc: &Alloc| {
-        let fences_itself = state.group_of(alloc).is_some_and(|group| group.self_fence_time().is_some());
-        alloc.has_ended()
-            && !fences_itself
-            && state
-                .volumes_of(alloc)
-                .any(|(key, it)| key == volume.key && it.modes.access.excludes(!it.read_only))
-    };
-    let twins = state
-        .nodes_known_as(&volume.spec.plugin, &node.profile.node_plugin(&volume.spec.plugin)?.external_node);
-    let mut twins =
-        twins.into_iter().filter(|twin| twin.id != node.id && !twin.fenced && !has_restarted(twin));
-    twins.find(|twin| state.assigned_to(twin.id).any(|alloc| may_write(alloc))).map(|twin| twin.id)
+    let plugin = &volume.spec.plugin;
+    let external_id = &node.profile.node_plugin(plugin)?.external_node;
+    for earlier in state.nodes_known_as(plugin, external_id) {
+        if earlier.id == node.id {
+            continue;
+        }
+        if earlier.fenced || has_rebooted_since(earlier, node) {
+            continue;
+        }
+        if state.assigned_to(earlier.id).any(|alloc| is_lost_with_exclusive_access(state, alloc, &volume.key))
+        {
+            return Some(earlier.id);
+        }
+    }
+    None
 }
 
-/// A claim that shuts out a new one, among those that pass `counts`.
+/// Without both boot IDs, the machine is assumed not to have rebooted.
+fn has_rebooted_since(earlier: &Node, current: &Node) -> bool {
+    const BOOT_ID: &str = "unique.boot_id";
+    match (earlier.profile.attributes.get(BOOT_ID), current.profile.attributes.get(BOOT_ID)) {
+        (Some(earlier), Some(current)) => earlier != current,
+        _ => false,
+    }
+}
+
+/// Whether the allocation was given up, does not stop itself, and needs the volume to itself.
+fn is_lost_with_exclusive_access(state: &State, alloc: &Alloc, volume: &VolumeKey) -> bool {
+    if !alloc.has_ended() {
+        return false;
+    }
+    if state.group_of(alloc).is_some_and(|group| group.self_fence_time().is_some()) {
+        return false;
+    }
+    state
+        .volumes_of(alloc)
+        .any(|(key, request)| key == *volume && request.modes.access.excludes(!request.read_only))
+}
+
+/// Which of a volume's existing claims rule out a new one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum ConflictsWith {
+    Nobody,
+    Writers,
+    Everyone,
+}
+
+fn conflicts_with(request: &VolumeRequest, modes_in_use: Option<Modes>) -> ConflictsWith {
+    if modes_in_use.is_some_and(|modes| modes != request.modes) {
+        return ConflictsWith::Everyone;
+    }
+    match request.modes.access {
+        // CSI publishes a single-node volume once at a time, even on one node.
+        Access::SingleNodeWriter | Access::SingleNodeReader => ConflictsWith::Everyone,
+        Access::MultiNodeSingleWriter if request.read_only => ConflictsWith::Nobody,
+        Access::MultiNodeSingleWriter => ConflictsWith::Writers,
+        Access::MultiNodeReader | Access::MultiNodeMultiWriter => ConflictsWith::Nobody,
+    }
+}
+
+/// Finds a claim that rules out the requested one, among those that pass `counts`.
 pub(crate) fn conflicting_claim(
     state: &State,
     key: &VolumeKey,
     request: &VolumeRequest,
     counts: impl Fn(NodeId, AllocId) -> bool,
 ) -> Option<(NodeId, AllocId)> {
-    let (tally, access) = (state.volume_tally(key), request.modes.access);
-    let (bars_writers, bars_readers) = match access {
-        _ if tally.modes().is_some_and(|modes| modes != request.modes) => (true, true),
-        // CSI publishes a single-node volume once at a time, even on one node.
-        Access::SingleNodeWriter | Access::SingleNodeReader => (true, true),
-        Access::MultiNodeSingleWriter => (!request.read_only, false),
-        Access::MultiNodeReader | Access::MultiNodeMultiWriter => (false, false),
-    };
-    let writers = tally.writers.iter().take_while(|_| bars_writers);
-    let readers = tally.readers.iter().take_while(|_| bars_readers);
-    writers.chain(readers).copied().find(|(node, alloc)| counts(*node, *alloc))
+    let tally = state.volume_tally(key);
+    let counts = |&(node, alloc): &(NodeId, AllocId)| counts(node, alloc);
+    match conflicts_with(request, tally.modes()) {
+        ConflictsWith::Nobody => None,
+        ConflictsWith::Writers => tally.writers.iter().copied().find(counts),
+        ConflictsWith::Everyone => tally.writers.iter().chain(tally.readers.iter()).copied().find(counts),
+    }
 }
 
 /// Whether the controller should attach it for reading only.
 pub(crate) fn attaches_read_only(state: &State, volume: &Volume, request: &VolumeRequest) -> bool {
-    request.read_only
-        && state.plugin(&volume.spec.plugin).is_some_and(|plugin| plugin.can(Capability::AttachReadOnly))
+    request.read_only && plugin_can(state, volume, Capability::AttachReadOnly)
 }
 
-/// The allocation, if it is that node's, should run, and asks for the volume.
+/// Looks up the allocation behind a claim. It must be on that node, be meant to run, and request the volume.
 pub fn claimant<'s>(
     state: &'s State,
     node: NodeId,
@@ -111,6 +155,7 @@ pub fn claimant<'s>(
     Ok((alloc, key, request))
 }
 
+/// Decides whether the allocation has its claim already, may take it, or is denied.
 pub fn admission(
     state: &State,
     alloc: &Alloc,
@@ -121,16 +166,21 @@ pub fn admission(
     let Some(node) = state.node(alloc.node).filter(|node| node.status.is_connected()) else {
         return Admission::Denied(ClaimConflict::Unusable("the node's heartbeat is missing".into()));
     };
-    let here = state.attachment(key, node.id);
-    match here.and_then(|here| Some((here.claims.get(&alloc.id)?.phase, here.publish_state.is_usable()))) {
-        Some((ClaimPhase::Taken, true)) => Admission::Granted,
-        Some(_) => Admission::Reserved,
-        None => {
-            find_conflict(state, alloc, node, key, request, now).map_or(Admission::Open, Admission::Denied)
+    if let Some(attachment) = state.attachment(key, node.id)
+        && let Some(claim) = attachment.claims.get(&alloc.id)
+    {
+        if claim.phase == ClaimPhase::Taken && attachment.publish_state.is_usable() {
+            return Admission::Granted;
         }
+        return Admission::Reserved;
+    }
+    match find_conflict(state, alloc, node, key, request, now) {
+        Some(conflict) => Admission::Denied(conflict),
+        None => Admission::Open,
     }
 }
 
+/// Returns the first rule that denies a new claim.
 fn find_conflict(
     state: &State,
     alloc: &Alloc,
@@ -143,38 +193,67 @@ fn find_conflict(
         return Some(ClaimConflict::Held { node, alloc });
     }
     let volume = match usable_volume(state, key, request.modes) {
-        Ok(volume) if volume.deleting_until.is_some_and(|until| now < until) => {
-            return Some(ClaimConflict::Unusable("it is being deleted".into()));
-        }
         Ok(volume) => volume,
         Err(why) => return Some(ClaimConflict::Unusable(why)),
     };
+    if volume.deleting_until.is_some_and(|until| now < until) {
+        return Some(ClaimConflict::Unusable("it is being deleted".into()));
+    }
     if let Some(why) = why_unusable_on(state, volume, node) {
         return Some(ClaimConflict::Unusable(why));
     }
-    let here = state.attachment(key, node.id);
-    let has_lost_it = |other: &Alloc| {
-        let has_claim = here.is_some_and(|here| here.claims.contains_key(&other.id));
-        other.has_ended() || (other.desired.stop.is_some() && !has_claim)
-    };
-    let mut others = state.assigned_to(node.id).filter(|other| other.id != alloc.id && has_lost_it(other));
-    if let Some(stale) = others.find(|other| state.volumes_of(other).any(|(other, _)| other == *key)) {
-        return Some(ClaimConflict::StaleAlloc(stale.id));
+    if let Some(stale) = stale_alloc(state, alloc, key) {
+        return Some(ClaimConflict::StaleAlloc(stale));
     }
     let external_id = node.profile.node_plugin(&volume.spec.plugin).map(|instance| &instance.external_node);
-    // One machine has one attachment, so the other node's detach would take this one's disk.
-    let twin = external_id.and_then(|id| state.attachment_under_other_identity(key, node.id, id));
-    if let Some((node, alloc)) = twin.and_then(|twin| Some((twin.site.node, *twin.claims.keys().next()?))) {
-        return Some(ClaimConflict::Held { node, alloc });
+    // One machine has one attachment, so a detach for its other identity would take this node's disk.
+    let same_machine = external_id.and_then(|id| state.attachment_under_other_identity(key, node.id, id));
+    if let Some(other) = same_machine
+        && let Some(&holder) = other.claims.keys().next()
+    {
+        return Some(ClaimConflict::Held { node: other.site.node, alloc: holder });
     }
-    if let Some(twin) = stale_identity(state, volume, node) {
-        return Some(ClaimConflict::StaleIdentity(twin));
+    if let Some(earlier) = stale_identity(state, volume, node) {
+        return Some(ClaimConflict::StaleIdentity(earlier));
     }
-    let differs = here.or(twin).filter(|here| !here.publish_state.is_gone()).is_some_and(|here| {
-        let read_only = attaches_read_only(state, volume, request);
-        // A reader can share an attachment for writing, while one is there.
-        let suits = here.read_only == read_only || (read_only && !here.claims.is_empty());
-        here.modes != request.modes || !suits || Some(&here.site.external_id) != external_id
-    });
-    differs.then_some(ClaimConflict::AttachedOtherwise)
+    let existing = state.attachment(key, node.id).or(same_machine)?;
+    if existing.publish_state.is_gone() {
+        return None;
+    }
+    if Some(&existing.site.external_id) != external_id || !can_share(state, existing, volume, request) {
+        return Some(ClaimConflict::AttachedOtherwise);
+    }
+    None
+}
+
+/// Finds another allocation on the claimant's node that has lost its right to the volume, but may still run.
+fn stale_alloc(state: &State, claimant: &Alloc, key: &VolumeKey) -> Option<AllocId> {
+    let attachment = state.attachment(key, claimant.node);
+    for other in state.assigned_to(claimant.node) {
+        if other.id == claimant.id {
+            continue;
+        }
+        let has_claim = attachment.is_some_and(|attachment| attachment.claims.contains_key(&other.id));
+        let is_stopping_without_claim = other.desired.stop.is_some() && !has_claim;
+        if !other.has_ended() && !is_stopping_without_claim {
+            continue;
+        }
+        if state.volumes_of(other).any(|(requested, _)| requested == *key) {
+            return Some(other.id);
+        }
+    }
+    None
+}
+
+/// Whether an attachment that exists already serves this request too.
+fn can_share(state: &State, existing: &Attachment, volume: &Volume, request: &VolumeRequest) -> bool {
+    if existing.modes != request.modes {
+        return false;
+    }
+    let wants_read_only = attaches_read_only(state, volume, request);
+    if existing.read_only == wants_read_only {
+        return true;
+    }
+    // A reader can share a read-write attachment while another claim keeps it there.
+    wants_read_only && !existing.claims.is_empty()
 }

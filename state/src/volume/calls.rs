@@ -1,37 +1,35 @@
-//! Storing a call before it goes out, and taking in its answer.
+//! Storing a call before it goes out, and recording its answer.
 
 use super::{
     attach::{is_same_step, review},
-    claims,
+    claims::{self, attachment_to_edit},
     release::ClaimRules,
 };
 use crate::model::{
-    Answer, Applied, Attachment, AttachmentKey, CallId, CallKind, ClaimPhase, Code, Failure, PendingCall,
-    PublishState, Refusal, Txn,
+    Answer, Applied, AttachedNode, Attachment, AttachmentKey, CallId, CallKind, ClaimPhase, Code, Failure,
+    PendingCall, PublishState, Refusal, Timestamp, Txn, VolumeKey,
 };
 
 /// How many nodes whose publish stayed in doubt are remembered for one volume.
 const SUSPECTS: usize = 8;
 
+/// Stores a call before it goes out, if it is still the one that is due.
 pub(super) fn issue(
     txn: &mut Txn<'_>,
     key: &AttachmentKey,
     call: PendingCall,
     rules: &ClaimRules,
 ) -> Applied {
-    let is_due = |old: &&std::sync::Arc<Attachment>| {
-        review(txn, old, rules, txn.now).call == Some((call.kind, call.via))
-    };
-    let old = txn.attachment(&key.volume, key.node).filter(is_due);
-    let mut attachment =
-        Attachment::clone(old.ok_or_else(|| Refusal::Stale(format!("no {} of {key} is due", call.kind)))?);
     let now = txn.now;
-    if attachment.calls.iter().any(|old| old.kind == CallKind::Publish && old.expires <= now) {
-        txn.edit_volume(&key.volume, |volume| {
-            volume.suspects.retain(|site| site.node != key.node);
-            volume.suspects.drain(..volume.suspects.len().saturating_sub(SUSPECTS - 1));
-            volume.suspects.push(attachment.site.clone());
-        });
+    let not_due = || Refusal::Stale(format!("no {} of {key} is due", call.kind));
+    let mut attachment = attachment_to_edit(txn, key).ok_or_else(not_due)?;
+    if review(txn, &attachment, rules, now).call != Some((call.kind, call.via)) {
+        return Err(not_due());
+    }
+    let has_expired_publish =
+        attachment.calls.iter().any(|old| old.kind == CallKind::Publish && old.expires <= now);
+    if has_expired_publish {
+        remember_suspect(txn, &key.volume, &attachment.site);
     }
     attachment.calls.retain(|old| now < old.expires && old.kind.is_harmful_when_late());
     attachment.calls.push(call);
@@ -44,55 +42,49 @@ pub(super) fn issue(
     Ok(Vec::new())
 }
 
+/// Notes a node on which a publish may yet land, although its time is up.
+fn remember_suspect(txn: &mut Txn<'_>, volume: &VolumeKey, site: &AttachedNode) {
+    txn.edit_volume(volume, |volume| {
+        volume.suspects.retain(|suspect| suspect.node != site.node);
+        volume.suspects.push(site.clone());
+        let excess = volume.suspects.len().saturating_sub(SUSPECTS);
+        volume.suspects.drain(..excess);
+    });
+}
+
+/// Records a plugin's answer. An answer to a call that is no longer stored is ignored.
 pub(super) fn answered(txn: &mut Txn<'_>, key: &AttachmentKey, id: CallId, answer: &Answer) -> Applied {
-    let Some(mut attachment) = txn.attachment(&key.volume, key.node).map(|old| Attachment::clone(old)) else {
-        return Ok(Vec::new());
-    };
+    let Some(mut attachment) = attachment_to_edit(txn, key) else { return Ok(Vec::new()) };
     let Some(call) = attachment.calls.iter().find(|call| call.id == id).copied() else {
         return Ok(Vec::new());
     };
     settle_doubt(&mut attachment.calls, call, answer);
-    let is_absent =
+    let is_absent_here =
         answer.published_on.as_ref().is_some_and(|nodes| !nodes.contains(&attachment.site.external_id));
-    let failure = attachment.failure.take();
+    let last_failure = attachment.failure.take();
     match (call.kind, answer.code, &attachment.publish_state) {
         (CallKind::Publish, Code::Ok, PublishState::Attaching) => {
             attachment.publish_state = PublishState::Attached { context: answer.context.clone() };
-            let waiting = attachment
-                .claims
-                .iter_mut()
-                .filter(|(id, _)| txn.alloc(**id).is_some_and(|alloc| alloc.is_active()));
-            waiting.for_each(|(_, claim)| claim.phase = ClaimPhase::Taken);
+            grant_active_claims(txn, &mut attachment);
         }
         (CallKind::Unpublish, Code::Ok, PublishState::Detaching) => {
-            attachment.publish_state = PublishState::Detached
+            attachment.publish_state = PublishState::Detached;
         }
-        (CallKind::Locate, Code::Ok, PublishState::Detaching) if is_absent => {
-            attachment.publish_state = PublishState::Detached
+        (CallKind::Locate, Code::Ok, PublishState::Detaching) if is_absent_here => {
+            attachment.publish_state = PublishState::Detached;
         }
         (CallKind::Locate, ..) => {
-            attachment.failure = failure.map(|failure| Failure { located: true, ..failure })
+            attachment.failure = last_failure.map(|failure| Failure { located: true, ..failure });
         }
         // What does not exist is not mounted. From the controller, the same code means "not known to be detached".
         (CallKind::Unmount(alloc), Code::Ok | Code::NotFound, _) => {
             attachment.unmounts.remove(&alloc);
-            attachment.claims.entry(alloc).and_modify(|claim| claim.phase = ClaimPhase::NodeDetached);
+            if let Some(claim) = attachment.claims.get_mut(&alloc) {
+                claim.phase = ClaimPhase::NodeDetached;
+            }
         }
         (_, Code::Ok, _) => {}
-        (kind, code, _) => {
-            let before =
-                failure.filter(|failure| is_same_step(failure.kind, kind)).map_or(0, |failure| failure.count);
-            attachment.failure = Some(Failure {
-                kind,
-                via: call.via,
-                code,
-                message: answer.message.clone(),
-                count: before.saturating_add(1),
-                at: txn.now,
-                located: false,
-                retry_now: false,
-            });
-        }
+        _ => attachment.failure = Some(next_failure(last_failure, call, answer, txn.now)),
     }
     // Drivers do not agree on the code for "attached elsewhere".
     let may_be_attached_elsewhere =
@@ -104,13 +96,44 @@ pub(super) fn answered(txn: &mut Txn<'_>, key: &AttachmentKey, id: CallId, answe
     Ok(Vec::new())
 }
 
+/// The volume is attached, so each allocation that is still meant to run may mount it.
+fn grant_active_claims(txn: &Txn<'_>, attachment: &mut Attachment) {
+    for (&id, claim) in &mut attachment.claims {
+        if txn.alloc(id).is_some_and(|alloc| alloc.is_active()) {
+            claim.phase = ClaimPhase::Taken;
+        }
+    }
+}
+
+/// The count goes on only while the same step keeps failing.
+fn next_failure(last: Option<Failure>, call: PendingCall, answer: &Answer, now: Timestamp) -> Failure {
+    let earlier_failures = match last {
+        Some(last) if is_same_step(last.kind, call.kind) => last.count,
+        _ => 0,
+    };
+    Failure {
+        kind: call.kind,
+        via: call.via,
+        code: answer.code,
+        message: answer.message.clone(),
+        count: earlier_failures.saturating_add(1),
+        at: now,
+        located: false,
+        retry_now: false,
+    }
+}
+
 /// Takes an answered call off the list, unless it may still land.
 fn settle_doubt(calls: &mut Vec<PendingCall>, answered: PendingCall, answer: &Answer) {
     if answer.code.is_timeout() {
         return;
     }
     calls.retain(|call| call.id != answered.id);
-    if answered.kind != CallKind::Publish || answer.was_not_sent || answer.code.is_refusal() {
+    if answered.kind != CallKind::Publish {
+        return;
+    }
+    // The provider never started on this call.
+    if answer.was_not_sent || answer.code.is_refusal() {
         return;
     }
     // An OK ends the provider's work on the earlier tries. Another error takes their place, since it expires later.
@@ -124,14 +147,14 @@ fn settle_doubt(calls: &mut Vec<PendingCall>, answered: PendingCall, answer: &An
 fn detach_suspects(txn: &mut Txn<'_>, refused: &Attachment) {
     let Some(volume) = txn.volume(&refused.volume).cloned() else { return };
     for site in &volume.suspects {
-        if txn
-            .attachment(&volume.key, site.node)
-            .or(txn.attachment_under_other_identity(&volume.key, site.node, &site.external_id))
-            .is_none()
-        {
-            let owed =
-                claims::new_attachment(txn, &volume, site.clone(), refused.modes, PublishState::Detaching);
-            txn.set_attachment(&owed.key(), Some(owed));
+        if txn.attachment(&volume.key, site.node).is_some() {
+            continue;
         }
+        if txn.attachment_under_other_identity(&volume.key, site.node, &site.external_id).is_some() {
+            continue;
+        }
+        let detaching =
+            claims::new_attachment(txn, &volume, site.clone(), refused.modes, PublishState::Detaching);
+        txn.set_attachment(&detaching.key(), Some(detaching));
     }
 }

@@ -1,17 +1,24 @@
-//! Taking claims and freeing them, and what a node's fate means for its claims.
+//! Taking and freeing claims, and what the loss or return of a node means for its claims.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
-    admission::{Admission, admission, attaches_read_only, claimant},
-    attach::{pick_controller, review},
+    admission::{Admission, admission, attaches_read_only, claimant, plugin_can},
+    attach::review,
     release::{ClaimRules, Release},
 };
 use crate::model::{
-    AllocId, Applied, AttachedNode, Attachment, AttachmentKey, Capability, Checker, Claim, ClaimPhase, Modes,
-    MountOptions, NodeEventKind, NodeId, NodeLoss, OperatorOverride, PublishState, Refusal, StopReason,
-    Trigger, Txn, Volume, VolumeEvent, VolumeKey, limits,
+    AllocId, Applied, AttachedNode, Attachment, AttachmentKey, Capability, Claim, ClaimPhase, Modes,
+    MountOptions, NodeId, NodeLoss, OperatorOverride, PublishState, Refusal, Txn, Volume, VolumeRequest,
 };
+
+/// Whether a node was still sending heartbeats when it was lost.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum LostWhile {
+    /// It was purged while alive, so it may be about to register again.
+    Connected,
+    Disconnected,
+}
 
 pub(crate) fn new_attachment(
     txn: &Txn<'_>,
@@ -40,7 +47,12 @@ pub(crate) fn new_attachment(
     }
 }
 
-pub(crate) fn take(txn: &mut Txn<'_>, node: NodeId, id: AllocId, volume: &str) -> Applied {
+pub(super) fn attachment_to_edit(txn: &Txn<'_>, key: &AttachmentKey) -> Option<Attachment> {
+    txn.attachment(&key.volume, key.node).map(|attachment| Attachment::clone(attachment))
+}
+
+/// Stores an allocation's claim on a volume. A retry is idempotent.
+pub(super) fn take(txn: &mut Txn<'_>, node: NodeId, id: AllocId, volume: &str) -> Applied {
     let (alloc, key, request) = claimant(txn, node, id, volume)?;
     match admission(txn, alloc, &key, request, txn.now) {
         Admission::Granted | Admission::Reserved => return Ok(Vec::new()),
@@ -48,38 +60,11 @@ pub(crate) fn take(txn: &mut Txn<'_>, node: NodeId, id: AllocId, volume: &str) -
         Admission::Open => {}
     }
     let volume = txn.volume(&key).ok_or_else(|| Refusal::NoSuchVolume(key.clone()))?;
-    let profile = &txn.node(node).ok_or(Refusal::NoSuchNode(node))?.profile;
-    let external_id =
-        profile.node_plugin(&volume.spec.plugin).map(|it| it.external_node.clone()).unwrap_or_default();
-    let twin = txn.attachment_under_other_identity(&key, node, &external_id).cloned();
-    let mut attachment = match txn.attachment(&key, node).map(|old| Attachment::clone(old)) {
-        Some(shared) if !shared.claims.is_empty() => shared,
-        old => {
-            let attaches =
-                txn.plugin(&volume.spec.plugin).is_some_and(|plugin| plugin.can(Capability::Attach));
-            // A detach that was owed to this machine is dropped, but the doubt that it left stays.
-            let earlier = || old.iter().chain(twin.as_deref());
-            let publish_state = match attaches {
-                _ if earlier().any(|old| !old.publish_state.is_gone()) => PublishState::Detaching,
-                true => PublishState::Detached,
-                false => PublishState::NotNeeded,
-            };
-            let calls = earlier().flat_map(|old| old.calls.clone()).collect();
-            let unmounts = old.map(|old| old.unmounts).unwrap_or_default();
-            Attachment {
-                mount: request.mount.or(&volume.spec.mount),
-                read_only: attaches_read_only(txn, volume, request),
-                calls,
-                unmounts,
-                ..new_attachment(
-                    txn,
-                    volume,
-                    AttachedNode { node, name: profile.name.clone(), external_id },
-                    request.modes,
-                    publish_state,
-                )
-            }
-        }
+    let site = attached_node(txn, volume, node)?;
+    let same_machine = txn.attachment_under_other_identity(&key, node, &site.external_id).cloned();
+    let mut attachment = match txn.attachment(&key, node) {
+        Some(shared) if !shared.claims.is_empty() => Attachment::clone(shared),
+        _ => attachment_for_first_claim(txn, volume, site, request, same_machine.as_deref()),
     };
     let claim = Claim {
         job: alloc.job.clone(),
@@ -93,199 +78,120 @@ pub(crate) fn take(txn: &mut Txn<'_>, node: NodeId, id: AllocId, volume: &str) -
         operator_override: None,
     };
     attachment.claims.insert(id, claim);
-    twin.inspect(|twin| txn.set_attachment(&twin.key(), None));
+    if let Some(superseded) = same_machine {
+        txn.set_attachment(&superseded.key(), None);
+    }
     txn.set_attachment(&attachment.key(), Some(attachment));
     Ok(Vec::new())
 }
 
-/// Frees what may be freed, by the planner's word on the present state.
-pub(crate) fn advance(txn: &mut Txn<'_>, key: &AttachmentKey, rules: &ClaimRules) -> Applied {
-    let Some(mut attachment) = txn.attachment(&key.volume, key.node).map(|old| Attachment::clone(old)) else {
-        return Ok(Vec::new());
+fn attached_node(txn: &Txn<'_>, volume: &Volume, node: NodeId) -> Result<AttachedNode, Refusal> {
+    let profile = &txn.node(node).ok_or(Refusal::NoSuchNode(node))?.profile;
+    let instance = profile.node_plugin(&volume.spec.plugin);
+    let external_id = instance.map(|instance| instance.external_node.clone()).unwrap_or_default();
+    Ok(AttachedNode { node, name: profile.name.clone(), external_id })
+}
+
+/// Replaces the machine's unclaimed attachments, under this node's identity or another.
+///
+/// A detach that was still pending is dropped, but the calls whose outcome is unknown carry over.
+fn attachment_for_first_claim(
+    txn: &Txn<'_>,
+    volume: &Volume,
+    site: AttachedNode,
+    request: &VolumeRequest,
+    same_machine: Option<&Attachment>,
+) -> Attachment {
+    let same_node = txn.attachment(&volume.key, site.node).map(|attachment| &**attachment);
+    let earlier: Vec<&Attachment> = same_node.into_iter().chain(same_machine).collect();
+    let publish_state = if earlier.iter().any(|old| !old.publish_state.is_gone()) {
+        PublishState::Detaching
+    } else if plugin_can(txn, volume, Capability::Attach) {
+        PublishState::Detached
+    } else {
+        PublishState::NotNeeded
     };
-    for id in review(txn, &attachment, rules, txn.now).free {
-        let was_mounted = attachment.claims.remove(&id).is_some_and(|claim| claim.phase == ClaimPhase::Taken);
-        attachment.unmounts.extend(was_mounted.then_some(id));
-        attachment.freed_at = txn.now;
-        attachment.overridden |= rules.release == Release::Always && attachment.lost.is_some();
+    Attachment {
+        mount: request.mount.or(&volume.spec.mount),
+        read_only: attaches_read_only(txn, volume, request),
+        calls: earlier.iter().flat_map(|old| old.calls.clone()).collect(),
+        unmounts: same_node.map(|old| old.unmounts.clone()).unwrap_or_default(),
+        ..new_attachment(txn, volume, site, request.modes, publish_state)
     }
-    let is_over = review(txn, &attachment, rules, txn.now).is_over;
-    txn.set_attachment(key, (!is_over).then_some(attachment));
+}
+
+/// Frees the claims that may be freed now, and deletes the attachment once nothing is left to do.
+pub(crate) fn advance(txn: &mut Txn<'_>, key: &AttachmentKey, rules: &ClaimRules) -> Applied {
+    let Some(mut attachment) = attachment_to_edit(txn, key) else { return Ok(Vec::new()) };
+    for id in review(txn, &attachment, rules, txn.now).free {
+        let freed = attachment.claims.remove(&id);
+        if freed.is_some_and(|claim| claim.phase == ClaimPhase::Taken) {
+            // It is still mounted. If the node comes back, it must unmount the volume before the detach.
+            attachment.unmounts.insert(id);
+        }
+        attachment.freed_at = txn.now;
+        if rules.release == Release::Always && attachment.lost.is_some() {
+            attachment.overridden = true;
+        }
+    }
+    if review(txn, &attachment, rules, txn.now).is_over {
+        txn.set_attachment(key, None);
+    } else {
+        txn.set_attachment(key, Some(attachment));
+    }
     Ok(Vec::new())
 }
 
+/// Lets the failed call of each of these attachments skip its backoff.
 pub(crate) fn retry(txn: &mut Txn<'_>, keys: &[AttachmentKey]) {
     for key in keys {
         txn.edit_attachment(key, |attachment| {
-            attachment.failure.iter_mut().for_each(|failure| failure.retry_now = true)
+            if let Some(failure) = &mut attachment.failure {
+                failure.retry_now = true;
+            }
         });
     }
 }
 
-pub(crate) fn retry_all(txn: &mut Txn<'_>) -> Applied {
+pub(super) fn retry_all(txn: &mut Txn<'_>) -> Applied {
     let failing: Vec<AttachmentKey> = txn.failing_attachments().map(|attachment| attachment.key()).collect();
     retry(txn, &failing);
     Ok(Vec::new())
 }
 
-fn edit_on(txn: &mut Txn<'_>, node: NodeId, change: impl Fn(&mut Attachment)) {
-    for key in txn.attachments_on(node).map(|attachment| attachment.key()).collect::<Vec<_>>() {
-        txn.edit_attachment(&key, &change);
-    }
+/// Marks the node's attachments as lost. One that is lost already keeps its earlier time.
+pub(crate) fn node_lost(txn: &mut Txn<'_>, node: NodeId, lost_while: LostWhile) {
+    let loss = NodeLoss { since: txn.now, was_connected: lost_while == LostWhile::Connected };
+    edit_attachments_on(txn, node, |attachment| {
+        if attachment.lost.is_none() {
+            attachment.lost = Some(loss);
+        }
+    });
 }
 
-pub(crate) fn node_lost(txn: &mut Txn<'_>, node: NodeId, was_connected: bool) {
-    let loss = NodeLoss { since: txn.now, was_connected };
-    edit_on(txn, node, |attachment| attachment.lost = attachment.lost.or(Some(loss)));
-}
-
-/// The word covers only the claims that are held at this moment.
+/// An operator has declared the machine powered off. That covers only the claims that are held at this moment.
 pub(crate) fn node_off(txn: &mut Txn<'_>, node: NodeId) {
-    node_lost(txn, node, false);
-    edit_on(txn, node, |attachment| {
-        attachment.claims.values_mut().for_each(|claim| claim.operator_override = Some(OperatorOverride::Off))
+    node_lost(txn, node, LostWhile::Disconnected);
+    edit_attachments_on(txn, node, |attachment| {
+        for claim in attachment.claims.values_mut() {
+            claim.operator_override = Some(OperatorOverride::Off);
+        }
     });
 }
 
-/// The node's own step is owed again, and no countdown or word holds any more.
+/// The node is back, so it must unmount a volume before the claim is freed. Countdowns and overrides end.
 pub(crate) fn node_returned(txn: &mut Txn<'_>, node: NodeId) {
-    edit_on(txn, node, |attachment| {
+    edit_attachments_on(txn, node, |attachment| {
         attachment.lost = None;
-        attachment.claims.values_mut().for_each(|claim| claim.operator_override = None);
-    });
-}
-
-fn record_audit(
-    txn: &mut Txn<'_>,
-    volume: &VolumeKey,
-    node: NodeId,
-    what: String,
-    AuditInfo { by, reason }: &AuditInfo,
-) {
-    if let Ok(mut node) = txn.node_to_edit(node) {
-        txn.note(
-            &mut node,
-            NodeEventKind::ClaimOverridden { what: what.clone(), by: by.clone(), reason: reason.clone() },
-        );
-        txn.put_node(node);
-    }
-    let event = VolumeEvent { at: txn.now, index: txn.index, what, by: by.clone(), reason: reason.clone() };
-    txn.edit_volume(volume, |volume| {
-        volume.events.drain(..volume.events.len().saturating_sub(limits::VOLUME_EVENTS - 1));
-        volume.events.push(event);
-    });
-}
-
-fn check_override(audit: &AuditInfo) -> Result<(), Refusal> {
-    Refusal::unless_empty(Checker::run(|check| {
-        check.text("the reason", &audit.reason, limits::TEXT_BYTES);
-        check.text("the operator's name", &audit.by, limits::TEXT_BYTES);
-    }))
-}
-
-/// An operator asks for the ended claims on a node to be released now. It skips no step that can be taken.
-pub(crate) fn detach(txn: &mut Txn<'_>, key: &AttachmentKey, audit: &AuditInfo) -> Applied {
-    check_override(audit)?;
-    txn.volume(&key.volume).ok_or_else(|| Refusal::NoSuchVolume(key.volume.clone()))?;
-    let Some(mut attachment) = txn.attachment(&key.volume, key.node).map(|old| Attachment::clone(old)) else {
-        return Ok(Vec::new());
-    };
-    let needs_controller = !attachment.publish_state.is_gone();
-    if needs_controller && pick_controller(txn, &attachment.plugin, None).is_none() {
-        return Err(Refusal::Conflict(format!(
-            "could not detach volume {}: plugin {} has no healthy controller; start one and ask again",
-            key.volume, attachment.plugin
-        )));
-    }
-    let is_new = |id: &AllocId, claim: &Claim| {
-        claim.operator_override.is_none() && txn.alloc(*id).is_none_or(|alloc| alloc.has_ended())
-    };
-    let mut is_override = false;
-    for (_, claim) in
-        attachment.claims.iter_mut().filter(|(id, claim)| attachment.lost.is_some() && is_new(id, claim))
-    {
-        (claim.operator_override, is_override) = (Some(OperatorOverride::Detach), true);
-    }
-    let what =
-        format!("Detach of volume {} from the lost node {} approved", key.volume, attachment.site.name);
-    txn.set_attachment(key, Some(attachment));
-    retry(txn, std::slice::from_ref(key));
-    if is_override {
-        record_audit(txn, &key.volume, key.node, what, audit);
-    }
-    Ok(Vec::new())
-}
-
-pub(crate) fn withdraw_detach(txn: &mut Txn<'_>, key: &AttachmentKey) -> Applied {
-    let Some(old) = txn.attachment(&key.volume, key.node).cloned() else { return Ok(Vec::new()) };
-    let mut attachment = Attachment::clone(&old);
-    for claim in attachment.claims.values_mut() {
-        if claim.operator_override == Some(OperatorOverride::Detach) {
+        for claim in attachment.claims.values_mut() {
             claim.operator_override = None;
         }
-    }
-    if attachment != *old {
-        let what = format!("Detach of volume {} from the lost node {} withdrawn", key.volume, old.site.name);
-        txn.set_attachment(key, Some(attachment));
-        record_audit(
-            txn,
-            &key.volume,
-            key.node,
-            what,
-            &AuditInfo { by: "unmoor".into(), reason: "it failed".into() },
-        );
-    }
-    Ok(Vec::new())
+    });
 }
 
-/// Frees one claim or all on the node, whatever the plugin says. An allocation that still runs is told to stop.
-pub(crate) fn force(
-    txn: &mut Txn<'_>,
-    key: &AttachmentKey,
-    only: Option<AllocId>,
-    audit: &AuditInfo,
-) -> Applied {
-    check_override(audit)?;
-    if audit.reason.trim().is_empty() {
-        return Err(Refusal::Invalid(vec!["a forced release needs a reason, for the record".into()]));
+fn edit_attachments_on(txn: &mut Txn<'_>, node: NodeId, change: impl Fn(&mut Attachment)) {
+    let keys: Vec<AttachmentKey> = txn.attachments_on(node).map(|attachment| attachment.key()).collect();
+    for key in &keys {
+        txn.edit_attachment(key, &change);
     }
-    let old = txn
-        .attachment(&key.volume, key.node)
-        .filter(|old| only.is_none_or(|id| old.claims.contains_key(&id)));
-    let mut attachment = Attachment::clone(
-        old.ok_or_else(|| Refusal::Conflict(format!("there is no such claim on {key} any more")))?,
-    );
-    let freed: Vec<(AllocId, Claim)> =
-        attachment.claims.extract_if(.., |id, _| only.is_none_or(|only| only == *id)).collect();
-    if attachment.claims.is_empty() {
-        (attachment.overridden, attachment.freed_at) = (true, txn.now);
-        attachment.unmounts.clear();
-    }
-    let names: Vec<String> =
-        freed.iter().map(|(id, claim)| format!(" {} ({})", claim.name(), id.short())).collect();
-    let what = format!(
-        "Volume {} released by force on {}{}{}",
-        key.volume,
-        attachment.site.name,
-        if names.is_empty() { "" } else { ":" },
-        names.join(",")
-    );
-    txn.set_attachment(key, Some(attachment));
-    retry(txn, std::slice::from_ref(key));
-    record_audit(txn, &key.volume, key.node, what, audit);
-    let mut evals = Vec::new();
-    for (id, claim) in freed {
-        if txn.alloc(id).is_some_and(|alloc| alloc.is_active()) {
-            txn.edit_alloc(id, |alloc| alloc.vacate(StopReason::Operator));
-            evals.extend(txn.request_eval(&claim.job, Trigger::AllocStop, Some(key.node)));
-        }
-    }
-    Ok(evals)
-}
-
-/// Who overrode the rules, and why.
-#[derive(Clone, Debug, Default)]
-pub struct AuditInfo {
-    pub by: String,
-    pub reason: String,
 }

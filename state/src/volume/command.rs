@@ -3,10 +3,11 @@
 use std::{sync::Arc, time::Duration};
 
 use super::{
-    calls,
-    claims::{self, AuditInfo},
+    calls, claims,
+    overrides::{self, AuditInfo},
+    plugins,
     release::ClaimRules,
-    volumes,
+    volumes::{self, Deregistration},
 };
 use crate::model::{
     AllocId, Answer, Applied, AttachmentKey, CallId, Name, NodeId, PendingCall, PluginInstance, Txn,
@@ -21,7 +22,7 @@ pub enum VolumeCommand {
         volume: VolumeKey,
         force: bool,
     },
-    /// Bars claims for that long, while the storage is destroyed.
+    /// Denies new claims for that long, while the storage is destroyed.
     MarkDeleting {
         volume: VolumeKey,
         span: Option<Duration>,
@@ -73,16 +74,19 @@ impl VolumeCommand {
     pub(crate) fn apply(&self, txn: &mut Txn<'_>) -> Applied {
         match self {
             Self::Register(volumes) => volumes::register(txn, volumes),
-            Self::Deregister { volume, force } => volumes::deregister(txn, volume, *force),
+            Self::Deregister { volume, force } => {
+                let mode = if *force { Deregistration::Forced } else { Deregistration::OnlyIfReleased };
+                volumes::deregister(txn, volume, mode)
+            }
             Self::MarkDeleting { volume, span } => volumes::mark_deleting(txn, volume, *span),
-            Self::HostControllers(controllers) => volumes::host_controllers(txn, controllers),
-            Self::DeletePlugin { plugin } => volumes::delete_plugin(txn, plugin),
+            Self::HostControllers(controllers) => plugins::host_controllers(txn, controllers),
+            Self::DeletePlugin { plugin } => plugins::delete(txn, plugin),
             Self::Claim { node, alloc, volume } => claims::take(txn, *node, *alloc, volume),
             Self::AdvanceClaims { at, rules } => claims::advance(txn, at, rules),
             Self::RetryCalls => claims::retry_all(txn),
-            Self::Detach { at, audit } => claims::detach(txn, at, audit),
-            Self::WithdrawDetach { at } => claims::withdraw_detach(txn, at),
-            Self::ForceRelease { at, alloc, audit } => claims::force(txn, at, *alloc, audit),
+            Self::Detach { at, audit } => overrides::detach(txn, at, audit),
+            Self::WithdrawDetach { at } => overrides::withdraw_detach(txn, at),
+            Self::ForceRelease { at, alloc, audit } => overrides::force_release(txn, at, *alloc, audit),
             Self::IssueCall { at, call, rules } => calls::issue(txn, at, *call, rules),
             Self::CallAnswered { at, call, answer } => calls::answered(txn, at, *call, answer),
         }

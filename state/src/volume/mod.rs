@@ -5,12 +5,14 @@ mod attach;
 mod calls;
 pub(crate) mod claims;
 mod command;
+mod overrides;
+pub(crate) mod plugins;
 mod release;
-pub(crate) mod volumes;
+mod volumes;
 
 pub use admission::{Admission, admission, claimant};
 pub(crate) use admission::{conflicting_claim, stale_identity, usable_volume, why_unusable_on};
 pub use attach::{Review, pick_controller, review};
-pub use claims::AuditInfo;
 pub use command::VolumeCommand;
+pub use overrides::AuditInfo;
 pub use release::{ClaimRules, Release};

@@ -227,7 +227,7 @@ impl State {
         self.derived.storage.by_machine.get(&machine).filter_map(|id| self.node(*id)).collect()
     }
 
-    /// The attachment that another node has to the same machine, if the controller has a hand in it.
+    /// The attachment that another node has to the same machine, if it needs the controller.
     pub fn attachment_under_other_identity(
         &self,
         volume: &VolumeKey,
@@ -240,7 +240,7 @@ impl State {
             .range(site(NodeId::MIN)..=site(NodeId::MAX))
             .filter(|other| other.node != node)
             .filter_map(|other| self.attachment(volume, other.node))
-            .find(|twin| twin.publish_state != PublishState::NotNeeded)
+            .find(|other| other.publish_state != PublishState::NotNeeded)
     }
 
     /// Attachments whose last call failed.

@@ -8,12 +8,12 @@ use unmoor_state::model::{AllocId, NodeId, Profile};
 use uuid::Uuid;
 
 use super::{
-    identity::IdentityFile,
-    layout::Layout,
-    lease::Lease,
-    mounts::Mounts,
-    outbox::Outbox,
-    plugins::{PluginSource, Plugins},
+    local_state::{identity::IdentityFile, layout::Layout},
+    session::{lease::Lease, outbox::Outbox},
+    volumes::{
+        mounts::Mounts,
+        plugins::{PluginSource, Plugins},
+    },
 };
 use crate::{
     client::Client,

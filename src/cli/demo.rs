@@ -234,7 +234,7 @@ impl Demo {
     async fn observe(&mut self) -> anyhow::Result<usize> {
         let allocs: Vec<Value> = self.client.get(&["allocations"]).await?;
         let mut healthy = 0;
-        let mut news = Vec::new();
+        let mut rows = Vec::new();
         for alloc in &allocs {
             let text = |key: &str| alloc[key].as_str().unwrap_or_default();
             let state = match (text("ClientStatus"), text("DesiredStatus"), self.process_of(alloc)) {
@@ -248,11 +248,11 @@ impl Demo {
                 _ => "starting".to_owned(),
             };
             if self.shown.insert(text("ID").into(), state.clone()).as_ref() != Some(&state) {
-                news.push((text("Name"), alloc["CreateIndex"].as_u64(), text("NodeName"), state));
+                rows.push((text("Name"), alloc["CreateIndex"].as_u64(), text("NodeName"), state));
             }
         }
-        news.sort();
-        for (name, _, node, state) in news {
+        rows.sort();
+        for (name, _, node, state) in rows {
             print(format!(
                 "  {:4.1}s  {healthy}/{COUNT} healthy  {name} on {node}: {state}",
                 self.began.elapsed().as_secs_f64()

@@ -22,11 +22,11 @@ pub fn summary(forecast: &Forecast) -> String {
         count(number(Outcome::Moved), "move"),
         count(forecast.waves as usize, "wave")
     )];
-    for (outcome, word) in
+    for (outcome, label) in
         [(Outcome::Stopped, "stopped with the node"), (Outcome::Killed, "killed"), (Outcome::Stuck, "stuck")]
     {
         if number(outcome) > 0 {
-            parts.push(format!("{} {word}", number(outcome)));
+            parts.push(format!("{} {label}", number(outcome)));
         }
     }
     let end = match forecast.takes {

@@ -27,7 +27,9 @@ fn check(command: &clap::Command) {
         "{} has an argument with no help",
         command.get_name()
     );
-    command.get_subcommands().filter(|it| !it.is_hide_set()).for_each(check);
+    for subcommand in command.get_subcommands().filter(|it| !it.is_hide_set()) {
+        check(subcommand);
+    }
 }
 
 #[test]

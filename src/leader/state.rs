@@ -82,7 +82,7 @@ impl LeaderState {
         self.role_context.borrow().context.clone()
     }
 
-    /// Whether the state behind `seat` is certain to be the latest.
+    /// Whether the state behind `role_context` is certain to be the latest.
     pub fn is_current(&self, role_context: &RoleContext) -> bool {
         match role_context.role {
             Role::Alone => true,

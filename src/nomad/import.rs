@@ -13,7 +13,7 @@ use crate::{
 };
 
 const POOL: &str = "${attr.nomad.pool}";
-/// Every record has this index, so that every copy runs its job's present version.
+/// Every record has this index, so that every allocation runs its job's present version.
 const INDEX: Index = 1;
 
 /// Go's zero time, in the year 1, is none.
@@ -141,7 +141,8 @@ fn task(task: &seen::Task, kind: JobKind) -> Task {
 fn group(seen: &seen::Group, kind: JobKind) -> Group {
     let mut group =
         Group::new(&seen.name, kind, seen.tasks.iter().flatten().map(|it| task(it, kind)).collect());
-    (group.count, group.constraints) = (seen.count, constraints(&seen.constraints));
+    group.count = seen.count;
+    group.constraints = constraints(&seen.constraints);
     group.shutdown_delay = Duration::from_nanos(seen.shutdown_delay.unwrap_or(0));
     if let Some(migrate) = &seen.migrate {
         group.migrate.max_parallel = migrate.max_parallel;
@@ -189,14 +190,14 @@ pub fn alloc(alloc: &seen::Alloc, job: Option<&Arc<Job>>) -> Option<Record> {
     let status = statuses.into_iter().find(|status| client_status(*status) == alloc.client_status)?;
     let is_leaving = alloc.desired_status != "run" || alloc.desired_transition.migrate == Some(true);
     let tasks = alloc.allocated_resources.iter().flat_map(|all| all.tasks.iter().flatten());
-    let slot = alloc.name.strip_suffix(']').and_then(|name| name.rsplit_once('[')?.1.parse().ok());
+    let index = alloc.name.strip_suffix(']').and_then(|name| name.rsplit_once('[')?.1.parse().ok());
     Some(Record::Alloc(Arc::new(Alloc {
         id: alloc.id.parse().ok()?,
         job: JobKey::new(&alloc.namespace, &alloc.job),
         revision: INDEX,
         kind: named(&KINDS, &alloc.job_type).or(job.map(|job| job.spec.kind)).unwrap_or(JobKind::Service),
         group: alloc.task_group.as_str().into(),
-        index: slot.unwrap_or(0),
+        index: index.unwrap_or(0),
         node: alloc.node.parse().ok()?,
         node_name: alloc.node_name.as_str().into(),
         eval: EvalId::MIN,
@@ -237,8 +238,11 @@ pub fn alloc(alloc: &seen::Alloc, job: Option<&Arc<Job>>) -> Option<Record> {
     })))
 }
 
-/// It keeps Nomad's own word on why the copies fit nowhere.
+/// Imports a blocked evaluation, with Nomad's own reasons why its allocations fit nowhere.
 pub fn blocked_eval(eval: &seen::Eval, job: &Job) -> Option<Record> {
+    if eval.status != "blocked" {
+        return None;
+    }
     let placement_failure = |failure: &seen::Failure| PlacementFailure {
         allocs: failure.coalesced_failures.saturating_add(1),
         filtered: failure.constraint_filtered.clone().unwrap_or_default(),
@@ -246,7 +250,7 @@ pub fn blocked_eval(eval: &seen::Eval, job: &Job) -> Option<Record> {
         ..PlacementFailure::default()
     };
     Some(Record::Eval(Arc::new(Eval {
-        id: eval.id.parse().ok().filter(|_| eval.status == "blocked")?,
+        id: eval.id.parse().ok()?,
         job: job.key.clone(),
         revision: INDEX,
         kind: job.spec.kind,

@@ -149,7 +149,7 @@ impl Operator {
         let state = state_in(fleet, &member.node);
         if member.progress == Progress::Waiting {
             member.progress = Progress::Draining;
-            self.world.record(Event::TurnCame { node, since: self.polled_at });
+            self.world.record(Event::FleetMemberDraining { node, since: self.polled_at });
         }
         if member.progress == Progress::Draining && matches!(state, None | Some(DrainState::Drained)) {
             member.progress = Progress::Empty;

@@ -116,7 +116,7 @@ impl SimNode {
         loop {
             if let Some(delay) = self.world.report_delay() {
                 self.send_late(self.next_report().0, delay);
-                // Either the request times out and newer news follow it, or the network repeats it.
+                // Either the request times out and a newer report follows it, or the network repeats it.
                 if self.world.chance(0.5) {
                     sleep(RETRY_INTERVAL).await;
                 }

@@ -88,7 +88,7 @@ impl Stats {
             }
             Event::Attached { .. } => self.attached += 1,
             Event::Detached { node, .. } => self.releases.extend(self.died_at.get(&node).map(|at| now - *at)),
-            Event::DrainAsked { node, .. } | Event::TurnCame { node, .. } => {
+            Event::DrainAsked { node, .. } | Event::FleetMemberDraining { node, .. } => {
                 self.open_drains.insert(node, now);
             }
             Event::DrainWithdrawn(node) | Event::Forgotten(node) => {

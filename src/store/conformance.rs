@@ -78,7 +78,8 @@ fn starts_empty(open: Reopen<'_>) {
 }
 
 fn gives_back_every_record_after_a_restart(open: Reopen<'_>) {
-    let (state, mut backend) = (sample(), open());
+    let state = sample();
+    let mut backend = open();
     backend.load().unwrap();
     backend.commit(state.index(), &puts(&state)).unwrap();
     drop(backend);
@@ -86,7 +87,8 @@ fn gives_back_every_record_after_a_restart(open: Reopen<'_>) {
 }
 
 fn overwrites_and_deletes_and_goes_on_after_a_reload(open: Reopen<'_>) {
-    let (state, mut backend) = (sample(), open());
+    let state = sample();
+    let mut backend = open();
     backend.load().unwrap();
     backend.commit(5, &puts(&state)).unwrap();
     backend.load().unwrap();
@@ -106,7 +108,8 @@ fn overwrites_and_deletes_and_goes_on_after_a_reload(open: Reopen<'_>) {
 }
 
 fn keeps_apart_names_that_run_together(open: Reopen<'_>) {
-    let (job, mut backend) = (sample().job(&key("web")).unwrap().clone(), open());
+    let job = sample().job(&key("web")).unwrap().clone();
+    let mut backend = open();
     let records = [JobKey::new("a", "bc"), JobKey::new("ab", "c")]
         .map(|key| Record::Job(Job { key, ..Job::clone(&job) }.into()));
     backend.load().unwrap();

@@ -51,7 +51,8 @@ pub fn assert_whole((index, records): (Index, Vec<Record>), (stored_index, rows)
 
 /// A data directory as the release of that format left it after a clean stop.
 pub fn data_dir(format: u64) -> tempfile::TempDir {
-    let (dir, (index, rows)) = (tempfile::tempdir().unwrap(), fixture(format));
+    let dir = tempfile::tempdir().unwrap();
+    let (index, rows) = fixture(format);
     std::fs::write(dir.path().join("lock"), "").unwrap();
     let database = Database::create(dir.path().join("state.redb")).unwrap();
     let write = database.begin_write().unwrap();
@@ -84,8 +85,12 @@ fn a_snapshot_opens_whole(format: u64) {
 
 #[test]
 fn every_format_opens_whole_as_a_store_and_as_a_snapshot() {
-    FORMATS.into_iter().for_each(a_store_opens_whole);
-    FORMATS.into_iter().for_each(a_snapshot_opens_whole);
+    for format in FORMATS {
+        a_store_opens_whole(format);
+    }
+    for format in FORMATS {
+        a_snapshot_opens_whole(format);
+    }
 }
 
 #[test]

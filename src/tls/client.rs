@@ -50,11 +50,12 @@ impl ClientTls {
             (None, Some(dir)) => {
                 let entries = fs::read_dir(dir)
                     .map_err(|error| Error::invalid(format!("cannot read {}: {error}", dir.display())))?;
-                entries
-                    .flatten()
-                    .map(|entry| entry.path())
-                    .filter(|path| path.is_file())
-                    .try_for_each(|file| trust(&mut roots, &file))?;
+                for entry in entries.flatten() {
+                    let path = entry.path();
+                    if path.is_file() {
+                        trust(&mut roots, &path)?;
+                    }
+                }
             }
             (None, None) => {
                 _ = roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs)

@@ -1,4 +1,4 @@
-# One copy that may run in two of the racks.
+# One allocation that may run in two of the racks.
 job "pinned" {
   datacenters = ["d*"]
 

@@ -1,4 +1,4 @@
-# One copy on every node.
+# One allocation on every node.
 job "shipper" {
   type = "system"
 

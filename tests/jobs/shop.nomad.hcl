@@ -1,4 +1,4 @@
-# Six copies, of which a drain or an update may take one at a time.
+# Six allocations, of which a drain or an update may take one at a time.
 job "shop" {
   group "app" {
     count = 6

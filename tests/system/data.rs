@@ -73,8 +73,8 @@ fn sighup_puts_a_good_file_in_force_and_leaves_the_old_one_after_a_bad_one() {
         ("[heartbeat]\nmin_ttl = '50s'\n[acl]\nenabled = true", "acl.enabled cannot change"),
     ];
     for (config, expected) in cases {
-        let news = cluster.reload(config);
-        assert!(news.contains(expected), "{news}");
+        let logged = cluster.reload(config);
+        assert!(logged.contains(expected), "{logged}");
         assert_eq!(cluster.ok(cluster.as_node("PUT", node, "heartbeat"))["HeartbeatTTL"], 40 * SECOND);
     }
 }

@@ -25,8 +25,8 @@ fn pump(mut from: TcpStream, mut to: TcpStream, is_cut: impl Fn(&[u8]) -> bool +
     thread::spawn(move || {
         let mut buffer = vec![0; 1 << 16];
         while let Ok(size @ 1..) = from.read(&mut buffer) {
-            let mut news = &buffer[..size];
-            while is_cut(std::mem::take(&mut news)) {
+            let mut received = &buffer[..size];
+            while is_cut(std::mem::take(&mut received)) {
                 thread::sleep(Duration::from_millis(10));
             }
             if to.write_all(&buffer[..size]).is_err() {

@@ -282,7 +282,7 @@ impl Cluster {
         fs::write(self.path("server.toml"), config).unwrap();
         self.server.as_ref().unwrap().signal(Signal::HUP);
         eventually("the reload", || {
-            Some(self.log("server")[before..].to_owned()).filter(|news| news.contains("configuration"))
+            Some(self.log("server")[before..].to_owned()).filter(|logged| logged.contains("configuration"))
         })
     }
 

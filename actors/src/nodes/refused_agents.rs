@@ -66,8 +66,8 @@ impl RefusedAgents {
         if refused.len() >= MOST_REMEMBERED {
             return;
         }
-        let is_news = earlier.as_ref().is_none_or(|earlier| earlier.refusal != refusal);
-        if is_news && refusal != IdentityRefusal::SessionPending {
+        let is_new = earlier.as_ref().is_none_or(|earlier| earlier.refusal != refusal);
+        if is_new && refusal != IdentityRefusal::SessionPending {
             tracing::warn!(node_id = %key.node, agent = &*name, "refusing an agent: {refusal}");
         }
         let since = earlier.as_ref().map_or(now, |earlier| earlier.since);

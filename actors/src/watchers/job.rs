@@ -100,8 +100,8 @@ impl JobWatcher {
             self.waiting_for_capacity.remove(job);
             return Ok(planned);
         };
-        let is_news = self.waiting_for_capacity.insert(job.clone());
-        if is_news && !context.is_dry_run {
+        let is_new = self.waiting_for_capacity.insert(job.clone());
+        if is_new && !context.is_dry_run {
             tracing::warn!(%group, "an allocation stays on its draining node: no node can take its replacement ({failure})");
         }
         if !system_jobs.is_empty() {

@@ -94,8 +94,8 @@ impl VolumeClaimWatcher {
             );
         }
         if let Some(ClaimBlocker::NoController { plugin }) = review.call_blocker {
-            let is_news = self.waiting_for_controller.entry(plugin.clone()).or_default().insert(at.clone());
-            if is_news && !context.is_dry_run {
+            let is_new = self.waiting_for_controller.entry(plugin.clone()).or_default().insert(at.clone());
+            if is_new && !context.is_dry_run {
                 tracing::warn!(node, %plugin, "waiting for a healthy controller");
             }
         }

@@ -187,7 +187,12 @@ fn an_update_stops_waiting_for_capacity_once_its_rollout_has_failed() {
         let mut engine = TestEngine::new();
         engine.add_node(1).await;
         engine.start("web", spec(Service, 1)).await;
-        engine.register("web", service(1, |group| group.tasks[0].resources = SLOT.plus(SLOT))).await;
+        engine
+            .register(
+                "web",
+                service(1, |group| group.tasks[0].resources = ALLOC_RESOURCES.plus(ALLOC_RESOURCES)),
+            )
+            .await;
         assert!(engine.state().blocked_eval(&key("web")).is_some());
         let deployment = engine.state().running_deployment(&key("web")).unwrap().id;
         engine.run(JobCommand::FailDeployment { deployment }).await;
@@ -205,7 +210,12 @@ fn an_update_stops_waiting_for_capacity_once_it_has_lost_its_budget() {
             let other = engine.add_node(if is_braked { 1 } else { 2 }).await;
             engine.start("web", spec(Service, 2)).await;
             // The allocation on the small node finds no capacity. Then the other one is updated, or its node is braked.
-            engine.register("web", service(2, |group| group.tasks[0].resources = SLOT.plus(SLOT))).await;
+            engine
+                .register(
+                    "web",
+                    service(2, |group| group.tasks[0].resources = ALLOC_RESOURCES.plus(ALLOC_RESOURCES)),
+                )
+                .await;
             if is_braked {
                 assert!(engine.state().blocked_eval(&key("web")).is_some());
                 engine.run(NodeCommand::MissedHeartbeat { node: other, brake: true }).await;

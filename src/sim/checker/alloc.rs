@@ -73,7 +73,7 @@ impl Checker {
             let is_intended =
                 old.has_planned_stop || self.nodes[old.alloc.node].has_drained_since(old.started_at);
             require(is_intended, "self-fencing", || {
-                "a replacement started while the lost copy still ran".into()
+                "a replacement started while the lost allocation still ran".into()
             })?;
         }
         Ok(())

@@ -131,7 +131,7 @@ impl Checker {
         let job = &self.jobs[job];
         let floor = job.lowest_count_since(since).saturating_sub(job.spec.max_parallel);
         require(job.healthy_as_known(since) >= floor, "budget", || {
-            format!("a drain left {} copies healthy, below the floor of {floor}", job.healthy)
+            format!("a drain left {} allocations healthy, below the floor of {floor}", job.healthy)
         })
     }
 
@@ -140,7 +140,7 @@ impl Checker {
         let job = &self.jobs[job];
         let floor = self.surely_placed(since, job).saturating_sub(job.spec.max_parallel);
         require(job.healthy_as_known(since) >= floor, "budget", || {
-            format!("an update left {} copies healthy, below the floor of {floor}", job.healthy)
+            format!("an update left {} allocations healthy, below the floor of {floor}", job.healthy)
         })
     }
 
@@ -181,13 +181,13 @@ impl Checker {
         // Each index has a volume of its own, so the highest indexes go, whatever their health.
         if job.spec.volume {
             return require(alloc.index >= count, "budget", || {
-                format!("a scale-in to {count} stopped the copy that has volume {}", alloc.index)
+                format!("a scale-in to {count} stopped the allocation that has volume {}", alloc.index)
             });
         }
         // The order of a drain's move may arrive first although it was decided later.
         let moved = job.moved_at.iter().rev().take_while(|at| **at >= since).count() as u32;
         require(job.healthy_as_known(since) + moved >= count, "budget", || {
-            format!("a scale-in to {count} stopped a healthy copy, and left only {}", job.healthy)
+            format!("a scale-in to {count} stopped a healthy allocation, and left only {}", job.healthy)
         })
     }
 }

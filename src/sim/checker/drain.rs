@@ -72,7 +72,7 @@ impl Checker {
     }
 
     /// A fleet drain's deadline counts from the start of each node's own drain.
-    pub(super) fn turn_came(&mut self, node: NodeNo, since: Duration) {
+    pub(super) fn fleet_member_draining(&mut self, node: NodeNo, since: Duration) {
         self.nodes[node].is_ineligible = true;
         if let Some(drain) = self.nodes[node].drains.last_mut() {
             let waited = since.saturating_sub(drain.asked_at);
@@ -99,7 +99,7 @@ impl Checker {
         // A start-first move that has begun is finished even if its drain is cancelled.
         let begun_since = if spec.start_first { Duration::ZERO } else { since };
         require(node.has_drained_since(begun_since), "budget", || {
-            "a copy was moved off a node that was not draining".into()
+            "an allocation was moved off a node that was not draining".into()
         })?;
         if spec.kind == Kind::Service {
             let overrides = |drain: &DrainView| drain.may_be_overdue(now) && !drain.keeps_floors;
@@ -179,7 +179,7 @@ impl Checker {
         require(
             view.running.is_empty() || view.may_have_been_lost(drain.asked_at),
             "complete-means-empty",
-            || format!("a drain was complete while {} copies ran on the node", view.running.len()),
+            || format!("a drain was complete while {} allocations ran on the node", view.running.len()),
         )?;
         self.check_no_disks(node)
     }

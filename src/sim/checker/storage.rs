@@ -75,7 +75,7 @@ impl Checker {
             Event::Unmounted(alloc) => {
                 self.storage.mounts.remove(&(alloc.node, alloc.disk(), alloc.id));
                 require(!self.allocs.contains_key(&alloc.id), "order", || {
-                    "a disk was unmounted under a running copy".into()
+                    "a disk was unmounted under a running allocation".into()
                 })
             }
             _ => Ok(()),
@@ -91,7 +91,7 @@ impl Checker {
         let nodes = job.running_at(index).map(|id| self.allocs[id].alloc.node);
         let writers = nodes.filter(|node| self.storage.can_write(*node, disk)).count();
         require(writers <= 1, "one-writer", || {
-            format!("{writers} copies can write to the volume of slot {index}")
+            format!("{writers} allocations can write to the volume of index {index}")
         })
     }
 

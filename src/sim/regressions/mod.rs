@@ -3,7 +3,9 @@
 use super::tests::clean_run;
 
 fn holds(text: &str, seeds: u64) {
-    (1..=seeds).for_each(|seed| drop(clean_run(text, seed)));
+    for seed in 1..=seeds {
+        clean_run(text, seed);
+    }
 }
 
 #[test]

@@ -33,9 +33,10 @@ impl Check<'_> {
     }
 
     fn spans(&self, spans: &[(&str, Option<Duration>)]) -> Result<(), Error> {
-        spans.iter().try_for_each(|(key, span)| {
-            self.require(span.is_none_or(|span| span <= LONGEST), key, "must be at most 90 days")
-        })
+        for (key, span) in spans {
+            self.require(span.is_none_or(|span| span <= LONGEST), key, "must be at most 90 days")?;
+        }
+        Ok(())
     }
 
     fn each<T>(
@@ -45,16 +46,18 @@ impl Check<'_> {
         mut check: impl FnMut(&Self, &T) -> Result<(), Error>,
     ) -> Result<(), Error> {
         self.require(entries.len() <= MAX_ENTRIES, name, "is over the limit of 100 entries")?;
-        entries.iter().enumerate().try_for_each(|(at, entry)| {
-            check(&Self { file: self.file, table: format!("{name}.{at}.") }, entry)
-        })
+        for (at, entry) in entries.iter().enumerate() {
+            check(&Self { file: self.file, table: format!("{name}.{at}.") }, entry)?;
+        }
+        Ok(())
     }
 
     fn resources(&self, cpu: u64, memory_mb: u64) -> Result<(), Error> {
         let amounts = [("cpu", cpu), ("memory_mb", memory_mb)];
-        amounts.iter().try_for_each(|(key, amount)| {
-            self.require((1..=limits::RESOURCE).contains(amount), key, "must be from 1 to 2^40")
-        })
+        for (key, amount) in &amounts {
+            self.require((1..=limits::RESOURCE).contains(amount), key, "must be from 1 to 2^40")?;
+        }
+        Ok(())
     }
 }
 
@@ -205,9 +208,9 @@ impl Scenario {
             "means nothing for this kind, which takes: {}",
             [&["at", "every"], churn.kind.keys()].concat().join(", ")
         );
-        given.iter().try_for_each(|(key, is_given)| {
-            check.require(!is_given || churn.kind.keys().contains(key), key, &takes)
-        })?;
+        for (key, is_given) in &given {
+            check.require(!is_given || churn.kind.keys().contains(key), key, &takes)?;
+        }
         check.spans(&[
             ("every", churn.every),
             ("lasts", churn.lasts),

@@ -36,7 +36,8 @@ pub struct Bench {
 
 impl Bench {
     pub fn new() -> Self {
-        let (etcd, runtime) = (process::Etcd::start(1, &[]), Runtime::new().unwrap());
+        let etcd = process::Etcd::start(1, &[]);
+        let runtime = Runtime::new().unwrap();
         let config = StoreConfig { endpoints: vec![etcd.url(0)], ..StoreConfig::default() };
         let client = runtime.block_on(async { Client::new(&config) }).unwrap();
         Self { keyspace: Arc::new(Keyspace::new(client, config.prefix)), runtime, etcd }
@@ -56,8 +57,8 @@ impl Bench {
 
     /// Deposes the leader, and gives the next.
     fn elect(&self) -> FencedWriter {
-        let (key, member) =
-            (self.keyspace.key("now/leader"), Member { address: "a:1".into(), version: "1".into() });
+        let key = self.keyspace.key("now/leader");
+        let member = Member { address: "a:1".into(), version: "1".into() };
         self.write(Op::delete(key.clone(), Vec::new()));
         self.write(Op::put(key, json(&member).unwrap(), 0));
         FencedWriter {
@@ -82,7 +83,8 @@ impl Bench {
 }
 
 fn record(name: &str, bytes: usize) -> Record {
-    let (name, description) = (name.into(), "x".repeat(bytes));
+    let name = name.into();
+    let description = "x".repeat(bytes);
     Record::Namespace(
         Namespace { name, description, meta: Default::default(), create_index: 1, modify_index: 1 }.into(),
     )
@@ -145,7 +147,8 @@ fn a_former_leader_writes_nothing() {
 fn a_commit_that_arrives_after_its_writer_has_recovered_is_void() {
     let bench = Bench::new();
     let fenced_writer = bench.elect();
-    let (mut late, mut recovered) = (bench.log(&fenced_writer), bench.log(&fenced_writer));
+    let mut late = bench.log(&fenced_writer);
+    let mut recovered = bench.log(&fenced_writer);
     let (index, _) = recovered.load().unwrap();
     recovered.commit(index, &[]).unwrap();
     assert!(late.commit(2, &puts(&[record("a", 1)])).is_err());
@@ -160,7 +163,9 @@ fn a_follower_gets_past_a_checkpoint_and_a_compaction() {
     log.commit(2, &puts(&[record("gone", 1)])).unwrap();
     let (leader_state, _membership) = bench.join().unwrap();
     let records: Vec<Record> = (3..200).map(|index| record(&format!("n{index:03}"), 9000)).collect();
-    (3..).zip(records.chunks(1)).for_each(|(index, one)| log.commit(index, &puts(one)).unwrap());
+    for (index, one) in (3..).zip(records.chunks(1)) {
+        log.commit(index, &puts(one)).unwrap();
+    }
     log.commit(200, &[(record("gone", 1).key(), None)]).unwrap();
     assert!(log.load().unwrap() == (200, records.clone()), "over several pages");
 
@@ -206,8 +211,8 @@ fn a_newer_format_is_refused_and_nothing_is_written() {
 fn a_feature_is_refused_by_name_while_an_older_server_lives() {
     use unmoor_state::testing::{disk, register_volume};
     let bench = Bench::new();
-    let (key, old) =
-        (bench.keyspace.key("now/member/1"), Member { address: "old:1".into(), version: "0.0.9".into() });
+    let key = bench.keyspace.key("now/member/1");
+    let old = Member { address: "old:1".into(), version: "0.0.9".into() };
     bench.write(Op::put(key.clone(), json(&old).unwrap(), 0));
     let (leader_state, _membership) = bench.join().unwrap();
     let is_refused = |text: &str| {
@@ -225,7 +230,9 @@ fn a_feature_is_refused_by_name_while_an_older_server_lives() {
 
 #[test]
 fn a_prefix_in_every_format_opens_whole() {
-    crate::store::released::FORMATS.into_iter().for_each(opens_whole);
+    for format in crate::store::released::FORMATS {
+        opens_whole(format);
+    }
 }
 
 #[test]
@@ -279,8 +286,9 @@ fn prefix_of(format: u64) -> Bench {
         (format!("base/{index:020}/end-1"), rest.into()),
         (format!("log/{:020}/end-0", index + 1), b"\x81\xa6Delete\x81\xa9Namespace\xa4team".into()),
     ];
-    keys.into_iter()
-        .for_each(|(name, value): (String, _)| bench.write(Op::put(bench.keyspace.key(&name), value, 0)));
+    for (name, value) in keys {
+        bench.write(Op::put(bench.keyspace.key(&name), value, 0));
+    }
     bench
 }
 

@@ -120,9 +120,14 @@ fn a_page_that_is_zeroed_or_swapped_is_refused_or_harmless() {
     let original = Original::stopped();
     let mut refused = 0;
     for pair in original.pages_in_use().windows(2) {
-        let (first, second) = (pair[0] * PAGE, pair[1] * PAGE);
+        let first = pair[0] * PAGE;
+        let second = pair[1] * PAGE;
         let zero = |file: &mut Vec<u8>| file[first..first + PAGE].fill(0);
-        let swap = |file: &mut Vec<u8>| (0..PAGE).for_each(|at| file.swap(first + at, second + at));
+        let swap = |file: &mut Vec<u8>| {
+            for at in 0..PAGE {
+                file.swap(first + at, second + at);
+            }
+        };
         refused += usize::from(original.is_refused_after(&format!("zeroed {pair:?}"), zero));
         refused += usize::from(original.is_refused_after(&format!("swapped {pair:?}"), swap));
     }
@@ -197,7 +202,9 @@ fn a_first_start_that_was_killed_after_any_step_starts_again() {
     for count in 1..=steps.len() {
         let dir = tempfile::tempdir().unwrap();
         let killed = open(dir.path());
-        steps[..count].iter().for_each(|step| step(&killed));
+        for step in &steps[..count] {
+            step(&killed);
+        }
         drop(killed);
         assert_eq!(open(dir.path()).load().unwrap(), (0, Vec::new()), "after {count} steps");
     }

@@ -65,10 +65,10 @@ fn a_foreign_late_or_repeated_report_changes_nothing() {
     cluster.report(&done, Complete, None);
     let elsewhere =
         Alloc { node: *nodes.iter().find(|node| **node != running.node).unwrap(), ..Alloc::clone(&running) };
-    let unheard_of = Alloc { id: AllocId::MAX, ..Alloc::clone(&running) };
+    let unknown = Alloc { id: AllocId::MAX, ..Alloc::clone(&running) };
     let before = cluster.state.clone();
     cluster.report(&elsewhere, Failed, None);
-    cluster.report(&unheard_of, Running, None);
+    cluster.report(&unknown, Running, None);
     cluster.report(&done, Running, Some(true));
     cluster.report(&done, Failed, None);
     cluster.report(&running, Running, Some(true));

@@ -229,7 +229,7 @@ fn an_owed_detach_is_dropped_when_that_node_claims_the_volume_again() {
 }
 
 /// The machine of `old` registers as a new node.
-fn twin(cluster: &mut Cluster, old: NodeId, boot: &str) -> NodeId {
+fn register_same_machine(cluster: &mut Cluster, old: NodeId, boot: &str) -> NodeId {
     let plugins = cluster.node(old).profile.plugins.clone();
     cluster.add_node_with(4, |profile| {
         profile.plugins = plugins;
@@ -244,7 +244,7 @@ fn a_machine_under_a_new_id_gets_its_disk_back_only_if_its_old_alloc_cannot_run(
         let attributes = labels(&[("unique.boot_id", "first")]);
         cluster.run(registration(old, Profile { attributes, ..Profile::clone(&cluster.node(old).profile) }));
         cluster.run(NodeCommand::Purge { node: spare });
-        let new = twin(&mut cluster, old, boot);
+        let new = register_same_machine(&mut cluster, old, boot);
         cluster.run(silent(old));
         cluster.serve_calls();
         assert_eq!(cluster.active_on(new), usize::from(!needs_fence));
@@ -257,7 +257,7 @@ fn a_machine_under_a_new_id_gets_its_disk_back_only_if_its_old_alloc_cannot_run(
 fn a_detach_for_a_machines_old_id_never_takes_the_disk_from_its_new_one() {
     let Db { mut cluster, old, spare, writer, .. } = db(&[Attach], writes_as(Access::MultiNodeMultiWriter));
     cluster.run(NodeCommand::Purge { node: spare });
-    let new = twin(&mut cluster, old, "second");
+    let new = register_same_machine(&mut cluster, old, "second");
     cluster.run(silent(old));
     let next = cluster.active("db").remove(0);
     assert_eq!(

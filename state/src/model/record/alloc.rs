@@ -233,7 +233,7 @@ impl TaskState {
         Some(&exit.message)
     }
 
-    /// Why the node cannot confirm that the task has ended, if that is its latest news.
+    /// Why the node cannot confirm that the task has ended, if that is its latest report.
     pub fn unverified_stop(&self) -> Option<&str> {
         let latest = self.events.last()?;
         (latest.kind == "Stop Unverified").then_some(&latest.message)

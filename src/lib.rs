@@ -57,6 +57,11 @@ mod tls;
 #[cfg(feature = "server")]
 mod wire;
 
+/// For a host that has a scheduler, a database and a fleet of its own.
+pub mod attach {
+    pub use crate::api::attach::{MemoryStore, Store, StoreError, check_store};
+}
+
 pub use api::{
     Allocation, Assignment, CallKind, Candidate, Controller, Drain, DrainState, Error, ErrorKind, Event,
     Events, FleetDrain, FleetStatus, Forecast, Grant, Group, Job, JobKind, Liveness, MaxNodes, Move,

@@ -1,6 +1,6 @@
 //! The moving parts of unmoor: the store's writer, the watchers, their rate limiter and their supervisor.
 //!
-//! Each module imports only from those before it in this list: `panics`, `time`, `settings`, `store`, `csi`,
+//! Each module imports only from those before it in this list: [`panics`], `time`, `settings`, `store`, `csi`,
 //! `nodes`, `runtime`, [`watchers`], `supervisor`, [`dry_run`].
 //!
 //! This crate is internal. Its items change without notice; use the `unmoor` crate.
@@ -8,7 +8,7 @@
 mod csi;
 pub mod dry_run;
 mod nodes;
-mod panics;
+pub mod panics;
 mod runtime;
 mod settings;
 mod store;

@@ -13,9 +13,10 @@ use unmoor_actors::EngineContext;
 use unmoor_state::{
     command::Command,
     drain::{DrainCommand, NewFleetDrain, Selector},
-    model::{Deadline, DrainSpec, DrainStatus, FleetPhase, Node, NodeId, NodeStatus, State, TokenId},
+    model::{
+        Deadline, DrainSpec, DrainStatus, FleetDrainId, FleetPhase, Node, NodeId, NodeStatus, State, TokenId,
+    },
 };
-use uuid::Uuid;
 
 use super::{Reader, Reason};
 #[cfg(doc)]
@@ -151,6 +152,7 @@ impl Drain {
         &self,
         state: &State,
         by: Option<TokenId>,
+        fleet_drain_id: impl FnOnce() -> FleetDrainId,
     ) -> Result<(Command, BTreeSet<NodeId>), Error> {
         let nodes = self.node_ids(state)?;
         let deadline = match self.deadline {
@@ -164,7 +166,7 @@ impl Drain {
         };
         let words: Vec<&str> = self.selector.iter().chain(&self.nodes).map(String::as_str).collect();
         let fleet_drain = NewFleetDrain {
-            id: Uuid::new_v4().into(),
+            id: fleet_drain_id(),
             title: flattened(&words.join(" "), 128),
             max_nodes: max_nodes.resolve(nodes.len())?,
             nodes: nodes.clone(),

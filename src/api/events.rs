@@ -188,14 +188,13 @@ fn of_change(change: &(Option<Record>, Option<Record>), events: &mut VecDeque<Ev
 /// The events from some moment on, in the order of their commits. A slow reader holds nothing up.
 pub struct Events {
     store: Store,
-    /// Closed when the engine is dropped.
-    alive: watch::Receiver<()>,
+    alive: watch::Receiver<super::StopOutcome>,
     at: Index,
     ready: VecDeque<Event>,
 }
 
 impl Events {
-    pub(crate) fn new(store: Store, alive: watch::Receiver<()>) -> Self {
+    pub(crate) fn new(store: Store, alive: watch::Receiver<super::StopOutcome>) -> Self {
         Self { at: store.snapshot().index(), store, alive, ready: VecDeque::new() }
     }
 
@@ -205,7 +204,7 @@ impl Events {
             let commit = tokio::select! {
                 biased;
                 commit = self.store.commit_after(self.at) => commit,
-                _ = self.alive.changed() => return None,
+                _ = self.alive.wait_for(Option::is_some) => return None,
                 _ = self.store.failed() => return None,
             };
             if commit.after > self.at {

@@ -7,7 +7,7 @@ use unmoor_actors::{
     EngineContext,
     dry_run::{DryRunRules, ForecastEntry, ForecastOutcome, forecast},
 };
-use unmoor_state::model::{State, Timestamp};
+use unmoor_state::model::{FleetDrainId, State, Timestamp};
 
 use super::{
     Drain,
@@ -111,7 +111,7 @@ impl Forecast {
         now: Timestamp,
         audience: Audience,
     ) -> Result<Self, Error> {
-        let (start, ids) = drain.command(state, None)?;
+        let (start, ids) = drain.command(state, None, || FleetDrainId::MAX)?;
         let forecast = forecast(state, &start, &ids, rules, now).map_err(Error::refused)?;
         let wording = Wording::new(state, audience);
         let moves: Vec<Move> = forecast.entries.into_iter().map(|entry| Move::of(wording, entry)).collect();

@@ -2,10 +2,12 @@
 //!
 //! The calls that take and return them are in `engine/`.
 
+pub(crate) mod attach;
 mod cluster;
 mod drain;
 mod error;
 mod events;
+mod execution;
 mod fleet;
 mod forecast;
 mod listing;
@@ -20,6 +22,7 @@ pub use cluster::{Assignment, Grant, Node, Report};
 pub use drain::{Drain, DrainState, MaxNodes, NodeDrain, Started};
 pub use error::{Error, ErrorKind};
 pub use events::{Event, Events};
+pub(crate) use execution::{Execution, StopOutcome};
 pub use fleet::{FleetDrain, FleetStatus, Step};
 pub use forecast::{Forecast, Move, Outcome};
 pub use listing::{Allocation, Liveness, NodeSummary};

@@ -1,32 +1,50 @@
 //! Starting an engine.
 
-use std::{fmt, path::Path, sync::Arc};
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+    sync::Arc,
+    thread,
+    time::Duration,
+};
 
-use unmoor_actors::{EngineContext, SystemClock, Writer, watchers};
-use unmoor_state::model::IdSource;
+use tokio::{runtime::Handle, sync::oneshot};
+use unmoor_actors::SystemClock;
 use uuid::Uuid;
 
-use super::{Engine, Threads};
+use super::{
+    Engine, Shared,
+    assembly::assemble,
+    inline,
+    lifecycle::{Lifecycle, StopOnDrop, Threads},
+};
 use crate::{
-    api::{Error, HostPlacer, Nodes, Placer},
-    config::Config,
+    api::{Error, ErrorKind, Execution, HostPlacer, Nodes, Placer, attach::Store},
+    config::{Config, StoreKind},
     leader::{
         state::{LeaderState, Role},
         term::{HostPorts, Leadership},
     },
-    store,
+    store::{host::DynStore, no_thread},
 };
+
+/// How often, and how many times, `open` looks whether the actors have started.
+const START_POLL: Duration = Duration::from_millis(1);
+const START_POLLS: u32 = 1000;
 
 /// Sets up an [`Engine`].
 #[must_use]
 pub struct Builder {
-    config: Config,
-    ports: HostPorts,
+    pub(super) config: Config,
+    pub(super) ports: HostPorts,
+    pub(super) data_dir: Option<PathBuf>,
+    pub(super) host_store: Option<Box<dyn DynStore>>,
+    pub(super) term: Option<u64>,
 }
 
 impl Builder {
     pub(super) fn new(config: Config) -> Self {
-        Self { config, ports: HostPorts::default() }
+        Self { config, ports: HostPorts::default(), data_dir: None, host_store: None, term: None }
     }
 
     /// Has `nodes` carry calls to storage plugins. If there are several, the first to accept a call makes it.
@@ -41,49 +59,156 @@ impl Builder {
         self
     }
 
+    /// Where the `redb` store keeps its files. The directory is created if need be.
+    pub fn data_dir(mut self, path: impl AsRef<Path>) -> Self {
+        self.data_dir = Some(path.as_ref().into());
+        self
+    }
+
+    /// Keeps the state in the host's own store, in place of the one that `[store] kind` names.
+    ///
+    /// It needs [`Self::open`] or [`Self::test`]. End such an engine with [`Engine::shutdown`]: a drop on a
+    /// current-thread runtime cannot wait for the last commit, which needs that thread.
+    pub fn store(mut self, store: impl Store) -> Self {
+        self.host_store = Some(Box::new(store));
+        self
+    }
+
+    /// The term in which this process leads, for a host with its own election. It must grow with each new leader.
+    ///
+    /// The host's store and `redb` remember the highest term, and opening with a lower one fails with
+    /// [`ErrorKind::Conflict`]. An engine whose store a higher term has opened gives up at its next write. Without this
+    /// call, the host's store is given term 0 and `redb` checks nothing.
+    pub fn term(mut self, term: u64) -> Self {
+        self.term = Some(term);
+        self
+    }
+
     /// As [`Engine::start`].
     pub fn start(self, data_dir: impl AsRef<Path>) -> Result<Engine, Error> {
-        let Self { config, ports } = self;
-        #[cfg(feature = "server")]
-        let server_settings =
-            Arc::new(arc_swap::ArcSwap::from_pointee(crate::server::ServerSettings::new(&config)?));
-        let (leader_state, threads) = match config.store.kind {
-            #[cfg(feature = "etcd")]
-            crate::config::StoreKind::Etcd => {
-                let (leader_state, membership) = crate::leader::etcd::join(&config, ports)?;
-                (leader_state, Box::new(membership) as Threads)
+        if self.host_store.is_some() {
+            return Err(Error::invalid(
+                "the host's own store needs its runtime; use `Builder::open`, not `start`",
+            ));
+        }
+        self.data_dir(data_dir).start_threads(Execution::Threads { host_runtime: None })
+    }
+
+    /// Opens the store and carries on with whatever was under way, without blocking the caller's runtime.
+    ///
+    /// The host's own [`Store`] is called on that runtime, which must outlive the engine.
+    pub async fn open(self) -> Result<Engine, Error> {
+        let execution = Execution::Threads { host_runtime: Some(current_runtime()?) };
+        let (sender, opened) = oneshot::channel();
+        // Not the blocking pool: a runtime that shuts down waits for the pool, while the store may wait for the runtime.
+        let open = move || {
+            let engine = self.start_threads(execution);
+            if let Ok(engine) = &engine {
+                wait_for_actors(engine);
             }
-            _ => start_alone(&config, data_dir.as_ref(), ports)?,
+            // If the caller has gone, this drops the engine.
+            let _ = sender.send(engine);
         };
-        Ok(Engine {
-            leader_state,
-            config,
-            #[cfg(feature = "server")]
-            server_settings,
-            #[cfg(feature = "server")]
-            closing: tokio_util::sync::CancellationToken::new().drop_guard(),
-            _threads: threads,
-            alive: Default::default(),
-        })
+        thread::Builder::new().name("unmoor-open".into()).spawn(open).map_err(no_thread)?;
+        opened
+            .await
+            .map_err(|_| Error::new(ErrorKind::Internal, "the thread that opens the engine has panicked"))?
+    }
+
+    /// Runs `body` with an engine whose writer and actors are tasks on the caller's thread, and on tokio's clock.
+    ///
+    /// Under `#[tokio::test(start_paused = true)]` an hour's drain takes milliseconds, and the same seed gives the same
+    /// run. The state is in memory unless a [store](Self::store) is given, and that store must not wait for a timer,
+    /// I/O or another task.
+    ///
+    /// The end of `body`, or dropping the future, kills the engine. Another call with the same store is a restart. The
+    /// time of day starts at 2030-01-01 with a runtime's first call, and follows its clock from then on.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// # async fn main() -> Result<(), unmoor::Error> {
+    /// use unmoor::{Config, Engine, Event, Node};
+    ///
+    /// let builder = Engine::builder(Config::default());
+    /// builder.test(1, async |engine| {
+    ///     engine.register_node(Node::new("silent", 4000, 8192)).await?;
+    ///     assert!(matches!(engine.events().next().await, Some(Event::NodeLost { .. })));
+    ///     Ok(())
+    /// }).await?
+    /// # }
+    /// ```
+    pub async fn test<T>(self, seed: u64, body: impl AsyncFnOnce(Engine) -> T) -> Result<T, Error> {
+        let clock = Arc::new(inline::clock(&current_runtime()?));
+        let lifecycle = Arc::<Lifecycle>::default();
+        let shared = Shared::new(self.config.clone(), Execution::Inline, lifecycle.clone())?;
+        let parts = assemble(self, &Execution::Inline, clock, seed.into())?;
+        let leader_state = LeaderState::new(Role::Alone, parts.context.clone());
+        let engine = Engine { leader_state, shared };
+        Ok(inline::run(parts, lifecycle, async { body(engine).await }).await)
+    }
+
+    fn start_threads(self, execution: Execution) -> Result<Engine, Error> {
+        let is_etcd = self.config.store.kind == StoreKind::Etcd;
+        if is_etcd && (self.host_store.is_some() || self.term.is_some()) {
+            return Err(Error::invalid(
+                "`store.kind = \"etcd\"` has a store and an election of its own; \
+                 remove it, or do not call `Builder::store` and `Builder::term`",
+            ));
+        }
+        let shared = Shared::new(self.config.clone(), execution, Arc::default())?;
+        let (leader_state, threads) = match self.config.store.kind {
+            #[cfg(feature = "etcd")]
+            StoreKind::Etcd => {
+                let (leader_state, membership) = crate::leader::etcd::join(&self.config, self.ports)?;
+                (leader_state, Threads::Several(membership))
+            }
+            _ => self.start_alone(&shared.execution)?,
+        };
+        shared.lifecycle.set_threads(threads);
+        Ok(Engine { leader_state, shared })
+    }
+
+    fn start_alone(self, execution: &Execution) -> Result<(Arc<LeaderState>, Threads), Error> {
+        let threads = if self.host_store.is_some() { Threads::OnHostStore } else { Threads::Alone };
+        let parts = assemble(self, execution, Arc::new(SystemClock), Uuid::new_v4().as_u128())?;
+        let leader_state = LeaderState::new(Role::Alone, parts.context.clone());
+        Ok((leader_state, threads(Leadership::begin(parts.writer, parts.context)?)))
     }
 }
 
-/// Starts a server that has the store to itself, and so needs no election.
-fn start_alone(
-    config: &Config,
-    data_dir: &Path,
-    ports: HostPorts,
-) -> Result<(Arc<LeaderState>, Threads), Error> {
-    let clock = Arc::new(SystemClock);
-    let mut ids = IdSource::new(Uuid::new_v4().as_u128());
-    let backend = store::open(&config.store, data_dir)?;
-    let queue_size = config.store.queue_size.get() as usize;
-    let (writer, store) = Writer::open(backend, clock.clone(), ids.fork(), queue_size)
-        .map_err(|error| Error::unavailable(error.0))?;
-    let context =
-        EngineContext::new(store, clock, ports.placer, config.settings.clone(), ids, watchers::STANDALONE);
-    let leadership = Leadership::begin(writer, context, &ports.nodes, || true)?;
-    Ok((LeaderState::new(Role::Alone, leadership.context.clone()), Box::new(leadership)))
+impl Shared {
+    fn new(config: Config, execution: Execution, lifecycle: Arc<Lifecycle>) -> Result<Arc<Self>, Error> {
+        Ok(Arc::new(Self {
+            #[cfg(feature = "server")]
+            server_settings: Arc::new(arc_swap::ArcSwap::from_pointee(crate::server::ServerSettings::new(
+                &config,
+            )?)),
+            config,
+            execution,
+            _stop_on_drop: StopOnDrop(lifecycle.clone()),
+            lifecycle,
+        }))
+    }
+}
+
+fn current_runtime() -> Result<Handle, Error> {
+    Handle::try_current().map_err(|_| {
+        Error::invalid("this needs a tokio runtime; await it within one, or use `Builder::start`")
+    })
+}
+
+/// So that an engine that has just opened is healthy.
+fn wait_for_actors(engine: &Engine) {
+    let role_context = engine.leader_state.role_context();
+    if role_context.role != Role::Alone {
+        return;
+    }
+    for _ in 0..START_POLLS {
+        if role_context.context.health().outages().is_empty() {
+            return;
+        }
+        thread::sleep(START_POLL);
+    }
 }
 
 impl fmt::Debug for Builder {

@@ -1,5 +1,8 @@
 //! Calls that start, cancel, follow and forecast drains.
 
+use std::sync::Arc;
+
+use unmoor_actors::EngineContext;
 use unmoor_state::{
     drain::DrainCommand,
     model::{Labels, Topic},
@@ -9,7 +12,9 @@ use super::Engine;
 #[cfg(doc)]
 use crate::api::DrainState;
 use crate::{
-    api::{Drain, Error, Forecast, NodeDrain, Reader, Started, lookup, wording::Audience},
+    api::{
+        Drain, Error, ErrorKind, Execution, Forecast, NodeDrain, Reader, Started, lookup, wording::Audience,
+    },
     operator,
 };
 
@@ -54,5 +59,19 @@ impl Engine {
     /// What [`Self::drain`] would do. It changes nothing, and blocks for about a millisecond for each move.
     pub fn forecast(&self, drain: &Drain) -> Result<Forecast, Error> {
         Forecast::of(&*self.leading()?, drain, Audience::Embedder)
+    }
+
+    /// As [`Self::forecast`], but on tokio's blocking pool, so that it does not hold up the caller's runtime.
+    pub async fn forecast_async(&self, drain: &Drain) -> Result<Forecast, Error> {
+        if matches!(self.shared.execution, Execution::Inline) {
+            return self.forecast(drain);
+        }
+        let drain = drain.clone();
+        let run = |context: Arc<EngineContext>| async move {
+            tokio::task::spawn_blocking(move || Forecast::of(&context, &drain, Audience::Embedder)).await
+        };
+        self.while_leading(run).await?.map_err(|error| {
+            Error::new(ErrorKind::Internal, format!("the forecast did not finish: {error}"))
+        })?
     }
 }

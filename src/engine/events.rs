@@ -7,6 +7,6 @@ impl Engine {
     /// Everything that happens from now on. It works on a follower too.
     pub fn events(&self) -> Events {
         let store = self.leader_state.context().store.clone();
-        Events::new(store, self.alive.subscribe())
+        Events::new(store, self.shared.lifecycle.outcome())
     }
 }

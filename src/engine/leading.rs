@@ -14,6 +14,7 @@ use crate::api::{Error, lookup};
 impl Engine {
     /// The context, if this server leads and so has the latest state.
     pub(super) fn leading(&self) -> Result<Arc<EngineContext>, Error> {
+        self.shared.lifecycle.check_running()?;
         let role_context = self.leader_state.role_context();
         if let Some(cause) = role_context.context.store.failure() {
             return Err(Error::unavailable(cause));
@@ -45,6 +46,7 @@ impl Engine {
         let role_context = self.leader_state.role_context();
         let outcome = tokio::select! {
             biased;
+            error = self.shared.lifecycle.stopping() => return Err(error),
             cause = role_context.context.store.failed() => return Err(Error::unavailable(cause)),
             () = self.leader_state.role_changed(&role_context) => return Err(leader_changed()),
             outcome = work(self.leading()?) => outcome,

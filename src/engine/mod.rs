@@ -1,12 +1,15 @@
 //! The engine as a host sees it. Its calls are in one file for each subject.
 
+mod assembly;
 mod builder;
 mod drains;
 mod events;
 mod explain;
 mod fleet_drains;
+mod inline;
 mod jobs;
 mod leading;
+mod lifecycle;
 mod nodes;
 #[cfg(feature = "server")]
 mod serve;
@@ -17,31 +20,36 @@ use std::{fmt, path::Path, sync::Arc};
 #[cfg(feature = "server")]
 use arc_swap::ArcSwap;
 pub use builder::Builder;
-use tokio::sync::watch;
+use lifecycle::{Lifecycle, StopOnDrop};
 
 #[cfg(feature = "server")]
 use crate::server::ServerSettings;
-use crate::{api::Error, config::Config, leader::state::LeaderState};
+use crate::{
+    api::{Error, Execution},
+    config::Config,
+    leader::state::LeaderState,
+};
 
-/// The store, its writer and the supervised actors, on threads of their own.
+/// A handle on the store, its writer and the supervised actors, which run on threads of their own. Clones are cheap, and
+/// share one engine.
 ///
-/// Dropping it stops the actors, finishes the writes that are queued, and closes the store.
+/// Dropping the last clone stops the actors, finishes the writes that are queued, and closes the store. That blocks
+/// briefly, so async code should call [`Self::shutdown`] first.
+#[derive(Clone)]
 pub struct Engine {
     pub(crate) leader_state: Arc<LeaderState>,
-    /// The configuration at the start, which a reload is compared with.
-    config: Config,
-    #[cfg(feature = "server")]
-    server_settings: Arc<ArcSwap<ServerSettings>>,
-    /// Ends the blocking queries of mounted routers.
-    #[cfg(feature = "server")]
-    closing: tokio_util::sync::DropGuard,
-    _threads: Threads,
-    /// Dropped last, so that readers of events get the final commits.
-    alive: watch::Sender<()>,
+    shared: Arc<Shared>,
 }
 
-/// A guard that stops the engine's threads when it is dropped.
-type Threads = Box<dyn Send + Sync>;
+struct Shared {
+    /// The configuration at the start, which a reload is compared with.
+    config: Config,
+    execution: Execution,
+    #[cfg(feature = "server")]
+    server_settings: Arc<ArcSwap<ServerSettings>>,
+    lifecycle: Arc<Lifecycle>,
+    _stop_on_drop: StopOnDrop,
+}
 
 impl Engine {
     /// Opens the store in `data_dir`, creating it if need be, and carries on with whatever was under way.
@@ -51,22 +59,33 @@ impl Engine {
         Self::builder(config).start(data_dir)
     }
 
-    /// For an engine with the host's own [`Placer`](crate::api::Placer) or [`Nodes`](crate::api::Nodes).
+    /// For an engine that opens without blocking, runs in a test, or has parts of the host's own.
     pub fn builder(config: Config) -> Builder {
         Builder::new(config)
+    }
+
+    /// Stops the engine for all clones, without blocking, and returns once the store is closed and can be opened again.
+    ///
+    /// Queued writes are finished. Calls that wait end, and later ones fail with
+    /// [`ErrorKind::Unavailable`](crate::api::ErrorKind::Unavailable). It may be called more than once, and goes on if
+    /// the future is dropped. An error means that a commit has hung for 5 s, and still holds the store.
+    pub async fn shutdown(&self) -> Result<(), Error> {
+        self.shared.lifecycle.stop_in_background();
+        self.shared.lifecycle.stopped().await
     }
 
     /// Puts new tunables in force, and reads the certificates again. After an error, nothing has changed.
     ///
     /// The store, `acl.enabled`, `log.format` and whether TLS is on cannot change.
     pub fn reload(&self, config: &Config) -> Result<(), Error> {
-        if let Some(part) = self.config.fixed_difference(config) {
+        self.shared.lifecycle.check_running()?;
+        if let Some(part) = self.shared.config.fixed_difference(config) {
             return Err(Error::invalid(format!(
                 "{part} cannot change while the server runs; undo that, or restart it"
             )));
         }
         #[cfg(feature = "server")]
-        self.server_settings.store(Arc::new(ServerSettings::new(config)?));
+        self.shared.server_settings.store(Arc::new(ServerSettings::new(config)?));
         // The borrow blocks a change of role, whose new context would copy the old settings.
         self.leader_state.role_context.borrow().context.retune(config.settings.clone());
         Ok(())

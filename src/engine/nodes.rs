@@ -83,6 +83,7 @@ impl Engine {
     ///
     /// Of several servers only the leader can do this; the others give [`ErrorKind::Unavailable`](crate::api::ErrorKind::Unavailable).
     pub async fn fence(&self, node: &str, reason: &str) -> Result<(), Error> {
+        self.shared.lifecycle.check_running()?;
         operator::fence(&self.leader_state.context(), node, reason).await.map(drop)
     }
 }

@@ -6,7 +6,8 @@ use crate::config::Config;
 use crate::{api::Error, server};
 
 impl Engine {
-    /// Serves the HTTP API on `listener` until `shutdown` resolves and the open requests are answered.
+    /// Serves the HTTP API on `listener` until `shutdown` resolves or the engine is shut down, and the open requests are
+    /// answered.
     ///
     /// If the engine gives up, as when a placer keeps hanging, this ends with an error, and the process should restart.
     /// An address other than loopback is refused unless access control is on or [`Config::insecure`] allows it.
@@ -15,14 +16,17 @@ impl Engine {
         listener: tokio::net::TcpListener,
         shutdown: impl Future<Output = ()>,
     ) -> Result<(), Error> {
+        self.shared.lifecycle.check_running()?;
         let mut failure = None;
         let stop = async {
             tokio::select! {
+                biased;
                 () = shutdown => {}
+                _ = self.shared.lifecycle.stopping() => {}
                 cause = self.leader_state.failed() => failure = Some(cause),
             }
         };
-        server::serve(self.leader_state.clone(), self.server_settings.clone(), listener, stop).await?;
+        server::serve(self.leader_state.clone(), self.shared.server_settings.clone(), listener, stop).await?;
         failure.map_or(Ok(()), |cause| Err(Error::unavailable(cause)))
     }
 
@@ -31,11 +35,12 @@ impl Engine {
     /// Access control and the guard against web pages apply, and the address is checked as by [`Self::serve`]. TLS and
     /// the limits on connections and rates are the host's to provide. Call this within a tokio runtime.
     pub fn router(&self, address: std::net::SocketAddr) -> Result<axum::Router, Error> {
+        self.shared.lifecycle.check_running()?;
         server::router(
             self.leader_state.clone(),
-            self.server_settings.clone(),
+            self.shared.server_settings.clone(),
             address,
-            self.closing.token().clone(),
+            self.shared.lifecycle.closing.clone(),
         )
     }
 }

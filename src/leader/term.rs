@@ -54,25 +54,53 @@ impl<F: Fn() -> bool + Send + Sync> unmoor_actors::Nodes for WhileCurrent<F> {
     }
 }
 
+/// Stores the host's controllers, and has its `Nodes` carry storage calls. Blocks for one commit.
+pub fn connect_nodes(
+    writer: &mut Writer,
+    context: &EngineContext,
+    nodes: &[Arc<dyn Nodes>],
+    is_current: impl Fn() -> bool + Send + Sync + 'static,
+) -> Result<(), Error> {
+    let controllers = nodes.iter().flat_map(|nodes| nodes.controllers()).map(Controller::instance).collect();
+    writer
+        .apply_now(&Command::Volume(VolumeCommand::HostControllers(controllers)))
+        .map_err(Error::unsubmitted)?;
+    context.csi.set_nodes(Arc::new(WhileCurrent { nodes: HostNodes(nodes.to_vec()), is_current }));
+    Ok(())
+}
+
 impl Leadership {
-    /// `context` must be over the store of `writer`. Blocks for one commit.
-    pub fn begin(
-        mut writer: Writer,
-        context: Arc<EngineContext>,
-        nodes: &[Arc<dyn Nodes>],
-        is_current: impl Fn() -> bool + Send + Sync + 'static,
-    ) -> Result<Self, Error> {
-        let controllers =
-            nodes.iter().flat_map(|nodes| nodes.controllers()).map(Controller::instance).collect();
-        writer
-            .apply_now(&Command::Volume(VolumeCommand::HostControllers(controllers)))
-            .map_err(Error::unsubmitted)?;
+    /// Starts the threads. `context` must be over the store of `writer`.
+    pub fn begin(writer: Writer, context: Arc<EngineContext>) -> Result<Self, Error> {
         let writer =
             thread::Builder::new().name("unmoor-writer".into()).spawn(|| writer.run()).map_err(no_thread)?;
-        context.csi.set_nodes(Arc::new(WhileCurrent { nodes: HostNodes(nodes.to_vec()), is_current }));
         let mut leadership = Self { context, actors: None, writer: Some(writer) };
         leadership.actors = Some(Watchdog::start(leadership.context.clone()).map_err(no_thread)?);
         Ok(leadership)
+    }
+
+    /// Does what dropping it does. An error means that the store is still open.
+    pub fn end(&mut self) -> Result<(), Error> {
+        self.actors = None;
+        self.context.store.close();
+        let Some(writer) = self.writer.take() else { return Ok(()) };
+        let began = Instant::now();
+        let timeout = self.context.settings().supervisor.commit_timeout().min(STOP_TIMEOUT);
+        while !writer.is_finished() {
+            if began.elapsed() > timeout {
+                // Nothing was acknowledged that is not stored, so this loses no more than a crash would.
+                let cause = "stopping without the store's writer, whose commit hangs";
+                self.context.store.fail(cause.into());
+                return Err(Error::unavailable(format!(
+                    "{cause}; the store stays open until that commit ends"
+                )));
+            }
+            thread::sleep(STOP_POLL);
+        }
+        if writer.join().is_err() {
+            tracing::error!("the store's writer had panicked");
+        }
+        Ok(())
     }
 
     /// Whether the writer has ended or hangs, or the watchdog has given up on the actors.
@@ -86,24 +114,8 @@ impl Leadership {
 
 impl Drop for Leadership {
     fn drop(&mut self) {
-        self.actors = None;
-        self.context.store.close();
-        let Some(writer) = self.writer.take() else { return };
-        let began = Instant::now();
-        let timeout = self.context.settings().supervisor.commit_timeout().min(STOP_TIMEOUT);
-        while !writer.is_finished() {
-            if began.elapsed() > timeout {
-                // Nothing was acknowledged that is not stored, so this loses no more than a crash would.
-                return self
-                    .context
-                    .store
-                    .fail("stopping without the store's writer, whose commit hangs".into());
-            }
-            thread::sleep(STOP_POLL);
-        }
-        if writer.join().is_err() {
-            tracing::error!("the store's writer had panicked");
-        }
+        // The cause of an error has been logged.
+        let _ = self.end();
     }
 }
 

@@ -16,7 +16,7 @@ pub async fn start_drain(
     drain: &Drain,
     by: Option<TokenId>,
 ) -> Result<Started, Error> {
-    let (command, nodes) = drain.command(&context.store.snapshot(), by)?;
+    let (command, nodes) = drain.command(&context.store.snapshot(), by, || context.fork_ids().fresh())?;
     let fleet_drain = match &command {
         Command::Drain(DrainCommand::StartFleet(fleet_drain)) => Some(fleet_drain.id.to_string()),
         _ => None,

@@ -220,6 +220,26 @@ impl Redb {
         format!("cannot write {}: {error}; check the disk's free space", self.dir.store().display())
     }
 
+    /// Stores the host's term, and refuses one below the stored term. Call this after `load`.
+    pub(super) fn take_term(&self, term: u64) -> Result<(), Error> {
+        let highest = self.raise_term(term).map_err(|error| Error::unavailable(self.cannot_write(error)))?;
+        if term < highest {
+            return Err(super::stale_term(term));
+        }
+        Ok(())
+    }
+
+    /// Returns the term that was stored before.
+    fn raise_term(&self, term: u64) -> Fallible<u64> {
+        let write = self.database.as_ref().ok_or("it is not open")?.begin_write()?;
+        let stored = write.open_table(META)?.get("term")?.map_or(0, |stored| stored.value());
+        if stored < term {
+            write.open_table(META)?.insert("term", term)?;
+            write.commit()?;
+        }
+        Ok(stored)
+    }
+
     fn note_commit(&self, index: Index) {
         // The commit is stored all the same. A note that lags only detects less.
         if let Err(error) = self.dir.note_commit(index) {

@@ -85,6 +85,11 @@ impl EngineContext {
         })
     }
 
+    /// IDs that follow from the engine's own, so that a seeded run can be repeated.
+    pub fn fork_ids(&self) -> IdSource {
+        self.ids.lock().fork()
+    }
+
     pub fn settings(&self) -> Arc<Settings> {
         self.settings.load_full()
     }

@@ -37,7 +37,7 @@ pub async fn supervise_all(actors: Arc<ActorSet>) {
     join_all(ActorGroup::ALL.map(|group| supervise_group(actors.clone(), group))).await;
 }
 
-/// Runs a group of actors until the future is dropped. It needs a `LocalSet`.
+/// Runs a group of actors until the future is dropped or the engine gives up. It needs a `LocalSet`.
 pub async fn supervise_group(actors: Arc<ActorSet>, group: ActorGroup) {
     let _abort_csi_tasks = (group == ActorGroup::Storage).then(|| AbortCsiTasks(actors.clone()));
     let mut supervisors = JoinSet::new();
@@ -48,7 +48,30 @@ pub async fn supervise_group(actors: Arc<ActorSet>, group: ActorGroup) {
     for spec in actors.context.actors.iter().filter(|spec| spec.group == group) {
         supervisors.spawn_local(restart_on_failure(actors.clone(), *spec));
     }
-    supervisors.join_all().await;
+    let _mark_stopped = MarkStopped { actors: actors.clone(), group };
+    tokio::select! {
+        biased;
+        _ = actors.context.store.failed() => {}
+        _ = supervisors.join_all() => {}
+    }
+}
+
+/// Shows a group's actors as not running once the group ends, unless another generation is taking over.
+struct MarkStopped {
+    actors: Arc<ActorSet>,
+    group: ActorGroup,
+}
+
+impl Drop for MarkStopped {
+    fn drop(&mut self) {
+        if self.actors.is_retired() {
+            return;
+        }
+        let context = &self.actors.context;
+        for spec in context.actors.iter().filter(|spec| spec.group == self.group) {
+            context.statuses.update(spec.name, |status| status.is_running = false);
+        }
+    }
 }
 
 /// CSI calls outlive an actor, but not its group.

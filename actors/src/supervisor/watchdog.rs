@@ -138,6 +138,9 @@ impl ActorThreads {
 fn watch(context: &Arc<EngineContext>, mut actors: ActorThreads, stop: &Receiver<()>) {
     let timeout = || context.settings().supervisor.ping_timeout;
     while stop.recv_timeout(timeout() / CHECKS) == Err(RecvTimeoutError::Timeout) {
+        if context.store.failure().is_some() {
+            break;
+        }
         for thread in &mut actors.threads {
             thread.check();
         }

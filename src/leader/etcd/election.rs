@@ -16,7 +16,7 @@ use super::lease_keeper::Observation;
 use crate::{
     leader::{
         state::{LeaderState, Role, RoleContext},
-        term::{HostPorts, Leadership},
+        term::{HostPorts, Leadership, connect_nodes},
     },
     store::{
         Member,
@@ -262,7 +262,7 @@ impl Election {
         let fenced_writer =
             FencedWriter { keyspace: self.keyspace.clone(), term, term_ended: CancellationToken::new() };
         let log = Box::new(EtcdBackend::new(fenced_writer.clone(), self.runtime.clone(), view));
-        let (writer, store) = self.replica.lead(log, Arc::new(SystemClock), fresh_ids(), self.queue_size);
+        let (mut writer, store) = self.replica.lead(log, Arc::new(SystemClock), fresh_ids(), self.queue_size);
         let context = context(
             term as u64,
             store,
@@ -273,7 +273,8 @@ impl Election {
         let leader_state = Arc::downgrade(&self.leader_state);
         let is_current =
             move || leader_state.upgrade().is_some_and(|leader_state| leader_state.holds_lease(term as u64));
-        let leadership = Leadership::begin(writer, context.clone(), &self.ports.nodes, is_current)
+        let leadership = connect_nodes(&mut writer, &context, &self.ports.nodes, is_current)
+            .and_then(|()| Leadership::begin(writer, context.clone()))
             .map_err(|error| EtcdError::permanent(error.to_string()))?;
 
         self.set_role(Role::Leader, context);

@@ -24,7 +24,7 @@ pub fn apply(criterion: &mut Criterion, fleet: &Cluster) {
     let mut draining = fleet.clone();
     let alloc = fleet.state.assigned_to(node).next().unwrap();
     draining.just_apply(&drain(node, Deadline::Never));
-    let moves = draining.moves(&alloc.job).command.unwrap();
+    let moves = draining.moves(&alloc.job).command.unwrap().into();
     let cases = [
         ("apply/report", fleet, report(alloc, ClientStatus::Running, Some(false))),
         ("apply/drain", fleet, drain(node, Deadline::Never)),

@@ -89,7 +89,7 @@ impl JobWatcher {
             }
         }
         let moves = plan_moves(draft, job, context.settings.drain.when_no_room)?;
-        let mut planned = Planned { command: moves.command, ..Planned::nothing() };
+        let mut planned = Planned { command: moves.command.map(Into::into), ..Planned::nothing() };
         if moves.cut_short {
             planned.follow_ups.push(ReconcileKey::Job(job.clone()));
         }

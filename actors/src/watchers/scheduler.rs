@@ -5,7 +5,6 @@
 //! - **Sends:** `JobCommand::Schedule` to the store.
 
 use unmoor_state::{
-    command::Command,
     model::{Eval, JobKey, NodeId, Refusal, State, Timestamp, Trigger},
     scheduler::{Draft, JobCommand, Step, plan_job, room_may_help, waiting_system_jobs},
 };
@@ -80,7 +79,8 @@ fn schedule(draft: &mut Draft<'_>, job: &JobKey) -> Result<Planned, Refusal> {
     let scheduled = plan_job(draft, job)?;
     let may_be_outdated =
         scheduled.command.as_ref().is_some_and(|command| may_outdate_its_verdict(&draft.state, command));
-    let mut planned = Planned { command: scheduled.command, ..Planned::wait_until(scheduled.revisit_at) };
+    let mut planned =
+        Planned { command: scheduled.command.map(Into::into), ..Planned::wait_until(scheduled.revisit_at) };
     if scheduled.cut_short || may_be_outdated {
         planned.follow_ups.push(ReconcileKey::Job(job.clone()));
     }
@@ -89,8 +89,8 @@ fn schedule(draft: &mut Draft<'_>, job: &JobKey) -> Result<Planned, Refusal> {
 
 /// Whether an update's placements may have spent the budget of the allocations for which it found no capacity.
 /// Those then wait for the budget instead, which only another pass shows.
-fn may_outdate_its_verdict(state: &State, command: &Command) -> bool {
-    let Command::Job(JobCommand::Schedule { plan, verdict: Some(verdict) }) = command else { return false };
+fn may_outdate_its_verdict(state: &State, command: &JobCommand) -> bool {
+    let JobCommand::Schedule { plan, verdict: Some(verdict) } = command else { return false };
     !verdict.unplaced.is_empty()
         && plan.steps.iter().any(|step| matches!(step, Step::Place(_)))
         && state.job(&plan.job).is_some_and(|job| job.version > 0)

@@ -9,17 +9,13 @@ use super::{
     plan::{Plan, Step, Verdict},
     service_jobs, system_jobs,
 };
-use crate::{
-    command::Command,
-    model::{
-        Alloc, Eval, EvalId, Job, JobKey, Name, NodeId, Refusal, State, StopReason, Timestamp, Trigger,
-        Unplaced,
-    },
+use crate::model::{
+    Alloc, Eval, EvalId, Job, JobKey, Name, NodeId, Refusal, State, StopReason, Timestamp, Trigger, Unplaced,
 };
 
 #[derive(Debug, Default)]
 pub struct Scheduled {
-    pub command: Option<Command>,
+    pub command: Option<JobCommand>,
     /// When the job's next delayed evaluation is due.
     pub revisit_at: Option<Timestamp>,
     /// The draft filled up before the job was settled.
@@ -57,10 +53,8 @@ pub fn plan_job(draft: &mut Draft<'_>, key: &JobKey) -> Result<Scheduled, Refusa
         unplaced,
         whole_job: matches!(scope, Scope::WholeJob),
     };
-    let command = Command::Job(JobCommand::Schedule {
-        plan: Plan { eval: main_eval, ..plan },
-        verdict: is_whole.then_some(verdict),
-    });
+    let command =
+        JobCommand::Schedule { plan: Plan { eval: main_eval, ..plan }, verdict: is_whole.then_some(verdict) };
     Ok(Scheduled { command: Some(command), revisit_at, cut_short: has_more })
 }
 

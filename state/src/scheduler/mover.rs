@@ -9,14 +9,13 @@ use super::{
     plan::{Cause, Step},
 };
 use crate::{
-    command::Command,
     drain::{MoveAttempt, Mover, WhenNoRoom, move_group},
     model::{Alloc, Group, Job, JobKey, Name, Refusal, State, Wait},
 };
 
 #[derive(Debug)]
 pub struct Moves {
-    pub command: Option<Command>,
+    pub command: Option<JobCommand>,
     /// By group, why the allocations that stay do so.
     pub waits: BTreeMap<Name, Wait>,
     /// The draft filled up before every allocation was looked at.
@@ -36,7 +35,7 @@ pub fn plan_moves(draft: &mut Draft<'_>, key: &JobKey, when_no_room: WhenNoRoom)
         }
         Ok(())
     })?;
-    let command = if plan.steps.is_empty() { None } else { Some(JobCommand::Migrate(plan).into()) };
+    let command = if plan.steps.is_empty() { None } else { Some(JobCommand::Migrate(plan)) };
     Ok(Moves { command, waits, cut_short: has_more })
 }
 

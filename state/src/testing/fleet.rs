@@ -32,7 +32,7 @@ impl Cluster {
 
     /// Settles the evaluations of one job.
     pub fn schedule(&mut self, job: &JobKey) {
-        while let Some(command) = plan_job(&mut self.draft(), job).unwrap().command {
+        while let Some(command) = plan_job(&mut self.draft(), job).unwrap().command.map(Command::Job) {
             self.just_apply(&command);
         }
     }

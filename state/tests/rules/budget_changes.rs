@@ -78,7 +78,7 @@ fn a_scale_in_that_was_planned_on_old_health_is_refused() {
     cluster
         .try_apply(&Command::Job(JobCommand::Register(Submission::new(key("web"), service(1, |_| {})))))
         .unwrap();
-    let planned = plan_job(&mut cluster.draft(), &key("web")).unwrap().command.unwrap();
+    let planned = plan_job(&mut cluster.draft(), &key("web")).unwrap().command.map(Command::Job).unwrap();
     cluster.try_apply(&report(&allocs[0], Running, Some(false))).unwrap();
     cluster.run(planned);
     assert_eq!((indexes(&cluster, "web"), serving(&cluster)), (vec![1], 1));
@@ -94,9 +94,7 @@ fn a_drain_does_not_count_on_allocations_that_a_lower_count_is_about_to_stop() {
     for alloc in &allocs[..3] {
         cluster.try_apply(&drain(alloc.node, Deadline::Never)).unwrap();
     }
-    let Some(Command::Job(JobCommand::Migrate(plan))) = cluster.moves(&key("web")).command else {
-        panic!("one may move")
-    };
+    let Some(JobCommand::Migrate(plan)) = cluster.moves(&key("web")).command else { panic!("one may move") };
     assert_eq!(plan.steps.len(), 1);
 }
 

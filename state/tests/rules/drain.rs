@@ -259,7 +259,7 @@ fn plans_are_split_at_the_batch_limit() {
     cluster.try_apply(&drain(old, Deadline::Never)).unwrap();
     for (stopped, cut_short) in [(2, true), (4, true), (5, false)] {
         let moves = cluster.moves(&key("web"));
-        cluster.try_apply(&moves.command.unwrap()).unwrap();
+        cluster.try_apply(&moves.command.map(Command::Job).unwrap()).unwrap();
         assert_eq!((cluster.stopped("web"), moves.cut_short), (stopped, cut_short));
     }
 }

@@ -80,10 +80,10 @@ fn a_move_to_a_waiting_node_is_planned_again_if_another_node_came_back_meanwhile
     cluster.obey();
     cluster.run(report_step(nodes[0], BEGUN));
     cluster.try_apply(&drain(nodes[1], Deadline::Never)).unwrap();
-    let stale = cluster.moves(&key("web")).command.unwrap();
+    let stale = cluster.moves(&key("web")).command.map(Command::Job).unwrap();
     cluster.try_apply(&report_step(nodes[0], StepStatus::Done)).unwrap();
     assert_eq!(cluster.try_apply(&stale).unwrap().stale_steps, 1);
-    let fresh = cluster.moves(&key("web")).command.unwrap();
+    let fresh = cluster.moves(&key("web")).command.map(Command::Job).unwrap();
     assert_eq!(cluster.try_apply(&fresh).unwrap().stale_steps, 0);
     assert_eq!(cluster.state.assigned_to(nodes[0]).count(), 1);
 }
@@ -95,7 +95,7 @@ fn an_alloc_is_not_placed_by_a_plan_from_before_its_nodes_fleet_drain_began() {
     cluster
         .try_apply(&Command::Job(JobCommand::Register(Submission::new(key("web"), spec(Service, 1)))))
         .unwrap();
-    let stale = plan_job(&mut cluster.draft(), &key("web")).unwrap().command.unwrap();
+    let stale = plan_job(&mut cluster.draft(), &key("web")).unwrap().command.map(Command::Job).unwrap();
     cluster.try_apply(&start_fleet_drain(&nodes, 1, OperatorStep::Required)).unwrap();
     assert_eq!(phases(&cluster, &nodes)[1], Waiting);
     assert_eq!(cluster.try_apply(&stale).unwrap().stale_steps, 1);

@@ -4,7 +4,7 @@ use crate::prelude::*;
 
 fn pending_plan(cluster: &mut Cluster, job: &str, spec: JobSpec) -> Command {
     cluster.try_apply(&Command::Job(JobCommand::Register(Submission::new(key(job), spec)))).unwrap();
-    plan_job(&mut cluster.draft(), &key(job)).unwrap().command.unwrap()
+    plan_job(&mut cluster.draft(), &key(job)).unwrap().command.map(Command::Job).unwrap()
 }
 
 #[test]
@@ -13,7 +13,7 @@ fn a_move_is_refused_once_its_budget_is_gone() {
     let nodes = cluster.add_nodes(2, 2);
     cluster.start("web", spec(Service, 2));
     cluster.try_apply(&drain(nodes[0], Deadline::Never)).unwrap();
-    let stale = cluster.moves(&key("web")).command.unwrap();
+    let stale = cluster.moves(&key("web")).command.map(Command::Job).unwrap();
     let other = cluster.state.assigned_to(nodes[1]).next().unwrap().clone();
     cluster.try_apply(&report(&other, Running, None)).unwrap();
     assert_eq!(cluster.try_apply(&stale).unwrap().stale_steps, 1);
@@ -28,7 +28,7 @@ fn a_move_is_refused_after_a_cancel_and_is_not_made_twice() {
         cluster.start("web", spec(Service, 1));
         cluster.add_node(2);
         cluster.try_apply(&drain(old, Deadline::Never)).unwrap();
-        let plan = cluster.moves(&key("web")).command.unwrap();
+        let plan = cluster.moves(&key("web")).command.map(Command::Job).unwrap();
         cluster.try_apply(&if between { cancel(old) } else { plan.clone() }).unwrap();
         assert_eq!(cluster.try_apply(&plan).unwrap().stale_steps, 1);
         assert_eq!((cluster.stopped("web"), cluster.active("web").len()), (stopped, 1));

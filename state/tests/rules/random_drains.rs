@@ -126,8 +126,9 @@ impl World {
             Act::Plan(pick) => {
                 let jobs: Vec<JobKey> = self.cluster.state.known_jobs().cloned().collect();
                 let job = &jobs[pick % jobs.len()];
-                self.plans.extend(self.cluster.moves(job).command);
-                self.plans.extend(plan_job(&mut self.cluster.draft(), job).unwrap().command);
+                self.plans.extend(self.cluster.moves(job).command.map(Command::Job));
+                self.plans
+                    .extend(plan_job(&mut self.cluster.draft(), job).unwrap().command.map(Command::Job));
                 None
             }
         };

@@ -25,7 +25,7 @@ fn pass(cluster: &mut Cluster, failed: &mut FailedPlacements) -> (u32, bool) {
     draft.failed_placements = std::mem::take(failed);
     let scheduled = plan_job(&mut draft, &key("db")).unwrap();
     *failed = draft.failed_placements;
-    if let Some(command) = scheduled.command {
+    if let Some(command) = scheduled.command.map(Command::Job) {
         cluster.try_apply(&command).unwrap();
     }
     (placer.0.load(SeqCst), scheduled.cut_short)

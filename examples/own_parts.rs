@@ -4,8 +4,6 @@
 //! cargo run --example own_parts --no-default-features
 //! ```
 
-use std::sync::Arc;
-
 use unmoor::{
     Candidate, Controller, Drain, Engine, Error, Event, Events, Group, Job, JobKind, Node, Nodes,
     PendingAnswer, Placement, Placer, Report, StorageAnswer, StorageCall, Volume,
@@ -40,7 +38,7 @@ impl Nodes for Cloud {
 }
 
 /// Stands in for a machine, which starts and stops things at once.
-async fn machine(engine: Arc<Engine>, name: &str) -> Result<(), Error> {
+async fn machine(engine: Engine, name: &str) -> Result<(), Error> {
     let follow = async {
         let mut index = 0;
         loop {
@@ -76,7 +74,7 @@ async fn until_healthy(events: &mut Events) {
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), Error> {
     let builder = Engine::builder("[store]\nkind = 'memory'".parse()?);
-    let engine = Arc::new(builder.placer(Pack).nodes(Cloud).start("unused")?);
+    let engine = builder.placer(Pack).nodes(Cloud).open().await?;
     let mut events = engine.events();
     let mut machines = tokio::task::JoinSet::new();
     for (name, memory_mb) in [("small", 1024), ("medium", 4096), ("large", 16384)] {
@@ -96,5 +94,5 @@ async fn main() -> Result<(), Error> {
     println!("small is {:?}", engine.drain_ended("small").await?.state);
     until_healthy(&mut events).await;
     machines.shutdown().await;
-    Ok(())
+    engine.shutdown().await
 }

@@ -63,10 +63,11 @@ pub mod attach {
 }
 
 pub use api::{
-    Allocation, Assignment, CallKind, Candidate, Controller, Drain, DrainState, Error, ErrorKind, Event,
-    Events, FleetDrain, FleetStatus, Forecast, Grant, Group, Job, JobKind, Liveness, MaxNodes, Move,
-    NewVolume, Next, Node, NodeDrain, NodeSummary, Nodes, Outcome, PendingAnswer, Placement, Placer, Reason,
-    Report, Started, Step, StorageAnswer, StorageCall, Volume, VolumeMode,
+    ActorStatus, Allocation, Assignment, CallKind, Candidate, ClaimMetrics, Controller, Cursor, Drain,
+    DrainMetrics, DrainState, Error, ErrorKind, Event, Events, FleetDrain, FleetStatus, Forecast, Grant,
+    Group, Health, Histogram, Job, JobKind, Liveness, MaxNodes, Metrics, Move, NewVolume, Next, Node,
+    NodeDrain, NodeSummary, Nodes, Outcome, PendingAnswer, Placement, Placer, Reason, Report, SetAside,
+    Snapshot, Started, Step, StorageAnswer, StorageCall, Volume, VolumeMode,
 };
 pub use config::Config;
 #[cfg(feature = "csi")]

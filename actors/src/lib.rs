@@ -28,7 +28,8 @@ pub use settings::{
     maps_block_devices,
 };
 pub use store::{
-    Backend, BackendError, ClusterClock, Commit, Histogram, Memory, Replica, Store, SubmitError, Writer,
+    Backend, BackendError, ClusterClock, Commit, Follower, Histogram, Memory, Replica, Store, SubmitError,
+    Writer,
 };
 pub use supervisor::{Watchdog, supervise_all, supervise_group};
 pub use time::{Clock, SystemClock, VirtualClock};

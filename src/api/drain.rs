@@ -218,7 +218,7 @@ pub enum DrainState {
 }
 
 impl DrainState {
-    fn of(state: &State, node: &Node) -> Self {
+    pub(super) fn of(state: &State, node: &Node) -> Self {
         if node.drain.is_some() {
             return Self::Draining;
         }

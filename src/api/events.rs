@@ -1,10 +1,8 @@
 //! What has happened, as a host hears of it.
 
-use std::{collections::VecDeque, fmt};
+use std::collections::VecDeque;
 
-use tokio::sync::watch;
-use unmoor_actors::Store;
-use unmoor_state::model::{Alloc, Attachment, DrainStatus, Index, Node, NodeStatus, Record};
+use unmoor_state::model::{Alloc, Attachment, DrainStatus, Node, NodeStatus, Record};
 
 #[cfg(doc)]
 use crate::engine::Engine;
@@ -95,7 +93,8 @@ pub enum Event {
         /// The fleet drain.
         id: String,
     },
-    /// The reader fell more than 4,096 changes behind, or the state was read anew. Ask again for what you need.
+    /// The reader fell more than 4,096 events behind, its cursor is from another run, or the state was read anew. Take a
+    /// new [`Engine::snapshot`].
     Missed,
 }
 
@@ -166,7 +165,7 @@ fn of_attachment(old: &Attachment, new: Option<&Attachment>, events: &mut VecDeq
     );
 }
 
-fn of_change(change: &(Option<Record>, Option<Record>), events: &mut VecDeque<Event>) {
+pub(super) fn of_change(change: &(Option<Record>, Option<Record>), events: &mut VecDeque<Event>) {
     macro_rules! as_a {
         ($kind:ident, $record:expr) => {
             if let Some(Record::$kind(it)) = $record { Some(&**it) } else { None }
@@ -182,45 +181,5 @@ fn of_change(change: &(Option<Record>, Option<Record>), events: &mut VecDeque<Ev
             events.push_back(Event::FleetDrainChanged { id: fleet_drain.id.to_string() })
         }
         _ => {}
-    }
-}
-
-/// The events from some moment on, in the order of their commits. A slow reader holds nothing up.
-pub struct Events {
-    store: Store,
-    alive: watch::Receiver<super::StopOutcome>,
-    at: Index,
-    ready: VecDeque<Event>,
-}
-
-impl Events {
-    pub(crate) fn new(store: Store, alive: watch::Receiver<super::StopOutcome>) -> Self {
-        Self { at: store.snapshot().index(), store, alive, ready: VecDeque::new() }
-    }
-
-    /// Waits for the next one, or gives `None` once the engine has stopped or given up. Cancelling it loses nothing.
-    pub async fn next(&mut self) -> Option<Event> {
-        while self.ready.is_empty() {
-            let commit = tokio::select! {
-                biased;
-                commit = self.store.commit_after(self.at) => commit,
-                _ = self.alive.wait_for(Option::is_some) => return None,
-                _ = self.store.failed() => return None,
-            };
-            if commit.after > self.at {
-                self.ready.push_back(Event::Missed);
-            }
-            for change in commit.changes.iter() {
-                of_change(change, &mut self.ready);
-            }
-            self.at = commit.index;
-        }
-        self.ready.pop_front()
-    }
-}
-
-impl fmt::Debug for Events {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Events").field("at", &self.at).finish_non_exhaustive()
     }
 }

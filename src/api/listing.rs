@@ -1,9 +1,40 @@
 //! What there is now, for a host that starts or that has missed events.
 
-use unmoor_state::model::{Alloc, Node, NodeStatus};
+use unmoor_actors::EngineContext;
+use unmoor_state::model::{Alloc, Node, NodeStatus, State};
 
+use super::{Cursor, DrainState, FleetDrain, NodeDrain};
 #[cfg(doc)]
 use crate::engine::Engine;
+
+/// The nodes and drains at one moment, and the place in the events that goes with it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Snapshot {
+    /// Every node.
+    pub nodes: Vec<NodeSummary>,
+    /// The nodes that are not [`DrainState::InService`], without reasons. [`Engine::drain_progress`] has those.
+    pub drains: Vec<NodeDrain>,
+    /// Every fleet drain, newest first.
+    pub fleet_drains: Vec<FleetDrain>,
+    /// For [`Engine::events_after`], which then gives every later event and no earlier one.
+    pub cursor: Cursor,
+}
+
+impl Snapshot {
+    pub(crate) fn of(context: &EngineContext, state: &State, cursor: Cursor) -> Self {
+        let drains = state
+            .nodes(..)
+            .filter(|node| DrainState::of(state, node) != DrainState::InService)
+            .map(|node| NodeDrain::of(context, state, node, None));
+        Self {
+            nodes: state.nodes(..).map(|node| NodeSummary::of(node)).collect(),
+            drains: drains.collect(),
+            fleet_drains: FleetDrain::all(context, state),
+            cursor,
+        }
+    }
+}
 
 /// Whether a node is connected.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

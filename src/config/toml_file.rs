@@ -63,7 +63,7 @@ impl TomlFile {
 }
 
 /// Turns serde's list of expected names into a suggestion.
-fn reword(message: &str) -> String {
+pub(super) fn reword(message: &str) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);
     let what = match message {
         _ if message.starts_with("unknown field") => "key",

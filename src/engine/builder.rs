@@ -185,6 +185,7 @@ impl Shared {
             )?)),
             config,
             execution,
+            event_log: Default::default(),
             _stop_on_drop: StopOnDrop(lifecycle.clone()),
             lifecycle,
         }))

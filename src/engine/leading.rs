@@ -12,13 +12,19 @@ use super::Engine;
 use crate::api::{Error, lookup};
 
 impl Engine {
+    /// Fails once the engine has been shut down, or has given up.
+    pub(super) fn check_alive(&self, context: &EngineContext) -> Result<(), Error> {
+        self.shared.lifecycle.check_running()?;
+        match context.store.failure() {
+            Some(cause) => Err(Error::unavailable(cause)),
+            None => Ok(()),
+        }
+    }
+
     /// The context, if this server leads and so has the latest state.
     pub(super) fn leading(&self) -> Result<Arc<EngineContext>, Error> {
-        self.shared.lifecycle.check_running()?;
         let role_context = self.leader_state.role_context();
-        if let Some(cause) = role_context.context.store.failure() {
-            return Err(Error::unavailable(cause));
-        }
+        self.check_alive(&role_context.context)?;
         if !self.leader_state.is_current(&role_context) {
             return Err(Error::unavailable("this server does not lead; ask the one that does, or try again"));
         }

@@ -10,12 +10,17 @@ mod inline;
 mod jobs;
 mod leading;
 mod lifecycle;
+mod monitoring;
 mod nodes;
 #[cfg(feature = "server")]
 mod serve;
 mod volumes;
 
-use std::{fmt, path::Path, sync::Arc};
+use std::{
+    fmt,
+    path::Path,
+    sync::{Arc, OnceLock},
+};
 
 #[cfg(feature = "server")]
 use arc_swap::ArcSwap;
@@ -25,7 +30,7 @@ use lifecycle::{Lifecycle, StopOnDrop};
 #[cfg(feature = "server")]
 use crate::server::ServerSettings;
 use crate::{
-    api::{Error, Execution},
+    api::{Error, EventLog, Execution},
     config::Config,
     leader::state::LeaderState,
 };
@@ -47,6 +52,7 @@ struct Shared {
     execution: Execution,
     #[cfg(feature = "server")]
     server_settings: Arc<ArcSwap<ServerSettings>>,
+    event_log: OnceLock<Arc<EventLog>>,
     lifecycle: Arc<Lifecycle>,
     _stop_on_drop: StopOnDrop,
 }

@@ -2,5 +2,6 @@
 
 #[cfg(feature = "etcd")]
 pub mod etcd;
+pub mod health;
 pub mod state;
 pub mod term;

@@ -115,7 +115,9 @@ impl Health {
         }
         for (actor, status) in &self.actors {
             if !status.is_running {
-                let cause = status.last_failure.as_deref().unwrap_or("it is starting");
+                let default =
+                    if self.store_fault.is_some() { "the store has failed" } else { "it is starting" };
+                let cause = status.last_failure.as_deref().unwrap_or(default);
                 outages.push(format!("{actor} is not running: {cause}"));
             }
         }

@@ -64,10 +64,10 @@ struct MarkStopped {
 
 impl Drop for MarkStopped {
     fn drop(&mut self) {
-        if self.actors.is_retired() {
+        let context = &self.actors.context;
+        if self.actors.is_retired() && context.store.failure().is_none() {
             return;
         }
-        let context = &self.actors.context;
         for spec in context.actors.iter().filter(|spec| spec.group == self.group) {
             context.statuses.update(spec.name, |status| status.is_running = false);
         }

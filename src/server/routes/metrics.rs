@@ -1,12 +1,12 @@
 //! `/v1/metrics`.
 
-use crate::server::{
-    metrics::{
+use crate::{
+    api::Metrics,
+    server::{
         prometheus::{self, ServerMetrics},
-        values::Metrics,
+        reply::{ApiResult, raw},
+        request::RequestContext,
     },
-    reply::{ApiResult, raw},
-    request::RequestContext,
 };
 
 pub async fn show(request: RequestContext) -> ApiResult {

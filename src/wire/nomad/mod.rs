@@ -14,6 +14,7 @@ mod read_policy;
 mod read_volume;
 mod volume;
 
+pub(crate) use crate::api::labels::node_status;
 pub(crate) use access::{TOKEN_KINDS, policy, policy_stub, token};
 pub(crate) use alloc::{alloc, alloc_stub, allocated_resources, client_status, stop_description};
 pub(crate) use deployment::deployment;
@@ -22,14 +23,12 @@ pub(crate) use fields::Fields;
 #[cfg(feature = "cli")]
 pub(crate) use job::job_spec;
 pub(crate) use job::{job, job_status, job_stub, job_summary};
-pub(crate) use node::{node, node_os, node_resources, node_status, node_stub};
+pub(crate) use node::{node, node_os, node_resources, node_stub};
 pub(crate) use read_job::{JobRequest, read_job};
 pub(crate) use read_volume::read_volumes;
 use serde_json::Value;
 use unmoor_state::model::{Growth, JobKind, Reconcile, State, TimeOfDay, Timestamp};
-pub(crate) use volume::{
-    claim, claim_state, claims, plugin, plugin_stub, volume, volume_events, volume_stub,
-};
+pub(crate) use volume::{claim, claims, plugin, plugin_stub, volume, volume_events, volume_stub};
 
 pub(crate) const KINDS: [(&str, JobKind); 4] = [
     ("service", JobKind::Service),
@@ -56,7 +55,7 @@ pub(crate) fn time(state: &State, at: Timestamp) -> String {
     rfc3339(state.time_of_day(at))
 }
 
-fn rfc3339(time: TimeOfDay) -> String {
+pub(crate) fn rfc3339(time: TimeOfDay) -> String {
     format!("{time:#}")
 }
 

@@ -2,20 +2,12 @@
 
 use serde_json::{Map, Value, json};
 use unmoor_state::model::{
-    Deadline, Drain, DrainStatus, LastDrain, Node, NodeEvent, NodeEventKind, NodeStatus, PluginKind, State,
+    Deadline, Drain, DrainStatus, LastDrain, Node, NodeEvent, NodeEventKind, PluginKind, State,
     nanos,
 };
 
 use super::{merged, time};
-
-pub fn node_status(status: NodeStatus) -> &'static str {
-    match status {
-        NodeStatus::Initializing => "initializing",
-        NodeStatus::Ready => "ready",
-        NodeStatus::Disconnected => "disconnected",
-        NodeStatus::Down => "down",
-    }
-}
+use crate::api::labels::node_status;
 
 pub fn node_stub(state: &State, node: &Node) -> Value {
     let description = if node.fenced {

@@ -6,13 +6,13 @@ use serde_json::{Map, Value, json};
 use unmoor_state::{
     explain::{ClaimReport, RulesFor, Waiter, explain_attachment},
     model::{
-        AllocId, Attachment, Capability, Claim, ClaimPhase, Labels, Modes, MountOptions, NodeId, NodeStatus,
-        Plugin, PluginInstance, Profile, PublishState, State, Timestamp, Topic, Volume,
+        AllocId, Attachment, Capability, Claim, Labels, Modes, MountOptions, NodeId, NodeStatus,
+        Plugin, PluginInstance, Profile, State, Timestamp, Topic, Volume,
     },
 };
 
 use super::{alloc::id_or_empty, alloc_stub, merged, time};
-use crate::api::{Reason, wording::Audience};
+use crate::api::{Reason, labels::claim_state, wording::Audience};
 
 pub(super) const REDACTED: &str = "[REDACTED]";
 
@@ -88,17 +88,6 @@ fn holder(state: &State, attachment: &Attachment, id: AllocId, claim: &Claim) ->
             "ModifyTime": state.time_of_day(attachment.modified_at),
         })
     })
-}
-
-pub fn claim_state(attachment: &Attachment, report: &ClaimReport) -> &'static str {
-    match report.claim.as_ref().map(|(_, claim)| claim.phase) {
-        None => "detach-owed",
-        Some(_) if attachment.publish_state == PublishState::Attaching => "attaching",
-        Some(ClaimPhase::Reserved) => "reserved",
-        Some(_) if attachment.publish_state == PublishState::Detached => "controller-detached",
-        Some(ClaimPhase::Taken) => "taken",
-        Some(ClaimPhase::NodeDetached) => "node-detached",
-    }
 }
 
 /// A claim or an owed detach, with what it waits for.

@@ -5,76 +5,103 @@ use std::{
     time::Duration,
 };
 
-use unmoor_actors::{ActorName, ActorStatus, EngineContext, Histogram};
+use unmoor_actors::EngineContext;
 use unmoor_state::{
     explain::{explain_attachment, explain_node},
     model::{ClaimBlocker, Deadline, DrainStatus, Node, NodeStatus, State, Timestamp},
 };
 
-use crate::wire::nomad;
+use super::{
+    ActorStatus,
+    labels::{claim_state, node_status},
+};
 
 /// How many there are with each label.
-pub type Counts = BTreeMap<&'static str, usize>;
+type Counts = BTreeMap<&'static str, usize>;
 
+/// What `/v1/metrics` shows of the engine. The keys of the maps are its label values.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Metrics {
+    /// `initializing`, `ready`, `disconnected` and `down`.
     pub nodes_by_status: Counts,
+    /// The nodes that the brake holds.
     pub braked_nodes: usize,
+    /// Drains, and what they wait for.
     pub drains: DrainMetrics,
+    /// Volume claims, and what they wait for.
     pub claims: ClaimMetrics,
-    pub actors: Vec<(ActorName, ActorMetrics)>,
-    /// The durations of `[heartbeat]`, by key.
-    pub heartbeat_settings: Vec<(&'static str, Duration)>,
+    /// Each actor, in the order in which they start.
+    pub actors: Vec<ActorStatus>,
+    /// Writes are being refused.
     pub is_store_failing: bool,
+    /// How long commits to the store have taken, in real time.
     pub commit_times: Histogram,
-    pub records_by_kind: Vec<(&'static str, usize)>,
+    /// The records of each kind.
+    pub records_by_kind: Counts,
+    /// The jobs with allocations that fit on no node.
     pub blocked_evaluations: usize,
+    /// The durations of `[heartbeat]`, by key.
+    pub heartbeat_settings: BTreeMap<&'static str, Duration>,
 }
 
+/// The drains in progress, and the ended ones whose node is still ready and ineligible.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct DrainMetrics {
+    /// `draining`, `overdue`, `complete` and `canceled`.
     pub by_state: Counts,
-    /// A drain counts once for each reason that it waits for.
+    /// By reason code. A drain counts once for each reason that it waits for.
     pub waiting_by_reason: Counts,
+    /// The age of the oldest drain in progress.
     pub oldest_age: Duration,
 }
 
+/// Volume claims, and pending detaches.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct ClaimMetrics {
+    /// Such as `attaching`, `taken` and `detach-owed`.
     pub by_state: Counts,
+    /// The claims that are being attached or released, by reason code.
     pub waiting_by_reason: Counts,
+    /// How long the oldest waiting claim has waited.
     pub oldest_wait: Duration,
 }
 
-pub struct ActorMetrics {
-    pub restarts: u64,
-    pub passes: u64,
-    pub limiter_waits: u64,
-    pub resync_found: u64,
-    pub keys_set_aside: u64,
-    pub dirty_keys: u64,
-    pub peak_dirty_keys: u64,
+/// Durations since the engine started.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Histogram {
+    /// How many were at most each bound.
+    pub buckets: BTreeMap<Duration, u64>,
+    /// How many there were.
+    pub count: u64,
+    /// Their total.
+    pub sum: Duration,
 }
 
 impl Metrics {
-    pub fn gather(context: &EngineContext, state: &State) -> Self {
+    pub(crate) fn gather(context: &EngineContext, state: &State) -> Self {
         let now = context.clock.now();
         let health = context.health();
-        let actors =
-            health.actors.iter().map(|(kind, status)| (*kind, actor_metrics(context, *kind, status)));
         let heartbeat = &context.settings().heartbeat;
+        let times = context.store.commit_times();
         Self {
             nodes_by_status: nodes_by_status(state),
             braked_nodes: state.braked_nodes().count(),
             drains: drain_metrics(context, state, now),
             claims: claim_metrics(context, state, now),
-            actors: actors.collect(),
-            heartbeat_settings: vec![
+            actors: ActorStatus::all(context, state, &health),
+            heartbeat_settings: BTreeMap::from([
                 ("min_ttl", heartbeat.min_ttl),
                 ("ttl_per_node", heartbeat.ttl_per_node),
                 ("grace", heartbeat.grace),
                 ("failover_ttl", heartbeat.failover_ttl),
-            ],
+            ]),
             is_store_failing: health.store_fault.is_some(),
-            commit_times: context.store.commit_times(),
-            records_by_kind: state.counts().to_vec(),
+            commit_times: Histogram { buckets: times.buckets.into(), count: times.count, sum: times.sum },
+            records_by_kind: state.counts().into_iter().collect(),
             blocked_evaluations: state.blocked_evals().count(),
         }
     }
@@ -91,9 +118,9 @@ fn increment(counts: &mut Counts, label: &'static str) {
 
 fn nodes_by_status(state: &State) -> Counts {
     let statuses = [NodeStatus::Initializing, NodeStatus::Ready, NodeStatus::Disconnected, NodeStatus::Down];
-    let mut counts = zeroed(&statuses.map(nomad::node_status));
+    let mut counts = zeroed(&statuses.map(node_status));
     for node in state.nodes(..) {
-        increment(&mut counts, nomad::node_status(node.status));
+        increment(&mut counts, node_status(node.status));
     }
     counts
 }
@@ -154,7 +181,7 @@ fn claim_metrics(context: &EngineContext, state: &State, now: Timestamp) -> Clai
     let mut oldest_wait = Duration::ZERO;
     for attachment in state.attachments() {
         for report in explain_attachment(state, attachment, &|plugin| context.claim_rules(plugin), now) {
-            increment(&mut by_state, nomad::claim_state(attachment, &report));
+            increment(&mut by_state, claim_state(attachment, &report));
             if report.wait.blocker != ClaimBlocker::InUse {
                 increment(&mut waiting_by_reason, report.wait.blocker.code());
                 oldest_wait = oldest_wait.max(now.since(report.since(state, attachment)));
@@ -162,16 +189,4 @@ fn claim_metrics(context: &EngineContext, state: &State, now: Timestamp) -> Clai
         }
     }
     ClaimMetrics { by_state, waiting_by_reason, oldest_wait }
-}
-
-fn actor_metrics(context: &EngineContext, kind: ActorName, status: &ActorStatus) -> ActorMetrics {
-    ActorMetrics {
-        restarts: status.restarts,
-        passes: status.passes,
-        limiter_waits: status.limited,
-        resync_found: status.resync_found,
-        keys_set_aside: status.set_aside.len() as u64,
-        dirty_keys: context.dirty_keys(kind) as u64,
-        peak_dirty_keys: status.peak_queue as u64,
-    }
 }

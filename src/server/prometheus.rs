@@ -2,9 +2,7 @@
 
 use std::fmt::Display;
 
-use unmoor_actors::Histogram;
-
-use super::values::{ActorMetrics, Metrics};
+use crate::api::{ActorStatus, Histogram, Metrics};
 
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4";
 
@@ -25,7 +23,7 @@ pub fn render(metrics: &Metrics, server: &ServerMetrics) -> String {
     page.gauge("store_failing", "1 while writes are refused.", u8::from(metrics.is_store_failing));
     page.histogram("commit_seconds", "How long a commit to the store takes.", &metrics.commit_times);
     page.gauge("leader", "1 on the server that leads.", u8::from(server.is_leader));
-    page.labelled("records", "kind", "Stored records.", metrics.records_by_kind.iter().copied());
+    page.labelled("records", "kind", "Stored records.", &metrics.records_by_kind);
     page.gauge(
         "blocked_evaluations",
         "Jobs with allocations that fit on no node.",
@@ -81,8 +79,8 @@ fn render_claims(page: &mut Page, metrics: &Metrics) {
 }
 
 fn render_actors(page: &mut Page, metrics: &Metrics) {
-    let mut by_actor = |name: &str, help: &str, value: fn(&ActorMetrics) -> u64| {
-        page.labelled(name, "actor", help, metrics.actors.iter().map(|(kind, actor)| (kind, value(actor))));
+    let mut by_actor = |name: &str, help: &str, value: fn(&ActorStatus) -> u64| {
+        page.labelled(name, "actor", help, metrics.actors.iter().map(|actor| (&actor.name, value(actor))));
     };
     by_actor("actor_restarts_total", "Restarts after a panic, an exit or a missed ping.", |actor| {
         actor.restarts
@@ -90,9 +88,11 @@ fn render_actors(page: &mut Page, metrics: &Metrics) {
     by_actor("actor_passes_total", "Passes over dirty keys.", |actor| actor.passes);
     by_actor("limiter_waits_total", "Passes that the limiter held back.", |actor| actor.limiter_waits);
     by_actor("resync_found_total", "Missed wake-ups that the resync found.", |actor| actor.resync_found);
-    by_actor("keys_set_aside", "Keys that keep failing.", |actor| actor.keys_set_aside);
-    by_actor("dirty_keys", "Keys that wait for a pass.", |actor| actor.dirty_keys);
-    by_actor("peak_dirty_keys", "The most keys that have waited at once.", |actor| actor.peak_dirty_keys);
+    by_actor("keys_set_aside", "Keys that keep failing.", |actor| actor.set_aside.len() as u64);
+    by_actor("dirty_keys", "Keys that wait for a pass.", |actor| actor.dirty_keys as u64);
+    by_actor("peak_dirty_keys", "The most keys that have waited at once.", |actor| {
+        actor.peak_dirty_keys as u64
+    });
 }
 
 #[derive(Default)]

@@ -1,0 +1,50 @@
+//! A server's health, which depends on its role.
+
+use super::state::{LeaderState, Role, RoleContext};
+use crate::api::{ActorStatus, Health};
+
+pub fn report(leader_state: &LeaderState, role_context: &RoleContext) -> Health {
+    let context = &role_context.context;
+    let state = context.store.snapshot();
+    let health = context.health();
+    let mut problems = outages(leader_state, role_context, &health);
+    let is_ok = problems.is_empty();
+    if is_ok {
+        problems.extend(leader_state.election.borrow().error.clone());
+    }
+    let braked_nodes = state.braked_nodes().count();
+    let counts = [
+        (health.actors.values().map(|status| status.set_aside.len()).sum(), "keys set aside"),
+        (health.abandoned_threads as usize, "threads stuck in a loop"),
+        (braked_nodes, "nodes held by the brake"),
+    ];
+    for (count, what) in counts {
+        if count > 0 {
+            problems.push(format!("{what}: {count}"));
+        }
+    }
+    Health {
+        is_ok,
+        problems,
+        is_leader: leader_state.is_current(role_context),
+        has_ended: false,
+        actors: ActorStatus::all(context, &state, &health),
+        store_fault: health.store_fault,
+        abandoned_threads: health.abandoned_threads,
+        braked_nodes,
+    }
+}
+
+fn outages(
+    leader_state: &LeaderState,
+    role_context: &RoleContext,
+    health: &unmoor_actors::Health,
+) -> Vec<String> {
+    if !leader_state.knows_a_leader(role_context) {
+        return vec![leader_state.no_leader()];
+    }
+    match role_context.role {
+        Role::Follower(_) => Vec::new(),
+        Role::Alone | Role::Leader => health.outages(),
+    }
+}

@@ -135,6 +135,10 @@ fn of_drain(name: &str, old: Option<&Node>, new: &Node, events: &mut VecDeque<Ev
     match before {
         None => events.push_back(Event::DrainStarted { node: name.into() }),
         Some(before) if before.status == drain.status => return,
+        // On a paused clock, a second drain can start at the same time as the first.
+        Some(_) if drain.status == DrainStatus::Draining => {
+            events.push_back(Event::DrainStarted { node: name.into() })
+        }
         Some(_) => {}
     }
     if drain.status != DrainStatus::Draining {

@@ -2,8 +2,7 @@
 
 use serde_json::{Map, Value, json};
 use unmoor_state::model::{
-    Deadline, Drain, DrainStatus, LastDrain, Node, NodeEvent, NodeEventKind, PluginKind, State,
-    nanos,
+    Deadline, Drain, DrainStatus, LastDrain, Node, NodeEvent, NodeEventKind, PluginKind, State, nanos,
 };
 
 use super::{merged, time};

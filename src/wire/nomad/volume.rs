@@ -6,8 +6,8 @@ use serde_json::{Map, Value, json};
 use unmoor_state::{
     explain::{ClaimReport, RulesFor, Waiter, explain_attachment},
     model::{
-        AllocId, Attachment, Capability, Claim, Labels, Modes, MountOptions, NodeId, NodeStatus,
-        Plugin, PluginInstance, Profile, State, Timestamp, Topic, Volume,
+        AllocId, Attachment, Capability, Claim, Labels, Modes, MountOptions, NodeId, NodeStatus, Plugin,
+        PluginInstance, Profile, State, Timestamp, Topic, Volume,
     },
 };
 

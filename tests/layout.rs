@@ -10,8 +10,19 @@ use std::{
 
 use regex::Regex;
 
-const STATE: &[&str] =
-    &["model", "volume", "liveness", "drain", "acl", "gc", "scheduler", "command", "explain", "testing"];
+const STATE: &[&str] = &[
+    "model",
+    "volume",
+    "liveness",
+    "drain",
+    "attached",
+    "acl",
+    "gc",
+    "scheduler",
+    "command",
+    "explain",
+    "testing",
+];
 const ACTORS: &[&str] =
     &["panics", "time", "settings", "store", "csi", "nodes", "runtime", "watchers", "supervisor", "dry_run"];
 const UNMOOR: &[&str] = &[

@@ -2,7 +2,7 @@
 
 use std::borrow::Borrow;
 
-use unmoor_state::model::{JobKey, Key, Record, VolumeKey};
+use unmoor_state::model::{JobKey, Key, Record, Target, VolumeKey};
 
 /// Raised when a release stores something that the one before it would misread or lose.
 pub const FORMAT: u64 = 3;
@@ -39,9 +39,21 @@ pub fn encode_key(key: &Key) -> Vec<u8> {
         Key::FleetDrain(id) => [&b"f"[..], id.0.as_bytes()].concat(),
         Key::Bootstrap => b"b".into(),
         Key::Cluster => b"i".into(),
+        Key::HostFeed => b"h".into(),
+        Key::Intent(key) => [&b"w"[..], key.node.0.as_bytes(), &encode_target(&key.target)].concat(),
         Key::Plugin(id) => [b"p", id.as_bytes()].concat(),
         Key::Volume(key) => [&b"d"[..], &volume(key)].concat(),
         Key::Attachment(key) => [&b"c"[..], &volume(&key.volume), b"\0", key.node.0.as_bytes()].concat(),
+    }
+}
+
+fn encode_target(target: &Target) -> Vec<u8> {
+    match target {
+        Target::Eligibility => b"e".into(),
+        Target::Power => b"p".into(),
+        Target::Volume(volume) => [b"v", volume.as_bytes()].concat(),
+        Target::Alloc(id) => [&b"a"[..], id.0.as_bytes()].concat(),
+        Target::Emptiness => b"i".into(),
     }
 }
 

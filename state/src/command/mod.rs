@@ -6,6 +6,7 @@ pub use upgrade::Peer;
 
 use crate::{
     acl::AclCommand,
+    attached::HostCommand,
     drain::DrainCommand,
     gc::{GcThresholds, collect},
     liveness::NodeCommand,
@@ -21,6 +22,7 @@ pub enum Command {
     Node(NodeCommand),
     Drain(DrainCommand),
     Volume(VolumeCommand),
+    Host(HostCommand),
     /// Forgets those of these records that are still garbage.
     Collect {
         keys: Vec<Key>,
@@ -58,6 +60,37 @@ impl From<VolumeCommand> for Command {
     }
 }
 
+impl From<HostCommand> for Command {
+    fn from(command: HostCommand) -> Self {
+        Self::Host(command)
+    }
+}
+
+impl Command {
+    /// Refuses a command that belongs to the other mode.
+    fn check_mode(&self, state: &State) -> Result<(), Refusal> {
+        let is_standalone_only = match self {
+            Self::Job(_) => true,
+            Self::Node(command) => {
+                matches!(
+                    command,
+                    NodeCommand::Register { .. } | NodeCommand::Report { .. } | NodeCommand::Purge { .. }
+                )
+            }
+            Self::Volume(VolumeCommand::HostControllers(controllers)) => !controllers.is_empty(),
+            Self::Volume(command) => !matches!(command, VolumeCommand::RetryCalls),
+            Self::Acl(_) | Self::Drain(_) | Self::Host(_) | Self::Collect { .. } => false,
+        };
+        if is_standalone_only && state.is_attached() {
+            return Err(Refusal::Conflict(
+                "this engine is attached, so its host owns the jobs, nodes and volumes; change them there"
+                    .into(),
+            ));
+        }
+        Ok(())
+    }
+}
+
 /// Applies one command, and adds what it touched to `changes`.
 ///
 /// If the command is refused after it has written something, the caller must drop the state.
@@ -67,6 +100,7 @@ pub fn apply(
     mut stamp: Stamp,
     changes: &mut Changes,
 ) -> Result<Outcome, Refusal> {
+    command.check_mode(state)?;
     let txn = &mut Txn::new(state, changes, &mut stamp.ids, stamp.now);
     let mut stale_steps = 0;
     let evals = match command {
@@ -75,6 +109,7 @@ pub fn apply(
         Command::Node(command) => command.apply(txn),
         Command::Drain(command) => command.apply(txn),
         Command::Volume(command) => command.apply(txn),
+        Command::Host(command) => command.apply(txn),
         Command::Collect { keys, thresholds } => collect(txn, keys, thresholds),
     }?;
     Ok(Outcome { index: state.index(), evals, stale_steps })

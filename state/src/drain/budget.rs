@@ -13,7 +13,7 @@ pub(crate) fn drain_budget(state: &State, group: &Group, alloc: &Alloc) -> Resul
         return Err(Wait::MayNotMigrate);
     }
     let tally = state.tally(&alloc.job, &alloc.group);
-    let healthy = tally.healthy().saturating_sub(excess_over_count(tally, group));
+    let healthy = tally.healthy().saturating_sub(excess_over_count(state, tally, group));
     keeps_floor(readiness, healthy, group.floor())
 }
 
@@ -30,7 +30,11 @@ pub(super) fn keeps_floor(readiness: Readiness, healthy: u32, floor: u32) -> Res
 }
 
 /// After the count is lowered, this many allocations are about to be stopped, and they may be healthy ones.
-pub(super) fn excess_over_count(tally: &GroupTally, group: &Group) -> u32 {
+pub(super) fn excess_over_count(state: &State, tally: &GroupTally, group: &Group) -> u32 {
+    // A host lists a replacement beside what it replaces, and marks what it stops itself.
+    if state.is_attached() {
+        return 0;
+    }
     tally.filled().saturating_sub(group.count)
 }
 

@@ -4,14 +4,16 @@ use std::{collections::BTreeSet, time::Duration};
 
 use super::{
     budget::budget_breaches,
+    host,
     stages::{DrainDecision, decide_drain},
 };
 use crate::{
     liveness::lost_nodes,
     model::{
         Alloc, AllocId, Applied, BudgetBreach, Checker, Deadline, Drain, DrainSpec, DrainStatus, EvalId,
-        FleetDrain, FleetDrainStatus, JobKind, Labels, LastDrain, Membership, Node, NodeEventKind, NodeId,
-        NodeStatus, Refusal, ReplacementHold, Stage, StopReason, Timestamp, TokenId, Trigger, Txn,
+        FleetDrain, FleetDrainStatus, IntentKey, JobKind, Labels, LastDrain, Membership, Node, NodeEventKind,
+        NodeId, NodeStatus, Refusal, ReplacementHold, Stage, StopReason, Target, Timestamp, TokenId, Trigger,
+        Txn,
     },
 };
 
@@ -63,6 +65,8 @@ pub(super) fn set(
     let event = if ongoing.is_some() { NodeEventKind::DrainUpdated } else { NodeEventKind::DrainSet };
     txn.note(&mut node, event);
     txn.put_node(node);
+    // A listing of the host's proves nothing for a drain that starts over.
+    txn.delete_intent(&IntentKey { node: id, target: Target::Emptiness });
     Ok(Vec::new())
 }
 
@@ -169,6 +173,10 @@ fn finish(txn: &mut Txn<'_>, node: &mut Node, drain: &Drain, mut left: Vec<Strin
 
 /// Stops these allocations regardless of their budgets, and requests an evaluation of each job.
 fn evict(txn: &mut Txn<'_>, node: &Node, allocs: &[AllocId]) -> Vec<EvalId> {
+    if node.host.is_some() {
+        host::evict(txn, node, allocs);
+        return Vec::new();
+    }
     let mut jobs = BTreeSet::new();
     for &id in allocs {
         if node.status == NodeStatus::Down {

@@ -115,6 +115,7 @@ pub(super) fn advance(txn: &mut Txn<'_>, id: FleetDrainId) -> Applied {
         match decide_fleet_drain(txn, &fleet_drain) {
             FleetDecision::Wait => break,
             FleetDecision::Drain(node) => evals.extend(drain_member(txn, &fleet_drain, node)?),
+            FleetDecision::Uncordon(node) => evals.extend(set_eligibility(txn, node, true)?),
             FleetDecision::Returned(node) => {
                 if was_eligible(&txn.node_to_edit(node)?) {
                     evals.extend(set_eligibility(txn, node, true)?);

@@ -1,6 +1,6 @@
 //! What happens next in a fleet drain.
 
-use crate::model::{FleetDrain, FleetDrainStatus, FleetPhase, Node, NodeId, NodeStatus, State};
+use crate::model::{FleetDrain, FleetDrainStatus, FleetPhase, HostLiveness, Node, NodeId, NodeStatus, State};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum FleetDecision {
@@ -8,6 +8,8 @@ pub enum FleetDecision {
     Drain(NodeId),
     /// The node's drain is complete.
     Emptied(NodeId),
+    /// The node is back after its step, and the host must let it take work again.
+    Uncordon(NodeId),
     /// The node is back after its step, or is declared off.
     Returned(NodeId),
     /// The node is not empty, although it should be. The fleet drain pauses.
@@ -18,8 +20,11 @@ pub enum FleetDecision {
 /// Looks only at the nodes that are out, and at the next one.
 pub fn decide_fleet_drain(state: &State, fleet_drain: &FleetDrain) -> FleetDecision {
     let nodes_in = |phase| state.nodes_in_phase(fleet_drain.id, phase);
-    if let Some(node) = nodes_in(FleetPhase::Returning).find(|node| has_returned(node)) {
-        return FleetDecision::Returned(node.id);
+    if state.awaits_sync() {
+        return FleetDecision::Wait;
+    }
+    if let Some(decision) = nodes_in(FleetPhase::Returning).find_map(|node| decide_return(node)) {
+        return decision;
     }
     if !fleet_drain.status.is_open() {
         return FleetDecision::Wait;
@@ -44,8 +49,26 @@ pub fn decide_fleet_drain(state: &State, fleet_drain: &FleetDrain) -> FleetDecis
     }
 }
 
-fn has_returned(node: &Node) -> bool {
-    node.drain.is_none() && (node.status == NodeStatus::Ready || node.fenced)
+fn decide_return(node: &Node) -> Option<FleetDecision> {
+    if node.drain.is_some() {
+        return None;
+    }
+    if node.fenced {
+        return Some(FleetDecision::Returned(node.id));
+    }
+    if node.status != NodeStatus::Ready {
+        return None;
+    }
+    let Some(host) = node.host else { return Some(FleetDecision::Returned(node.id)) };
+    if host.liveness != HostLiveness::Up {
+        return None;
+    }
+    // A host's node is out of service until the host is seen to take work on it again.
+    let was_eligible = node.fleet_member.is_some_and(|member| member.was_eligible);
+    if !was_eligible || host.is_schedulable {
+        return Some(FleetDecision::Returned(node.id));
+    }
+    (!node.eligible).then_some(FleetDecision::Uncordon(node.id))
 }
 
 /// Steps are counted instead of the nodes that are in one, since a step may outlast its node.

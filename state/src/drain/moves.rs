@@ -33,6 +33,8 @@ pub(crate) trait Mover {
 
 pub(crate) enum MoveAttempt {
     Started,
+    /// This allocation cannot be moved yet, which says nothing of the others.
+    Deferred,
     NoCapacity {
         failure: PlacementFailure,
         /// Another allocation of the group might still find a node.

@@ -3,10 +3,11 @@
 //! The stages are: service and batch work, its claims, system jobs, their claims, storage plugins. A stage ends when
 //! the node has reported the end of its allocations, and its claims are free. Past the deadline a stage also ends
 //! after a bounded wait. A drain is complete only if, after its last stage, nothing is left of any stage.
+//! In attached mode the host must also have cordoned the node, and must then list it as empty.
 
 use std::{sync::Arc, time::Duration};
 
-use super::{budget::budget_breaches, moves::WhenNoRoom, order::is_needed};
+use super::{budget::budget_breaches, host, moves::WhenNoRoom, order::is_needed};
 use crate::model::{
     Alloc, AllocId, Attachment, BudgetBreach, Claim, Drain, Node, NodeStatus, Stage, State, Timestamp,
 };
@@ -68,6 +69,9 @@ impl<'a> DrainingNode<'a> {
         if self.node.status == NodeStatus::Disconnected {
             return DrainDecision::Wait { until: None };
         }
+        if let Some(decision) = self.wait_for_cordon() {
+            return decision;
+        }
         if let Some(stage) = self.stage_to_repeat() {
             return DrainDecision::Enter(stage);
         }
@@ -79,8 +83,45 @@ impl<'a> DrainingNode<'a> {
         }
         match self.drain.stages().iter().find(|stage| **stage > self.drain.stage) {
             Some(next) => DrainDecision::Enter(*next),
-            None => DrainDecision::Finish { left: self.leftovers() },
+            None => self.finish(),
         }
+    }
+
+    /// In attached mode, work that is moved before the cordon could land on this node again.
+    fn wait_for_cordon(&self) -> Option<DrainDecision> {
+        self.node.host?;
+        if !host::is_fully_observed(self.state, self.node) {
+            return Some(DrainDecision::Wait { until: None });
+        }
+        if host::is_cordoned(self.state, self.node) {
+            return None;
+        }
+        // The deadline holds even if the host never cordons the node.
+        match self.overdue_since().map(|since| since + self.stage_grace) {
+            Some(at) if at <= self.now => None,
+            until => Some(DrainDecision::Wait { until }),
+        }
+    }
+
+    fn finish(&self) -> DrainDecision {
+        let left = self.leftovers();
+        let needs_confirmation = self.node.host.is_some() && left.is_empty();
+        if !needs_confirmation || host::is_confirmed_empty(self.state, self.node) {
+            return DrainDecision::Finish { left };
+        }
+        match self.give_up_time(Duration::ZERO) {
+            Some(at) if at <= self.now => DrainDecision::Finish {
+                left: vec!["no listing has shown the node cordoned and empty".into()],
+            },
+            until => DrainDecision::Wait { until },
+        }
+    }
+
+    /// From when the drain can act on its deadline. An attached engine cannot act before its sync.
+    fn overdue_since(&self) -> Option<Timestamp> {
+        let force_at = self.drain.force_at?;
+        let synced_at = self.state.host_feed().and_then(|feed| feed.synced_at);
+        Some(synced_at.map_or(force_at, |synced_at| synced_at.max(force_at)))
     }
 
     fn is_down(&self) -> bool {
@@ -178,7 +219,7 @@ impl<'a> DrainingNode<'a> {
 
     /// When the current stage stops waiting. A drain with no deadline never does.
     fn give_up_time(&self, stop_time: Duration) -> Option<Timestamp> {
-        let waiting_since = self.drain.force_at?.max(self.drain.stage_since);
+        let waiting_since = self.overdue_since()?.max(self.drain.stage_since);
         Some(waiting_since + stop_time + self.stage_grace)
     }
 

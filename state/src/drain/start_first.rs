@@ -1,5 +1,7 @@
 //! Start-first moves: the old allocation serves until its replacement is healthy.
 
+use std::sync::Arc;
+
 use super::budget::{excess_over_count, keeps_floor};
 use crate::model::{Alloc, Group, Membership, Readiness, State, Wait, holder_of};
 
@@ -16,13 +18,24 @@ pub(crate) fn serves_on(state: &State, group: &Group, alloc: &Alloc) -> bool {
 }
 
 /// Whether an earlier allocation with this one's index is still serving in its place.
-fn has_outgoing_predecessor(state: &State, alloc: &Alloc) -> bool {
+pub(crate) fn has_outgoing_predecessor(state: &State, alloc: &Alloc) -> bool {
     // A system job's allocations share one index, and none of them moves.
     if alloc.kind.is_per_node() {
         return false;
     }
+    if let Some(host) = &alloc.host {
+        let mut handovers = state.removals_of(&alloc.job).filter_map(|intent| intent.removal());
+        return handovers.any(|removal| host.replaces.as_ref() == Some(&removal.allocation));
+    }
     let same_index = state.tally(&alloc.job, &alloc.group).open_in(alloc.index);
     same_index.filter_map(|id| state.alloc(id)).any(|other| other.desired.membership == Membership::Outgoing)
+}
+
+fn replacement_of<'s>(state: &'s State, outgoing: &Alloc) -> Option<&'s Arc<Alloc>> {
+    if outgoing.host.is_some() {
+        return state.host_replacement(outgoing);
+    }
+    holder_of(state, &outgoing.job, &outgoing.group, outgoing.index)
 }
 
 /// Why an outgoing allocation keeps running, or `None` once it may stop.
@@ -30,13 +43,13 @@ pub(crate) fn handover_wait(state: &State, group: &Group, outgoing: &Alloc) -> O
     if !outgoing.is_active() {
         return None;
     }
-    if let Some(replacement) = holder_of(state, &outgoing.job, &outgoing.group, outgoing.index)
+    if let Some(replacement) = replacement_of(state, outgoing)
         && state.readiness(replacement) != Readiness::Healthy
     {
         return Some(Wait::HandingOver { to: replacement.id });
     }
     // Other allocations may have turned unhealthy since the move began.
     let tally = state.tally(&outgoing.job, &outgoing.group);
-    let healthy = tally.serving().saturating_sub(excess_over_count(tally, group));
+    let healthy = tally.serving().saturating_sub(excess_over_count(state, tally, group));
     keeps_floor(state.readiness(outgoing), healthy, group.floor()).err()
 }

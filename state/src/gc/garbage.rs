@@ -91,6 +91,10 @@ fn leftovers_of<'s>(state: &'s State, job: &'s JobKey) -> Box<dyn Iterator<Item 
 
 pub fn is_garbage(state: &State, key: &Key, thresholds: &GcThresholds) -> bool {
     let Some(record) = state.record(key) else { return false };
+    // The host says when its own objects are gone.
+    if state.is_attached() && !matches!(record, Record::FleetDrain(_) | Record::Token(_)) {
+        return false;
+    }
     let age = state.age_of(&record);
     let is_old = age.is_some_and(|age| age.since <= thresholds.cutoff(age.category));
     // What a purged job leaves is not worth the long threshold of batch work.
@@ -121,7 +125,9 @@ pub fn is_garbage(state: &State, key: &Key, thresholds: &GcThresholds) -> bool {
         | Record::Volume(_)
         | Record::Policy(_)
         | Record::Bootstrap(_)
-        | Record::Cluster(_) => false,
+        | Record::Cluster(_)
+        | Record::HostFeed(_)
+        | Record::Intent(_) => false,
     }
 }
 

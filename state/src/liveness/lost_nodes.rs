@@ -133,7 +133,7 @@ pub(crate) fn lose(txn: &mut Txn<'_>, id: AllocId) {
     });
 }
 
-fn mark_disconnected_or_down(txn: &mut Txn<'_>, mut node: Node) -> Applied {
+pub(crate) fn mark_disconnected_or_down(txn: &mut Txn<'_>, mut node: Node) -> Applied {
     let id = node.id;
     let now = txn.now;
     let index_before = txn.index();

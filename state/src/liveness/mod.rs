@@ -15,3 +15,4 @@ pub use identity::{AgentCandidate, CurrentAgent, admit_agent, is_another_machine
 pub use nodes::SessionChange;
 pub(crate) use nodes::set_eligibility;
 pub use reports::AllocUpdate;
+pub(crate) use returning_nodes::reconnect;

@@ -66,6 +66,7 @@ fn register_new(
         drain: None,
         last_drain: None,
         fleet_member: None,
+        host: None,
         events: Vec::new(),
         create_index: txn.index,
         modify_index: txn.index,

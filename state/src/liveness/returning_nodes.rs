@@ -27,7 +27,7 @@ pub(super) fn mark_ready_after_report(txn: &mut Txn<'_>, mut node: Node) -> Appl
 }
 
 /// Marks a silent node connected. The caller stores the node's record.
-pub(super) fn reconnect(txn: &mut Txn<'_>, node: &mut Node, event: NodeEventKind) {
+pub(crate) fn reconnect(txn: &mut Txn<'_>, node: &mut Node, event: NodeEventKind) {
     let must_report = txn.assigned_to(node.id).any(|alloc| alloc.observed.status == ClientStatus::Unknown);
     node.set_status(if must_report { NodeStatus::Initializing } else { NodeStatus::Ready }, txn.now);
     node.braked_at = None;

@@ -52,12 +52,36 @@ macro_rules! uuid_ids {
     )*};
 }
 
-uuid_ids!(NodeId, AllocId, EvalId, CallId, DeploymentId, TokenId, FleetDrainId, ClusterId, SessionId);
+uuid_ids!(
+    NodeId,
+    AllocId,
+    EvalId,
+    CallId,
+    DeploymentId,
+    TokenId,
+    FleetDrainId,
+    ClusterId,
+    SessionId,
+    IntentId
+);
 
 impl NodeId {
     /// The same ID for the same name, for a host that knows its nodes by name alone.
     pub fn named(name: &str) -> Self {
         id_from(Sha256::new().chain_update("node\0").chain_update(name))
+    }
+}
+
+impl AllocId {
+    /// The ID of a host's allocation on one node. If the host keeps its own ID through a move, this one changes.
+    pub fn of_host(allocation: &str, node: &str) -> Self {
+        id_from(
+            Sha256::new()
+                .chain_update("alloc\0")
+                .chain_update(allocation)
+                .chain_update("\0")
+                .chain_update(node),
+        )
     }
 }
 

@@ -10,7 +10,7 @@ mod time;
 
 pub use ids::{
     AllocId, CallId, ClusterId, DEFAULT_NAMESPACE, DeploymentId, EvalId, FleetDrainId, IdSource, Index,
-    JobKey, Name, NodeId, SessionId, TokenId, ids_starting_with,
+    IntentId, JobKey, Name, NodeId, SessionId, TokenId, ids_starting_with,
 };
 pub(crate) use outcome::Applied;
 pub use outcome::{Outcome, Stamp};
@@ -21,15 +21,18 @@ pub use reason::{
 pub use record::{
     ANONYMOUS, Access, AgentSession, Alloc, Answer, Area, AttachedNode, Attachment, AttachmentKey,
     AttachmentMode, Attempt, BudgetBreach, CallKind, Capability, Claim, ClaimPhase, ClientStatus,
-    ClusterInfo, Code, Constraint, Deadline, Deployment, DeploymentStatus, Desired, Disconnect, Drain,
-    DrainSpec, DrainStatus, Eval, EvalStatus, Failure, FailureCause, FleetDrain, FleetDrainStatus,
-    FleetMember, FleetPhase, Grants, Group, GroupProgress, Growth, Hidden, Job, JobKind, JobSpec, Key,
-    Labels, LastDrain, Level, Logs, Membership, Modes, MountOptions, Namespace, Node, NodeEvent,
-    NodeEventKind, NodeLoss, NodeStatus, Observed, Operator, OperatorOverride, Pace, PendingCall,
-    PlacementFailure, Plugin, PluginInstance, PluginKind, PluginTask, Policy, Profile, Provisioning,
-    PublishState, Reconcile, Record, ReplacementHold, Reschedule, Resources, Restart, Rollout, SecretHash,
-    Source, Stage, StopReason, Task, TaskEvent, TaskPhase, TaskState, TaskStates, Token, TokenKind, Trigger,
-    Unknown, Unplaced, Volume, VolumeEvent, VolumeKey, VolumeMount, VolumeRequest, VolumeSpec, limits, scrub,
+    ClusterInfo, Code, Constraint, Contradiction, Deadline, Deployment, DeploymentStatus, Desired,
+    Disconnect, Drain, DrainSpec, DrainStatus, Eval, EvalStatus, Failure, FailureCause, FleetDrain,
+    FleetDrainStatus, FleetMember, FleetPhase, Grants, Group, GroupProgress, Growth, Hidden, HostAlloc,
+    HostAnswer, HostCall, HostCallKind, HostClaim, HostFeed, HostLiveness, HostNode, HostPhase, Intent,
+    IntentKey, IntentKind, IntentStatus, Job, JobKind, JobSpec, Key, Labels, LastDrain, Level, Logs,
+    Membership, Modes, MountOptions, Namespace, Node, NodeEvent, NodeEventKind, NodeLoss, NodeStatus,
+    Observed, Operator, OperatorOverride, Pace, PendingCall, PlacementFailure, Plugin, PluginInstance,
+    PluginKind, PluginTask, Policy, Presence, Profile, Progress, Provisioning, PublishState, Reconcile,
+    Record, Removal, RemovalCause, RemovalMethod, ReplacementHold, Reschedule, Resources, Restart, Rollout,
+    SecretHash, Source, Stage, StopReason, Target, Task, TaskEvent, TaskPhase, TaskState, TaskStates, Token,
+    TokenKind, Trigger, Unknown, Unplaced, Volume, VolumeEvent, VolumeKey, VolumeMount, VolumeRequest,
+    VolumeSpec, limits, scrub,
 };
 pub(crate) use record::{Checker, Share};
 pub use refusal::{IdentityRefusal, Refusal};

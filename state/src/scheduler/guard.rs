@@ -177,6 +177,7 @@ fn place(
         tier: group.drain_order(),
         desired: Desired::RUNNING,
         observed: Observed::PENDING,
+        host: None,
         previous: replacing.map(|old| old.id),
         next: None,
         followup: None,

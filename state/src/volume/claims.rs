@@ -76,6 +76,7 @@ pub(super) fn take(txn: &mut Txn<'_>, node: NodeId, id: AllocId, volume: &str) -
         since: txn.now,
         self_fence: txn.group_of(alloc).and_then(|group| group.self_fence_time()),
         operator_override: None,
+        host: None,
     };
     attachment.claims.insert(id, claim);
     if let Some(superseded) = same_machine {

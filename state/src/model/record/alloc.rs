@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::stored_alloc::StoredAlloc;
 use crate::model::{
-    AllocId, EvalId, Index, JobKey, JobKind, Name, NodeId, Resources, Stage, TimeOfDay, Timestamp,
+    AllocId, EvalId, HostAlloc, Index, JobKey, JobKind, Name, NodeId, Resources, Stage, TimeOfDay, Timestamp,
 };
 
 /// Allocations are most of a state's memory, so the fields that few of them use are boxed.
@@ -36,6 +36,8 @@ pub struct Alloc {
     pub tier: u8,
     pub desired: Desired,
     pub observed: Observed,
+    /// Set in attached mode, where allocations are not stored.
+    pub host: Option<Arc<HostAlloc>>,
     pub previous: Option<AllocId>,
     pub next: Option<AllocId>,
     /// The delayed evaluation that will replace it.
@@ -103,8 +105,11 @@ impl Observed {
 }
 
 impl Alloc {
-    /// Such as `web.frontend[2]`.
+    /// Such as `web.frontend[2]`, or the host's own ID for it.
     pub fn name(&self) -> String {
+        if let Some(host) = &self.host {
+            return host.id.to_string();
+        }
         format!("{}.{}[{}]", self.job.id, self.group, self.index)
     }
 

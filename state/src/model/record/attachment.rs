@@ -11,8 +11,8 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use crate::model::{
-    AllocId, CallId, Code, Index, JobKey, Labels, Modes, MountOptions, Name, NodeId, Stage, Timestamp,
-    VolumeKey,
+    AllocId, CallId, Code, HostClaim, Index, JobKey, Labels, Modes, MountOptions, Name, NodeId, Stage,
+    Timestamp, VolumeKey,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -128,11 +128,17 @@ pub struct Claim {
     /// What an operator declared while the node was lost. The node's return cancels that.
     #[serde(rename = "word")]
     pub operator_override: Option<OperatorOverride>,
+    /// Set in attached mode, where claims are not stored.
+    #[serde(skip)]
+    pub host: Option<HostClaim>,
 }
 
 impl Claim {
     /// The name of its allocation.
     pub fn name(&self) -> String {
+        if let Some(host) = &self.host {
+            return host.allocation.to_string();
+        }
         format!("{}.{}[{}]", self.job.id, self.group, self.index)
     }
 }

@@ -10,6 +10,8 @@ mod constraint;
 mod deployment;
 mod eval;
 mod fleet_drain;
+mod host;
+mod intent;
 mod job;
 mod node;
 mod plugin;
@@ -38,6 +40,11 @@ pub use constraint::{Constraint, Operator};
 pub use deployment::{Deployment, DeploymentStatus, FailureCause, GroupProgress};
 pub use eval::{Eval, EvalStatus, PlacementFailure, Trigger, Unplaced};
 pub use fleet_drain::{FleetDrain, FleetDrainStatus, FleetMember, FleetPhase};
+pub use host::{HostAlloc, HostClaim, HostFeed, HostLiveness, HostNode, HostPhase, Presence};
+pub use intent::{
+    Contradiction, HostAnswer, HostCall, HostCallKind, Intent, IntentKey, IntentKind, IntentStatus, Progress,
+    Removal, RemovalCause, RemovalMethod, Target,
+};
 pub use job::{Group, Job, JobKind, JobSpec, Logs, Rollout, Source, Task};
 pub use node::{
     AgentSession, BudgetBreach, Deadline, Drain, DrainSpec, DrainStatus, LastDrain, Node, NodeEvent,
@@ -114,6 +121,8 @@ pub enum Record {
     /// The index at which the first management token was made.
     Bootstrap(Index),
     Cluster(ClusterInfo),
+    HostFeed(HostFeed),
+    Intent(Arc<Intent>),
 }
 
 /// Where a [`Record`] is stored.
@@ -135,13 +144,15 @@ pub enum Key {
     FleetDrain(FleetDrainId),
     Bootstrap,
     Cluster,
+    HostFeed,
+    Intent(IntentKey),
 }
 
 impl Record {
     /// The oldest stored format whose readers make the right thing of it.
     pub fn format(&self) -> u64 {
         match self {
-            Self::Cluster(_) => 3,
+            Self::Cluster(_) | Self::HostFeed(_) | Self::Intent(_) => 3,
             Self::FleetDrain(_) => 2,
             Self::Alloc(alloc) if alloc.tier > 0 || alloc.desired.membership == Membership::Outgoing => 2,
             Self::Job(job) | Self::JobVersion(job) if job.spec.has_drain_settings() => 2,
@@ -180,6 +191,8 @@ impl Record {
             Self::FleetDrain(fleet_drain) => Key::FleetDrain(fleet_drain.id),
             Self::Bootstrap(_) => Key::Bootstrap,
             Self::Cluster(_) => Key::Cluster,
+            Self::HostFeed(_) => Key::HostFeed,
+            Self::Intent(intent) => Key::Intent(intent.key()),
         }
     }
 }

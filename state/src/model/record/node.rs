@@ -7,8 +7,8 @@ use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
 use crate::model::{
-    FleetMember, FleetPhase, Index, JobKey, Labels, Name, NodeId, PluginInstance, Resources, SessionId,
-    Timestamp, TokenId,
+    FleetMember, FleetPhase, HostNode, Index, JobKey, Labels, Name, NodeId, PluginInstance, Resources,
+    SessionId, Timestamp, TokenId,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -31,6 +31,9 @@ pub struct Node {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[serde(rename = "turn")]
     pub fleet_member: Option<FleetMember>,
+    /// Set in attached mode.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host: Option<HostNode>,
     pub events: Vec<NodeEvent>,
     pub create_index: Index,
     pub modify_index: Index,
@@ -145,6 +148,9 @@ impl NodeStatus {
 pub struct SecretHash([u8; 32]);
 
 impl SecretHash {
+    /// No known secret has this hash.
+    pub const NONE: Self = Self([0; 32]);
+
     pub fn of(secret: &str) -> Self {
         Self(Sha256::digest(secret).into())
     }

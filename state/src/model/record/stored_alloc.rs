@@ -99,6 +99,7 @@ impl From<StoredAlloc> for Alloc {
             modified_at: stored.modified_at,
             create_index: stored.create_index,
             modify_index: stored.modify_index,
+            host: None,
             desired: Desired {
                 membership: stored.standing,
                 stop: stored.stop,

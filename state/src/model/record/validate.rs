@@ -9,6 +9,10 @@ use crate::model::{
 /// The largest inputs that are accepted.
 pub mod limits {
     pub const NAME_BYTES: usize = 128;
+    /// An ID that a host gives to one of its nodes, groups, allocations or volumes.
+    pub const HOST_ID_BYTES: usize = 512;
+    /// Nodes, groups, allocations and attachments of a host, together.
+    pub const HOST_OBJECTS: usize = 10_000_000;
     pub const GROUPS: usize = 256;
     pub const TASKS: usize = 64;
     /// Allocations in one job, over all its groups.
@@ -84,6 +88,11 @@ impl Checker<'_> {
     pub(crate) fn name(&mut self, what: &str, name: &str) {
         self.require(!name.is_empty(), || format!("{what} is missing"));
         self.text(what, name, limits::NAME_BYTES);
+    }
+
+    pub(crate) fn host_id(&mut self, what: &str, id: &str) {
+        self.require(!id.is_empty(), || format!("{what} is empty"));
+        self.text(what, id, limits::HOST_ID_BYTES);
     }
 
     pub(crate) fn labels(&mut self, what: &str, labels: &Labels) {

@@ -23,6 +23,8 @@ pub enum Topic {
     FleetDrains,
     /// Tokens and policies.
     Access,
+    /// Whether an attached engine has had its sync.
+    HostFeed,
     Node(NodeId),
     /// Any change to an allocation on the node.
     NodeAllocs(NodeId),
@@ -37,7 +39,7 @@ pub enum Topic {
     Volume(VolumeKey),
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Changes {
     /// Records to write, or to delete if the state no longer has them.
     pub records: BTreeSet<Key>,
@@ -84,7 +86,8 @@ impl State {
             };
         }
         let topics = match new.as_ref().or(old.as_ref()) {
-            None | Some(Record::JobVersion(_) | Record::Cluster(_)) => Vec::new(),
+            None | Some(Record::JobVersion(_) | Record::Cluster(_) | Record::Intent(_)) => Vec::new(),
+            Some(Record::HostFeed(_)) => vec![Topic::HostFeed],
             Some(Record::Namespace(_)) => vec![Topic::Namespaces],
             Some(Record::Policy(_) | Record::Token(_) | Record::Bootstrap(_)) => vec![Topic::Access],
             Some(Record::FleetDrain(fleet_drain)) => {

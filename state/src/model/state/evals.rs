@@ -4,8 +4,11 @@ use super::txn::Txn;
 use crate::model::{Eval, EvalId, EvalStatus, JobKey, NodeId, Timestamp, Trigger, Unplaced};
 
 impl Txn<'_> {
-    /// `None` if nothing is known of the job.
+    /// `None` if nothing is known of the job, or if the host does the scheduling.
     pub(crate) fn new_eval(&mut self, key: &JobKey, trigger: Trigger) -> Option<Eval> {
+        if self.is_attached() {
+            return None;
+        }
         let job = self.job_history(key).next()?.clone();
         Some(Eval {
             id: self.ids.fresh(),

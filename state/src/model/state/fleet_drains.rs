@@ -55,6 +55,7 @@ impl State {
     pub fn is_emptied(&self, node: &Node) -> bool {
         let is_gone = |alloc: &Arc<Alloc>| node.status == NodeStatus::Down && alloc.has_ended();
         node.is_drained()
+            && !self.awaits_sync()
             && node.unlisted_work().is_none()
             && self.assigned_in(node.id, Stage::Work).all(is_gone)
     }

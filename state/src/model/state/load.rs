@@ -4,7 +4,7 @@ use std::{collections::HashMap, hash::Hash, sync::Arc, thread};
 
 use super::{
     Derived,
-    multi::edit,
+    multi::{IndexOp, edit},
     tally::{AllocOnNode, JobTally, NodeCondition, NodeTally},
 };
 use crate::model::{Alloc, DEFAULT_NAMESPACE, Index, Labels, Namespace, NodeId, Record, State};
@@ -56,8 +56,12 @@ impl State {
 
     /// Totals them a job and a node at a time. In the order of their IDs, nearly every step would miss the cache.
     fn load_allocs(&mut self, allocs: Vec<Arc<Alloc>>) {
-        let Self { derived: Derived { by_job, by_node, node_classes, gc, .. }, nodes, allocs: table, .. } =
-            self;
+        let Self {
+            derived: Derived { by_job, by_node, node_classes, gc, host, .. },
+            nodes,
+            allocs: table,
+            ..
+        } = self;
         let nodes = &*nodes;
         let allocs = &allocs;
         let mut total_jobs = || {
@@ -85,6 +89,7 @@ impl State {
             }
             for alloc in allocs {
                 gc.load_alloc(alloc);
+                host.index_alloc(alloc, IndexOp::Insert);
                 table.insert(alloc.id, alloc.clone());
             }
         };

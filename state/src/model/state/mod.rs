@@ -8,6 +8,7 @@ mod evals;
 mod fleet_drains;
 mod gc_index;
 mod holders;
+mod intents;
 mod load;
 mod multi;
 mod node_classes;
@@ -29,6 +30,7 @@ pub use gc_index::GcCategory;
 use gc_index::GcIndex;
 pub(crate) use holders::holder_of;
 use imbl::{OrdMap, OrdSet};
+use intents::HostIndexes;
 use multi::Multi;
 pub use node_classes::NodeClassIndex;
 use node_classes::NodeClasses;
@@ -43,8 +45,9 @@ pub use visits::visits;
 
 use crate::model::{
     Alloc, AllocId, Attachment, AttachmentKey, ClusterInfo, Deployment, DeploymentId, Eval, EvalId,
-    FleetDrain, FleetDrainId, FleetPhase, Group, Index, Job, JobKey, JobKind, Key, Name, Namespace, Node,
-    NodeId, Plugin, Policy, Record, Resources, Stage, Timestamp, Token, TokenId, Volume, VolumeKey,
+    FleetDrain, FleetDrainId, FleetPhase, Group, HostFeed, Index, Intent, IntentKey, Job, JobKey, JobKind,
+    Key, Name, Namespace, Node, NodeId, Plugin, Policy, Record, Resources, Stage, Timestamp, Token, TokenId,
+    Volume, VolumeKey,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -65,6 +68,8 @@ pub struct State {
     fleet_drains: OrdMap<FleetDrainId, Arc<FleetDrain>>,
     bootstrapped_at: Option<Index>,
     cluster: Option<ClusterInfo>,
+    host_feed: Option<HostFeed>,
+    intents: OrdMap<IntentKey, Arc<Intent>>,
     /// The index and the time of the latest write that a record tells of.
     last_write: Option<(Index, Timestamp)>,
     derived: Derived,
@@ -94,6 +99,7 @@ struct Derived {
     blocked: OrdMap<JobKey, EvalId>,
     storage: StorageIndexes,
     gc: GcIndex,
+    host: HostIndexes,
     tokens_by_secret: Multi<[u8; 4], TokenId>,
 }
 
@@ -128,6 +134,8 @@ impl State {
             Key::FleetDrain(id) => self.fleet_drains.get(id).cloned().map(Record::FleetDrain),
             Key::Bootstrap => self.bootstrapped_at.map(Record::Bootstrap),
             Key::Cluster => self.cluster.map(Record::Cluster),
+            Key::HostFeed => self.host_feed.map(Record::HostFeed),
+            Key::Intent(key) => self.intents.get(key).cloned().map(Record::Intent),
         }
     }
 
@@ -147,6 +155,8 @@ impl State {
             .chain(self.fleet_drains.values().cloned().map(Record::FleetDrain))
             .chain(self.bootstrapped_at.map(Record::Bootstrap))
             .chain(self.cluster.map(Record::Cluster))
+            .chain(self.host_feed.map(Record::HostFeed))
+            .chain(self.intents.values().cloned().map(Record::Intent))
     }
 
     /// How many records there are of each kind.
@@ -201,6 +211,11 @@ impl State {
     /// How many nodes of a datacenter are not down.
     pub fn members_of(&self, datacenter: &str) -> usize {
         self.derived.members.count(datacenter)
+    }
+
+    /// How many nodes are not down.
+    pub fn member_count(&self) -> usize {
+        self.derived.members.total()
     }
 
     pub fn draining_nodes(&self) -> impl Iterator<Item = NodeId> {

@@ -54,6 +54,10 @@ impl<K: Ord + Clone, V: Ord + Clone> Multi<K, V> {
         self.0.get(key).map_or(0, OrdSet::len)
     }
 
+    pub fn total(&self) -> usize {
+        self.0.values().map(OrdSet::len).sum()
+    }
+
     pub fn set(&mut self, key: &K, value: V, op: IndexOp) {
         edit(&mut self.0, key, OrdSet::is_empty, |values| set(values, value, op));
     }

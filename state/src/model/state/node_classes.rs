@@ -90,7 +90,7 @@ impl NodeClasses {
     /// Lists or unlists a node whose record changed.
     pub fn update_node(&mut self, id: NodeId, node: Option<&Node>, used: Resources) {
         let listing = node
-            .filter(|node| node.takes_work())
+            .filter(|node| node.takes_work() && node.host.is_none())
             .map(|node| Listing { class: ClassHash::of(node), free: node.profile.capacity.minus(used) });
         self.relist(id, listing);
     }

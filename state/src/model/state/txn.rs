@@ -56,7 +56,11 @@ impl<'a> Txn<'a> {
         if let Some(last) = &mut node.last_drain {
             last.is_spent |= node.eligible;
         }
-        if self.node(node.id).map(Arc::as_ref) != Some(&node) {
+        let old = self.node(node.id).map(Arc::as_ref);
+        if let Some(host) = &mut node.host {
+            host.is_eligibility_pending |= old.is_some_and(|old| old.eligible != node.eligible);
+        }
+        if old != Some(&node) {
             self.put(Record::Node(Node { modify_index: self.index, ..node }.into()));
         }
     }

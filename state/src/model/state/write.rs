@@ -56,6 +56,8 @@ impl State {
             Key::FleetDrain(id) => drop(replace(&mut state.fleet_drains, id, as_a!(FleetDrain))),
             Key::Bootstrap => state.bootstrapped_at = as_a!(Bootstrap),
             Key::Cluster => state.cluster = as_a!(Cluster),
+            Key::HostFeed => state.host_feed = as_a!(HostFeed),
+            Key::Intent(key) => state.set_intent(key, as_a!(Intent)),
         });
     }
 
@@ -69,6 +71,7 @@ impl State {
             let name = &node.profile.name;
             set(&mut derived.nodes_by_name, (name.clone(), id), op);
             derived.storage.index_node(node, op);
+            derived.host.index_node(node, op);
             if let Some(member) = node.fleet_member {
                 derived.fleet_members.set(&(member.fleet_drain, member.phase), (name.clone(), id), op);
             }
@@ -115,6 +118,9 @@ impl State {
         let old = old.as_deref();
         let new = new.as_deref();
         let Some(alloc) = new.or(old) else { return };
+        for (alloc, op) in reindex(old, new) {
+            self.derived.host.index_alloc(alloc, op);
+        }
         let node = self.nodes.get(&alloc.node).cloned();
         let condition = NodeCondition::of(node.as_deref());
         let on_node = |alloc| AllocOnNode { alloc, node: condition };

@@ -1,0 +1,203 @@
+//! Notes each call to the host before it goes out, and what its answer means for the intent.
+//!
+//! | The answer | The budget | Next |
+//! |---|---|---|
+//! | accepted | stays spent | the same action again, until its result is observed |
+//! | not yet | stays spent | the same action again, when the host says |
+//! | an error, a panic or a time-out | stays spent | the same action again |
+//! | refused or unsupported | is free again | a new intent, after the back-off |
+//! | refused, after a call that may have begun | stays spent | an inspection, to see which is true |
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use super::{
+    intents::{IntentDecision, IntentRules, decide_intent},
+    observation::{Fact, Observation},
+    projection::volume_key,
+};
+use crate::model::{
+    AllocId, Applied, Contradiction, HostAnswer, HostCall, HostCallKind, HostPhase, Intent, IntentId,
+    IntentKey, IntentKind, IntentStatus, Name, Refusal, Stage, State, Timestamp, Txn,
+};
+
+/// The limits on the pause that a host may ask for.
+const SHORTEST_RETRY: Duration = Duration::from_millis(10);
+const LONGEST_RETRY: Duration = Duration::from_secs(3600);
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum CallResult {
+    Answered(HostAnswer),
+    Listed(Listing),
+}
+
+/// What an inspection has found on one node.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Listing {
+    /// `None` if the node itself was not listed, so that the rest cannot be trusted.
+    is_schedulable: Option<bool>,
+    allocs: BTreeMap<Name, HostPhase>,
+    volumes: BTreeSet<Name>,
+}
+
+impl Listing {
+    /// Observations of anything else are ignored.
+    pub fn of(node: &str, observations: impl IntoIterator<Item = Observation>) -> Self {
+        let mut listing = Self::default();
+        for observation in observations {
+            match observation.fact {
+                Fact::Node { id, view: Some(view) } if *id == *node => {
+                    listing.is_schedulable =
+                        Some(view.is_schedulable || listing.is_schedulable == Some(true));
+                }
+                Fact::Alloc { id, view: Some(view) } if *view.node == *node => {
+                    listing.allocs.insert(id, view.phase);
+                }
+                Fact::Attachment { volume, node: on, view: Some(_) } if *on == *node => {
+                    listing.volumes.insert(volume);
+                }
+                _ => {}
+            }
+        }
+        listing
+    }
+}
+
+/// The guard before each call: it is refused unless the rules call for it on the latest state.
+pub(super) fn begin(txn: &mut Txn<'_>, key: &IntentKey, id: IntentId, rules: &IntentRules) -> Applied {
+    let not_due = || Refusal::Stale("the call is no longer due".into());
+    let mut intent =
+        txn.intent(key).filter(|intent| intent.id == id).map(|it| Intent::clone(it)).ok_or_else(not_due)?;
+    let node = txn.node(key.node).ok_or_else(not_due)?;
+    let IntentDecision::Call(kind) = decide_intent(txn, node, &key.target, rules, txn.now) else {
+        return Err(not_due());
+    };
+    // The end of an earlier call may never have been noted.
+    intent.progress.is_in_doubt = intent.may_have_begun();
+    intent.progress.in_flight = Some(HostCall { kind, expires: txn.now + rules.call_timeout });
+    intent.progress.calls = intent.progress.calls.saturating_add(1);
+    if kind == HostCallKind::Perform {
+        intent.attempts = intent.attempts.saturating_add(1);
+        intent.progress.last_sent_at = Some(txn.now);
+    }
+    txn.put_intent(intent);
+    Ok(Vec::new())
+}
+
+/// `sent` is the intent as it was when the call began.
+pub(super) fn end(txn: &mut Txn<'_>, sent: &Intent, result: &CallResult, rules: &IntentRules) -> Applied {
+    let is_same_call =
+        |intent: &Intent| intent.id == sent.id && intent.progress.in_flight == sent.progress.in_flight;
+    let Some(mut intent) = txn.intent(&sent.key()).map(|it| Intent::clone(it)).filter(is_same_call) else {
+        return Ok(Vec::new());
+    };
+    let Some(call) = intent.progress.in_flight.take() else { return Ok(Vec::new()) };
+    intent.progress.next_call_at = txn.now + rules.backoff(intent.progress.calls);
+    match (call.kind, result) {
+        (HostCallKind::Perform, CallResult::Answered(answer)) => take_answer(&mut intent, answer, txn.now),
+        (HostCallKind::Inspect, CallResult::Answered(failure)) => {
+            intent.progress.answer = Some(failure.clone())
+        }
+        (_, CallResult::Listed(listing)) => take_listing(txn, &mut intent, listing, txn.now),
+    }
+    txn.put_intent(intent);
+    Ok(Vec::new())
+}
+
+fn take_answer(intent: &mut Intent, answer: &HostAnswer, now: Timestamp) {
+    let spends_budget = intent.removal().is_some();
+    let progress = &mut intent.progress;
+    progress.answer = Some(answer.clone());
+    match answer {
+        HostAnswer::Accepted
+        | HostAnswer::Failed { .. }
+        | HostAnswer::TimedOut
+        | HostAnswer::Contradicted(_) => {
+            progress.is_in_doubt = true;
+        }
+        HostAnswer::NotYet { retry_after, .. } => {
+            if let Some(pause) = retry_after {
+                progress.next_call_at = now + (*pause).clamp(SHORTEST_RETRY, LONGEST_RETRY);
+            }
+        }
+        // A host may refuse a repeat for the very reason that the first call has worked.
+        HostAnswer::Refused { .. } if progress.is_in_doubt && spends_budget => {
+            progress.status = IntentStatus::Disputed;
+            progress.next_call_at = now;
+        }
+        HostAnswer::Refused { .. } | HostAnswer::Unsupported => {
+            progress.status = IntentStatus::Refused;
+            progress.is_in_doubt = false;
+        }
+    }
+}
+
+fn take_listing(state: &State, intent: &mut Intent, listing: &Listing, now: Timestamp) {
+    if let Err(contradiction) = check_listing(state, intent, listing) {
+        intent.progress.answer = Some(HostAnswer::Contradicted(contradiction));
+        return;
+    }
+    let progress = &mut intent.progress;
+    match &intent.kind {
+        IntentKind::ConfirmEmpty => progress.status = IntentStatus::Confirmed,
+        IntentKind::Remove(removal) => {
+            let phase = listing.allocs.get(&removal.allocation);
+            let is_untouched = phase.is_some_and(|phase| *phase != HostPhase::Stopping);
+            if is_untouched {
+                progress.status = IntentStatus::Refused;
+                progress.is_in_doubt = false;
+            } else {
+                progress.status = IntentStatus::Open;
+                progress.answer = Some(HostAnswer::Accepted);
+            }
+        }
+        _ => {
+            progress.is_inspected = true;
+            progress.answer = None;
+            progress.calls = 0;
+            progress.next_call_at = now;
+        }
+    }
+}
+
+fn check_listing(state: &State, intent: &Intent, listing: &Listing) -> Result<(), Contradiction> {
+    let is_schedulable = listing.is_schedulable.ok_or(Contradiction::NodeNotListed)?;
+    match &intent.kind {
+        IntentKind::ConfirmEmpty if is_schedulable => Err(Contradiction::NodeSchedulable),
+        IntentKind::ConfirmEmpty => check_empty(state, intent, listing),
+        IntentKind::ReleaseClaim { volume } => {
+            let claims = state
+                .attachment(&volume_key(volume), intent.node)
+                .into_iter()
+                .flat_map(|it| it.claims.values());
+            let mut claimants = claims.filter_map(|claim| claim.host.as_ref()).map(|host| &host.allocation);
+            match claimants.find(|id| listing.allocs.contains_key(*id)) {
+                Some(id) => Err(Contradiction::AllocListed(id.clone())),
+                None => Ok(()),
+            }
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Only what the drain is known to leave alone may be listed.
+fn check_empty(state: &State, intent: &Intent, listing: &Listing) -> Result<(), Contradiction> {
+    let drain = state.node(intent.node).and_then(|node| node.drain);
+    let may_stay = |stage: Stage| drain.is_some_and(|drain| !drain.stages().contains(&stage));
+    for id in listing.allocs.keys() {
+        let alloc = state.alloc(AllocId::of_host(id, &intent.node_name));
+        if !alloc.is_some_and(|alloc| may_stay(alloc.stage())) {
+            return Err(Contradiction::AllocListed(id.clone()));
+        }
+    }
+    for volume in &listing.volumes {
+        let attachment = state.attachment(&volume_key(volume), intent.node);
+        if !attachment.is_some_and(|attachment| attachment.claims.values().all(|claim| may_stay(claim.stage)))
+        {
+            return Err(Contradiction::VolumeListed(volume.clone()));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,269 @@
+//! The life of an intent: when it is stored, sent, sent again and dropped.
+//!
+//! | The intent | Happens next |
+//! |---|---|
+//! | is wanted, and is not stored | it is stored |
+//! | is wanted, and its result is not observed | it is sent, and sent again with back-off |
+//! | was refused | it is stored again under a new ID, after the back-off |
+//! | has its result observed | it is dropped |
+//! | is no longer wanted, and cannot have begun | it is dropped |
+//!
+//! `removals` has the further rules for intents that spend a budget.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use super::{projection::volume_key, removals::decide_removal};
+use crate::{
+    drain::{is_fully_observed, looks_drained},
+    model::{
+        Applied, Attachment, HostAnswer, HostCallKind, Intent, IntentKey, IntentKind, IntentStatus, Name,
+        Node, NodeId, NodeStatus, Presence, Removal, State, Target, Timestamp, Txn, Wait,
+    },
+    volume::{ClaimRules, HostRelease, decide_host_release},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct IntentRules {
+    pub claims: ClaimRules,
+    pub call_timeout: Duration,
+    pub min_retry: Duration,
+    pub max_retry: Duration,
+    /// How long an action that may have begun can take to show in the observations.
+    pub settle_time: Duration,
+}
+
+impl IntentRules {
+    /// The pause after that many calls in a row.
+    pub(super) fn backoff(&self, calls: u32) -> Duration {
+        self.min_retry.saturating_mul(2u32.saturating_pow(calls.saturating_sub(1))).min(self.max_retry)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum IntentDecision {
+    /// There is no intent, and none is wanted.
+    Nothing,
+    /// Store a new intent, in place of the present one if there is one.
+    Start(IntentKind),
+    /// Store this with the present intent's ID.
+    Amend(Removal),
+    Drop,
+    Call(HostCallKind),
+    Wait(IntentWait),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum IntentWait {
+    /// The observations of the node are incomplete, or it is not known whether the node is lost.
+    Node,
+    UnknownGroup,
+    /// A call is out, or the next one is not due until then.
+    NextCall {
+        at: Timestamp,
+    },
+    /// Nothing is left to send, and only an observation or another watcher ends the wait.
+    Result,
+    /// A rule of the drain holds the action back.
+    Rule(Wait),
+    /// The action is no longer wanted but may have begun, so it spends its budget until then.
+    Unwanted {
+        until: Timestamp,
+    },
+}
+
+/// What the intents of one node need.
+#[derive(Debug, Default)]
+pub struct NodePlan {
+    /// `HostCommand::Reconcile` has something to do.
+    pub has_changes: bool,
+    pub calls: Vec<IntentKey>,
+    pub revisit_at: Option<Timestamp>,
+}
+
+pub fn plan_node(state: &State, id: NodeId, rules: &IntentRules, now: Timestamp) -> NodePlan {
+    let mut plan = NodePlan::default();
+    let Some(node) = state.node(id) else { return plan };
+    let mut times: Vec<Timestamp> = node.drain.and_then(|drain| drain.force_at).into_iter().collect();
+    for target in targets(state, node, now) {
+        match decide_intent(state, node, &target, rules, now) {
+            IntentDecision::Start(_) | IntentDecision::Amend(_) | IntentDecision::Drop => {
+                plan.has_changes = true
+            }
+            IntentDecision::Call(_) => plan.calls.push(IntentKey { node: id, target }),
+            IntentDecision::Wait(IntentWait::NextCall { at } | IntentWait::Unwanted { until: at }) => {
+                times.push(at)
+            }
+            IntentDecision::Wait(_) | IntentDecision::Nothing => {}
+        }
+    }
+    for attachment in state.attachments_on(id) {
+        if let HostRelease::Wait(blocker) = decide_host_release(state, attachment, &rules.claims, now) {
+            times.extend(blocker.until());
+        }
+    }
+    plan.revisit_at = times.into_iter().filter(|at| now < *at).min();
+    plan
+}
+
+/// Stores and drops intents. Each decision sees those before it, so no two count on the same healthy allocation.
+pub(super) fn reconcile(txn: &mut Txn<'_>, id: NodeId, rules: &IntentRules) -> Applied {
+    let Some(node) = txn.node(id).cloned() else { return Ok(Vec::new()) };
+    for target in targets(txn, &node, txn.now) {
+        let decision = decide_intent(txn, &node, &target, rules, txn.now);
+        let key = IntentKey { node: id, target };
+        match decision {
+            IntentDecision::Start(kind) => txn.start_intent(&node, kind),
+            IntentDecision::Amend(removal) => {
+                if let Some(intent) = txn.intent(&key) {
+                    txn.put_intent(Intent { kind: IntentKind::Remove(removal), ..Intent::clone(intent) });
+                }
+            }
+            IntentDecision::Drop => txn.delete_intent(&key),
+            IntentDecision::Nothing | IntentDecision::Call(_) | IntentDecision::Wait(_) => {}
+        }
+    }
+    Ok(Vec::new())
+}
+
+/// Every target of the node that has an intent, or may need one.
+fn targets(state: &State, node: &Node, now: Timestamp) -> BTreeSet<Target> {
+    let mut targets = BTreeSet::from([Target::Eligibility, Target::Power, Target::Emptiness]);
+    targets.extend(state.intents_on(node.id).map(|intent| intent.kind.target()));
+    targets
+        .extend(state.attachments_on(node.id).map(|attachment| Target::Volume(attachment.volume.id.clone())));
+    if node.status == NodeStatus::Down || node.drain.is_some_and(|drain| drain.is_overdue(now)) {
+        targets.extend(state.assigned_to(node.id).map(|alloc| Target::Alloc(alloc.id)));
+    }
+    targets
+}
+
+pub fn decide_intent(
+    state: &State,
+    node: &Node,
+    target: &Target,
+    rules: &IntentRules,
+    now: Timestamp,
+) -> IntentDecision {
+    let intent = state.intent_at(node.id, target.clone()).map(|intent| &**intent);
+    let planner = IntentPlanner { state, node, intent, rules, now };
+    if !is_fully_observed(state, node) {
+        return IntentDecision::Wait(IntentWait::Node);
+    }
+    match target {
+        Target::Eligibility => planner.decide_eligibility(),
+        Target::Power => planner.pursue_if(planner.needs_fence(), IntentKind::Fence),
+        Target::Volume(volume) => planner
+            .pursue_if(planner.needs_release(volume), IntentKind::ReleaseClaim { volume: volume.clone() }),
+        Target::Alloc(alloc) => decide_removal(&planner, *alloc),
+        Target::Emptiness => planner.pursue_if(looks_drained(state, node), IntentKind::ConfirmEmpty),
+    }
+}
+
+/// Decides for one target of one node.
+pub(super) struct IntentPlanner<'a> {
+    pub state: &'a State,
+    pub node: &'a Node,
+    pub intent: Option<&'a Intent>,
+    pub rules: &'a IntentRules,
+    pub now: Timestamp,
+}
+
+impl IntentPlanner<'_> {
+    fn decide_eligibility(&self) -> IntentDecision {
+        let Some(host) = self.node.host.filter(|host| host.presence == Presence::Known) else {
+            return IntentDecision::Wait(IntentWait::Node);
+        };
+        let is_wanted = host.is_eligibility_pending && host.is_schedulable != self.node.eligible;
+        let wanted = if self.node.eligible { IntentKind::Uncordon } else { IntentKind::Cordon };
+        let Some(intent) = self.intent else { return self.pursue_if(is_wanted, wanted) };
+        let is_observed = host.is_schedulable == (intent.kind == IntentKind::Uncordon);
+        if is_observed {
+            // The opposite action must not overtake a call that is still out.
+            return self.wait_for_call(intent).unwrap_or(IntentDecision::Drop);
+        }
+        // If it were dropped, it could take effect later and undo the opposite action.
+        if intent.may_have_begun() {
+            return self.pursue(intent);
+        }
+        self.pursue_if(is_wanted, wanted)
+    }
+
+    fn release_step(&self, attachment: &Attachment) -> HostRelease {
+        decide_host_release(self.state, attachment, &self.rules.claims, self.now)
+    }
+
+    fn needs_fence(&self) -> bool {
+        self.state
+            .attachments_on(self.node.id)
+            .any(|attachment| self.release_step(attachment) == HostRelease::Fence)
+    }
+
+    fn needs_release(&self, volume: &Name) -> bool {
+        let Some(attachment) = self.state.attachment(&volume_key(volume), self.node.id) else { return false };
+        if self.release_step(attachment) != HostRelease::Release {
+            return false;
+        }
+        if self.node.status == NodeStatus::Down {
+            return true;
+        }
+        // Elsewhere, an attachment that outlasts its allocation is the host's own business.
+        let stages = self.node.drain.map_or(&[][..], |drain| drain.stages());
+        attachment.claims.values().all(|claim| stages.contains(&claim.stage))
+    }
+
+    fn pursue_if(&self, is_wanted: bool, kind: IntentKind) -> IntentDecision {
+        match self.intent {
+            None if is_wanted => IntentDecision::Start(kind),
+            None => IntentDecision::Nothing,
+            Some(intent) if is_wanted => self.pursue(intent),
+            Some(_) => IntentDecision::Drop,
+        }
+    }
+
+    pub fn wait_for_call(&self, intent: &Intent) -> Option<IntentDecision> {
+        let call = intent.progress.in_flight.filter(|call| self.now < call.expires)?;
+        Some(IntentDecision::Wait(IntentWait::NextCall { at: call.expires }))
+    }
+
+    /// The next step for an intent that is wanted as it stands.
+    pub fn pursue(&self, intent: &Intent) -> IntentDecision {
+        let progress = &intent.progress;
+        if let Some(wait) = self.wait_for_call(intent) {
+            return wait;
+        }
+        if progress.status == IntentStatus::Confirmed {
+            return IntentDecision::Wait(IntentWait::Result);
+        }
+        if self.now < progress.next_call_at {
+            return IntentDecision::Wait(IntentWait::NextCall { at: progress.next_call_at });
+        }
+        if intent.is_withdrawn() {
+            // The job watcher asks again, once the budget allows.
+            return IntentDecision::Wait(IntentWait::Result);
+        }
+        if progress.status == IntentStatus::Refused || self.may_have_been_undone(intent) {
+            return IntentDecision::Start(intent.kind.clone());
+        }
+        IntentDecision::Call(self.next_call(intent))
+    }
+
+    /// The host may have carried the action out and undone it between two observations, and would take the same ID
+    /// for a repeat. A removal is not asked for anew, since a slow one must not be begun twice.
+    fn may_have_been_undone(&self, intent: &Intent) -> bool {
+        intent.removal().is_none()
+            && intent.progress.answer == Some(HostAnswer::Accepted)
+            && intent.created_at + self.rules.settle_time <= self.now
+    }
+
+    fn next_call(&self, intent: &Intent) -> HostCallKind {
+        let must_inspect = match intent.kind {
+            IntentKind::ConfirmEmpty => true,
+            // The allocation may only seem gone, because its observation is later than the attachment's.
+            IntentKind::ReleaseClaim { .. } => {
+                self.node.status != NodeStatus::Down && !intent.progress.is_inspected
+            }
+            _ => intent.progress.status == IntentStatus::Disputed,
+        };
+        if must_inspect { HostCallKind::Inspect } else { HostCallKind::Perform }
+    }
+}

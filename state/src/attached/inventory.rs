@@ -1,0 +1,412 @@
+//! All that the host has observed, by its own IDs. Unlike the state it has no snapshots, which makes it small and quick.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
+    mem,
+};
+
+use indexmap::IndexMap;
+
+use super::observation::{AllocView, AttachmentView, Fact, GroupView, NodeView, ObjectId, Observation};
+use crate::model::{Name, limits};
+
+/// How many deleted objects are remembered, so that a late observation does not bring one back.
+const MAX_TOMBSTONES: usize = 100_000;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum InventoryError {
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{0} is listed twice; give each its own ID")]
+    Repeated(String),
+    #[error("there are more than {} nodes, groups, allocations and attachments", limits::HOST_OBJECTS)]
+    TooLarge,
+}
+
+#[derive(Clone, Debug)]
+struct Versioned<T> {
+    version: u64,
+    view: T,
+}
+
+/// It exists as soon as anything names the node, even if no observation describes the node itself.
+#[derive(Debug, Default)]
+struct NodeEntry {
+    own: Option<Versioned<NodeView>>,
+    allocs: BTreeSet<Name>,
+    /// By volume.
+    attachments: BTreeMap<Name, Versioned<AttachmentView>>,
+}
+
+#[derive(Debug, Default)]
+struct GroupEntry {
+    own: Option<Versioned<GroupView>>,
+    allocs: BTreeSet<Name>,
+}
+
+/// Where an allocation is, or was.
+#[derive(Debug)]
+pub(super) struct AllocPlace {
+    pub id: Name,
+    pub group: Name,
+    pub node: Name,
+}
+
+/// What has changed in the inventory since it was last projected.
+#[derive(Debug, Default)]
+pub struct Dirty {
+    pub(super) everything: bool,
+    pub(super) nodes: BTreeSet<Name>,
+    pub(super) gone_nodes: BTreeSet<Name>,
+    pub(super) groups: BTreeSet<Name>,
+    pub(super) allocs: Vec<AllocPlace>,
+    /// The nodes whose attachments have changed.
+    pub(super) attachments: BTreeSet<Name>,
+}
+
+#[derive(Debug, Default)]
+pub struct Inventory {
+    nodes: IndexMap<Name, NodeEntry>,
+    groups: IndexMap<Name, GroupEntry>,
+    allocs: IndexMap<Name, Versioned<AllocView>>,
+    attachment_count: usize,
+    tombstones: HashMap<ObjectId, u64>,
+    /// Oldest first.
+    tombstone_order: VecDeque<ObjectId>,
+    /// The last sync covers every version up to this one.
+    synced_version: u64,
+    pub(super) is_synced: bool,
+    pub(super) uses_heartbeats: bool,
+    dirty: Dirty,
+}
+
+impl Inventory {
+    /// An inventory that awaits its first sync.
+    pub fn new(uses_heartbeats: bool) -> Self {
+        Self { uses_heartbeats, ..Self::default() }
+    }
+
+    /// Takes in a full listing, for [`Self::replace_with`]. `version` is 0 unless the listing has one.
+    pub fn from_listing(
+        version: u64,
+        listing: impl IntoIterator<Item = Observation>,
+    ) -> Result<Self, InventoryError> {
+        let mut inventory = Self { synced_version: version, is_synced: true, ..Self::default() };
+        inventory.dirty.everything = true;
+        for observation in listing {
+            observation.check().map_err(InventoryError::Invalid)?;
+            if inventory.version_of(&observation.fact).is_some() {
+                return Err(InventoryError::Repeated(observation.fact.object().to_string()));
+            }
+            inventory.put(observation)?;
+        }
+        Ok(inventory)
+    }
+
+    /// Makes the listing all that there is, but keeps what has been observed at a later version than the listing's.
+    pub fn replace_with(&mut self, listing: Self) {
+        let old = mem::replace(self, listing);
+        self.uses_heartbeats = old.uses_heartbeats;
+        self.dirty.gone_nodes = old.dirty.gone_nodes.clone();
+        for observation in old.versioned_observations() {
+            let is_newer = match self.version_of(&observation.fact) {
+                Some(0) | None if self.synced_version > 0 => observation.version > self.synced_version,
+                Some(0) => false,
+                Some(listed) => observation.version > listed.max(self.synced_version),
+                // With no version for the listing, only a deletion can be kept without bringing something back.
+                None => observation.fact.is_gone(),
+            };
+            if is_newer && self.put(observation).is_err() {
+                return self.break_feed();
+            }
+        }
+    }
+
+    /// Takes in one observation that has passed its check, unless it is older than what is known.
+    pub fn observe(&mut self, observation: Observation) -> Result<(), InventoryError> {
+        if self.is_outdated(&observation) {
+            return Ok(());
+        }
+        let outcome = self.put(observation);
+        if outcome.is_err() {
+            self.break_feed();
+        }
+        outcome
+    }
+
+    /// Observations may have been lost. Versions are forgotten too, since the host's may start over.
+    pub fn break_feed(&mut self) {
+        self.is_synced = false;
+        self.synced_version = 0;
+        self.tombstones.clear();
+        self.tombstone_order.clear();
+        for node in self.nodes.values_mut() {
+            if let Some(own) = &mut node.own {
+                own.version = 0;
+            }
+            for attachment in node.attachments.values_mut() {
+                attachment.version = 0;
+            }
+        }
+        for own in self.groups.values_mut().filter_map(|group| group.own.as_mut()) {
+            own.version = 0;
+        }
+        for alloc in self.allocs.values_mut() {
+            alloc.version = 0;
+        }
+    }
+
+    pub fn take_dirty(&mut self) -> Dirty {
+        mem::take(&mut self.dirty)
+    }
+
+    /// For a state that has lost what was projected into it.
+    pub fn mark_everything_dirty(&mut self) {
+        self.dirty.everything = true;
+    }
+
+    fn is_outdated(&self, Observation { version, fact }: &Observation) -> bool {
+        if *version == 0 {
+            return false;
+        }
+        if *version <= self.synced_version {
+            return true;
+        }
+        match self.version_of(fact) {
+            Some(known) => *version < known,
+            None => self.tombstones.get(&fact.object()).is_some_and(|deleted| version <= deleted),
+        }
+    }
+
+    /// `None` if the object is not in the inventory.
+    fn version_of(&self, fact: &Fact) -> Option<u64> {
+        Some(match fact {
+            Fact::Node { id, .. } => self.nodes.get(id)?.own.as_ref()?.version,
+            Fact::Group { id, .. } => self.groups.get(id)?.own.as_ref()?.version,
+            Fact::Alloc { id, .. } => self.allocs.get(id)?.version,
+            Fact::Attachment { volume, node, .. } => self.nodes.get(node)?.attachments.get(volume)?.version,
+        })
+    }
+
+    fn put(&mut self, Observation { version, fact }: Observation) -> Result<(), InventoryError> {
+        let size = self.nodes.len() + self.groups.len() + self.allocs.len() + self.attachment_count;
+        if size >= limits::HOST_OBJECTS && !fact.is_gone() && self.version_of(&fact).is_none() {
+            return Err(InventoryError::TooLarge);
+        }
+        if fact.is_gone() && version > 0 {
+            self.add_tombstone(fact.object(), version);
+        }
+        match fact {
+            Fact::Node { id, view } => self.put_node(id, view.map(|view| Versioned { version, view })),
+            Fact::Group { id, view } => self.put_group(id, view.map(|view| Versioned { version, view })),
+            Fact::Alloc { id, view } => self.put_alloc(id, view.map(|view| Versioned { version, view })),
+            Fact::Attachment { volume, node, view } => {
+                self.put_attachment(volume, node, view.map(|view| Versioned { version, view }))
+            }
+        }
+        Ok(())
+    }
+
+    fn add_tombstone(&mut self, object: ObjectId, version: u64) {
+        if self.tombstones.insert(object.clone(), version).is_none() {
+            self.tombstone_order.push_back(object);
+        }
+        if self.tombstone_order.len() > MAX_TOMBSTONES
+            && let Some(oldest) = self.tombstone_order.pop_front()
+        {
+            self.tombstones.remove(&oldest);
+        }
+    }
+
+    fn put_node(&mut self, id: Name, new: Option<Versioned<NodeView>>) {
+        let has_changed = self.node(&id) != new.as_ref().map(|new| &new.view);
+        if new.is_none() {
+            self.dirty.gone_nodes.insert(id.clone());
+        }
+        if !self.dirty.everything && (has_changed || new.is_none()) {
+            self.dirty.nodes.insert(id.clone());
+        }
+        self.nodes.entry(id.clone()).or_default().own = new;
+        self.drop_node_if_unused(&id);
+    }
+
+    fn put_group(&mut self, id: Name, new: Option<Versioned<GroupView>>) {
+        if !self.dirty.everything && self.group(&id) != new.as_ref().map(|new| new.view) {
+            self.dirty.groups.insert(id.clone());
+        }
+        let is_gone = new.is_none();
+        self.groups.entry(id.clone()).or_default().own = new;
+        if is_gone {
+            self.drop_group_if_unused(&id);
+        }
+    }
+
+    fn put_alloc(&mut self, id: Name, new: Option<Versioned<AllocView>>) {
+        if let Some((id, known)) = self.allocs.get_full_mut(&id).map(|(_, id, known)| (id, known))
+            && let Some(new) = &new
+            && known.view.group == new.view.group
+            && known.view.node == new.view.node
+        {
+            if known.view != new.view {
+                self.dirty.mark_alloc(id, &known.view);
+            }
+            known.version = new.version;
+            known.view.phase = new.view.phase;
+            known.view.healthy = new.view.healthy;
+            known.view.replaces = new.view.replaces.clone();
+            return;
+        }
+        self.remove_alloc(&id);
+        if let Some(new) = new {
+            self.add_alloc(id, new);
+        }
+    }
+
+    fn add_alloc(&mut self, id: Name, mut alloc: Versioned<AllocView>) {
+        // The allocations of a node or a group share one copy of its ID.
+        let node = self.nodes.entry(alloc.view.node);
+        alloc.view.node = node.key().clone();
+        node.or_default().allocs.insert(id.clone());
+        let group = self.groups.entry(alloc.view.group);
+        alloc.view.group = group.key().clone();
+        group.or_default().allocs.insert(id.clone());
+        self.dirty.mark_alloc(&id, &alloc.view);
+        self.allocs.insert(id, alloc);
+    }
+
+    fn remove_alloc(&mut self, id: &Name) {
+        let Some(Versioned { view, .. }) = self.allocs.swap_remove(id) else { return };
+        self.dirty.mark_alloc(id, &view);
+        if let Some(node) = self.nodes.get_mut(&view.node) {
+            node.allocs.remove(id);
+        }
+        if let Some(group) = self.groups.get_mut(&view.group) {
+            group.allocs.remove(id);
+        }
+        self.drop_node_if_unused(&view.node);
+        self.drop_group_if_unused(&view.group);
+    }
+
+    fn put_attachment(&mut self, volume: Name, node: Name, new: Option<Versioned<AttachmentView>>) {
+        let attachments = &mut self.nodes.entry(node.clone()).or_default().attachments;
+        self.attachment_count -= attachments.len();
+        match new {
+            Some(new) => attachments.insert(volume, new),
+            None => attachments.remove(&volume),
+        };
+        self.attachment_count += attachments.len();
+        self.drop_node_if_unused(&node);
+        if !self.dirty.everything {
+            self.dirty.attachments.insert(node);
+        }
+    }
+
+    fn drop_node_if_unused(&mut self, id: &str) {
+        if self.node(id).is_none() && !self.has_anything_on(id) {
+            self.nodes.swap_remove(id);
+        }
+    }
+
+    fn drop_group_if_unused(&mut self, id: &str) {
+        if self.groups.get(id).is_some_and(|group| group.own.is_none() && group.allocs.is_empty()) {
+            self.groups.swap_remove(id);
+        }
+    }
+
+    /// The deletions, and then the objects, that have a version.
+    fn versioned_observations(&self) -> impl Iterator<Item = Observation> {
+        let deletions = self.tombstone_order.iter().filter_map(|object| {
+            let fact = match object.clone() {
+                ObjectId::Node(id) => Fact::Node { id, view: None },
+                ObjectId::Group(id) => Fact::Group { id, view: None },
+                ObjectId::Alloc(id) => Fact::Alloc { id, view: None },
+                ObjectId::Attachment { volume, node } => Fact::Attachment { volume, node, view: None },
+            };
+            Some(Observation { version: *self.tombstones.get(object)?, fact })
+        });
+        let nodes = self.nodes.iter().filter_map(|(id, node)| {
+            node.own.as_ref()?.observation(|view| Fact::Node { id: id.clone(), view })
+        });
+        let groups = self.groups.iter().filter_map(|(id, group)| {
+            group.own.as_ref()?.observation(|view| Fact::Group { id: id.clone(), view })
+        });
+        let allocs = self
+            .allocs
+            .iter()
+            .filter_map(|(id, alloc)| alloc.observation(|view| Fact::Alloc { id: id.clone(), view }));
+        let attachments = self.nodes.iter().flat_map(|(node, entry)| {
+            entry.attachments.iter().filter_map(|(volume, attachment)| {
+                attachment.observation(|view| Fact::Attachment {
+                    volume: volume.clone(),
+                    node: node.clone(),
+                    view,
+                })
+            })
+        });
+        deletions.chain(nodes).chain(groups).chain(allocs).chain(attachments)
+    }
+}
+
+impl<T: Clone> Versioned<T> {
+    fn observation(&self, fact: impl FnOnce(Option<T>) -> Fact) -> Option<Observation> {
+        (self.version > 0).then(|| Observation { version: self.version, fact: fact(Some(self.view.clone())) })
+    }
+}
+
+impl Dirty {
+    fn mark_alloc(&mut self, id: &Name, view: &AllocView) {
+        if !self.everything {
+            self.allocs.push(AllocPlace {
+                id: id.clone(),
+                group: view.group.clone(),
+                node: view.node.clone(),
+            });
+        }
+    }
+}
+
+/// Reading.
+impl Inventory {
+    pub(super) fn node(&self, id: &str) -> Option<&NodeView> {
+        Some(&self.nodes.get(id)?.own.as_ref()?.view)
+    }
+
+    pub(super) fn node_ids(&self) -> impl Iterator<Item = &Name> {
+        self.nodes.keys()
+    }
+
+    pub(super) fn has_anything_on(&self, node: &str) -> bool {
+        self.nodes.get(node).is_some_and(|node| !node.allocs.is_empty() || !node.attachments.is_empty())
+    }
+
+    pub(super) fn allocs_on(&self, node: &str) -> impl Iterator<Item = &Name> + use<'_> {
+        self.nodes.get(node).into_iter().flat_map(|node| &node.allocs)
+    }
+
+    pub fn attachments_on(&self, node: &str) -> impl Iterator<Item = (&Name, &AttachmentView)> + use<'_> {
+        let attachments = self.nodes.get(node).into_iter().flat_map(|node| &node.attachments);
+        attachments.map(|(volume, attachment)| (volume, &attachment.view))
+    }
+
+    /// The nodes that have the volume attached. This looks at every node.
+    pub fn nodes_with_volume(&self, volume: &str) -> Vec<Name> {
+        let nodes = self.nodes.iter().filter(|(_, node)| node.attachments.contains_key(volume));
+        nodes.map(|(id, _)| id.clone()).collect()
+    }
+
+    pub fn group(&self, id: &str) -> Option<GroupView> {
+        Some(self.groups.get(id)?.own.as_ref()?.view)
+    }
+
+    pub fn allocs_in(&self, group: &str) -> impl Iterator<Item = &Name> + use<'_> {
+        self.groups.get(group).into_iter().flat_map(|group| &group.allocs)
+    }
+
+    pub(super) fn group_size(&self, group: &str) -> usize {
+        self.groups.get(group).map_or(0, |group| group.allocs.len())
+    }
+
+    pub fn alloc(&self, id: &str) -> Option<&AllocView> {
+        Some(&self.allocs.get(id)?.view)
+    }
+}

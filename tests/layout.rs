@@ -24,7 +24,7 @@ const STATE: &[&str] = &[
     "testing",
 ];
 const ACTORS: &[&str] =
-    &["panics", "time", "settings", "store", "csi", "nodes", "runtime", "watchers", "supervisor", "dry_run"];
+    &["panics", "time", "settings", "store", "csi", "host", "nodes", "runtime", "watchers", "supervisor", "dry_run"];
 const UNMOOR: &[&str] = &[
     "text", "api", "config", "tls", "wire", "client", "csi", "store", "leader", "operator", "server",
     "engine", "nomad", "agent", "sim", "cli",

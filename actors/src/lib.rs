@@ -1,12 +1,13 @@
 //! The moving parts of unmoor: the store's writer, the watchers, their rate limiter and their supervisor.
 //!
-//! Each module imports only from those before it in this list: [`panics`], `time`, `settings`, `store`, `csi`,
+//! Each module imports only from those before it in this list: [`panics`], `time`, `settings`, `store`, `csi`, `host`,
 //! `nodes`, `runtime`, [`watchers`], `supervisor`, [`dry_run`].
 //!
 //! This crate is internal. Its items change without notice; use the `unmoor` crate.
 
 mod csi;
 pub mod dry_run;
+mod host;
 mod nodes;
 pub mod panics;
 mod runtime;
@@ -17,18 +18,19 @@ mod time;
 pub mod watchers;
 
 pub use csi::{CsiDispatcher, Nodes, StorageCall};
+pub use host::{Host, HostDispatcher};
 pub use nodes::{Contact, NodeRegistry, OnConflict, RefusedAgent, Registration};
 pub use runtime::{
     ActorGroup, ActorName, ActorSet, ActorSpec, ActorStatus, EngineContext, Fault, Health, ReconcileKey,
     SetAside,
 };
 pub use settings::{
-    BrakeSettings, DIR_PLUGIN, DetachFencing, DrainSettings, GcSettings, HeartbeatSettings, LimiterSettings,
+    AttachSettings, BrakeSettings, DIR_PLUGIN, DetachFencing, DrainSettings, GcSettings, HeartbeatSettings, LimiterSettings,
     LostSettings, PluginSettings, STRICT_DIR_PLUGIN, Settings, SupervisorSettings, VolumeSettings,
     maps_block_devices,
 };
 pub use store::{
-    Backend, BackendError, ClusterClock, Commit, Follower, Histogram, Memory, Replica, Store, SubmitError,
+    Backend, BackendError, ClusterClock, Commit, Feed, FeedError, MAX_QUEUED_OBSERVATIONS, SyncTicket, Follower, Histogram, Memory, Replica, Store, SubmitError,
     Writer,
 };
 pub use supervisor::{Watchdog, supervise_all, supervise_group};

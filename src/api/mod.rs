@@ -16,6 +16,7 @@ pub(crate) mod labels;
 mod listing;
 pub(crate) mod lookup;
 mod metrics;
+mod mode;
 pub(crate) mod nodes;
 mod placer;
 mod reason;
@@ -34,6 +35,7 @@ pub use forecast::{Forecast, Move, Outcome};
 pub use health::{ActorStatus, Health, SetAside};
 pub use listing::{Allocation, Liveness, NodeSummary, Snapshot};
 pub use metrics::{ClaimMetrics, DrainMetrics, Histogram, Metrics};
+pub(crate) use mode::Mode;
 pub use nodes::{
     CallKind, Controller, NewVolume, Nodes, PendingAnswer, StorageAnswer, StorageCall, VolumeMode,
 };

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use unmoor_actors::{Clock, EngineContext, Memory, Writer, watchers};
-use unmoor_state::model::IdSource;
+use unmoor_state::{attached::Inventory, model::IdSource};
 
 use super::Builder;
 use crate::{
-    api::{Error, Execution},
+    api::{Error, Execution, Mode},
     leader::term::connect_nodes,
     store::{
         self, Loaded,
@@ -28,7 +28,9 @@ pub(super) fn assemble(
     clock: Arc<dyn Clock>,
     seed: u128,
 ) -> Result<Parts, Error> {
-    let Builder { config, ports, data_dir, host_store, term } = builder;
+    let Builder { config, ports, data_dir, host_store, term, host } = builder;
+let mode = if host.is_some() { Mode::Attached } else { Mode::Standalone };
+config.check_for(mode)?;
     let engine_store = EngineStore::default();
     let backend = match (host_store, execution) {
         (Some(host_store), _) => {
@@ -43,6 +45,10 @@ pub(super) fn assemble(
     let queue_size = config.store.queue_size.get() as usize;
     let (mut writer, store) = Writer::open(Box::new(backend), clock.clone(), ids.fork(), queue_size)
         .map_err(|error| Error::unavailable(error.0))?;
+    mode.check_stored(&store.snapshot())?;
+    if mode == Mode::Attached {
+        store.attach(Inventory::new(config.settings.attach.heartbeats));
+    }
     engine_store.get_or_init(|| store.clone());
     let context = EngineContext::in_term(
         term.unwrap_or(stored_index),
@@ -51,8 +57,15 @@ pub(super) fn assemble(
         ports.placer,
         config.settings,
         ids,
-        watchers::STANDALONE,
+        if mode == Mode::Attached { watchers::ATTACHED } else { watchers::STANDALONE },
     );
+    if let Some(make_host) = host {
+        let runtime = match execution {
+            Execution::Threads { host_runtime } => host_runtime.clone(),
+            Execution::Inline => None,
+        };
+        context.host.set_host(make_host(runtime));
+    }
     connect_nodes(&mut writer, &context, &ports.nodes, move || store.failure().is_none())?;
     Ok(Parts { writer, context })
 }

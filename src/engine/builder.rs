@@ -19,7 +19,7 @@ use super::{
     lifecycle::{Lifecycle, StopOnDrop, Threads},
 };
 use crate::{
-    api::{Error, ErrorKind, Execution, HostPlacer, Nodes, Placer, attach::Store},
+    api::{Error, ErrorKind, Execution, HostPlacer, Nodes, Placer, attach::{HostFactory, Orchestrator, Store, host_factory}},
     config::{Config, StoreKind},
     leader::{
         state::{LeaderState, Role},
@@ -40,11 +40,19 @@ pub struct Builder {
     pub(super) data_dir: Option<PathBuf>,
     pub(super) host_store: Option<Box<dyn DynStore>>,
     pub(super) term: Option<u64>,
+    pub(super) host: Option<HostFactory>,
 }
 
 impl Builder {
     pub(super) fn new(config: Config) -> Self {
-        Self { config, ports: HostPorts::default(), data_dir: None, host_store: None, term: None }
+        Self { config, ports: HostPorts::default(), data_dir: None, host_store: None, term: None, host: None }
+    }
+
+    /// Attaches the engine to the host's own scheduler. It then learns of the cluster through [`Engine::sync`] and
+    /// [`Engine::observe`], and acts through `orchestrator`. It needs [`Self::open`] or [`Self::test`].
+    pub fn attach(mut self, orchestrator: impl Orchestrator) -> Self {
+        self.host = Some(host_factory(orchestrator));
+        self
     }
 
     /// Has `nodes` carry calls to storage plugins. If there are several, the first to accept a call makes it.
@@ -90,6 +98,9 @@ impl Builder {
             return Err(Error::invalid(
                 "the host's own store needs its runtime; use `Builder::open`, not `start`",
             ));
+        }
+        if self.host.is_some() {
+            return Err(Error::invalid("an attached engine needs the host's runtime; use `Builder::open`, not `start`"));
         }
         self.data_dir(data_dir).start_threads(Execution::Threads { host_runtime: None })
     }
@@ -153,6 +164,11 @@ impl Builder {
             return Err(Error::invalid(
                 "`store.kind = \"etcd\"` has a store and an election of its own; \
                  remove it, or do not call `Builder::store` and `Builder::term`",
+            ));
+        }
+        if is_etcd && self.host.is_some() {
+            return Err(Error::invalid(
+                "an attached engine cannot use `store.kind = \"etcd\"`; give it `Builder::store` and `Builder::term`",
             ));
         }
         let shared = Shared::new(self.config.clone(), execution, Arc::default())?;

@@ -12,6 +12,7 @@ mod leading;
 mod lifecycle;
 mod monitoring;
 mod nodes;
+mod observations;
 #[cfg(feature = "server")]
 mod serve;
 mod volumes;

@@ -16,6 +16,7 @@ pub async fn start_drain(
     drain: &Drain,
     by: Option<TokenId>,
 ) -> Result<Started, Error> {
+    context.store.flush_feed().await.map_err(Error::unsubmitted)?;
     let (command, nodes) = drain.command(&context.store.snapshot(), by, || context.fork_ids().fresh())?;
     let fleet_drain = match &command {
         Command::Drain(DrainCommand::StartFleet(fleet_drain)) => Some(fleet_drain.id.to_string()),

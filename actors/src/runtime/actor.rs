@@ -20,7 +20,7 @@ pub enum ActorGroup {
     /// Deadlines, liveness and the watch on the writer. This thread runs no placer and no code of a host's.
     Timing,
     Planning,
-    /// Volume claims, and the calls to storage plugins.
+    /// Volume claims and intents, and the calls to storage plugins or to the host.
     Storage,
 }
 

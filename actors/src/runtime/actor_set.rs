@@ -17,6 +17,7 @@ use super::{
     context::EngineContext,
     csi_tasks::CsiTasks,
     deadline_queue::{DEADLINE_NOTIFIER, DeadlineQueue},
+    host_tasks::HostTasks,
     key::ReconcileKey,
     work_queue::{WorkQueue, WorkQueues},
 };
@@ -25,6 +26,7 @@ pub struct ActorSet {
     pub(crate) context: Arc<EngineContext>,
     pub(crate) deadlines: DeadlineQueue,
     pub(crate) csi_tasks: CsiTasks,
+pub(crate) host_tasks: HostTasks,
     pub(crate) probes: Mutex<HashMap<ActorName, Recipient<Probe>>>,
     queues: Arc<WorkQueues>,
     is_retired: AtomicBool,
@@ -40,6 +42,7 @@ impl ActorSet {
             deadlines: DeadlineQueue::new(context.actors.iter().map(|actor| actor.name)),
             context,
             csi_tasks: CsiTasks::default(),
+host_tasks: HostTasks::default(),
             probes: Mutex::default(),
             queues,
             is_retired: AtomicBool::new(false),

@@ -1,7 +1,7 @@
 //! The changes that a commit announces. Each watcher picks those that wake it.
 
 use unmoor_state::model::{
-    AttachmentKey, Changes, Eval, EvalStatus, FleetDrainId, JobKey, Key, Name, NodeId, State, Topic,
+    AttachmentKey, Changes, Eval, EvalStatus, FleetDrainId, IntentKey, JobKey, Key, Name, NodeId, State, Topic,
 };
 
 use super::key::ReconcileKey;
@@ -39,6 +39,7 @@ pub(crate) enum Change<'a> {
     Attachment(&'a AttachmentKey),
     /// An attachment on the node has changed.
     NodeAttachments(NodeId),
+    Intent(&'a IntentKey),
 }
 
 impl<'a> Change<'a> {
@@ -93,9 +94,10 @@ impl<'a> Change<'a> {
             }
         }
         for key in &changes.records {
-            if let Key::Attachment(at) = key {
-                list.push(Self::Attachment(at));
-                list.push(Self::NodeAttachments(at.node));
+            match key {
+            Key::Attachment(at) => list.extend([Self::Attachment(at), Self::NodeAttachments(at.node)]),
+            Key::Intent(key) => list.push(Self::Intent(key)),
+            _ => {}
             }
         }
     }

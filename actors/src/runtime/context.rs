@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{
     csi::CsiDispatcher,
+    host::HostDispatcher,
     nodes::NodeRegistry,
     settings::{DetachFencing, Settings, SharedSettings},
     store::{ClusterClock, Store, TakeoverRules},
@@ -26,6 +27,7 @@ pub struct EngineContext {
     pub placer: Arc<dyn Placer>,
     pub nodes: NodeRegistry,
     pub csi: CsiDispatcher,
+    pub host: HostDispatcher,
     /// Greater for each server that takes over, so that nodes can tell a former one's calls.
     pub term: u64,
     /// The actors that this engine runs, in the order in which they start.
@@ -73,6 +75,7 @@ impl EngineContext {
         Arc::new(Self {
             nodes: NodeRegistry::new(store.clone(), clock.clone(), settings.clone()),
             csi: CsiDispatcher::new(store.clone(), clock.clone(), settings.clone(), ids.clone(), term),
+host: HostDispatcher::new(store.clone(), clock.clone(), settings.clone(), term),
             store,
             clock,
             placer,

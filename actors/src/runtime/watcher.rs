@@ -1,10 +1,10 @@
 //! What a watcher is: which changes wake it, and what it plans for one key.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use unmoor_state::{
     command::Command,
-    model::{AttachmentKey, Refusal, State, Timestamp},
+    model::{AttachmentKey, Intent, Refusal, State, Timestamp},
     scheduler::Draft,
     volume::ClaimRules,
 };
@@ -68,6 +68,8 @@ pub(crate) struct Planned {
     pub follow_ups: Vec<ReconcileKey>,
     /// A call to a storage plugin is due for this attachment.
     pub csi_call: Option<AttachmentKey>,
+    /// A call to the host is due for each of these.
+    pub host_calls: Vec<Arc<Intent>>,
 }
 
 impl Planned {

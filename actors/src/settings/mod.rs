@@ -1,5 +1,6 @@
 //! The engine's tunables. Each struct is a section of the TOML file, where they are described.
 
+mod attach;
 mod csi_drivers;
 mod gc;
 mod validation;
@@ -15,6 +16,7 @@ use unmoor_state::{
 };
 
 pub use self::{
+attach::AttachSettings,
     csi_drivers::{DIR_PLUGIN, DetachFencing, STRICT_DIR_PLUGIN, maps_block_devices},
     gc::GcSettings,
     volumes::{LostSettings, PluginSettings, VolumeSettings},
@@ -37,6 +39,7 @@ pub struct Settings {
     pub supervisor: SupervisorSettings,
     pub volumes: VolumeSettings,
     pub gc: GcSettings,
+    pub attach: AttachSettings,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]

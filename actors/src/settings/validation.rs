@@ -30,7 +30,7 @@ impl Settings {
     }
 
     fn validate(&self) -> Result<(), Problem> {
-        let Self { heartbeat, brake, limiter, supervisor, volumes, gc, .. } = self;
+        let Self { heartbeat, brake, limiter, supervisor, volumes, gc, attach, .. } = self;
 
         let ttls = Duration::from_millis(100)..=DAY;
         require(ttls.contains(&heartbeat.min_ttl), "heartbeat.min_ttl", "must be from 100ms to 24h")?;
@@ -68,6 +68,14 @@ impl Settings {
         for timeout in volumes.plugin.values().filter_map(|plugin| plugin.call_timeout) {
             require(is_period(timeout), "volumes.plugin", "has a call_timeout that is not from 1ms to 24h")?;
         }
+
+        require_period(attach.call_timeout, "attach.call_timeout")?;
+        require_period(attach.min_retry, "attach.min_retry")?;
+        require_period(attach.max_retry, "attach.max_retry")?;
+        require(attach.min_retry <= attach.max_retry, "attach.min_retry", "must not exceed max_retry")?;
+        require_period(attach.settle_time, "attach.settle_time")?;
+        let rate = attach.calls_per_second.get();
+        require(rate <= 1_000_000, "attach.calls_per_second", "must be at most 1000000")?;
 
         for kind in GcKind::ALL {
             let (interval, key) = gc.interval_and_key(kind);

@@ -15,7 +15,7 @@ use unmoor_state::{
 };
 
 use super::{
-    Backend, BackendError, Message, Outcomes, Queued, Request, Shared, Store, SubmitError,
+    Backend, BackendError, Feed, Message, Outcomes, Queued, Request, Shared, Store, SubmitError,
     writer_status::{Takeover, WriterStatus},
 };
 use crate::{panics::panic_text, time::Clock};
@@ -152,7 +152,7 @@ impl Writer {
             match message {
                 Message::Write(request) => requests.push(request),
                 Message::Restore(index, records, reply) => restores.push((index, records, reply)),
-                Message::Close => {}
+                Message::Wake => {}
             }
         }
         let commands: Vec<&Command> = requests.iter().flat_map(|request| &request.commands).collect();
@@ -173,6 +173,10 @@ impl Writer {
     fn restore(&mut self, index: Index, records: Vec<Record>) -> Result<Index, SubmitError> {
         self.check_fault()?;
         let old = self.shared.snapshot.load_full();
+        if old.is_attached() || records.iter().any(|record| matches!(record, Record::HostFeed(_))) {
+            let why = "snapshots are for standalone mode, and this engine or that snapshot is of attached mode";
+            return Err(Refusal::Conflict(why.into()).into());
+        }
         let mut state = old.restored(index, records);
         if state.cluster_id().is_some() {
             Command::Node(NodeCommand::SetClockOffset(state.clock_offset()))
@@ -229,20 +233,33 @@ impl Writer {
 
     /// Applies the commands, commits their changes together, and only then lets anyone see them.
     fn step(&mut self, commands: &[&Command]) -> Result<Outcomes, SubmitError> {
+        let feed = self.shared.feed.get().cloned();
+        if let Some(feed) = &feed {
+            feed.take_in();
+        }
         self.check_fault()?;
+        let before = self.shared.snapshot.load_full();
         let takeover = self.status.take_takeover(self.clock.monotonic());
         let first = match takeover {
-            Some(takeover) => self.takeover_commands(takeover, &self.shared.snapshot.load(), self.now()),
+            Some(takeover) => self.takeover_commands(takeover, &before, self.now()),
             None => Vec::new(),
         };
         let all: Vec<&Command> = first.iter().chain(commands.iter().copied()).collect();
-        let (state, changes, mut outcomes) = self.apply_all(&all);
+        let (state, changes, mut outcomes) = match &feed {
+            Some(feed) => self.apply_attached(&before, &all, feed),
+            None => self.apply_all(&before, &all),
+        };
         outcomes.drain(..first.len());
         if changes.records.is_empty() {
             return Ok(outcomes);
         }
-        let writes: Vec<_> = changes.records.iter().map(|key| (key.clone(), state.record(key))).collect();
-        if let Err(error) = self.commit(state.index(), &writes) {
+        let writes: Vec<_> = match feed {
+            Some(_) => stored_writes(&before, &state, &changes.records),
+            None => changes.records.iter().map(|key| (key.clone(), state.record(key))).collect(),
+        };
+        if !writes.is_empty()
+            && let Err(error) = self.commit(state.index(), &writes)
+        {
             self.status.requeue_takeover(takeover);
             return Err(error);
         }
@@ -250,13 +267,27 @@ impl Writer {
         Ok(outcomes)
     }
 
-    fn apply_all(&mut self, commands: &[&Command]) -> (State, Changes, Outcomes) {
+    fn stamp(&mut self) -> Stamp {
+        Stamp { now: self.now(), ids: self.ids.fork() }
+    }
+
+    fn apply_all(&mut self, state: &State, commands: &[&Command]) -> (State, Changes, Outcomes) {
         let peers = self.shared.peers.load_full();
-        let stored = self.shared.snapshot.load_full();
-        apply_each_or_not_at_all(&stored, commands, |state, command, changes| {
+        apply_each_or_not_at_all(state, commands, |state, command, changes| {
             command.check_known_to(&peers)?;
-            apply(state, command, Stamp { now: self.now(), ids: self.ids.fork() }, changes)
+            apply(state, command, self.stamp(), changes)
         })
+    }
+
+    /// The commands are judged on the latest observations, and the commit holds all that they make the rules read.
+    fn apply_attached(&mut self, before: &State, commands: &[&Command], feed: &Feed) -> (State, Changes, Outcomes) {
+        let mut observed = before.clone();
+        let mut changes = Changes::default();
+        feed.project_observations(&mut observed, self.stamp(), &mut changes);
+        let (mut state, written, outcomes) = self.apply_all(&observed, commands);
+        feed.project_changes(&mut state, &written.records, self.stamp(), &mut changes);
+        changes.extend(written);
+        (state, changes, outcomes)
     }
 
     /// A failed commit may have landed, so the state is read back. An empty commit proves that writes work.
@@ -264,7 +295,10 @@ impl Writer {
         let reloaded = catch_backend_panic(|| {
             let (index, records) = self.backend.load()?;
             self.backend.commit(index, &[])?;
-            Ok(State::load(index, records))
+            let Some(feed) = self.shared.feed.get() else { return Ok(State::load(index, records)) };
+            feed.inventory().mark_everything_dirty();
+            // Observations have taken the index past the stored one, and it must not go back.
+            Ok(State::load(index.max(self.shared.snapshot.load().index() + 1), records))
         });
         match reloaded {
             Err(error) => self.shared.fault.store(Some(Arc::new(error.0))),

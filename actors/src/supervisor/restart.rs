@@ -39,7 +39,7 @@ pub async fn supervise_all(actors: Arc<ActorSet>) {
 
 /// Runs a group of actors until the future is dropped or the engine gives up. It needs a `LocalSet`.
 pub async fn supervise_group(actors: Arc<ActorSet>, group: ActorGroup) {
-    let _abort_csi_tasks = (group == ActorGroup::Storage).then(|| AbortCsiTasks(actors.clone()));
+    let _abort_calls = (group == ActorGroup::Storage).then(|| AbortCalls(actors.clone()));
     let mut supervisors = JoinSet::new();
     if group == ActorGroup::Timing {
         let context = actors.context.clone();
@@ -74,12 +74,13 @@ impl Drop for MarkStopped {
     }
 }
 
-/// CSI calls outlive an actor, but not its group.
-struct AbortCsiTasks(Arc<ActorSet>);
+/// Calls to plugins and to the host outlive an actor, but not its group.
+struct AbortCalls(Arc<ActorSet>);
 
-impl Drop for AbortCsiTasks {
+impl Drop for AbortCalls {
     fn drop(&mut self) {
         self.0.csi_tasks.abort_all();
+self.0.host_tasks.abort_all();
     }
 }
 

@@ -1,5 +1,7 @@
 //! The liveness watcher: finds the nodes whose heartbeats have expired, and works the brake.
 //!
+//! In attached mode, unless the host sends heartbeats, a node is overdue from when the host reports it down.
+//!
 //! - **Woken by:** its own timer, and `Change::Node`. A heartbeat wakes nobody.
 //! - **Sends:** `NodeCommand::MissedHeartbeat` and `NodeCommand::LiftBrake` to the store.
 
@@ -14,7 +16,7 @@ use actix::{Actor, Context, Handler};
 use unmoor_state::{
     command::Command,
     liveness::NodeCommand,
-    model::{Node, NodeId, NodeStatus, State},
+    model::{HostLiveness, Node, NodeId, NodeStatus, Presence, State},
 };
 
 use crate::{
@@ -93,6 +95,11 @@ impl LivenessWatcher {
         let timing = Timing { now, ttl, timeout: ttl + settings.heartbeat.grace };
 
         if is_rescan {
+            for node in self.checks_by_node.keys().copied().collect::<Vec<_>>() {
+                if state.node(node).is_none() {
+                    self.track(&state, node, timing);
+                }
+            }
             // Nodes may need a while to find a server that has just taken over.
             let after_failover = Timing { timeout: settings.heartbeat.failover_ttl.max(ttl), ..timing };
             for node in state.nodes(..) {
@@ -138,12 +145,17 @@ impl LivenessWatcher {
 
     /// Starts or stops watching a node, as its record demands.
     fn track(&mut self, state: &State, id: NodeId, timing: Timing) {
-        if state.node(id).is_none_or(|node| node.status == NodeStatus::Down) {
+        if !state.node(id).is_some_and(|node| may_expire(state, node)) {
             self.heartbeats().forget(id);
             self.set_next_check(id, None);
             return;
         }
-        self.heartbeats().expect(id, timing.now + timing.ttl, timing.now + timing.timeout);
+        if is_liveness_reported(state) {
+            let grace = self.actors.context.settings().heartbeat.grace;
+            self.heartbeats().expect(id, timing.now, timing.now + grace);
+        } else {
+            self.heartbeats().expect(id, timing.now + timing.ttl, timing.now + timing.timeout);
+        }
         self.set_next_check(id, Some(timing.now));
     }
 
@@ -178,10 +190,21 @@ impl LivenessWatcher {
         Some(now + ttl)
     }
 
+    fn is_all_silent(&self, state: &State, timing: Timing) -> bool {
+        if state.awaits_sync() {
+            return true;
+        }
+        if is_liveness_reported(state) {
+            // Only the nodes that are reported down are checked.
+            return self.checks_by_node.len() >= state.member_count();
+        }
+        self.heartbeats().last_received_at().is_none_or(|at| at + timing.ttl < timing.now)
+    }
+
     /// The node that the brake has held longest, if it has been held long enough.
     fn due_for_release(&mut self, state: &State, timing: Timing) -> Option<NodeId> {
-        let Timing { now, ttl, timeout } = timing;
-        if self.heartbeats().last_received_at().is_none_or(|at| at + ttl < now) {
+        let Timing { now, timeout, .. } = timing;
+        if self.is_all_silent(state, timing) {
             self.all_silent_at = now;
         }
         let context = &self.actors.context;
@@ -201,6 +224,22 @@ impl LivenessWatcher {
         }
         Some(node.id)
     }
+}
+
+/// Whether the host says which nodes are down, instead of sending heartbeats for them.
+fn is_liveness_reported(state: &State) -> bool {
+    state.host_feed().is_some_and(|feed| !feed.uses_heartbeats)
+}
+
+fn may_expire(state: &State, node: &Node) -> bool {
+    if node.status == NodeStatus::Down {
+        return false;
+    }
+    let Some(host) = node.host else { return true };
+    if state.awaits_sync() || host.presence != Presence::Known {
+        return false;
+    }
+    !is_liveness_reported(state) || host.liveness != HostLiveness::Up
 }
 
 fn missed_heartbeat(context: &EngineContext, state: &State, node: &Node) -> Command {

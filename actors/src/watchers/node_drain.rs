@@ -1,6 +1,6 @@
 //! The node-drain watcher: takes each draining node through its stages, and each fleet drain through its nodes.
 //!
-//! - **Woken by:** `Change::Node`; `NodeAllocs` and `NodeAttachments` of a draining node; `FleetDrain`;
+//! - **Woken by:** `Change::Node`; `NodeAllocs`, `NodeAttachments` and `Intent` of a draining node; `FleetDrain`;
 //!   `PluginDemand`; and the deadline notifier, at a drain's deadline or the end of a stage's grace.
 //! - **Sends:** `DrainCommand::Advance` and `DrainCommand::AdvanceFleet` to the store.
 //!
@@ -34,7 +34,8 @@ impl Watcher for NodeDrainWatcher {
             Change::NodeAllocs(node) | Change::NodeAttachments(node) if is_draining(state, node) => {
                 vec![ReconcileKey::Node(node)]
             }
-            Change::FleetDrain(id) => vec![ReconcileKey::FleetDrain(id)],
+            Change::Intent(key) if is_draining(state, key.node) => vec![ReconcileKey::Node(key.node)],
+Change::FleetDrain(id) => vec![ReconcileKey::FleetDrain(id)],
             Change::PluginDemand => vec![ReconcileKey::Storage],
             _ => Vec::new(),
         }

@@ -7,14 +7,14 @@ use serde::{Deserialize, Serialize};
 use crate::model::{AllocId, IntentId, JobKey, Name, NodeId, Timestamp};
 
 /// A node has at most one intent for each target.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct IntentKey {
     pub node: NodeId,
     pub target: Target,
 }
 
 /// The targets of a node are planned in this order.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Target {
     Eligibility,
     Power,

@@ -39,7 +39,7 @@ pub enum Topic {
     Volume(VolumeKey),
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Debug, Default)]
 pub struct Changes {
     /// Records to write, or to delete if the state no longer has them.
     pub records: BTreeSet<Key>,
@@ -54,6 +54,19 @@ pub struct Changes {
     pub frees_storage: bool,
     /// Fleet drains that have changed, or one of whose nodes has.
     pub fleet_drains: BTreeSet<FleetDrainId>,
+}
+
+impl Changes {
+    pub fn extend(&mut self, other: Self) {
+        let Self { records, topics, room, closed, controllers, frees_storage, fleet_drains } = other;
+        self.records.extend(records);
+        self.topics.extend(topics);
+        self.room.extend(room);
+        self.closed.extend(closed);
+        self.controllers.extend(controllers);
+        self.frees_storage |= frees_storage;
+        self.fleet_drains.extend(fleet_drains);
+    }
 }
 
 impl State {
@@ -86,7 +99,8 @@ impl State {
             };
         }
         let topics = match new.as_ref().or(old.as_ref()) {
-            None | Some(Record::JobVersion(_) | Record::Cluster(_) | Record::Intent(_)) => Vec::new(),
+            None | Some(Record::JobVersion(_) | Record::Cluster(_)) => Vec::new(),
+Some(Record::Intent(intent)) => Vec::from_iter(intent.removal().map(|removal| Topic::Job(removal.job.clone()))),
             Some(Record::HostFeed(_)) => vec![Topic::HostFeed],
             Some(Record::Namespace(_)) => vec![Topic::Namespaces],
             Some(Record::Policy(_) | Record::Token(_) | Record::Bootstrap(_)) => vec![Topic::Access],

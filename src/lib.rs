@@ -59,7 +59,10 @@ mod wire;
 
 /// For a host that has a scheduler, a database and a fleet of its own.
 pub mod attach {
-    pub use crate::api::attach::{Action, ActionKind, Allocation, Answer, Attachment, BoxError, Group, Node, NodeState, Observation, Orchestrator, Phase, MemoryStore, Store, StoreError, check_store};
+    pub use crate::api::attach::{
+        Action, ActionKind, Allocation, Answer, Attachment, BoxError, Group, MemoryStore, Node, NodeState,
+        Observation, Orchestrator, Phase, Store, StoreError, check_store,
+    };
 }
 
 pub use api::{

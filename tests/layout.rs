@@ -23,8 +23,19 @@ const STATE: &[&str] = &[
     "explain",
     "testing",
 ];
-const ACTORS: &[&str] =
-    &["panics", "time", "settings", "store", "csi", "host", "nodes", "runtime", "watchers", "supervisor", "dry_run"];
+const ACTORS: &[&str] = &[
+    "panics",
+    "time",
+    "settings",
+    "store",
+    "csi",
+    "host",
+    "nodes",
+    "runtime",
+    "watchers",
+    "supervisor",
+    "dry_run",
+];
 const UNMOOR: &[&str] = &[
     "text", "api", "config", "tls", "wire", "client", "csi", "store", "leader", "operator", "server",
     "engine", "nomad", "agent", "sim", "cli",

@@ -25,13 +25,13 @@ pub use runtime::{
     SetAside,
 };
 pub use settings::{
-    AttachSettings, BrakeSettings, DIR_PLUGIN, DetachFencing, DrainSettings, GcSettings, HeartbeatSettings, LimiterSettings,
-    LostSettings, PluginSettings, STRICT_DIR_PLUGIN, Settings, SupervisorSettings, VolumeSettings,
-    maps_block_devices,
+    AttachSettings, BrakeSettings, DIR_PLUGIN, DetachFencing, DrainSettings, GcSettings, HeartbeatSettings,
+    LimiterSettings, LostSettings, PluginSettings, STRICT_DIR_PLUGIN, Settings, SupervisorSettings,
+    VolumeSettings, maps_block_devices,
 };
 pub use store::{
-    Backend, BackendError, ClusterClock, Commit, Feed, FeedError, MAX_QUEUED_OBSERVATIONS, SyncTicket, Follower, Histogram, Memory, Replica, Store, SubmitError,
-    Writer,
+    Backend, BackendError, ClusterClock, Commit, Feed, FeedError, Follower, Histogram,
+    MAX_QUEUED_OBSERVATIONS, Memory, Replica, Store, SubmitError, SyncTicket, Writer,
 };
 pub use supervisor::{Watchdog, supervise_all, supervise_group};
 pub use time::{Clock, SystemClock, VirtualClock};

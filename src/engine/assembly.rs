@@ -29,8 +29,8 @@ pub(super) fn assemble(
     seed: u128,
 ) -> Result<Parts, Error> {
     let Builder { config, ports, data_dir, host_store, term, host } = builder;
-let mode = if host.is_some() { Mode::Attached } else { Mode::Standalone };
-config.check_for(mode)?;
+    let mode = if host.is_some() { Mode::Attached } else { Mode::Standalone };
+    config.check_for(mode)?;
     let engine_store = EngineStore::default();
     let backend = match (host_store, execution) {
         (Some(host_store), _) => {

@@ -19,7 +19,10 @@ use super::{
     lifecycle::{Lifecycle, StopOnDrop, Threads},
 };
 use crate::{
-    api::{Error, ErrorKind, Execution, HostPlacer, Nodes, Placer, attach::{HostFactory, Orchestrator, Store, host_factory}},
+    api::{
+        Error, ErrorKind, Execution, HostPlacer, Nodes, Placer,
+        attach::{HostFactory, Orchestrator, Store, host_factory},
+    },
     config::{Config, StoreKind},
     leader::{
         state::{LeaderState, Role},
@@ -100,7 +103,9 @@ impl Builder {
             ));
         }
         if self.host.is_some() {
-            return Err(Error::invalid("an attached engine needs the host's runtime; use `Builder::open`, not `start`"));
+            return Err(Error::invalid(
+                "an attached engine needs the host's runtime; use `Builder::open`, not `start`",
+            ));
         }
         self.data_dir(data_dir).start_threads(Execution::Threads { host_runtime: None })
     }

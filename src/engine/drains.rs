@@ -50,7 +50,12 @@ impl Engine {
         loop {
             let state = self.changed(Topic::Node(id), index).await?;
             if state.node(id).is_none_or(|node| node.drain.is_none()) {
-                return self.drain_progress(&id.to_string());
+                if !state.awaits_sync() {
+                    return self.drain_progress(&id.to_string());
+                }
+                // Only the sync shows whether a node that was drained is still empty.
+                self.changed(Topic::HostFeed, state.index_of(&Topic::HostFeed)).await?;
+                continue;
             }
             index = state.index_of(&Topic::Node(id));
         }

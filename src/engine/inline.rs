@@ -34,8 +34,8 @@ pub(super) fn clock(runtime: &Handle) -> VirtualClock {
 
 /// Runs the engine for as long as `body` does. Its tasks are then dropped wherever they are, as by `kill -9`.
 pub(super) async fn run<T>(parts: Parts, lifecycle: Arc<Lifecycle>, body: impl Future<Output = T>) -> T {
-    let _kill = Kill(lifecycle.clone());
     let context = parts.context.clone();
+    let _kill = Kill { lifecycle: lifecycle.clone(), context: context.clone() };
     let tasks = LocalSet::new();
     tasks.spawn_local(run_until_shutdown(parts, lifecycle));
     tasks
@@ -68,11 +68,15 @@ async fn run_until_shutdown(Parts { writer, context }: Parts, lifecycle: Arc<Lif
 }
 
 /// Tells the clones that outlive the test's body that the engine is gone.
-struct Kill(Arc<Lifecycle>);
+struct Kill {
+    lifecycle: Arc<Lifecycle>,
+    context: Arc<EngineContext>,
+}
 
 impl Drop for Kill {
     fn drop(&mut self) {
-        self.0.begin_stop();
-        self.0.finish_stop(Ok(()));
+        self.lifecycle.begin_stop();
+        self.lifecycle.finish_stop(Ok(()));
+        self.context.host.release_host();
     }
 }

@@ -31,7 +31,7 @@ use lifecycle::{Lifecycle, StopOnDrop};
 #[cfg(feature = "server")]
 use crate::server::ServerSettings;
 use crate::{
-    api::{Error, EventLog, Execution},
+    api::{Error, EventLog, Execution, Mode},
     config::Config,
     leader::state::LeaderState,
 };
@@ -83,7 +83,7 @@ impl Engine {
 
     /// Puts new tunables in force, and reads the certificates again. After an error, nothing has changed.
     ///
-    /// The store, `acl.enabled`, `log.format` and whether TLS is on cannot change.
+    /// The store, `acl.enabled`, `attach.heartbeats`, `log.format` and whether TLS is on cannot change.
     pub fn reload(&self, config: &Config) -> Result<(), Error> {
         self.shared.lifecycle.check_running()?;
         if let Some(part) = self.shared.config.fixed_difference(config) {
@@ -91,6 +91,8 @@ impl Engine {
                 "{part} cannot change while the server runs; undo that, or restart it"
             )));
         }
+        let is_attached = self.leader_state.context().store.feed().is_some();
+        config.check_for(if is_attached { Mode::Attached } else { Mode::Standalone })?;
         #[cfg(feature = "server")]
         self.shared.server_settings.store(Arc::new(ServerSettings::new(config)?));
         // The borrow blocks a change of role, whose new context would copy the old settings.

@@ -9,7 +9,7 @@ use unmoor_state::{
 
 use super::Engine;
 use crate::{
-    api::{Assignment, Error, Node, NodeSummary, Report},
+    api::{Assignment, Error, Node, NodeSummary, Report, attach::Observation},
     operator,
 };
 
@@ -62,7 +62,13 @@ impl Engine {
 
     /// Forgets a node. That says nothing of the machine; see [`Self::fence`].
     pub async fn purge_node(&self, node: &str) -> Result<(), Error> {
-        self.submit(NodeCommand::Purge { node: self.node_id(node)? }).await
+        let id = self.node_id(node)?;
+        let context = self.leading()?;
+        if context.store.feed().is_none() {
+            return self.submit(NodeCommand::Purge { node: id }).await;
+        }
+        self.observe(Observation::node_gone(node))?;
+        context.store.flush_feed().await.map_err(Error::unsubmitted)
     }
 
     /// Gives up on the nodes that the brake holds, so that their work is replaced. Returns how many.

@@ -35,7 +35,11 @@ impl Engine {
     ///
     /// The listing holds every change up to `version`. Observations with a higher one are kept even if they came before
     /// this call, and the others are dropped even if they come after it.
-    pub fn sync_at<I>(&self, version: u64, everything: I) -> impl Future<Output = Result<(), Error>> + Send + use<I>
+    pub fn sync_at<I>(
+        &self,
+        version: u64,
+        everything: I,
+    ) -> impl Future<Output = Result<(), Error>> + Send + use<I>
     where
         I: IntoIterator<Item = Observation> + Send + 'static,
     {
@@ -69,7 +73,8 @@ impl Engine {
 
     fn feed(&self) -> Result<Arc<Feed>, Error> {
         let standalone = || {
-            let message = "this engine is standalone and takes no observations; open it with `Builder::attach`";
+            let message =
+                "this engine is standalone and takes no observations; open it with `Builder::attach`";
             Error::new(ErrorKind::Conflict, message)
         };
         self.leading()?.store.feed().cloned().ok_or_else(standalone)

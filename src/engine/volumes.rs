@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use unmoor_actors::OnConflict;
 use unmoor_state::{
+    attached::HostCommand,
     model::{AttachmentKey, VolumeKey},
     volume::{AuditInfo, VolumeCommand},
 };
@@ -31,6 +32,9 @@ impl Engine {
     /// This is the approval that `release = "manual"` waits for. [`Event::ClaimFreed`](crate::api::Event::ClaimFreed) follows.
     pub async fn detach(&self, volume: &str, node: &str) -> Result<(), Error> {
         let at = self.attachment_key(volume, node)?;
+        if self.state()?.is_attached() {
+            return self.submit(HostCommand::ApproveRelease { at }).await;
+        }
         let audit = AuditInfo { by: "the host".into(), reason: "Engine::detach".into() };
         self.submit(VolumeCommand::Detach { at, audit }).await
     }

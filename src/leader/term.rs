@@ -82,6 +82,7 @@ impl Leadership {
     /// Does what dropping it does. An error means that the store is still open.
     pub fn end(&mut self) -> Result<(), Error> {
         self.actors = None;
+        self.context.host.release_host();
         self.context.store.close();
         let Some(writer) = self.writer.take() else { return Ok(()) };
         let began = Instant::now();

@@ -56,15 +56,15 @@ fn a_snapshot_takes_a_running_cluster_back_and_loads_into_another_store() {
     let other = Cluster::start("[store]\nkind = 'memory'");
     assert!(other.unmoor(&["snapshot", "restore", &file]).status.success());
     // The agent may report again at any time, which moves only these.
-let content = |cluster: &Cluster| {
-let mut allocs = cluster.allocs("kept");
-for alloc in &mut allocs {
-alloc["ModifyIndex"].take();
-alloc["ModifyTime"].take();
-}
-allocs
-};
-assert_eq!(content(&other), content(&cluster));
+    let content = |cluster: &Cluster| {
+        let mut allocs = cluster.allocs("kept");
+        for alloc in &mut allocs {
+            alloc["ModifyIndex"].take();
+            alloc["ModifyTime"].take();
+        }
+        allocs
+    };
+    assert_eq!(content(&other), content(&cluster));
     cluster.server = None;
     assert!(
         !cluster.unmoor(&["snapshot", "save", &file]).status.success() && fs::read(&file).unwrap() == bytes

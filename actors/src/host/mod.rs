@@ -1,10 +1,6 @@
 //! Calls to the host, in attached mode: wait for the rate limiter, pass the guard, call, and note the answer.
 
-use std::{
-    pin::Pin,
-    sync::{Arc, OnceLock},
-    time::Duration,
-};
+use std::{pin::Pin, sync::Arc, time::Duration};
 
 use tokio::{
     sync::Mutex,
@@ -23,7 +19,12 @@ use crate::{
 
 /// The port to the system that owns placement. A call must not block, or panic; it is dropped at its time-out.
 pub trait Host: Send + Sync {
-    fn call(&self, kind: HostCallKind, intent: &Intent, term: u64) -> Pin<Box<dyn Future<Output = CallResult>>>;
+    fn call(
+        &self,
+        kind: HostCallKind,
+        intent: &Intent,
+        term: u64,
+    ) -> Pin<Box<dyn Future<Output = CallResult>>>;
 }
 
 pub struct HostDispatcher {
@@ -31,18 +32,24 @@ pub struct HostDispatcher {
     clock: ClusterClock,
     settings: SharedSettings,
     term: u64,
-    host: OnceLock<Arc<dyn Host>>,
+    host: parking_lot::Mutex<Option<Arc<dyn Host>>>,
     /// Its lock is fair, so calls go out in the order in which they became due.
     limiter: Mutex<Option<RateLimiter>>,
 }
 
 impl HostDispatcher {
     pub(crate) fn new(store: Store, clock: ClusterClock, settings: SharedSettings, term: u64) -> Self {
-        Self { store, clock, settings, term, host: OnceLock::new(), limiter: Mutex::default() }
+        Self { store, clock, settings, term, host: Default::default(), limiter: Mutex::default() }
     }
 
     pub fn set_host(&self, host: Arc<dyn Host>) {
-        self.host.get_or_init(|| host);
+        *self.host.lock() = Some(host);
+    }
+
+    /// Lets go of the host when the engine stops. The host may hold the engine, and then neither would ever be freed.
+    pub fn release_host(&self) {
+        let host = self.host.lock().take();
+        drop(host);
     }
 
     pub fn rules(&self) -> IntentRules {
@@ -52,7 +59,8 @@ impl HostDispatcher {
 
     /// Makes the call that is due for the intent. It is refused if none is due any more.
     pub(crate) async fn run_due_call(&self, key: &IntentKey, id: IntentId) -> Result<(), SubmitError> {
-        let host = self.host.get().ok_or_else(|| SubmitError::Unavailable("no host is attached".into()))?;
+        let host =
+            self.host.lock().clone().ok_or_else(|| SubmitError::Unavailable("no host is attached".into()))?;
         self.wait_for_turn().await;
         let rules = self.rules();
         self.store.submit(HostCommand::BeginCall { key: key.clone(), id, rules }).await?;

@@ -1,7 +1,8 @@
 //! The changes that a commit announces. Each watcher picks those that wake it.
 
 use unmoor_state::model::{
-    AttachmentKey, Changes, Eval, EvalStatus, FleetDrainId, IntentKey, JobKey, Key, Name, NodeId, State, Topic,
+    AttachmentKey, Changes, Eval, EvalStatus, FleetDrainId, IntentKey, JobKey, Key, Name, NodeId, State,
+    Topic,
 };
 
 use super::key::ReconcileKey;
@@ -95,9 +96,9 @@ impl<'a> Change<'a> {
         }
         for key in &changes.records {
             match key {
-            Key::Attachment(at) => list.extend([Self::Attachment(at), Self::NodeAttachments(at.node)]),
-            Key::Intent(key) => list.push(Self::Intent(key)),
-            _ => {}
+                Key::Attachment(at) => list.extend([Self::Attachment(at), Self::NodeAttachments(at.node)]),
+                Key::Intent(key) => list.push(Self::Intent(key)),
+                _ => {}
             }
         }
     }

@@ -75,7 +75,7 @@ impl EngineContext {
         Arc::new(Self {
             nodes: NodeRegistry::new(store.clone(), clock.clone(), settings.clone()),
             csi: CsiDispatcher::new(store.clone(), clock.clone(), settings.clone(), ids.clone(), term),
-host: HostDispatcher::new(store.clone(), clock.clone(), settings.clone(), term),
+            host: HostDispatcher::new(store.clone(), clock.clone(), settings.clone(), term),
             store,
             clock,
             placer,

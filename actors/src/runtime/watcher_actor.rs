@@ -210,9 +210,9 @@ impl<W: Watcher> WatcherActor<W> {
             };
             actors.set_deadline(W::NAME, &key, planned.revisit_at);
             pass.follow_ups.extend(planned.follow_ups);
-for intent in planned.host_calls {
-start_host_call(&actors, W::NAME, intent);
-}
+            for intent in planned.host_calls {
+                start_host_call(&actors, W::NAME, intent);
+            }
             if let Some(at) = planned.csi_call {
                 start_csi_call(&actors, W::NAME, at);
             } else if planned.command.is_none() {
@@ -365,7 +365,9 @@ impl<W: Watcher> WatcherActor<W> {
             return false;
         }
         let Some(planned) = self.plan_one(draft, key) else { return false };
-        planned.command.is_some() || planned.csi_call.is_some_and(|at| !actors.csi_tasks.is_in_flight(&at)) || planned.host_calls.iter().any(|intent| !actors.host_tasks.is_in_flight(intent))
+        planned.command.is_some()
+            || planned.csi_call.is_some_and(|at| !actors.csi_tasks.is_in_flight(&at))
+            || planned.host_calls.iter().any(|intent| !actors.host_tasks.is_in_flight(intent))
     }
 }
 

@@ -38,10 +38,10 @@ impl WorkQueues {
 
 impl Listener for WorkQueues {
     fn changed(&self, state: &State, changes: &Changes) {
-// Every watcher waits for a sync.
-if changes.topics.contains(&Topic::HostFeed) {
-return self.reloaded();
-}
+        // Every watcher waits for a sync.
+        if changes.topics.contains(&Topic::HostFeed) {
+            return self.reloaded();
+        }
         for change in Change::list(state, changes) {
             for subscriber in &self.0 {
                 let keys = (subscriber.keys_woken_by)(state, change);

@@ -16,7 +16,7 @@ use unmoor_state::{
 };
 
 pub use self::{
-attach::AttachSettings,
+    attach::AttachSettings,
     csi_drivers::{DIR_PLUGIN, DetachFencing, STRICT_DIR_PLUGIN, maps_block_devices},
     gc::GcSettings,
     volumes::{LostSettings, PluginSettings, VolumeSettings},

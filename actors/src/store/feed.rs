@@ -137,7 +137,13 @@ impl Feed {
         project_observations(state, &inventory, &dirty, stamp, changes);
     }
 
-    pub(super) fn project_changes(&self, state: &mut State, written: &BTreeSet<Key>, stamp: Stamp, changes: &mut Changes) {
+    pub(super) fn project_changes(
+        &self,
+        state: &mut State,
+        written: &BTreeSet<Key>,
+        stamp: Stamp,
+        changes: &mut Changes,
+    ) {
         project_changes(state, &self.inventory(), written, stamp, changes);
     }
 }

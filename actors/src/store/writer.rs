@@ -9,6 +9,7 @@ use std::{
 
 use crossbeam_channel::{Receiver, RecvTimeoutError};
 use unmoor_state::{
+    attached::stored_writes,
     command::{Command, apply},
     liveness::NodeCommand,
     model::{Changes, ClockOffset, IdSource, Index, Key, Outcome, Record, Refusal, Stamp, State, Timestamp},
@@ -174,7 +175,8 @@ impl Writer {
         self.check_fault()?;
         let old = self.shared.snapshot.load_full();
         if old.is_attached() || records.iter().any(|record| matches!(record, Record::HostFeed(_))) {
-            let why = "snapshots are for standalone mode, and this engine or that snapshot is of attached mode";
+            let why =
+                "snapshots are for standalone mode, and this engine or that snapshot is of attached mode";
             return Err(Refusal::Conflict(why.into()).into());
         }
         let mut state = old.restored(index, records);
@@ -280,7 +282,12 @@ impl Writer {
     }
 
     /// The commands are judged on the latest observations, and the commit holds all that they make the rules read.
-    fn apply_attached(&mut self, before: &State, commands: &[&Command], feed: &Feed) -> (State, Changes, Outcomes) {
+    fn apply_attached(
+        &mut self,
+        before: &State,
+        commands: &[&Command],
+        feed: &Feed,
+    ) -> (State, Changes, Outcomes) {
         let mut observed = before.clone();
         let mut changes = Changes::default();
         feed.project_observations(&mut observed, self.stamp(), &mut changes);

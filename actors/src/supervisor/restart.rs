@@ -80,7 +80,7 @@ struct AbortCalls(Arc<ActorSet>);
 impl Drop for AbortCalls {
     fn drop(&mut self) {
         self.0.csi_tasks.abort_all();
-self.0.host_tasks.abort_all();
+        self.0.host_tasks.abort_all();
     }
 }
 

@@ -40,7 +40,12 @@ impl Watcher for HostJobWatcher {
         JobWatcher::all_keys(state)
     }
 
-    fn plan(&mut self, draft: &mut Draft<'_>, key: &ReconcileKey, _: &PlanContext<'_>) -> Result<Planned, Refusal> {
+    fn plan(
+        &mut self,
+        draft: &mut Draft<'_>,
+        key: &ReconcileKey,
+        _: &PlanContext<'_>,
+    ) -> Result<Planned, Refusal> {
         let ReconcileKey::Job(job) = key else { return Ok(Planned::nothing()) };
         let moves = plan_host_moves(&draft.state, job, draft.now);
         if moves.has_moves {

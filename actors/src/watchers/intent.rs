@@ -31,7 +31,9 @@ impl Watcher for IntentWatcher {
             {
                 vec![ReconcileKey::Node(node)]
             }
-            Change::Job(job) => state.removals_of(job).map(|intent| ReconcileKey::Node(intent.node)).collect(),
+            Change::Job(job) => {
+                state.removals_of(job).map(|intent| ReconcileKey::Node(intent.node)).collect()
+            }
             _ => Vec::new(),
         }
     }

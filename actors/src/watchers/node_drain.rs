@@ -35,7 +35,7 @@ impl Watcher for NodeDrainWatcher {
                 vec![ReconcileKey::Node(node)]
             }
             Change::Intent(key) if is_draining(state, key.node) => vec![ReconcileKey::Node(key.node)],
-Change::FleetDrain(id) => vec![ReconcileKey::FleetDrain(id)],
+            Change::FleetDrain(id) => vec![ReconcileKey::FleetDrain(id)],
             Change::PluginDemand => vec![ReconcileKey::Storage],
             _ => Vec::new(),
         }

@@ -43,7 +43,12 @@ struct HostCalls<O> {
 }
 
 impl<O: Orchestrator> Host for HostCalls<O> {
-    fn call(&self, kind: HostCallKind, intent: &Intent, term: u64) -> Pin<Box<dyn Future<Output = CallResult>>> {
+    fn call(
+        &self,
+        kind: HostCallKind,
+        intent: &Intent,
+        term: u64,
+    ) -> Pin<Box<dyn Future<Output = CallResult>>> {
         let action = match kind {
             HostCallKind::Perform => Action::of(intent, term),
             HostCallKind::Inspect => None,
@@ -93,7 +98,11 @@ impl CallThreads {
     }
 
     /// Dropping this future drops the call, as soon as the call yields.
-    async fn run(self: Arc<Self>, key: IntentKey, call: impl Future<Output = CallResult> + Send + 'static) -> CallResult {
+    async fn run(
+        self: Arc<Self>,
+        key: IntentKey,
+        call: impl Future<Output = CallResult> + Send + 'static,
+    ) -> CallResult {
         let Some(counted) = CountedThread::new(self.clone(), key) else {
             return failed("earlier calls for it still block their threads");
         };

@@ -111,7 +111,10 @@ impl From<Node> for Observation {
             NodeState::Off => HostLiveness::Off,
         };
         let id = profile.name.clone();
-        Self::of(Fact::Node { id, view: Some(NodeView { profile: Arc::new(profile), liveness, is_schedulable }) })
+        Self::of(Fact::Node {
+            id,
+            view: Some(NodeView { profile: Arc::new(profile), liveness, is_schedulable }),
+        })
     }
 }
 
@@ -125,7 +128,10 @@ pub struct Group {
 
 impl Group {
     fn new(id: impl AsRef<str>, kind: JobKind, count: u32) -> Self {
-        Self { id: name(id), view: GroupView { kind, count, max_parallel: 1, drain_order: 0, starts_first: false } }
+        Self {
+            id: name(id),
+            view: GroupView { kind, count, max_parallel: 1, drain_order: 0, starts_first: false },
+        }
     }
 
     /// `count` allocations should run. A drain moves one at a time.
@@ -191,8 +197,13 @@ pub struct Allocation {
 impl Allocation {
     /// An allocation that is running, with no verdict on its health yet.
     pub fn new(id: impl AsRef<str>, group: impl AsRef<str>, node: impl AsRef<str>) -> Self {
-        let view =
-            AllocView { group: name(group), node: name(node), phase: HostPhase::Running, healthy: None, replaces: None };
+        let view = AllocView {
+            group: name(group),
+            node: name(node),
+            phase: HostPhase::Running,
+            healthy: None,
+            replaces: None,
+        };
         Self { id: name(id), view }
     }
 

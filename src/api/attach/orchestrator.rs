@@ -109,7 +109,9 @@ impl Action {
             IntentKind::Cordon => ActionKind::Cordon { node },
             IntentKind::Uncordon => ActionKind::Uncordon { node },
             IntentKind::Fence => ActionKind::Fence { node },
-            IntentKind::ReleaseClaim { volume } => ActionKind::ReleaseClaim { volume: volume.to_string(), node },
+            IntentKind::ReleaseClaim { volume } => {
+                ActionKind::ReleaseClaim { volume: volume.to_string(), node }
+            }
             IntentKind::Remove(removal) => {
                 let allocation = removal.allocation.to_string();
                 match removal.method {

@@ -123,7 +123,9 @@ pub fn event_header(old: Option<&Record>, new: Option<&Record>) -> Option<EventH
         | Record::JobVersion(_)
         | Record::FleetDrain(_)
         | Record::Bootstrap(_)
-        | Record::Cluster(_) => return None,
+        | Record::Cluster(_)
+        | Record::HostFeed(_)
+        | Record::Intent(_) => return None,
     };
     Some(header)
 }
@@ -155,7 +157,9 @@ pub fn payload(state: &State, old: Option<&Record>, new: Option<&Record>) -> Opt
         | Record::JobVersion(_)
         | Record::FleetDrain(_)
         | Record::Bootstrap(_)
-        | Record::Cluster(_) => Value::Null,
+        | Record::Cluster(_)
+        | Record::HostFeed(_)
+        | Record::Intent(_) => Value::Null,
     };
     Some(payload)
 }

@@ -100,7 +100,9 @@ impl State {
         }
         let topics = match new.as_ref().or(old.as_ref()) {
             None | Some(Record::JobVersion(_) | Record::Cluster(_)) => Vec::new(),
-Some(Record::Intent(intent)) => Vec::from_iter(intent.removal().map(|removal| Topic::Job(removal.job.clone()))),
+            Some(Record::Intent(intent)) => {
+                Vec::from_iter(intent.removal().map(|removal| Topic::Job(removal.job.clone())))
+            }
             Some(Record::HostFeed(_)) => vec![Topic::HostFeed],
             Some(Record::Namespace(_)) => vec![Topic::Namespaces],
             Some(Record::Policy(_) | Record::Token(_) | Record::Bootstrap(_)) => vec![Topic::Access],

@@ -1,0 +1,62 @@
+//! Real threads, and a host whose calls block them.
+
+use std::sync::{Arc, Mutex, mpsc};
+
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+
+use crate::host::*;
+
+/// Blocks its thread in each call about `db-a`, until the test is over.
+struct BlockingHost {
+    inner: Host,
+    calls: UnboundedSender<String>,
+    test_is_over: Mutex<mpsc::Receiver<()>>,
+}
+
+impl Orchestrator for BlockingHost {
+    async fn perform(&self, action: Action) -> Result<Answer, BoxError> {
+        self.calls.send(text(&action))?;
+        if text(&action).contains("db-a") {
+            self.test_is_over.lock().unwrap().recv()?;
+        }
+        self.inner.perform(action).await
+    }
+
+    async fn inspect(&self, node: &str) -> Result<Vec<Observation>, BoxError> {
+        self.inner.inspect(node).await
+    }
+}
+
+#[tokio::test]
+async fn a_call_that_blocks_delays_no_other_action_no_deadline_and_no_shutdown() {
+    let inner = Host::with_database();
+    inner.reply("cordon d", Reply::Panic);
+    let (calls, mut asked) = unbounded_channel();
+    let (_test_is_running, test_is_over) = mpsc::channel();
+    let host = Arc::new(BlockingHost { inner: inner.clone(), calls, test_is_over: Mutex::new(test_is_over) });
+    let config = "[store]\nkind = 'memory'\n[attach]\ncall_timeout = '24h'".parse().unwrap();
+    let engine = Engine::builder(config).attach(host.clone()).open().await.unwrap();
+    inner.connect(Some(engine.clone()));
+    engine.sync(inner.everything()).await.unwrap();
+    let mut until_asked = async |expected: &str| while asked.recv().await.unwrap() != expected {};
+
+    engine.drain(&Drain::nodes(["a", "d"])).await.unwrap();
+    until_asked("move db-a").await;
+    engine.drain(&Drain::nodes(["e"])).await.unwrap();
+    assert_eq!(engine.drain_ended("e").await.unwrap().state, DrainState::Drained);
+    engine.drain(&within(0, "a")).await.unwrap();
+    until_asked("move db-a!").await;
+    engine.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_stopped_engine_lets_go_of_its_host() {
+    let host = Arc::new(Host::with_nodes());
+    let dir = tempfile::tempdir().unwrap();
+    let engine =
+        Engine::builder(Default::default()).data_dir(dir.path()).attach(host.clone()).open().await.unwrap();
+    engine.shutdown().await.unwrap();
+    assert_eq!(Arc::strong_count(&host), 1);
+    let error = Engine::start(Default::default(), dir.path()).unwrap_err();
+    assert!(error.to_string().contains("made in attached mode"), "{error}");
+}

@@ -1,0 +1,93 @@
+//! Start-first moves.
+
+use crate::host::*;
+
+fn replacement(healthy: Option<bool>) -> Allocation {
+    Allocation::new("new", "vm", "b").replaces("vm-a").healthy(healthy)
+}
+
+async fn after_a_replacement_is_asked_for(body: impl AsyncFnOnce(&Host, Engine)) {
+    let host = Host::with_nodes();
+    host.put("vm", Group::service("vm", 1).start_first());
+    host.start("vm", "a");
+    host.run("", async |engine| {
+        engine.drain(&Drain::nodes(["a"])).await.unwrap();
+        assert_eq!(host.asked_after(0).await, ["cordon a", "replace vm-a"]);
+        body(&host, engine).await;
+    })
+    .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_old_allocation_is_stopped_once_its_replacement_is_healthy() {
+    after_a_replacement_is_asked_for(async |host, engine| {
+        assert_eq!(host.asked_after(60).await, ["replace vm-a"]);
+        for healthy in [None, Some(false)] {
+            host.put("new", replacement(healthy));
+            assert_eq!(host.asked_after(600).await, NOTHING);
+        }
+        host.put("new", replacement(Some(true)));
+        assert_eq!(host.asked_after(0).await, ["stop vm-a"]);
+        host.end("vm-a");
+        assert_eq!(engine.drain_ended("a").await.unwrap().state, DrainState::Drained);
+    })
+    .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_replacement_that_goes_away_is_asked_for_again() {
+    after_a_replacement_is_asked_for(async |host, _| {
+        host.put("new", replacement(None));
+        pass(0).await;
+        host.end("new");
+        assert_eq!(host.asked_after(0).await, ["replace vm-a"]);
+    })
+    .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stop_is_not_repeated_once_the_replacement_has_failed() {
+    after_a_replacement_is_asked_for(async |host, _| {
+        host.answer("stop vm-a", Answer::not_yet("it has open connections"));
+        host.put("new", replacement(Some(true)));
+        assert_eq!(host.asked_after(0).await, ["stop vm-a"]);
+        host.put("new", replacement(Some(false)));
+        assert_eq!(host.asked_after(600).await, NOTHING);
+        host.end("new");
+        assert_eq!(host.asked_after(0).await, ["replace vm-a"]);
+    })
+    .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stop_that_is_in_doubt_is_not_repeated_without_a_replacement() {
+    after_a_replacement_is_asked_for(async |host, _| {
+        host.reply("stop vm-a", Reply::Fail);
+        host.put("new", replacement(Some(true)));
+        assert_eq!(host.asked_after(0).await, ["stop vm-a"]);
+        host.end("new");
+        assert_eq!(host.asked_after(600).await, ["replace vm-a"]);
+    })
+    .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_handover_is_finished_even_if_the_drain_is_cancelled() {
+    after_a_replacement_is_asked_for(async |host, engine| {
+        engine.cancel_drain("a").await.unwrap();
+        assert_eq!(host.asked_after(10).await, ["uncordon a"]);
+        host.put("new", replacement(Some(true)));
+        assert_eq!(host.asked_after(0).await, ["stop vm-a"]);
+    })
+    .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deadline_stops_the_old_allocation_and_starts_no_second_replacement() {
+    after_a_replacement_is_asked_for(async |host, engine| {
+        host.put("new", replacement(None));
+        engine.drain(&within(0, "a")).await.unwrap();
+        assert_eq!(host.asked_after(0).await, ["stop vm-a!"]);
+    })
+    .await;
+}

@@ -19,6 +19,8 @@ pub struct Health {
     pub is_leader: bool,
     /// It has been shut down or deposed, or has given up, and will not work again. Open another.
     pub has_ended: bool,
+    /// The engine is attached, and takes no action until its next sync. It is not ok meanwhile.
+    pub awaits_sync: bool,
     /// Why writes are failing, if they are.
     pub store_fault: Option<String>,
     /// The threads that were left behind in an endless loop. Each uses a core until the process ends.

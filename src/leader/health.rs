@@ -8,6 +8,9 @@ pub fn report(leader_state: &LeaderState, role_context: &RoleContext) -> Health 
     let state = context.store.snapshot();
     let health = context.health();
     let mut problems = outages(leader_state, role_context, &health);
+    if state.awaits_sync() {
+        problems.push("the host has given no full sync since the start, or since its feed broke".into());
+    }
     let is_ok = problems.is_empty();
     if is_ok {
         problems.extend(leader_state.election.borrow().error.clone());
@@ -28,6 +31,7 @@ pub fn report(leader_state: &LeaderState, role_context: &RoleContext) -> Health 
         problems,
         is_leader: leader_state.is_current(role_context),
         has_ended: false,
+        awaits_sync: state.awaits_sync(),
         actors: ActorStatus::all(context, &state, &health),
         store_fault: health.store_fault,
         abandoned_threads: health.abandoned_threads,

@@ -56,6 +56,8 @@ pub(super) struct AllocPlace {
 #[derive(Debug, Default)]
 pub struct Dirty {
     pub(super) everything: bool,
+    /// The feed has broken, even if a sync has already followed.
+    pub(super) feed_broke: bool,
     pub(super) nodes: BTreeSet<Name>,
     pub(super) gone_nodes: BTreeSet<Name>,
     pub(super) groups: BTreeSet<Name>,
@@ -108,6 +110,7 @@ impl Inventory {
         let old = mem::replace(self, listing);
         self.uses_heartbeats = old.uses_heartbeats;
         self.dirty.gone_nodes = old.dirty.gone_nodes.clone();
+        self.dirty.feed_broke = old.dirty.feed_broke;
         for observation in old.versioned_observations() {
             let is_newer = match self.version_of(&observation.fact) {
                 Some(0) | None if self.synced_version > 0 => observation.version > self.synced_version,
@@ -137,6 +140,7 @@ impl Inventory {
     /// Observations may have been lost. Versions are forgotten too, since the host's may start over.
     pub fn break_feed(&mut self) {
         self.is_synced = false;
+        self.dirty.feed_broke = true;
         self.synced_version = 0;
         self.tombstones.clear();
         self.tombstone_order.clear();

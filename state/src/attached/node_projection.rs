@@ -20,18 +20,25 @@ use crate::{
 };
 
 impl Projector<'_> {
-    pub fn project_feed(&mut self) {
-        let old = self.txn.host_feed();
-        let synced_before = old.and_then(|feed| feed.synced_at);
-        let synced_at = self.inventory.is_synced.then(|| synced_before.unwrap_or(self.txn.now));
-        let feed = HostFeed { synced_at, uses_heartbeats: self.inventory.uses_heartbeats };
-        if old == Some(feed) {
+    pub fn project_feed(&mut self, dirty: &Dirty) {
+        if dirty.feed_broke || !self.inventory.is_synced {
+            self.mark_unsynced();
+        }
+        let synced_at = self.txn.host_feed().and_then(|feed| feed.synced_at);
+        if self.inventory.is_synced && synced_at.is_none() {
+            let synced_at = Some(self.txn.now);
+            let uses_heartbeats = self.inventory.uses_heartbeats;
+            self.txn.put(Record::HostFeed(HostFeed { synced_at, uses_heartbeats }));
+        }
+    }
+
+    fn mark_unsynced(&mut self) {
+        let feed = HostFeed { synced_at: None, uses_heartbeats: self.inventory.uses_heartbeats };
+        if self.txn.host_feed() == Some(feed) {
             return;
         }
         self.txn.put(Record::HostFeed(feed));
-        if synced_at.is_none() {
-            self.forget_evidence();
-        }
+        self.forget_evidence();
     }
 
     /// While the feed is broken, an empty node may get work and a fenced machine may start again, unseen.

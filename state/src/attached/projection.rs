@@ -48,7 +48,7 @@ pub fn project_observations(
     changes: &mut Changes,
 ) {
     let mut projector = Projector::new(Txn::new(state, changes, &mut stamp.ids, stamp.now), inventory);
-    projector.project_feed();
+    projector.project_feed(dirty);
     if dirty.everything {
         return projector.project_everything(dirty);
     }

@@ -152,14 +152,19 @@ impl RemovalPlanner<'_> {
                 self.planner.pursue(intent)
             };
         }
+        let ends_handover = removal.cause == RemovalCause::Budget && removal.method == RemovalMethod::Stop;
+        let first_half = |has_replacement| {
+            let method = RemovalMethod::StartReplacement;
+            IntentDecision::Start(IntentKind::Remove(Removal { method, has_replacement, ..removal.clone() }))
+        };
+        if ends_handover && self.planner.state.host_replacement(self.alloc).is_none() {
+            return first_half(false);
+        }
         match self.check_rules(intent, removal) {
             Ok(()) => self.planner.pursue(intent),
             Err(wait) if intent.may_have_begun() => IntentDecision::Wait(wait),
             // The handover goes back to its first half, in which the allocation serves.
-            Err(_) if removal.cause == RemovalCause::Budget && removal.method == RemovalMethod::Stop => {
-                let first_half = Removal { method: RemovalMethod::StartReplacement, ..removal.clone() };
-                IntentDecision::Start(IntentKind::Remove(first_half))
-            }
+            Err(_) if ends_handover => first_half(true),
             Err(_) => IntentDecision::Drop,
         }
     }
@@ -207,9 +212,6 @@ impl RemovalPlanner<'_> {
         }
         let group = state.group_of(alloc).ok_or(IntentWait::UnknownGroup)?;
         if removal.method == RemovalMethod::Stop {
-            if state.host_replacement(alloc).is_none() && !intent.may_have_begun() {
-                return Err(IntentWait::Result);
-            }
             return handover_wait(state, group, alloc).map_or(Ok(()), |wait| Err(IntentWait::Rule(wait)));
         }
         if serves_on(state, group, alloc) && !intent.may_have_begun() {

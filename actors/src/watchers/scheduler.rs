@@ -1,12 +1,12 @@
 //! The scheduler: settles evaluations, and tries blocked ones again when capacity appears.
 //!
-//! - **Woken by:** `Change::EvalPending`, `CapacityFreed`, `StorageFreed`, `NodeClosed`, `JobRecord`, a drain's
-//!   `Eval`; and the deadline notifier, when a reschedule delay ends.
+//! - **Woken by:** `Change::EvalPending`, `CapacityFreed`, `StorageFreed`, `NodeClosed`, `JobRecord`, any change to a
+//!   job whose update is blocked; and the deadline notifier, when a reschedule delay ends.
 //! - **Sends:** `JobCommand::Schedule` to the store.
 
 use unmoor_state::{
-    model::{Eval, JobKey, NodeId, Refusal, State, Timestamp, Trigger},
-    scheduler::{Draft, JobCommand, Step, plan_job, room_may_help, waiting_system_jobs},
+    model::{JobKey, NodeId, Refusal, State, Timestamp},
+    scheduler::{Draft, plan_job, room_may_help, waiting_system_jobs},
 };
 
 use crate::runtime::{ActorGroup, ActorName, Change, PlanContext, Planned, ReconcileKey, Watcher};
@@ -29,7 +29,12 @@ impl Watcher for Scheduler {
             Change::NodeClosed(node) => vec![ReconcileKey::Node(node)],
             // An update no longer waits for capacity once its deployment has failed.
             Change::JobRecord(job) => vec![ReconcileKey::Job(job.clone())],
-            Change::Eval(eval) if drain_may_end_a_wait(state, eval) => {
+            // An update waits for capacity only for what its budget lets it replace, and health changes the budget.
+            Change::Job(job) if has_blocked_update(state, job) && has_outdated_allocs(state, job) => {
+                vec![ReconcileKey::Job(job.clone())]
+            }
+            // So may a drain's move, or anything that happened while the pass that blocked the job was under way.
+            Change::Eval(eval) if has_blocked_update(state, &eval.job) => {
                 vec![ReconcileKey::Job(eval.job.clone())]
             }
             _ => Vec::new(),
@@ -66,34 +71,27 @@ impl Watcher for Scheduler {
     }
 }
 
-/// Whether a drain has moved an allocation of a job whose update may be waiting for capacity.
-fn drain_may_end_a_wait(state: &State, eval: &Eval) -> bool {
-    if eval.trigger != Trigger::NodeDrain {
+/// Whether an update of the job may be waiting for capacity.
+fn has_blocked_update(state: &State, key: &JobKey) -> bool {
+    if state.blocked_eval(key).is_none() {
         return false;
     }
-    // During a deployment, a pass that is under way may be about to store a blocked evaluation.
-    state.blocked_eval(&eval.job).is_some() || state.running_deployment(&eval.job).is_some()
+    state.job(key).is_some_and(|job| job.version > 0)
+}
+
+fn has_outdated_allocs(state: &State, key: &JobKey) -> bool {
+    let Some(job) = state.job(key) else { return false };
+    state.groups_of(key).any(|(_, tally)| tally.holders(|revision, _| revision != job.revision) > 0)
 }
 
 fn schedule(draft: &mut Draft<'_>, job: &JobKey) -> Result<Planned, Refusal> {
     let scheduled = plan_job(draft, job)?;
-    let may_be_outdated =
-        scheduled.command.as_ref().is_some_and(|command| may_outdate_its_verdict(&draft.state, command));
     let mut planned =
         Planned { command: scheduled.command.map(Into::into), ..Planned::wait_until(scheduled.revisit_at) };
-    if scheduled.cut_short || may_be_outdated {
+    if scheduled.cut_short {
         planned.follow_ups.push(ReconcileKey::Job(job.clone()));
     }
     Ok(planned)
-}
-
-/// Whether an update's placements may have spent the budget of the allocations for which it found no capacity.
-/// Those then wait for the budget instead, which only another pass shows.
-fn may_outdate_its_verdict(state: &State, command: &JobCommand) -> bool {
-    let JobCommand::Schedule { plan, verdict: Some(verdict) } = command else { return false };
-    !verdict.unplaced.is_empty()
-        && plan.steps.iter().any(|step| matches!(step, Step::Place(_)))
-        && state.job(&plan.job).is_some_and(|job| job.version > 0)
 }
 
 fn retry_blocked(state: &State, may_fit_now: impl Fn(&JobKey) -> bool) -> Planned {

@@ -36,6 +36,8 @@ pub struct Context {
     pub registration_state: watch::Sender<RegistrationState>,
     /// Why the node can take no new work; empty if it can.
     pub problem: watch::Sender<String>,
+    /// Allocations that still have a process or a mount.
+    pub open_allocs: watch::Sender<Vec<AllocId>>,
     /// Allocations that the server does not list, but that still have a process or a mount.
     pub unlisted: watch::Sender<Vec<AllocId>>,
     /// Keeps other agents out of the data directory.

@@ -109,6 +109,9 @@ impl SimNode {
         self.report_on(handle.alloc.id);
         if status.is_final() {
             self.set_flag(&handle.has_ended);
+            if self.unlisted.borrow_mut().remove(&handle.alloc.id) {
+                self.needs_heartbeat.notify_one();
+            }
         }
     }
 

@@ -50,14 +50,7 @@ impl SimNode {
         if self.was_disconnected.get() {
             self.world.record(Event::ReachedServer(self.number));
         }
-        let contact = match self.lease.get() {
-            None => api.register(self.id, self.profile()).await?,
-            Some(_) => match api.heartbeat(self.id).await {
-                // The server has forgotten it.
-                Err(RequestError::Refused) => api.register(self.id, self.profile()).await?,
-                contact => contact?,
-            },
-        };
+        let contact = self.contact(api).await?;
         self.world.network_delay().await;
         let previous = self.lease.replace(Some(sent_at));
         if self.was_disconnected.take() {
@@ -65,6 +58,29 @@ impl SimNode {
             self.world.record(Event::Reconnected { node: self.number, silent_for });
         }
         Ok(contact)
+    }
+
+    /// Registers if the server lacks something that only a registration says, and otherwise sends a heartbeat.
+    async fn contact(&self, api: &dyn ServerApi) -> Result<Contact, RequestError> {
+        if self.lease.get().is_some() {
+            match api.heartbeat(self.id).await {
+                Err(RequestError::Refused) => self.mark_all_unlisted(),
+                Ok(_) if self.has_registered_unlisted.get() && self.unlisted.borrow().is_empty() => {}
+                outcome => return outcome,
+            }
+        }
+        let has_unlisted = !self.unlisted.borrow().is_empty();
+        self.has_registered_unlisted.update(|before| before || has_unlisted);
+        let contact = api.register(self.id, self.profile()).await?;
+        self.has_registered_unlisted.set(has_unlisted);
+        Ok(contact)
+    }
+
+    /// The server has forgotten the node, and so all of its work.
+    fn mark_all_unlisted(&self) {
+        let handles = self.handles.borrow();
+        let open = handles.values().filter(|handle| !handle.has_ended.get());
+        self.unlisted.replace(open.map(|handle| handle.alloc.id).collect());
     }
 
     async fn keep_heartbeating(&self, api: &dyn ServerApi, mut contact: Contact) -> Result<(), RequestError> {

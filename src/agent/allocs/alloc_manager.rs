@@ -235,9 +235,11 @@ impl AllocManager {
 
     /// The server has no record of these that could hold up a drain, so the registration names them.
     fn publish_unlisted(&self) {
-        let Some(listed) = &self.listed else { return };
         let open = self.entries.iter().filter(|(_, entry)| !entry.reported.is_cancelled());
-        let unlisted: Vec<AllocId> = open.map(|(id, _)| *id).filter(|id| !listed.contains(id)).collect();
+        let open: Vec<AllocId> = open.map(|(id, _)| *id).collect();
+        self.context.open_allocs.send_replace(open.clone());
+        let Some(listed) = &self.listed else { return };
+        let unlisted: Vec<AllocId> = open.into_iter().filter(|id| !listed.contains(id)).collect();
         if *self.context.unlisted.borrow() != unlisted {
             self.context.unlisted.send_replace(unlisted);
         }

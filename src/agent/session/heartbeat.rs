@@ -141,6 +141,10 @@ impl Heartbeat<'_> {
     async fn on_error(&mut self, error: ClientError) -> Result<Duration, ClientError> {
         self.is_connected = false;
         let status = error.status();
+        // The node must not look empty between its registration and its next list of allocations.
+        if status == Some(StatusCode::NOT_FOUND) {
+            self.context.unlisted.send_replace(self.context.open_allocs.borrow().clone());
+        }
         // Only a registration shows the earlier sessions, which a server that was restored may need.
         if self.is_registered && matches!(status, Some(StatusCode::NOT_FOUND | StatusCode::CONFLICT)) {
             self.is_registered = false;

@@ -67,3 +67,13 @@ fn batch_work_that_stopped_itself_runs_again_despite_a_deadline() {
 fn the_drain_of_a_collected_node_ends() {
     holds(include_str!("collected-node.toml"), 1);
 }
+
+#[test]
+fn a_drain_waits_for_work_that_the_server_has_forgotten() {
+    clean_run(include_str!("forgotten-work.toml"), 13313);
+}
+
+#[test]
+fn a_blocked_update_follows_its_budget() {
+    clean_run(include_str!("blocked-update.toml"), 868);
+}

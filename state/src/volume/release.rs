@@ -74,7 +74,7 @@ pub(super) enum ReleaseEvidence {
     SelfFenced,
     /// The detach is confirmed, by a driver whose detach cuts a running node off.
     Detached,
-    /// The detach is done, and an operator has accepted it as enough.
+    /// An operator has accepted a detach as enough, and none is left to do.
     ApprovedDetach,
     /// `release = "always"`, and the detach has been tried. This proves nothing.
     DetachTried,

@@ -16,7 +16,9 @@
 //! # }
 //! ```
 //!
-//! With the `server` feature it also serves Nomad's HTTP API and the node protocol:
+//! A host that has a scheduler and a running fleet of its own keeps them, and attaches the engine: see [`attach`].
+//!
+//! With the `server` feature the engine also serves Nomad's HTTP API and the node protocol:
 //!
 //! ```no_run
 //! # #[cfg(feature = "server")]
@@ -58,6 +60,12 @@ mod tls;
 mod wire;
 
 /// For a host that has a scheduler, a database and a fleet of its own.
+///
+/// 1. Implement [`Orchestrator`](attach::Orchestrator), and give it to [`Builder::attach`].
+/// 2. Describe the running fleet with [`Engine::sync`], and each change with [`Engine::observe`].
+/// 3. Call [`Engine::drain`]. The engine sends each [`Action`](attach::Action) until its result is observed.
+///
+/// `docs/attached.md` is the manual, and `examples/sharded_db` is a whole host.
 pub mod attach {
     pub use crate::api::attach::{
         Action, ActionKind, Allocation, Answer, Attachment, BoxError, Group, MemoryStore, Node, NodeState,
@@ -76,3 +84,8 @@ pub use config::Config;
 #[cfg(feature = "csi")]
 pub use csi::DirectController;
 pub use engine::{Builder, Engine};
+
+/// Runs the manual's examples as doctests.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/attached.md")]
+struct AttachedManual;

@@ -18,7 +18,10 @@ use unmoor_state::{
     },
 };
 
-use super::{Reader, Reason};
+use super::{
+    HostView, Reader, Reason,
+    wording::ids::{IdLength, shown_id},
+};
 #[cfg(doc)]
 use crate::engine::Engine;
 use crate::{
@@ -30,7 +33,7 @@ use crate::{
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Drain {
-    /// Names, IDs, or the first eight digits of IDs.
+    /// Names, IDs, or the first eight digits of IDs. For an attached engine, the host's IDs in full.
     pub nodes: Vec<String>,
     /// Adds the nodes that are not down and match, such as `class=gpu,meta.rack=r1*`.
     pub selector: Option<String>,
@@ -114,6 +117,9 @@ impl Drain {
 
     fn selected(&self, state: &State, text: &str) -> Result<Vec<NodeId>, Error> {
         let selector: Selector = text.parse().map_err(Error::invalid)?;
+        if state.awaits_sync() {
+            return Err(lookup::not_synced());
+        }
         let nodes: Vec<_> = state
             .nodes(..)
             .filter(|node| node.status != NodeStatus::Down && selector.matches(&node.profile))
@@ -202,7 +208,7 @@ fn refuse_whole_datacenter(state: &State, selected: &[&Arc<Node>]) -> Result<(),
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum DrainState {
-    /// Its drain is under way.
+    /// Its drain is under way, or an attached engine needs a sync to see that the node is still empty.
     Draining,
     /// Its drain is complete and it takes no work, so the machine may be powered off.
     Drained,
@@ -232,6 +238,9 @@ impl DrainState {
         }
         if state.is_emptied(node) {
             return Self::Drained;
+        }
+        if state.awaits_sync() && node.is_drained() {
+            return Self::Draining;
         }
         match &node.last_drain {
             Some(last) if !last.is_spent && last.status == DrainStatus::Canceled => Self::Failed,
@@ -280,19 +289,35 @@ impl NodeDrain {
         node: &Node,
         reader: Option<Reader<'_>>,
     ) -> Self {
+        let Some(mut view) = HostView::new(context, state) else {
+            return Self::in_state(context, state, node, reader);
+        };
+        view.project(&node.profile.name);
+        Self::in_state(context, &view.state, node, reader)
+    }
+
+    /// `state` must hold all that is on the node.
+    fn in_state(context: &EngineContext, state: &State, node: &Node, reader: Option<Reader<'_>>) -> Self {
         let drain_state = DrainState::of(state, node);
-        let reason = match (drain_state, reader) {
-            (DrainState::Draining | DrainState::Failed, Some(reader)) => {
+        let may_wait = match drain_state {
+            DrainState::Draining | DrainState::Failed => true,
+            DrainState::Returning => state.is_attached(),
+            DrainState::Drained | DrainState::InStep | DrainState::InService => state.awaits_sync(),
+        };
+        let reason = match reader {
+            Some(reader) if may_wait => {
                 let chains = Reason::chains(context, state, |causes| causes.of_node(node.id));
                 Reason::root_of(&Reason::all(state, &chains, reader)).cloned()
             }
             _ => None,
         };
         let last_drain = node.last_drain.as_ref().filter(|last| !last.is_spent);
-        let is_presumed_off = node.status == NodeStatus::Down && !node.fenced;
+        // Only the host can say that its work on a down node is gone.
+        let counts_as_stopped = node.status == NodeStatus::Down && !state.is_attached();
+        let is_presumed_off = counts_as_stopped && !node.fenced;
         Self {
             unconfirmed: if is_presumed_off { state.assigned_to(node.id).count() } else { 0 },
-            id: node.id.to_string(),
+            id: shown_id(state, node.id, IdLength::Full),
             name: node.profile.name.to_string(),
             datacenter: node.profile.datacenter.to_string(),
             class: node.profile.class.clone(),
@@ -300,7 +325,7 @@ impl NodeDrain {
             state: drain_state,
             allocs: state
                 .assigned_to(node.id)
-                .filter(|alloc| !(node.status == NodeStatus::Down && alloc.has_ended()))
+                .filter(|alloc| !(counts_as_stopped && alloc.has_ended()))
                 .count(),
             claims: state.claims_on(node.id).count(),
             reason,

@@ -3,9 +3,12 @@
 use std::fmt;
 
 use unmoor_actors::SubmitError;
-use unmoor_state::model::Refusal;
+use unmoor_state::model::{NodeId, Refusal, State};
 
-use crate::api::wording::{self, Audience};
+use crate::api::{
+    lookup,
+    wording::{self, Audience},
+};
 
 /// Something went wrong. The text names the cause and the next step; match on [`Error::kind`].
 #[derive(Clone, thiserror::Error)]
@@ -111,6 +114,26 @@ impl Error {
             SubmitError::Panicked(_) => ErrorKind::Internal,
         };
         Self::new(kind, error.to_string())
+    }
+
+    /// As [`Self::unsubmitted`], for a command that was made from `state`. An attached engine names the host's node.
+    pub(crate) fn unsubmitted_in(state: &State, error: SubmitError) -> Self {
+        let host_id = |node: &NodeId| {
+            state.node(*node).filter(|node| node.host.is_some()).map(|node| &node.profile.name)
+        };
+        match &error {
+            SubmitError::Refused(Refusal::NoSuchNode(node)) if let Some(id) = host_id(node) => {
+                lookup::not_observed("node", id)
+            }
+            SubmitError::Refused(Refusal::NodeNotAtStep { node, .. }) if state.is_attached() => {
+                let node = host_id(node).map_or("that node".into(), |id| format!("node {id}"));
+                Self::new(
+                    ErrorKind::Conflict,
+                    format!("{node} is not at that step; `Engine::fleet_drains` shows each node's phase"),
+                )
+            }
+            _ => Self::unsubmitted(error),
+        }
     }
 
     /// What kind of thing went wrong.

@@ -16,7 +16,7 @@ use unmoor_actors::{Follower, Store};
 use unmoor_state::model::{Changes, State};
 use uuid::Uuid;
 
-use super::{Error, Event, StopOutcome, events::of_change};
+use super::{Error, Event, StopOutcome, events::of_change, host_events::of_host_change};
 #[cfg(doc)]
 use crate::engine::Engine;
 
@@ -149,7 +149,11 @@ impl Follower for EventLog {
         }
         let mut events = VecDeque::new();
         for key in &changes.records {
-            of_change(&(old.record(key), state.record(key)), &mut events);
+            if state.is_attached() {
+                of_host_change(&old, state, key, &mut events);
+            } else {
+                of_change(&(old.record(key), state.record(key)), &mut events);
+            }
         }
         self.add(state, events);
     }

@@ -8,6 +8,9 @@ use unmoor_state::model::{Alloc, Attachment, DrainStatus, Node, NodeStatus, Reco
 use crate::engine::Engine;
 
 /// Something that has been stored. Nodes are given by name, and the rest by ID.
+///
+/// An attached engine uses the host's IDs, with the group as `job`. It tells of its own decisions and their results, and
+/// does not repeat what the host has merely observed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Event {
@@ -47,6 +50,16 @@ pub enum Event {
         /// Its job.
         job: String,
         /// Its node.
+        node: String,
+    },
+    /// An attached engine has decided to have its host move an allocation, or start a replacement beside it.
+    #[non_exhaustive]
+    Moving {
+        /// The allocation.
+        alloc: String,
+        /// Its group.
+        job: String,
+        /// The node that it is to leave.
         node: String,
     },
     /// An allocation has been told to stop.
@@ -114,6 +127,9 @@ fn of_node(old: Option<&Node>, new: Option<&Node>, events: &mut VecDeque<Event>)
 }
 
 fn of_liveness(name: &str, old: Option<&Node>, new: Option<&Node>, events: &mut VecDeque<Event>) {
+    if is_merely_observed(old, new) {
+        return;
+    }
     let status = |node: Option<&Node>| node.map_or(NodeStatus::Down, |node| node.status);
     if status(old) == status(new) {
         return;
@@ -125,6 +141,15 @@ fn of_liveness(name: &str, old: Option<&Node>, new: Option<&Node>, events: &mut 
         NodeStatus::Disconnected => events.push_back(Event::NodeLost { node, is_down: false }),
         NodeStatus::Down => events.push_back(Event::NodeLost { node, is_down: true }),
     }
+}
+
+/// Whether a host's node has only joined, left or been listed again after a restart, which is no news to the host.
+fn is_merely_observed(old: Option<&Node>, new: Option<&Node>) -> bool {
+    if old.or(new).is_none_or(|node| node.host.is_none()) {
+        return false;
+    }
+    let (Some(old), Some(new)) = (old, new) else { return true };
+    old.status == NodeStatus::Initializing && new.status == NodeStatus::Ready
 }
 
 /// One commit may hold both a drain's start and its end.
@@ -159,7 +184,7 @@ fn of_alloc(old: Option<&Alloc>, new: &Alloc, events: &mut VecDeque<Event>) {
     on_change(Alloc::has_ended, |alloc, job, node| Event::Ended { alloc, job, node });
 }
 
-fn of_attachment(old: &Attachment, new: Option<&Attachment>, events: &mut VecDeque<Event>) {
+pub(super) fn of_attachment(old: &Attachment, new: Option<&Attachment>, events: &mut VecDeque<Event>) {
     let freed = old.claims.keys().filter(|id| new.is_none_or(|new| !new.claims.contains_key(id)));
     events.extend(
         freed.map(|_| Event::ClaimFreed {

@@ -100,16 +100,22 @@ impl Step {
             Self::Done => StepStatus::Done,
             Self::Failed(why) => StepStatus::Failed(flattened(&why, limits::TEXT_BYTES)),
         };
-        // The step may have purged the node.
-        let node: NodeId = node
-            .parse()
-            .or_else(|_| lookup::node(state, node, lookup::CAREFUL_PREFIX).map(|node| node.id))?;
-        Ok(Command::Drain(DrainCommand::ReportStep {
-            fleet_drain: find(state, fleet_drain)?.id,
-            node,
-            status,
-        }))
+        let fleet_drain = find(state, fleet_drain)?;
+        let node = match purged_in_step(state, fleet_drain, node) {
+            Some(id) => id,
+            None => lookup::node(state, node, lookup::CAREFUL_PREFIX)?.id,
+        };
+        Ok(Command::Drain(DrainCommand::ReportStep { fleet_drain: fleet_drain.id, node, status }))
     }
+}
+
+/// The ID of a node that need not exist, since its step may have purged it.
+fn purged_in_step(state: &State, fleet_drain: &FleetDrainRecord, typed: &str) -> Option<NodeId> {
+    if !state.is_attached() {
+        return typed.parse().ok();
+    }
+    let id = NodeId::named(typed);
+    fleet_drain.steps.contains_key(&id).then_some(id)
 }
 
 pub(crate) fn find<'s>(state: &'s State, typed: &str) -> Result<&'s Arc<FleetDrainRecord>, Error> {

@@ -1,24 +1,28 @@
 //! What a drain would do.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use unmoor_actors::{
     EngineContext,
-    dry_run::{DryRunRules, ForecastEntry, ForecastOutcome, forecast},
+    dry_run::{self, DryRunRules, ForecastEntry, ForecastOutcome, HostDryRun, forecast},
 };
-use unmoor_state::model::{FleetDrainId, State, Timestamp};
+use unmoor_state::model::{FleetDrainId, HostWait, NodeId, State, Timestamp};
 
 use super::{
     Drain,
     wording::{Audience, Wording},
 };
-use crate::api::Error;
+use crate::api::{Error, lookup};
 
 /// The real planners' work on a copy of the state.
 ///
 /// A new allocation is taken to be healthy after its `min_healthy_time`, a stop to take its `shutdown_delay`, and storage
 /// and a fleet drain's steps to take no time. Batch work never finishes, and what is broken now stays so.
+///
+/// An attached engine does not call its host. It assumes that the host has room for everything and carries out each action
+/// at once, and that an allocation with no verdict on its health is healthy after 10 s. So its waves and its order hold,
+/// but its times are only as good as those 10 s.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 #[non_exhaustive]
@@ -49,7 +53,7 @@ pub struct Move {
     pub namespace: String,
     /// The name of the node that it is on.
     pub from: String,
-    /// The name of the node that its replacement gets, if it gets one.
+    /// The name of the node that its replacement gets, if it gets one. Attached, only the host knows.
     pub to: Option<String>,
     /// How it leaves.
     pub outcome: Outcome,
@@ -80,10 +84,10 @@ pub enum Outcome {
 }
 
 impl Move {
-    fn of(wording: Wording<'_>, entry: ForecastEntry) -> Self {
+    fn of<W>(entry: ForecastEntry<W>, text_of: impl Fn(&W) -> String) -> Self {
         let ForecastEntry { alloc, outcome, after, is_outage } = entry;
         let (outcome, to, wave, wait) = match outcome {
-            ForecastOutcome::Moved { to, wave } => (Outcome::Moved, Some(to), Some(wave), None),
+            ForecastOutcome::Moved { to, wave } => (Outcome::Moved, to, Some(wave), None),
             ForecastOutcome::Stopped => (Outcome::Stopped, None, None, None),
             ForecastOutcome::Killed { despite, replaced_on } => (Outcome::Killed, replaced_on, None, despite),
             ForecastOutcome::Stuck(wait) => (Outcome::Stuck, None, None, Some(wait)),
@@ -98,7 +102,7 @@ impl Move {
             outcome,
             wave,
             after,
-            reason: wait.map(|wait| wording.wait(&wait)),
+            reason: wait.as_ref().map(text_of),
         }
     }
 }
@@ -114,12 +118,21 @@ impl Forecast {
         let (start, ids) = drain.command(state, None, || FleetDrainId::MAX)?;
         let forecast = forecast(state, &start, &ids, rules, now).map_err(Error::refused)?;
         let wording = Wording::new(state, audience);
-        let moves: Vec<Move> = forecast.entries.into_iter().map(|entry| Move::of(wording, entry)).collect();
+        Ok(Self::worded(state, &ids, forecast, |wait| wording.wait(wait)))
+    }
+
+    fn worded<W>(
+        state: &State,
+        ids: &BTreeSet<NodeId>,
+        forecast: dry_run::Forecast<W>,
+        text_of: impl Fn(&W) -> String,
+    ) -> Self {
+        let moves: Vec<Move> = forecast.entries.into_iter().map(|entry| Move::of(entry, &text_of)).collect();
         let mut nodes: Vec<String> =
             ids.iter().filter_map(|id| state.node(*id)).map(|node| node.profile.name.to_string()).collect();
         nodes.sort();
         let waves = moves.iter().filter_map(|it| it.wave).max().unwrap_or(0);
-        Ok(Self { nodes, moves, waves, takes: forecast.takes, is_cut_short: forecast.is_cut_short })
+        Self { nodes, moves, waves, takes: forecast.takes, is_cut_short: forecast.is_cut_short }
     }
 
     pub(crate) fn of(context: &EngineContext, drain: &Drain, audience: Audience) -> Result<Self, Error> {
@@ -128,6 +141,17 @@ impl Forecast {
             drain: context.settings().drain.policy(),
             claims: &|plugin| context.claim_rules(plugin),
         };
-        Self::by_rules(&context.store.snapshot(), drain, &rules, context.clock.now(), audience)
+        let state = context.store.snapshot();
+        let Some((feed, host_rules)) = context.store.feed().zip(context.host_rules()) else {
+            return Self::by_rules(&state, drain, &rules, context.clock.now(), audience);
+        };
+        if state.awaits_sync() {
+            return Err(lookup::not_synced());
+        }
+        let (start, ids) = drain.command(&state, None, || FleetDrainId::MAX)?;
+        let text_of = |state: &State, wait: &HostWait| Wording::new(state, audience).host_wait(wait);
+        let run = HostDryRun { context, feed, host_rules, rules: &rules, text_of: &text_of };
+        let forecast = run.forecast(&state, &start, &ids).map_err(Error::refused)?;
+        Ok(Self::worded(&state, &ids, forecast, String::clone))
     }
 }

@@ -1,9 +1,12 @@
 //! What there is now, for a host that starts or that has missed events.
 
 use unmoor_actors::EngineContext;
-use unmoor_state::model::{Alloc, Node, NodeStatus, State};
+use unmoor_state::model::{Alloc, HostLiveness, Node, NodeStatus, Presence, State};
 
-use super::{Cursor, DrainState, FleetDrain, NodeDrain};
+use super::{
+    Cursor, DrainState, FleetDrain, NodeDrain,
+    wording::ids::{IdLength, shown_id},
+};
 #[cfg(doc)]
 use crate::engine::Engine;
 
@@ -28,7 +31,7 @@ impl Snapshot {
             .filter(|node| DrainState::of(state, node) != DrainState::InService)
             .map(|node| NodeDrain::of(context, state, node, None));
         Self {
-            nodes: state.nodes(..).map(|node| NodeSummary::of(node)).collect(),
+            nodes: state.nodes(..).map(|node| NodeSummary::of(state, node)).collect(),
             drains: drains.collect(),
             fleet_drains: FleetDrain::all(context, state),
             cursor,
@@ -48,6 +51,21 @@ pub enum Liveness {
     Silent,
     /// Its work has been given up.
     Down,
+    /// The engine is attached, and no observation describes the node.
+    Unknown,
+}
+
+impl Liveness {
+    fn of(node: &Node) -> Self {
+        match (node.status, node.host) {
+            (NodeStatus::Down, _) => Self::Down,
+            (_, Some(host)) if host.presence != Presence::Known => Self::Unknown,
+            (_, Some(host)) if host.liveness != HostLiveness::Up => Self::Silent,
+            (NodeStatus::Disconnected, _) => Self::Silent,
+            (NodeStatus::Initializing, _) => Self::Returning,
+            (NodeStatus::Ready, _) => Self::Ready,
+        }
+    }
 }
 
 /// A node as the engine knows it. [`Engine::drain_progress`] has more.
@@ -67,16 +85,11 @@ pub struct NodeSummary {
 }
 
 impl NodeSummary {
-    pub(crate) fn of(node: &Node) -> Self {
+    pub(crate) fn of(state: &State, node: &Node) -> Self {
         Self {
-            id: node.id.to_string(),
+            id: shown_id(state, node.id, IdLength::Full),
             name: node.profile.name.to_string(),
-            liveness: match node.status {
-                NodeStatus::Ready => Liveness::Ready,
-                NodeStatus::Initializing => Liveness::Returning,
-                NodeStatus::Disconnected => Liveness::Silent,
-                NodeStatus::Down => Liveness::Down,
-            },
+            liveness: Liveness::of(node),
             is_eligible: node.eligible,
             is_draining: node.drain.is_some(),
         }

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use unmoor_state::model::{
     AllocId, DEFAULT_NAMESPACE, Membership, Name, Node, NodeId, NodeStatus, State, VolumeKey,
-    ids_starting_with,
+    ids_starting_with, limits,
 };
 
 use crate::{api::Error, text::clipped};
@@ -120,8 +120,37 @@ fn one_machine(
     Ok(found)
 }
 
-/// A node by its name, its ID, or at least `shortest` digits from the start of its ID.
+/// For an ID that an attached engine does not know.
+pub fn not_observed(kind: &str, id: &str) -> Error {
+    Error::not_found(format!(
+        "{kind} not found: {:?}; no observation describes it",
+        clipped(id, limits::HOST_ID_BYTES)
+    ))
+}
+
+/// For a call that needs the host's observations.
+pub fn not_synced() -> Error {
+    Error::unavailable(
+        "the engine lacks a full sync, and so does not know the cluster; call `Engine::sync` first",
+    )
+}
+
+/// A node of an attached engine. The start of an ID never matches.
+fn host_node(state: &State, typed: &str) -> Result<Arc<Node>, Error> {
+    // Nomad's routes of the HTTP API can show a node only by a UUID, so that must lead back to it.
+    let by_uuid = || state.node(typed.parse().ok()?);
+    match state.node(NodeId::named(typed)).or_else(by_uuid) {
+        Some(node) => Ok(node.clone()),
+        None if state.awaits_sync() => Err(not_synced()),
+        None => Err(not_observed("node", typed)),
+    }
+}
+
+/// A node by its name, its ID, or at least `shortest` digits from the start of its ID. Attached, by the host's ID.
 pub fn node(state: &State, typed: &str, shortest: usize) -> Result<Arc<Node>, Error> {
+    if state.is_attached() {
+        return host_node(state, typed);
+    }
     if let Some(node) = typed.parse().ok().and_then(|id| state.node(id)) {
         return Ok(node.clone());
     }
@@ -131,6 +160,9 @@ pub fn node(state: &State, typed: &str, shortest: usize) -> Result<Arc<Node>, Er
 
 /// The same, or a purged node that a volume or an allocation still remembers.
 pub fn machine(state: &State, typed: &str, shortest: usize) -> Result<(NodeId, Name), Error> {
+    if state.is_attached() {
+        return host_node(state, typed).map(|node| (node.id, node.profile.name.clone()));
+    }
     if let Ok(id) = typed.parse() {
         if let Some(node) = state.node(id) {
             return Ok((id, node.profile.name.clone()));

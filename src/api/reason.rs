@@ -5,8 +5,8 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 use unmoor_actors::EngineContext;
 use unmoor_state::{
-    explain::{Causes, Chain, ClaimReport, Waiter, Waiting},
-    model::{Advice, Alloc, Attachment, Drain, State, Timestamp, Upcoming, UpcomingEvent, Wait},
+    explain::{Causes, Chain, ClaimReport, HostSubject, HostWaiting, Waiter, Waiting},
+    model::{Advice, Alloc, Attachment, Drain, HostWait, State, Timestamp, Upcoming, UpcomingEvent, Wait},
 };
 
 use super::system_time;
@@ -21,9 +21,12 @@ use super::wording::{
 #[serde(rename_all = "PascalCase")]
 #[non_exhaustive]
 pub struct Reason {
-    /// What waits: `alloc`, `claim`, or `group` for allocations that have found no node.
+    /// What waits: `alloc`, `claim`, or `group` for allocations that have found no node. In attached mode also `node`
+    /// and `volume`.
     pub kind: String,
     /// The ID of the allocation or of the job. For a detach that is owed, that of the node.
+    ///
+    /// In attached mode, the host's ID of what waits. For a claim, that of its allocation.
     #[serde(rename = "ID")]
     pub id: String,
     /// What waits, for a person.
@@ -100,6 +103,7 @@ impl Described {
         match waiter {
             Waiter::Alloc(Waiting { alloc, wait }) => Self::alloc(state, wording, alloc, wait),
             Waiter::Claim(attachment, report) => Self::claim(state, wording, attachment, report),
+            Waiter::Host(waiting) => Self::host(wording, waiting),
             Waiter::Unplaced { job, group, failure, since } => Self {
                 kind: "group",
                 id: job.id.to_string(),
@@ -110,6 +114,30 @@ impl Described {
                 next: None,
                 advice: Some(Advice::InspectNodes),
             },
+        }
+    }
+
+    fn host(wording: Wording<'_>, HostWaiting { subject, wait, since, next }: &HostWaiting) -> Self {
+        let (kind, id) = match subject {
+            HostSubject::Node(id) => ("node", id),
+            HostSubject::Alloc(id) => ("alloc", id),
+            HostSubject::Claim { allocation, .. } => ("claim", allocation),
+            HostSubject::Volume(id) => ("volume", id),
+            HostSubject::Group(id) => ("group", id),
+        };
+        let name = match subject {
+            HostSubject::Claim { volume, allocation } => format!("claim of {allocation} on {volume}"),
+            _ => id.to_string(),
+        };
+        Self {
+            kind,
+            id: id.to_string(),
+            name,
+            code: wait.code(),
+            text: wording.host_wait(wait),
+            since: *since,
+            next: *next,
+            advice: wait.advice(),
         }
     }
 
@@ -159,6 +187,10 @@ fn drain_under(state: &State, alloc: &Alloc) -> Option<Drain> {
     state.node(alloc.node)?.drain
 }
 
+fn lacks_a_sync(waiter: &Waiter) -> bool {
+    matches!(waiter, Waiter::Host(HostWaiting { wait: HostWait::NotSynced | HostWait::FeedBroken, .. }))
+}
+
 impl Reason {
     pub(crate) fn of(state: &State, chain: &Chain, reader: Reader<'_>) -> Self {
         let because = Self::all(state, &chain.because, reader);
@@ -172,11 +204,15 @@ impl Reason {
 
     /// The wait without its causes.
     pub(crate) fn alone(state: &State, waiter: &Waiter, audience: Audience) -> Self {
-        let wording = Wording::new(state, audience);
+        let mut wording = Wording::new(state, audience);
+        if matches!(waiter, Waiter::Host(_)) {
+            wording = wording.for_host();
+        }
         let wait = Described::of(state, wording, waiter);
         let (fix, see) = match &wait.advice {
             Some(advice) if advice.ends_the_wait() => (wording.advice(advice), None),
             Some(advice) => (None, wording.advice(advice)),
+            None if lacks_a_sync(waiter) => (Some("Engine::sync(everything)".into()), None),
             None => (None, None),
         };
         let next = wait
@@ -215,11 +251,11 @@ impl Reason {
         state: &State,
         ask: impl FnOnce(&mut Causes<'_>) -> Vec<Chain>,
     ) -> Vec<Chain> {
-        ask(&mut Causes::new(
-            state,
-            &*context.placer,
-            &|plugin| context.claim_rules(plugin),
-            context.clock.now(),
-        ))
+        let rules = |plugin: &str| context.claim_rules(plugin);
+        let mut causes = Causes::new(state, &*context.placer, &rules, context.clock.now());
+        if let Some(rules) = context.host_rules() {
+            causes = causes.attached(rules);
+        }
+        ask(&mut causes)
     }
 }

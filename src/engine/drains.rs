@@ -27,7 +27,7 @@ impl Engine {
     /// Ends a node's drain and makes the node eligible. What has moved stays where it is.
     pub async fn cancel_drain(&self, node: &str) -> Result<(), Error> {
         self.submit(DrainCommand::Cancel {
-            node: self.node_id(node)?,
+            node: self.observed_node_id(node).await?,
             mark_eligible: true,
             meta: Labels::new(),
             by: None,
@@ -45,13 +45,16 @@ impl Engine {
 
     /// Waits until the node is no longer draining. Only [`DrainState::Drained`] means that it may be powered off.
     pub async fn drain_ended(&self, node: &str) -> Result<NodeDrain, Error> {
-        let id = self.node_id(node)?;
+        let id = self.observed_node_id(node).await?;
         let mut index = 0;
         loop {
             let state = self.changed(Topic::Node(id), index).await?;
             if state.node(id).is_none_or(|node| node.drain.is_none()) {
-                if !state.awaits_sync() {
+                if !state.is_attached() {
                     return self.drain_progress(&id.to_string());
+                }
+                if !state.awaits_sync() {
+                    return self.drain_progress(node);
                 }
                 // Only the sync shows whether a node that was drained is still empty.
                 self.changed(Topic::HostFeed, state.index_of(&Topic::HostFeed)).await?;
@@ -68,6 +71,7 @@ impl Engine {
 
     /// As [`Self::forecast`], but on tokio's blocking pool, so that it does not hold up the caller's runtime.
     pub async fn forecast_async(&self, drain: &Drain) -> Result<Forecast, Error> {
+        self.observed_state().await?;
         if matches!(self.shared.execution, Execution::Inline) {
             return self.forecast(drain);
         }

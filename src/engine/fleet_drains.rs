@@ -39,7 +39,7 @@ impl Engine {
 
     /// Tells a fleet drain about the step for one of its nodes.
     pub async fn fleet_step(&self, id: &str, node: &str, step: Step) -> Result<(), Error> {
-        let command = step.command(&*self.state()?, id, node, 0)?;
+        let command = step.command(&*self.observed_state().await?, id, node, 0)?;
         self.submit(command).await
     }
 }

@@ -9,9 +9,12 @@ use unmoor_state::{
 use super::Engine;
 use crate::api::{Allocation, Error, Job, lookup::alloc_id};
 
+const HOST_OWNS_WORK: &str = "its host owns the work, and describes it with `Engine::observe`";
+
 impl Engine {
     /// Stores a job, or its next version, and has it scheduled.
     pub async fn run_job(&self, job: Job) -> Result<(), Error> {
+        self.require_standalone("run_job", HOST_OWNS_WORK)?;
         let key = JobKey::new(DEFAULT_NAMESPACE, &job.id);
         let spec = job.into_spec(&*self.state()?)?;
         self.submit(JobCommand::Register(Submission::new(key, spec))).await
@@ -19,6 +22,7 @@ impl Engine {
 
     /// Stops all of a job's allocations. The collector forgets it later.
     pub async fn stop_job(&self, id: &str) -> Result<(), Error> {
+        self.require_standalone("stop_job", HOST_OWNS_WORK)?;
         self.submit(JobCommand::Stop {
             job: JobKey::new(DEFAULT_NAMESPACE, id),
             purge: false,
@@ -29,6 +33,7 @@ impl Engine {
 
     /// Stops one allocation whatever its budget, and has it replaced.
     pub async fn stop_alloc(&self, id: &str) -> Result<(), Error> {
+        self.require_standalone("stop_alloc", HOST_OWNS_WORK)?;
         self.submit(JobCommand::StopAlloc { alloc: alloc_id(id)?, skip_shutdown_delay: false }).await
     }
 
@@ -39,6 +44,7 @@ impl Engine {
 
     /// The IDs of the jobs that are not stopped.
     pub fn jobs(&self) -> Result<Vec<String>, Error> {
+        self.require_standalone("jobs", HOST_OWNS_WORK)?;
         Ok(self
             .state()?
             .jobs_in(DEFAULT_NAMESPACE)
@@ -49,6 +55,7 @@ impl Engine {
 
     /// A job's allocations, less those that have been collected.
     pub fn allocations(&self, job: &str) -> Result<Vec<Allocation>, Error> {
+        self.require_standalone("allocations", HOST_OWNS_WORK)?;
         let state = self.state()?;
         let key = JobKey::new(DEFAULT_NAMESPACE, job);
         if state.job(&key).is_none() {

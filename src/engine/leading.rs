@@ -9,7 +9,7 @@ use unmoor_state::{
 };
 
 use super::Engine;
-use crate::api::{Error, lookup};
+use crate::api::{Error, ErrorKind, lookup};
 
 impl Engine {
     /// Fails once the engine has been shut down, or has given up.
@@ -39,8 +39,31 @@ impl Engine {
         Ok(lookup::node(&*self.state()?, node, lookup::CAREFUL_PREFIX)?.id)
     }
 
+    /// The state, once it has every observation that was made before this call.
+    pub(super) async fn observed_state(&self) -> Result<Arc<State>, Error> {
+        self.leading()?.store.flush_feed().await.map_err(Error::unsubmitted)?;
+        self.state()
+    }
+
+    pub(super) async fn observed_node_id(&self, node: &str) -> Result<NodeId, Error> {
+        Ok(lookup::node(&*self.observed_state().await?, node, lookup::CAREFUL_PREFIX)?.id)
+    }
+
+    /// Refuses a call that only standalone mode has. `instead` says what the host of an attached engine does.
+    pub(super) fn require_standalone(&self, call: &str, instead: &str) -> Result<(), Error> {
+        if self.leading()?.store.feed().is_none() {
+            return Ok(());
+        }
+        Err(Error::new(
+            ErrorKind::Conflict,
+            format!("`Engine::{call}` is for standalone mode, and this engine is attached; {instead}"),
+        ))
+    }
+
     pub(super) async fn submit(&self, command: impl Into<Command>) -> Result<(), Error> {
-        self.leading()?.store.submit(command).await.map(drop).map_err(Error::unsubmitted)
+        let context = self.leading()?;
+        let state = context.store.snapshot();
+        context.store.submit(command).await.map(drop).map_err(|error| Error::unsubmitted_in(&state, error))
     }
 
     /// Waits for `work`, and fails unless this server has led throughout.

@@ -8,7 +8,10 @@ use unmoor_state::{
     model::{Name, NodeId, TokenId},
 };
 
-use crate::api::{Drain, Error, Started, lookup};
+use crate::api::{
+    Drain, Error, Started, lookup,
+    wording::ids::{IdLength, shown_id},
+};
 
 /// Starts the drains, or the fleet drain, that `drain` describes.
 pub async fn start_drain(
@@ -17,20 +20,25 @@ pub async fn start_drain(
     by: Option<TokenId>,
 ) -> Result<Started, Error> {
     context.store.flush_feed().await.map_err(Error::unsubmitted)?;
-    let (command, nodes) = drain.command(&context.store.snapshot(), by, || context.fork_ids().fresh())?;
+    let state = context.store.snapshot();
+    let (command, nodes) = drain.command(&state, by, || context.fork_ids().fresh())?;
     let fleet_drain = match &command {
         Command::Drain(DrainCommand::StartFleet(fleet_drain)) => Some(fleet_drain.id.to_string()),
         _ => None,
     };
-    context.store.submit(command).await.map_err(Error::unsubmitted)?;
-    Ok(Started { nodes: nodes.iter().map(NodeId::to_string).collect(), fleet_drain })
+    context.store.submit(command).await.map_err(|error| Error::unsubmitted_in(&state, error))?;
+    let mut nodes: Vec<String> = nodes.iter().map(|id| shown_id(&state, *id, IdLength::Full)).collect();
+    nodes.sort();
+    Ok(Started { nodes, fleet_drain })
 }
 
 /// Declares a node powered off. Returns the ID and name that `node` resolved to.
 pub async fn fence(context: &EngineContext, node: &str, reason: &str) -> Result<(NodeId, Name), Error> {
-    let (node, name) = lookup::machine(&context.store.snapshot(), node, lookup::CAREFUL_PREFIX)?;
+    context.store.flush_feed().await.map_err(Error::unsubmitted)?;
+    let state = context.store.snapshot();
+    let (node, name) = lookup::machine(&state, node, lookup::CAREFUL_PREFIX)?;
     let command = NodeCommand::Fence { node, reason: reason.into() };
-    context.store.submit(command).await.map_err(Error::unsubmitted)?;
+    context.store.submit(command).await.map_err(|error| Error::unsubmitted_in(&state, error))?;
     tracing::warn!(node = &*name, reason, "a node was declared powered off");
     Ok((node, name))
 }

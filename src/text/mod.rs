@@ -1,7 +1,6 @@
 //! Helpers for text that comes from outside or goes to a person.
 
 /// A control character, or one that changes the direction of the text after it.
-#[cfg(feature = "server")]
 pub fn is_harmful(c: char) -> bool {
     c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }

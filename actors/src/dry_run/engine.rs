@@ -58,7 +58,7 @@ pub(super) struct InlineEngine<'a> {
     pub ids: IdSource,
     pub rules: &'a DryRunRules<'a>,
     pub dirty: BTreeSet<Task>,
-    settings: Settings,
+    pub settings: Settings,
     watchers: Vec<InlineWatcher>,
 }
 
@@ -77,12 +77,21 @@ impl<'a> InlineEngine<'a> {
     /// Applies a command, and wakes the watchers as a commit does.
     pub fn apply(&mut self, command: &Command) -> Result<Changes, Refusal> {
         let mut changes = Changes::default();
-        apply(&mut self.state, command, Stamp { now: self.now, ids: self.ids.fork() }, &mut changes)?;
+        let stamp = self.stamp();
+        apply(&mut self.state, command, stamp, &mut changes)?;
+        self.announce_all(&changes);
+        Ok(changes)
+    }
+
+    pub fn announce_all(&mut self, changes: &Changes) {
         let state = self.state.clone();
-        for change in Change::list(&state, &changes) {
+        for change in Change::list(&state, changes) {
             self.announce(change);
         }
-        Ok(changes)
+    }
+
+    pub fn stamp(&mut self) -> Stamp {
+        Stamp { now: self.now, ids: self.ids.fork() }
     }
 
     pub fn announce(&mut self, change: Change<'_>) {

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use unmoor_state::{
     command::Command,
-    model::{NodeId, Refusal, State, Timestamp},
+    explain::explain_alloc,
+    model::{Alloc, NodeId, Refusal, State, Timestamp},
 };
 
 use super::{
@@ -26,7 +27,9 @@ pub fn forecast(
     let is_cut_short = simulation.is_cut_short();
     let Simulation { engine, mut recorder, .. } = simulation;
     if !is_cut_short {
-        recorder.record_stuck(&engine.state, engine.now);
+        let explain =
+            |alloc: &Alloc| explain_alloc(&engine.state, rules.placer, rules.claims, alloc, engine.now);
+        recorder.record_stuck(&engine.state, engine.now, explain);
     }
     Ok(Forecast { takes: recorder.duration(), entries: recorder.entries, is_cut_short })
 }

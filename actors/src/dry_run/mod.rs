@@ -2,9 +2,11 @@
 
 mod engine;
 mod forecast;
+mod host_forecast;
 mod recorder;
 mod simulation;
 
 pub use engine::{DryRunRules, react};
 pub use forecast::forecast;
+pub use host_forecast::HostDryRun;
 pub use recorder::{Forecast, ForecastEntry, ForecastOutcome};

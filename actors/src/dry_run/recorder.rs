@@ -14,21 +14,21 @@ use unmoor_state::{
 use super::engine::DryRunRules;
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum ForecastOutcome {
-    /// Within its budget, in that wave of its group.
-    Moved { to: Name, wave: u32 },
+pub enum ForecastOutcome<W = Wait> {
+    /// Within its budget, in that wave of its group. In attached mode, only the host knows where to.
+    Moved { to: Option<Name>, wave: u32 },
     /// The allocation belongs to its node.
     Stopped,
     /// The deadline, or the lack of capacity, stops it despite the reason for which it had been kept.
-    Killed { despite: Option<Wait>, replaced_on: Option<Name> },
+    Killed { despite: Option<W>, replaced_on: Option<Name> },
     /// The allocation would never leave.
-    Stuck(Wait),
+    Stuck(W),
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct ForecastEntry {
+pub struct ForecastEntry<W = Wait> {
     pub alloc: Arc<Alloc>,
-    pub outcome: ForecastOutcome,
+    pub outcome: ForecastOutcome<W>,
     /// From the start until that is decided.
     pub after: Duration,
     /// Its leaving takes the last healthy allocation of a service.
@@ -36,17 +36,18 @@ pub struct ForecastEntry {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Forecast {
+pub struct Forecast<W = Wait> {
     /// In the order of time.
-    pub entries: Vec<ForecastEntry>,
+    pub entries: Vec<ForecastEntry<W>>,
     /// Until the last drain ends, or `None` if some drain would never be complete.
     pub takes: Option<Duration>,
     /// The drain is too large, and this is only its beginning.
     pub is_cut_short: bool,
 }
 
-pub(super) struct Recorder<'a> {
-    pub entries: Vec<ForecastEntry>,
+/// `W` is the type of the reasons for waiting, which depends on the mode.
+pub(super) struct Recorder<'a, W = Wait> {
+    pub entries: Vec<ForecastEntry<W>>,
     nodes: &'a BTreeSet<NodeId>,
     rules: &'a DryRunRules<'a>,
     began: Timestamp,
@@ -63,7 +64,7 @@ struct Wave {
     round: usize,
 }
 
-impl<'a> Recorder<'a> {
+impl<'a, W> Recorder<'a, W> {
     pub fn new(nodes: &'a BTreeSet<NodeId>, rules: &'a DryRunRules<'a>, began: Timestamp) -> Self {
         Self {
             entries: Vec::new(),
@@ -94,6 +95,50 @@ impl<'a> Recorder<'a> {
         }
     }
 
+    /// Whether the allocation is on one of the nodes, and has no entry yet.
+    pub fn awaits(&self, alloc: &Alloc) -> bool {
+        self.nodes.contains(&alloc.node) && !self.positions.contains_key(&alloc.id)
+    }
+
+    pub fn record(
+        &mut self,
+        alloc: &Arc<Alloc>,
+        outcome: ForecastOutcome<W>,
+        now: Timestamp,
+    ) -> &mut ForecastEntry<W> {
+        let position = self.entries.len();
+        self.positions.insert(alloc.id, position);
+        let after = now.since(self.began);
+        self.entries.push(ForecastEntry { alloc: alloc.clone(), outcome, after, is_outage: false });
+        &mut self.entries[position]
+    }
+
+    /// Records what is still on the nodes at the end.
+    pub fn record_stuck(&mut self, state: &State, now: Timestamp, explain: impl Fn(&Alloc) -> Option<W>) {
+        for node in self.nodes {
+            if self.drained_at.contains_key(node) {
+                continue;
+            }
+            for alloc in state.assigned_to(*node) {
+                if let Some(wait) = explain(alloc) {
+                    self.record(alloc, ForecastOutcome::Stuck(wait), now);
+                }
+            }
+        }
+    }
+
+    pub fn wave_of(&mut self, alloc: &Alloc, round: usize) -> u32 {
+        let group = (alloc.job.clone(), alloc.group.clone());
+        let wave = self.latest_waves.entry(group).or_insert(Wave { number: 1, round });
+        if wave.round != round {
+            *wave = Wave { number: wave.number + 1, round };
+        }
+        wave.number
+    }
+}
+
+/// Standalone mode, in which an allocation's own record shows that it leaves.
+impl Recorder<'_> {
     pub fn alloc_changed(
         &mut self,
         id: AllocId,
@@ -118,7 +163,7 @@ impl<'a> Recorder<'a> {
         let outcome = if old.kind.is_per_node() {
             ForecastOutcome::Stopped
         } else if let Some(to) = next_node {
-            ForecastOutcome::Moved { to, wave: self.wave_of(old, round) }
+            ForecastOutcome::Moved { to: Some(to), wave: self.wave_of(old, round) }
         } else {
             let just_before = now - Duration::from_nanos(1);
             let despite = self.explain(before, old, just_before).filter(|wait| *wait != Wait::Unblocked);
@@ -126,38 +171,7 @@ impl<'a> Recorder<'a> {
         };
         let was_serving = before.serving(&old.job, &old.group) > 0;
         let is_serving = after.serving(&old.job, &old.group) > 0;
-        let is_outage = old.kind == JobKind::Service && was_serving && !is_serving;
-        self.positions.insert(id, self.entries.len());
-        self.entries.push(ForecastEntry {
-            alloc: old.clone(),
-            outcome,
-            after: now.since(self.began),
-            is_outage,
-        });
-    }
-
-    /// Records what is still on the nodes at the end.
-    pub fn record_stuck(&mut self, state: &State, now: Timestamp) {
-        let undrained = self.nodes.iter().filter(|node| !self.drained_at.contains_key(node));
-        for alloc in undrained.flat_map(|node| state.assigned_to(*node)) {
-            let Some(wait) = self.explain(state, alloc, now) else { continue };
-            let outcome = ForecastOutcome::Stuck(wait);
-            self.entries.push(ForecastEntry {
-                alloc: alloc.clone(),
-                outcome,
-                after: now.since(self.began),
-                is_outage: false,
-            });
-        }
-    }
-
-    fn wave_of(&mut self, alloc: &Alloc, round: usize) -> u32 {
-        let group = (alloc.job.clone(), alloc.group.clone());
-        let wave = self.latest_waves.entry(group).or_insert(Wave { number: 1, round });
-        if wave.round != round {
-            *wave = Wave { number: wave.number + 1, round };
-        }
-        wave.number
+        self.record(old, outcome, now).is_outage = old.kind == JobKind::Service && was_serving && !is_serving;
     }
 
     fn explain(&self, state: &State, alloc: &Arc<Alloc>, now: Timestamp) -> Option<Wait> {

@@ -37,7 +37,7 @@ use crate::{
 };
 
 /// A run is cut short after this many commands, or this many steps of time.
-const MAX_STEPS: usize = 200_000;
+pub(super) const MAX_STEPS: usize = 200_000;
 
 /// A pass handles its events in this order.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -320,14 +320,20 @@ impl<'a> Simulation<'a> {
         true
     }
 
-    /// A step takes no time.
     fn run_steps(&mut self, fleet_drain: FleetDrainId) {
-        let empty: Vec<NodeId> =
-            self.engine.state.nodes_in_phase(fleet_drain, FleetPhase::Empty).map(|node| node.id).collect();
-        for node in empty {
-            for status in [StepStatus::Begun { runner: 0 }, StepStatus::Done] {
-                self.try_apply(DrainCommand::ReportStep { fleet_drain, node, status });
-            }
+        for command in step_reports(&self.engine.state, fleet_drain) {
+            self.try_apply(command);
         }
     }
+}
+
+/// Runs the step of each of the fleet drain's empty nodes. A step takes no time.
+pub(super) fn step_reports(state: &State, fleet_drain: FleetDrainId) -> Vec<DrainCommand> {
+    let mut reports = Vec::new();
+    for node in state.nodes_in_phase(fleet_drain, FleetPhase::Empty) {
+        for status in [StepStatus::Begun { runner: 0 }, StepStatus::Done] {
+            reports.push(DrainCommand::ReportStep { fleet_drain, node: node.id, status });
+        }
+    }
+    reports
 }

@@ -4,7 +4,9 @@ use std::sync::{Arc, Weak};
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
-use unmoor_state::{model::IdSource, scheduler::Placer, volume::ClaimRules};
+use unmoor_state::{
+    explain::HostRules, model::FeedGap, model::IdSource, scheduler::Placer, volume::ClaimRules,
+};
 
 use super::{
     actor::ActorName,
@@ -109,6 +111,17 @@ impl EngineContext {
 
     pub fn claim_rules(&self, plugin: &str) -> ClaimRules {
         self.settings.load().claim_rules(&self.store.snapshot(), plugin)
+    }
+
+    /// What explaining this engine takes beyond its state. `None` in standalone mode.
+    pub fn host_rules(&self) -> Option<HostRules> {
+        let just_started = FeedGap { since: self.clock.now(), follows_a_sync: false };
+        let feed_gap = self.store.feed()?.latest_gap().unwrap_or(just_started);
+        Some(HostRules {
+            intents: self.host.rules(),
+            stage_grace: self.settings().drain.stage_grace,
+            feed_gap,
+        })
     }
 
     pub fn detach_fencing(&self, plugin: &str) -> DetachFencing {

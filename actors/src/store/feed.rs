@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, mem};
 use parking_lot::{Mutex, MutexGuard};
 use unmoor_state::{
     attached::{Inventory, Observation, project_changes, project_observations},
-    model::{Changes, Key, Stamp, State},
+    model::{Changes, FeedGap, Key, Stamp, State},
 };
 
 /// Past this many waiting observations the feed counts as broken.
@@ -47,12 +47,18 @@ impl Queue {
 pub struct Feed {
     queue: Mutex<Queue>,
     inventory: Mutex<Inventory>,
+    latest_gap: Mutex<Option<FeedGap>>,
     wake_writer: Box<dyn Fn() + Send + Sync>,
 }
 
 impl Feed {
     pub(super) fn new(inventory: Inventory, wake_writer: impl Fn() + Send + Sync + 'static) -> Self {
-        Self { queue: Mutex::default(), inventory: Mutex::new(inventory), wake_writer: Box::new(wake_writer) }
+        Self {
+            queue: Mutex::default(),
+            inventory: Mutex::new(inventory),
+            latest_gap: Mutex::default(),
+            wake_writer: Box::new(wake_writer),
+        }
     }
 
     /// The observation must have passed its check.
@@ -114,6 +120,11 @@ impl Feed {
         self.inventory.lock()
     }
 
+    /// The latest time without a sync, which may be over. `None` until the writer's first step.
+    pub fn latest_gap(&self) -> Option<FeedGap> {
+        *self.latest_gap.lock()
+    }
+
     /// Moves what is queued into the inventory.
     pub(super) fn take_in(&self) {
         let items = mem::take(&mut self.queue.lock().items);
@@ -134,7 +145,13 @@ impl Feed {
     pub(super) fn project_observations(&self, state: &mut State, stamp: Stamp, changes: &mut Changes) {
         let mut inventory = self.inventory();
         let dirty = inventory.take_dirty();
+        let now = stamp.now;
+        let was_synced = state.is_attached() && !state.awaits_sync();
         project_observations(state, &inventory, &dirty, stamp, changes);
+        let mut latest_gap = self.latest_gap.lock();
+        if latest_gap.is_none() || (was_synced && state.awaits_sync()) {
+            *latest_gap = Some(FeedGap { since: now, follows_a_sync: was_synced });
+        }
     }
 
     pub(super) fn project_changes(

@@ -42,7 +42,7 @@ fn it_has_the_waves_and_the_time_of_the_real_drain() {
         let case = format!("{count} by {max_parallel}, start-first {starts_first}");
         assert_eq!(made.takes, Some(cluster.now.since(began)), "{case}");
         let predicted = made.entries.iter().map(|it| {
-            if let ForecastOutcome::Moved { to, wave } = &it.outcome {
+            if let ForecastOutcome::Moved { to: Some(to), wave } = &it.outcome {
                 (to.clone(), *wave)
             } else {
                 panic!("{it:?}")

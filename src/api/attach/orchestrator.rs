@@ -5,7 +5,7 @@ use std::{error::Error as StdError, sync::Arc, time::Duration};
 use unmoor_state::model::{HostAnswer, Intent, IntentKind, RemovalMethod, limits};
 
 use super::Observation;
-use crate::text::flattened;
+use crate::text::{clipped, is_harmful};
 
 /// Any error of the host's. Its text appears in reasons and in the log, so it must hold no secret.
 pub type BoxError = Box<dyn StdError + Send + Sync>;
@@ -160,5 +160,5 @@ impl Answer {
 }
 
 pub(super) fn reason_text(text: &str) -> String {
-    flattened(text, limits::TEXT_BYTES)
+    clipped(text, limits::TEXT_BYTES).replace(is_harmful, " ")
 }

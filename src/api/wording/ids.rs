@@ -28,11 +28,26 @@ pub(crate) enum IdLength {
 }
 
 /// The ID that the reader knows the subject by. Every reason gets its IDs here, so that all show them alike.
-pub(crate) fn shown_id(_state: &State, subject: impl Into<Subject>, length: IdLength) -> String {
-    match (subject.into(), length) {
+pub(crate) fn shown_id(state: &State, subject: impl Into<Subject>, length: IdLength) -> String {
+    let subject = subject.into();
+    if let Some(id) = host_id(state, subject) {
+        return id;
+    }
+    match (subject, length) {
         (Subject::Node(id), IdLength::Short) => id.short(),
         (Subject::Node(id), IdLength::Full) => id.to_string(),
         (Subject::Alloc(id), IdLength::Short) => id.short(),
         (Subject::Alloc(id), IdLength::Full) => id.to_string(),
+    }
+}
+
+/// In attached mode, the ID that the host gave.
+fn host_id(state: &State, subject: Subject) -> Option<String> {
+    if !state.is_attached() {
+        return None;
+    }
+    match subject {
+        Subject::Node(id) => Some(state.node(id)?.profile.name.to_string()),
+        Subject::Alloc(id) => Some(state.alloc(id)?.name()),
     }
 }

@@ -3,6 +3,7 @@
 mod advice;
 mod alloc_wait;
 mod claim_wait;
+mod host_wait;
 pub(crate) mod ids;
 pub(crate) mod refusal;
 #[cfg(test)]
@@ -65,5 +66,7 @@ pub(crate) fn upcoming(event: UpcomingEvent) -> &'static str {
         UpcomingEvent::ClaimFreed => "the claim is freed",
         UpcomingEvent::CallTimesOut => "the call times out",
         UpcomingEvent::CallRetried => "the call is tried again",
+        UpcomingEvent::BudgetFreed => "its budget is free again",
+        UpcomingEvent::StageGivenUp => "the drain stops waiting",
     }
 }

@@ -58,7 +58,7 @@ impl Authorization {
     }
 
     pub fn can_see(&self, waiter: &Waiter) -> bool {
-        let capabilities = if matches!(waiter, Waiter::Claim(..)) { READ_VOLUME } else { READ_JOB };
+        let capabilities = if waiter.is_about_a_volume() { READ_VOLUME } else { READ_JOB };
         self.caller.has_capability(waiter.namespace(), capabilities)
     }
 

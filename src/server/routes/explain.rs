@@ -35,7 +35,7 @@ fn waits(
             Waiter::Alloc(waiting) => {
                 json!({ "Until": waiting.wait.next().map(|next| time(state, next.at)) })
             }
-            Waiter::Unplaced { .. } => json!({}),
+            Waiter::Unplaced { .. } | Waiter::Host(_) => json!({}),
         };
         merged(
             json!(Reason::of(state, chain, Reader::operator(&|waiter| request.access.can_see(waiter)))),

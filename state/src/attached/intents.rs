@@ -244,7 +244,7 @@ impl IntentPlanner<'_> {
         if progress.status == IntentStatus::Refused || self.may_have_been_undone(intent) {
             return IntentDecision::Start(intent.kind.clone());
         }
-        IntentDecision::Call(self.next_call(intent))
+        IntentDecision::Call(next_call(self.node, intent))
     }
 
     /// The host may have carried the action out and undone it between two observations, and would take the same ID
@@ -254,16 +254,15 @@ impl IntentPlanner<'_> {
             && intent.progress.answer == Some(HostAnswer::Accepted)
             && intent.created_at + self.rules.settle_time <= self.now
     }
+}
 
-    fn next_call(&self, intent: &Intent) -> HostCallKind {
-        let must_inspect = match intent.kind {
-            IntentKind::ConfirmEmpty => true,
-            // The allocation may only seem gone, because its observation is later than the attachment's.
-            IntentKind::ReleaseClaim { .. } => {
-                self.node.status != NodeStatus::Down && !intent.progress.is_inspected
-            }
-            _ => intent.progress.status == IntentStatus::Disputed,
-        };
-        if must_inspect { HostCallKind::Inspect } else { HostCallKind::Perform }
-    }
+/// Whether the intent needs its action sent, or an inspection first.
+pub(crate) fn next_call(node: &Node, intent: &Intent) -> HostCallKind {
+    let must_inspect = match intent.kind {
+        IntentKind::ConfirmEmpty => true,
+        // The allocation may only seem gone, because its observation is later than the attachment's.
+        IntentKind::ReleaseClaim { .. } => node.status != NodeStatus::Down && !intent.progress.is_inspected,
+        _ => intent.progress.status == IntentStatus::Disputed,
+    };
+    if must_inspect { HostCallKind::Inspect } else { HostCallKind::Perform }
 }

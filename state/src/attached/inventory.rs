@@ -379,7 +379,7 @@ impl Inventory {
         self.nodes.keys()
     }
 
-    pub(super) fn has_anything_on(&self, node: &str) -> bool {
+    pub fn has_anything_on(&self, node: &str) -> bool {
         self.nodes.get(node).is_some_and(|node| !node.allocs.is_empty() || !node.attachments.is_empty())
     }
 

@@ -7,6 +7,7 @@
 //! The [`Inventory`] holds every observation, compactly. The state holds every node, but only the allocations that a
 //! rule may read, so most observations cost no commit. Of the state, only [`stored_form`] is written to disk.
 
+mod assumed_host;
 mod calls;
 mod command;
 mod intents;
@@ -18,8 +19,10 @@ mod projection;
 mod removals;
 mod stored;
 
+pub use assumed_host::AssumedHost;
 pub use calls::{CallResult, Listing};
 pub use command::HostCommand;
+pub(crate) use intents::next_call;
 pub use intents::{IntentDecision, IntentRules, IntentWait, NodePlan, decide_intent, plan_node};
 pub use inventory::{Dirty, Inventory, InventoryError};
 pub use moves::{HostMoves, plan_host_moves};

@@ -58,7 +58,8 @@ pub fn budget_breaches(state: &State, stopping: &[AllocId]) -> Vec<BudgetBreach>
         let floor = wanted.floor();
         let healthy = state.serving(job, group).saturating_sub(stops);
         if healthy < floor {
-            breaches.push(BudgetBreach { job: job.clone(), group: group.clone(), healthy, floor });
+            let group = if state.is_attached() { Name::default() } else { group.clone() };
+            breaches.push(BudgetBreach { job: job.clone(), group, healthy, floor });
         }
     }
     breaches

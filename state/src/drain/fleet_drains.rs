@@ -173,8 +173,12 @@ fn fail(txn: &mut Txn<'_>, fleet_drain: FleetDrain, node: NodeId, why: &str) {
     if fleet_drain.status != FleetDrainStatus::Running {
         return;
     }
-    let name = txn.node(node).map_or(node.short(), |node| node.profile.name.to_string());
-    let status = FleetDrainStatus::Paused(format!("node {name}: {why}"));
+    let subject = match txn.node(node) {
+        Some(node) => format!("node {}", node.profile.name),
+        None if txn.is_attached() => "a node that is gone".into(),
+        None => format!("node {}", node.short()),
+    };
+    let status = FleetDrainStatus::Paused(format!("{subject}: {why}"));
     txn.put_fleet_drain(FleetDrain { status, ..fleet_drain });
 }
 

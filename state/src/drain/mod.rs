@@ -20,8 +20,8 @@ pub use fleet_order::{FleetDecision, decide_fleet_drain};
 pub use host::is_cordoned;
 pub(crate) use host::{is_fully_observed, looks_drained};
 pub use moves::WhenNoRoom;
-pub(crate) use moves::{MoveAttempt, Mover, is_leaving, may_leave, move_group};
-pub(crate) use order::{earlier_tier, is_needed};
+pub(crate) use moves::{MoveAttempt, Mover, check_order, is_leaving, may_leave, move_group};
+
 pub use selector::Selector;
 pub use stages::{DrainDecision, DrainPolicy, decide_drain};
 pub(crate) use start_first::{handover_wait, has_outgoing_predecessor, serves_on};

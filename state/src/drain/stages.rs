@@ -242,7 +242,11 @@ impl<'a> DrainingNode<'a> {
             left.push(format!("the claim of {} on volume {}", claim.name(), attachment.volume));
         }
         for alloc in stages.iter().flat_map(|stage| self.allocs_in(*stage)) {
-            left.push(format!("{} ({})", alloc.name(), alloc.id));
+            left.push(if alloc.host.is_some() {
+                alloc.name()
+            } else {
+                format!("{} ({})", alloc.name(), alloc.id)
+            });
         }
         if let Some(ids) = self.node.unlisted_work() {
             left.push(format!("work that the server has forgotten ({ids})"));

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::claims::{RulesFor, explain_claiming};
 use crate::{
-    drain::{drain_budget, earlier_tier, handover_wait, is_needed},
+    drain::{check_order, drain_budget, handover_wait},
     model::{
         Alloc, Crash, Drain, Group, Job, JobKind, Membership, Node, Readiness, State, Timestamp, Wait,
         unverified_stop,
@@ -89,7 +89,7 @@ fn is_handing_over(alloc: &Alloc) -> bool {
 }
 
 /// The drain of the allocation's node, if that drain still has to move or stop the allocation.
-fn drain_that_moves(state: &State, alloc: &Alloc) -> Option<Drain> {
+pub(super) fn drain_that_moves(state: &State, alloc: &Alloc) -> Option<Drain> {
     if !alloc.is_active() || alloc.observed.unknown.is_some() {
         return None;
     }
@@ -98,26 +98,29 @@ fn drain_that_moves(state: &State, alloc: &Alloc) -> Option<Drain> {
 }
 
 fn drain_wait(state: &State, placer: &dyn Placer, drain: &Drain, alloc: &Alloc, now: Timestamp) -> Wait {
-    if alloc.stage() > drain.stage {
-        return Wait::EarlierStage(drain.stage);
-    }
-    if is_needed(state, alloc) {
-        return Wait::NeededByClaim;
-    }
-    if let Some(first) = earlier_tier(state, alloc) {
-        return Wait::EarlierTier { first: first.id };
-    }
-    if drain.is_overdue(now) || alloc.kind.is_per_node() {
-        return Wait::Unblocked;
-    }
-    if alloc.kind == JobKind::Batch {
-        return Wait::BatchRunning;
-    }
-    let Some((job, group)) = current_group(state, alloc) else { return Wait::Unblocked };
-    if let Err(wait) = drain_budget(state, group, alloc) {
+    if let Some(wait) = drain_rule_wait(state, drain, alloc, now) {
         return wait;
     }
+    let Some((job, group)) = current_group(state, alloc) else { return Wait::Unblocked };
     replacement_wait(state, placer, job, group, alloc)
+}
+
+/// What the drain's own rules say of the allocation. `None` if it may move as soon as there is room for it.
+pub(super) fn drain_rule_wait(state: &State, drain: &Drain, alloc: &Alloc, now: Timestamp) -> Option<Wait> {
+    if alloc.stage() > drain.stage {
+        return Some(Wait::EarlierStage(drain.stage));
+    }
+    if let Err(wait) = check_order(state, alloc) {
+        return Some(wait);
+    }
+    if drain.is_overdue(now) || alloc.kind.is_per_node() {
+        return Some(Wait::Unblocked);
+    }
+    if alloc.kind == JobKind::Batch {
+        return Some(Wait::BatchRunning);
+    }
+    let (_, group) = current_group(state, alloc)?;
+    drain_budget(state, group, alloc).err()
 }
 
 /// An allocation that is due to be replaced waits only for a node with capacity.
@@ -149,7 +152,7 @@ fn scheduler_wait(state: &State, placer: &dyn Placer, alloc: &Alloc, now: Timest
     }
 }
 
-fn health_wait(state: &State, alloc: &Alloc) -> Option<Wait> {
+pub(super) fn health_wait(state: &State, alloc: &Alloc) -> Option<Wait> {
     if !alloc.is_active() || alloc.desired.membership != Membership::Holds {
         return None;
     }

@@ -5,19 +5,21 @@ use std::{collections::BTreeSet, sync::Arc};
 use super::{
     allocs::{Waiting, explain_alloc, explain_node},
     claims::{ClaimReport, RulesFor, explain_attachment},
+    host_causes::{HostCauses, HostSubject, HostWaiting},
+    host_waits::{HostRules, HostWaits},
 };
 use crate::{
     model::{
-        Alloc, AllocId, Attachment, AttachmentKey, ClaimBlocker, Eval, JobKey, Membership, Name, NodeId,
-        PlacementFailure, Readiness, State, Timestamp, VolumeKey, Wait,
+        Alloc, AllocId, Attachment, AttachmentKey, ClaimBlocker, DEFAULT_NAMESPACE, Eval, JobKey, Membership,
+        Name, NodeId, PlacementFailure, Readiness, State, Timestamp, VolumeKey, Wait,
     },
     scheduler::Placer,
 };
 
 /// How many causes of one wait are followed.
-const BRANCHES: usize = 3;
+pub(super) const BRANCHES: usize = 3;
 /// How long a chain may be.
-const DEPTH: usize = 8;
+pub(super) const DEPTH: usize = 8;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Waiter {
@@ -30,6 +32,8 @@ pub enum Waiter {
         failure: PlacementFailure,
         since: Timestamp,
     },
+    /// Anything, in attached mode.
+    Host(HostWaiting),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -46,15 +50,25 @@ pub struct Causes<'a> {
     now: Timestamp,
     allocs: BTreeSet<AllocId>,
     groups: BTreeSet<(JobKey, Name)>,
+    host: Option<HostCauses<'a>>,
 }
 
 impl<'a> Causes<'a> {
     pub fn new(state: &'a State, placer: &'a dyn Placer, rules: RulesFor<'a>, now: Timestamp) -> Self {
-        Self { state, placer, rules, now, allocs: BTreeSet::new(), groups: BTreeSet::new() }
+        Self { state, placer, rules, now, allocs: BTreeSet::new(), groups: BTreeSet::new(), host: None }
+    }
+
+    /// For an attached engine, whose nodes, allocations and volumes wait for other reasons.
+    pub fn attached(self, rules: HostRules) -> Self {
+        let waits = HostWaits { state: self.state, rules, now: self.now };
+        Self { host: Some(HostCauses::new(waits)), ..self }
     }
 
     /// The waits of the node's allocations, then those of its claims that are not simply in use.
     pub fn of_node(&mut self, id: NodeId) -> Vec<Chain> {
+        if let Some(host) = &mut self.host {
+            return host.of_node(id);
+        }
         let node = self.state.node(id);
         let allocs = node
             .map(|node| explain_node(self.state, self.placer, self.rules, node, self.now))
@@ -66,18 +80,27 @@ impl<'a> Causes<'a> {
     }
 
     pub fn of_volume(&mut self, volume: &VolumeKey) -> Vec<Chain> {
+        if let Some(host) = &mut self.host {
+            return host.of_volume(volume);
+        }
         let claims = self.claims(self.state.attachments_of(volume), |_| true);
         self.follow_all(claims, 0)
     }
 
     /// Why the group has too few healthy allocations.
     pub fn of_group(&mut self, job: &JobKey, group: &Name) -> Vec<Chain> {
+        if let Some(host) = &mut self.host {
+            return host.lacking_in_group(group, 0);
+        }
         let lacking = self.lacking_in_group(job, group);
         self.follow_all(lacking, 0)
     }
 
     /// The allocation's own wait, and once it has ended, those of its claims.
     pub fn of_alloc(&mut self, alloc: &Alloc) -> Vec<Chain> {
+        if let Some(host) = &mut self.host {
+            return host.of_alloc(alloc);
+        }
         let is_its_own = |report: &ClaimReport| alloc.has_ended() && report.alloc() == Some(alloc.id);
         let claims = self.claims(self.state.attachments_on(alloc.node), is_its_own);
         let own = self.alloc(alloc.id);
@@ -145,7 +168,7 @@ impl<'a> Causes<'a> {
                 ) => self.alloc(*id).into_iter().collect(),
                 _ => Vec::new(),
             },
-            Waiter::Unplaced { .. } => Vec::new(),
+            Waiter::Unplaced { .. } | Waiter::Host(_) => Vec::new(),
         }
     }
 
@@ -188,11 +211,22 @@ impl Waiter {
         })
     }
 
+    pub fn is_about_a_volume(&self) -> bool {
+        match self {
+            Self::Claim(..) => true,
+            Self::Host(waiting) => {
+                matches!(waiting.subject, HostSubject::Claim { .. } | HostSubject::Volume(_))
+            }
+            Self::Alloc(_) | Self::Unplaced { .. } => false,
+        }
+    }
+
     pub fn namespace(&self) -> &str {
         match self {
             Self::Alloc(waiting) => &waiting.alloc.job.namespace,
             Self::Claim(attachment, _) => &attachment.volume.namespace,
             Self::Unplaced { job, .. } => &job.namespace,
+            Self::Host(_) => DEFAULT_NAMESPACE,
         }
     }
 }

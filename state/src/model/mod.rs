@@ -16,7 +16,8 @@ pub(crate) use outcome::Applied;
 pub use outcome::{Outcome, Stamp};
 pub(crate) use reason::unverified_stop;
 pub use reason::{
-    Advice, ClaimBlocker, ClaimConflict, ClaimWait, Crash, Holder, Retry, Upcoming, UpcomingEvent, Wait,
+    ActionState, ActionWait, Advice, ClaimBlocker, ClaimConflict, ClaimWait, Crash, FeedGap, Holder,
+    HostWait, Retry, Upcoming, UpcomingEvent, Wait,
 };
 pub use record::{
     ANONYMOUS, Access, AgentSession, Alloc, Answer, Area, AttachedNode, Attachment, AttachmentKey,

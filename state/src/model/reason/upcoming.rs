@@ -17,6 +17,8 @@ pub enum UpcomingEvent {
     ClaimFreed,
     CallTimesOut,
     CallRetried,
+    BudgetFreed,
+    StageGivenUp,
 }
 
 impl UpcomingEvent {

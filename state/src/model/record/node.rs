@@ -290,6 +290,7 @@ pub struct LastDrain {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BudgetBreach {
     pub job: JobKey,
+    /// Empty in attached mode, where the job stands for one of the host's groups.
     pub group: Name,
     pub healthy: u32,
     pub floor: u32,
@@ -311,7 +312,8 @@ impl BudgetBreach {
 impl fmt::Display for BudgetBreach {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { job, group, healthy, floor } = self;
-        write!(f, "{job}.{group} to {healthy} healthy, below its floor of {floor}")
+        let separator = if group.is_empty() { "" } else { "." };
+        write!(f, "{job}{separator}{group} to {healthy} healthy, below its floor of {floor}")
     }
 }
 

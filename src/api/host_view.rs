@@ -1,0 +1,99 @@
+//! Reading an attached engine. Its state holds only what a rule may read, so the rest is projected on demand.
+
+use unmoor_actors::{EngineContext, Feed};
+use unmoor_state::{
+    attached::{project_on_demand, volume_key},
+    explain::{Chain, HostCauses, HostRules, HostSubject, HostWaits},
+    model::{AllocId, IdSource, Name, NodeId, Stamp, State},
+};
+
+use super::{Error, Reader, Reason, lookup};
+
+/// A private copy of an attached engine's state.
+pub(crate) struct HostView<'a> {
+    context: &'a EngineContext,
+    feed: &'a Feed,
+    rules: HostRules,
+    pub state: State,
+}
+
+impl<'a> HostView<'a> {
+    /// `None` in standalone mode.
+    pub fn new(context: &'a EngineContext, state: &State) -> Option<Self> {
+        Some(Self {
+            context,
+            feed: context.store.feed()?,
+            rules: context.host_rules()?,
+            state: state.clone(),
+        })
+    }
+
+    /// Adds all that is on the node. Returns whether there is such a node.
+    pub fn project(&mut self, name: &str) -> bool {
+        let id = NodeId::named(name);
+        if self.state.node(id).is_none() {
+            return false;
+        }
+        if !self.state.is_projected(name) {
+            let stamp = Stamp { now: self.context.clock.now(), ids: IdSource::new(0) };
+            project_on_demand(&mut self.state, &self.feed.inventory(), id, stamp);
+        }
+        true
+    }
+
+    fn causes(&self) -> HostCauses<'_> {
+        HostCauses::new(HostWaits { state: &self.state, rules: self.rules, now: self.context.clock.now() })
+    }
+
+    fn reasons(&self, chains: &[Chain]) -> Vec<Reason> {
+        Reason::all(&self.state, chains, Reader::embedder())
+    }
+
+    pub fn explain_node(mut self, id: &str) -> Result<Vec<Reason>, Error> {
+        let subject = HostSubject::Node(id.into());
+        if let Some(chain) = self.causes().of_feed(subject.clone()) {
+            return Ok(self.reasons(&[chain]));
+        }
+        if self.project(id) {
+            return Ok(self.reasons(&self.causes().of_node(NodeId::named(id))));
+        }
+        if !self.feed.inventory().has_anything_on(id) {
+            return Err(lookup::not_observed("node", id));
+        }
+        Ok(self.reasons(&[self.causes().of_unknown_node(subject, &id.into())]))
+    }
+
+    pub fn explain_alloc(mut self, id: &str) -> Result<Vec<Reason>, Error> {
+        let subject = HostSubject::Alloc(id.into());
+        if let Some(chain) = self.causes().of_feed(subject.clone()) {
+            return Ok(self.reasons(&[chain]));
+        }
+        let missing = || lookup::not_observed("allocation", id);
+        let node = self.feed.inventory().alloc(id).map(|view| view.node.clone()).ok_or_else(missing)?;
+        if !self.project(&node) {
+            return Ok(self.reasons(&[self.causes().of_unknown_node(subject, &node)]));
+        }
+        let alloc = self.state.alloc(AllocId::of_host(id, &node)).ok_or_else(missing)?;
+        Ok(self.reasons(&self.causes().of_alloc(alloc)))
+    }
+
+    pub fn explain_volume(mut self, id: &str) -> Result<Vec<Reason>, Error> {
+        let volume = Name::from(id);
+        let subject = HostSubject::Volume(volume.clone());
+        if let Some(chain) = self.causes().of_feed(subject.clone()) {
+            return Ok(self.reasons(&[chain]));
+        }
+        let nodes = self.feed.inventory().nodes_with_volume(id);
+        if nodes.is_empty() {
+            return Err(lookup::not_observed("attachment of volume", id));
+        }
+        let mut chains = Vec::new();
+        for node in nodes {
+            if !self.project(&node) {
+                chains.push(self.causes().of_unknown_node(subject.clone(), &node));
+            }
+        }
+        chains.extend(self.causes().of_volume(&volume_key(&volume)));
+        Ok(self.reasons(&chains))
+    }
+}

@@ -32,6 +32,8 @@ impl Engine {
     /// Says that the node is alive, and returns its TTL. Call it again after half of that.
     ///
     /// After a silence, [report](Self::report) on all of the node's allocations; it takes no work until then.
+    ///
+    /// An attached engine takes heartbeats only with `[attach] heartbeats = true`.
     pub async fn heartbeat(&self, node: &str) -> Result<Duration, Error> {
         if !self.shared.config.settings.attach.heartbeats {
             self.require_standalone(
@@ -101,7 +103,7 @@ impl Engine {
     ///
     /// The node is down at once and its work is replaced, past any disconnect window, self-fencing
     /// countdown or brake. If the machine is in fact running, its work then runs twice. `node` is
-    /// a name, an ID or the first eight digits of one; `reason` goes into the node's events.
+    /// a name, an ID or the first eight digits of one, or if attached the host's ID; `reason` goes into the node's events.
     ///
     /// Of several servers only the leader can do this; the others give [`ErrorKind::Unavailable`](crate::api::ErrorKind::Unavailable).
     pub async fn fence(&self, node: &str, reason: &str) -> Result<(), Error> {

@@ -106,9 +106,48 @@ async fn a_forecast_lets_the_moves_that_are_under_way_finish_first() {
         let forecast = engine.forecast_async(&Drain::nodes(["a"])).await.unwrap();
         assert_eq!(moves(&forecast), ["db-a Moved, wave 1, after 10 s"]);
         let again = engine.forecast_async(&Drain::nodes(["b"])).await.unwrap();
-        assert_eq!((moves(&again), seconds(&again)), (vec![], Some(0)));
+        assert_eq!((moves(&again), seconds(&again)), (vec!["db-b Moved, wave 1, after 0 s".into()], Some(0)));
     })
     .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_forecast_fences_a_lost_node_and_replaces_its_work() {
+    let host = Host::with_database();
+    host.put("disk", Attachment::new("disk", "a", "db-a"));
+    host.run("", async |engine| {
+        host.put("a", Node::new("a").state(NodeState::Down));
+        assert_eq!(host.asked_after(10).await, ["fence a"]);
+        let forecast = engine.forecast(&Drain::nodes(["a", "b"])).unwrap();
+        assert_eq!(moves(&forecast), ["db-a Moved, wave 1, after 0 s", "db-b Moved, wave 2, after 10 s"]);
+    })
+    .await;
+}
+
+/// On the engine's own threads, where the forecast reads the observations beside the writer.
+#[tokio::test]
+async fn a_forecast_of_a_rack_takes_as_many_waves_as_a_group_has_replicas_in_it() {
+    let host = Host::default();
+    let node = |number: usize| format!("node-{}", number % 60);
+    for number in 0..60 {
+        host.put(&node(number), Node::new(node(number)).label("rack", (number / 10).to_string()));
+    }
+    for shard in 0..600 {
+        let group = format!("shard-{shard}");
+        host.put(&group, Group::service(&group, 3));
+        for replica in 0..3 {
+            host.start(&group, &node(shard + replica));
+        }
+    }
+    let builder = Engine::builder(Config::default()).store(MemoryStore::new());
+    let engine = builder.attach(host.clone()).open().await.unwrap();
+    engine.sync(host.everything()).await.unwrap();
+    let mut drain = Drain::default();
+    drain.selector = Some("meta.rack=1".into());
+    let forecast = engine.forecast_async(&drain).await.unwrap();
+    assert_eq!((forecast.moves.len(), forecast.waves, seconds(&forecast)), (300, 3, Some(20)));
+    assert_eq!(host.take_actions(), []);
+    engine.shutdown().await.unwrap();
 }
 
 #[tokio::test(start_paused = true)]

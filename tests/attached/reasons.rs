@@ -304,7 +304,7 @@ async fn the_drains_order_and_its_other_rules_keep_their_codes() {
         assert_eq!(
             waits(&engine, "a"),
             "db-a action-accepted, pinned-a may-not-migrate, report-a batch-running, proxy-a earlier-tier, \
-             logs-a earlier-stage, claim of db-a on disk claim-stopping"
+             claim of db-a on disk claim-stopping, logs-a earlier-stage"
         );
         // `Engine::stop_alloc`, the fix of standalone mode, would be refused.
         assert!(engine.explain_node("a").unwrap().iter().all(|reason| reason.fix.is_none()));
@@ -316,6 +316,28 @@ async fn the_drains_order_and_its_other_rules_keep_their_codes() {
         assert_eq!(outline(&proxy), "proxy-a earlier-tier (report-a batch-running)");
         assert_eq!(proxy[0].text, "it moves after report-a, whose group has a lower drain_order");
         assert_eq!(outline(&engine.explain_volume("disk").unwrap()), "claim of db-a on disk action-accepted");
+    })
+    .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_reason_of_a_drain_is_what_holds_it_up_now() {
+    let host = Host::with_nodes();
+    host.put("web", Group::service("web", 2));
+    host.put("logs", Group::system("logs"));
+    host.start("logs", "a");
+    host.put("web-1", Allocation::new("web-1", "web", "a").healthy(true));
+    host.put("web-2", Allocation::new("web-2", "web", "a").healthy(false));
+    host.put("disk", Attachment::new("disk", "a", "web-1"));
+    host.answer("move web-2", Answer::not_yet("no room"));
+    host.answer("release disk", Answer::refused("it is busy"));
+    host.run("", async |engine| {
+        drain(&engine, "a").await;
+        assert_eq!(root(&engine, "a").text, "the host has put off the move of web-2: no room");
+        host.end("web-1");
+        host.end("web-2");
+        pass(0).await;
+        assert_eq!(root(&engine, "a").text, "the host has refused the release of disk from a: it is busy");
     })
     .await;
 }
@@ -432,7 +454,7 @@ async fn a_lost_node_is_explained_step_by_step() {
         pass(60).await;
         assert_eq!(
             waits(&engine, "a"),
-            "db-a awaiting-release, logs-a lost-with-node, claim of db-a on disk awaiting-fence (a action-unsupported)"
+            "db-a awaiting-release (claim of db-a on disk awaiting-fence (a action-unsupported)), logs-a lost-with-node"
         );
         let reasons = engine.explain_alloc("db-a").unwrap();
         assert_eq!(reasons[0].root().fix.as_deref(), Some(r#"Engine::fence("a", "the machine is off")"#));

@@ -14,7 +14,7 @@ use unmoor_state::{
     explain::{HostRules, HostWaits},
     model::{
         Changes, FleetDrainId, HostAnswer, HostCallKind, HostWait, IdSource, Intent, JobKind, Key, Name,
-        NodeId, Refusal, Removal, RemovalCause, Stamp, State, Timestamp, Wait,
+        NodeId, Refusal, Removal, RemovalCause, RemovalMethod, Stamp, State, Timestamp, Wait,
     },
 };
 
@@ -118,6 +118,7 @@ impl HostSimulation<'_> {
     fn run(mut self, start: &Command) -> Result<Forecast<String>, Refusal> {
         self.resume_work_in_progress();
         self.apply(start)?;
+        self.finish_open_actions();
         while !self.is_cut_short() {
             self.observe_host();
             for fleet_drain in mem::take(&mut self.fleet_drains) {
@@ -153,6 +154,25 @@ impl HostSimulation<'_> {
             self.engine.announce(Change::Node(node.id));
         }
         self.fleet_drains.extend(state.fleet_drains(..).map(|fleet_drain| fleet_drain.id));
+    }
+
+    /// The host carries out what it has been asked already, without waiting for the next repeat.
+    fn finish_open_actions(&mut self) {
+        let state = self.engine.state.clone();
+        let has_its_replacement =
+            |removal: &Removal| removal.method == RemovalMethod::StartReplacement && removal.has_replacement;
+        for intent in state.intents() {
+            if intent.may_have_begun() && !intent.removal().is_some_and(has_its_replacement) {
+                self.perform(intent);
+            }
+        }
+    }
+
+    fn perform(&mut self, intent: &Intent) {
+        if let Some(removal) = intent.removal() {
+            self.record(removal);
+        }
+        self.host.perform(intent);
     }
 
     /// Fires the next timers. Returns whether there were any, and a drain left to wait for.
@@ -239,10 +259,7 @@ impl HostSimulation<'_> {
         let result = if sent.progress.in_flight.is_some_and(|call| call.kind == HostCallKind::Inspect) {
             CallResult::Listed(self.host.inspect(&sent.node_name))
         } else {
-            if let Some(removal) = sent.removal() {
-                self.record(removal);
-            }
-            self.host.perform(&sent);
+            self.perform(&sent);
             CallResult::Answered(HostAnswer::Accepted)
         };
         self.try_apply(HostCommand::EndCall { sent, result: Box::new(result), rules });

@@ -92,7 +92,8 @@ fn plan_fleet_drain(state: &State, id: FleetDrainId, context: &PlanContext<'_>) 
     match decide_fleet_drain(state, fleet_drain) {
         FleetDecision::Wait => return Planned::nothing(),
         FleetDecision::Fail(node, why) if !context.is_dry_run => {
-            tracing::warn!(%node, "the fleet drain pauses: {why}")
+            let node = state.node(node).map(|node| &*node.profile.name);
+            tracing::warn!(node, "the fleet drain pauses: {why}")
         }
         _ => {}
     }

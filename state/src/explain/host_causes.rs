@@ -9,8 +9,8 @@ use super::{
 use crate::{
     attached::group_key,
     model::{
-        Alloc, AllocId, Attachment, ClaimBlocker, HostWait, Name, Node, NodeId, Readiness, Target, Timestamp,
-        Upcoming, UpcomingEvent, VolumeKey, Wait,
+        Alloc, AllocId, Attachment, AttachmentKey, ClaimBlocker, HostWait, Name, Node, NodeId, Readiness,
+        Target, Timestamp, Upcoming, UpcomingEvent, VolumeKey, Wait,
     },
 };
 
@@ -47,12 +47,19 @@ pub struct HostCauses<'a> {
     waits: HostWaits<'a>,
     allocs: BTreeSet<AllocId>,
     groups: BTreeSet<Name>,
+    claims: BTreeSet<AttachmentKey>,
     actions: BTreeSet<(NodeId, Target)>,
 }
 
 impl<'a> HostCauses<'a> {
     pub fn new(waits: HostWaits<'a>) -> Self {
-        Self { waits, allocs: BTreeSet::new(), groups: BTreeSet::new(), actions: BTreeSet::new() }
+        Self {
+            waits,
+            allocs: BTreeSet::new(),
+            groups: BTreeSet::new(),
+            claims: BTreeSet::new(),
+            actions: BTreeSet::new(),
+        }
     }
 
     /// Without a sync, that is all that anything waits for.
@@ -70,7 +77,9 @@ impl<'a> HostCauses<'a> {
         HostWaiting::new(subject, HostWait::UnknownNode(node.clone()), self.waits.now).because(Vec::new())
     }
 
-    /// The node's own waits, those of its allocations, those of its claims that are not simply in use, and its deadline.
+    /// The node's own waits, those of its allocations and of its claims that are not simply in use, and its deadline.
+    ///
+    /// They are in the drain's own order, so that the first leads to what holds the drain up now.
     pub fn of_node(&mut self, id: NodeId) -> Vec<Chain> {
         let state = self.waits.state;
         let Some(node) = state.node(id) else { return Vec::new() };
@@ -82,17 +91,21 @@ impl<'a> HostCauses<'a> {
             chains.push(self.node_chain(node, wait));
         }
         let mut allocs: Vec<&Arc<Alloc>> = state.assigned_to(id).collect();
-        allocs.sort_by_cached_key(|alloc| (alloc.stage(), alloc.tier, alloc.name()));
+        // An allocation with an intent may be what holds up the others of its group.
+        allocs.sort_by_cached_key(|alloc| (alloc.tier, state.intent_for(alloc).is_none(), alloc.name()));
         self.allocs.extend(allocs.iter().map(|alloc| alloc.id));
+        let mut by_stage = Vec::new();
         for alloc in allocs {
-            chains.extend(self.alloc_chain(alloc, 0));
+            by_stage.extend(self.alloc_chain(alloc, 0).map(|chain| (alloc.stage(), chain)));
         }
-        for attachment in state.attachments_on(id) {
+        for (attachment, _, claim) in state.claims_on(id) {
             let wait = self.waits.of_claim(attachment);
             if !matches!(&wait, HostWait::ClaimRule(wait) if wait.blocker == ClaimBlocker::InUse) {
-                chains.extend(self.claim_chain(attachment, wait, 0));
+                by_stage.extend(self.claim_chain(attachment, wait, 0).map(|chain| (claim.stage, chain)));
             }
         }
+        by_stage.sort_by_key(|(stage, _)| *stage);
+        chains.extend(by_stage.into_iter().map(|(_, chain)| chain));
         chains.extend(self.waits.of_deadline(node).map(|wait| self.node_chain(node, wait)));
         chains
     }
@@ -106,14 +119,7 @@ impl<'a> HostCauses<'a> {
         if let Some(chain) = self.of_feed(HostSubject::Alloc(alloc.name().into())) {
             return vec![chain];
         }
-        let Some(mut chain) = self.other_alloc(alloc.id, 0) else { return Vec::new() };
-        if let Waiter::Host(HostWaiting { wait: HostWait::Release, .. }) = chain.waiter {
-            let claims =
-                self.waits.state.claims_on(alloc.node).filter(|(_, claimant, _)| *claimant == alloc.id);
-            chain.because =
-                claims.filter_map(|(it, ..)| self.claim_chain(it, self.waits.of_claim(it), 1)).collect();
-        }
-        vec![chain]
+        Vec::from_iter(self.other_alloc(alloc.id, 0))
     }
 
     fn node_chain(&mut self, node: &Node, wait: HostWait) -> Chain {
@@ -154,6 +160,7 @@ impl<'a> HostCauses<'a> {
         let wait = self.waits.of_alloc(alloc)?;
         let because = match &wait {
             HostWait::Cordon => Vec::from_iter(self.action(alloc.node, Target::Eligibility)),
+            HostWait::Release => self.claims_of(alloc, depth + 1),
             HostWait::Rule(Wait::TooFewHealthy { .. }) => self.lacking_in_group(&alloc.group, depth + 1),
             HostWait::Rule(Wait::HandingOver { to: other } | Wait::EarlierTier { first: other }) => {
                 Vec::from_iter(self.other_alloc(*other, depth + 1))
@@ -170,8 +177,17 @@ impl<'a> HostCauses<'a> {
         Some(waiting.because(because))
     }
 
+    fn claims_of(&mut self, alloc: &Alloc, depth: usize) -> Vec<Chain> {
+        let claims = self.waits.state.claims_on(alloc.node).filter(|(_, claimant, _)| *claimant == alloc.id);
+        claims.filter_map(|(it, ..)| self.claim_chain(it, self.waits.of_claim(it), depth)).collect()
+    }
+
     fn claim_chain(&mut self, attachment: &Attachment, wait: HostWait, depth: usize) -> Option<Chain> {
         let (alloc, claim) = attachment.claims.first_key_value()?;
+        let is_first_visit = self.claims.insert(attachment.key());
+        if !is_first_visit {
+            return None;
+        }
         let cause = match &wait {
             HostWait::Fence(_) => self.action(attachment.site.node, Target::Power),
             HostWait::ClaimRule(wait)

@@ -93,7 +93,11 @@ pub fn plan_node(state: &State, id: NodeId, rules: &IntentRules, now: Timestamp)
             IntentDecision::Wait(IntentWait::NextCall { at } | IntentWait::Unwanted { until: at }) => {
                 times.push(at)
             }
-            IntentDecision::Wait(_) | IntentDecision::Nothing => {}
+            IntentDecision::Wait(_) => {
+                let intent = state.intent_at(id, target);
+                times.extend(intent.and_then(|intent| may_show_until(state, intent, rules)));
+            }
+            IntentDecision::Nothing => {}
         }
     }
     for attachment in state.attachments_on(id) {
@@ -103,6 +107,16 @@ pub fn plan_node(state: &State, id: NodeId, rules: &IntentRules, now: Timestamp)
     }
     plan.revisit_at = times.into_iter().filter(|at| now < *at).min();
     plan
+}
+
+/// `None` if the action cannot have begun.
+fn may_show_until(state: &State, intent: &Intent, rules: &IntentRules) -> Option<Timestamp> {
+    if !intent.may_have_begun() {
+        return None;
+    }
+    // An earlier leader has sent nothing since this one's sync.
+    let sent_at = intent.progress.last_sent_at.or(state.host_feed()?.synced_at)?;
+    Some(sent_at + rules.call_timeout + rules.settle_time)
 }
 
 /// Stores and drops intents. Each decision sees those before it, so no two count on the same healthy allocation.
@@ -218,6 +232,11 @@ impl IntentPlanner<'_> {
             Some(intent) if is_wanted => self.pursue(intent),
             Some(_) => IntentDecision::Drop,
         }
+    }
+
+    /// Until when an action that may have begun, and is not sent again, could still show in the observations.
+    pub fn may_show_until(&self, intent: &Intent) -> Option<Timestamp> {
+        may_show_until(self.state, intent, self.rules).filter(|until| self.now < *until)
     }
 
     pub fn wait_for_call(&self, intent: &Intent) -> Option<IntentDecision> {

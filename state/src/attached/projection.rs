@@ -122,6 +122,10 @@ impl<'a> Projector<'a> {
 
     fn project_everything(&mut self, dirty: &Dirty) {
         let before = State::clone(&self.txn);
+        // First, so that no node is judged by work that the listing no longer has.
+        for node in before.projected_nodes() {
+            self.project_contents(node.id);
+        }
         for node in self.inventory.node_ids() {
             self.project_node(node, dirty);
         }
@@ -135,9 +139,7 @@ impl<'a> Projector<'a> {
                 self.txn.delete_intent(&intent.key());
             }
         }
-        for node in before.projected_nodes() {
-            self.project_contents(node.id);
-        }
+
         for job in before.known_jobs() {
             self.put_group(&job.id);
             self.project_members(&job.id);

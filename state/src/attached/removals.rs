@@ -5,10 +5,10 @@
 
 use super::intents::{IntentDecision, IntentPlanner, IntentWait};
 use crate::{
-    drain::{budget_breaches, handover_wait, may_leave, serves_on},
+    drain::{budget_breaches, handover_wait, is_cordoned, may_leave, serves_on},
     model::{
-        Alloc, AllocId, HostAnswer, HostLiveness, HostPhase, Intent, IntentKind, IntentStatus, JobKind,
-        NodeStatus, Presence, Removal, RemovalCause, RemovalMethod, Wait,
+        Alloc, AllocId, HostLiveness, HostPhase, Intent, IntentKind, IntentStatus, JobKind, NodeStatus,
+        Presence, Removal, RemovalCause, RemovalMethod, Wait,
     },
 };
 
@@ -125,32 +125,28 @@ impl RemovalPlanner<'_> {
 
     /// An unwanted removal is not sent again. If it may have begun, it spends the budget until it must have shown.
     fn abandon(&self, intent: &Intent) -> IntentDecision {
-        let IntentPlanner { state, rules, now, .. } = *self.planner;
-        if !intent.may_have_begun() {
-            return IntentDecision::Drop;
+        match self.planner.may_show_until(intent) {
+            Some(until) => IntentDecision::Wait(IntentWait::Unwanted { until }),
+            None => IntentDecision::Drop,
         }
-        // An earlier leader has sent nothing since this one's sync.
-        let synced_at = state.host_feed().and_then(|feed| feed.synced_at);
-        let sent_at = intent.progress.last_sent_at.or(synced_at).unwrap_or(now);
-        let until = sent_at + rules.call_timeout + rules.settle_time;
-        if until <= now { IntentDecision::Drop } else { IntentDecision::Wait(IntentWait::Unwanted { until }) }
     }
 
     fn pursue(&self, intent: &Intent, removal: &Removal) -> IntentDecision {
         if intent.is_withdrawn() || intent.progress.status == IntentStatus::Disputed {
             return self.planner.pursue(intent);
         }
+        if self.awaits_cordon(removal) {
+            return IntentDecision::Wait(IntentWait::Node);
+        }
         if removal.method == RemovalMethod::StartReplacement {
             return self.hand_over(intent, removal);
         }
         if self.is_stopping() {
             // The host is at it. Only a demand for haste is news to the host.
-            let is_known = !removal.cause.is_forced() || intent.progress.answer == Some(HostAnswer::Accepted);
-            return if is_known {
-                IntentDecision::Wait(IntentWait::Result)
-            } else {
-                self.planner.pursue(intent)
-            };
+            if removal.cause.is_forced() {
+                return self.planner.pursue(intent);
+            }
+            return IntentDecision::Wait(IntentWait::Result);
         }
         let ends_handover = removal.cause == RemovalCause::Budget && removal.method == RemovalMethod::Stop;
         let first_half = |has_replacement| {
@@ -162,11 +158,25 @@ impl RemovalPlanner<'_> {
         }
         match self.check_rules(intent, removal) {
             Ok(()) => self.planner.pursue(intent),
-            Err(wait) if intent.may_have_begun() => IntentDecision::Wait(wait),
+            // The doubt must end, or two such intents could each wait for the budget that the other spends.
+            Err(wait) if self.planner.may_show_until(intent).is_some() => IntentDecision::Wait(wait),
             // The handover goes back to its first half, in which the allocation serves.
             Err(_) if ends_handover => first_half(true),
             Err(_) => IntentDecision::Drop,
         }
+    }
+
+    /// A drain that starts over takes up the moves of the one before, whose cordon may have been lifted.
+    fn awaits_cordon(&self, removal: &Removal) -> bool {
+        let IntentPlanner { state, node, .. } = *self.planner;
+        let places_work = match removal.method {
+            RemovalMethod::Move => true,
+            RemovalMethod::StartReplacement => {
+                !removal.has_replacement && state.host_replacement(self.alloc).is_none()
+            }
+            RemovalMethod::Stop => false,
+        };
+        places_work && !removal.cause.is_forced() && !is_cordoned(state, node)
     }
 
     /// The first half of a start-first move: wait for a replacement, and then for it to be healthy.
@@ -194,7 +204,7 @@ impl RemovalPlanner<'_> {
     /// Asks the drain's rules again, since other allocations may have failed after the intent was stored.
     fn check_rules(&self, intent: &Intent, removal: &Removal) -> Result<(), IntentWait> {
         let IntentPlanner { state, node, now, .. } = *self.planner;
-        let keeps_budgets = node.drain.is_some_and(|drain| drain.keeps_budgets);
+        let keeps_budgets = node.drain.map_or(removal.keeps_budget, |drain| drain.keeps_budgets);
         let is_bound = match removal.cause {
             RemovalCause::Budget => true,
             RemovalCause::Deadline => keeps_budgets,

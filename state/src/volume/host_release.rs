@@ -30,6 +30,11 @@ pub fn decide_host_release(
         other @ (ClaimState::Unmounted | ClaimState::Skipped) => other,
     };
     let host = state.node(attachment.site.node).and_then(|node| node.host);
+    // The host may have given the allocation up before the node counts as lost here. That is no unmount.
+    let is_unreachable = host.is_some_and(|host| host.liveness == HostLiveness::Down);
+    if is_unreachable && attachment.lost.is_none() {
+        return HostRelease::Wait(ClaimBlocker::Disconnected);
+    }
     let mut claim = Claim::clone(claim);
     if host.is_some_and(|host| host.liveness == HostLiveness::Off) {
         claim.operator_override = Some(OperatorOverride::Off);

@@ -61,6 +61,9 @@ pub struct Removal {
     pub cause: RemovalCause,
     /// A replacement has been seen beside the allocation, so the handover goes on even if the drain is cancelled.
     pub has_replacement: bool,
+    /// Its drain's deadline must keep the budgets. That still holds once the drain has run out of time.
+    #[serde(default)]
+    pub keeps_budget: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

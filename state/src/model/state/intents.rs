@@ -116,7 +116,9 @@ impl State {
         let is_cut_short = alloc.kind == JobKind::Batch && has_started && cause == RemovalCause::Deadline;
         let needs_no_replacement = alloc.kind.is_per_node() || has_replacement || is_cut_short;
         let method = if needs_no_replacement { RemovalMethod::Stop } else { RemovalMethod::Move };
-        Removal { has_replacement, ..Removal::of(alloc, method, cause) }
+        let keeps_budget =
+            self.node(alloc.node).and_then(|node| node.drain).is_some_and(|drain| drain.keeps_budgets);
+        Removal { has_replacement, keeps_budget, ..Removal::of(alloc, method, cause) }
     }
 
     /// The state as it would be had the intent never been stored, to ask a rule whether it still allows the intent.
@@ -167,7 +169,15 @@ impl State {
 impl Removal {
     pub(crate) fn of(alloc: &Alloc, method: RemovalMethod, cause: RemovalCause) -> Self {
         let allocation = alloc.name().into();
-        Self { alloc: alloc.id, allocation, job: alloc.job.clone(), method, cause, has_replacement: false }
+        Self {
+            alloc: alloc.id,
+            allocation,
+            job: alloc.job.clone(),
+            method,
+            cause,
+            has_replacement: false,
+            keeps_budget: false,
+        }
     }
 }
 

@@ -37,6 +37,12 @@ pub fn progress_bar(doing: &str) -> anyhow::Result<ProgressBar> {
     Ok(bar)
 }
 
+pub fn print_rows(rows: Vec<(&str, String)>) {
+    for line in table(rows.into_iter().map(|(label, value)| [label.to_owned(), value])) {
+        print(line);
+    }
+}
+
 pub fn publish(
     report: &Report,
     scenario: &Path,
@@ -46,10 +52,7 @@ pub fn publish(
     if format == Format::Json {
         print_json(report);
     } else {
-        let rows = report.rows().into_iter().map(|(label, value)| [label.to_owned(), value]);
-        for line in table(rows) {
-            print(line);
-        }
+        print_rows(report.rows());
     }
     if let Some(path) = page {
         let title = scenario.file_name().unwrap_or_default().to_string_lossy();

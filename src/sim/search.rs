@@ -10,20 +10,21 @@ use std::{
 
 use serde::Serialize;
 
-use super::{Scenario, report::Failure, scenario::random::scenario_text};
+use super::{Mode, Scenario, attached, report::Failure, scenario::random::scenario_text};
 use crate::config::TomlFile;
 
 /// A random scenario that failed.
 #[derive(Debug, PartialEq, Serialize)]
 pub struct FailedScenario {
     pub seed: u64,
+    pub mode: Mode,
     pub violation: Failure,
     /// A scenario file that fails in the same way, with the failure in a comment at its top.
     pub scenario: String,
 }
 
-/// Runs the scenario of each seed, and returns those that failed, in the order of their seeds.
-pub fn search(seeds: Range<u64>, after_each: impl Fn() + Sync) -> Vec<FailedScenario> {
+/// Runs the scenario of each seed in each of the modes, and returns those that failed, in the order of their seeds.
+pub fn search(seeds: Range<u64>, modes: &[Mode], after_each: impl Fn() + Sync) -> Vec<FailedScenario> {
     let next = AtomicU64::new(seeds.start);
     let work = || {
         let mut findings = Vec::new();
@@ -32,7 +33,7 @@ pub fn search(seeds: Range<u64>, after_each: impl Fn() + Sync) -> Vec<FailedScen
             if seed >= seeds.end {
                 return findings;
             }
-            findings.extend(try_seed(seed));
+            findings.extend(modes.iter().filter_map(|mode| try_seed(seed, *mode)));
             after_each();
         }
     };
@@ -42,28 +43,41 @@ pub fn search(seeds: Range<u64>, after_each: impl Fn() + Sync) -> Vec<FailedScen
         let ended = workers.into_iter().map(|worker| worker.join());
         ended.flat_map(|found| found.unwrap_or_else(|panic| std::panic::resume_unwind(panic))).collect()
     });
-    findings.sort_by_key(|finding| finding.seed);
+    findings.sort_by_key(|finding| (finding.seed, finding.mode));
     findings
 }
 
-fn try_seed(seed: u64) -> Option<FailedScenario> {
-    try_text(seed, &scenario_text(seed))
+fn try_seed(seed: u64, mode: Mode) -> Option<FailedScenario> {
+    let text = match mode {
+        Mode::Standalone => scenario_text(seed),
+        Mode::Attached => attached::scenario_text(seed),
+    };
+    try_text(seed, mode, &text)
 }
 
-pub(super) fn try_text(seed: u64, text: &str) -> Option<FailedScenario> {
-    let outcome = catch_unwind(AssertUnwindSafe(|| violation_in(text)));
+pub(super) fn try_text(seed: u64, mode: Mode, text: &str) -> Option<FailedScenario> {
+    let outcome = catch_unwind(AssertUnwindSafe(|| violation_in(mode, text)));
     let violation = match outcome {
         Ok(Ok(violation)) => violation?,
         Ok(Err(error)) => unfinished(format!("{error:#}")),
         Err(_) => unfinished("the simulator panicked".into()),
     };
     let summary = violation.summary(seed).replace('\n', " ");
-    Some(FailedScenario { seed, violation, scenario: format!("# {summary}\n{text}") })
+    Some(FailedScenario { seed, mode, violation, scenario: format!("# {summary}\n{text}") })
 }
 
-fn violation_in(text: &str) -> anyhow::Result<Option<Failure>> {
-    let scenario = Scenario::from_file(&TomlFile::new("random.toml", text))?;
-    Ok(super::run(&scenario, scenario.seed, |_| {})?.0.violation)
+fn violation_in(mode: Mode, text: &str) -> anyhow::Result<Option<Failure>> {
+    let file = TomlFile::new("random.toml", text);
+    match mode {
+        Mode::Standalone => {
+            let scenario = Scenario::from_file(&file)?;
+            Ok(super::run(&scenario, scenario.seed, |_| {})?.0.violation)
+        }
+        Mode::Attached => {
+            let scenario = attached::Scenario::from_file(&file)?;
+            Ok(attached::run(&scenario, scenario.seed)?.violation)
+        }
+    }
 }
 
 /// A run that could not be judged has failed too.

@@ -5,7 +5,7 @@ use std::{path::Path, time::Duration};
 use unmoor_state::model::limits;
 
 use super::{Churn, ChurnKind, Jobs, Kind, Scenario};
-use crate::{api::Error, config::TomlFile};
+use crate::{api::Error, config::TomlFile, sim::Mode};
 
 const MAX_NODES: u64 = 200_000;
 const MAX_ALLOCS: u64 = 2_000_000;
@@ -18,17 +18,21 @@ const MAX_HEARTBEATS: f64 = 2e9;
 const LONGEST: Duration = Duration::from_secs(90 * 86_400);
 
 /// Stops at the first value that cannot work.
-struct Check<'a> {
+pub struct Check<'a> {
     file: &'a TomlFile,
     table: String,
 }
 
-impl Check<'_> {
-    fn error(&self, key: &str, problem: &str) -> Error {
+impl<'a> Check<'a> {
+    pub fn new(file: &'a TomlFile) -> Self {
+        Self { file, table: String::new() }
+    }
+
+    pub fn error(&self, key: &str, problem: &str) -> Error {
         self.file.error_for(&format!("{}{key}", self.table), problem)
     }
 
-    fn require(&self, holds: bool, key: &str, problem: &str) -> Result<(), Error> {
+    pub fn require(&self, holds: bool, key: &str, problem: &str) -> Result<(), Error> {
         if holds { Ok(()) } else { Err(self.error(key, problem)) }
     }
 
@@ -39,7 +43,7 @@ impl Check<'_> {
         Ok(())
     }
 
-    fn each<T>(
+    pub fn each<T>(
         &self,
         name: &str,
         entries: &[T],
@@ -67,8 +71,13 @@ impl Scenario {
     }
 
     pub(crate) fn from_file(file: &TomlFile) -> Result<Self, Error> {
+        let check = Check::new(file);
+        check.require(
+            Mode::of(file)? == Mode::Standalone,
+            "mode",
+            "is \"attached\", which only `unmoor simulate` can run",
+        )?;
         let scenario = file.parse::<Self>()?;
-        let check = Check { file, table: String::new() };
         if let Some((key, problem)) = scenario.engine.problem() {
             return Err(check.error(&format!("engine.{key}"), problem));
         }

@@ -35,7 +35,7 @@ pub fn scenario_text(seed: u64) -> String {
     lines.concat().join("\n") + "\n"
 }
 
-fn list(name: &str, tables: &[Vec<String>]) -> String {
+pub fn list(name: &str, tables: &[Vec<String>]) -> String {
     let rows: String = tables.iter().map(|keys| format!("    {{ {} }},\n", keys.join(", "))).collect();
     format!("{name} = [\n{rows}]")
 }

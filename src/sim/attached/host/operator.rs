@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use super::{Host, SharedHost, Step};
 use crate::{
-    api::{self, Drain, DrainState, Error, FleetStatus, MaxNodes},
+    api::{self, Drain, DrainState, Error, ErrorKind, FleetStatus, MaxNodes},
     engine::Engine,
     sim::attached::{
         cluster::Id,
@@ -218,9 +218,11 @@ impl Session<'_> {
             }
             host.operator.fleet.clone()
         };
-        match fleet {
-            Some(fleet) => self.tend_fleet(fleet).await,
-            None => Ok(()),
+        let Some(fleet) = fleet else { return Ok(()) };
+        match self.tend_fleet(fleet).await {
+            // The fleet drain may pause or end between the look and the call.
+            Err(error) if error.kind() == ErrorKind::Conflict => Ok(()),
+            outcome => outcome,
         }
     }
 

@@ -239,7 +239,8 @@ impl DrainState {
         if state.is_emptied(node) {
             return Self::Drained;
         }
-        if state.awaits_sync() && node.is_drained() {
+        let is_unobserved = state.awaits_sync() || node.is_missing();
+        if is_unobserved && node.is_drained() {
             return Self::Draining;
         }
         match &node.last_drain {

@@ -35,6 +35,9 @@ impl Engine {
     ///
     /// The listing holds every change up to `version`. Observations with a higher one are kept even if they came before
     /// this call, and the others are dropped even if they come after it.
+    ///
+    /// A `version` below that of the last sync fails with [`ErrorKind::Conflict`] and changes nothing, unless the feed
+    /// has broken in between.
     pub fn sync_at<I>(
         &self,
         version: u64,
@@ -86,7 +89,7 @@ impl Engine {
         everything: impl IntoIterator<Item = Observation> + Send + 'static,
     ) -> Result<oneshot::Receiver<Result<(), Error>>, Error> {
         let feed = self.feed()?;
-        let ticket = feed.begin_sync();
+        let ticket = feed.begin_sync(version).map_err(feed_error)?;
         let (sender, outcome) = oneshot::channel();
         let read = {
             let feed = feed.clone();
@@ -125,6 +128,12 @@ fn feed_error(error: FeedError) -> Error {
         FeedError::Overflow => Error::new(
             ErrorKind::Busy,
             format!("{MAX_QUEUED_OBSERVATIONS} observations are waiting already; {UNTIL_NEXT_SYNC}"),
+        ),
+        FeedError::OlderThan(latest) => Error::new(
+            ErrorKind::Conflict,
+            format!(
+                "the listing is older than the last sync, of version {latest}, and is ignored; if your versions have started over, call `Engine::feed_broken` first"
+            ),
         ),
         FeedError::Superseded => Error::new(
             ErrorKind::Conflict,

@@ -1,8 +1,12 @@
 //! Real threads, and a host whose calls block them.
 
-use std::sync::{Arc, Mutex, mpsc};
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, Mutex, mpsc},
+};
 
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use unmoor::Reason;
 
 use crate::host::*;
 
@@ -59,4 +63,44 @@ async fn a_stopped_engine_lets_go_of_its_host() {
     assert_eq!(Arc::strong_count(&host), 1);
     let error = Engine::start(Default::default(), dir.path()).unwrap_err();
     assert!(error.to_string().contains("made in attached mode"), "{error}");
+}
+
+#[tokio::test]
+async fn blocked_moves_are_not_repeated_and_leave_threads_for_what_is_urgent() {
+    const GRACEFUL_THREADS: usize = 512;
+    let inner = Host::with_nodes();
+    let nodes: Vec<String> = (0..GRACEFUL_THREADS).map(|index| format!("a{index}")).collect();
+    for node in &nodes {
+        let group = format!("db-{node}");
+        inner.put(node, Node::new(node).schedulable(false));
+        inner.put(&group, Group::service(&group, 1));
+        inner.start(&group, node);
+    }
+    inner.put("disk", Attachment::new("disk", "e", "x"));
+    let (calls, mut asked) = unbounded_channel();
+    let (_test_is_running, test_is_over) = mpsc::channel();
+    let host = BlockingHost { inner: inner.clone(), calls, test_is_over: Mutex::new(test_is_over) };
+    let config = "store.kind = 'memory'\nheartbeat.grace = '1s'\n\
+        attach = { call_timeout = '1s',  calls_per_second = 10000 }";
+    let engine = Engine::builder(config.parse().unwrap()).attach(host).open().await.unwrap();
+    inner.connect(Some(engine.clone()));
+    engine.sync(inner.everything()).await.unwrap();
+
+    engine.drain(&Drain::nodes(&nodes)).await.unwrap();
+    let mut blocked = BTreeSet::new();
+    while blocked.len() < GRACEFUL_THREADS {
+        assert!(blocked.insert(asked.recv().await.unwrap()), "a blocked call was repeated");
+    }
+    let is_held_back =
+        |reason: &Reason| reason.text.ends_with("an earlier call for it still blocks its thread");
+    while !engine.explain_node("a0").unwrap().iter().any(is_held_back) {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+    engine.set_eligible("d", false).await.unwrap();
+    assert_eq!(asked.recv().await.unwrap(), "cordon d");
+    inner.put("e", Node::new("e").state(NodeState::Down));
+    assert_eq!(asked.recv().await.unwrap(), "fence e");
+    engine.drain(&within(0, "a0")).await.unwrap();
+    assert_eq!(asked.recv().await.unwrap(), "move db-a0-a0!");
+    engine.shutdown().await.unwrap();
 }

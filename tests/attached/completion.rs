@@ -178,3 +178,47 @@ async fn a_fleet_drain_takes_the_next_node_only_once_the_last_takes_work_again()
     })
     .await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn new_system_work_undoes_only_a_drain_that_covered_it() {
+    for (ignore_system_jobs, expected) in [(false, DrainState::InService), (true, DrainState::Drained)] {
+        let store = MemoryStore::new();
+        let builder = || Engine::builder(Default::default()).store(store.clone());
+        let host = Host::with_nodes();
+        host.put("logs", Group::system("logs"));
+        host.run_unsynced(builder(), async |engine| {
+            engine.sync(host.everything()).await.unwrap();
+            let mut drain = Drain::nodes(["e"]);
+            drain.ignore_system_jobs = ignore_system_jobs;
+            engine.drain(&drain).await.unwrap();
+            assert_eq!(engine.drain_ended("e").await.unwrap().state, DrainState::Drained);
+        })
+        .await;
+        host.run_unsynced(builder(), async |engine| {
+            engine.sync(host.everything()).await.unwrap();
+            host.start("logs", "e");
+            pass(0).await;
+            assert_eq!(state(&engine, "e"), expected);
+        })
+        .await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_node_that_a_sync_leaves_out_is_not_ready_for_its_step() {
+    let host = Host::with_nodes();
+    host.run("", async |engine| {
+        let mut drain = Drain::nodes(["e"]);
+        drain.has_step = true;
+        let id = engine.drain(&drain).await.unwrap().fleet_drain.unwrap();
+        pass(0).await;
+        engine.sync([]).await.unwrap();
+        let progress = engine.drain_progress("e").unwrap();
+        assert_eq!((progress.state, &*progress.reason.unwrap().code), (DrainState::Draining, "unknown-node"));
+        assert_eq!(engine.fleet_step(&id, "e", Step::Begun).await.unwrap_err().kind(), ErrorKind::Conflict);
+        engine.sync(host.everything()).await.unwrap();
+        assert_eq!(state(&engine, "e"), DrainState::Drained);
+        engine.fleet_step(&id, "e", Step::Begun).await.unwrap();
+    })
+    .await;
+}

@@ -198,3 +198,23 @@ async fn observations_cost_no_commit() {
     })
     .await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_older_listing_is_refused_unless_the_feed_has_broken() {
+    for has_broken in [false, true] {
+        let host = Host::with_database();
+        host.run("", async |engine| {
+            let older = host.everything();
+            host.set_health("db", "c", Some(false));
+            engine.sync_at(100, host.everything()).await.unwrap();
+            if has_broken {
+                engine.feed_broken().unwrap();
+            }
+            let refusal = engine.sync_at(90, older).await.err().map(|error| error.kind());
+            assert_eq!(refusal, (!has_broken).then_some(ErrorKind::Conflict));
+            assert!(!engine.health().awaits_sync);
+            assert_eq!(may_move(&host, &engine).await, has_broken);
+        })
+        .await;
+    }
+}

@@ -169,6 +169,14 @@ impl Host {
         std::mem::take(&mut self.0.lock().unwrap().actions)
     }
 
+    /// The IDs of that action since the actions were last taken, each once.
+    pub fn take_ids(&self, action: &str) -> Vec<String> {
+        let mut ids: Vec<String> =
+            self.take_actions().into_iter().filter(|it| text(it) == action).map(|it| it.id).collect();
+        ids.dedup();
+        ids
+    }
+
     /// Lets that time pass, and returns what was asked since the last call: sorted, each once, with `!` if forced.
     pub async fn asked_after(&self, seconds: u64) -> Vec<String> {
         pass(seconds).await;

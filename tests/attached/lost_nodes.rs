@@ -158,3 +158,97 @@ async fn heartbeats_can_decide_instead() {
     })
     .await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_fence_or_a_release_that_may_still_land_spends_the_budget_of_a_node_that_is_back() {
+    for (release, action) in [("fenced", "fence a"), ("always", "release disk")] {
+        for (answer, spent_for) in [(Answer::not_yet("busy"), 0), (Answer::accepted(), 330)] {
+            let host = with_disk();
+            host.answer(action, answer);
+            host.run(&format!("[volumes.lost]\nrelease = '{release}'"), async |engine| {
+                report(&host, "a", NodeState::Down);
+                assert_eq!(host.asked_after(10).await, [action]);
+                report(&host, "a", NodeState::Up);
+                engine.drain(&Drain::nodes(["b"])).await.unwrap();
+                if spent_for > 0 {
+                    assert_eq!(host.asked_after(spent_for - 1).await, ["cordon b"]);
+                    assert_eq!(engine.drain_progress("b").unwrap().reason.unwrap().code, "action-unwanted");
+                }
+                assert!(host.asked_after(1).await.contains(&"move db-b".into()), "{action}");
+            })
+            .await;
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_is_left_on_a_node_that_is_gone_is_lost() {
+    for is_draining in [false, true] {
+        let host = with_disk();
+        host.run("", async |engine| {
+            if is_draining {
+                engine.drain(&Drain::nodes(["a"])).await.unwrap();
+                host.asked_after(0).await;
+            }
+            host.remove_silently("a");
+            engine.purge_node("a").await.unwrap();
+            assert_eq!(host.asked_after(9).await, NOTHING);
+            assert_eq!(host.asked_after(1).await, ["fence a"]);
+            engine.sync(host.everything()).await.unwrap();
+            engine.fence("a", "it is terminated").await.unwrap();
+            assert_eq!(host.asked_after(0).await, ["release disk"]);
+            host.detach("disk", "a");
+            assert_eq!(host.asked_after(0).await, ["move db-a!"]);
+            host.end("db-a");
+            assert_eq!(host.asked_after(600).await, NOTHING);
+            assert_eq!(engine.drain_progress("a").unwrap_err().kind(), ErrorKind::NotFound);
+        })
+        .await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_sync_can_say_that_a_node_is_gone_and_the_brake_holds_for_such_nodes_too() {
+    let host = Host::with_database();
+    host.put("a", Observation::node_gone("a"));
+    host.run("", async |_| assert_eq!(host.asked_after(10).await, ["move db-a!"])).await;
+
+    let host = Host::with_database();
+    host.start("db", "d");
+    host.start("db", "e");
+    host.run("", async |engine| {
+        for node in ["a", "b", "c", "d", "e"] {
+            host.put(node, Observation::node_gone(node));
+        }
+        assert_eq!(host.asked_after(600).await, NOTHING);
+        assert_eq!(engine.health().braked_nodes, 5);
+    })
+    .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn work_that_may_share_a_volume_waits_for_the_fence_but_not_for_ever() {
+    type Ending = fn(&Host);
+    let cases: [(Ending, u64); 3] = [
+        (|host| report(host, "a", NodeState::Off), 0),
+        (|host| host.answer("fence a", Answer::unsupported()), 30),
+        (|_| {}, 200),
+    ];
+    for (ending, seconds) in cases {
+        let host = with_disk();
+        host.put("web", Group::service("web", 1));
+        host.start("web", "a");
+        host.run("", async |engine| {
+            report(&host, "a", NodeState::Down);
+            assert_eq!(host.asked_after(110).await, ["fence a"]);
+            assert_eq!(engine.explain_alloc("web-a").unwrap()[0].code, "awaiting-fence");
+            ending(&host);
+            let asked = host.asked_after(seconds).await;
+            assert!(
+                asked.contains(&"move web-a!".into()) && !asked.contains(&"move db-a!".into()),
+                "{asked:?}"
+            );
+        })
+        .await;
+    }
+}

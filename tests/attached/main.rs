@@ -3,6 +3,7 @@
 
 mod answers;
 mod bad_hosts;
+mod claims;
 mod completion;
 mod deadlines;
 mod events;
@@ -13,4 +14,6 @@ mod ids;
 mod lost_nodes;
 mod reasons;
 mod restarts;
+mod reused_ids;
+mod scaling;
 mod start_first;

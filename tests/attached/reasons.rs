@@ -407,7 +407,7 @@ async fn what_names_an_unknown_group_or_node_says_so_and_keeps_the_drain_open() 
         assert_eq!(engine.drain_progress("x").unwrap_err().kind(), ErrorKind::NotFound);
 
         engine.observe(Observation::node_gone("a")).unwrap();
-        pass(600).await;
+        pass(0).await;
         assert_eq!(
             (state(&engine, "a"), &*waits(&engine, "a")),
             (DrainState::Draining, "a node-gone, mystery-a node-gone")

@@ -121,3 +121,38 @@ async fn a_store_of_format_3_opens_whole() {
     })
     .await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_deposed_engine_sends_no_first_attempt_that_has_had_to_wait() {
+    let store = MemoryStore::new();
+    let host = Host::with_database();
+    let config = "[attach]\ncalls_per_second = 1".parse().unwrap();
+    host.run_unsynced(Engine::builder(config).store(store.clone()).term(1), async |engine| {
+        engine.sync(host.everything()).await.unwrap();
+        engine.drain(&Drain::nodes(["a"])).await.unwrap();
+        assert_eq!(host.asked_after(0).await, ["cordon a"]);
+        store.load(2).await.unwrap();
+        assert_eq!(host.asked_after(600).await, NOTHING);
+    })
+    .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_release_that_was_stored_for_a_lost_node_waits_out_the_grace_again() {
+    let store = MemoryStore::new();
+    let host = Host::with_nodes();
+    host.put("e", Node::new("e").schedulable(false).state(NodeState::Down));
+    host.put("disk", Attachment::new("disk", "e", "ended"));
+    host.run_unsynced(on(&store, 1), async |engine| {
+        engine.sync(host.everything()).await.unwrap();
+        engine.drain(&Drain::nodes(["e"])).await.unwrap();
+        engine.fence("e", "unplugged").await.unwrap();
+        assert_eq!(host.asked_after(0).await, ["release disk"]);
+    })
+    .await;
+    host.run_unsynced(on(&store, 2), async |engine| {
+        engine.sync(host.everything()).await.unwrap();
+        assert_eq!(host.asked_after(600).await, ["fence e"]);
+    })
+    .await;
+}

@@ -91,3 +91,35 @@ async fn a_deadline_stops_the_old_allocation_and_starts_no_second_replacement() 
     })
     .await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_allocation_whose_stop_may_still_land_does_not_count_as_serving_again() {
+    let host = Host::with_database();
+    host.put("db", Group::service("db", 3).start_first());
+    let replacement = |id, old| Allocation::new(id, "db", "e").replaces(old).healthy(true);
+    host.run("", async |engine| {
+        engine.drain(&Drain::nodes(["a"])).await.unwrap();
+        pass(0).await;
+        host.put("new-a", replacement("new-a", "db-a"));
+        engine.drain(&Drain::nodes(["b"])).await.unwrap();
+        assert!(host.asked_after(0).await.ends_with(&["replace db-b".into(), "stop db-a".into()]));
+        host.end("new-a");
+        host.set_health("db", "c", Some(false));
+        host.put("new-b", replacement("new-b", "db-b"));
+        assert_eq!(host.asked_after(329).await, ["replace db-a"]);
+        assert!(host.asked_after(1).await.contains(&"stop db-b".into()));
+    })
+    .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_forced_stop_becomes_a_move_once_its_replacement_is_gone() {
+    after_a_replacement_is_asked_for(async |host, engine| {
+        host.put("new", replacement(None));
+        engine.drain(&within(0, "a")).await.unwrap();
+        assert_eq!(host.asked_after(0).await, ["stop vm-a!"]);
+        host.end("new");
+        assert_eq!(host.asked_after(600).await, ["move vm-a!"]);
+    })
+    .await;
+}

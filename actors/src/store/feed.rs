@@ -16,6 +16,8 @@ pub enum FeedError {
     Overflow,
     /// A later sync, or a break in the feed, came while the listing was being read.
     Superseded,
+    /// A sync since the last break had this higher version.
+    OlderThan(u64),
 }
 
 /// Identifies one sync, from its beginning until its listing has been read.
@@ -32,6 +34,8 @@ enum Item {
 struct Queue {
     items: Vec<Item>,
     latest_sync: u64,
+    /// The version of that sync. 0 if it had none, or the feed has broken since.
+    latest_version: u64,
     /// While a listing is being read, the observations since. They are newer, and so are applied again after it.
     since_sync: Option<Vec<Observation>>,
 }
@@ -39,6 +43,7 @@ struct Queue {
 impl Queue {
     fn break_feed(&mut self) {
         self.since_sync = None;
+        self.latest_version = 0;
         // What is queued before a break would be replaced by the next sync anyway.
         self.items = vec![Item::Break];
     }
@@ -87,11 +92,16 @@ impl Feed {
         (self.wake_writer)();
     }
 
-    pub fn begin_sync(&self) -> SyncTicket {
+    /// `version` is 0 unless the listing has one. A refusal changes nothing.
+    pub fn begin_sync(&self, version: u64) -> Result<SyncTicket, FeedError> {
         let mut queue = self.queue.lock();
+        if version != 0 && version < queue.latest_version {
+            return Err(FeedError::OlderThan(queue.latest_version));
+        }
+        queue.latest_version = version;
         queue.latest_sync += 1;
         queue.since_sync = Some(Vec::new());
-        SyncTicket(queue.latest_sync)
+        Ok(SyncTicket(queue.latest_sync))
     }
 
     pub fn finish_sync(&self, ticket: SyncTicket, listing: Inventory) -> Result<(), FeedError> {

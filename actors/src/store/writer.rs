@@ -237,6 +237,10 @@ impl Writer {
     fn step(&mut self, commands: &[&Command]) -> Result<Outcomes, SubmitError> {
         let feed = self.shared.feed.get().cloned();
         if let Some(feed) = &feed {
+            if self.is_faulty() {
+                // Nothing is projected until the store recovers, so the list of changes would only grow.
+                feed.inventory().mark_everything_dirty();
+            }
             feed.take_in();
         }
         self.check_fault()?;

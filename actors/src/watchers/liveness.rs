@@ -236,7 +236,7 @@ fn may_expire(state: &State, node: &Node) -> bool {
         return false;
     }
     let Some(host) = node.host else { return true };
-    if state.awaits_sync() || host.presence != Presence::Known {
+    if state.awaits_sync() || host.presence == Presence::Unknown {
         return false;
     }
     !is_liveness_reported(state) || host.liveness != HostLiveness::Up

@@ -1,7 +1,7 @@
 //! Runs the host's code so that whatever it does, it holds up nothing but its own call.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     future::poll_fn,
     panic::{AssertUnwindSafe, catch_unwind},
     pin::{Pin, pin},
@@ -17,15 +17,47 @@ use tokio::{
 use unmoor_actors::{Host, panics::panic_text};
 use unmoor_state::{
     attached::{CallResult, Listing},
-    model::{HostAnswer, HostCallKind, Intent, IntentKey},
+    model::{HostAnswer, HostCallKind, Intent, IntentId, IntentKind},
 };
 
 use super::{Action, Orchestrator, orchestrator::reason_text};
 
-/// The most calls that run at once. A further one waits for a thread, within its time-out.
-const MAX_THREADS: usize = 1024;
-/// A call that blocks keeps its thread past its time-out, so one target may have only this many.
-const MAX_THREADS_PER_TARGET: usize = 4;
+/// Each kind of call has threads of its own, so that calls which block cannot hold up a more urgent kind.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Pool {
+    Fences,
+    /// Cordons, uncordons and inspections.
+    Nodes,
+    /// Forced removals, and the releases that they may wait for.
+    Forced,
+    Graceful,
+}
+
+impl Pool {
+    const ALL: [Self; 4] = [Self::Fences, Self::Nodes, Self::Forced, Self::Graceful];
+
+    fn of(kind: HostCallKind, intent: &Intent) -> Self {
+        if kind == HostCallKind::Inspect {
+            return Self::Nodes;
+        }
+        match &intent.kind {
+            IntentKind::Fence => Self::Fences,
+            IntentKind::Cordon | IntentKind::Uncordon | IntentKind::ConfirmEmpty => Self::Nodes,
+            IntentKind::ReleaseClaim { .. } => Self::Forced,
+            IntentKind::Remove(removal) if removal.cause.is_forced() => Self::Forced,
+            IntentKind::Remove(_) => Self::Graceful,
+        }
+    }
+
+    /// The most calls that run at once. A further one waits for a thread, within its time-out.
+    fn threads(self) -> usize {
+        match self {
+            Self::Fences | Self::Nodes => 128,
+            Self::Forced => 256,
+            Self::Graceful => 512,
+        }
+    }
+}
 
 /// Makes the [`Host`] once it is known where the engine runs. With no runtime, calls run on the engine's own thread.
 pub(crate) type HostFactory = Box<dyn FnOnce(Option<Handle>) -> Arc<dyn Host> + Send + Sync>;
@@ -55,7 +87,7 @@ impl<O: Orchestrator> Host for HostCalls<O> {
         };
         let call = catching_panics(call(self.orchestrator.clone(), action, intent.node_name.clone()));
         match self.threads.clone() {
-            Some(threads) => Box::pin(threads.run(intent.key(), call)),
+            Some(threads) => Box::pin(threads.run(intent.id, Pool::of(kind, intent), call)),
             None => Box::pin(call),
         }
     }
@@ -88,28 +120,30 @@ async fn catching_panics(call: impl Future<Output = CallResult>) -> CallResult {
 /// A task on the host's runtime could block that, and with it every other call. So each call gets a thread.
 struct CallThreads {
     runtime: Handle,
-    free: Arc<Semaphore>,
-    by_target: Mutex<HashMap<IntentKey, usize>>,
+    free: HashMap<Pool, Arc<Semaphore>>,
+    /// A call that blocks keeps its thread past its time-out. Its intent gets no second one.
+    busy: Mutex<HashSet<IntentId>>,
 }
 
 impl CallThreads {
     fn new(runtime: Handle) -> Self {
-        Self { runtime, free: Arc::new(Semaphore::new(MAX_THREADS)), by_target: Mutex::default() }
+        let free = Pool::ALL.map(|pool| (pool, Arc::new(Semaphore::new(pool.threads())))).into();
+        Self { runtime, free, busy: Mutex::default() }
     }
 
     /// Dropping this future drops the call, as soon as the call yields.
     async fn run(
         self: Arc<Self>,
-        key: IntentKey,
+        id: IntentId,
+        pool: Pool,
         call: impl Future<Output = CallResult> + Send + 'static,
     ) -> CallResult {
-        let Some(counted) = CountedThread::new(self.clone(), key) else {
-            return failed("earlier calls for it still block their threads");
+        let Some(busy) = BusyIntent::new(self.clone(), id) else {
+            return failed("an earlier call for it still blocks its thread");
         };
-        let permit = self.free.clone().acquire_owned().await;
+        let permit = self.free[&pool].clone().acquire_owned().await;
         let (mut sender, result) = oneshot::channel();
         let run = move || {
-            let _held = (counted, permit);
             let ended = self.runtime.block_on(async {
                 tokio::select! {
                     biased;
@@ -117,6 +151,8 @@ impl CallThreads {
                     result = call => Some(result),
                 }
             });
+            // Before the answer, which may lead to the next call at once.
+            drop((busy, permit));
             if let Some(result) = ended {
                 // The call may have timed out just now.
                 let _ = sender.send(result);
@@ -129,30 +165,21 @@ impl CallThreads {
     }
 }
 
-/// Counts one thread against its target, until it is dropped.
-struct CountedThread {
+/// Marks an intent as having a call, until it is dropped.
+struct BusyIntent {
     threads: Arc<CallThreads>,
-    key: IntentKey,
+    id: IntentId,
 }
 
-impl CountedThread {
-    fn new(threads: Arc<CallThreads>, key: IntentKey) -> Option<Self> {
-        let mut by_target = threads.by_target.lock().unwrap_or_else(PoisonError::into_inner);
-        let count = by_target.entry(key.clone()).or_default();
-        if *count >= MAX_THREADS_PER_TARGET {
-            return None;
-        }
-        *count += 1;
-        drop(by_target);
-        Some(Self { threads, key })
+impl BusyIntent {
+    fn new(threads: Arc<CallThreads>, id: IntentId) -> Option<Self> {
+        let was_free = threads.busy.lock().unwrap_or_else(PoisonError::into_inner).insert(id);
+        was_free.then(|| Self { threads, id })
     }
 }
 
-impl Drop for CountedThread {
+impl Drop for BusyIntent {
     fn drop(&mut self) {
-        let mut by_target = self.threads.by_target.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(count) = by_target.remove(&self.key).filter(|count| *count > 1) {
-            by_target.insert(self.key.clone(), count - 1);
-        }
+        self.threads.busy.lock().unwrap_or_else(PoisonError::into_inner).remove(&self.id);
     }
 }

@@ -20,7 +20,7 @@ impl Wording<'_> {
             }
             HostWait::NodeGone(node) => {
                 format!(
-                    "node {node} is gone, but the host still lists something on it; observe that as gone too"
+                    "node {node} is gone, so what the host still lists on it counts as lost after `[heartbeat] grace`"
                 )
             }
             HostWait::UnknownGroup(group) => {
@@ -43,6 +43,10 @@ impl Wording<'_> {
             HostWait::Fence(node) => {
                 format!("{node} is lost, and may write to it until that node is observed to be off")
             }
+            HostWait::FenceFirst { until } => format!(
+                "its node is lost and it may share a volume there, so it is replaced after the fence, or at {}",
+                self.time(*until)
+            ),
             HostWait::Release => "its node is lost, and it is replaced once its volumes are released".into(),
             HostWait::LostWithNode => "its node is lost, and nothing replaces a system allocation".into(),
             HostWait::TakingOver { from } => format!("it moves once {from}, which it replaces, is gone"),
@@ -169,6 +173,7 @@ fn contradiction_text(contradiction: &Contradiction, node: &str) -> String {
             format!("`Orchestrator::inspect` leaves out {node} itself; it must list the node too")
         }
         Contradiction::NodeSchedulable => format!("`Orchestrator::inspect` lists {node} as schedulable"),
+        Contradiction::NodeNotUp => format!("`Orchestrator::inspect` does not list {node} as up"),
         Contradiction::AllocListed(id) => {
             format!("`Orchestrator::inspect` still lists allocation {id} on {node}")
         }

@@ -41,6 +41,7 @@ impl AssumedHost {
         for group in groups {
             host.copy_group(real, group);
         }
+        host.inventory.inherit_arrivals(real);
         // The state has all of that already, or gets it when a drain begins.
         host.inventory.take_dirty();
 

@@ -19,13 +19,16 @@ use super::{
     projection::volume_key,
 };
 use crate::model::{
-    AllocId, Applied, Contradiction, HostAnswer, HostCall, HostCallKind, HostPhase, Intent, IntentId,
-    IntentKey, IntentKind, IntentStatus, Name, Refusal, Stage, State, Timestamp, Txn,
+    AllocId, Applied, Contradiction, HostAnswer, HostCall, HostCallKind, HostLiveness, HostPhase, Intent,
+    IntentId, IntentKey, IntentKind, IntentStatus, Name, Refusal, Stage, State, Timestamp, Txn,
 };
 
 /// The limits on the pause that a host may ask for.
 const SHORTEST_RETRY: Duration = Duration::from_millis(10);
 const LONGEST_RETRY: Duration = Duration::from_secs(3600);
+
+/// For this long after an intent is stored, that write shows well enough that this engine still leads.
+const FRESH_WRITE: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum CallResult {
@@ -38,8 +41,10 @@ pub enum CallResult {
 pub struct Listing {
     /// `None` if the node itself was not listed, so that the rest cannot be trusted.
     is_schedulable: Option<bool>,
+    is_up: bool,
     allocs: BTreeMap<Name, HostPhase>,
-    volumes: BTreeSet<Name>,
+    /// The allocations that each attached volume is listed for.
+    claimants: BTreeMap<Name, BTreeSet<Name>>,
 }
 
 impl Listing {
@@ -49,14 +54,17 @@ impl Listing {
         for observation in observations {
             match observation.fact {
                 Fact::Node { id, view: Some(view) } if *id == *node => {
+                    // If the node is listed twice, the worse of the two counts.
+                    let is_first = listing.is_schedulable.is_none();
+                    listing.is_up = view.liveness == HostLiveness::Up && (is_first || listing.is_up);
                     listing.is_schedulable =
                         Some(view.is_schedulable || listing.is_schedulable == Some(true));
                 }
                 Fact::Alloc { id, view: Some(view) } if *view.node == *node => {
                     listing.allocs.insert(id, view.phase);
                 }
-                Fact::Attachment { volume, node: on, view: Some(_) } if *on == *node => {
-                    listing.volumes.insert(volume);
+                Fact::Attachment { volume, node: on, view: Some(view) } if *on == *node => {
+                    listing.claimants.entry(volume).or_default().insert(view.allocation);
                 }
                 _ => {}
             }
@@ -75,11 +83,17 @@ pub(super) fn begin(txn: &mut Txn<'_>, key: &IntentKey, id: IntentId, rules: &In
         return Err(not_due());
     };
     // The end of an earlier call may never have been noted.
-    intent.progress.is_in_doubt = intent.may_have_begun();
+    intent.progress.past_call_may_have_begun = intent.may_have_begun();
     intent.progress.in_flight = Some(HostCall { kind, expires: txn.now + rules.call_timeout });
     intent.progress.calls = intent.progress.calls.saturating_add(1);
     if kind == HostCallKind::Perform {
-        intent.attempts = intent.attempts.saturating_add(1);
+        // Only a write tells an engine that it is deposed, so each action follows one. An action that goes out as
+        // soon as it is stored has just had its write, and a second would double the time to react.
+        let follows_its_write = !intent.progress.was_sent && txn.now < intent.created_at + FRESH_WRITE;
+        if !follows_its_write {
+            intent.term_checks = intent.term_checks.wrapping_add(1);
+        }
+        intent.progress.was_sent = true;
         intent.progress.last_sent_at = Some(txn.now);
     }
     txn.put_intent(intent);
@@ -108,14 +122,18 @@ pub(super) fn end(txn: &mut Txn<'_>, sent: &Intent, result: &CallResult, rules: 
 
 fn take_answer(intent: &mut Intent, answer: &HostAnswer, now: Timestamp) {
     let spends_budget = intent.removal().is_some();
+    let cuts_off = matches!(intent.kind, IntentKind::Fence | IntentKind::ReleaseClaim { .. });
     let progress = &mut intent.progress;
     progress.answer = Some(answer.clone());
+    if *answer == HostAnswer::Accepted {
+        progress.accepted_at.get_or_insert(now);
+    }
     match answer {
         HostAnswer::Accepted
         | HostAnswer::Failed { .. }
         | HostAnswer::TimedOut
         | HostAnswer::Contradicted(_) => {
-            progress.is_in_doubt = true;
+            progress.past_call_may_have_begun = true;
         }
         HostAnswer::NotYet { retry_after, .. } => {
             if let Some(pause) = retry_after {
@@ -123,13 +141,15 @@ fn take_answer(intent: &mut Intent, answer: &HostAnswer, now: Timestamp) {
             }
         }
         // A host may refuse a repeat for the very reason that the first call has worked.
-        HostAnswer::Refused { .. } if progress.is_in_doubt && spends_budget => {
+        HostAnswer::Refused { .. } if progress.past_call_may_have_begun && spends_budget => {
             progress.status = IntentStatus::Disputed;
             progress.next_call_at = now;
         }
+        // No inspection shows whether an earlier call for one of these is still on its way.
+        HostAnswer::Refused { .. } if cuts_off => progress.status = IntentStatus::Refused,
         HostAnswer::Refused { .. } | HostAnswer::Unsupported => {
             progress.status = IntentStatus::Refused;
-            progress.is_in_doubt = false;
+            progress.past_call_may_have_begun = false;
         }
     }
 }
@@ -147,7 +167,7 @@ fn take_listing(state: &State, intent: &mut Intent, listing: &Listing, now: Time
             let is_untouched = phase.is_some_and(|phase| *phase != HostPhase::Stopping);
             if is_untouched {
                 progress.status = IntentStatus::Refused;
-                progress.is_in_doubt = false;
+                progress.past_call_may_have_begun = false;
             } else {
                 progress.status = IntentStatus::Open;
                 progress.answer = Some(HostAnswer::Accepted);
@@ -167,18 +187,28 @@ fn check_listing(state: &State, intent: &Intent, listing: &Listing) -> Result<()
     match &intent.kind {
         IntentKind::ConfirmEmpty if is_schedulable => Err(Contradiction::NodeSchedulable),
         IntentKind::ConfirmEmpty => check_empty(state, intent, listing),
-        IntentKind::ReleaseClaim { volume } => {
-            let claims = state
-                .attachment(&volume_key(volume), intent.node)
-                .into_iter()
-                .flat_map(|it| it.claims.values());
-            let mut claimants = claims.filter_map(|claim| claim.host.as_ref()).map(|host| &host.allocation);
-            match claimants.find(|id| listing.allocs.contains_key(*id)) {
-                Some(id) => Err(Contradiction::AllocListed(id.clone())),
-                None => Ok(()),
-            }
-        }
+        IntentKind::ReleaseClaim { volume } => check_unused(state, intent, volume, listing),
         _ => Ok(()),
+    }
+}
+
+/// The volume's users must be gone, from a node that can say so: both the observed one and any that is listed.
+fn check_unused(
+    state: &State,
+    intent: &Intent,
+    volume: &Name,
+    listing: &Listing,
+) -> Result<(), Contradiction> {
+    if !listing.is_up {
+        return Err(Contradiction::NodeNotUp);
+    }
+    let attachment = state.attachment(&volume_key(volume), intent.node);
+    let claims = attachment.into_iter().flat_map(|attachment| attachment.claims.values());
+    let observed = claims.filter_map(|claim| claim.host.as_ref()).map(|host| &host.allocation);
+    let listed = listing.claimants.get(volume).into_iter().flatten();
+    match observed.chain(listed).find(|id| listing.allocs.contains_key(*id)) {
+        Some(id) => Err(Contradiction::AllocListed(id.clone())),
+        None => Ok(()),
     }
 }
 
@@ -192,10 +222,14 @@ fn check_empty(state: &State, intent: &Intent, listing: &Listing) -> Result<(), 
             return Err(Contradiction::AllocListed(id.clone()));
         }
     }
-    for volume in &listing.volumes {
+    for (volume, claimants) in &listing.claimants {
         let attachment = state.attachment(&volume_key(volume), intent.node);
-        if !attachment.is_some_and(|attachment| attachment.claims.values().all(|claim| may_stay(claim.stage)))
-        {
+        let stage_of = |claimant: &Name| {
+            let id = AllocId::of_host(claimant, &intent.node_name);
+            let claim = attachment.and_then(|attachment| attachment.claims.get(&id));
+            claim.map(|claim| claim.stage).or(state.alloc(id).map(|alloc| alloc.stage().of_claims()))
+        };
+        if !claimants.iter().all(|claimant| stage_of(claimant).is_some_and(may_stay)) {
             return Err(Contradiction::VolumeListed(volume.clone()));
         }
     }

@@ -7,6 +7,7 @@
 //! | was refused | it is stored again under a new ID, after the back-off |
 //! | has its result observed | it is dropped |
 //! | is no longer wanted, and cannot have begun | it is dropped |
+//! | is no longer wanted, but may have begun | it is kept and not sent, until its result must have shown |
 //!
 //! `removals` has the further rules for intents that spend a budget.
 
@@ -16,8 +17,9 @@ use super::{projection::volume_key, removals::decide_removal};
 use crate::{
     drain::{is_fully_observed, looks_drained},
     model::{
-        Applied, Attachment, HostAnswer, HostCallKind, Intent, IntentKey, IntentKind, IntentStatus, Name,
-        Node, NodeId, NodeStatus, Presence, Removal, State, Target, Timestamp, Txn, Wait,
+        Applied, Attachment, HostAnswer, HostCallKind, HostLiveness, Intent, IntentKey, IntentKind,
+        IntentStatus, Name, Node, NodeId, NodeStatus, Presence, Removal, RemovalMethod, Standing, State,
+        Target, Timestamp, Txn, Wait,
     },
     volume::{ClaimRules, HostRelease, decide_host_release},
 };
@@ -63,6 +65,10 @@ pub enum IntentWait {
     },
     /// Nothing is left to send, and only an observation or another watcher ends the wait.
     Result,
+    /// The lost node has yet to be fenced. Work with no claim of its own waits for that only until then.
+    Fence {
+        until: Timestamp,
+    },
     /// A rule of the drain holds the action back.
     Rule(Wait),
     /// The action is no longer wanted but may have begun, so it spends its budget until then.
@@ -84,15 +90,18 @@ pub fn plan_node(state: &State, id: NodeId, rules: &IntentRules, now: Timestamp)
     let mut plan = NodePlan::default();
     let Some(node) = state.node(id) else { return plan };
     let mut times: Vec<Timestamp> = node.drain.and_then(|drain| drain.force_at).into_iter().collect();
+    times.extend(state.intents_on(id).filter_map(|intent| intent.removal()?.stop_may_land_until));
     for target in targets(state, node, now) {
         match decide_intent(state, node, &target, rules, now) {
             IntentDecision::Start(_) | IntentDecision::Amend(_) | IntentDecision::Drop => {
                 plan.has_changes = true
             }
             IntentDecision::Call(_) => plan.calls.push(IntentKey { node: id, target }),
-            IntentDecision::Wait(IntentWait::NextCall { at } | IntentWait::Unwanted { until: at }) => {
-                times.push(at)
-            }
+            IntentDecision::Wait(
+                IntentWait::NextCall { at }
+                | IntentWait::Unwanted { until: at }
+                | IntentWait::Fence { until: at },
+            ) => times.push(at),
             IntentDecision::Wait(_) => {
                 let intent = state.intent_at(id, target);
                 times.extend(intent.and_then(|intent| may_show_until(state, intent, rules)));
@@ -165,9 +174,8 @@ pub fn decide_intent(
     }
     match target {
         Target::Eligibility => planner.decide_eligibility(),
-        Target::Power => planner.pursue_if(planner.needs_fence(), IntentKind::Fence),
-        Target::Volume(volume) => planner
-            .pursue_if(planner.needs_release(volume), IntentKind::ReleaseClaim { volume: volume.clone() }),
+        Target::Power => planner.decide_fence(),
+        Target::Volume(volume) => planner.decide_release(volume),
         Target::Alloc(alloc) => decide_removal(&planner, *alloc),
         Target::Emptiness => planner.pursue_if(looks_drained(state, node), IntentKind::ConfirmEmpty),
     }
@@ -206,14 +214,35 @@ impl IntentPlanner<'_> {
         decide_host_release(self.state, attachment, &self.rules.claims, self.now)
     }
 
-    fn needs_fence(&self) -> bool {
-        self.state
-            .attachments_on(self.node.id)
-            .any(|attachment| self.release_step(attachment) == HostRelease::Fence)
+    fn decide_fence(&self) -> IntentDecision {
+        if self.node.host.is_some_and(|host| host.liveness == HostLiveness::Off) {
+            return self.finish();
+        }
+        let mut attachments = self.state.attachments_on(self.node.id);
+        let is_wanted = attachments.any(|attachment| self.release_step(attachment) == HostRelease::Fence);
+        self.decide_cut_off(is_wanted.then_some(IntentKind::Fence))
     }
 
-    fn needs_release(&self, volume: &Name) -> bool {
-        let Some(attachment) = self.state.attachment(&volume_key(volume), self.node.id) else { return false };
+    fn decide_release(&self, volume: &Name) -> IntentDecision {
+        let Some(attachment) = self.state.attachment(&volume_key(volume), self.node.id) else {
+            return self.finish();
+        };
+        let release = IntentKind::ReleaseClaim { volume: volume.clone() };
+        self.decide_cut_off(self.needs_release(attachment).then_some(release))
+    }
+
+    /// For a fence or a release whose result is not observed. If either lands late, it breaks work that is running.
+    fn decide_cut_off(&self, wanted: Option<IntentKind>) -> IntentDecision {
+        match (self.intent, wanted) {
+            (None, None) => IntentDecision::Nothing,
+            _ if self.node.standing() == Standing::Suspect => IntentDecision::Wait(IntentWait::Node),
+            (None, Some(kind)) => IntentDecision::Start(kind),
+            (Some(intent), Some(_)) => self.pursue(intent),
+            (Some(intent), None) => self.abandon(intent),
+        }
+    }
+
+    fn needs_release(&self, attachment: &Attachment) -> bool {
         if self.release_step(attachment) != HostRelease::Release {
             return false;
         }
@@ -237,6 +266,20 @@ impl IntentPlanner<'_> {
     /// Until when an action that may have begun, and is not sent again, could still show in the observations.
     pub fn may_show_until(&self, intent: &Intent) -> Option<Timestamp> {
         may_show_until(self.state, intent, self.rules).filter(|until| self.now < *until)
+    }
+
+    /// The result is observed.
+    pub fn finish(&self) -> IntentDecision {
+        if self.intent.is_some() { IntentDecision::Drop } else { IntentDecision::Nothing }
+    }
+
+    /// An unwanted action is not sent again. If it may have begun, it spends the budget until it must have shown.
+    pub fn abandon(&self, intent: &Intent) -> IntentDecision {
+        let earlier_stop = intent.removal().and_then(|removal| removal.stop_may_land_until);
+        match self.may_show_until(intent).max(earlier_stop) {
+            Some(until) if self.now < until => IntentDecision::Wait(IntentWait::Unwanted { until }),
+            _ => IntentDecision::Drop,
+        }
     }
 
     pub fn wait_for_call(&self, intent: &Intent) -> Option<IntentDecision> {
@@ -266,12 +309,18 @@ impl IntentPlanner<'_> {
         IntentDecision::Call(next_call(self.node, intent))
     }
 
-    /// The host may have carried the action out and undone it between two observations, and would take the same ID
-    /// for a repeat. A removal is not asked for anew, since a slow one must not be begun twice.
+    /// The host may have carried the action out and undone it unseen, as by using an allocation's ID again, and would
+    /// take the same action ID for a repeat.
     fn may_have_been_undone(&self, intent: &Intent) -> bool {
-        intent.removal().is_none()
-            && intent.progress.answer == Some(HostAnswer::Accepted)
-            && intent.created_at + self.rules.settle_time <= self.now
+        let progress = &intent.progress;
+        let is_overdue = progress.accepted_at.is_some_and(|at| at + self.rules.settle_time <= self.now);
+        if !is_overdue || progress.answer != Some(HostAnswer::Accepted) {
+            return false;
+        }
+        let Some(removal) = intent.removal() else { return true };
+        // The other removals start a replacement, and one that is merely slow must not start two.
+        removal.method == RemovalMethod::Stop
+            && self.state.alloc(removal.alloc).is_some_and(|alloc| !alloc.is_stopping_on_host())
     }
 }
 

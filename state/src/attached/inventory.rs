@@ -33,9 +33,18 @@ struct Versioned<T> {
 #[derive(Debug, Default)]
 struct NodeEntry {
     own: Option<Versioned<NodeView>>,
+    /// The host has said that the node no longer exists.
+    is_gone: bool,
     allocs: BTreeSet<Name>,
     /// By volume.
     attachments: BTreeMap<Name, Versioned<AttachmentView>>,
+}
+
+#[derive(Debug)]
+struct AllocEntry {
+    own: Versioned<AllocView>,
+    /// See [`HostAlloc::arrival`](crate::model::HostAlloc::arrival).
+    arrival: u64,
 }
 
 #[derive(Debug, Default)]
@@ -70,7 +79,8 @@ pub struct Dirty {
 pub struct Inventory {
     nodes: IndexMap<Name, NodeEntry>,
     groups: IndexMap<Name, GroupEntry>,
-    allocs: IndexMap<Name, Versioned<AllocView>>,
+    allocs: IndexMap<Name, AllocEntry>,
+    latest_arrival: u64,
     attachment_count: usize,
     tombstones: HashMap<ObjectId, u64>,
     /// Oldest first.
@@ -102,6 +112,12 @@ impl Inventory {
             }
             inventory.put(observation)?;
         }
+        // A deletion may be listed before what is still on its node.
+        for id in &inventory.dirty.gone_nodes {
+            if let Some(node) = inventory.nodes.get_mut(id) {
+                node.is_gone = node.own.is_none();
+            }
+        }
         Ok(inventory)
     }
 
@@ -109,19 +125,42 @@ impl Inventory {
     pub fn replace_with(&mut self, listing: Self) {
         let old = mem::replace(self, listing);
         self.uses_heartbeats = old.uses_heartbeats;
-        self.dirty.gone_nodes = old.dirty.gone_nodes.clone();
         self.dirty.feed_broke = old.dirty.feed_broke;
         for observation in old.versioned_observations() {
-            let is_newer = match self.version_of(&observation.fact) {
-                Some(0) | None if self.synced_version > 0 => observation.version > self.synced_version,
-                Some(0) => false,
-                Some(listed) => observation.version > listed.max(self.synced_version),
-                // With no version for the listing, only a deletion can be kept without bringing something back.
-                None => observation.fact.is_gone(),
-            };
-            if is_newer && self.put(observation).is_err() {
-                return self.break_feed();
+            if self.is_newer_than_listing(&observation) && self.put(observation).is_err() {
+                self.break_feed();
+                break;
             }
+        }
+        self.dirty.gone_nodes.extend(old.dirty.gone_nodes.iter().cloned());
+        for (id, node) in self.nodes.iter_mut().filter(|(_, node)| node.own.is_none()) {
+            node.is_gone |= old.is_gone(id);
+        }
+        self.inherit_arrivals(&old);
+    }
+
+    /// Whether an observation from before a sync outlasts the listing, which `self` is.
+    ///
+    /// | The listing's version | The object's in it | The observation is kept if |
+    /// |---|---|---|
+    /// | any | given | its version is above both |
+    /// | given | none, or it is not listed | its version is above the listing's |
+    /// | none | none | never |
+    /// | none | it is not listed | it is a deletion, since anything else could bring the object back |
+    fn is_newer_than_listing(&self, observation: &Observation) -> bool {
+        let listed_version = self.version_of(&observation.fact);
+        let latest_listed = self.synced_version.max(listed_version.unwrap_or(0));
+        if latest_listed > 0 {
+            return observation.version > latest_listed;
+        }
+        listed_version.is_none() && observation.fact.is_gone()
+    }
+
+    /// Each allocation that `earlier` has keeps its arrival. A listing has no order, so the others arrive together.
+    pub(super) fn inherit_arrivals(&mut self, earlier: &Self) {
+        self.latest_arrival = earlier.latest_arrival + 1;
+        for (id, alloc) in &mut self.allocs {
+            alloc.arrival = earlier.arrival(id).unwrap_or(self.latest_arrival);
         }
     }
 
@@ -156,7 +195,7 @@ impl Inventory {
             own.version = 0;
         }
         for alloc in self.allocs.values_mut() {
-            alloc.version = 0;
+            alloc.own.version = 0;
         }
     }
 
@@ -164,9 +203,10 @@ impl Inventory {
         mem::take(&mut self.dirty)
     }
 
-    /// For a state that has lost what was projected into it.
+    /// For a state that has lost what was projected into it, or is about to. No list of changes grows after this.
     pub fn mark_everything_dirty(&mut self) {
-        self.dirty.everything = true;
+        let Dirty { feed_broke, gone_nodes, .. } = self.take_dirty();
+        self.dirty = Dirty { everything: true, feed_broke, gone_nodes, ..Dirty::default() };
     }
 
     fn is_outdated(&self, Observation { version, fact }: &Observation) -> bool {
@@ -187,7 +227,7 @@ impl Inventory {
         Some(match fact {
             Fact::Node { id, .. } => self.nodes.get(id)?.own.as_ref()?.version,
             Fact::Group { id, .. } => self.groups.get(id)?.own.as_ref()?.version,
-            Fact::Alloc { id, .. } => self.allocs.get(id)?.version,
+            Fact::Alloc { id, .. } => self.allocs.get(id)?.own.version,
             Fact::Attachment { volume, node, .. } => self.nodes.get(node)?.attachments.get(volume)?.version,
         })
     }
@@ -224,13 +264,16 @@ impl Inventory {
 
     fn put_node(&mut self, id: Name, new: Option<Versioned<NodeView>>) {
         let has_changed = self.node(&id) != new.as_ref().map(|new| &new.view);
-        if new.is_none() {
+        // Past the limit, an empty node is only taken for one that a sync has left out.
+        if new.is_none() && self.dirty.gone_nodes.len() < MAX_TOMBSTONES {
             self.dirty.gone_nodes.insert(id.clone());
         }
         if !self.dirty.everything && (has_changed || new.is_none()) {
             self.dirty.nodes.insert(id.clone());
         }
-        self.nodes.entry(id.clone()).or_default().own = new;
+        let node = self.nodes.entry(id.clone()).or_default();
+        node.is_gone = new.is_none();
+        node.own = new;
         self.drop_node_if_unused(&id);
     }
 
@@ -246,7 +289,7 @@ impl Inventory {
     }
 
     fn put_alloc(&mut self, id: Name, new: Option<Versioned<AllocView>>) {
-        if let Some((id, known)) = self.allocs.get_full_mut(&id).map(|(_, id, known)| (id, known))
+        if let Some((id, known)) = self.allocs.get_full_mut(&id).map(|(_, id, known)| (id, &mut known.own))
             && let Some(new) = &new
             && known.view.group == new.view.group
             && known.view.node == new.view.node
@@ -260,13 +303,15 @@ impl Inventory {
             known.view.replaces = new.view.replaces.clone();
             return;
         }
+        let arrival = self.arrival(&id);
         self.remove_alloc(&id);
         if let Some(new) = new {
-            self.add_alloc(id, new);
+            self.latest_arrival += 1;
+            self.add_alloc(id, new, arrival.unwrap_or(self.latest_arrival));
         }
     }
 
-    fn add_alloc(&mut self, id: Name, mut alloc: Versioned<AllocView>) {
+    fn add_alloc(&mut self, id: Name, mut alloc: Versioned<AllocView>, arrival: u64) {
         // The allocations of a node or a group share one copy of its ID.
         let node = self.nodes.entry(alloc.view.node);
         alloc.view.node = node.key().clone();
@@ -275,11 +320,12 @@ impl Inventory {
         alloc.view.group = group.key().clone();
         group.or_default().allocs.insert(id.clone());
         self.dirty.mark_alloc(&id, &alloc.view);
-        self.allocs.insert(id, alloc);
+        self.allocs.insert(id, AllocEntry { own: alloc, arrival });
     }
 
     fn remove_alloc(&mut self, id: &Name) {
-        let Some(Versioned { view, .. }) = self.allocs.swap_remove(id) else { return };
+        let Some(removed) = self.allocs.swap_remove(id) else { return };
+        let view = removed.own.view;
         self.dirty.mark_alloc(id, &view);
         if let Some(node) = self.nodes.get_mut(&view.node) {
             node.allocs.remove(id);
@@ -337,7 +383,7 @@ impl Inventory {
         let allocs = self
             .allocs
             .iter()
-            .filter_map(|(id, alloc)| alloc.observation(|view| Fact::Alloc { id: id.clone(), view }));
+            .filter_map(|(id, alloc)| alloc.own.observation(|view| Fact::Alloc { id: id.clone(), view }));
         let attachments = self.nodes.iter().flat_map(|(node, entry)| {
             entry.attachments.iter().filter_map(|(volume, attachment)| {
                 attachment.observation(|view| Fact::Attachment {
@@ -411,6 +457,43 @@ impl Inventory {
     }
 
     pub fn alloc(&self, id: &str) -> Option<&AllocView> {
-        Some(&self.allocs.get(id)?.view)
+        Some(&self.allocs.get(id)?.own.view)
+    }
+
+    pub(super) fn arrival(&self, alloc: &str) -> Option<u64> {
+        Some(self.allocs.get(alloc)?.arrival)
+    }
+
+    /// Known only while something is still listed on the node.
+    pub(super) fn is_gone(&self, node: &str) -> bool {
+        self.nodes.get(node).is_some_and(|node| node.is_gone)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::HostPhase;
+
+    #[test]
+    fn no_list_of_changes_is_kept_once_everything_is_dirty() {
+        let start = |inventory: &mut Inventory, id: &str| {
+            let view = AllocView {
+                group: "db".into(),
+                node: "a".into(),
+                phase: HostPhase::Running,
+                healthy: None,
+                replaces: None,
+            };
+            inventory
+                .observe(Observation { version: 0, fact: Fact::Alloc { id: id.into(), view: Some(view) } })
+                .unwrap();
+        };
+        let mut inventory = Inventory::new(false);
+        start(&mut inventory, "before");
+        assert_eq!(inventory.dirty.allocs.len(), 1);
+        inventory.mark_everything_dirty();
+        start(&mut inventory, "after");
+        assert_eq!((inventory.dirty.everything, inventory.dirty.allocs.len()), (true, 0));
     }
 }

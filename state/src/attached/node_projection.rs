@@ -5,7 +5,7 @@
 //! | up | is ready |
 //! | down | is marked down by the liveness watcher, after the grace and past the brake |
 //! | off | is down at once |
-//! | gone | is deleted, once nothing on it is left to drain or replace |
+//! | gone | counts as down while anything is listed on it, and is then deleted |
 //! | nothing, in a sync | is deleted, unless a drain needs it: the listing may be wrong, and the drain must not be lost |
 
 use std::sync::Arc;
@@ -53,10 +53,13 @@ impl Projector<'_> {
 
     pub fn project_node(&mut self, name: &Name, dirty: &Dirty) {
         let id = NodeId::named(name);
+        let is_gone = dirty.gone_nodes.contains(name) || self.inventory.is_gone(name);
+        let was_gone =
+            self.txn.node(id).and_then(|node| node.host).is_some_and(|host| host.presence == Presence::Gone);
         match self.inventory.node(name) {
             Some(view) => self.put_known_node(id, view),
-            None if dirty.gone_nodes.contains(name) => self.put_missing_node(id, Presence::Gone),
-            None => self.put_missing_node(id, Presence::Unknown),
+            None if is_gone || was_gone => self.put_gone_node(id, name),
+            None => self.put_unknown_node(id),
         }
         self.settle_node(id);
     }
@@ -106,16 +109,27 @@ impl Projector<'_> {
         }
     }
 
-    fn put_missing_node(&mut self, id: NodeId, presence: Presence) {
-        let Ok(mut node) = self.txn.node_to_edit(id) else { return };
-        let mut host = node.host.unwrap_or_default();
-        if host.presence != Presence::Gone {
-            host.presence = presence;
-        }
-        node.host = Some(host);
-        if !self.is_still_needed(&node, host.presence) {
+    /// That a node is gone does not prove that its machine is off, so what is still on it is lost in the usual way.
+    fn put_gone_node(&mut self, id: NodeId, name: &Name) {
+        if !self.inventory.has_anything_on(name) {
             return self.delete_node(id);
         }
+        let profile = || Arc::new(Profile { name: name.clone(), ..Profile::default() });
+        let mut node = self.txn.node_to_edit(id).unwrap_or_else(|_| self.new_node(id, &profile()));
+        let host = node.host.get_or_insert_default();
+        host.presence = Presence::Gone;
+        if host.liveness == HostLiveness::Up {
+            host.liveness = HostLiveness::Down;
+        }
+        self.txn.put_node(node);
+    }
+
+    fn put_unknown_node(&mut self, id: NodeId) {
+        let Ok(mut node) = self.txn.node_to_edit(id) else { return };
+        if !self.is_still_needed(&node) {
+            return self.delete_node(id);
+        }
+        node.host.get_or_insert_default().presence = Presence::Unknown;
         if node.status != NodeStatus::Down {
             node.set_status(NodeStatus::Initializing, self.txn.now);
             node.braked_at = None;
@@ -123,13 +137,10 @@ impl Projector<'_> {
         self.txn.put_node(node);
     }
 
-    fn is_still_needed(&self, node: &Node, presence: Presence) -> bool {
-        let has_work_to_take_off = node.drain.is_some() || node.status == NodeStatus::Down;
-        if has_work_to_take_off && self.inventory.has_anything_on(&node.profile.name) {
+    /// For a node that no observation describes.
+    fn is_still_needed(&self, node: &Node) -> bool {
+        if node.status == NodeStatus::Down && self.inventory.has_anything_on(&node.profile.name) {
             return true;
-        }
-        if presence == Presence::Gone {
-            return false;
         }
         !self.inventory.is_synced || node.drain.is_some() || self.txn.fleet_drain_holding(node).is_some()
     }
@@ -152,12 +163,20 @@ impl Projector<'_> {
         let is_pending = self.is_eligibility_pending(&node);
         if let Some(host) = &mut node.host {
             host.is_eligibility_pending = is_pending;
+            if let Some(drain) = node.drain {
+                host.drain_covers_system = !drain.spec.ignore_system_jobs;
+            }
         }
         self.txn.put_node(node);
         self.set_projected(id, self.must_be_projected(id));
         self.refresh_allocs(id);
         let Ok(mut node) = self.txn.node_to_edit(id) else { return };
         self.project_attachments(&node);
+        // A release that may still land counts against whichever allocation has the claim now.
+        let claimants: Vec<AllocId> = self.txn.claims_on(id).map(|(_, claimant, _)| claimant).collect();
+        for claimant in claimants {
+            self.txn.refresh_host_alloc(claimant);
+        }
         if self.has_taken_work_since_its_drain(&node)
             && let Some(last) = &mut node.last_drain
         {
@@ -205,6 +224,7 @@ impl Projector<'_> {
             || node.is_drained()
             || node.status == NodeStatus::Down
             || node.host.is_some_and(|host| host.is_eligibility_pending)
+            || node.host.is_some_and(|host| host.presence == Presence::Gone)
             || self.txn.intents_on(id).next().is_some()
     }
 
@@ -230,7 +250,9 @@ impl Projector<'_> {
         if self.txn.awaits_sync() || !node.is_drained() {
             return false;
         }
-        self.txn.assigned_in(node.id, Stage::Work).next().is_some()
-            || self.txn.claims_on(node.id).any(|(.., claim)| claim.stage == Stage::WorkClaims)
+        let covers_system = node.host.is_some_and(|host| host.drain_covers_system);
+        let is_covered = |stage: Stage| covers_system || stage <= Stage::WorkClaims;
+        self.txn.assigned_to(node.id).any(|alloc| is_covered(alloc.stage()))
+            || self.txn.claims_on(node.id).any(|(.., claim)| is_covered(claim.stage))
     }
 }

@@ -18,9 +18,10 @@ use super::{
 };
 use crate::model::{
     Access, Alloc, AllocId, AttachedNode, Attachment, AttachmentKey, AttachmentMode, Changes, Claim,
-    ClaimPhase, DEFAULT_NAMESPACE, Desired, EvalId, Group, HostAlloc, HostClaim, Job, JobKey, JobKind,
-    JobSpec, Key, Modes, MountOptions, Name, Node, NodeId, NodeLoss, NodeStatus, Observed, OperatorOverride,
-    PublishState, Resources, Stage, Stamp, State, Txn, VolumeKey,
+    ClaimPhase, DEFAULT_NAMESPACE, Desired, EvalId, Group, HostAlloc, HostCallKind, HostClaim, Intent,
+    IntentKey, Job, JobKey, JobKind, JobSpec, Key, Modes, MountOptions, Name, Node, NodeId, NodeLoss,
+    NodeStatus, Observed, OperatorOverride, Progress, PublishState, Resources, Stage, Stamp, Standing, State,
+    Target, Txn, VolumeKey,
 };
 
 /// A service group that is larger stays in the state once it is there, since the next drain is likely to need it.
@@ -174,10 +175,17 @@ impl<'a> Projector<'a> {
     fn project_alloc(&mut self, id: &Name, node: &Name) {
         let alloc_id = AllocId::of_host(id, node);
         let is_on_projected_node = self.txn.is_projected(node);
+        let arrival = self.inventory.arrival(id);
         let view = self.inventory.alloc(id).filter(|view| view.node == *node);
         let view = view.filter(|view| is_on_projected_node || self.is_whole(&view.group));
+        let is_same = |old: &Alloc| {
+            view.is_some_and(|view| view.group == old.group)
+                && old.host.as_ref().map(|host| host.arrival) == arrival
+        };
         let mut old = self.txn.alloc(alloc_id).cloned();
-        if let Some(gone) = old.take_if(|old| view.is_none_or(|view| view.group != old.group)) {
+        if let Some(gone) = old.take_if(|old| !is_same(old)) {
+            // Its removal ends now. The ID may be back before the intent watcher looks, and then needs a new action.
+            self.txn.delete_intent(&IntentKey { node: gone.node, target: Target::Alloc(alloc_id) });
             self.txn.delete(&Key::Alloc(alloc_id));
             self.groups_to_review.insert(gone.group.clone());
         }
@@ -193,6 +201,7 @@ impl<'a> Projector<'a> {
             phase: view.phase,
             healthy: view.healthy,
             replaces: view.replaces.clone(),
+            arrival: arrival.unwrap_or_default(),
         };
         let mut alloc = Alloc {
             id: alloc_id,
@@ -314,7 +323,29 @@ impl<'a> Projector<'a> {
         }
         for (volume, view) in wanted {
             let attachment = self.attachment(node, volume, view);
+            if !self.is_still_unused(node, &attachment) {
+                self.forget_inspection(&IntentKey { node: node.id, target: Target::Volume(volume.clone()) });
+            }
             self.txn.set_attachment(&attachment.key(), Some(attachment));
+        }
+    }
+
+    /// Whether an inspection that has found the volume unused would still hold for the attachment as it is now.
+    fn is_still_unused(&self, node: &Node, attachment: &Attachment) -> bool {
+        if self.txn.awaits_sync() || node.standing() != Standing::Up {
+            return false;
+        }
+        let Some(old) = self.txn.attachment(&attachment.volume, node.id) else { return false };
+        attachment.claims.keys().all(|id| old.claims.contains_key(id) && self.txn.alloc(*id).is_none())
+    }
+
+    /// Also disowns an inspection that is still out.
+    fn forget_inspection(&mut self, key: &IntentKey) {
+        let Some(intent) = self.txn.intent(key) else { return };
+        let in_flight = intent.progress.in_flight.filter(|call| call.kind == HostCallKind::Perform);
+        let progress = Progress { is_inspected: false, in_flight, ..intent.progress.clone() };
+        if progress != intent.progress {
+            self.txn.put_intent(Intent { progress, ..Intent::clone(intent) });
         }
     }
 
@@ -329,12 +360,15 @@ impl<'a> Projector<'a> {
             Some(OperatorOverride::Detach) if is_down => Some(OperatorOverride::Detach),
             _ => None,
         };
-        // The claim keeps its stage once its allocation is gone.
-        let stage = self.txn.alloc(alloc_id).map(|alloc| alloc.stage().of_claims());
+        // The claim keeps its stage and its group once its allocation is gone. The group may never have been seen.
+        let alloc = self.txn.alloc(alloc_id);
+        let stage = alloc.map(|alloc| alloc.stage().of_claims());
         let stage = stage.or(old_claim.map(|claim| claim.stage)).unwrap_or(Stage::WorkClaims);
+        let group = alloc.map(|alloc| &alloc.group).or(old_claim.map(|claim| &claim.group));
+        let group = group.cloned().unwrap_or_default();
         let claim = Claim {
-            job: group_key(&view.allocation),
-            group: view.allocation.clone(),
+            job: group_key(&group),
+            group,
             index: 0,
             writes: true,
             stage,

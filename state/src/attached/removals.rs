@@ -5,17 +5,18 @@
 
 use super::intents::{IntentDecision, IntentPlanner, IntentWait};
 use crate::{
-    drain::{budget_breaches, handover_wait, is_cordoned, may_leave, serves_on},
+    drain::{budget_breaches, check_order, handover_wait, is_cordoned, may_leave, repeat_budget, serves_on},
     model::{
-        Alloc, AllocId, HostLiveness, HostPhase, Intent, IntentKind, IntentStatus, JobKind, NodeStatus,
-        Presence, Removal, RemovalCause, RemovalMethod, Wait,
+        Alloc, AllocId, Drain, HostAnswer, Intent, IntentKind, IntentStatus, JobKind, NodeStatus, Removal,
+        RemovalCause, RemovalMethod, Standing, Target, Timestamp, Wait,
     },
+    volume::needs_fence_first,
 };
 
 pub(super) fn decide_removal(planner: &IntentPlanner<'_>, id: AllocId) -> IntentDecision {
     let Some(alloc) = planner.state.alloc(id) else {
         // The allocation is gone, which is the result of every removal.
-        return if planner.intent.is_some() { IntentDecision::Drop } else { IntentDecision::Nothing };
+        return planner.finish();
     };
     RemovalPlanner { planner, alloc }.decide()
 }
@@ -25,9 +26,23 @@ struct RemovalPlanner<'a> {
     alloc: &'a Alloc,
 }
 
+/// What the drain's rules say now of a removal that is stored.
+enum Verdict {
+    Allowed,
+    Held(IntentWait),
+    /// The allocation has turned healthy before its move began, and so must move start-first after all.
+    MustStartFirst,
+}
+
+impl From<Result<(), Wait>> for Verdict {
+    fn from(rule: Result<(), Wait>) -> Self {
+        rule.map_or_else(|wait| Self::Held(IntentWait::Rule(wait)), |()| Self::Allowed)
+    }
+}
+
 impl RemovalPlanner<'_> {
     fn decide(&self) -> IntentDecision {
-        if self.is_node_in_doubt() {
+        if self.planner.node.standing() == Standing::Suspect {
             return IntentDecision::Wait(IntentWait::Node);
         }
         let Some((intent, removal)) =
@@ -35,7 +50,10 @@ impl RemovalPlanner<'_> {
         else {
             return self.forced_cause().map_or(IntentDecision::Nothing, |cause| self.start(cause));
         };
-        let Some(cause) = self.wanted_cause(intent, removal) else { return self.abandon(intent) };
+        if removal.stop_may_land_until.is_some_and(|until| until <= self.planner.now) {
+            return IntentDecision::Amend(Removal { stop_may_land_until: None, ..removal.clone() });
+        }
+        let Some(cause) = self.wanted_cause(intent, removal) else { return self.planner.abandon(intent) };
         if cause == removal.cause {
             return self.pursue(intent, removal);
         }
@@ -47,24 +65,32 @@ impl RemovalPlanner<'_> {
     }
 
     fn start(&self, cause: RemovalCause) -> IntentDecision {
+        if cause == RemovalCause::LostNode
+            && let Some(until) = self.awaits_fence_until()
+        {
+            return IntentDecision::Wait(IntentWait::Fence { until });
+        }
         IntentDecision::Start(IntentKind::Remove(self.planner.state.direct_removal(self.alloc, cause)))
     }
 
-    /// The node is neither known to be up nor given up as lost.
-    fn is_node_in_doubt(&self) -> bool {
-        let node = self.planner.node;
-        let is_up = node
-            .host
-            .is_some_and(|host| host.presence == Presence::Known && host.liveness == HostLiveness::Up);
-        match node.status {
-            NodeStatus::Down => false,
-            NodeStatus::Disconnected => true,
-            NodeStatus::Initializing | NodeStatus::Ready => !is_up,
+    /// An attachment names one allocation, and any other on the node may share the volume. So all wait for the fence.
+    /// Most use no volume, so they stop waiting if the host refuses the fence or takes too long.
+    fn awaits_fence_until(&self) -> Option<Timestamp> {
+        let IntentPlanner { state, node, rules, now, .. } = *self.planner;
+        let until = node.status_since + rules.settle_time;
+        if until <= now {
+            return None;
         }
+        let answer = state.intent_at(node.id, Target::Power).and_then(|fence| fence.progress.answer.as_ref());
+        if matches!(answer, Some(HostAnswer::Refused { .. } | HostAnswer::Unsupported)) {
+            return None;
+        }
+        let mut attachments = state.attachments_on(node.id);
+        attachments.any(|attachment| needs_fence_first(state, attachment, &rules.claims)).then_some(until)
     }
 
-    fn is_stopping(&self) -> bool {
-        self.alloc.host.as_ref().is_some_and(|host| host.phase == HostPhase::Stopping)
+    fn has_replacement(&self) -> bool {
+        self.planner.state.host_replacement(self.alloc).is_some()
     }
 
     /// Why the allocation must go although neither the job watcher nor the drain asks for that.
@@ -76,7 +102,7 @@ impl RemovalPlanner<'_> {
         // The drain does not ask for what the host is stopping already, but its deadline holds for that too.
         let drain = node.drain?;
         let is_due = drain.is_overdue(now) && self.alloc.stage() <= drain.stage;
-        (is_due && self.is_stopping()).then_some(RemovalCause::Deadline)
+        (is_due && self.alloc.is_stopping_on_host()).then_some(RemovalCause::Deadline)
     }
 
     /// On a lost node the order is: fence, release the claims, replace the work.
@@ -92,29 +118,22 @@ impl RemovalPlanner<'_> {
 
     /// What the stored removal is wanted for now, if it still is.
     fn wanted_cause(&self, intent: &Intent, removal: &Removal) -> Option<RemovalCause> {
-        let IntentPlanner { state, node, now, .. } = *self.planner;
+        let node = self.planner.node;
         if node.status == NodeStatus::Down {
             return self.forced_cause();
         }
-        let Some(drain) = node.drain.filter(|drain| self.alloc.stage() <= drain.stage) else {
-            // A drain that ran out of time has asked for good, until the node is put back into service.
-            if removal.cause == RemovalCause::Deadline && node.drain.is_none() && !node.eligible {
-                return Some(RemovalCause::Deadline);
-            }
-            let has_own_replacement = removal.has_replacement
-                || (removal.method == RemovalMethod::StartReplacement
-                    && state.host_replacement(self.alloc).is_some());
-            let is_handover = removal.cause == RemovalCause::Budget && has_own_replacement;
-            return is_handover.then_some(RemovalCause::Budget);
-        };
-        if drain.is_overdue(now) {
+        match node.drain {
+            Some(drain) if self.alloc.stage() <= drain.stage => self.cause_in_drain(&drain, intent, removal),
+            _ => self.cause_without_drain(removal),
+        }
+    }
+
+    /// A drain has reached the allocation's stage.
+    fn cause_in_drain(&self, drain: &Drain, intent: &Intent, removal: &Removal) -> Option<RemovalCause> {
+        if drain.is_overdue(self.planner.now) {
             // The drain itself stops what is still serving, tier by tier.
-            let is_serving = self.alloc.desired.stop.is_none();
-            return Some(if is_serving || intent.is_withdrawn() {
-                removal.cause
-            } else {
-                RemovalCause::Deadline
-            });
+            let is_left_to_drain = self.alloc.desired.stop.is_none() || intent.is_withdrawn();
+            return Some(if is_left_to_drain { removal.cause } else { RemovalCause::Deadline });
         }
         match self.alloc.kind {
             JobKind::Service => Some(RemovalCause::Budget),
@@ -123,12 +142,20 @@ impl RemovalPlanner<'_> {
         }
     }
 
-    /// An unwanted removal is not sent again. If it may have begun, it spends the budget until it must have shown.
-    fn abandon(&self, intent: &Intent) -> IntentDecision {
-        match self.planner.may_show_until(intent) {
-            Some(until) => IntentDecision::Wait(IntentWait::Unwanted { until }),
-            None => IntentDecision::Drop,
-        }
+    /// The drain has ended, or has started over and is at an earlier stage. Two kinds of removal outlast that.
+    fn cause_without_drain(&self, removal: &Removal) -> Option<RemovalCause> {
+        let node = self.planner.node;
+        let is_still_wanted = match removal.cause {
+            // A drain that ran out of time has asked for good, until the node is put back into service.
+            RemovalCause::Deadline => node.drain.is_none() && !node.eligible,
+            // A handover is finished once its replacement exists.
+            RemovalCause::Budget if removal.has_replacement => true,
+            RemovalCause::Budget => {
+                removal.method == RemovalMethod::StartReplacement && self.has_replacement()
+            }
+            RemovalCause::Stage | RemovalCause::LostNode => false,
+        };
+        is_still_wanted.then_some(removal.cause)
     }
 
     fn pursue(&self, intent: &Intent, removal: &Removal) -> IntentDecision {
@@ -141,7 +168,12 @@ impl RemovalPlanner<'_> {
         if removal.method == RemovalMethod::StartReplacement {
             return self.hand_over(intent, removal);
         }
-        if self.is_stopping() {
+        let has_lost_replacement = removal.has_replacement && !self.has_replacement();
+        if has_lost_replacement && removal.cause.is_forced() {
+            // A plain stop would now leave the group short.
+            return self.start(removal.cause);
+        }
+        if self.alloc.is_stopping_on_host() {
             // The host is at it. Only a demand for haste is news to the host.
             if removal.cause.is_forced() {
                 return self.planner.pursue(intent);
@@ -149,21 +181,28 @@ impl RemovalPlanner<'_> {
             return IntentDecision::Wait(IntentWait::Result);
         }
         let ends_handover = removal.cause == RemovalCause::Budget && removal.method == RemovalMethod::Stop;
-        let first_half = |has_replacement| {
-            let method = RemovalMethod::StartReplacement;
-            IntentDecision::Start(IntentKind::Remove(Removal { method, has_replacement, ..removal.clone() }))
-        };
-        if ends_handover && self.planner.state.host_replacement(self.alloc).is_none() {
-            return first_half(false);
+        if ends_handover && !self.has_replacement() {
+            return self.restart_handover(removal, self.planner.may_show_until(intent));
         }
         match self.check_rules(intent, removal) {
-            Ok(()) => self.planner.pursue(intent),
-            // The doubt must end, or two such intents could each wait for the budget that the other spends.
-            Err(wait) if self.planner.may_show_until(intent).is_some() => IntentDecision::Wait(wait),
-            // The handover goes back to its first half, in which the allocation serves.
-            Err(_) if ends_handover => first_half(true),
-            Err(_) => IntentDecision::Drop,
+            Verdict::Allowed => self.planner.pursue(intent),
+            // This wait must end, or two such intents could each wait for the budget that the other spends.
+            Verdict::Held(wait) if self.planner.may_show_until(intent).is_some() => {
+                IntentDecision::Wait(wait)
+            }
+            Verdict::Held(_) if ends_handover => self.restart_handover(removal, None),
+            Verdict::Held(_) | Verdict::MustStartFirst => IntentDecision::Drop,
         }
+    }
+
+    /// Takes a handover back to its first half, in which the allocation waits for a healthy replacement.
+    fn restart_handover(&self, removal: &Removal, stop_may_land_until: Option<Timestamp>) -> IntentDecision {
+        IntentDecision::Start(IntentKind::Remove(Removal {
+            method: RemovalMethod::StartReplacement,
+            has_replacement: self.has_replacement(),
+            stop_may_land_until,
+            ..removal.clone()
+        }))
     }
 
     /// A drain that starts over takes up the moves of the one before, whose cordon may have been lifted.
@@ -171,9 +210,7 @@ impl RemovalPlanner<'_> {
         let IntentPlanner { state, node, .. } = *self.planner;
         let places_work = match removal.method {
             RemovalMethod::Move => true,
-            RemovalMethod::StartReplacement => {
-                !removal.has_replacement && state.host_replacement(self.alloc).is_none()
-            }
+            RemovalMethod::StartReplacement => !removal.has_replacement && !self.has_replacement(),
             RemovalMethod::Stop => false,
         };
         places_work && !removal.cause.is_forced() && !is_cordoned(state, node)
@@ -182,14 +219,20 @@ impl RemovalPlanner<'_> {
     /// The first half of a start-first move: wait for a replacement, and then for it to be healthy.
     fn hand_over(&self, intent: &Intent, removal: &Removal) -> IntentDecision {
         let state = self.planner.state;
-        if state.host_replacement(self.alloc).is_none() {
-            // If the replacement has gone again, the job watcher asks for another under a new ID.
-            return if removal.has_replacement { IntentDecision::Drop } else { self.planner.pursue(intent) };
+        if !self.has_replacement() {
+            if !removal.has_replacement {
+                return self.planner.pursue(intent);
+            }
+            // The replacement has gone again. The job watcher asks for another, unless that would forget a stop.
+            return match removal.stop_may_land_until {
+                Some(until) => self.restart_handover(removal, Some(until)),
+                None => IntentDecision::Drop,
+            };
         }
         if !removal.has_replacement {
             return IntentDecision::Amend(Removal { has_replacement: true, ..removal.clone() });
         }
-        if self.is_stopping() {
+        if self.alloc.is_stopping_on_host() {
             return IntentDecision::Wait(IntentWait::Result);
         }
         let Some(group) = state.group_of(self.alloc) else {
@@ -202,7 +245,7 @@ impl RemovalPlanner<'_> {
     }
 
     /// Asks the drain's rules again, since other allocations may have failed after the intent was stored.
-    fn check_rules(&self, intent: &Intent, removal: &Removal) -> Result<(), IntentWait> {
+    fn check_rules(&self, intent: &Intent, removal: &Removal) -> Verdict {
         let IntentPlanner { state, node, now, .. } = *self.planner;
         let keeps_budgets = node.drain.map_or(removal.keeps_budget, |drain| drain.keeps_budgets);
         let is_bound = match removal.cause {
@@ -211,23 +254,25 @@ impl RemovalPlanner<'_> {
             RemovalCause::Stage | RemovalCause::LostNode => false,
         };
         if !is_bound {
-            return Ok(());
+            return Verdict::Allowed;
         }
         let state = &state.without_intent(&intent.key(), now);
-        let Some(alloc) = state.alloc(removal.alloc) else { return Ok(()) };
+        let Some(alloc) = state.alloc(removal.alloc) else { return Verdict::Allowed };
         if removal.cause == RemovalCause::Deadline {
-            let Some(breach) = budget_breaches(state, &[alloc.id]).pop() else { return Ok(()) };
+            let Some(breach) = budget_breaches(state, &[alloc.id]).pop() else { return Verdict::Allowed };
             let healthy = state.serving(&alloc.job, &alloc.group);
-            return Err(IntentWait::Rule(Wait::TooFewHealthy { healthy, floor: breach.floor }));
+            return Verdict::Held(IntentWait::Rule(Wait::TooFewHealthy { healthy, floor: breach.floor }));
         }
-        let group = state.group_of(alloc).ok_or(IntentWait::UnknownGroup)?;
+        let Some(group) = state.group_of(alloc) else { return Verdict::Held(IntentWait::UnknownGroup) };
         if removal.method == RemovalMethod::Stop {
-            return handover_wait(state, group, alloc).map_or(Ok(()), |wait| Err(IntentWait::Rule(wait)));
+            return handover_wait(state, group, alloc).map_or(Ok(()), Err).into();
         }
         if serves_on(state, group, alloc) && !intent.may_have_begun() {
-            // It has turned healthy, and so must move start-first after all.
-            return Err(IntentWait::Result);
+            return Verdict::MustStartFirst;
         }
-        may_leave(state, group, alloc).map_err(IntentWait::Rule)
+        if intent.progress.was_sent {
+            return check_order(state, alloc).and_then(|()| repeat_budget(state, group, alloc)).into();
+        }
+        may_leave(state, group, alloc).into()
     }
 }

@@ -33,6 +33,7 @@ pub fn stored_form(record: Record) -> Option<Record> {
 
 fn stored_node(node: &Node) -> Option<Node> {
     let is_eligibility_pending = node.host.is_some_and(|host| host.is_eligibility_pending);
+    let drain_covers_system = node.host.is_some_and(|host| host.drain_covers_system);
     let last_drain = node.last_drain.as_ref().filter(|last| !last.is_spent);
     let is_eligibility_ours = is_eligibility_pending || last_drain.is_some();
     if !is_eligibility_ours && node.fleet_member.is_none() {
@@ -59,7 +60,7 @@ fn stored_node(node: &Node) -> Option<Node> {
         drain: node.drain,
         last_drain: last_drain.cloned(),
         fleet_member: node.fleet_member,
-        host: Some(HostNode { is_eligibility_pending, ..HostNode::default() }),
+        host: Some(HostNode { is_eligibility_pending, drain_covers_system, ..HostNode::default() }),
         events: drain_event.into_iter().cloned().collect(),
         create_index: 0,
         modify_index: 0,
@@ -70,7 +71,5 @@ fn stored_intent(intent: &Intent) -> Option<Intent> {
     if intent.kind == IntentKind::ConfirmEmpty || intent.is_withdrawn() {
         return None;
     }
-    // The first attempt follows the write of the intent. Each later one makes a write of its own, which the store
-    // refuses if this engine has been deposed.
-    Some(Intent { attempts: intent.attempts.max(1), progress: Progress::after_restart(), ..intent.clone() })
+    Some(Intent { progress: Progress::after_restart(), ..intent.clone() })
 }

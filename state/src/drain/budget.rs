@@ -2,18 +2,31 @@
 
 use std::collections::BTreeMap;
 
-use crate::model::{
-    Alloc, AllocId, BudgetBreach, Group, GroupTally, JobKey, JobKind, Name, Readiness, State, Wait,
-};
+use crate::model::{Alloc, AllocId, BudgetBreach, Group, JobKey, JobKind, Name, Readiness, State, Wait};
 
 /// Whether the group's budget lets a drain take this allocation now.
 pub(crate) fn drain_budget(state: &State, group: &Group, alloc: &Alloc) -> Result<(), Wait> {
+    budget_less(state, group, alloc, excess_over_count(state, &alloc.job, group))
+}
+
+/// The same for a move that the host has been sent already. `state` must be without that move's intent.
+///
+/// Each move that is out may have its replacement listed by now. That is no excess, and the host may need the repeat
+/// to get it running.
+pub(crate) fn repeat_budget(state: &State, group: &Group, alloc: &Alloc) -> Result<(), Wait> {
+    let others =
+        state.removals_of(&alloc.job).filter(|intent| intent.progress.was_sent && !intent.is_withdrawn());
+    let excess = excess_over_count(state, &alloc.job, group).saturating_sub(1);
+    let other_moves = others.take(excess as usize).count() as u32;
+    budget_less(state, group, alloc, excess - other_moves)
+}
+
+fn budget_less(state: &State, group: &Group, alloc: &Alloc, excess: u32) -> Result<(), Wait> {
     let readiness = state.readiness(alloc);
     if group.migrate.max_parallel == 0 && readiness != Readiness::Unhealthy {
         return Err(Wait::MayNotMigrate);
     }
-    let tally = state.tally(&alloc.job, &alloc.group);
-    let healthy = tally.healthy().saturating_sub(excess_over_count(state, tally, group));
+    let healthy = state.tally(&alloc.job, &alloc.group).healthy().saturating_sub(excess);
     keeps_floor(readiness, healthy, group.floor())
 }
 
@@ -30,12 +43,16 @@ pub(super) fn keeps_floor(readiness: Readiness, healthy: u32, floor: u32) -> Res
 }
 
 /// After the count is lowered, this many allocations are about to be stopped, and they may be healthy ones.
-pub(super) fn excess_over_count(state: &State, tally: &GroupTally, group: &Group) -> u32 {
-    // A host lists a replacement beside what it replaces, and marks what it stops itself.
-    if state.is_attached() {
+pub(super) fn excess_over_count(state: &State, job: &JobKey, group: &Group) -> u32 {
+    let tally = state.tally(job, &group.name);
+    if !state.is_attached() {
+        return tally.filled().saturating_sub(group.count);
+    }
+    // The usual case needs no look at any allocation.
+    if tally.open_count() <= group.count {
         return 0;
     }
-    tally.filled().saturating_sub(group.count)
+    state.host_group_size(job, &group.name).saturating_sub(group.count)
 }
 
 /// The services that would be left below their floor if these allocations were stopped now.

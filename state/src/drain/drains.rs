@@ -61,7 +61,7 @@ pub(super) fn set(
         stage_since: now,
         keeps_budgets: false,
     });
-    node.eligible = false;
+    node.decide_eligibility(false);
     let event = if ongoing.is_some() { NodeEventKind::DrainUpdated } else { NodeEventKind::DrainSet };
     txn.note(&mut node, event);
     txn.put_node(node);
@@ -124,7 +124,7 @@ pub(super) fn cancel(
         txn.note(&mut node, NodeEventKind::DrainDisabled);
     }
     if after == AfterCancel::MarkEligible && !node.eligible {
-        node.eligible = true;
+        node.decide_eligibility(true);
         return Ok(txn.put_node_and_evaluate(node));
     }
     node.disown_drain();

@@ -13,7 +13,7 @@ mod stages;
 mod start_first;
 
 pub use budget::budget_breaches;
-pub(crate) use budget::drain_budget;
+pub(crate) use budget::{drain_budget, repeat_budget};
 pub use command::DrainCommand;
 pub use fleet_drains::{FleetControl, NewFleetDrain, StepStatus};
 pub use fleet_order::{FleetDecision, decide_fleet_drain};

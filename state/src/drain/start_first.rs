@@ -23,9 +23,8 @@ pub(crate) fn has_outgoing_predecessor(state: &State, alloc: &Alloc) -> bool {
     if alloc.kind.is_per_node() {
         return false;
     }
-    if let Some(host) = &alloc.host {
-        let mut handovers = state.removals_of(&alloc.job).filter_map(|intent| intent.removal());
-        return handovers.any(|removal| host.replaces.as_ref() == Some(&removal.allocation));
+    if alloc.host.is_some() {
+        return state.host_predecessor(alloc).is_some_and(|old| state.intent_for(old).is_some());
     }
     let same_index = state.tally(&alloc.job, &alloc.group).open_in(alloc.index);
     same_index.filter_map(|id| state.alloc(id)).any(|other| other.desired.membership == Membership::Outgoing)
@@ -50,6 +49,6 @@ pub(crate) fn handover_wait(state: &State, group: &Group, outgoing: &Alloc) -> O
     }
     // Other allocations may have turned unhealthy since the move began.
     let tally = state.tally(&outgoing.job, &outgoing.group);
-    let healthy = tally.serving().saturating_sub(excess_over_count(state, tally, group));
+    let healthy = tally.serving().saturating_sub(excess_over_count(state, &outgoing.job, group));
     keeps_floor(state.readiness(outgoing), healthy, group.floor()).err()
 }

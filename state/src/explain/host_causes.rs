@@ -161,6 +161,7 @@ impl<'a> HostCauses<'a> {
         let because = match &wait {
             HostWait::Cordon => Vec::from_iter(self.action(alloc.node, Target::Eligibility)),
             HostWait::Release => self.claims_of(alloc, depth + 1),
+            HostWait::FenceFirst { .. } => Vec::from_iter(self.action(alloc.node, Target::Power)),
             HostWait::Rule(Wait::TooFewHealthy { .. }) => self.lacking_in_group(&alloc.group, depth + 1),
             HostWait::Rule(Wait::HandingOver { to: other } | Wait::EarlierTier { first: other }) => {
                 Vec::from_iter(self.other_alloc(*other, depth + 1))

@@ -8,8 +8,8 @@ use crate::{
     drain::{DrainDecision, decide_drain, has_outgoing_predecessor, is_cordoned, looks_drained},
     model::{
         ActionState, ActionWait, Alloc, Attachment, ClaimWait, Drain, DrainStatus, FeedGap, Holder,
-        HostAnswer, HostCallKind, HostLiveness, HostPhase, HostWait, Intent, IntentStatus, Node,
-        NodeEventKind, NodeStatus, Presence, State, Target, Timestamp, UpcomingEvent, Wait,
+        HostAnswer, HostCallKind, HostWait, Intent, IntentStatus, Node, NodeEventKind, NodeStatus, Presence,
+        Standing, State, Target, Timestamp, UpcomingEvent, Wait,
     },
     volume::{HostRelease, decide_host_release},
 };
@@ -34,7 +34,7 @@ pub struct HostWaits<'a> {
 impl HostWaits<'_> {
     /// The node's own waits, apart from those of what is on it.
     pub(super) fn of_node(self, node: &Node) -> Vec<HostWait> {
-        if let Some(wait) = node_in_doubt(node) {
+        if let Some(wait) = why_suspect(node) {
             return vec![wait];
         }
         let mut waits = Vec::from_iter(self.eligibility_wait(node));
@@ -73,8 +73,14 @@ impl HostWaits<'_> {
         let Some(node) = self.state.node(alloc.node) else {
             return Some(HostWait::UnknownNode(alloc.node_name.clone()));
         };
-        if let Some(wait) = node_in_doubt(node) {
+        if let Some(wait) = why_suspect(node) {
             return Some(wait);
+        }
+        if node.status == NodeStatus::Down
+            && let IntentDecision::Wait(IntentWait::Fence { until }) =
+                self.decide(node, &Target::Alloc(alloc.id))
+        {
+            return Some(HostWait::FenceFirst { until });
         }
         if let Some(wait) = self.removal_wait(node, alloc) {
             return Some(wait);
@@ -82,7 +88,7 @@ impl HostWaits<'_> {
         if node.status == NodeStatus::Down {
             return Some(self.lost_alloc_wait(alloc));
         }
-        if is_stopping(alloc) {
+        if alloc.is_stopping_on_host() {
             return Some(HostWait::Rule(Wait::Stopping));
         }
         if self.state.group_of(alloc).is_none() {
@@ -90,6 +96,9 @@ impl HostWaits<'_> {
         }
         if let Some(drain) = drain_that_moves(self.state, alloc) {
             return Some(self.drain_wait(node, &drain, alloc));
+        }
+        if let Some(intent) = self.state.intent_that_cuts_off(alloc) {
+            return Some(self.action_wait(node, intent));
         }
         health_wait(self.state, alloc).map(HostWait::Rule)
     }
@@ -102,7 +111,7 @@ impl HostWaits<'_> {
                 Some(HostWait::UnknownGroup(alloc.group.clone()))
             }
             IntentDecision::Wait(IntentWait::Rule(wait)) => Some(HostWait::Rule(wait)),
-            IntentDecision::Wait(IntentWait::Result) if is_stopping(alloc) => {
+            IntentDecision::Wait(IntentWait::Result) if alloc.is_stopping_on_host() => {
                 Some(HostWait::Rule(Wait::Stopping))
             }
             // The back-off after a refusal is over, and the move must pass the drain's rules again.
@@ -214,19 +223,18 @@ fn action_state(node: &Node, intent: &Intent) -> ActionState {
 }
 
 /// Why the node is neither known to be up nor given up as lost, if that is so.
-fn node_in_doubt(node: &Node) -> Option<HostWait> {
+fn why_suspect(node: &Node) -> Option<HostWait> {
     let host = node.host?;
-    if node.status == NodeStatus::Down {
+    if node.standing() != Standing::Suspect {
         return None;
-    }
-    if host.presence != Presence::Known {
-        return Some(missing_node(node, host.presence));
     }
     if node.braked_at.is_some() {
         return Some(HostWait::Rule(Wait::Brake { node: node.id }));
     }
-    let is_silent = node.status == NodeStatus::Disconnected || host.liveness != HostLiveness::Up;
-    is_silent.then_some(HostWait::Rule(Wait::NodeSilent { node: node.id, lost_at: None }))
+    if host.presence != Presence::Known {
+        return Some(missing_node(node, host.presence));
+    }
+    Some(HostWait::Rule(Wait::NodeSilent { node: node.id, lost_at: None }))
 }
 
 fn missing_node(node: &Node, presence: Presence) -> HostWait {
@@ -246,8 +254,4 @@ fn gave_up(node: &Node) -> Option<HostWait> {
         }
         _ => None,
     })
-}
-
-fn is_stopping(alloc: &Alloc) -> bool {
-    alloc.host.as_ref().is_some_and(|host| host.phase == HostPhase::Stopping)
 }

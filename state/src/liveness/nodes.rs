@@ -101,7 +101,7 @@ pub(crate) fn set_eligibility(txn: &mut Txn<'_>, id: NodeId, eligible: bool) -> 
     if let Some(last) = &mut node.last_drain {
         last.is_spent = true;
     }
-    node.eligible = eligible;
+    node.decide_eligibility(eligible);
     if eligible {
         txn.note(&mut node, NodeEventKind::MarkedEligible);
         return Ok(txn.put_node_and_evaluate(node));

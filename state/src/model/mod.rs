@@ -31,9 +31,9 @@ pub use record::{
     Observed, Operator, OperatorOverride, Pace, PendingCall, PlacementFailure, Plugin, PluginInstance,
     PluginKind, PluginTask, Policy, Presence, Profile, Progress, Provisioning, PublishState, Reconcile,
     Record, Removal, RemovalCause, RemovalMethod, ReplacementHold, Reschedule, Resources, Restart, Rollout,
-    SecretHash, Source, Stage, StopReason, Target, Task, TaskEvent, TaskPhase, TaskState, TaskStates, Token,
-    TokenKind, Trigger, Unknown, Unplaced, Volume, VolumeEvent, VolumeKey, VolumeMount, VolumeRequest,
-    VolumeSpec, limits, scrub,
+    SecretHash, Source, Stage, Standing, StopReason, Target, Task, TaskEvent, TaskPhase, TaskState,
+    TaskStates, Token, TokenKind, Trigger, Unknown, Unplaced, Volume, VolumeEvent, VolumeKey, VolumeMount,
+    VolumeRequest, VolumeSpec, limits, scrub,
 };
 pub(crate) use record::{Checker, Share};
 pub use refusal::{IdentityRefusal, Refusal};

@@ -1,11 +1,9 @@
 //! The one-writer rule in attached mode, where the host's `ReleaseClaim` unmounts, detaches and frees in one action.
 //!
-//! The host may be asked only if [`release_evidence`] would hold once that detach is done.
+//! The host may be asked only if the node is up and can unmount, or [`CutOff::evidence`] holds once that detach is done.
 
-use super::release::{AttachmentFacts, ClaimRules, ClaimState, claim_state, release_evidence};
-use crate::model::{
-    Attachment, Claim, ClaimBlocker, HostLiveness, OperatorOverride, PublishState, State, Timestamp,
-};
+use super::release::{ClaimRules, ClaimState, CutOff, Detach, claim_state};
+use crate::model::{Attachment, ClaimBlocker, HostLiveness, OperatorOverride, Standing, State, Timestamp};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum HostRelease {
@@ -23,28 +21,32 @@ pub fn decide_host_release(
     now: Timestamp,
 ) -> HostRelease {
     let Some((id, claim)) = attachment.claims.first_key_value() else { return HostRelease::Release };
-    let claim_state = match claim_state(state, attachment, *id, claim, rules, now) {
-        ClaimState::Wanted => return HostRelease::Wait(ClaimBlocker::InUse),
-        ClaimState::Held(blocker) => return HostRelease::Wait(blocker),
-        ClaimState::ToUnmount => ClaimState::Unmounted,
-        other @ (ClaimState::Unmounted | ClaimState::Skipped) => other,
-    };
+    let is_up = state.node(attachment.site.node).is_some_and(|node| node.standing() == Standing::Up);
+    match claim_state(state, attachment, *id, claim, rules, now) {
+        ClaimState::Wanted => HostRelease::Wait(ClaimBlocker::InUse),
+        ClaimState::Held(blocker) => HostRelease::Wait(blocker),
+        ClaimState::ToUnmount | ClaimState::Unmounted if is_up => HostRelease::Release,
+        // The host may have given the allocation up before the node counts as lost here. That is no unmount.
+        ClaimState::ToUnmount | ClaimState::Unmounted => HostRelease::Wait(ClaimBlocker::Disconnected),
+        ClaimState::Skipped if needs_fence_first(state, attachment, rules) => HostRelease::Fence,
+        ClaimState::Skipped => HostRelease::Release,
+    }
+}
+
+/// Whether a lost node could go on writing to the volume after its release.
+pub(crate) fn needs_fence_first(state: &State, attachment: &Attachment, rules: &ClaimRules) -> bool {
     let host = state.node(attachment.site.node).and_then(|node| node.host);
-    // The host may have given the allocation up before the node counts as lost here. That is no unmount.
-    let is_unreachable = host.is_some_and(|host| host.liveness == HostLiveness::Down);
-    if is_unreachable && attachment.lost.is_none() {
-        return HostRelease::Wait(ClaimBlocker::Disconnected);
-    }
-    let mut claim = Claim::clone(claim);
-    if host.is_some_and(|host| host.liveness == HostLiveness::Off) {
-        claim.operator_override = Some(OperatorOverride::Off);
-    }
-    let needs_fence = claim.host.as_ref().is_none_or(|host| host.needs_fence);
-    let rules = ClaimRules { detach_fences: rules.detach_fences && !needs_fence, ..*rules };
-    let detached = Attachment { publish_state: PublishState::Detached, ..attachment.clone() };
-    let facts = AttachmentFacts { is_still_needed: false, has_controller: true };
-    match release_evidence(&detached, &claim, &claim_state, facts, &rules, now) {
-        Some(_) => HostRelease::Release,
-        None => HostRelease::Fence,
-    }
+    let is_reported_off = host.is_some_and(|host| host.liveness == HostLiveness::Off);
+    attachment.claims.values().any(|claim| {
+        let needs_no_fence = claim.host.as_ref().is_some_and(|host| !host.needs_fence);
+        let after_release = CutOff {
+            is_lost: attachment.lost.is_some(),
+            is_off: is_reported_off || claim.operator_override == Some(OperatorOverride::Off),
+            has_stopped_itself: false,
+            detach: Detach::Confirmed,
+            detach_fences: rules.detach_fences && needs_no_fence,
+            is_detach_approved: claim.operator_override == Some(OperatorOverride::Detach),
+        };
+        after_release.evidence(rules.release).is_none()
+    })
 }

@@ -108,24 +108,68 @@ pub(super) fn release_evidence(
     if *claim_state == ClaimState::Unmounted && needs_no_detach {
         return Some(ReleaseEvidence::Unmounted);
     }
-    if claim.operator_override == Some(OperatorOverride::Off) {
-        return Some(ReleaseEvidence::DeclaredOff);
-    }
-    if self_fenced_at(attachment, claim).is_some_and(|at| at <= now) {
-        return Some(ReleaseEvidence::SelfFenced);
-    }
-    if attachment.publish_state == PublishState::Detached && rules.detach_fences {
-        return Some(ReleaseEvidence::Detached);
-    }
-    if claim.operator_override == Some(OperatorOverride::Detach) && needs_no_detach {
-        return Some(ReleaseEvidence::ApprovedDetach);
-    }
     let has_failed = attachment.failure.as_ref().is_some_and(|failure| failure.kind == CallKind::Unpublish);
-    let was_tried = needs_no_detach || has_failed || !facts.has_controller;
-    if rules.release == Release::Always && attachment.lost.is_some() && was_tried {
-        return Some(ReleaseEvidence::DetachTried);
+    let detach = if attachment.publish_state == PublishState::Detached {
+        Detach::Confirmed
+    } else if needs_no_detach {
+        Detach::NotNeeded
+    } else if has_failed || !facts.has_controller {
+        Detach::Tried
+    } else {
+        Detach::Due
+    };
+    let cut_off = CutOff {
+        is_lost: attachment.lost.is_some(),
+        is_off: claim.operator_override == Some(OperatorOverride::Off),
+        has_stopped_itself: self_fenced_at(attachment, claim).is_some_and(|at| at <= now),
+        detach,
+        detach_fences: rules.detach_fences,
+        is_detach_approved: claim.operator_override == Some(OperatorOverride::Detach),
+    };
+    cut_off.evidence(rules.release)
+}
+
+/// How far the detach has got, least first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Detach {
+    Due,
+    /// It has failed, or there is no controller to ask.
+    Tried,
+    NotNeeded,
+    Confirmed,
+}
+
+/// What is known of a node that has not unmounted a volume itself.
+pub(super) struct CutOff {
+    pub is_lost: bool,
+    pub is_off: bool,
+    pub has_stopped_itself: bool,
+    pub detach: Detach,
+    /// A detach cuts a running machine off from the volume.
+    pub detach_fences: bool,
+    pub is_detach_approved: bool,
+}
+
+impl CutOff {
+    /// Why the claim may be freed all the same, if it may.
+    pub fn evidence(&self, release: Release) -> Option<ReleaseEvidence> {
+        if self.is_off {
+            return Some(ReleaseEvidence::DeclaredOff);
+        }
+        if self.has_stopped_itself {
+            return Some(ReleaseEvidence::SelfFenced);
+        }
+        if self.detach == Detach::Confirmed && self.detach_fences {
+            return Some(ReleaseEvidence::Detached);
+        }
+        if self.detach >= Detach::NotNeeded && self.is_detach_approved {
+            return Some(ReleaseEvidence::ApprovedDetach);
+        }
+        if self.detach >= Detach::Tried && self.is_lost && release == Release::Always {
+            return Some(ReleaseEvidence::DetachTried);
+        }
+        None
     }
-    None
 }
 
 /// When the allocation has surely stopped itself, if its node stays lost.

@@ -28,6 +28,10 @@ pub enum HostWait {
     Inspection,
     /// The claim's node is lost, and may write until it is powered off.
     Fence(Name),
+    /// The allocation may share a volume of its lost node, and so waits for the fence, at most until then.
+    FenceFirst {
+        until: Timestamp,
+    },
     /// The allocation's node is lost, and its claims come before its replacement.
     Release,
     /// The allocation belongs to a lost node, and so is not replaced.
@@ -131,7 +135,7 @@ impl HostWait {
             Self::Cordon => "awaiting-cordon",
             Self::Uncordon => "awaiting-uncordon",
             Self::Inspection => "awaiting-inspection",
-            Self::Fence(_) => "awaiting-fence",
+            Self::Fence(_) | Self::FenceFirst { .. } => "awaiting-fence",
             Self::Release => "awaiting-release",
             Self::LostWithNode => "lost-with-node",
             Self::TakingOver { .. } => "taking-over",

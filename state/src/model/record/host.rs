@@ -4,7 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Name, Timestamp};
+use crate::model::{Name, Node, NodeStatus, Timestamp};
 
 /// Marks a store as one of attached mode, and says whether the host's observations are complete.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,6 +30,37 @@ pub struct HostNode {
     pub is_projected: bool,
     /// The host has yet to bring the node in line with `Node::eligible`. Otherwise `eligible` follows the host.
     pub is_eligibility_pending: bool,
+    /// The latest drain takes system work too, so new system work undoes it.
+    #[serde(default)]
+    pub drain_covers_system: bool,
+}
+
+/// How far a host's node can be trusted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    Up,
+    /// It is not known to be up, and has not been given up yet. It may be running all that it ever had.
+    Suspect,
+    Lost,
+}
+
+impl Node {
+    /// For attached mode.
+    pub fn standing(&self) -> Standing {
+        let is_reported_up = self
+            .host
+            .is_some_and(|host| host.presence == Presence::Known && host.liveness == HostLiveness::Up);
+        match self.status {
+            NodeStatus::Down => Standing::Lost,
+            NodeStatus::Initializing | NodeStatus::Ready if is_reported_up => Standing::Up,
+            NodeStatus::Initializing | NodeStatus::Ready | NodeStatus::Disconnected => Standing::Suspect,
+        }
+    }
+
+    /// Whether this is a host's node that no observation describes.
+    pub fn is_missing(&self) -> bool {
+        self.host.is_some_and(|host| host.presence != Presence::Known)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -60,6 +91,15 @@ pub struct HostAlloc {
     pub healthy: Option<bool>,
     /// The allocation that this one was started beside, in a start-first move.
     pub replaces: Option<Name>,
+    /// When its ID appeared in the observations, as a count that only grows. An ID that is used again gets a new one.
+    pub arrival: u64,
+}
+
+impl HostAlloc {
+    /// An allocation cannot replace a later one. If it names one, the host has used that ID again.
+    pub fn is_replacement_of(&self, other: &Self) -> bool {
+        self.replaces.as_ref() == Some(&other.id) && self.id != other.id && other.arrival <= self.arrival
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -30,8 +30,9 @@ pub struct Intent {
     pub node: NodeId,
     pub node_name: Name,
     pub kind: IntentKind,
-    /// How often the action has been sent under this ID.
-    pub attempts: u32,
+    /// Raised before a call, to force a write that the store refuses if this engine has been deposed.
+    #[serde(rename = "attempts")]
+    pub term_checks: u32,
     pub created_at: Timestamp,
     #[serde(skip, default = "Progress::after_restart")]
     pub progress: Progress,
@@ -64,6 +65,10 @@ pub struct Removal {
     /// Its drain's deadline must keep the budgets. That still holds once the drain has run out of time.
     #[serde(default)]
     pub keeps_budget: bool,
+    /// A `Stop` was sent for a replacement that has gone since. It may take effect until then, so the allocation does
+    /// not count as healthy while it waits for another replacement.
+    #[serde(default)]
+    pub stop_may_land_until: Option<Timestamp>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -95,7 +100,11 @@ impl RemovalCause {
 pub struct Progress {
     pub status: IntentStatus,
     /// A call that has ended was accepted, failed or timed out, so the host may be carrying the action out.
-    pub is_in_doubt: bool,
+    pub past_call_may_have_begun: bool,
+    /// The action has been sent under this ID.
+    pub was_sent: bool,
+    /// When the host first accepted this ID.
+    pub accepted_at: Option<Timestamp>,
     pub in_flight: Option<HostCall>,
     /// The latest answer to the action, or why an inspection has not helped.
     pub answer: Option<HostAnswer>,
@@ -153,6 +162,7 @@ pub enum HostAnswer {
 pub enum Contradiction {
     NodeNotListed,
     NodeSchedulable,
+    NodeNotUp,
     AllocListed(Name),
     VolumeListed(Name),
 }
@@ -160,7 +170,9 @@ pub enum Contradiction {
 impl Progress {
     pub const UNSENT: Self = Self {
         status: IntentStatus::Open,
-        is_in_doubt: false,
+        past_call_may_have_begun: false,
+        was_sent: false,
+        accepted_at: None,
         in_flight: None,
         answer: None,
         is_inspected: false,
@@ -171,7 +183,7 @@ impl Progress {
 
     /// An earlier leader may have sent the action.
     pub fn after_restart() -> Self {
-        Self { is_in_doubt: true, ..Self::UNSENT }
+        Self { past_call_may_have_begun: true, was_sent: true, ..Self::UNSENT }
     }
 }
 
@@ -201,7 +213,7 @@ impl Intent {
 
     pub fn may_have_begun(&self) -> bool {
         let is_being_sent = self.progress.in_flight.is_some_and(|call| call.kind == HostCallKind::Perform);
-        self.progress.is_in_doubt || is_being_sent
+        self.progress.past_call_may_have_begun || is_being_sent
     }
 
     /// Whether this is a move that the host has refused, and whose budget is free again.
@@ -210,5 +222,6 @@ impl Intent {
         self.progress.status == IntentStatus::Refused
             && removal.cause == RemovalCause::Budget
             && removal.method != RemovalMethod::Stop
+            && removal.stop_may_land_until.is_none()
     }
 }

@@ -40,7 +40,7 @@ pub use constraint::{Constraint, Operator};
 pub use deployment::{Deployment, DeploymentStatus, FailureCause, GroupProgress};
 pub use eval::{Eval, EvalStatus, PlacementFailure, Trigger, Unplaced};
 pub use fleet_drain::{FleetDrain, FleetDrainStatus, FleetMember, FleetPhase};
-pub use host::{HostAlloc, HostClaim, HostFeed, HostLiveness, HostNode, HostPhase, Presence};
+pub use host::{HostAlloc, HostClaim, HostFeed, HostLiveness, HostNode, HostPhase, Presence, Standing};
 pub use intent::{
     Contradiction, HostAnswer, HostCall, HostCallKind, Intent, IntentKey, IntentKind, IntentStatus, Progress,
     Removal, RemovalCause, RemovalMethod, Target,

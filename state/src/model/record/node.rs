@@ -75,6 +75,14 @@ impl Node {
         }
     }
 
+    /// Records a decision on whether the node takes work. In attached mode, the host is then asked to follow it.
+    pub(crate) fn decide_eligibility(&mut self, eligible: bool) {
+        if let Some(host) = &mut self.host {
+            host.is_eligibility_pending |= self.eligible != eligible;
+        }
+        self.eligible = eligible;
+    }
+
     pub(crate) fn set_status(&mut self, status: NodeStatus, now: Timestamp) {
         if self.status != status {
             self.status = status;

@@ -56,6 +56,7 @@ impl State {
         let is_gone = |alloc: &Arc<Alloc>| node.status == NodeStatus::Down && alloc.has_ended();
         node.is_drained()
             && !self.awaits_sync()
+            && !node.is_missing()
             && node.unlisted_work().is_none()
             && self.assigned_in(node.id, Stage::Work).all(is_gone)
     }

@@ -15,7 +15,7 @@ use crate::model::{
     Alloc, AllocId, Changes, ClientStatus, Desired, HostFeed, HostLiveness, HostPhase, IdSource, Intent,
     IntentKey, IntentKind, JobKey, JobKind, Key, Membership, Name, Node, NodeId, NodeStatus, Observed,
     Progress, Record, Removal, RemovalCause, RemovalMethod, State, StopReason, Target, Timestamp, Txn,
-    Unknown,
+    Unknown, VolumeKey,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -23,6 +23,9 @@ pub(super) struct HostIndexes {
     removals_by_job: Multi<JobKey, IntentKey>,
     /// By the host's ID of the allocation that each replaces.
     replacements: Multi<Name, AllocId>,
+    by_host_id: OrdSet<(Name, AllocId)>,
+    /// By job, the allocations that name one to replace or are on their way out.
+    in_transition: Multi<JobKey, AllocId>,
     projected_nodes: OrdSet<Name>,
 }
 
@@ -34,8 +37,13 @@ impl HostIndexes {
     }
 
     pub fn index_alloc(&mut self, alloc: &Alloc, op: IndexOp) {
-        if let Some(replaced) = alloc.host.as_ref().and_then(|host| host.replaces.as_ref()) {
+        let Some(host) = &alloc.host else { return };
+        set(&mut self.by_host_id, (host.id.clone(), alloc.id), op);
+        if let Some(replaced) = &host.replaces {
             self.replacements.set(replaced, alloc.id, op);
+        }
+        if host.replaces.is_some() || !alloc.is_active() {
+            self.in_transition.set(&alloc.job, alloc.id, op);
         }
     }
 }
@@ -104,8 +112,51 @@ impl State {
         let named = self.derived.host.replacements.get(&alloc.host.as_ref()?.id);
         named
             .filter_map(|id| self.alloc(*id))
-            .filter(|other| other.id != alloc.id && other.job == alloc.job && other.is_active())
+            .filter(|other| other.is_replacement_of(alloc) && other.is_active())
             .max_by_key(|other| self.readiness(other))
+    }
+
+    /// How many of a service's allocations the host counts towards the group's size. A handover counts once.
+    pub(crate) fn host_group_size(&self, job: &JobKey, group: &str) -> u32 {
+        let in_transition = self.derived.host.in_transition.get(job).filter_map(|id| self.alloc(*id));
+        let uncounted = in_transition.filter(|alloc| {
+            self.is_ending(alloc) || self.host_predecessor(alloc).is_some_and(|old| !self.is_ending(old))
+        });
+        self.tally(job, group).open_count().saturating_sub(uncounted.count() as u32)
+    }
+
+    /// The allocation that this one was started beside, if it is still there.
+    pub(crate) fn host_predecessor(&self, alloc: &Alloc) -> Option<&Arc<Alloc>> {
+        let replaced = alloc.host.as_ref()?.replaces.as_ref()?;
+        let named = self
+            .derived
+            .host
+            .by_host_id
+            .range((replaced.clone(), AllocId::MIN)..=(replaced.clone(), AllocId::MAX));
+        named.filter_map(|(_, id)| self.alloc(*id)).find(|old| alloc.is_replacement_of(old))
+    }
+
+    /// Whether the allocation is lost, is stopping, or has been told to stop with no replacement to follow.
+    fn is_ending(&self, alloc: &Alloc) -> bool {
+        let removal = self.intent_for(alloc).and_then(|intent| intent.removal());
+        alloc.has_ended()
+            || alloc.is_stopping_on_host()
+            || removal.is_some_and(|removal| removal.method == RemovalMethod::Stop)
+    }
+
+    /// A fence of the allocation's node or a release of its volume, which may take effect even if the node is back.
+    pub fn intent_that_cuts_off(&self, alloc: &Alloc) -> Option<&Arc<Intent>> {
+        let first = IntentKey { node: alloc.node, target: Target::Power };
+        let end = IntentKey { node: alloc.node, target: Target::Alloc(AllocId::MIN) };
+        let claims = |volume: &Name| {
+            let volume = VolumeKey { namespace: alloc.job.namespace.clone(), id: volume.clone() };
+            self.attachment(&volume, alloc.node)
+                .is_some_and(|attachment| attachment.claims.contains_key(&alloc.id))
+        };
+        self.intents.range(first..end).map(|(_, intent)| intent).find(|intent| match &intent.kind {
+            IntentKind::ReleaseClaim { volume } => claims(volume),
+            _ => true,
+        })
     }
 
     /// The removal that takes the allocation off its node in one step, with no budget to wait for.
@@ -157,12 +208,29 @@ impl State {
             _ => {}
         }
         let intent = self.intent_for(alloc).filter(|intent| !intent.is_withdrawn());
-        match intent.and_then(|intent| intent.removal()).map(|removal| removal.method) {
+        let removal = intent.and_then(|intent| intent.removal());
+        let may_be_stopped = removal.is_some_and(|removal| removal.stop_may_land_until.is_some());
+        let may_be_cut_off = self.intent_that_cuts_off(alloc).is_some();
+        if alloc.observed.healthy == Some(true) && (may_be_stopped || may_be_cut_off) {
+            alloc.observed.healthy = None;
+        }
+        match removal.map(|removal| removal.method) {
             Some(RemovalMethod::Move | RemovalMethod::Stop) => alloc.vacate(StopReason::Drained),
             _ if host.phase == HostPhase::Stopping => alloc.vacate(StopReason::Operator),
             Some(RemovalMethod::StartReplacement) => alloc.desired.membership = Membership::Outgoing,
             None => {}
         }
+    }
+}
+
+impl Alloc {
+    pub(crate) fn is_stopping_on_host(&self) -> bool {
+        self.host.as_ref().is_some_and(|host| host.phase == HostPhase::Stopping)
+    }
+
+    fn is_replacement_of(&self, other: &Self) -> bool {
+        let (Some(new), Some(old)) = (&self.host, &other.host) else { return false };
+        self.job == other.job && new.is_replacement_of(old)
     }
 }
 
@@ -177,19 +245,22 @@ impl Removal {
             cause,
             has_replacement: false,
             keeps_budget: false,
+            stop_may_land_until: None,
         }
     }
 }
 
 impl Txn<'_> {
-    /// Stores a new intent, with a new ID. If it takes the place of one that may have begun, it inherits that doubt.
+    /// Stores a new intent, with a new ID. If it takes the place of one that may have begun, it may have begun too.
     pub(crate) fn start_intent(&mut self, node: &Node, kind: IntentKind) {
         let mut progress = Progress::UNSENT;
         if let Some(earlier) = self.intent_at(node.id, kind.target()) {
             // A replacement that may have been started takes nothing from the allocation beside it.
             let only_starts =
                 earlier.removal().is_some_and(|removal| removal.method == RemovalMethod::StartReplacement);
-            progress.is_in_doubt = earlier.may_have_begun() && !only_starts;
+            let stop_may_land =
+                earlier.removal().is_some_and(|removal| removal.stop_may_land_until.is_some());
+            progress.past_call_may_have_begun = stop_may_land || (earlier.may_have_begun() && !only_starts);
             progress.last_sent_at = earlier.progress.last_sent_at;
             if earlier.kind == kind {
                 // The same request once more, so its back-off and its reason carry on.
@@ -202,7 +273,7 @@ impl Txn<'_> {
             node: node.id,
             node_name: node.profile.name.clone(),
             kind,
-            attempts: 0,
+            term_checks: 0,
             created_at: self.now,
             progress,
         };

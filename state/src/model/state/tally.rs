@@ -250,6 +250,10 @@ impl GroupTally {
         self.open.iter().map(|key| key.id)
     }
 
+    pub fn open_count(&self) -> u32 {
+        self.open.len() as u32
+    }
+
     /// The open allocations at that index and the higher ones.
     pub fn open_from(&self, index: u32) -> impl Iterator<Item = AllocId> {
         self.open.range(IndexKey::first_at(index)..).map(|key| key.id)

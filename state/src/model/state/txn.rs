@@ -57,9 +57,6 @@ impl<'a> Txn<'a> {
             last.is_spent |= node.eligible;
         }
         let old = self.node(node.id).map(Arc::as_ref);
-        if let Some(host) = &mut node.host {
-            host.is_eligibility_pending |= old.is_some_and(|old| old.eligible != node.eligible);
-        }
         if old != Some(&node) {
             self.put(Record::Node(Node { modify_index: self.index, ..node }.into()));
         }

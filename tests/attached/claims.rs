@@ -1,0 +1,72 @@
+//! When a volume is released from a node that is not lost.
+
+use crate::host::*;
+
+/// `disk` is attached to the cordoned node `e`, for an allocation that has ended.
+fn with_unused_disk() -> Host {
+    let host = Host::with_nodes();
+    host.put("e", node_e(NodeState::Up));
+    host.put("disk", Attachment::new("disk", "e", "x"));
+    host
+}
+
+fn node_e(state: NodeState) -> Node {
+    Node::new("e").schedulable(false).state(state)
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_allocation_that_is_given_up_on_a_down_node_has_not_unmounted() {
+    let cases: [(&str, &[&str]); 2] = [("fenced", &["fence e"]), ("manual", &[])];
+    for (release, once_lost) in cases {
+        let host = with_unused_disk();
+        host.put("e", node_e(NodeState::Down));
+        host.run(&format!("[volumes.lost]\nrelease = '{release}'"), async |engine| {
+            engine.drain(&Drain::nodes(["e"])).await.unwrap();
+            assert_eq!(host.asked_after(9).await, NOTHING);
+            assert_eq!(host.asked_after(600).await, once_lost);
+        })
+        .await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_release_needs_an_inspection_that_lists_the_node_as_up() {
+    let host = with_unused_disk();
+    host.run("", async |engine| {
+        host.put_silently("e", node_e(NodeState::Down));
+        engine.drain(&Drain::nodes(["e"])).await.unwrap();
+        assert_eq!(host.asked_after(600).await, NOTHING);
+        let reason = engine.drain_progress("e").unwrap().reason.unwrap();
+        assert_eq!(reason.text, "`Orchestrator::inspect` does not list e as up");
+        host.put("e", node_e(NodeState::Up));
+        assert_eq!(host.asked_after(30).await, ["release disk"]);
+    })
+    .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shared_volume_is_not_released_under_the_allocation_that_the_inspection_names() {
+    let host = with_unused_disk();
+    host.put("logs", Group::system("logs"));
+    host.start("logs", "e");
+    host.run("", async |engine| {
+        host.put_silently("disk", Attachment::new("disk", "e", "logs-e"));
+        engine.drain(&Drain::nodes(["e"])).await.unwrap();
+        assert_eq!(host.asked_after(600).await, NOTHING);
+    })
+    .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_inspection_does_not_cover_a_later_claimant() {
+    let host = with_unused_disk();
+    host.answer("release disk", Answer::not_yet("busy"));
+    host.run("", async |engine| {
+        engine.drain(&Drain::nodes(["e"])).await.unwrap();
+        assert_eq!(host.asked_after(0).await, ["release disk"]);
+        host.put_silently("y", Allocation::new("y", "db", "e"));
+        host.put("disk", Attachment::new("disk", "e", "y"));
+        assert_eq!(host.asked_after(600).await, NOTHING);
+    })
+    .await;
+}

@@ -8,7 +8,7 @@ use std::{
 use indexmap::IndexMap;
 
 use super::observation::{AllocView, AttachmentView, Fact, GroupView, NodeView, ObjectId, Observation};
-use crate::model::{Name, limits};
+use crate::model::{AllocId, Name, limits};
 
 /// How many deleted objects are remembered, so that a late observation does not bring one back.
 const MAX_TOMBSTONES: usize = 100_000;
@@ -35,7 +35,7 @@ struct NodeEntry {
     own: Option<Versioned<NodeView>>,
     /// The host has said that the node no longer exists.
     is_gone: bool,
-    allocs: BTreeSet<Name>,
+    allocs: Vec<Name>,
     /// By volume.
     attachments: BTreeMap<Name, Versioned<AttachmentView>>,
 }
@@ -45,12 +45,15 @@ struct AllocEntry {
     own: Versioned<AllocView>,
     /// See [`HostAlloc::arrival`](crate::model::HostAlloc::arrival).
     arrival: u64,
+    /// Its positions in the lists of its node and its group, so that removing it needs no search.
+    node_position: usize,
+    group_position: usize,
 }
 
 #[derive(Debug, Default)]
 struct GroupEntry {
     own: Option<Versioned<GroupView>>,
-    allocs: BTreeSet<Name>,
+    allocs: Vec<Name>,
 }
 
 /// Where an allocation is, or was.
@@ -70,7 +73,10 @@ pub struct Dirty {
     pub(super) nodes: BTreeSet<Name>,
     pub(super) gone_nodes: BTreeSet<Name>,
     pub(super) groups: BTreeSet<Name>,
+    /// The allocations that have come to a place, or left it.
     pub(super) allocs: Vec<AllocPlace>,
+    /// The allocations that have changed in place. Only those that the state holds matter.
+    pub(super) updated_allocs: Vec<AllocId>,
     /// The nodes whose attachments have changed.
     pub(super) attachments: BTreeSet<Name>,
 }
@@ -105,6 +111,9 @@ impl Inventory {
     ) -> Result<Self, InventoryError> {
         let mut inventory = Self { synced_version: version, is_synced: true, ..Self::default() };
         inventory.dirty.everything = true;
+        let listing = listing.into_iter();
+        // Most of a large listing is allocations.
+        inventory.allocs.reserve(listing.size_hint().0.min(limits::HOST_OBJECTS));
         for observation in listing {
             observation.check().map_err(InventoryError::Invalid)?;
             if inventory.version_of(&observation.fact).is_some() {
@@ -289,13 +298,13 @@ impl Inventory {
     }
 
     fn put_alloc(&mut self, id: Name, new: Option<Versioned<AllocView>>) {
-        if let Some((id, known)) = self.allocs.get_full_mut(&id).map(|(_, id, known)| (id, &mut known.own))
+        if let Some(AllocEntry { own: known, .. }) = self.allocs.get_mut(&id)
             && let Some(new) = &new
             && known.view.group == new.view.group
             && known.view.node == new.view.node
         {
-            if known.view != new.view {
-                self.dirty.mark_alloc(id, &known.view);
+            if !self.dirty.everything && known.view != new.view {
+                self.dirty.updated_allocs.push(AllocId::of_host(&id, &new.view.node));
             }
             known.version = new.version;
             known.view.phase = new.view.phase;
@@ -315,23 +324,27 @@ impl Inventory {
         // The allocations of a node or a group share one copy of its ID.
         let node = self.nodes.entry(alloc.view.node);
         alloc.view.node = node.key().clone();
-        node.or_default().allocs.insert(id.clone());
+        let node_position = push(&mut node.or_default().allocs, &id);
         let group = self.groups.entry(alloc.view.group);
         alloc.view.group = group.key().clone();
-        group.or_default().allocs.insert(id.clone());
+        let group_position = push(&mut group.or_default().allocs, &id);
         self.dirty.mark_alloc(&id, &alloc.view);
-        self.allocs.insert(id, AllocEntry { own: alloc, arrival });
+        self.allocs.insert(id, AllocEntry { own: alloc, arrival, node_position, group_position });
     }
 
     fn remove_alloc(&mut self, id: &Name) {
         let Some(removed) = self.allocs.swap_remove(id) else { return };
         let view = removed.own.view;
         self.dirty.mark_alloc(id, &view);
-        if let Some(node) = self.nodes.get_mut(&view.node) {
-            node.allocs.remove(id);
+        if let Some(node) = self.nodes.get_mut(&view.node)
+            && let Some(swapped) = swap_out(&mut node.allocs, removed.node_position)
+        {
+            self.allocs[swapped].node_position = removed.node_position;
         }
-        if let Some(group) = self.groups.get_mut(&view.group) {
-            group.allocs.remove(id);
+        if let Some(group) = self.groups.get_mut(&view.group)
+            && let Some(swapped) = swap_out(&mut group.allocs, removed.group_position)
+        {
+            self.allocs[swapped].group_position = removed.group_position;
         }
         self.drop_node_if_unused(&view.node);
         self.drop_group_if_unused(&view.group);
@@ -395,6 +408,18 @@ impl Inventory {
         });
         deletions.chain(nodes).chain(groups).chain(allocs).chain(attachments)
     }
+}
+
+/// Adds the ID, and returns its position.
+fn push(list: &mut Vec<Name>, id: &Name) -> usize {
+    list.push(id.clone());
+    list.len() - 1
+}
+
+/// Removes the ID at that position, and returns the one that has taken its place.
+fn swap_out(list: &mut Vec<Name>, position: usize) -> Option<&Name> {
+    list.swap_remove(position);
+    list.get(position)
 }
 
 impl<T: Clone> Versioned<T> {
@@ -472,8 +497,56 @@ impl Inventory {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
     use crate::model::HostPhase;
+
+    fn observation(id: u8, place: Option<(u8, u8)>) -> Observation {
+        let view = place.map(|(group, node)| AllocView {
+            group: group.to_string().into(),
+            node: node.to_string().into(),
+            phase: HostPhase::Running,
+            healthy: None,
+            replaces: None,
+        });
+        Observation { version: 0, fact: Fact::Alloc { id: id.to_string().into(), view } }
+    }
+
+    fn sorted<'a>(ids: impl Iterator<Item = &'a Name>) -> Vec<u8> {
+        let mut ids: Vec<u8> = ids.map(|id| id.parse().unwrap()).collect();
+        ids.sort();
+        ids
+    }
+
+    proptest! {
+        #[test]
+        fn nodes_and_groups_list_their_allocations_after_any_changes(
+            changes in prop::collection::vec((0..10u8, prop::option::of((0..2u8, 0..2u8))), 0..60),
+        ) {
+            let mut inventory = Inventory::default();
+            let mut places = BTreeMap::new();
+            for (id, place) in changes {
+                inventory.observe(observation(id, place)).unwrap();
+                places.insert(id, place);
+            }
+            for owner in 0..2 {
+                let mut in_group = Vec::new();
+                let mut on_node = Vec::new();
+                for (id, place) in &places {
+                    let Some((group, node)) = *place else { continue };
+                    if group == owner {
+                        in_group.push(*id);
+                    }
+                    if node == owner {
+                        on_node.push(*id);
+                    }
+                }
+                prop_assert_eq!(sorted(inventory.allocs_in(&owner.to_string())), in_group);
+                prop_assert_eq!(sorted(inventory.allocs_on(&owner.to_string())), on_node);
+            }
+        }
+    }
 
     #[test]
     fn no_list_of_changes_is_kept_once_everything_is_dirty() {

@@ -59,18 +59,25 @@ pub fn project_observations(
     for group in &dirty.groups {
         projector.project_group_record(group);
     }
-    let mut changed_nodes: BTreeSet<&Name> = dirty.attachments.iter().collect();
+    let mut changed_nodes = dirty.attachments.clone();
     for AllocPlace { id, group, node } in &dirty.allocs {
         let is_projected = projector.txn.is_projected(node);
         if is_projected {
-            changed_nodes.insert(node);
+            changed_nodes.insert(node.clone());
         }
         if is_projected || projector.is_whole(group) {
             projector.project_alloc(id, node);
         }
     }
+    for id in &dirty.updated_allocs {
+        let Some(alloc) = projector.txn.alloc(*id).cloned() else { continue };
+        if projector.txn.is_projected(&alloc.node_name) {
+            changed_nodes.insert(alloc.node_name.clone());
+        }
+        projector.project_alloc(&alloc.name().into(), &alloc.node_name);
+    }
     projector.review_groups();
-    for node in changed_nodes {
+    for node in &changed_nodes {
         if projector.txn.is_projected(node) {
             projector.project_node(node, dirty);
         }

@@ -184,12 +184,17 @@ impl RemovalPlanner<'_> {
         if ends_handover && !self.has_replacement() {
             return self.restart_handover(removal, self.planner.may_show_until(intent));
         }
+        let next_step = self.planner.pursue(intent);
+        let awaits_next_call = matches!(next_step, IntentDecision::Wait(IntentWait::NextCall { .. }));
+        let may_still_show = self.planner.may_show_until(intent).is_some();
+        // Asking the rules is costly, and all that they can do to such a removal is to hold its next call back.
+        if may_still_show && awaits_next_call {
+            return next_step;
+        }
         match self.check_rules(intent, removal) {
-            Verdict::Allowed => self.planner.pursue(intent),
+            Verdict::Allowed => next_step,
             // This wait must end, or two such intents could each wait for the budget that the other spends.
-            Verdict::Held(wait) if self.planner.may_show_until(intent).is_some() => {
-                IntentDecision::Wait(wait)
-            }
+            Verdict::Held(wait) if may_still_show => IntentDecision::Wait(wait),
             Verdict::Held(_) if ends_handover => self.restart_handover(removal, None),
             Verdict::Held(_) | Verdict::MustStartFirst => IntentDecision::Drop,
         }

@@ -134,7 +134,10 @@ impl<'a> Projector<'a> {
         for node in before.projected_nodes() {
             self.project_contents(node.id);
         }
-        for node in self.inventory.node_ids() {
+        // In the order of the state's trees, so that each write finds its path in the processor's cache.
+        let mut nodes: Vec<&Name> = self.inventory.node_ids().collect();
+        nodes.sort_by_cached_key(|name| NodeId::named(name));
+        for node in nodes {
             self.project_node(node, dirty);
         }
         for node in before.nodes(..) {

@@ -244,7 +244,7 @@ impl DrainState {
             return Self::Draining;
         }
         match &node.last_drain {
-            Some(last) if !last.is_spent && last.status == DrainStatus::Canceled => Self::Failed,
+            Some(last) if !last.is_outdated && last.status == DrainStatus::Canceled => Self::Failed,
             _ => Self::InService,
         }
     }
@@ -312,7 +312,7 @@ impl NodeDrain {
             }
             _ => None,
         };
-        let last_drain = node.last_drain.as_ref().filter(|last| !last.is_spent);
+        let last_drain = node.last_drain.as_ref().filter(|last| !last.is_outdated);
         // Only the host can say that its work on a down node is gone.
         let counts_as_stopped = node.status == NodeStatus::Down && !state.is_attached();
         let is_presumed_off = counts_as_stopped && !node.fenced;

@@ -202,7 +202,7 @@ impl Events {
                 biased;
                 () = added => continue,
                 _ = self.stop_outcome.wait_for(Option::is_some) => {}
-                _ = self.store.failed() => {}
+                _ = self.store.until_given_up() => {}
             }
             // The last commit may have come just before the end.
             return self.take();

@@ -83,7 +83,7 @@ pub fn purged_machines(state: &State) -> BTreeSet<Machine> {
     let sites = state.attachments().map(|attachment| &attachment.site).filter(|site| is_purged(&site.node));
     let allocs = state.nodes_with_allocs().filter(is_purged).flat_map(|node| state.assigned_to(node));
     let waiting = allocs
-        .filter(|alloc| alloc.desired.hold.is_some() && alloc.desired.membership != Membership::Released);
+        .filter(|alloc| alloc.desired.hold.is_some() && alloc.desired.membership != Membership::Retired);
     sites
         .map(|site| Machine { id: site.node, name: site.name.clone() })
         .chain(waiting.map(|alloc| Machine { id: alloc.node, name: alloc.node_name.clone() }))

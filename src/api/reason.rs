@@ -24,7 +24,7 @@ pub struct Reason {
     /// What waits: `alloc`, `claim`, or `group` for allocations that have found no node. In attached mode also `node`
     /// and `volume`.
     pub kind: String,
-    /// The ID of the allocation or of the job. For a detach that is owed, that of the node.
+    /// The ID of the allocation or of the job. For a pending detach, that of the node.
     ///
     /// In attached mode, the host's ID of what waits. For a claim, that of its allocation.
     #[serde(rename = "ID")]

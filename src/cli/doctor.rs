@@ -1,6 +1,6 @@
 //! `unmoor doctor`.
 
-use super::findings::{is_well, show};
+use super::findings::{has_no_errors, show};
 use super::{
     connection::Connection,
     exit, forecast,
@@ -35,7 +35,7 @@ pub async fn run(args: DoctorArgs) -> anyhow::Result<ExitCode> {
             print_line(format!("The token could not see {what}."));
         }
     }
-    if !is_well(&found.findings) {
+    if !has_no_errors(&found.findings) {
         return Ok(exit::CHECK_FAILED.into());
     }
     if !found.unseen.is_empty() {

@@ -37,6 +37,6 @@ pub fn show(findings: &[Finding]) {
     }
 }
 
-pub fn is_well(findings: &[Finding]) -> bool {
+pub fn has_no_errors(findings: &[Finding]) -> bool {
     findings.iter().all(|finding| finding.severity >= Severity::Warning)
 }

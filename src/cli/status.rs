@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use clap::Args;
 
-use super::findings::{is_well, show};
+use super::findings::{has_no_errors, show};
 use super::{
     connection::Connection,
     exit,
@@ -39,5 +39,5 @@ pub async fn run(args: StatusArgs) -> anyhow::Result<ExitCode> {
             print(format!("{more} more, none more severe{}", if args.all { "." } else { "; see --all." }));
         }
     }
-    Ok(exit::verdict(is_well(findings)))
+    Ok(exit::verdict(has_no_errors(findings)))
 }

@@ -66,6 +66,6 @@ pub(super) fn assemble(
         };
         context.host.set_host(make_host(runtime));
     }
-    connect_nodes(&mut writer, &context, &ports.nodes, move || store.failure().is_none())?;
+    connect_nodes(&mut writer, &context, &ports.nodes, move || store.why_given_up().is_none())?;
     Ok(Parts { writer, context })
 }

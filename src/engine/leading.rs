@@ -15,7 +15,7 @@ impl Engine {
     /// Fails once the engine has been shut down, or has given up.
     pub(super) fn check_alive(&self, context: &EngineContext) -> Result<(), Error> {
         self.shared.lifecycle.check_running()?;
-        match context.store.failure() {
+        match context.store.why_given_up() {
             Some(cause) => Err(Error::unavailable(cause)),
             None => Ok(()),
         }
@@ -76,7 +76,7 @@ impl Engine {
         let outcome = tokio::select! {
             biased;
             error = self.shared.lifecycle.stopping() => return Err(error),
-            cause = role_context.context.store.failed() => return Err(Error::unavailable(cause)),
+            cause = role_context.context.store.until_given_up() => return Err(Error::unavailable(cause)),
             () = self.leader_state.role_changed(&role_context) => return Err(leader_changed()),
             outcome = work(self.leading()?) => outcome,
         };

@@ -96,7 +96,7 @@ impl Engine {
         #[cfg(feature = "server")]
         self.shared.server_settings.store(Arc::new(ServerSettings::new(config)?));
         // The borrow blocks a change of role, whose new context would copy the old settings.
-        self.leader_state.role_context.borrow().context.retune(config.settings.clone());
+        self.leader_state.role_context.borrow().context.apply_settings(config.settings.clone());
         Ok(())
     }
 }

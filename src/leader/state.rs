@@ -112,7 +112,7 @@ impl LeaderState {
             let role_context = self.role_context();
             tokio::select! {
                 biased;
-                cause = role_context.context.store.failed() => return cause,
+                cause = role_context.context.store.until_given_up() => return cause,
                 () = self.role_changed(&role_context) => {}
             }
         }

@@ -91,7 +91,7 @@ impl Leadership {
             if began.elapsed() > timeout {
                 // Nothing was acknowledged that is not stored, so this loses no more than a crash would.
                 let cause = "stopping without the store's writer, whose commit hangs";
-                self.context.store.fail(cause.into());
+                self.context.store.give_up(cause.into());
                 return Err(Error::unavailable(format!(
                     "{cause}; the store stays open until that commit ends"
                 )));

@@ -218,9 +218,9 @@ pub fn alloc(alloc: &seen::Alloc, job: Option<&Arc<Job>>) -> Option<Record> {
         modify_index: INDEX,
         desired: Desired {
             membership: if is_leaving || status == ClientStatus::Unknown {
-                Membership::Released
+                Membership::Retired
             } else {
-                Membership::Holds
+                Membership::Current
             },
             stop: is_leaving.then_some(StopReason::Drained),
             skip_shutdown_delay: false,

@@ -86,7 +86,7 @@ impl Server {
                 actor.resync_found
             ));
         }
-        if let Some(cause) = self.context.store.failure() {
+        if let Some(cause) = self.context.store.why_given_up() {
             return Some(format!("the engine gave up: {cause}"));
         }
         if server_metrics(&self.context).actor_restarts > self.injected_faults {

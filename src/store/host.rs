@@ -92,7 +92,7 @@ impl HostBackend {
     fn give_up(&mut self) -> BackendError {
         self.is_deposed = true;
         if let Some(store) = self.engine_store.get() {
-            store.fail(self.deposed_text());
+            store.give_up(self.deposed_text());
             store.close();
         }
         BackendError(self.deposed_text())

@@ -52,7 +52,7 @@ impl NodeRegistry {
     /// A node that gets `Ok` renews its self-fencing lease, so no expiry decided before this call
     /// may go unnoticed: hence the heartbeat is recorded first, and the status read after it.
     pub async fn heartbeat(&self, node: NodeId) -> Result<Contact, SubmitError> {
-        if let Some(failure) = self.store.failure() {
+        if let Some(failure) = self.store.why_given_up() {
             return Err(SubmitError::Unavailable(failure));
         }
         self.status_of(node)?;

@@ -100,7 +100,7 @@ impl EngineContext {
     }
 
     /// Puts new settings in force, and has every actor look at all of its keys again.
-    pub fn retune(&self, settings: Settings) {
+    pub fn apply_settings(&self, settings: Settings) {
         self.nodes.heartbeats.set_min_ttl(settings.heartbeat.min_ttl);
         self.store.writer.set_takeover_rules(takeover_rules(&settings));
         self.settings.store(Arc::new(settings));
@@ -130,7 +130,7 @@ impl EngineContext {
 
     pub fn health(&self) -> Health {
         Health {
-            store_fault: self.store.fault(),
+            store_fault: self.store.write_error(),
             abandoned_threads: self.statuses.abandoned_threads(),
             actors: self.actors.iter().map(|actor| (actor.name, self.statuses.get(actor.name))).collect(),
         }

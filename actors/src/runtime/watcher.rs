@@ -25,8 +25,8 @@ pub(crate) trait Watcher: Clone + Default + Unpin + 'static {
     const NAME: ActorName;
     const GROUP: ActorGroup;
 
-    /// Whether work that the resync finds is a missed wake-up. It is not for a watcher that only goes by its timer.
-    const IS_WOKEN_BY_CHANGES: bool = true;
+    /// Whether the resync looks for wake-ups that it missed. A watcher that runs only on a timer can miss none.
+    const NEEDS_RESYNC: bool = true;
 
     /// The keys that a change makes dirty. This runs on the writer's thread, so it must be quick.
     fn keys_woken_by(state: &State, change: Change<'_>) -> Vec<ReconcileKey>;

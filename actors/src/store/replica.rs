@@ -88,7 +88,7 @@ impl Replica {
         let mut state = State::clone(&self.shared.snapshot.load());
         state.touch_all();
         self.shared.publish_reloaded(state);
-        let (writer, store) = Writer::over(self.shared.clone(), backend, clock, ids, queue_size);
+        let (writer, store) = Writer::with_shared(self.shared.clone(), backend, clock, ids, queue_size);
         let mut origin = store.writer.clock_origin.lock();
         let mut known = self.leaders_clock.lock();
         *origin = known.origin.or(*origin);

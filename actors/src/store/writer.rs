@@ -44,10 +44,10 @@ impl Writer {
         queue_size: usize,
     ) -> Result<(Self, Store), BackendError> {
         let (index, records) = backend.load()?;
-        Ok(Self::over(Shared::new(State::load(index, records)), backend, clock, ids, queue_size))
+        Ok(Self::with_shared(Shared::new(State::load(index, records)), backend, clock, ids, queue_size))
     }
 
-    pub(super) fn over(
+    pub(super) fn with_shared(
         shared: Arc<Shared>,
         backend: Box<dyn Backend>,
         clock: Arc<dyn Clock>,

@@ -51,7 +51,7 @@ pub async fn supervise_group(actors: Arc<ActorSet>, group: ActorGroup) {
     let _mark_stopped = MarkStopped { actors: actors.clone(), group };
     tokio::select! {
         biased;
-        _ = actors.context.store.failed() => {}
+        _ = actors.context.store.until_given_up() => {}
         _ = supervisors.join_all() => {}
     }
 }
@@ -65,7 +65,7 @@ struct MarkStopped {
 impl Drop for MarkStopped {
     fn drop(&mut self) {
         let context = &self.actors.context;
-        if self.actors.is_retired() && context.store.failure().is_none() {
+        if self.actors.is_retired() && context.store.why_given_up().is_none() {
             return;
         }
         for spec in context.actors.iter().filter(|spec| spec.group == self.group) {

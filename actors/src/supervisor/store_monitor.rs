@@ -41,7 +41,7 @@ async fn detect_stalls(context: &EngineContext) {
 /// Stores each step of the time of day. It also wakes the writer when a takeover is due, as after a freeze.
 async fn track_clock(context: &EngineContext) {
     loop {
-        if context.store.fault().is_none() {
+        if context.store.write_error().is_none() {
             let is_takeover_due = context.store.writer.note_available(context.clock.source.monotonic());
             let commands = Vec::from_iter(clock_correction(context));
             if is_takeover_due || !commands.is_empty() {

@@ -138,7 +138,7 @@ impl ActorThreads {
 fn watch(context: &Arc<EngineContext>, mut actors: ActorThreads, stop: &Receiver<()>) {
     let timeout = || context.settings().supervisor.ping_timeout;
     while stop.recv_timeout(timeout() / CHECKS) == Err(RecvTimeoutError::Timeout) {
-        if context.store.failure().is_some() {
+        if context.store.why_given_up().is_some() {
             break;
         }
         for thread in &mut actors.threads {
@@ -152,14 +152,14 @@ fn watch(context: &Arc<EngineContext>, mut actors: ActorThreads, stop: &Receiver
         record_stuck_thread(context, stuck, &format!("held the actors' thread for {:?}", timeout()));
         let abandoned = context.statuses.record_abandoned_thread();
         if abandoned > MOST_REPLACED {
-            return context.store.fail(format!(
+            return context.store.give_up(format!(
                 "the engine has given up, since its actors got stuck {abandoned} times; see the log, and restart it"
             ));
         }
         match ActorThreads::start(context) {
             Ok(next) => actors = next,
             Err(error) => {
-                return context.store.fail(format!(
+                return context.store.give_up(format!(
                     "the engine has given up, since it cannot start a thread ({error}); restart it"
                 ));
             }

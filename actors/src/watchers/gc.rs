@@ -30,7 +30,7 @@ pub(crate) struct GarbageCollector;
 impl Watcher for GarbageCollector {
     const NAME: ActorName = NAME;
     const GROUP: ActorGroup = ActorGroup::Planning;
-    const IS_WOKEN_BY_CHANGES: bool = false;
+    const NEEDS_RESYNC: bool = false;
 
     fn keys_woken_by(_: &State, _: Change<'_>) -> Vec<ReconcileKey> {
         Vec::new()

@@ -180,7 +180,7 @@ impl LivenessWatcher {
         }
         if node.braked_at.is_none() && self.heartbeats().begin_expiry(node.id, now) {
             expired.push(node.clone());
-            // A disconnected node expires again and again, until nothing on it is owed more time.
+            // A disconnected node expires again and again, until every disconnect window on it has ended.
             return Some(now + timeout);
         }
         if now < heartbeat.expires_at {

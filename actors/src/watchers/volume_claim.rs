@@ -82,7 +82,7 @@ impl VolumeClaimWatcher {
         let node = &*attachment.site.name;
         let rules = (context.claim_rules)(&attachment.plugin);
         let review = review(&draft.state, attachment, &rules, draft.now);
-        if review.is_over || !review.free.is_empty() {
+        if review.can_be_deleted || !review.free.is_empty() {
             if !context.is_dry_run {
                 for alloc in &review.free {
                     tracing::info!(node, alloc = alloc.short(), "the claim is free");

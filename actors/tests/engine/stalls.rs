@@ -250,7 +250,7 @@ async fn a_deadline_and_a_lost_node_do_not_wait_for_a_placer() {
     engine.until(|state| state.allocs(..).all(|alloc| alloc.desired.stop.is_some())).await;
     settings.heartbeat.min_ttl = 100 * MS;
     settings.heartbeat.grace = Duration::ZERO;
-    engine.context.retune(settings);
+    engine.context.apply_settings(settings);
     engine.context.nodes.register(NodeId::MIN, SecretHash::of(""), profile("brief", 0)).await.unwrap();
     engine.until(|state| state.node(NodeId::MIN).unwrap().status == NodeStatus::Down).await;
     assert_eq!(engine.context.health().abandoned_threads, 0);
@@ -264,7 +264,7 @@ async fn an_engine_that_has_given_up_fails_its_calls_and_its_health() {
     let store = &engine.context.store;
     let jobs = (0..4).map(|number| register(&format!("blocked-{number}"), spec(Service, 1)));
     store.submit_all(jobs.chain([registration(NodeId::MAX, profile("node", 9))]).collect()).await.unwrap();
-    let cause = timeout(secs(60), store.failed()).await.unwrap();
+    let cause = timeout(secs(60), store.until_given_up()).await.unwrap();
     assert!(cause.starts_with("the engine has given up"), "{cause}");
     assert_eq!(store.submit(namespace("late")).await, Err(SubmitError::Unavailable(cause.clone())));
     assert!(engine.context.nodes.heartbeat(NodeId::MAX).await.is_err());

@@ -131,7 +131,7 @@ fn the_collector_works_at_its_interval_in_batches_and_a_reload_retunes_it() {
         engine.run(JobCommand::Stop { job: key("web"), purge: false, skip_shutdown_delay: false }).await;
         settings.gc.job_threshold = secs(10);
         settings.gc.job_interval = secs(1);
-        engine.context.retune(settings);
+        engine.context.apply_settings(settings);
         advance(secs(11)).await;
         assert!(engine.state().job(&key("web")).is_none());
     });
@@ -162,7 +162,7 @@ fn waking_an_actor_as_its_timer_fires_leaves_one_timer() {
         let at_first = idle_passes().await;
         for _ in 0..50 {
             tokio::time::sleep(secs(1)).await;
-            engine.context.retune(Settings::clone(&engine.context.settings()));
+            engine.context.apply_settings(Settings::clone(&engine.context.settings()));
         }
         assert!(idle_passes().await <= at_first + 2);
     });

@@ -43,7 +43,7 @@ impl Wording<'_> {
             ClaimBlocker::NoController { plugin } => {
                 self.with_workaround(format!("plugin {plugin} has no healthy controller; start one"), wait)
             }
-            ClaimBlocker::OwedElsewhere(other) => {
+            ClaimBlocker::DetachPendingElsewhere(other) => {
                 format!("its detach from node {} is not confirmed yet", self.id(other.node))
             }
         }

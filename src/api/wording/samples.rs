@@ -39,8 +39,8 @@ fn next_blocker(blocker: &ClaimBlocker, at: &AttachmentKey) -> Option<ClaimBlock
         ClaimBlocker::Due(_) => ClaimBlocker::Unanswered { kind, until },
         ClaimBlocker::Unanswered { .. } => ClaimBlocker::Failed { failure, retry: Retry::At(until) },
         ClaimBlocker::Failed { .. } => ClaimBlocker::NoController { plugin: PLUGIN.into() },
-        ClaimBlocker::NoController { .. } => ClaimBlocker::OwedElsewhere(at.clone()),
-        ClaimBlocker::OwedElsewhere(_) => return None,
+        ClaimBlocker::NoController { .. } => ClaimBlocker::DetachPendingElsewhere(at.clone()),
+        ClaimBlocker::DetachPendingElsewhere(_) => return None,
     })
 }
 

@@ -66,7 +66,7 @@ pub struct Term {
 impl Term {
     fn is_stalled(&self) -> bool {
         let store = &self.leadership.context.store;
-        store.is_unresponsive() && store.failure().is_none()
+        store.is_unresponsive() && store.why_given_up().is_none()
     }
 }
 
@@ -296,7 +296,7 @@ impl Election {
     fn set_role(&self, role: Role, context: Arc<EngineContext>) {
         self.leader_state.role_context.send_modify(|role_context| {
             // A reload may have come since the context was made.
-            context.retune(Settings::clone(&role_context.context.settings()));
+            context.apply_settings(Settings::clone(&role_context.context.settings()));
             *role_context = Arc::new(RoleContext { role, context });
         });
     }
@@ -316,10 +316,10 @@ impl Election {
         let _limit = self.time_limit(&fenced_writer);
         let store = leadership.context.store.clone();
         drop(leadership);
-        if let Some(cause) = store.failure() {
+        if let Some(cause) = store.why_given_up() {
             // The writer may still be running, and would write into the replica beside its successor.
             self.fatal_error = Some(EtcdError::permanent(cause.clone()));
-            self.leader_state.context().store.fail(cause);
+            self.leader_state.context().store.give_up(cause);
         }
         fenced_writer.term_ended.cancel();
         // The checkpoint thread logs its own failure.

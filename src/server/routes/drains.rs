@@ -63,7 +63,7 @@ pub async fn start(request: RequestContext) -> ApiResult {
 }
 
 fn is_out_of_service_by_drain(node: &Node) -> bool {
-    !node.eligible && node.last_drain.as_ref().is_some_and(|last| !last.is_spent)
+    !node.eligible && node.last_drain.as_ref().is_some_and(|last| !last.is_outdated)
 }
 
 /// Puts the nodes that a drain took out of service back. A node that was only marked ineligible stays so.

@@ -74,7 +74,7 @@ fn drain_summary(state: &State, node: &Node) -> String {
     }
     match &node.last_drain {
         None => "ineligible".into(),
-        Some(last) if last.is_spent => "ineligible".into(),
+        Some(last) if last.is_outdated => "ineligible".into(),
         Some(last) if last.status == DrainStatus::Complete => "ineligible; its last drain is complete".into(),
         Some(_) => "ineligible; its last drain did not complete".into(),
     }

@@ -86,7 +86,7 @@ fn self_fenced_plugin<'s>(
     group: &Group,
     request: &VolumeRequest,
 ) -> Option<&'s Plugin> {
-    let is_only_writer = !request.read_only && request.modes.access.excludes(true);
+    let is_only_writer = !request.read_only && request.is_exclusive();
     if !is_only_writer {
         return None;
     }

@@ -44,7 +44,7 @@ fn holds_volume(attachment: &Attachment) -> bool {
     if !attachment.claims.is_empty() {
         return true;
     }
-    attachment.owes_detach() && !attachment.overridden
+    attachment.has_pending_detach() && !attachment.overridden
 }
 
 /// The one claim or pending detach that the request can mean.

@@ -95,7 +95,7 @@ impl Checker {
         })
     }
 
-    /// A node that was once lost may still be owed a detach for a claim that was freed then.
+    /// A node that was once lost may still have a pending detach for a claim that was freed then.
     pub(super) fn check_no_disks(&self, node: NodeNo) -> Verdict {
         if self.nodes[node].may_have_been_lost(Duration::ZERO) {
             return Ok(());

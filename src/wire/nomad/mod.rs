@@ -27,7 +27,7 @@ pub(crate) use node::{node, node_os, node_resources, node_stub};
 pub(crate) use read_job::{JobRequest, read_job};
 pub(crate) use read_volume::read_volumes;
 use serde_json::Value;
-use unmoor_state::model::{Growth, JobKind, Reconcile, State, TimeOfDay, Timestamp};
+use unmoor_state::model::{DelayFunction, JobKind, Reconcile, State, TimeOfDay, Timestamp};
 pub(crate) use volume::{claim, claims, plugin, plugin_stub, volume, volume_events, volume_stub};
 
 pub(crate) const KINDS: [(&str, JobKind); 4] = [
@@ -36,8 +36,11 @@ pub(crate) const KINDS: [(&str, JobKind); 4] = [
     ("system", JobKind::System),
     ("sysbatch", JobKind::Sysbatch),
 ];
-const GROWTHS: [(&str, Growth); 3] =
-    [("constant", Growth::Constant), ("exponential", Growth::Exponential), ("fibonacci", Growth::Fibonacci)];
+const GROWTHS: [(&str, DelayFunction); 3] = [
+    ("constant", DelayFunction::Constant),
+    ("exponential", DelayFunction::Exponential),
+    ("fibonacci", DelayFunction::Fibonacci),
+];
 const RECONCILES: [(&str, Reconcile); 4] = [
     ("best_score", Reconcile::BestScore),
     ("keep_original", Reconcile::KeepOriginal),

@@ -90,7 +90,7 @@ fn holder(state: &State, attachment: &Attachment, id: AllocId, claim: &Claim) ->
     })
 }
 
-/// A claim or an owed detach, with what it waits for.
+/// A claim or a pending detach, with what it waits for.
 pub fn claim(state: &State, attachment: &Arc<Attachment>, report: &ClaimReport) -> Value {
     let (id, claim) = report.claim.as_ref().map(|(id, claim)| (*id, claim)).unzip();
     let last_error = attachment.failure.as_ref().map(|failure| {

@@ -180,7 +180,7 @@ impl Projector<'_> {
         if self.has_taken_work_since_its_drain(&node)
             && let Some(last) = &mut node.last_drain
         {
-            last.is_spent = true;
+            last.is_outdated = true;
             self.txn.put_node(node);
             self.set_projected(id, self.must_be_projected(id));
         }

@@ -34,7 +34,7 @@ pub fn stored_form(record: Record) -> Option<Record> {
 fn stored_node(node: &Node) -> Option<Node> {
     let is_eligibility_pending = node.host.is_some_and(|host| host.is_eligibility_pending);
     let drain_covers_system = node.host.is_some_and(|host| host.drain_covers_system);
-    let last_drain = node.last_drain.as_ref().filter(|last| !last.is_spent);
+    let last_drain = node.last_drain.as_ref().filter(|last| !last.is_outdated);
     let is_eligibility_ours = is_eligibility_pending || last_drain.is_some();
     if !is_eligibility_ours && node.fleet_member.is_none() {
         return None;

@@ -46,11 +46,11 @@ pub(super) fn set(
             updated_at: now,
             meta: Labels::new(),
             by,
-            is_spent: false,
+            is_outdated: false,
             overridden_budgets: Vec::new(),
         });
     }
-    node.disown_drain();
+    node.clear_self_drain_mark();
     record_status(&mut node, DrainStatus::Draining, meta, by, now);
     node.drain = Some(Drain {
         spec,
@@ -90,7 +90,7 @@ pub(super) fn set_all(
 pub(super) fn set_own(txn: &mut Txn<'_>, id: NodeId, within: Duration) -> Applied {
     let node = txn.node_to_edit(id)?;
     let spec = DrainSpec { deadline: Deadline::After(within), ignore_system_jobs: false };
-    if node.drain.is_some_and(|drain| drain.outdoes(spec, txn.now)) {
+    if node.drain.is_some_and(|drain| drain.is_at_least_as_strict_as(spec, txn.now)) {
         return Ok(Vec::new());
     }
     let mut meta = Labels::new();
@@ -127,7 +127,7 @@ pub(super) fn cancel(
         node.decide_eligibility(true);
         return Ok(txn.put_node_and_evaluate(node));
     }
-    node.disown_drain();
+    node.clear_self_drain_mark();
     txn.put_node(node);
     Ok(Vec::new())
 }
@@ -156,7 +156,7 @@ pub(super) fn advance(txn: &mut Txn<'_>, id: NodeId, stage_grace: Duration) -> A
     Ok(evals)
 }
 
-/// Ends a drain. It counts as complete only if no allocation is left on the node.
+/// Ends a drain. It counts as complete only if nothing is left on the node.
 fn finish(txn: &mut Txn<'_>, node: &mut Node, drain: &Drain, mut left: Vec<String>) {
     node.drain = None;
     if left.is_empty() {
@@ -204,7 +204,7 @@ fn evict(txn: &mut Txn<'_>, node: &Node, allocs: &[AllocId]) -> Vec<EvalId> {
 
 fn is_started_batch_work(alloc: &Alloc) -> bool {
     alloc.kind == JobKind::Batch
-        && alloc.desired.membership == Membership::Holds
+        && alloc.desired.membership == Membership::Current
         && alloc.observed.started_at.is_some()
 }
 

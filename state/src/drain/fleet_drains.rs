@@ -144,9 +144,9 @@ fn drain_member(txn: &mut Txn<'_>, fleet_drain: &FleetDrain, id: NodeId) -> Appl
         member.phase = FleetPhase::Draining;
         member.was_eligible |= was_in_service;
     }
-    node.disown_drain();
+    node.clear_self_drain_mark();
     txn.put_node(node);
-    if ongoing.is_some_and(|drain| drain.outdoes(fleet_drain.spec, txn.now)) {
+    if ongoing.is_some_and(|drain| drain.is_at_least_as_strict_as(fleet_drain.spec, txn.now)) {
         return Ok(Vec::new());
     }
     start_drain(txn, fleet_drain, id)

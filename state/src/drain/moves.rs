@@ -1,12 +1,22 @@
 //! When an allocation may leave its draining node, before the deadline.
 //!
-//! This file decides who leaves. Whoever owns placement carries the move out, through [`Mover`].
+//! It may leave when all of these hold:
+//!
+//! 1. The drain has reached its stage: services first, then system jobs, then storage plugins ([`is_leaving`]).
+//! 2. It does not run a storage plugin that a volume claim still needs ([`check_order`]).
+//! 3. Nothing with a lower `unmoor.drain_order`, called its tier, is left on the node ([`check_order`]).
+//! 4. Its group keeps `count - max_parallel` healthy allocations without it, counted over all nodes. An unhealthy
+//!    allocation always passes, and with `max_parallel = 0` no other does ([`drain_budget`]).
+//! 5. Its replacement has somewhere to go, unless `when_no_room = "stop"` ([`move_group`]).
+//!
+//! [`move_group`] plans by these rules, and the writer checks each move again with [`may_leave`]. Whoever owns
+//! placement carries the move out, through [`Mover`].
 
 use serde::{Deserialize, Serialize};
 
 use super::{
     budget::drain_budget,
-    order::{earlier_tier, is_needed},
+    order::{earlier_tier, runs_needed_plugin},
 };
 use crate::model::{Alloc, Group, JobKey, Membership, PlacementFailure, State, Wait};
 
@@ -42,11 +52,11 @@ pub(crate) enum MoveAttempt {
     },
 }
 
-/// Whether the allocation is one that its node's drain has to move, and has got to.
+/// Whether the node's drain has reached this allocation's stage, and has not moved the allocation yet.
 pub(crate) fn is_leaving(state: &State, alloc: &Alloc) -> bool {
     let Some(drain) = state.node(alloc.node).and_then(|node| node.drain) else { return false };
     alloc.stage() <= drain.stage
-        && alloc.desired.membership == Membership::Holds
+        && alloc.desired.membership == Membership::Current
         && alloc.is_active()
         && alloc.observed.unknown.is_none()
 }
@@ -60,7 +70,7 @@ pub(crate) fn may_leave(state: &State, group: &Group, alloc: &Alloc) -> Result<(
 
 /// What must leave the node before this allocation.
 pub(crate) fn check_order(state: &State, alloc: &Alloc) -> Result<(), Wait> {
-    if is_needed(state, alloc) {
+    if runs_needed_plugin(state, alloc) {
         return Err(Wait::NeededByClaim);
     }
     if let Some(first) = earlier_tier(state, alloc) {

@@ -12,7 +12,7 @@ pub(crate) fn earlier_tier<'s>(state: &'s State, alloc: &Alloc) -> Option<&'s Al
 }
 
 /// Whether the allocation runs a storage plugin that a claim still needs.
-pub(crate) fn is_needed(state: &State, alloc: &Alloc) -> bool {
+pub(crate) fn runs_needed_plugin(state: &State, alloc: &Alloc) -> bool {
     if !alloc.is_plugin || !alloc.is_active() {
         return false;
     }
@@ -23,7 +23,7 @@ pub(crate) fn is_needed(state: &State, alloc: &Alloc) -> bool {
         }
         // A controller that is a service moves to another node instead.
         let is_fixed_controller = plugin.kind.controls() && alloc.kind.is_per_node();
-        if is_fixed_controller && strands_a_claim(state, &plugin.id) {
+        if is_fixed_controller && would_leave_claim_without_controller(state, &plugin.id) {
             return true;
         }
     }
@@ -31,7 +31,7 @@ pub(crate) fn is_needed(state: &State, alloc: &Alloc) -> bool {
 }
 
 /// Whether a claim on some draining node would have no controller left once the draining nodes' own have stopped.
-fn strands_a_claim(state: &State, plugin: &Name) -> bool {
+fn would_leave_claim_without_controller(state: &State, plugin: &Name) -> bool {
     if state.plugin(plugin).is_none_or(|plugin| plugin.hosted) {
         return false;
     }

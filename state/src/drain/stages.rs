@@ -3,11 +3,12 @@
 //! The stages are: service and batch work, its claims, system jobs, their claims, storage plugins. A stage ends when
 //! the node has reported the end of its allocations, and its claims are free. Past the deadline a stage also ends
 //! after a bounded wait. A drain is complete only if, after its last stage, nothing is left of any stage.
-//! In attached mode the host must also have cordoned the node, and must then list it as empty.
+//! When another system schedules the cluster (attached mode), that system must also have cordoned the node, and must
+//! then answer an inspection of the node with nothing.
 
 use std::{sync::Arc, time::Duration};
 
-use super::{budget::budget_breaches, host, moves::WhenNoRoom, order::is_needed};
+use super::{budget::budget_breaches, host, moves::WhenNoRoom, order::runs_needed_plugin};
 use crate::model::{
     Alloc, AllocId, Attachment, BudgetBreach, Claim, Drain, Node, NodeStatus, Stage, State, Timestamp,
 };
@@ -89,7 +90,9 @@ impl<'a> DrainingNode<'a> {
 
     /// In attached mode, work that is moved before the cordon could land on this node again.
     fn wait_for_cordon(&self) -> Option<DrainDecision> {
-        self.node.host?;
+        if !self.state.is_attached() {
+            return None;
+        }
         if !host::is_fully_observed(self.state, self.node) {
             return Some(DrainDecision::Wait { until: None });
         }
@@ -165,7 +168,7 @@ impl<'a> DrainingNode<'a> {
         }
         let due = self.next_to_stop();
         if let Some(first) = due.first()
-            && self.has_its_turn(first)
+            && self.is_in_lowest_tier(first)
         {
             return Some(stop(&due));
         }
@@ -184,21 +187,22 @@ impl<'a> DrainingNode<'a> {
     }
 
     /// The allocations of this stage, lowest tier first, less the plugins that a claim still needs.
-    fn leaving(&self) -> impl Iterator<Item = &'a Arc<Alloc>> {
-        self.allocs_in(self.drain.stage).filter(|alloc| self.is_down() || !is_needed(self.state, alloc))
+    fn stoppable_in_stage(&self) -> impl Iterator<Item = &'a Arc<Alloc>> {
+        self.allocs_in(self.drain.stage)
+            .filter(|alloc| self.is_down() || !runs_needed_plugin(self.state, alloc))
     }
 
     /// The next tier of allocations that the drain itself stops. On a down node, order no longer matters.
     fn next_to_stop(&self) -> Vec<&'a Arc<Alloc>> {
         if self.is_down() {
-            return self.leaving().collect();
+            return self.stoppable_in_stage().collect();
         }
         // Until the deadline, the job watcher moves services, and batch work is left to finish.
         if !self.is_overdue() && self.drain.stage == Stage::Work {
             return Vec::new();
         }
         let mut due = self
-            .leaving()
+            .stoppable_in_stage()
             .filter(|alloc| alloc.desired.stop.is_none())
             .filter(|alloc| self.is_overdue() || alloc.kind.is_per_node())
             .peekable();
@@ -206,13 +210,13 @@ impl<'a> DrainingNode<'a> {
         due.take_while(|alloc| Some(alloc.tier) == lowest_tier).collect()
     }
 
-    fn has_its_turn(&self, alloc: &Alloc) -> bool {
-        self.is_down() || self.leaving().next().is_some_and(|first| first.tier == alloc.tier)
+    fn is_in_lowest_tier(&self, alloc: &Alloc) -> bool {
+        self.is_down() || self.stoppable_in_stage().next().is_some_and(|first| first.tier == alloc.tier)
     }
 
     /// The longest that any allocation which was told to stop may take over it.
     fn longest_stop(&self) -> Duration {
-        let stopping = self.leaving().filter(|alloc| alloc.desired.stop.is_some());
+        let stopping = self.stoppable_in_stage().filter(|alloc| alloc.desired.stop.is_some());
         let groups = stopping.filter_map(|alloc| self.state.group_of(alloc));
         groups.map(|group| group.stop_time()).max().unwrap_or_default()
     }

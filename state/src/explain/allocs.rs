@@ -9,7 +9,7 @@ use crate::{
         Alloc, Crash, Drain, Group, Job, JobKind, Membership, Node, Readiness, State, Timestamp, Wait,
         unverified_stop,
     },
-    scheduler::{Placer, ReconcileAction, reconcile_action, replacement_request, silence},
+    scheduler::{Placer, ReconcileAction, reconcile_action, replacement_request, why_unknown},
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -62,7 +62,7 @@ pub fn explain_alloc(
         return Some(wait);
     }
     if alloc.observed.unknown.is_some() {
-        return Some(silence(state, alloc));
+        return Some(why_unknown(state, alloc));
     }
     health_wait(state, alloc)
 }
@@ -153,7 +153,7 @@ fn scheduler_wait(state: &State, placer: &dyn Placer, alloc: &Alloc, now: Timest
 }
 
 pub(super) fn health_wait(state: &State, alloc: &Alloc) -> Option<Wait> {
-    if !alloc.is_active() || alloc.desired.membership != Membership::Holds {
+    if !alloc.is_active() || alloc.desired.membership != Membership::Current {
         return None;
     }
     if alloc.kind.runs_to_completion() {

@@ -161,7 +161,7 @@ impl<'a> Causes<'a> {
                 _ => Vec::new(),
             },
             Waiter::Claim(_, ClaimReport { claim, wait }) => match (&wait.blocker, claim) {
-                (ClaimBlocker::OwedElsewhere(other), _) => self.claims_at(other, |_| true),
+                (ClaimBlocker::DetachPendingElsewhere(other), _) => self.claims_at(other, |_| true),
                 (
                     ClaimBlocker::InUse | ClaimBlocker::Stopping | ClaimBlocker::Disconnected,
                     Some((id, _)),
@@ -186,7 +186,7 @@ impl<'a> Causes<'a> {
             .flat_map(|class| tally.settled(class));
         let is_wanted = |id: &AllocId| {
             let membership = state.alloc(*id).map(|alloc| alloc.desired.membership);
-            matches!(membership, Some(Membership::Holds | Membership::Vacated))
+            matches!(membership, Some(Membership::Current | Membership::Vacated))
         };
         let lacking = tally.unsettled().chain(unready).filter(is_wanted);
         let waiters: Vec<Waiter> = lacking.filter_map(|id| self.alloc(id)).take(BRANCHES).collect();

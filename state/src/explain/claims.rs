@@ -13,7 +13,7 @@ pub type RulesFor<'a> = &'a dyn Fn(&str) -> ClaimRules;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ClaimReport {
-    /// `None` for a detach that is owed with no claim left.
+    /// `None` for a pending detach with no claim left.
     pub claim: Option<(AllocId, Claim)>,
     pub wait: ClaimWait,
 }
@@ -44,7 +44,7 @@ fn holder(attachment: &Attachment, claim: &Claim) -> Holder {
     }
 }
 
-/// Each claim of an attachment with what it waits for, or else the detach that is owed.
+/// Each claim of an attachment with what it waits for, or else the pending detach.
 pub fn explain_attachment(
     state: &State,
     attachment: &Attachment,
@@ -64,7 +64,7 @@ pub fn explain_attachment(
         };
         reports.push(ClaimReport { claim: Some((id, claim.clone())), wait });
     }
-    if attachment.owes_detach()
+    if attachment.has_pending_detach()
         && let Some(blocker) = review.call_blocker
     {
         let wait = ClaimWait {
@@ -96,7 +96,9 @@ pub fn explain_claiming(
     let cause = match admission(state, alloc, volume, request, now) {
         Admission::Granted | Admission::Open => return None,
         Admission::Reserved => claim_of(alloc.node, alloc.id).map(|own| match &own.wait.blocker {
-            ClaimBlocker::OwedElsewhere(other) => reports_on(other.node).into_iter().next().unwrap_or(own),
+            ClaimBlocker::DetachPendingElsewhere(other) => {
+                reports_on(other.node).into_iter().next().unwrap_or(own)
+            }
             _ => own,
         }),
         Admission::Denied(ClaimConflict::Held { node, alloc: holder }) => claim_of(node, holder),

@@ -244,7 +244,7 @@ fn missing_node(node: &Node, presence: Presence) -> HostWait {
 
 fn gave_up(node: &Node) -> Option<HostWait> {
     let last = node.last_drain.as_ref()?;
-    if last.is_spent || last.status != DrainStatus::Canceled {
+    if last.is_outdated || last.status != DrainStatus::Canceled {
         return None;
     }
     let mut of_this_drain = node.events.iter().rev().take_while(|event| last.updated_at <= event.at);

@@ -109,7 +109,7 @@ pub fn is_garbage(state: &State, key: &Key, thresholds: &GcThresholds) -> bool {
                 return true;
             }
             // An allocation that failed or finished keeps its index. Without it, the scheduler would run it again.
-            is_old && (alloc.is_released() || state.node(alloc.node).is_none())
+            is_old && (alloc.is_retired() || state.node(alloc.node).is_none())
         }
         Record::Eval(eval) => is_old || (age.is_some() && is_orphaned(&eval.job, eval.modified_at)),
         Record::JobVersion(version) => is_version_unused(state, version),
@@ -142,7 +142,7 @@ fn may_still_run(state: &State, alloc: &Alloc) -> bool {
 
 /// A lost allocation's hold keeps its index empty, even while its job is stopped.
 fn holds_back_replacement(alloc: &Alloc, now: Timestamp) -> bool {
-    if alloc.is_released() {
+    if alloc.is_retired() {
         return false;
     }
     match alloc.desired.hold.as_deref() {

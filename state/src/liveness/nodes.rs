@@ -92,14 +92,14 @@ pub(crate) fn set_eligibility(txn: &mut Txn<'_>, id: NodeId, eligible: bool) -> 
     if eligible && node.drain.is_some() {
         return Err(Refusal::NodeIsDraining { node: id, name: node.profile.name.clone() });
     }
-    node.disown_drain();
+    node.clear_self_drain_mark();
     if node.eligible == eligible {
         txn.put_node(node);
         return Ok(Vec::new());
     }
     // A record in format 1 does not say so itself.
     if let Some(last) = &mut node.last_drain {
-        last.is_spent = true;
+        last.is_outdated = true;
     }
     node.decide_eligibility(eligible);
     if eligible {

@@ -90,7 +90,7 @@ fn updated(old: &Alloc, update: &AllocUpdate, now: Timestamp) -> Alloc {
     if update.status == ClientStatus::Lost {
         alloc.vacate(StopReason::Lost);
         // Batch work that a deadline was meant to cut short had stopped already, so it must run again.
-        if alloc.desired.membership == Membership::Holds && alloc.kind == JobKind::Batch {
+        if alloc.desired.membership == Membership::Current && alloc.kind == JobKind::Batch {
             alloc.desired.membership = Membership::Vacated;
         }
     }
@@ -99,7 +99,7 @@ fn updated(old: &Alloc, update: &AllocUpdate, now: Timestamp) -> Alloc {
 
 /// Why the scheduler should look at the job after this change, if it should.
 fn eval_trigger(state: &State, old: &Alloc, new: &Alloc) -> Option<Trigger> {
-    if old.is_released() {
+    if old.is_retired() {
         return None;
     }
     if old.observed.status == ClientStatus::Unknown {
@@ -126,7 +126,7 @@ fn eval_trigger(state: &State, old: &Alloc, new: &Alloc) -> Option<Trigger> {
 /// Whether the end that a node has just confirmed leaves the scheduler something to replace.
 fn needs_replacement(old: &Alloc, ended: &Alloc) -> bool {
     if ended.observed.status == ClientStatus::Lost {
-        return old.desired.hold.is_some() || old.desired.membership == Membership::Holds;
+        return old.desired.hold.is_some() || old.desired.membership == Membership::Current;
     }
     if ended.desired.stop.is_some() {
         return false;

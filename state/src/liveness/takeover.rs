@@ -63,7 +63,7 @@ fn restart_self_fencing(txn: &mut Txn<'_>) {
     let allocs: Vec<Arc<Alloc>> = silent_nodes.flat_map(|node| txn.assigned_to(node)).cloned().collect();
     for alloc in allocs {
         let is_counting_down = matches!(alloc.desired.hold.as_deref(), Some(ReplacementHold::Until(_)));
-        if !is_counting_down || alloc.is_released() {
+        if !is_counting_down || alloc.is_retired() {
             continue;
         }
         if let Some(span) = txn.group_of(&alloc).and_then(|group| group.self_fence_time()) {

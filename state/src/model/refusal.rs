@@ -71,10 +71,10 @@ pub enum IdentityRefusal {
     #[error("the node belongs to another cluster")]
     OtherCluster,
     /// Another agent is this node.
-    #[error("another agent is this node, so this one has a copy of its data directory")]
+    #[error("another agent is already registered as this node; this data directory looks like a copy")]
     DuplicateAgent,
     /// The node's last agent may still run. Register again shortly.
-    #[error("the node's last agent may still run, so this one waits")]
+    #[error("the node's previous agent may still be running; waiting for its heartbeat to expire")]
     SessionPending,
 }
 

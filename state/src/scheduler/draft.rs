@@ -41,7 +41,7 @@ pub(super) struct Drafted {
     /// The planner looked at all of the job.
     pub is_whole: bool,
     /// The job should be planned again at once.
-    pub has_more: bool,
+    pub cut_short: bool,
 }
 
 impl<'a> Draft<'a> {
@@ -115,14 +115,14 @@ impl<'a> Draft<'a> {
         }
         let is_whole = match planner(self) {
             Ok(()) => true,
-            Err(Halt::Full) => false,
+            Err(Halt::PassIsFull) => false,
             Err(Halt::Refused(refusal)) => return Err(refusal),
         };
-        let has_more = !is_whole || self.failed_placements.finish(job);
+        let cut_short = !is_whole || self.failed_placements.finish(job);
         let revision = self.state.job(job).map(|job| job.revision);
         let plan =
             Plan { job: job.clone(), revision, eval: self.ids.fresh(), steps: mem::take(&mut self.steps) };
-        Ok(Drafted { plan, is_whole, has_more })
+        Ok(Drafted { plan, is_whole, cut_short })
     }
 
     /// Call this before work that gets the job further. The first such work in a plan is always allowed.
@@ -130,7 +130,7 @@ impl<'a> Draft<'a> {
         let Some(time) = &mut self.time_limit else { return Ok(()) };
         let now = (time.elapsed)();
         match time.plan_ends {
-            Some(end) if now >= end => return Err(Halt::Full),
+            Some(end) if now >= end => return Err(Halt::PassIsFull),
             Some(_) => {}
             None => {
                 // The next plan repeats the search for where to go on, so this one works for at least as long as that took.
@@ -147,7 +147,7 @@ impl<'a> Draft<'a> {
     }
 
     fn add_step(&mut self, job: &JobKey, step: Step) -> Result<(), Halt> {
-        self.steps_left = self.steps_left.checked_sub(1).ok_or(Halt::Full)?;
+        self.steps_left = self.steps_left.checked_sub(1).ok_or(Halt::PassIsFull)?;
         let mut changes = Changes::default();
         let mut txn = Txn::new(&mut self.state, &mut changes, self.ids, self.now);
         take_step(&mut txn, job, EvalId::MIN, &step).map_err(Halt::Refused)?;
@@ -203,7 +203,7 @@ impl<'a> Draft<'a> {
 
 /// Why a planner stopped early.
 pub(super) enum Halt {
-    Full,
+    PassIsFull,
     /// The guard turned down a step that was planned on the same state: a fault in the planner or placer.
     Refused(Refusal),
 }

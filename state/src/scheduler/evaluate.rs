@@ -39,13 +39,13 @@ pub fn plan_job(draft: &mut Draft<'_>, key: &JobKey) -> Result<Scheduled, Refusa
     let job = state.job(key).filter(|job| !job.stopped).map(Arc::as_ref);
     let scope = scope_of(&state, job, &evals);
     let mut unplaced = Unplaced::new();
-    let Drafted { plan, is_whole, has_more } =
+    let Drafted { plan, is_whole, cut_short } =
         draft.plan(key, |draft| reconcile_job(draft, key, job, &scope, &mut unplaced))?;
 
     if plan.steps.is_empty() {
         let is_still_blocked = is_retry && !unplaced.is_empty();
         if is_still_blocked || !is_whole {
-            return Ok(Scheduled { command: None, revisit_at, cut_short: has_more });
+            return Ok(Scheduled { command: None, revisit_at, cut_short });
         }
     }
     let verdict = Verdict {
@@ -55,7 +55,7 @@ pub fn plan_job(draft: &mut Draft<'_>, key: &JobKey) -> Result<Scheduled, Refusa
     };
     let command =
         JobCommand::Schedule { plan: Plan { eval: main_eval, ..plan }, verdict: is_whole.then_some(verdict) };
-    Ok(Scheduled { command: Some(command), revisit_at, cut_short: has_more })
+    Ok(Scheduled { command: Some(command), revisit_at, cut_short })
 }
 
 fn is_due(eval: &Eval, now: Timestamp) -> bool {

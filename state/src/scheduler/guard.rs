@@ -30,7 +30,7 @@ fn require(holds: bool, otherwise: &str) -> Result<(), Refusal> {
 }
 
 fn open_alloc(state: &State, job: &JobKey, id: AllocId) -> Result<Arc<Alloc>, Refusal> {
-    let alloc = state.alloc(id).filter(|alloc| alloc.job == *job && !alloc.is_released());
+    let alloc = state.alloc(id).filter(|alloc| alloc.job == *job && !alloc.is_retired());
     alloc.cloned().ok_or_else(|| Refusal::Stale(format!("allocation {id} has left its group")))
 }
 
@@ -54,7 +54,7 @@ fn check_stop(state: &State, job: Option<&Job>, alloc: &Alloc, reason: StopReaso
         }
         // A drain has moved it since the scale-in was planned, so stopping it would leave the count too high.
         StopReason::NotNeeded if alloc.desired.membership == Membership::Outgoing => {
-            require(false, "the allocation has a replacement")
+            Err(Refusal::Stale("the allocation has a replacement".into()))
         }
         StopReason::NotNeeded => {
             require(!would_keep_a_worse_one(state, group, alloc), "a less healthy allocation stops first")
@@ -114,7 +114,7 @@ fn defer(txn: &mut Txn<'_>, job: &JobKey, id: AllocId, until: Timestamp) -> Resu
 
 fn lose(txn: &mut Txn<'_>, id: AllocId) -> Result<(), Refusal> {
     let alloc = txn.alloc(id).cloned().ok_or(Refusal::NoSuchAlloc(id))?;
-    require(has_expired(&alloc, txn.now), "the allocation's window is open")?;
+    require(has_expired(&alloc, txn.now), "the allocation's disconnect window has not ended")?;
     lost_nodes::lose(txn, id);
     lost_nodes::mark_down_if_expired(txn, alloc.node)?;
     Ok(())
@@ -128,7 +128,7 @@ fn restore(txn: &mut Txn<'_>, job: &JobKey, id: AllocId) -> Result<(), Refusal> 
         txn.edit_alloc(replacement, |replacement| replacement.release(StopReason::Reconnected));
     }
     txn.edit_alloc(id, |alloc| {
-        alloc.desired.membership = Membership::Holds;
+        alloc.desired.membership = Membership::Current;
         alloc.next = None;
     });
     Ok(())
@@ -218,7 +218,7 @@ fn check_replacement(
     match reconcile_action(state, job, group, old, now) {
         ReconcileAction::Replace(cause) if cause == replaced.cause => Ok(()),
         ReconcileAction::Wait(wait) => Err(Refusal::Stale(wait.code().into())),
-        _ => require(false, "the allocation needs no such replacement"),
+        _ => Err(Refusal::Stale("the allocation needs no such replacement".into())),
     }
 }
 
@@ -262,7 +262,7 @@ fn hand_over(txn: &mut Txn<'_>, group: &Group, replaced: &Replaced, new: &Alloc)
             old.resources = old.resources.minus(new.resources);
         }
         match replaced.cause {
-            Cause::Cover(_) => old.desired.membership = Membership::Covered,
+            Cause::Cover(_) => old.desired.membership = Membership::ReplacedWhileUnknown,
             Cause::Drain if keeps_serving => old.desired.membership = Membership::Outgoing,
             Cause::Drain => old.release(StopReason::Drained),
             Cause::Update => old.release(StopReason::Updated),

@@ -91,7 +91,7 @@ pub(super) fn evaluate(txn: &mut Txn<'_>, key: &JobKey) -> Applied {
 pub(super) fn force_reschedule(txn: &mut Txn<'_>, key: &JobKey) -> Applied {
     txn.job(key).ok_or_else(|| Refusal::NoSuchJob(key.clone()))?;
     let has_failed = |alloc: &Alloc| {
-        alloc.observed.status == ClientStatus::Failed && alloc.desired.membership == Membership::Holds
+        alloc.observed.status == ClientStatus::Failed && alloc.desired.membership == Membership::Current
     };
     edit_allocs(txn, key, has_failed, |alloc| alloc.desired.force_reschedule = true);
     evaluate(txn, key)

@@ -33,5 +33,5 @@ pub use feasibility::{Choice, Infeasible, PlacementRequest, Placer, room_may_hel
 pub use jobs::Submission;
 pub use mover::{Moves, plan_moves};
 pub use plan::{Cause, Placement, Plan, Step, Verdict};
-pub(crate) use reconcile_action::{ReconcileAction, reconcile_action, silence};
+pub(crate) use reconcile_action::{ReconcileAction, reconcile_action, why_unknown};
 pub use spread::Spread;

@@ -24,7 +24,7 @@ pub struct Moves {
 
 pub fn plan_moves(draft: &mut Draft<'_>, key: &JobKey, when_no_room: WhenNoRoom) -> Result<Moves, Refusal> {
     let mut waits = BTreeMap::new();
-    let Drafted { plan, has_more, .. } = draft.plan(key, |draft| {
+    let Drafted { plan, cut_short, .. } = draft.plan(key, |draft| {
         // A stopped job's allocations are the scheduler's to stop.
         let Some(job) = draft.state.job(key).filter(|job| !job.stopped).cloned() else { return Ok(()) };
         let mut mover = PlacingMover { draft, job: &job };
@@ -36,7 +36,7 @@ pub fn plan_moves(draft: &mut Draft<'_>, key: &JobKey, when_no_room: WhenNoRoom)
         Ok(())
     })?;
     let command = if plan.steps.is_empty() { None } else { Some(JobCommand::Migrate(plan)) };
-    Ok(Moves { command, waits, cut_short: has_more })
+    Ok(Moves { command, waits, cut_short })
 }
 
 struct PlacingMover<'m, 'd> {

@@ -27,7 +27,7 @@ pub(crate) fn has_expired(alloc: &Alloc, now: Timestamp) -> bool {
 }
 
 /// Why nothing is known of an unknown allocation.
-pub(crate) fn silence(state: &State, alloc: &Alloc) -> Wait {
+pub(crate) fn why_unknown(state: &State, alloc: &Alloc) -> Wait {
     match state.node(alloc.node) {
         Some(node) if node.braked_at.is_some() => Wait::Brake { node: alloc.node },
         Some(node) if node.status.is_connected() => Wait::Unreported,
@@ -51,9 +51,11 @@ pub(crate) fn reconcile_action(
     now: Timestamp,
 ) -> ReconcileAction {
     match alloc.desired.membership {
-        Membership::Covered | Membership::Outgoing | Membership::Released => return ReconcileAction::Keep,
+        Membership::ReplacedWhileUnknown | Membership::Outgoing | Membership::Retired => {
+            return ReconcileAction::Keep;
+        }
         Membership::Vacated => return action_for_vacated(alloc, now),
-        Membership::Holds => {}
+        Membership::Current => {}
     }
     if alloc.desired.stop.is_none()
         && let Some(unknown) = &alloc.observed.unknown
@@ -89,7 +91,7 @@ fn action_for_unknown(
     unknown_since: Timestamp,
     now: Timestamp,
 ) -> ReconcileAction {
-    let wait = silence(state, alloc);
+    let wait = why_unknown(state, alloc);
     // The brake holds the node, or the node is back and about to report.
     if !matches!(wait, Wait::NodeSilent { .. }) {
         return ReconcileAction::Wait(wait);

@@ -4,7 +4,7 @@ use crate::model::{Alloc, ClientStatus, Group, Job, Membership, Reconcile, State
 
 /// Whether the allocation was replaced while its node was silent, and has been reported on since.
 pub(super) fn has_reconnected(alloc: &Alloc) -> bool {
-    alloc.desired.membership == Membership::Covered && alloc.observed.unknown.is_none()
+    alloc.desired.membership == Membership::ReplacedWhileUnknown && alloc.observed.unknown.is_none()
 }
 
 pub(super) fn original_stays(state: &State, job: &Job, group: &Group, original: &Alloc) -> bool {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::model::{Attempt, Growth, Reschedule, Timestamp};
+use crate::model::{Attempt, DelayFunction, Reschedule, Timestamp};
 
 /// A replacement that is due this soon is made at once.
 pub(crate) const DUE_WITHIN: Duration = Duration::from_secs(1);
@@ -14,9 +14,9 @@ pub(super) fn delay(policy: &Reschedule, attempts: &[Attempt], failed_at: Timest
         return None;
     }
     let (grown, last) = match (policy.growth, attempts) {
-        (Growth::Exponential, [.., last]) => (last.delay.saturating_mul(2), last),
+        (DelayFunction::Exponential, [.., last]) => (last.delay.saturating_mul(2), last),
         // A series that went back to its start begins again with two equal delays.
-        (Growth::Fibonacci, [.., before, last]) if before.delay <= last.delay => {
+        (DelayFunction::Fibonacci, [.., before, last]) if before.delay <= last.delay => {
             (before.delay.saturating_add(last.delay), last)
         }
         _ => return Some(policy.delay),
@@ -58,9 +58,15 @@ mod tests {
             ..Reschedule::default_for(JobKind::Service)
         };
         let lifetimes = [1, 1, 1, 1, 1, 1, 1, 31, 1, 1];
-        assert_eq!(series(policy(Growth::Constant), &lifetimes), [5; 10]);
-        assert_eq!(series(policy(Growth::Exponential), &lifetimes), [5, 10, 20, 30, 30, 30, 30, 5, 10, 20]);
-        assert_eq!(series(policy(Growth::Fibonacci), &lifetimes), [5, 5, 10, 15, 25, 30, 30, 5, 5, 10]);
+        assert_eq!(series(policy(DelayFunction::Constant), &lifetimes), [5; 10]);
+        assert_eq!(
+            series(policy(DelayFunction::Exponential), &lifetimes),
+            [5, 10, 20, 30, 30, 30, 30, 5, 10, 20]
+        );
+        assert_eq!(
+            series(policy(DelayFunction::Fibonacci), &lifetimes),
+            [5, 5, 10, 15, 25, 30, 30, 5, 5, 10]
+        );
     }
 
     #[test]

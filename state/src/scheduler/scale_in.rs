@@ -7,7 +7,7 @@ use crate::model::{Alloc, AllocId, ClientStatus, Group, Job, JobKind, Membership
 
 /// What is lost by stopping an allocation, least first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Worth {
+enum StopCost {
     /// It was stopped or lost, and has no replacement yet.
     Gone,
     Unhealthy,
@@ -18,27 +18,27 @@ enum Worth {
 /// The order in which allocations stop: by each field in turn.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct StopOrder {
-    worth: Worth,
+    worth: StopCost,
     /// Its node is not draining.
     may_stay: bool,
     highest_index_first: Reverse<u32>,
 }
 
-fn worth(state: &State, alloc: &Alloc) -> Worth {
+fn worth(state: &State, alloc: &Alloc) -> StopCost {
     if alloc.desired.membership == Membership::Vacated {
-        return Worth::Gone;
+        return StopCost::Gone;
     }
     // Nobody judges the health of batch work.
     if alloc.kind != JobKind::Service {
-        return Worth::Healthy;
+        return StopCost::Healthy;
     }
     if alloc.observed.status == ClientStatus::Failed {
-        return Worth::Unhealthy;
+        return StopCost::Unhealthy;
     }
     match state.readiness(alloc) {
-        Readiness::Unhealthy => Worth::Unhealthy,
-        Readiness::Unproven => Worth::Unproven,
-        Readiness::Healthy => Worth::Healthy,
+        Readiness::Unhealthy => StopCost::Unhealthy,
+        Readiness::Unproven => StopCost::Unproven,
+        Readiness::Healthy => StopCost::Healthy,
     }
 }
 
@@ -72,7 +72,7 @@ pub(crate) fn would_keep_a_worse_one(state: &State, group: &Group, alloc: &Alloc
     if alloc.kind != JobKind::Service || group.has_per_alloc_volume() {
         return false;
     }
-    if alloc.desired.membership != Membership::Holds || state.readiness(alloc) != Readiness::Healthy {
+    if alloc.desired.membership != Membership::Current || state.readiness(alloc) != Readiness::Healthy {
         return false;
     }
     let tally = state.tally(&alloc.job, &alloc.group);

@@ -19,7 +19,7 @@ pub(super) fn alloc_on<'s>(
     group: &str,
     node: NodeId,
 ) -> Option<&'s Arc<Alloc>> {
-    state.allocs_on(node).find(|alloc| !alloc.is_released() && alloc.job == *job && &*alloc.group == group)
+    state.allocs_on(node).find(|alloc| !alloc.is_retired() && alloc.job == *job && &*alloc.group == group)
 }
 
 /// Returns how many allocations could not be placed, and why.

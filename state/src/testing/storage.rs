@@ -108,7 +108,7 @@ impl Cluster {
             .collect()
     }
 
-    /// What the first claim or owed detach on the node waits for.
+    /// What the first claim or pending detach on the node waits for.
     pub fn blocker_on(&self, node: NodeId) -> Option<ClaimBlocker> {
         let reports = explain_attachment(
             &self.state,

@@ -89,9 +89,7 @@ fn is_lost_with_exclusive_access(state: &State, alloc: &Alloc, volume: &VolumeKe
     if state.group_of(alloc).is_some_and(|group| group.self_fence_time().is_some()) {
         return false;
     }
-    state
-        .volumes_of(alloc)
-        .any(|(key, request)| key == *volume && request.modes.access.excludes(!request.read_only))
+    state.volumes_of(alloc).any(|(key, request)| key == *volume && request.is_exclusive())
 }
 
 /// Which of a volume's existing claims rule out a new one.
@@ -217,7 +215,7 @@ fn find_conflict(
         return Some(ClaimConflict::StaleIdentity(earlier));
     }
     let existing = state.attachment(key, node.id).or(same_machine)?;
-    if existing.publish_state.is_gone() {
+    if existing.publish_state.needs_no_detach() {
         return None;
     }
     if Some(&existing.site.external_id) != external_id || !can_share(state, existing, volume, request) {

@@ -12,11 +12,11 @@ use crate::model::{
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Review {
+pub struct AttachmentReview {
     /// Claims that are free now.
     pub free: Vec<AllocId>,
-    /// Nothing is left of it.
-    pub is_over: bool,
+    /// The volume is detached, and no claim or call in doubt is left.
+    pub can_be_deleted: bool,
     /// The call to make now, and the node to carry it out.
     pub call: Option<(CallKind, Option<NodeId>)>,
     /// What each claim that stays waits for.
@@ -42,7 +42,12 @@ const CONTROLLERS_TRIED: usize = 3;
 
 type ClaimStates = BTreeMap<AllocId, ClaimState>;
 
-pub fn review(state: &State, attachment: &Attachment, rules: &ClaimRules, now: Timestamp) -> Review {
+pub fn review(
+    state: &State,
+    attachment: &Attachment,
+    rules: &ClaimRules,
+    now: Timestamp,
+) -> AttachmentReview {
     let planner = AttachmentPlanner { state, attachment, rules, now };
     let mut claim_states = ClaimStates::new();
     for (id, claim) in &attachment.claims {
@@ -53,11 +58,11 @@ pub fn review(state: &State, attachment: &Attachment, rules: &ClaimRules, now: T
         has_controller: pick_controller(state, &attachment.plugin, None).is_some(),
     };
     // A lost node that is back before its detach must first unmount what was freed meanwhile.
-    if why_unreachable(state, attachment).is_none() && !attachment.publish_state.is_gone() {
+    if why_unreachable(state, attachment).is_none() && !attachment.publish_state.needs_no_detach() {
         claim_states.extend(attachment.unmounts.iter().map(|id| (*id, unmount_state(state, *id))));
     }
 
-    let mut review = Review::default();
+    let mut review = AttachmentReview::default();
     match planner.next_call(&claim_states) {
         Ok(call) => {
             review.call = call;
@@ -74,8 +79,8 @@ pub fn review(state: &State, attachment: &Attachment, rules: &ClaimRules, now: T
             review.claims.insert(*id, blocker);
         }
     }
-    let is_detached = attachment.claims.is_empty() && attachment.publish_state.is_gone();
-    review.is_over = is_detached && planner.doubts().next().is_none();
+    let is_detached = attachment.claims.is_empty() && attachment.publish_state.needs_no_detach();
+    review.can_be_deleted = is_detached && planner.doubt_expiries().next().is_none();
     review.revisit_at = planner.next_change(&review);
     review
 }
@@ -89,18 +94,18 @@ struct AttachmentPlanner<'a> {
 
 impl AttachmentPlanner<'_> {
     /// Until when an attach or a detach may still land.
-    fn doubts(&self) -> impl Iterator<Item = Timestamp> {
+    fn doubt_expiries(&self) -> impl Iterator<Item = Timestamp> {
         [CallKind::Publish, CallKind::Unpublish]
             .into_iter()
             .filter_map(|kind| self.attachment.in_doubt(kind, self.now))
     }
 
     /// When time alone would change the review.
-    fn next_change(&self, review: &Review) -> Option<Timestamp> {
+    fn next_change(&self, review: &AttachmentReview) -> Option<Timestamp> {
         let blockers = review.claims.values().chain(&review.call_blocker).filter_map(ClaimBlocker::until);
         let held = review.claims.keys().map(|id| &self.attachment.claims[id]);
         let countdowns = held.filter_map(|claim| self_fenced_at(self.attachment, claim));
-        blockers.chain(countdowns).chain(self.doubts()).filter(|at| self.now < *at).min()
+        blockers.chain(countdowns).chain(self.doubt_expiries()).filter(|at| self.now < *at).min()
     }
 
     /// What a claim that cannot be freed waits for.
@@ -115,7 +120,7 @@ impl AttachmentPlanner<'_> {
         match claim_state {
             ClaimState::Held(blocker) => blocker.clone(),
             ClaimState::Wanted if self.attachment.publish_state.is_usable() => ClaimBlocker::InUse,
-            ClaimState::Skipped if facts.is_still_needed => unfenced,
+            ClaimState::UnmountSkipped if facts.is_still_needed => unfenced,
             _ => call_blocker.cloned().or_else(|| self.unanswered(CallKind::Publish)).unwrap_or(unfenced),
         }
     }
@@ -159,7 +164,7 @@ impl AttachmentPlanner<'_> {
             return self.attach().map(Some);
         }
         let is_needed = claim_states.values().any(ClaimState::needs_attachment);
-        if !is_needed && !self.attachment.publish_state.is_gone() {
+        if !is_needed && !self.attachment.publish_state.needs_no_detach() {
             return self.detach().map(Some);
         }
         for claim in claim_states.values() {
@@ -183,8 +188,8 @@ impl AttachmentPlanner<'_> {
         if let Some(late_detach) = self.unanswered(CallKind::Unpublish) {
             return Err(late_detach);
         }
-        if let Some(other) = self.owed_elsewhere() {
-            return Err(ClaimBlocker::OwedElsewhere(other));
+        if let Some(other) = self.pending_detach_elsewhere() {
+            return Err(ClaimBlocker::DetachPendingElsewhere(other));
         }
         Ok(CallKind::Publish)
     }
@@ -207,12 +212,13 @@ impl AttachmentPlanner<'_> {
     }
 
     /// A detach from another node that must be confirmed before this one is attached.
-    fn owed_elsewhere(&self) -> Option<AttachmentKey> {
+    fn pending_detach_elsewhere(&self) -> Option<AttachmentKey> {
         let ours = self.attachment;
         let writes = ours.claims.values().any(|claim| claim.writes);
         let is_exclusive = ours.modes.access.excludes(writes);
-        let owing = self.state.volume_tally(&ours.volume).owing;
-        let mut others = owing.iter().filter_map(|node| self.state.attachment(&ours.volume, *node));
+        let pending_detaches = self.state.volume_tally(&ours.volume).pending_detaches;
+        let mut others =
+            pending_detaches.iter().filter_map(|node| self.state.attachment(&ours.volume, *node));
         let conflicting =
             others.find(|other| other.modes.access.is_single_node() || (is_exclusive && !other.read_only));
         conflicting.map(|other| other.key())

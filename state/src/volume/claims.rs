@@ -105,7 +105,7 @@ fn attachment_for_first_claim(
 ) -> Attachment {
     let same_node = txn.attachment(&volume.key, site.node).map(|attachment| &**attachment);
     let earlier: Vec<&Attachment> = same_node.into_iter().chain(same_machine).collect();
-    let publish_state = if earlier.iter().any(|old| !old.publish_state.is_gone()) {
+    let publish_state = if earlier.iter().any(|old| !old.publish_state.needs_no_detach()) {
         PublishState::Detaching
     } else if plugin_can(txn, volume, Capability::Attach) {
         PublishState::Detached
@@ -135,7 +135,7 @@ pub(crate) fn advance(txn: &mut Txn<'_>, key: &AttachmentKey, rules: &ClaimRules
             attachment.overridden = true;
         }
     }
-    if review(txn, &attachment, rules, txn.now).is_over {
+    if review(txn, &attachment, rules, txn.now).can_be_deleted {
         txn.set_attachment(key, None);
     } else {
         txn.set_attachment(key, Some(attachment));

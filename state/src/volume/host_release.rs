@@ -28,8 +28,8 @@ pub fn decide_host_release(
         ClaimState::ToUnmount | ClaimState::Unmounted if is_up => HostRelease::Release,
         // The host may have given the allocation up before the node counts as lost here. That is no unmount.
         ClaimState::ToUnmount | ClaimState::Unmounted => HostRelease::Wait(ClaimBlocker::Disconnected),
-        ClaimState::Skipped if needs_fence_first(state, attachment, rules) => HostRelease::Fence,
-        ClaimState::Skipped => HostRelease::Release,
+        ClaimState::UnmountSkipped if needs_fence_first(state, attachment, rules) => HostRelease::Fence,
+        ClaimState::UnmountSkipped => HostRelease::Release,
     }
 }
 

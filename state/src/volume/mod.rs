@@ -13,7 +13,7 @@ mod volumes;
 
 pub use admission::{Admission, admission, claimant};
 pub(crate) use admission::{conflicting_claim, stale_identity, usable_volume, why_unusable_on};
-pub use attach::{Review, pick_controller, review};
+pub use attach::{AttachmentReview, pick_controller, review};
 pub use command::VolumeCommand;
 pub(crate) use host_release::needs_fence_first;
 pub use host_release::{HostRelease, decide_host_release};

@@ -23,7 +23,7 @@ pub(super) fn detach(txn: &mut Txn<'_>, key: &AttachmentKey, audit: &AuditInfo) 
         return Err(Refusal::NoSuchVolume(key.volume.clone()));
     }
     let Some(mut attachment) = attachment_to_edit(txn, key) else { return Ok(Vec::new()) };
-    let needs_controller = !attachment.publish_state.is_gone();
+    let needs_controller = !attachment.publish_state.needs_no_detach();
     if needs_controller && pick_controller(txn, &attachment.plugin, None).is_none() {
         return Err(Refusal::Conflict(format!(
             "could not detach volume {}: plugin {} has no healthy controller; start one and ask again",

@@ -28,7 +28,9 @@ pub enum Release {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ClaimRules {
     pub release: Release,
+    /// How long a node must have been down before its claims are released.
     pub after: Duration,
+    /// Whether the driver's detach cuts off a node that is still running.
     pub detach_fences: bool,
     /// How long a node that was purged alive has to register again.
     pub purge_wait: Duration,
@@ -54,12 +56,12 @@ pub(super) enum ClaimState {
     /// The node has unmounted the volume, or was never given it.
     Unmounted,
     /// The node is lost, so its unmount is left out.
-    Skipped,
+    UnmountSkipped,
 }
 
 impl ClaimState {
     pub fn needs_attachment(&self) -> bool {
-        !matches!(self, Self::Unmounted | Self::Skipped)
+        !matches!(self, Self::Unmounted | Self::UnmountSkipped)
     }
 }
 
@@ -88,6 +90,43 @@ pub(super) struct AttachmentFacts {
     pub has_controller: bool,
 }
 
+/// Where the claim stands with the node's own unmount.
+pub(super) fn claim_state(
+    state: &State,
+    attachment: &Attachment,
+    id: AllocId,
+    claim: &Claim,
+    rules: &ClaimRules,
+    now: Timestamp,
+) -> ClaimState {
+    let alloc = state.alloc(id);
+    let should_run = alloc.is_some_and(|alloc| alloc.is_active());
+    let may_be_mounted = claim.phase == ClaimPhase::Taken;
+    if !may_be_mounted && !should_run {
+        return ClaimState::Unmounted;
+    }
+    let Some(unreachable) = why_unreachable(state, attachment) else {
+        return if should_run { ClaimState::Wanted } else { unmount_state(state, id) };
+    };
+    let Some(loss) = attachment.lost else { return ClaimState::Held(unreachable) };
+    // An allocation with `disconnect.replace = false` outlives the loss of its node.
+    if alloc.is_some_and(|alloc| !alloc.has_ended()) {
+        return ClaimState::Held(unreachable);
+    }
+    if claim.operator_override.is_some() {
+        return ClaimState::UnmountSkipped;
+    }
+    if rules.release == Release::Manual {
+        return ClaimState::Held(ClaimBlocker::Manual);
+    }
+    let time_to_register = if loss.was_connected { rules.purge_wait } else { Duration::ZERO };
+    let until = loss.since + time_to_register + rules.after;
+    if now < until {
+        return ClaimState::Held(ClaimBlocker::ReleaseDelay { until });
+    }
+    ClaimState::UnmountSkipped
+}
+
 /// Returns why the claim may be freed now, if it may.
 pub(super) fn release_evidence(
     attachment: &Attachment,
@@ -104,7 +143,7 @@ pub(super) fn release_evidence(
     if attachment.in_doubt(CallKind::Publish, now).is_some() {
         return None;
     }
-    let needs_no_detach = attachment.publish_state.is_gone() || facts.is_still_needed;
+    let needs_no_detach = attachment.publish_state.needs_no_detach() || facts.is_still_needed;
     if *claim_state == ClaimState::Unmounted && needs_no_detach {
         return Some(ReleaseEvidence::Unmounted);
     }
@@ -175,41 +214,6 @@ impl CutOff {
 /// When the allocation has surely stopped itself, if its node stays lost.
 pub(super) fn self_fenced_at(attachment: &Attachment, claim: &Claim) -> Option<Timestamp> {
     Some(attachment.lost?.since + claim.self_fence?)
-}
-
-pub(super) fn claim_state(
-    state: &State,
-    attachment: &Attachment,
-    id: AllocId,
-    claim: &Claim,
-    rules: &ClaimRules,
-    now: Timestamp,
-) -> ClaimState {
-    let alloc = state.alloc(id);
-    let should_run = alloc.is_some_and(|alloc| alloc.is_active());
-    if claim.phase != ClaimPhase::Taken && !should_run {
-        return ClaimState::Unmounted;
-    }
-    let Some(unreachable) = why_unreachable(state, attachment) else {
-        return if should_run { ClaimState::Wanted } else { unmount_state(state, id) };
-    };
-    let Some(loss) = attachment.lost else { return ClaimState::Held(unreachable) };
-    // An allocation with `disconnect.replace = false` outlives the loss of its node.
-    if alloc.is_some_and(|alloc| !alloc.has_ended()) {
-        return ClaimState::Held(unreachable);
-    }
-    if claim.operator_override.is_some() {
-        return ClaimState::Skipped;
-    }
-    if rules.release == Release::Manual {
-        return ClaimState::Held(ClaimBlocker::Manual);
-    }
-    let time_to_register = if loss.was_connected { rules.purge_wait } else { Duration::ZERO };
-    let until = loss.since + time_to_register + rules.after;
-    if now < until {
-        return ClaimState::Held(ClaimBlocker::ReleaseDelay { until });
-    }
-    ClaimState::Skipped
 }
 
 /// Why the node cannot be asked to unmount, if it cannot.

@@ -199,7 +199,7 @@ fn attachment_keys(state: &State, key: &VolumeKey) -> Vec<AttachmentKey> {
 /// Whether the volume is claimed or still has to be detached. A detach that was overridden does not count.
 fn is_busy(state: &State, key: &VolumeKey) -> bool {
     state.attachments_of(key).any(|attachment| {
-        let awaits_detach = attachment.owes_detach() && !attachment.overridden;
+        let awaits_detach = attachment.has_pending_detach() && !attachment.overridden;
         !attachment.claims.is_empty() || awaits_detach
     })
 }

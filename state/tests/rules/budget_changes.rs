@@ -118,7 +118,7 @@ fn a_lower_count_keeps_the_low_disks_whatever_drains_or_waits_for_capacity() {
         cluster.start("db", shards(3));
         cluster.run(drain(cluster.active("db")[0].node, Deadline::Never));
         cluster.register("db", shards(2));
-        cluster.obey();
+        cluster.run_nodes();
         assert_eq!(indexes(&cluster, "db"), if missing_volume.is_some() { vec![1] } else { vec![0, 1] });
     }
 }

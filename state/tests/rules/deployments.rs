@@ -41,7 +41,7 @@ fn a_failed_rollout_stays_halted_even_once_its_record_is_gone() {
     );
     let kept = cluster.state.records().filter(|record| !matches!(record, Record::Deployment(_)));
     cluster.state = State::load(cluster.state.index(), kept.collect::<Vec<_>>());
-    cluster.obey();
+    cluster.run_nodes();
     let old: Vec<_> = cluster.active("web").into_iter().filter(|alloc| alloc.previous.is_none()).collect();
     assert_eq!((old.len(), cluster.wait_of(&old[0])), (2, Some(Wait::RolloutFailed)));
 }

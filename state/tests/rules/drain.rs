@@ -24,7 +24,7 @@ fn a_service_moves_and_the_node_stays_ineligible() {
     cluster.start("web", spec(Service, 2));
     let new = cluster.add_node(2);
     cluster.run(drain(old, Deadline::After(secs(600))));
-    cluster.obey();
+    cluster.run_nodes();
     assert_eq!((cluster.active_on(old), cluster.active_on(new)), (0, 2));
     assert_eq!(cluster.events(old), [NodeEventKind::Registered, NodeEventKind::DrainSet, ON_TIME]);
     assert!(cluster.node(old).drain.is_none() && !cluster.node(old).eligible);
@@ -65,7 +65,7 @@ fn with_no_capacity_an_alloc_runs_until_there_is_some() {
     assert_eq!(cluster.moves(&key("web")).waits["main"], wait);
     assert_eq!(cluster.active_on(old), 1);
     let new = cluster.add_node(1);
-    cluster.obey();
+    cluster.run_nodes();
     assert_eq!((cluster.active_on(new), last_drain(&cluster, old)), (1, DrainStatus::Complete));
 }
 
@@ -92,10 +92,10 @@ fn told_to_stop_without_capacity_a_drain_still_keeps_the_budget() {
     let old = cluster.add_node(3);
     cluster.start("web", spec(Service, 3));
     cluster.run(drain(old, Deadline::Never));
-    cluster.obey();
+    cluster.run_nodes();
     assert_eq!((cluster.stopped("web"), cluster.active("web").len()), (1, 2));
     let new = cluster.add_node(3);
-    cluster.obey();
+    cluster.run_nodes();
     assert_eq!(cluster.active_on(new), 3);
 }
 
@@ -106,11 +106,11 @@ fn the_deadline_stops_batch_work_for_good_and_system_work_last() {
     let gone = cluster.add_node(1);
     cluster.run(NodeCommand::Purge { node: gone });
     cluster.run(drain(old, Deadline::After(secs(2))));
-    cluster.obey();
+    cluster.run_nodes();
     assert_eq!(cluster.active_on(old), 3);
     cluster.pass(secs(2));
     assert_eq!(cluster.active_on(old), 1, "the system allocation went with the batch work");
-    cluster.obey();
+    cluster.run_nodes();
     assert_eq!((cluster.active_on(old), cluster.active_on(new)), (0, 3));
     assert_eq!(cluster.allocs("report").len(), 2);
     assert_eq!(cluster.events(old).last(), Some(&AT_DEADLINE));
@@ -121,7 +121,7 @@ fn batch_work_is_left_to_finish() {
     for deadline in [Deadline::Never, Deadline::After(HOUR)] {
         let (mut cluster, old, new) = mixed();
         cluster.run(drain(old, deadline));
-        cluster.obey();
+        cluster.run_nodes();
         cluster.pass(secs(300));
         let waits: Vec<Wait> =
             explain_node(&cluster.state, &Spread, &|_| cluster.rules, &cluster.node(old), cluster.now)
@@ -132,7 +132,7 @@ fn batch_work_is_left_to_finish() {
         for alloc in &cluster.active("report") {
             cluster.report(alloc, Complete, None);
         }
-        cluster.obey();
+        cluster.run_nodes();
         assert_eq!((cluster.active_on(new), cluster.events(old).pop()), (3, Some(ON_TIME)));
     }
 }
@@ -215,7 +215,7 @@ fn a_cancel_keeps_what_has_not_moved_and_the_meta() {
         Err(Refusal::NodeIsDraining { .. })
     ));
     cluster.run(cancel_keeping_ineligible(node));
-    cluster.obey();
+    cluster.run_nodes();
     cluster.pass(HOUR);
     let last = cluster.node(node).last_drain.clone().unwrap();
     assert_eq!((last.status, last.meta), (DrainStatus::Canceled, labels(&[("message", "kernel")])));
@@ -230,11 +230,11 @@ fn cancelling_no_drain_adds_no_event_and_brings_system_jobs_back() {
     let node = cluster.add_node(1);
     cluster.start("logs", spec(System, 1));
     cluster.run(drain(node, Deadline::Never));
-    cluster.obey();
+    cluster.run_nodes();
     let before = cluster.node(node);
     cluster.pass(secs(30));
     cluster.run(cancel(node));
-    let spent = before.last_drain.clone().map(|last| LastDrain { is_spent: true, ..last });
+    let spent = before.last_drain.clone().map(|last| LastDrain { is_outdated: true, ..last });
     assert_eq!((&cluster.node(node).events, &cluster.node(node).last_drain), (&before.events, &spent));
     assert_eq!(cluster.active_on(node), 1);
 }
@@ -246,7 +246,7 @@ fn purging_the_last_job_lets_a_drain_finish() {
     cluster.start("web", spec(Service, 1));
     cluster.run(drain(node, Deadline::Never));
     cluster.run(purge_job("web"));
-    cluster.obey();
+    cluster.run_nodes();
     assert_eq!(last_drain(&cluster, node), DrainStatus::Complete);
 }
 

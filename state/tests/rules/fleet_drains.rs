@@ -63,7 +63,7 @@ fn control(control: FleetControl) -> Command {
 fn work_goes_to_a_node_outside_the_fleet_drain_while_that_has_capacity_however_full_it_is() {
     for (room, moves) in [(3, 3), (2, 2)] {
         let (mut cluster, _) = draining_fleet(1, OperatorStep::None, |cluster, _| _ = cluster.add_node(room));
-        cluster.obey();
+        cluster.run_nodes();
         let landed_outside = cluster
             .allocs("web")
             .into_iter()
@@ -77,7 +77,7 @@ fn work_goes_to_a_node_outside_the_fleet_drain_while_that_has_capacity_however_f
 #[test]
 fn a_move_to_a_waiting_node_is_planned_again_if_another_node_came_back_meanwhile() {
     let (mut cluster, nodes) = draining_fleet(1, OperatorStep::Required, |_, _| {});
-    cluster.obey();
+    cluster.run_nodes();
     cluster.run(report_step(nodes[0], BEGUN));
     cluster.try_apply(&drain(nodes[1], Deadline::Never)).unwrap();
     let stale = cluster.moves(&key("web")).command.map(Command::Job).unwrap();
@@ -109,7 +109,7 @@ fn a_node_stays_out_until_its_step_is_done_and_a_step_begins_once() {
         drop(cluster.run(NodeCommand::SetEligibility { node: nodes[1], eligible: false }))
     });
     assert!(cluster.try_apply(&report_step(nodes[0], BEGUN)).is_err());
-    cluster.obey();
+    cluster.run_nodes();
     assert_eq!(phases(&cluster, &nodes), [Empty, Empty, Waiting]);
     for (node, was_eligible) in [(nodes[0], true), (nodes[1], false), (nodes[2], true)] {
         assert!(cluster.try_apply(&report_step(node, StepStatus::Done)).is_err());
@@ -119,7 +119,7 @@ fn a_node_stays_out_until_its_step_is_done_and_a_step_begins_once() {
             cluster.run(report_step(node, StepStatus::Done));
         }
         assert_eq!(cluster.node(node).eligible, was_eligible);
-        cluster.obey();
+        cluster.run_nodes();
     }
     assert_eq!(status(&cluster), FleetDrainStatus::Complete);
     assert!(cluster.state.indexes_are_sound());
@@ -130,11 +130,11 @@ fn whatever_leaves_a_node_in_doubt_pauses_the_fleet_drain_and_resuming_takes_tha
     let mishaps: [fn(&mut Cluster, NodeId); 3] = [
         |cluster, node| drop(cluster.run(cancel(node))),
         |cluster, node| {
-            cluster.obey();
+            cluster.run_nodes();
             cluster.run(NodeCommand::SetEligibility { node, eligible: true });
         },
         |cluster, node| {
-            cluster.obey();
+            cluster.run_nodes();
             cluster.run(report_step(node, BEGUN));
             cluster.run(report_step(node, StepStatus::Failed("no".into())));
         },
@@ -142,11 +142,11 @@ fn whatever_leaves_a_node_in_doubt_pauses_the_fleet_drain_and_resuming_takes_tha
     for mishap in mishaps {
         let (mut cluster, nodes) = draining_fleet(1, OperatorStep::Required, |_, _| {});
         mishap(&mut cluster, nodes[0]);
-        cluster.obey();
+        cluster.run_nodes();
         assert!(matches!(status(&cluster), FleetDrainStatus::Paused(_)));
         assert_eq!(phases(&cluster, &nodes), [FleetPhase::Failed, Waiting, Waiting]);
         cluster.run(control(FleetControl::Resume));
-        cluster.obey();
+        cluster.run_nodes();
         assert_eq!(phases(&cluster, &nodes), [Empty, Waiting, Waiting]);
     }
 }
@@ -154,7 +154,7 @@ fn whatever_leaves_a_node_in_doubt_pauses_the_fleet_drain_and_resuming_takes_tha
 /// The first node of a fleet drain that takes one at a time, in its step.
 fn in_step() -> (Cluster, Vec<NodeId>) {
     let (mut cluster, nodes) = draining_fleet(1, OperatorStep::Required, |_, _| {});
-    cluster.obey();
+    cluster.run_nodes();
     cluster.run(report_step(nodes[0], StepStatus::Begun { runner: 7 }));
     (cluster, nodes)
 }
@@ -212,7 +212,7 @@ fn no_step_begins_while_a_returned_node_still_runs_lost_work() {
     assert!(
         phases(&cluster, &nodes)[0] == Empty && cluster.try_apply(&report_step(nodes[0], BEGUN)).is_err()
     );
-    cluster.obey();
+    cluster.run_nodes();
     cluster.run(report_step(nodes[0], BEGUN));
 }
 
@@ -227,7 +227,7 @@ fn a_node_is_taken_as_it_is_when_its_drain_begins() {
         cluster.run(change(nodes[1]));
         cluster.run(report_step(nodes[0], StepStatus::Done));
         assert_eq!(cluster.node(nodes[1]).drain.unwrap().force_at, deadline.map(|span| cluster.now + span));
-        cluster.obey();
+        cluster.run_nodes();
         cluster.run(DrainCommand::UndoOwn { node: nodes[1] });
         for it in [BEGUN, StepStatus::Done] {
             cluster.run(report_step(nodes[1], it));
@@ -265,7 +265,7 @@ fn a_new_fleet_drain_waits_for_the_step_of_a_cancelled_one_and_brings_back_what_
 #[test]
 fn a_restored_fleet_drain_is_paused_and_trusts_no_node_to_be_empty() {
     let (mut cluster, nodes) = draining_fleet(1, OperatorStep::Required, |_, _| {});
-    cluster.obey();
+    cluster.run_nodes();
     cluster.state = cluster.state.restored(1, cluster.state.records());
     cluster.settle();
     assert!(

@@ -32,10 +32,10 @@ fn ended_allocs_go_while_their_evaluation_stays_for_the_live_one() {
     cluster.start("web", spec(Service, 3));
     let [stopped, lost, live] = <[_; 3]>::try_from(cluster.active("web")).unwrap();
     cluster.run(JobCommand::StopAlloc { alloc: stopped.id, skip_shutdown_delay: false });
-    cluster.obey();
+    cluster.run_nodes();
     cluster.add_node(1);
     cluster.run(silent(lost.node));
-    cluster.obey();
+    cluster.run_nodes();
     cluster.pass(HOUR - NANO);
     assert_eq!(cluster.collect(defaults()), 0);
     cluster.pass(NANO);
@@ -46,7 +46,7 @@ fn ended_allocs_go_while_their_evaluation_stays_for_the_live_one() {
         "the lost allocation may still run"
     );
     cluster.run(NodeCommand::Heartbeat { node: lost.node });
-    cluster.obey();
+    cluster.run_nodes();
 
     cluster.pass(HOUR);
     cluster.collect(defaults());

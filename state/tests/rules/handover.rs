@@ -25,7 +25,7 @@ fn the_old_alloc_stops_only_once_the_new_one_is_healthy() {
     }
     cluster.report(&new, Running, Some(true));
     assert_eq!(cluster.current(&old).desired.stop, Some(StopReason::Drained));
-    cluster.obey();
+    cluster.run_nodes();
     assert_eq!((last_drain(&cluster, old.node), cluster.active("web").len()), (DrainStatus::Complete, 1));
 }
 
@@ -43,7 +43,7 @@ fn it_serves_on_whatever_befalls_its_replacement() {
         cluster.pass(HOUR);
         assert!(cluster.current(&old).is_active() && cluster.active("web").len() <= 2, "{:?}", mishap(&new));
         // A replacement with no verdict is given one, so that its own drain can go on.
-        cluster.obey();
+        cluster.run_nodes();
         assert_eq!((last_drain(&cluster, old.node), cluster.active("web").len()), (DrainStatus::Complete, 1));
     }
 }

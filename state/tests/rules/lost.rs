@@ -198,7 +198,7 @@ fn an_original_that_failed_is_outdated_or_must_leave_never_wins() {
             "draining" => drop(cluster.run(drain(original.node, Deadline::Never))),
             _ => {}
         }
-        cluster.obey();
+        cluster.run_nodes();
         let replacement = cluster.active("web").into_iter().find(|alloc| alloc.id != original.id).unwrap();
         cluster.run(NodeCommand::Heartbeat { node: original.node });
         cluster.report(&original, if case == "failed" { Failed } else { Running }, None);

@@ -126,7 +126,7 @@ fn self_fencing_frees_the_claim_but_the_next_node_waits_for_the_detach() {
     assert_eq!(cluster.call(Code::Unavailable), (Unpublish, old));
     assert_eq!(
         (cluster.due(), cluster.blocker_on(spare)),
-        (None, Some(ClaimBlocker::OwedElsewhere(data_on(old))))
+        (None, Some(ClaimBlocker::DetachPendingElsewhere(data_on(old))))
     );
     let wait = cluster.wait_of(&next).unwrap();
     let Wait::Volume { cause, .. } = &wait else { panic!("{wait:?}") };
@@ -138,7 +138,7 @@ fn self_fencing_frees_the_claim_but_the_next_node_waits_for_the_detach() {
 }
 
 #[test]
-fn a_node_that_returns_in_mid_release_owes_its_step_again() {
+fn a_node_that_returns_in_mid_release_must_unmount_after_all() {
     // The second time, the claim has been freed and only the detach is left.
     for away in [secs(1), secs(60)] {
         let Db { mut cluster, old, writer, .. } = db(&[Attach], self_fencing);
@@ -189,7 +189,7 @@ fn a_fence_does_not_outlast_the_machines_return() {
 }
 
 #[test]
-fn a_forced_release_lets_the_next_node_in_and_still_owes_the_detach() {
+fn a_forced_release_lets_the_next_node_in_and_leaves_the_detach_pending() {
     let Db { mut cluster, old, spare, .. } = db(&[Attach], |_| {});
     cluster.run(silent(old));
     cluster.call(Code::Internal);
@@ -215,7 +215,7 @@ fn a_forced_release_lets_the_next_node_in_and_still_owes_the_detach() {
 }
 
 #[test]
-fn an_owed_detach_is_dropped_when_that_node_claims_the_volume_again() {
+fn a_pending_detach_is_dropped_when_that_node_claims_the_volume_again() {
     let Db { mut cluster, old, spare, writer, .. } = db(&[Attach], |_| {});
     cluster.run(NodeCommand::SetEligibility { node: spare, eligible: false });
     cluster.run(force(old));

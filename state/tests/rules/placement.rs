@@ -83,7 +83,7 @@ fn an_alloc_may_move_within_its_own_distinct_property() {
     let spare = cluster.add_node_with(9, |node| node.meta = labels(&[("rack", "r2")]));
     cluster.run(drain(first, Deadline::Never));
     cluster.run(drain(second, Deadline::Never));
-    cluster.obey();
+    cluster.run_nodes();
     assert_eq!(allocs_on(&cluster, &[first, second, spare]), [1, 0, 1]);
 }
 

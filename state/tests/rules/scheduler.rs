@@ -175,7 +175,7 @@ fn a_broken_version_halts_its_rollout_and_a_fix_replaces_it_first() {
         (cluster.stopped("web"), cluster.current(&broken).desired.stop),
         (2, Some(StopReason::Updated))
     );
-    cluster.obey();
+    cluster.run_nodes();
     assert_eq!((cluster.stopped("web"), cluster.active("web").len()), (4, 3));
 }
 
@@ -228,7 +228,7 @@ fn a_system_job_waits_for_capacity_on_a_full_node() {
     cluster.add_node(1);
     assert_eq!(cluster.active("logs").len(), 1);
     cluster.run(stop_job("web"));
-    cluster.obey();
+    cluster.run_nodes();
     assert_eq!((cluster.active_on(full), cluster.active("logs").len()), (1, 2));
 }
 

@@ -156,7 +156,7 @@ impl Review<'_> {
         let cluster = &self.told.cluster;
         let others = cluster.allocs_of(&alloc.group).filter(|other| other.id != alloc.id);
         let left =
-            others.filter(|other| cluster.is_serving(other) && !self.checker.is_spent(other.life)).count();
+            others.filter(|other| cluster.is_serving(other) && !self.checker.is_outdated(other.life)).count();
         let floor = alloc.group.count.saturating_sub(alloc.group.max_parallel) as usize;
         if left < floor {
             return self.fail("budget", format!("it leaves {left} healthy, and the floor is {floor}"));

@@ -217,7 +217,7 @@ impl Checker {
     }
 
     /// Whether an action has stopped the allocation, or may yet.
-    fn is_spent(&self, life: Life) -> bool {
+    fn is_outdated(&self, life: Life) -> bool {
         self.removed.contains(&life) || self.pending_removals.values().any(|removal| removal.life == life)
     }
 

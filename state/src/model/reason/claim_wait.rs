@@ -39,7 +39,7 @@ pub enum ClaimBlocker {
         plugin: Name,
     },
     /// The volume's detach from another node is not confirmed.
-    OwedElsewhere(AttachmentKey),
+    DetachPendingElsewhere(AttachmentKey),
 }
 
 /// What follows a failed call.
@@ -69,7 +69,7 @@ impl ClaimBlocker {
             Self::Unanswered { .. } => "call-unanswered",
             Self::Failed { .. } => "call-failed",
             Self::NoController { .. } => "no-controller",
-            Self::OwedElsewhere(_) => "detach-owed",
+            Self::DetachPendingElsewhere(_) => "detach-owed",
         }
     }
 
@@ -102,7 +102,7 @@ pub struct ClaimWait {
     pub holder: Holder,
 }
 
-/// Whether the node of a claim, or of a detach that is owed, can still write to the volume.
+/// Whether the node of a claim, or of a pending detach, can still write to the volume.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Holder {
     /// The node may have the volume mounted, or is about to.
@@ -137,7 +137,7 @@ impl ClaimWait {
             | ClaimBlocker::Stopping
             | ClaimBlocker::Due(_)
             | ClaimBlocker::Unanswered { .. }
-            | ClaimBlocker::OwedElsewhere(_) => return None,
+            | ClaimBlocker::DetachPendingElsewhere(_) => return None,
         };
         Some(advice)
     }

@@ -66,7 +66,7 @@ pub struct Desired {
 impl Desired {
     /// It should run, and counts towards its group.
     pub const RUNNING: Self = Self {
-        membership: Membership::Holds,
+        membership: Membership::Current,
         stop: None,
         skip_shutdown_delay: false,
         hold: None,
@@ -128,8 +128,8 @@ impl Alloc {
     }
 
     /// Whether the allocation has left its group for good.
-    pub fn is_released(&self) -> bool {
-        self.desired.membership == Membership::Released
+    pub fn is_retired(&self) -> bool {
+        self.desired.membership == Membership::Retired
     }
 
     /// When an unknown allocation becomes lost, if it ever does.
@@ -147,20 +147,23 @@ impl Alloc {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Membership {
     /// It is one of the group's `count`. Failed and finished allocations keep their index until replaced.
-    Holds,
+    #[serde(rename = "Holds")]
+    Current,
     /// It was stopped or lost, and its index awaits a replacement.
     Vacated,
     /// Its node is silent and a replacement holds its index. It may come back and contest that.
-    Covered,
+    #[serde(rename = "Covered")]
+    ReplacedWhileUnknown,
     /// It moves start-first: a replacement holds its index, and it serves until that is healthy.
     Outgoing,
     /// It no longer counts towards its group, and is kept only as a record.
-    Released,
+    #[serde(rename = "Released")]
+    Retired,
 }
 
 impl Membership {
     pub fn fills_index(self) -> bool {
-        matches!(self, Self::Holds | Self::Vacated)
+        matches!(self, Self::Current | Self::Vacated)
     }
 }
 
@@ -263,9 +266,9 @@ impl Alloc {
     /// Tells it to stop, and leaves its index to be filled again.
     pub(crate) fn vacate(&mut self, reason: StopReason) {
         if self.desired.stop.is_none() {
-            let is_replaced = self.desired.membership == Membership::Holds && !self.kind.is_per_node();
+            let is_replaced = self.desired.membership == Membership::Current && !self.kind.is_per_node();
             self.desired.stop = Some(reason);
-            self.desired.membership = if is_replaced { Membership::Vacated } else { Membership::Released };
+            self.desired.membership = if is_replaced { Membership::Vacated } else { Membership::Retired };
         }
     }
 
@@ -274,6 +277,6 @@ impl Alloc {
         if self.desired.stop.is_none() && (!self.has_ended() || reason == StopReason::Rescheduled) {
             self.desired.stop = Some(reason);
         }
-        self.desired.membership = Membership::Released;
+        self.desired.membership = Membership::Retired;
     }
 }

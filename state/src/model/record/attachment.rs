@@ -69,8 +69,8 @@ impl Attachment {
     }
 
     /// No claim is left, but the detach is not confirmed.
-    pub fn owes_detach(&self) -> bool {
-        self.claims.is_empty() && !self.publish_state.is_gone()
+    pub fn has_pending_detach(&self) -> bool {
+        self.claims.is_empty() && !self.publish_state.needs_no_detach()
     }
 
     /// When the call of that kind that is out, with no answer yet, times out.
@@ -103,7 +103,7 @@ pub enum PublishState {
 }
 
 impl PublishState {
-    pub fn is_gone(&self) -> bool {
+    pub fn needs_no_detach(&self) -> bool {
         matches!(self, Self::NotNeeded | Self::Detached)
     }
 

@@ -8,12 +8,14 @@ mod attachment;
 mod cluster;
 mod constraint;
 mod deployment;
+mod drain;
 mod eval;
 mod fleet_drain;
 mod host;
 mod intent;
 mod job;
 mod node;
+mod node_event;
 mod plugin;
 mod policy;
 mod share;
@@ -38,6 +40,7 @@ pub use attachment::{
 pub use cluster::ClusterInfo;
 pub use constraint::{Constraint, Operator};
 pub use deployment::{Deployment, DeploymentStatus, FailureCause, GroupProgress};
+pub use drain::{BudgetBreach, Deadline, Drain, DrainSpec, DrainStatus, LastDrain, Stage};
 pub use eval::{Eval, EvalStatus, PlacementFailure, Trigger, Unplaced};
 pub use fleet_drain::{FleetDrain, FleetDrainStatus, FleetMember, FleetPhase};
 pub use host::{HostAlloc, HostClaim, HostFeed, HostLiveness, HostNode, HostPhase, Presence, Standing};
@@ -46,12 +49,10 @@ pub use intent::{
     Removal, RemovalCause, RemovalMethod, Target,
 };
 pub use job::{Group, Job, JobKind, JobSpec, Logs, Rollout, Source, Task};
-pub use node::{
-    AgentSession, BudgetBreach, Deadline, Drain, DrainSpec, DrainStatus, LastDrain, Node, NodeEvent,
-    NodeEventKind, NodeStatus, Profile, SecretHash, Stage,
-};
+pub use node::{AgentSession, Node, NodeStatus, Profile, SecretHash};
+pub use node_event::{NodeEvent, NodeEventKind};
 pub use plugin::{Capability, Plugin, PluginInstance, PluginKind, PluginTask};
-pub use policy::{Disconnect, Growth, Pace, Reconcile, Reschedule, Restart};
+pub use policy::{DelayFunction, Disconnect, Pace, Reconcile, Reschedule, Restart};
 use serde::{Deserialize, Serialize};
 pub(crate) use share::Share;
 pub(crate) use validate::Checker;

@@ -48,7 +48,7 @@ pub struct Reschedule {
     pub attempts: u32,
     pub interval: Duration,
     pub delay: Duration,
-    pub growth: Growth,
+    pub growth: DelayFunction,
     pub max_delay: Duration,
 }
 
@@ -59,14 +59,14 @@ impl Reschedule {
             attempts: 0,
             interval: Duration::ZERO,
             delay: Duration::ZERO,
-            growth: Growth::Constant,
+            growth: DelayFunction::Constant,
             max_delay: Duration::ZERO,
         };
         match kind {
             JobKind::Service => Self {
                 unlimited: true,
                 delay: Duration::from_secs(30),
-                growth: Growth::Exponential,
+                growth: DelayFunction::Exponential,
                 max_delay: HOUR,
                 ..never
             },
@@ -77,7 +77,7 @@ impl Reschedule {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Growth {
+pub enum DelayFunction {
     Constant,
     Exponential,
     Fibonacci,

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use crate::model::{
-    Constraint, Group, Growth, JobKey, JobKind, JobSpec, Labels, Namespace, Pace, Profile, Task,
+    Constraint, DelayFunction, Group, JobKey, JobKind, JobSpec, Labels, Namespace, Pace, Profile, Task,
 };
 
 /// The largest inputs that are accepted.
@@ -200,7 +200,7 @@ impl Checker<'_> {
         });
         if group.starts_first() {
             self.require(kind == JobKind::Service, || "meta: start-first is for service jobs only".into());
-            for request in group.volumes.iter().filter(|it| it.modes.access.excludes(!it.read_only)) {
+            for request in group.volumes.iter().filter(|it| it.is_exclusive()) {
                 self.add(&format!(
                     "meta: start-first needs two allocations at once, and only one can have the volume {:?}; remove it",
                     request.name
@@ -224,7 +224,7 @@ impl Checker<'_> {
         self.require(policy.delay >= Duration::from_secs(1), || {
             "reschedule: delay must be at least 1s".into()
         });
-        self.require(policy.growth == Growth::Constant || policy.max_delay >= policy.delay, || {
+        self.require(policy.growth == DelayFunction::Constant || policy.max_delay >= policy.delay, || {
             "reschedule: max_delay must be at least as long as delay".into()
         });
     }

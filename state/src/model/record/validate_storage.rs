@@ -36,7 +36,9 @@ impl Checker<'_> {
         self.require(!request.per_alloc || !kind.is_per_node(), || {
             "per_alloc is for service and batch jobs only".into()
         });
-        self.require(request.per_alloc || group.count <= 1 || !access.excludes(!request.read_only), || {
+        let is_shared = !request.per_alloc && group.count > 1;
+        let is_exclusive = request.is_exclusive();
+        self.require(!(is_shared && is_exclusive), || {
             format!(
                 "{} allocations cannot share a {} volume; set per_alloc = true, or count = 1",
                 group.count,

@@ -258,6 +258,11 @@ impl VolumeRequest {
             if self.per_alloc { format!("{}[{index}]", self.source).into() } else { self.source.clone() };
         VolumeKey { namespace: namespace.clone(), id }
     }
+
+    /// Whether its claim shuts out a second one like it.
+    pub fn is_exclusive(&self) -> bool {
+        self.modes.access.excludes(!self.read_only)
+    }
 }
 
 /// A task's `volume_mount` block.

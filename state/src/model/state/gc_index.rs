@@ -66,7 +66,7 @@ fn alloc_age(alloc: &Alloc) -> Option<Age> {
     if !alloc.has_ended() {
         return None;
     }
-    if !alloc.is_released() && alloc.kind != JobKind::System {
+    if !alloc.is_retired() && alloc.kind != JobKind::System {
         return None;
     }
     Some(Age { category: GcCategory::of_work(alloc.kind), since: alloc.modified_at })

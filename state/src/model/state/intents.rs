@@ -8,7 +8,7 @@ use std::sync::Arc;
 use imbl::OrdSet;
 
 use super::{
-    multi::{IndexOp, Multi, reindex, set},
+    multi::{IndexOp, MultiMap, reindex, set},
     write::replace,
 };
 use crate::model::{
@@ -20,12 +20,12 @@ use crate::model::{
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct HostIndexes {
-    removals_by_job: Multi<JobKey, IntentKey>,
+    removals_by_job: MultiMap<JobKey, IntentKey>,
     /// By the host's ID of the allocation that each replaces.
-    replacements: Multi<Name, AllocId>,
+    replacements: MultiMap<Name, AllocId>,
     by_host_id: OrdSet<(Name, AllocId)>,
     /// By job, the allocations that name one to replace or are on their way out.
-    in_transition: Multi<JobKey, AllocId>,
+    in_transition: MultiMap<JobKey, AllocId>,
     projected_nodes: OrdSet<Name>,
 }
 

@@ -31,7 +31,7 @@ use gc_index::GcIndex;
 pub(crate) use holders::holder_of;
 use imbl::{OrdMap, OrdSet};
 use intents::HostIndexes;
-use multi::Multi;
+use multi::MultiMap;
 pub use node_classes::NodeClassIndex;
 use node_classes::NodeClasses;
 use storage::StorageIndexes;
@@ -89,18 +89,18 @@ struct Derived {
     node_classes: NodeClasses,
     nodes_by_name: OrdSet<(Name, NodeId)>,
     /// Nodes that are not down, by datacenter.
-    members: Multi<Name, NodeId>,
+    members: MultiMap<Name, NodeId>,
     draining: OrdSet<NodeId>,
     disconnected: OrdSet<NodeId>,
     /// By name, which is the order in which a fleet drain takes its nodes.
-    fleet_members: Multi<(FleetDrainId, FleetPhase), (Name, NodeId)>,
+    fleet_members: MultiMap<(FleetDrainId, FleetPhase), (Name, NodeId)>,
     braked: OrdSet<(Timestamp, NodeId)>,
     system_jobs: OrdSet<JobKey>,
     blocked: OrdMap<JobKey, EvalId>,
     storage: StorageIndexes,
     gc: GcIndex,
     host: HostIndexes,
-    tokens_by_secret: Multi<[u8; 4], TokenId>,
+    tokens_by_secret: MultiMap<[u8; 4], TokenId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -31,15 +31,15 @@ pub(super) fn reindex<T>(old: Option<T>, new: Option<T>) -> impl Iterator<Item =
 
 /// A map from a key to a set of values.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Multi<K: Ord + Clone, V: Ord + Clone>(OrdMap<K, OrdSet<V>>);
+pub(super) struct MultiMap<K: Ord + Clone, V: Ord + Clone>(OrdMap<K, OrdSet<V>>);
 
-impl<K: Ord + Clone, V: Ord + Clone> Default for Multi<K, V> {
+impl<K: Ord + Clone, V: Ord + Clone> Default for MultiMap<K, V> {
     fn default() -> Self {
         Self(OrdMap::new())
     }
 }
 
-impl<K: Ord + Clone, V: Ord + Clone> Multi<K, V> {
+impl<K: Ord + Clone, V: Ord + Clone> MultiMap<K, V> {
     pub fn get<Q: Ord + ?Sized>(&self, key: &Q) -> impl Iterator<Item = &V> + use<'_, K, V, Q>
     where
         K: Borrow<Q>,

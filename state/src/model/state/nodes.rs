@@ -26,7 +26,7 @@ impl Txn<'_> {
     pub(crate) fn jobs_touching(&self, node: &Node) -> BTreeSet<JobKey> {
         let mut jobs: BTreeSet<JobKey> = self
             .assigned_to(node.id)
-            .filter(|alloc| !alloc.is_released() && alloc.kind != JobKind::Sysbatch)
+            .filter(|alloc| !alloc.is_retired() && alloc.kind != JobKind::Sysbatch)
             .map(|alloc| alloc.job.clone())
             .collect();
         if node.takes_work() {

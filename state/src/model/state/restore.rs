@@ -96,7 +96,7 @@ impl State {
             self.insert(Record::JobVersion(job.clone()));
         }
         let mut stopping = Alloc::clone(alloc);
-        stopping.desired.membership = Membership::Released;
+        stopping.desired.membership = Membership::Retired;
         stopping.desired.stop.get_or_insert(StopReason::NotNeeded);
         self.insert(Record::Alloc(stopping.into()));
     }

@@ -5,7 +5,7 @@ use std::{ops::RangeFrom, sync::Arc};
 use imbl::{OrdMap, OrdSet};
 
 use super::{
-    multi::{IndexOp, Multi, edit, recount, reindex, set},
+    multi::{IndexOp, MultiMap, edit, recount, reindex, set},
     visit,
     write::replace,
 };
@@ -18,10 +18,10 @@ use crate::model::{
 pub(super) struct StorageIndexes {
     by_plugin: OrdMap<Name, PluginTally>,
     by_volume: OrdMap<VolumeKey, VolumeTally>,
-    by_node: Multi<NodeId, VolumeKey>,
+    by_node: MultiMap<NodeId, VolumeKey>,
     failing: OrdSet<AttachmentKey>,
     /// Every node, down ones too.
-    by_machine: Multi<MachineKey, NodeId>,
+    by_machine: MultiMap<MachineKey, NodeId>,
 }
 
 /// A machine, as one plugin's provider names it.
@@ -68,7 +68,7 @@ pub struct VolumeTally {
     /// Nodes with a claim that is not attached yet.
     pub attaching: OrdSet<NodeId>,
     /// Nodes with no claim, whose detach others must wait for.
-    pub owing: OrdSet<NodeId>,
+    pub pending_detaches: OrdSet<NodeId>,
     modes: OrdMap<Modes, u32>,
     sites: OrdSet<SiteKey>,
 }
@@ -98,7 +98,11 @@ impl VolumeTally {
         }
         set(&mut self.sites, SiteKey { external_id: attachment.site.external_id.clone(), node }, op);
         set(&mut self.attaching, node, op.only_if(has_claims && !attachment.publish_state.is_usable()));
-        set(&mut self.owing, node, op.only_if(attachment.owes_detach() && !attachment.overridden));
+        set(
+            &mut self.pending_detaches,
+            node,
+            op.only_if(attachment.has_pending_detach() && !attachment.overridden),
+        );
     }
 }
 

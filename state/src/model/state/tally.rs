@@ -115,7 +115,7 @@ impl AllocOnNode<'_> {
     }
 
     fn holds_index(self) -> bool {
-        self.alloc.desired.membership == Membership::Holds
+        self.alloc.desired.membership == Membership::Current
     }
 
     /// Whether the allocation needs nothing unless its job changes.
@@ -127,7 +127,7 @@ impl AllocOnNode<'_> {
     }
 
     fn open(self) -> Option<IndexKey> {
-        if self.alloc.is_released() {
+        if self.alloc.is_retired() {
             return None;
         }
         Some(IndexKey { index: self.alloc.index, id: self.alloc.id })

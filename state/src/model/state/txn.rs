@@ -54,7 +54,7 @@ impl<'a> Txn<'a> {
 
     pub fn put_node(&mut self, mut node: Node) {
         if let Some(last) = &mut node.last_drain {
-            last.is_spent |= node.eligible;
+            last.is_outdated |= node.eligible;
         }
         let old = self.node(node.id).map(Arc::as_ref);
         if old != Some(&node) {

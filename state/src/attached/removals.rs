@@ -7,8 +7,8 @@ use super::intents::{IntentDecision, IntentPlanner, IntentWait};
 use crate::{
     drain::{budget_breaches, check_order, handover_wait, is_cordoned, may_leave, repeat_budget, serves_on},
     model::{
-        Alloc, AllocId, Drain, HostAnswer, Intent, IntentKind, IntentStatus, JobKind, NodeStatus, Removal,
-        RemovalCause, RemovalMethod, Standing, Target, Timestamp, Wait,
+        Alloc, AllocId, Drain, DrainStatus, HostAnswer, Intent, IntentKind, IntentStatus, JobKind,
+        NodeStatus, Removal, RemovalCause, RemovalMethod, Standing, Target, Timestamp, Wait,
     },
     volume::needs_fence_first,
 };
@@ -56,6 +56,10 @@ impl RemovalPlanner<'_> {
         let Some(cause) = self.wanted_cause(intent, removal) else { return self.planner.abandon(intent) };
         if cause == removal.cause {
             return self.pursue(intent, removal);
+        }
+        if cause == RemovalCause::Budget && self.has_replacement() {
+            let handover = Removal { cause, ..removal.clone() };
+            return self.restart_handover(&handover, self.planner.may_show_until(intent));
         }
         // The drain stores the gentler removal itself, when its rules allow one.
         if !cause.is_forced() && !intent.may_have_begun() {
@@ -145,17 +149,21 @@ impl RemovalPlanner<'_> {
     /// The drain has ended, or has started over and is at an earlier stage. Two kinds of removal outlast that.
     fn cause_without_drain(&self, removal: &Removal) -> Option<RemovalCause> {
         let node = self.planner.node;
-        let is_still_wanted = match removal.cause {
-            // A drain that ran out of time has asked for good, until the node is put back into service.
-            RemovalCause::Deadline => node.drain.is_none() && !node.eligible,
-            // A handover is finished once its replacement exists.
+        // A drain that ran out of time has asked for good, until the node is put back into service or drained anew.
+        let has_given_up = node.last_drain.as_ref().is_some_and(|last| last.status == DrainStatus::Canceled);
+        if removal.cause == RemovalCause::Deadline && has_given_up && !node.eligible {
+            return Some(RemovalCause::Deadline);
+        }
+        // A handover is finished once its replacement exists, even if it was forced for a while.
+        let is_handover = match removal.cause {
             RemovalCause::Budget if removal.has_replacement => true,
             RemovalCause::Budget => {
                 removal.method == RemovalMethod::StartReplacement && self.has_replacement()
             }
-            RemovalCause::Stage | RemovalCause::LostNode => false,
+            RemovalCause::Deadline | RemovalCause::LostNode => self.has_replacement(),
+            RemovalCause::Stage => false,
         };
-        is_still_wanted.then_some(removal.cause)
+        is_handover.then_some(RemovalCause::Budget)
     }
 
     fn pursue(&self, intent: &Intent, removal: &Removal) -> IntentDecision {
@@ -227,6 +235,10 @@ impl RemovalPlanner<'_> {
         if !self.has_replacement() {
             if !removal.has_replacement {
                 return self.planner.pursue(intent);
+            }
+            // One that is lost may yet come back, and would then be one too many.
+            if state.listed_replacements(self.alloc).next().is_some() {
+                return IntentDecision::Wait(IntentWait::Result);
             }
             // The replacement has gone again. The job watcher asks for another, unless that would forget a stop.
             return match removal.stop_may_land_until {

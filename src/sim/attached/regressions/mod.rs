@@ -37,3 +37,18 @@ fn a_drain_that_starts_over_moves_nothing_before_its_cordon() {
 fn an_old_report_that_a_sync_corrects_undoes_no_drain() {
     holds(include_str!("old-report-before-sync.toml"), 3);
 }
+
+#[test]
+fn a_deadline_that_was_withdrawn_does_not_return_when_the_drain_ends() {
+    clean_run(include_str!("deadline-withdrawn.toml"), 2072);
+}
+
+#[test]
+fn a_handover_that_was_forced_for_a_while_is_finished() {
+    clean_run(include_str!("handover-forced-for-a-while.toml"), 7);
+}
+
+#[test]
+fn a_handover_outlasts_the_passing_loss_of_its_replacement() {
+    clean_run(include_str!("replacement-returns.toml"), 2128);
+}

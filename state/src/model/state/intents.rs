@@ -109,11 +109,15 @@ impl State {
 
     /// The allocation that the host has started beside this one. Of several, the healthiest.
     pub fn host_replacement(&self, alloc: &Alloc) -> Option<&Arc<Alloc>> {
-        let named = self.derived.host.replacements.get(&alloc.host.as_ref()?.id);
-        named
-            .filter_map(|id| self.alloc(*id))
-            .filter(|other| other.is_replacement_of(alloc) && other.is_active())
+        self.listed_replacements(alloc)
+            .filter(|other| other.is_active())
             .max_by_key(|other| self.readiness(other))
+    }
+
+    /// Every allocation that the host lists as started beside this one, even if it is lost or on its way out.
+    pub(crate) fn listed_replacements<'s>(&'s self, alloc: &Alloc) -> impl Iterator<Item = &'s Arc<Alloc>> {
+        let named = alloc.host.iter().flat_map(|host| self.derived.host.replacements.get(&host.id));
+        named.filter_map(|id| self.alloc(*id)).filter(|other| other.is_replacement_of(alloc))
     }
 
     /// How many of a service's allocations the host counts towards the group's size. A handover counts once.

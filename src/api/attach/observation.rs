@@ -182,7 +182,7 @@ pub enum Phase {
     Starting,
     /// Only in this phase can it count as healthy.
     Running,
-    /// It is on its way out. The engine does not ask for its removal, but waits for it.
+    /// It is on its way out. The engine waits for it, and asks for its removal only at a deadline or on a lost node.
     Stopping,
 }
 

@@ -45,7 +45,7 @@ pub struct Action {
     /// The engine's term. A host with its own election refuses an action whose term is over.
     pub term: u64,
     /// A deadline has passed or the node is lost, so do not wait for room or for a graceful handover.
-    /// If an allocation's removal becomes forced, it is asked for again under a new ID.
+    /// It is false on a fence or a release. If an allocation's removal becomes forced, it is asked for again under a new ID.
     pub is_forced: bool,
     /// What to do.
     pub kind: ActionKind,

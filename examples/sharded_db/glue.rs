@@ -2,7 +2,7 @@
 
 use unmoor::attach::{Action, ActionKind, Answer, BoxError, Orchestrator};
 use unmoor::attach::{Allocation, Group, Node, NodeState, Observation};
-use unmoor::{DrainState, Engine, Error, FleetStatus, Step};
+use unmoor::{DrainState::Drained, DrainState::InStep, Engine, Error, ErrorKind, FleetStatus, Step};
 
 use crate::database::{Database, HANDOVER_TIME, REPLICAS, Record, Watch};
 
@@ -62,11 +62,13 @@ pub async fn adopt(engine: Engine, mut watch: Watch) -> Result<(), Error> {
 pub async fn run_upgrades(engine: &Engine, database: &Database) -> Result<(), Error> {
     let mut events = engine.events();
     while let Some(roll) = engine.fleet_drains()?.into_iter().find(|it| it.status == FleetStatus::Running) {
-        for node in roll.out {
-            match node.state {
-                DrainState::Drained => engine.fleet_step(&roll.id, &node.name, Step::Begun).await?,
-                DrainState::InStep => {}
-                _ => continue,
+        for node in roll.out.iter().filter(|it| matches!(it.state, Drained | InStep)) {
+            if node.state == Drained {
+                match engine.fleet_step(&roll.id, &node.name, Step::Begun).await {
+                    // A pause or a break in the feed has come between. An event follows when it ends.
+                    Err(error) if error.kind() == ErrorKind::Conflict => continue,
+                    begun => begun?,
+                }
             }
             database.upgrade(&node.name).await;
             engine.fleet_step(&roll.id, &node.name, Step::Done).await?;

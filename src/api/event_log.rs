@@ -16,7 +16,11 @@ use unmoor_actors::{Follower, Store};
 use unmoor_state::model::{Changes, State};
 use uuid::Uuid;
 
-use super::{Error, Event, StopOutcome, events::of_change, host_events::of_host_change};
+use super::{
+    Error, Event, StopOutcome,
+    events::{of_change, of_drained_nodes},
+    host_events::of_host_change,
+};
 #[cfg(doc)]
 use crate::engine::Engine;
 
@@ -155,6 +159,7 @@ impl Follower for EventLog {
                 of_change(&(old.record(key), state.record(key)), &mut events);
             }
         }
+        of_drained_nodes(&old, state, &changes.records, &mut events);
         self.add(state, events);
     }
 

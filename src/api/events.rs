@@ -1,8 +1,8 @@
 //! What has happened, as a host hears of it.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
-use unmoor_state::model::{Alloc, Attachment, DrainStatus, Node, NodeStatus, Record};
+use unmoor_state::model::{Alloc, Attachment, DrainStatus, Key, Node, NodeId, NodeStatus, Record, State};
 
 #[cfg(doc)]
 use crate::engine::Engine;
@@ -41,6 +41,17 @@ pub enum Event {
         node: String,
         /// The machine may be powered off.
         is_complete: bool,
+    },
+    /// A node whose drain was complete no longer counts as drained, or does so again.
+    ///
+    /// It stops counting when it is put back into service, gets work, is drained anew or is gone. For an attached engine
+    /// it also stops at a break in the feed, and counts again when a sync shows that it is still empty.
+    #[non_exhaustive]
+    DrainedChanged {
+        /// The node.
+        node: String,
+        /// The machine may be powered off.
+        is_drained: bool,
     },
     /// An allocation has been given a node.
     #[non_exhaustive]
@@ -169,6 +180,34 @@ fn of_drain(name: &str, old: Option<&Node>, new: &Node, events: &mut VecDeque<Ev
     if drain.status != DrainStatus::Draining {
         let is_complete = drain.status == DrainStatus::Complete;
         events.push_back(Event::DrainEnded { node: name.into(), is_complete });
+    }
+}
+
+/// Whether a node counts as drained depends on its allocations and on the host's feed, as well as on its own record.
+pub(super) fn of_drained_nodes(
+    old: &State,
+    new: &State,
+    changed: &BTreeSet<Key>,
+    events: &mut VecDeque<Event>,
+) {
+    let mut nodes: BTreeSet<NodeId> = BTreeSet::new();
+    for key in changed {
+        match key {
+            Key::Node(id) => nodes.extend([*id]),
+            Key::Alloc(id) => nodes.extend(new.alloc(*id).or(old.alloc(*id)).map(|alloc| alloc.node)),
+            Key::HostFeed => nodes.extend(new.projected_nodes().map(|node| node.id)),
+            _ => {}
+        }
+    }
+    for before in nodes.into_iter().filter_map(|id| old.node(id)) {
+        // Otherwise only the end of a drain can make it count as drained, and that has its own event.
+        if !before.is_drained() {
+            continue;
+        }
+        let is_drained = new.node(before.id).is_some_and(|node| new.is_emptied(node));
+        if is_drained != old.is_emptied(before) {
+            events.push_back(Event::DrainedChanged { node: before.profile.name.to_string(), is_drained });
+        }
     }
 }
 

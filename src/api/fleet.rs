@@ -79,7 +79,8 @@ pub enum FleetStatus {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Step {
-    /// Say this first, and run the step only if it is accepted.
+    /// Say this first, and run the step only if it is accepted. It is a conflict while the fleet drain is paused, or an
+    /// attached engine awaits a sync: try again after the next event.
     Begun,
     /// The node goes back into service once it is ready.
     Done,

@@ -1,7 +1,7 @@
 //! A server's health, which depends on its role.
 
 use super::state::{LeaderState, Role, RoleContext};
-use crate::api::{ActorStatus, Health};
+use crate::api::{ActorStatus, Health, wording::blocked_calls_text};
 
 pub fn report(leader_state: &LeaderState, role_context: &RoleContext) -> Health {
     let context = &role_context.context;
@@ -15,6 +15,7 @@ pub fn report(leader_state: &LeaderState, role_context: &RoleContext) -> Health 
     if is_ok {
         problems.extend(leader_state.election.borrow().error.clone());
     }
+    problems.extend(blocked_calls_text(&context.host.blocked_calls()));
     let braked_nodes = state.braked_nodes().count();
     let counts = [
         (health.actors.values().map(|status| status.set_aside.len()).sum(), "keys set aside"),

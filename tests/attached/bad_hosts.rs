@@ -104,3 +104,29 @@ async fn blocked_moves_are_not_repeated_and_leave_threads_for_what_is_urgent() {
     assert_eq!(asked.recv().await.unwrap(), "move db-a0-a0!");
     engine.shutdown().await.unwrap();
 }
+
+#[tokio::test]
+async fn a_call_that_blocks_past_its_time_out_is_a_problem_until_it_ends() {
+    let inner = Host::with_database();
+    let (calls, _asked) = unbounded_channel();
+    let (blocks, test_is_over) = mpsc::channel();
+    let host = BlockingHost { inner: inner.clone(), calls, test_is_over: Mutex::new(test_is_over) };
+    let config = "store.kind = 'memory'\nattach.call_timeout = '1s'";
+    let engine = Engine::builder(config.parse().unwrap()).attach(host).open().await.unwrap();
+    inner.connect(Some(engine.clone()));
+    engine.sync(inner.everything()).await.unwrap();
+    let until_problems_are = async |expected: &[&str]| {
+        while engine.health().problems != expected {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    };
+
+    engine.drain(&Drain::nodes(["a"])).await.unwrap();
+    let problem =
+        "calls to the host that still block after their time-out: 1; the oldest is the move of db-a";
+    tokio::time::timeout(Duration::from_secs(60), until_problems_are(&[problem])).await.unwrap();
+    assert!(engine.health().is_ok);
+    drop(blocks);
+    tokio::time::timeout(Duration::from_secs(60), until_problems_are(&[])).await.unwrap();
+    engine.shutdown().await.unwrap();
+}

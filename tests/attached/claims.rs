@@ -70,3 +70,59 @@ async fn an_inspection_does_not_cover_a_later_claimant() {
     })
     .await;
 }
+
+/// The host has accepted the move of `db-a`, which has `disk`, and then the drain was cancelled.
+async fn cancel_during_a_move(host: &Host, engine: &Engine) {
+    host.put("disk", Attachment::new("disk", "a", "db-a"));
+    engine.drain(&Drain::nodes(["a"])).await.unwrap();
+    assert_eq!(host.asked_after(0).await, ["cordon a", "move db-a"]);
+    engine.cancel_drain("a").await.unwrap();
+    assert_eq!(host.asked_after(10).await, ["uncordon a"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_move_that_outlasts_its_drain_has_its_volume_released_until_the_host_refuses() {
+    let host = Host::with_database();
+    host.run("", async |engine| {
+        cancel_during_a_move(&host, &engine).await;
+        host.end("db-a");
+        assert_eq!(host.asked_after(29).await, NOTHING);
+        assert_eq!(host.asked_after(1).await, ["release disk"]);
+        host.answer("release disk", Answer::refused("it stays for the next allocation"));
+        assert_eq!(host.asked_after(60).await, ["release disk"]);
+        assert_eq!(host.asked_after(600).await, NOTHING);
+    })
+    .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_volume_is_not_released_under_a_replacement_on_the_same_node() {
+    let host = Host::with_database();
+    host.run("", async |engine| {
+        cancel_during_a_move(&host, &engine).await;
+        host.end("db-a");
+        pass(10).await;
+        host.put_silently("new", Allocation::new("new", "db", "a"));
+        host.put_silently("disk", Attachment::new("disk", "a", "new"));
+        assert_eq!(host.asked_after(600).await, NOTHING);
+    })
+    .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cancelled_move_that_ends_during_a_restart_has_its_volume_released() {
+    let host = Host::with_database();
+    let store = MemoryStore::new();
+    let builder = || Engine::builder(Default::default()).store(store.clone());
+    host.run_unsynced(builder(), async |engine| {
+        engine.sync(host.everything()).await.unwrap();
+        cancel_during_a_move(&host, &engine).await;
+    })
+    .await;
+    host.end("db-a");
+    host.run_unsynced(builder(), async |engine| {
+        engine.sync(host.everything()).await.unwrap();
+        assert_eq!(host.asked_after(31).await, ["release disk"]);
+    })
+    .await;
+}

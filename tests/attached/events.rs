@@ -1,6 +1,6 @@
 //! Events tell of the engine's decisions and their results, and not of what the host has merely observed.
 
-use unmoor::{Config, Event, Events};
+use unmoor::{Config, Event, Events, Step};
 
 use crate::host::*;
 
@@ -14,6 +14,7 @@ async fn heard(events: &mut Events, seconds: u64) -> Vec<String> {
             Event::NodeLost { node, is_down, .. } => format!("{node} lost, down: {is_down}"),
             Event::DrainStarted { node, .. } => format!("{node} draining"),
             Event::DrainEnded { node, is_complete, .. } => format!("{node} ended, complete: {is_complete}"),
+            Event::DrainedChanged { node, is_drained, .. } => format!("{node} drained: {is_drained}"),
             Event::Moving { alloc, job, node, .. } => format!("moving {alloc} of {job} from {node}"),
             Event::Stopping { alloc, job, node, .. } => format!("stopping {alloc} of {job} on {node}"),
             Event::Ended { alloc, job, node, .. } => format!("ended {alloc} of {job} on {node}"),
@@ -67,7 +68,7 @@ async fn a_drain_tells_of_each_decision_once() {
         host.end("logs-a");
         assert_eq!(heard(&mut events, 0).await, ["ended logs-a of logs on a", "a ended, complete: true"]);
         engine.set_eligible("a", true).await.unwrap();
-        assert_eq!(heard(&mut events, 60).await, NOTHING);
+        assert_eq!(heard(&mut events, 60).await, ["a drained: false"]);
     })
     .await;
 }
@@ -95,6 +96,69 @@ async fn a_drain_ends_incomplete_when_its_node_is_gone() {
         engine.drain(&Drain::nodes(["a"])).await.unwrap();
         engine.observe(Observation::node_gone("a")).unwrap();
         assert_eq!(heard(&mut events, 0).await, ["a draining", "a ended, complete: false"]);
+    })
+    .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_way_out_of_being_drained_makes_an_event() {
+    let host = Host::with_nodes();
+    host.put("db", Group::service("db", 1));
+    host.run("", async |engine| {
+        engine.drain(&Drain::nodes(["a", "b", "c", "d"])).await.unwrap();
+        pass(1).await;
+        let mut events = engine.events();
+        engine.cancel_drain("a").await.unwrap();
+        assert_eq!(heard(&mut events, 1).await, ["a drained: false"]);
+        host.put("b", Node::new("b"));
+        assert_eq!(heard(&mut events, 1).await, ["b drained: false"]);
+        host.start("db", "c");
+        assert_eq!(heard(&mut events, 1).await, ["c drained: false"]);
+        engine.observe(Observation::node_gone("d")).unwrap();
+        assert_eq!(heard(&mut events, 1).await, ["d drained: false"]);
+    })
+    .await;
+}
+
+fn roll_of_a() -> Drain {
+    let mut drain = Drain::nodes(["a"]);
+    drain.has_step = true;
+    drain
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_step_that_a_break_holds_up_is_announced_by_the_sync() {
+    let host = Host::with_nodes();
+    host.run("", async |engine| {
+        let id = engine.drain(&roll_of_a()).await.unwrap().fleet_drain.unwrap();
+        pass(1).await;
+        let mut events = engine.events();
+        engine.feed_broken().unwrap();
+        assert_eq!(heard(&mut events, 1).await, ["a drained: false"]);
+        assert_eq!(engine.fleet_step(&id, "a", Step::Begun).await.unwrap_err().kind(), ErrorKind::Conflict);
+        engine.sync(host.everything()).await.unwrap();
+        assert_eq!(heard(&mut events, 1).await, ["a drained: true"]);
+        engine.fleet_step(&id, "a", Step::Begun).await.unwrap();
+    })
+    .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_sync_after_a_restart_announces_the_nodes_that_are_still_drained() {
+    let host = Host::with_nodes();
+    let store = MemoryStore::new();
+    let builder = || Engine::builder(Config::default()).store(store.clone());
+    host.run_unsynced(builder(), async |engine| {
+        engine.sync(host.everything()).await.unwrap();
+        engine.drain(&roll_of_a()).await.unwrap();
+        pass(1).await;
+    })
+    .await;
+    host.run_unsynced(builder(), async |engine| {
+        let mut events = engine.events();
+        assert_eq!(heard(&mut events, 1).await, NOTHING);
+        engine.sync(host.everything()).await.unwrap();
+        assert_eq!(heard(&mut events, 1).await, ["a drained: true"]);
     })
     .await;
 }

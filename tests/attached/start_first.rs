@@ -123,3 +123,35 @@ async fn a_forced_stop_becomes_a_move_once_its_replacement_is_gone() {
     })
     .await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn allocations_that_name_each_other_replace_nothing() {
+    let rings: [&[&str]; 2] = [&["a", "b"], &["a", "b", "c"]];
+    for ring in rings {
+        let host = Host::with_database();
+        host.put("db", Group::service("db", 3).start_first());
+        for (node, next) in ring.iter().zip(ring.iter().cycle().skip(1)) {
+            let id = format!("db-{node}");
+            host.put(&id, Allocation::new(&id, "db", node).replaces(format!("db-{next}")).healthy(true));
+        }
+        host.run("", async |engine| {
+            engine.drain(&Drain::nodes(["a"])).await.unwrap();
+            assert_eq!(host.asked_after(60).await, ["cordon a", "replace db-a"]);
+            engine.drain(&within(0, "a")).await.unwrap();
+            assert_eq!(host.asked_after(0).await, ["move db-a!"]);
+        })
+        .await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_replacement_on_the_draining_node_is_moved_in_its_turn() {
+    after_a_replacement_is_asked_for(async |host, engine| {
+        host.put("new", Allocation::new("new", "vm", "a").replaces("vm-a").healthy(true));
+        assert_eq!(host.asked_after(60).await, ["stop vm-a"]);
+        host.end("vm-a");
+        assert_eq!(host.asked_after(60).await, ["replace new"]);
+        assert_eq!(state(&engine, "a"), DrainState::Draining);
+    })
+    .await;
+}

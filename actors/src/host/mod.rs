@@ -22,10 +22,16 @@ pub trait Host: Send + Sync {
     fn call(
         &self,
         kind: HostCallKind,
-        intent: &Intent,
+        intent: &Arc<Intent>,
         term: u64,
     ) -> Pin<Box<dyn Future<Output = CallResult>>>;
+
+    /// The intents whose calls hold a thread, each as it was when its call began.
+    fn running_calls(&self) -> Vec<Arc<Intent>>;
 }
+
+/// A call that does not block has ended well within this time of its time-out.
+const TIME_TO_END: Duration = Duration::from_secs(1);
 
 pub struct HostDispatcher {
     store: Store,
@@ -50,6 +56,17 @@ impl HostDispatcher {
     pub fn release_host(&self) {
         let host = self.host.lock().take();
         drop(host);
+    }
+
+    /// The intents whose calls still block a thread after their time-out, the oldest call first.
+    pub fn blocked_calls(&self) -> Vec<Arc<Intent>> {
+        let Some(host) = self.host.lock().clone() else { return Vec::new() };
+        let now = self.clock.now();
+        let expiry = |intent: &Arc<Intent>| intent.progress.in_flight.map(|call| call.expires);
+        let mut calls = host.running_calls();
+        calls.retain(|intent| expiry(intent).is_some_and(|at| at + TIME_TO_END <= now));
+        calls.sort_by_key(expiry);
+        calls
     }
 
     pub fn rules(&self) -> IntentRules {

@@ -1,11 +1,11 @@
 //! Runs the host's code so that whatever it does, it holds up nothing but its own call.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{HashMap, hash_map::Entry},
     future::poll_fn,
     panic::{AssertUnwindSafe, catch_unwind},
     pin::{Pin, pin},
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
     task::Poll,
     thread,
 };
@@ -78,7 +78,7 @@ impl<O: Orchestrator> Host for HostCalls<O> {
     fn call(
         &self,
         kind: HostCallKind,
-        intent: &Intent,
+        intent: &Arc<Intent>,
         term: u64,
     ) -> Pin<Box<dyn Future<Output = CallResult>>> {
         let action = match kind {
@@ -87,9 +87,13 @@ impl<O: Orchestrator> Host for HostCalls<O> {
         };
         let call = catching_panics(call(self.orchestrator.clone(), action, intent.node_name.clone()));
         match self.threads.clone() {
-            Some(threads) => Box::pin(threads.run(intent.id, Pool::of(kind, intent), call)),
+            Some(threads) => Box::pin(threads.run(intent.clone(), Pool::of(kind, intent), call)),
             None => Box::pin(call),
         }
+    }
+
+    fn running_calls(&self) -> Vec<Arc<Intent>> {
+        self.threads.as_ref().map_or(Vec::new(), |threads| threads.busy().values().cloned().collect())
     }
 }
 
@@ -122,7 +126,7 @@ struct CallThreads {
     runtime: Handle,
     free: HashMap<Pool, Arc<Semaphore>>,
     /// A call that blocks keeps its thread past its time-out. Its intent gets no second one.
-    busy: Mutex<HashSet<IntentId>>,
+    busy: Mutex<HashMap<IntentId, Arc<Intent>>>,
 }
 
 impl CallThreads {
@@ -131,14 +135,18 @@ impl CallThreads {
         Self { runtime, free, busy: Mutex::default() }
     }
 
+    fn busy(&self) -> MutexGuard<'_, HashMap<IntentId, Arc<Intent>>> {
+        self.busy.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// Dropping this future drops the call, as soon as the call yields.
     async fn run(
         self: Arc<Self>,
-        id: IntentId,
+        intent: Arc<Intent>,
         pool: Pool,
         call: impl Future<Output = CallResult> + Send + 'static,
     ) -> CallResult {
-        let Some(busy) = BusyIntent::new(self.clone(), id) else {
+        let Some(busy) = BusyIntent::new(self.clone(), intent) else {
             return failed("an earlier call for it still blocks its thread");
         };
         let permit = self.free[&pool].clone().acquire_owned().await;
@@ -172,14 +180,18 @@ struct BusyIntent {
 }
 
 impl BusyIntent {
-    fn new(threads: Arc<CallThreads>, id: IntentId) -> Option<Self> {
-        let was_free = threads.busy.lock().unwrap_or_else(PoisonError::into_inner).insert(id);
-        was_free.then(|| Self { threads, id })
+    fn new(threads: Arc<CallThreads>, intent: Arc<Intent>) -> Option<Self> {
+        let id = intent.id;
+        match threads.busy().entry(id) {
+            Entry::Occupied(_) => return None,
+            Entry::Vacant(free) => free.insert(intent),
+        };
+        Some(Self { threads, id })
     }
 }
 
 impl Drop for BusyIntent {
     fn drop(&mut self) {
-        self.threads.busy.lock().unwrap_or_else(PoisonError::into_inner).remove(&self.id);
+        self.threads.busy().remove(&self.id);
     }
 }

@@ -1,7 +1,10 @@
 //! The sentence for each wait of attached mode. It names only the host's own IDs, and what a host can do.
 
+use std::sync::Arc;
+
 use unmoor_state::model::{
-    ActionState, ActionWait, ClaimBlocker, Contradiction, HostWait, IntentKind, RemovalMethod, Wait,
+    ActionState, ActionWait, ClaimBlocker, Contradiction, HostCallKind, HostWait, Intent, IntentKind,
+    RemovalMethod, Wait,
 };
 
 use super::{Audience, Wording};
@@ -108,7 +111,7 @@ impl Wording<'_> {
     }
 
     fn action_wait(self, wait: &ActionWait) -> String {
-        let action = action_name(wait);
+        let action = action_name(&wait.kind, &wait.node_name);
         let node = &wait.node_name;
         let text = match &wait.state {
             ActionState::Due => format!("{action} is about to be sent to the host"),
@@ -147,9 +150,20 @@ impl Wording<'_> {
     }
 }
 
-fn action_name(wait: &ActionWait) -> String {
-    let node = &wait.node_name;
-    match &wait.kind {
+/// `None` if no call is blocked.
+pub(crate) fn blocked_calls_text(oldest_first: &[Arc<Intent>]) -> Option<String> {
+    let oldest = oldest_first.first()?;
+    let is_inspection = oldest.progress.in_flight.is_some_and(|call| call.kind == HostCallKind::Inspect);
+    let kind = if is_inspection { &IntentKind::ConfirmEmpty } else { &oldest.kind };
+    Some(format!(
+        "calls to the host that still block after their time-out: {}; the oldest is {}",
+        oldest_first.len(),
+        action_name(kind, &oldest.node_name)
+    ))
+}
+
+fn action_name(kind: &IntentKind, node: &str) -> String {
+    match kind {
         IntentKind::Cordon => format!("the cordon of {node}"),
         IntentKind::Uncordon => format!("the uncordon of {node}"),
         IntentKind::Fence => format!("the fence of {node}"),

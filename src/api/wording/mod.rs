@@ -14,6 +14,7 @@ mod tests;
 
 use unmoor_state::model::{State, Timestamp, UpcomingEvent};
 
+pub(crate) use host_wait::blocked_calls_text;
 use ids::{IdLength, Subject, shown_id};
 
 /// Who reads a message, which decides what the message may tell them to do.

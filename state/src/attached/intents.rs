@@ -141,7 +141,7 @@ pub(super) fn reconcile(txn: &mut Txn<'_>, id: NodeId, rules: &IntentRules) -> A
                     txn.put_intent(Intent { kind: IntentKind::Remove(removal), ..Intent::clone(intent) });
                 }
             }
-            IntentDecision::Drop => txn.delete_intent(&key),
+            IntentDecision::Drop => txn.end_intent(&key),
             IntentDecision::Nothing | IntentDecision::Call(_) | IntentDecision::Wait(_) => {}
         }
     }
@@ -227,8 +227,27 @@ impl IntentPlanner<'_> {
         let Some(attachment) = self.state.attachment(&volume_key(volume), self.node.id) else {
             return self.finish();
         };
-        let release = IntentKind::ReleaseClaim { volume: volume.clone() };
-        self.decide_cut_off(self.needs_release(attachment).then_some(release))
+        if self.release_step(attachment) != HostRelease::Release {
+            return self.decide_cut_off(None);
+        }
+        if self.node.status == NodeStatus::Down || self.is_covered_by_drain(attachment) {
+            return self.decide_cut_off(Some(IntentKind::ReleaseClaim { volume: volume.clone() }));
+        }
+        // Elsewhere, an attachment that outlasts its allocation is the host's own business.
+        self.intent.map_or(IntentDecision::Nothing, |intent| self.finish_release(intent))
+    }
+
+    /// A release outlasts the drain or the loss that led to it, since a replacement may be waiting for the volume.
+    fn finish_release(&self, intent: &Intent) -> IntentDecision {
+        if intent.progress.status == IntentStatus::Refused {
+            return self.abandon(intent);
+        }
+        // The node takes work again, so the host gets time to give the volume to a replacement on this very node.
+        let due = intent.created_at + self.rules.call_timeout;
+        if self.now < due {
+            return IntentDecision::Wait(IntentWait::NextCall { at: due });
+        }
+        self.pursue(intent)
     }
 
     /// For a fence or a release whose result is not observed. If either lands late, it breaks work that is running.
@@ -242,14 +261,7 @@ impl IntentPlanner<'_> {
         }
     }
 
-    fn needs_release(&self, attachment: &Attachment) -> bool {
-        if self.release_step(attachment) != HostRelease::Release {
-            return false;
-        }
-        if self.node.status == NodeStatus::Down {
-            return true;
-        }
-        // Elsewhere, an attachment that outlasts its allocation is the host's own business.
+    fn is_covered_by_drain(&self, attachment: &Attachment) -> bool {
         let stages = self.node.drain.map_or(&[][..], |drain| drain.stages());
         attachment.claims.values().all(|claim| stages.contains(&claim.stage))
     }

@@ -194,9 +194,9 @@ impl<'a> Projector<'a> {
         };
         let mut old = self.txn.alloc(alloc_id).cloned();
         if let Some(gone) = old.take_if(|old| !is_same(old)) {
-            // Its removal ends now. The ID may be back before the intent watcher looks, and then needs a new action.
-            self.txn.delete_intent(&IntentKey { node: gone.node, target: Target::Alloc(alloc_id) });
             self.txn.delete(&Key::Alloc(alloc_id));
+            // Its removal ends now. The ID may be back before the intent watcher looks, and then needs a new action.
+            self.txn.end_intent(&IntentKey { node: gone.node, target: Target::Alloc(alloc_id) });
             self.groups_to_review.insert(gone.group.clone());
         }
         let Some(view) = view else { return };

@@ -3,7 +3,7 @@
 //! In attached mode nothing writes an allocation's `desired` and `observed` but [`State::derive_host_alloc`]. That is
 //! how an intent spends the budget: from the moment it is stored, its allocation no longer counts as healthy.
 
-use std::sync::Arc;
+use std::{iter, sync::Arc};
 
 use imbl::OrdSet;
 
@@ -14,9 +14,12 @@ use super::{
 use crate::model::{
     Alloc, AllocId, Changes, ClientStatus, Desired, HostFeed, HostLiveness, HostPhase, IdSource, Intent,
     IntentKey, IntentKind, JobKey, JobKind, Key, Membership, Name, Node, NodeId, NodeStatus, Observed,
-    Progress, Record, Removal, RemovalCause, RemovalMethod, State, StopReason, Target, Timestamp, Txn,
-    Unknown, VolumeKey,
+    Progress, Record, Removal, RemovalCause, RemovalMethod, Standing, State, StopReason, Target, Timestamp,
+    Txn, Unknown, VolumeKey,
 };
+
+/// Bounds the search for allocations that name each other as replacements.
+const LONGEST_RING: usize = 16;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct HostIndexes {
@@ -117,7 +120,8 @@ impl State {
     /// Every allocation that the host lists as started beside this one, even if it is lost or on its way out.
     pub(crate) fn listed_replacements<'s>(&'s self, alloc: &Alloc) -> impl Iterator<Item = &'s Arc<Alloc>> {
         let named = alloc.host.iter().flat_map(|host| self.derived.host.replacements.get(&host.id));
-        named.filter_map(|id| self.alloc(*id)).filter(|other| other.is_replacement_of(alloc))
+        let others = named.filter_map(|id| self.alloc(*id));
+        others.filter(|other| other.is_replacement_of(alloc) && !self.replaces_itself(other))
     }
 
     /// How many of a service's allocations the host counts towards the group's size. A handover counts once.
@@ -131,6 +135,17 @@ impl State {
 
     /// The allocation that this one was started beside, if it is still there.
     pub(crate) fn host_predecessor(&self, alloc: &Alloc) -> Option<&Arc<Alloc>> {
+        self.named_predecessor(alloc).filter(|_| !self.replaces_itself(alloc))
+    }
+
+    /// Whether `replaces` leads from the allocation back to it. None in such a ring can be the newest, so none is
+    /// trusted: stopping one for its "replacement" would leave the group short.
+    fn replaces_itself(&self, alloc: &Alloc) -> bool {
+        let predecessors = iter::successors(self.named_predecessor(alloc), |old| self.named_predecessor(old));
+        predecessors.take(LONGEST_RING).any(|old| old.id == alloc.id)
+    }
+
+    fn named_predecessor(&self, alloc: &Alloc) -> Option<&Arc<Alloc>> {
         let replaced = alloc.host.as_ref()?.replaces.as_ref()?;
         let named = self
             .derived
@@ -294,6 +309,33 @@ impl Txn<'_> {
         if self.intent(key).is_some() {
             self.delete(&Key::Intent(key.clone()));
             self.refresh_target(&key.target);
+        }
+    }
+
+    /// Deletes an intent whose result is observed, or that is given up.
+    ///
+    /// A removal that has worked goes on as the release of its allocation's volumes, even if its drain is over by now.
+    pub(crate) fn end_intent(&mut self, key: &IntentKey) {
+        let may_have_begun = self.intent(key).is_some_and(|intent| intent.may_have_begun());
+        self.delete_intent(key);
+        if let Target::Alloc(id) = key.target
+            && may_have_begun
+            && self.alloc(id).is_none()
+        {
+            self.start_releases(key.node, id);
+        }
+    }
+
+    fn start_releases(&mut self, node: NodeId, claimant: AllocId) {
+        let Some(node) = self.node(node).filter(|node| node.standing() == Standing::Up).cloned() else {
+            return;
+        };
+        let claimed = self.attachments_on(node.id).filter(|it| it.claims.contains_key(&claimant));
+        let volumes: Vec<Name> = claimed.map(|it| it.volume.id.clone()).collect();
+        for volume in volumes {
+            if self.intent_at(node.id, Target::Volume(volume.clone())).is_none() {
+                self.start_intent(&node, IntentKind::ReleaseClaim { volume });
+            }
         }
     }
 

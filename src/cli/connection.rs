@@ -1,23 +1,22 @@
 //! Flags and helpers shared by the commands that call a running server.
 
+use std::{env, sync::Arc};
+
 use clap::Args;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::output::{Format, print_json, print_line};
-use crate::{client::Client, tls::ClientTls};
+use super::output::{Format, eprint, print_json, print_line};
+use crate::{client::Client, nomad::commands::Serverless, tls::ClientTls};
+
+pub(super) const NOTHING_MOVES: &str = "Nothing moves while no unmoor command or attached server is running.";
+const DEFAULT_ADDRESS: &str = "http://127.0.0.1:4646";
 
 #[derive(Args)]
 pub struct Connection {
-    /// Server address, or a comma-separated list
-    #[arg(
-        long,
-        global = true,
-        value_name = "URL",
-        env = "NOMAD_ADDR",
-        default_value = "http://127.0.0.1:4646"
-    )]
-    address: String,
+    /// Address of an unmoor or Nomad server, or a comma-separated list [env: UNMOOR_ADDR, then NOMAD_ADDR] [default: http://127.0.0.1:4646]
+    #[arg(long, global = true, value_name = "URL")]
+    address: Option<String>,
     /// Print the result as JSON
     #[arg(long, global = true)]
     pub(super) json: bool,
@@ -28,8 +27,34 @@ impl Connection {
         Format::from_json_flag(self.json)
     }
 
+    /// The flag, or else the first of the variables that is set.
+    fn address(&self, variables: &[&str]) -> String {
+        let from_env =
+            || variables.iter().find_map(|name| env::var(name).ok().filter(|value| !value.is_empty()));
+        self.address.clone().or_else(from_env).unwrap_or(DEFAULT_ADDRESS.into())
+    }
+
     pub(super) fn client(&self) -> anyhow::Result<Client> {
-        Self::to(&self.address)
+        Self::to(&self.address(&["UNMOOR_ADDR", "NOMAD_ADDR"]))
+    }
+
+    /// For a command that reads the scheduler itself, and not a server that is attached to it.
+    pub(super) fn scheduler_client(&self) -> anyhow::Result<Client> {
+        Self::to(&self.address(&["NOMAD_ADDR", "UNMOOR_ADDR"]))
+    }
+
+    /// Runs a command that works on Nomad too. If the address is Nomad's, this process does a server's work meanwhile.
+    pub(super) async fn with_client<T>(
+        &self,
+        command: impl AsyncFnOnce(&Client) -> anyhow::Result<T>,
+    ) -> anyhow::Result<T> {
+        let client = self.client()?;
+        let serverless = Arc::new(Serverless::new(&client));
+        let outcome = command(&client.with_stand_in(serverless.clone())).await;
+        for warning in serverless.close().await {
+            eprint(warning);
+        }
+        outcome
     }
 
     pub(super) fn to(address: &str) -> anyhow::Result<Client> {

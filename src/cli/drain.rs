@@ -7,9 +7,9 @@ use clap::Args;
 use reqwest::Method;
 use serde_json::{Value, json};
 
-use super::retry::send_with_retry;
+use super::retry::{send_with_retry, start_with_retry};
 use super::{
-    connection::{Connection, list, text},
+    connection::{Connection, NOTHING_MOVES, list, text},
     exit, fleet, forecast,
     output::{count, eprint},
     progress::ProgressDisplay,
@@ -213,7 +213,10 @@ fn print_result(args: &DrainArgs, requested: usize, nodes: &[NodeDrain]) -> Exit
 }
 
 pub async fn run(args: DrainArgs) -> anyhow::Result<ExitCode> {
-    let client = args.connection.client()?;
+    args.connection.with_client(async |client| run_with(&args, client).await).await
+}
+
+async fn run_with(args: &DrainArgs, client: &Client) -> anyhow::Result<ExitCode> {
     let drain = args.drain()?;
     if args.dry_run {
         let made = client.forecast(&drain).await?;
@@ -229,24 +232,45 @@ pub async fn run(args: DrainArgs) -> anyhow::Result<ExitCode> {
         });
         return Ok(ExitCode::SUCCESS);
     }
-    let stop = stop_signal()?;
-    let (started, _) =
-        client.send::<Started>(client.drain_request(Method::PUT, &["unmoor", "drain"], &drain)).await?;
+    let mut stop = Box::pin(stop_signal()?);
+    let start = start_with_retry::<Started>(client, || {
+        client.drain_request(Method::PUT, &["unmoor", "drain"], &drain)
+    });
+    let (started, _) = tokio::select! {
+        started = start => started?,
+        () = &mut stop => {
+            eprint(format!("\nThe drain may have begun. {}", args.cancel_hint()));
+            return Ok(exit::INTERRUPTED.into());
+        }
+    };
     if args.detach {
         let nodes = count(started.nodes.len(), "node");
         args.connection.show(&started, |started| match &started.fleet_drain {
             Some(id) => vec![format!("Fleet drain {id} has begun, with {nodes}.")],
             None => vec![format!("Draining {nodes}. {}", args.cancel_hint())],
         });
+        if client.is_serverless() {
+            let resume = started
+                .fleet_drain
+                .map_or("this command without --detach".into(), |id| format!("`unmoor fleet resume {id}`"));
+            eprint(format!("{NOTHING_MOVES} To carry it on here, run {resume}."));
+        }
         return Ok(ExitCode::SUCCESS);
     }
     if let Some(id) = &started.fleet_drain {
-        return fleet::follow(&args.connection, &client, id, &args.step, stop).await;
+        return fleet::follow(&args.connection, client, id, &args.step, stop).await;
     }
-    let continues = format!("The drain continues. {}", args.cancel_hint());
+    let continues = if client.is_serverless() {
+        format!(
+            "{NOTHING_MOVES} To resume the drain, run this command again, on any machine. {}",
+            args.cancel_hint()
+        )
+    } else {
+        format!("The drain continues. {}", args.cancel_hint())
+    };
     let display = ProgressDisplay::new(args.connection.format());
     let followed = tokio::select! {
-        followed = follow(&client, &started.nodes, display) => followed,
+        followed = follow(client, &started.nodes, display) => followed,
         () = stop => {
             eprint(format!("\n{continues}"));
             return Ok(exit::INTERRUPTED.into());
@@ -256,5 +280,5 @@ pub async fn run(args: DrainArgs) -> anyhow::Result<ExitCode> {
         eprint(continues);
     }
     let nodes = followed.context("cannot follow the drain")?;
-    Ok(print_result(&args, started.nodes.len(), &nodes))
+    Ok(print_result(args, started.nodes.len(), &nodes))
 }

@@ -11,7 +11,11 @@ use super::{
     connection::{Connection, list, text, titled, with_id},
     output::{age, span},
 };
-use crate::{api::Reason, client::ClientError, text::clipped};
+use crate::{
+    api::Reason,
+    client::{Client, ClientError},
+    text::clipped,
+};
 
 #[derive(Args)]
 pub struct ExplainArgs {
@@ -72,9 +76,11 @@ pub async fn run(args: ExplainArgs) -> anyhow::Result<()> {
         Kind::Alloc => "alloc",
         Kind::Job => "job",
     };
-    let client = args.connection.client()?;
-    let request = client.request(Method::GET, &["unmoor", "explain", kind, &args.id]);
-    let (reply, _) = client.send::<Value>(request.query(&[("namespace", &args.namespace)])).await?;
+    let ask = async |client: &Client| {
+        let request = client.request(Method::GET, &["unmoor", "explain", kind, &args.id]);
+        Ok(client.send::<Value>(request.query(&[("namespace", &args.namespace)])).await?.0)
+    };
+    let reply = args.connection.with_client(ask).await?;
     let waits = Vec::<Reason>::deserialize(&reply["Waits"])
         .map_err(|error| ClientError::InvalidReply(error.to_string()))?;
     args.connection.show(&reply, |reply| {

@@ -7,7 +7,7 @@ use clap::{Args, Subcommand};
 use reqwest::Method;
 
 use super::{
-    connection::Connection,
+    connection::{Connection, NOTHING_MOVES},
     exit,
     fleet_runner::FleetRunner,
     output::{age, count, eprint, table},
@@ -163,6 +163,10 @@ pub async fn follow(
             resume.push_str(EXEC_AGAIN);
             state = "is waiting for its steps";
         }
+        if client.is_serverless() {
+            state = "is stored";
+            eprint(format!("\n{NOTHING_MOVES}"));
+        }
         eprint(format!(
             "\nThe fleet drain {state}. To follow it again: {resume}\nTo cancel it: unmoor fleet cancel {}",
             clipped(id, 8)
@@ -184,7 +188,14 @@ fn has_succeeded(fleet: &FleetDrain) -> bool {
 }
 
 pub async fn run(FleetArgs { action, connection }: FleetArgs) -> anyhow::Result<ExitCode> {
-    let client = connection.client()?;
+    connection.with_client(async |client| run_with(action, &connection, client).await).await
+}
+
+async fn run_with(
+    action: Option<Action>,
+    connection: &Connection,
+    client: &Client,
+) -> anyhow::Result<ExitCode> {
     let control = async |id: &str, action: &str, options: &[(&str, bool)]| {
         let request = client.request(Method::PUT, &["unmoor", "fleet", id, action]).query(options);
         client.send::<FleetDrain>(request).await.map(|(fleet, _)| fleet)
@@ -217,7 +228,7 @@ pub async fn run(FleetArgs { action, connection }: FleetArgs) -> anyhow::Result<
                 &[("repeat_steps", repeat_steps), ("override_budgets", override_budgets)],
             )
             .await?;
-            return follow(&connection, &client, &fleet.id, &step, stop).await;
+            return follow(connection, client, &fleet.id, &step, stop).await;
         }
     }
     Ok(ExitCode::SUCCESS)

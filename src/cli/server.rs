@@ -27,9 +27,9 @@ pub struct ServerArgs {
     /// Address for the HTTP API
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:4646")]
     listen: String,
-    /// Directory for the server's state; created if missing
-    #[arg(long, value_name = "DIR")]
-    data_dir: PathBuf,
+    /// Directory for the server's state; created if missing. A server that is attached to Nomad needs none
+    #[arg(long, value_name = "DIR", required_unless_present = "config")]
+    data_dir: Option<PathBuf>,
     /// TOML configuration file
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -61,7 +61,8 @@ fn start_engine(config: Config, data_dir: &Path, snapshot: Option<&Path>) -> Res
 
 /// Starts the engine on a thread of its own, so that a slow or hung disk cannot hold up SIGTERM.
 async fn start_in_background(config: Config, args: &ServerArgs) -> anyhow::Result<Engine> {
-    let data_dir = args.data_dir.clone();
+    let data_dir =
+        args.data_dir.clone().context("give the server a directory for its state, with --data-dir")?;
     let snapshot = args.restore.clone();
     let (sender, started) = oneshot::channel();
     thread::Builder::new()
@@ -84,7 +85,10 @@ pub async fn run(args: ServerArgs) -> anyhow::Result<()> {
     let address = address.with_context(|| {
         format!("--listen {:?} is not an address; give one like 127.0.0.1:4646", args.listen)
     })?;
-    server::check_address(address, &config)?;
+    let is_attached = !config.settings.attach.nomad.is_empty();
+    if !is_attached {
+        server::check_address(address, &config)?;
+    }
     super::raise_file_limit();
 
     super::signals::catch_file_size_limit()?;
@@ -92,6 +96,13 @@ pub async fn run(args: ServerArgs) -> anyhow::Result<()> {
     let listener = listen(address).map_err(|error| {
         anyhow::anyhow!("cannot listen on {address}: {error}; stop what uses it, or pass another --listen")
     })?;
+    if is_attached {
+        anyhow::ensure!(
+            args.restore.is_none(),
+            "an attached server's state is in Nomad's own snapshots; leave out --restore"
+        );
+        return super::attached_server::run(read, logging, listener, stop).await;
+    }
     let bound = listener.local_addr()?;
     let advertised = |mut config: Config| {
         if config.store.advertise.is_empty() && !bound.ip().is_unspecified() {

@@ -1,6 +1,7 @@
 //! An HTTP client for the agent and the operator's commands.
 
 use std::{
+    collections::BTreeSet,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::SeqCst},
@@ -10,7 +11,8 @@ use std::{
 
 use arc_swap::ArcSwap;
 
-use reqwest::{Method, Request, RequestBuilder, StatusCode, Url, redirect::Policy};
+use futures_util::future::BoxFuture;
+use reqwest::{Method, Request, RequestBuilder, Response, StatusCode, Url, redirect::Policy};
 use serde::{Serialize, de::DeserializeOwned};
 
 use unmoor_state::model::Index;
@@ -30,6 +32,16 @@ const MAX_SERVERS: usize = 32;
 const MAX_REPLY_BYTES: usize = 256 << 20;
 const PAGE_SIZE: usize = 1000;
 const MAX_ENTRIES: usize = 5_000_000;
+
+const NO_ROUTE: &str = "this server has no such route; if it is Nomad, this command does not work there";
+
+/// Answers in this process for the routes that the server lacks.
+pub trait StandIn: Send + Sync {
+    /// Whether it has answered before, so that the server need not be asked again.
+    fn is_active(&self) -> bool;
+
+    fn answer(&self, request: Request) -> BoxFuture<'_, Result<(StatusCode, Vec<u8>), ClientError>>;
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
@@ -59,6 +71,10 @@ impl ClientError {
         if let Self::Refused { status, .. } = self { Some(*status) } else { None }
     }
 
+    pub fn is_no_route(&self) -> bool {
+        matches!(self, Self::Refused { text, .. } if text == NO_ROUTE)
+    }
+
     /// The server is away or busy, so the same request may work later. A write may have been stored.
     pub fn is_transient(&self) -> bool {
         matches!(self, Self::Unreachable { .. })
@@ -73,6 +89,9 @@ pub struct Client {
     /// How many times a server has failed, which picks the one to ask.
     failures: Arc<AtomicUsize>,
     token: Option<String>,
+    /// Nomad's region, if it is not the server's own.
+    region: Option<String>,
+    stand_in: Option<Arc<dyn StandIn>>,
 }
 
 /// What the headers of a reply say.
@@ -83,6 +102,34 @@ pub struct ResponseHeaders {
 
 fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, ClientError> {
     serde_json::from_slice(body).map_err(|error| ClientError::InvalidReply(error.to_string()))
+}
+
+fn built(request: RequestBuilder) -> Result<Request, ClientError> {
+    request.build().map_err(|error| ClientError::Setup(root_cause(&error.without_url())))
+}
+
+fn unreachable(server: &Url, error: reqwest::Error) -> ClientError {
+    ClientError::Unreachable {
+        server: server.origin().ascii_serialization(),
+        cause: root_cause(&error.without_url()),
+    }
+}
+
+fn refusal(status: StatusCode, body: &[u8]) -> ClientError {
+    let text = clipped(String::from_utf8_lossy(body).trim(), 4096).to_owned();
+    let is_no_route = text.is_empty() && status == StatusCode::NOT_FOUND;
+    ClientError::Refused { status, text: if is_no_route { NO_ROUTE.into() } else { text } }
+}
+
+async fn read_body(server: &Url, mut reply: Response, max_bytes: usize) -> Result<Vec<u8>, ClientError> {
+    let mut body = Vec::new();
+    while let Some(chunk) = reply.chunk().await.map_err(|error| unreachable(server, error))? {
+        body.extend_from_slice(&chunk);
+        if body.len() > max_bytes {
+            return Err(ClientError::InvalidReply(format!("it is over {} MiB", max_bytes >> 20)));
+        }
+    }
+    Ok(body)
 }
 
 fn connector(servers: &[Url], tls: &ClientTls) -> Result<reqwest::Client, ClientError> {
@@ -111,7 +158,7 @@ impl Client {
             .filter(|urls| urls.len() <= MAX_SERVERS)
             .ok_or_else(|| ClientError::Address(servers.into()))?;
         let http = Arc::new(ArcSwap::from_pointee(connector(&servers, tls)?));
-        Ok(Self { http, servers, failures: Arc::default(), token })
+        Ok(Self { http, servers, failures: Arc::default(), token, region: None, stand_in: None })
     }
 
     /// Which of the servers is being asked.
@@ -120,7 +167,26 @@ impl Client {
     }
 
     pub fn with_token(&self, token: String) -> Self {
-        Self { token: Some(token), ..self.clone() }
+        self.with_optional_token(Some(token))
+    }
+
+    pub fn with_optional_token(&self, token: Option<String>) -> Self {
+        Self { token, ..self.clone() }
+    }
+
+    pub fn with_stand_in(&self, stand_in: Arc<dyn StandIn>) -> Self {
+        Self { stand_in: Some(stand_in), ..self.clone() }
+    }
+
+    /// A client that honours `NOMAD_REGION`.
+    pub fn for_nomad(&self) -> Self {
+        let region = std::env::var("NOMAD_REGION").ok().filter(|region| !region.is_empty());
+        Self { region, stand_in: None, ..self.clone() }
+    }
+
+    /// Whether the address has turned out to be Nomad's, so that this process does a server's work.
+    pub fn is_serverless(&self) -> bool {
+        self.stand_in.as_ref().is_some_and(|stand_in| stand_in.is_active())
     }
 
     /// Reads the certificates again, for this client and its clones.
@@ -134,7 +200,10 @@ impl Client {
         if let Ok(mut parts) = url.path_segments_mut() {
             parts.pop_if_empty().push("v1").extend(path);
         }
-        let request = self.http.load().request(method, url).timeout(TIMEOUT);
+        let mut request = self.http.load().request(method, url).timeout(TIMEOUT);
+        if let Some(region) = &self.region {
+            request = request.query(&[("region", region)]);
+        }
         match &self.token {
             Some(token) => request.header(TOKEN_HEADER, token),
             None => request,
@@ -150,7 +219,30 @@ impl Client {
         Ok((parse(&body)?, headers.index))
     }
 
-    /// The same for a reply that may be large. Another thread parses it, so that it holds up no heartbeat.
+    pub async fn send_ignoring_reply(&self, request: RequestBuilder) -> Result<(), ClientError> {
+        self.fetch(request, MAX_REPLY_BYTES).await.map(drop)
+    }
+
+    /// Returns as soon as the reply has begun.
+    pub async fn open_stream(&self, request: RequestBuilder) -> Result<Response, ClientError> {
+        let failures = self.failures.load(SeqCst);
+        let server = &self.servers[failures % self.servers.len()];
+        let opened = tokio::time::timeout(TIMEOUT, self.execute(server, built(request)?)).await;
+        let outcome = match opened {
+            Ok(Ok(reply)) if reply.status().is_success() => return Ok(reply),
+            Ok(Ok(reply)) => refusal(reply.status(), &read_body(server, reply, MAX_REPLY_BYTES).await?),
+            Ok(Err(error)) => unreachable(server, error),
+            Err(_) => ClientError::Unreachable {
+                server: server.origin().ascii_serialization(),
+                cause: "it did not answer".into(),
+            },
+        };
+        // An error means that another request has moved on already.
+        let _ = self.failures.compare_exchange(failures, failures.wrapping_add(1), SeqCst, SeqCst);
+        Err(outcome)
+    }
+
+    /// As [`Self::send`], for a reply that may be large. Another thread parses it, so that it holds up no heartbeat.
     pub async fn send_for_large<T: DeserializeOwned + Send + 'static>(
         &self,
         request: RequestBuilder,
@@ -168,6 +260,7 @@ impl Client {
     ) -> Result<Vec<T>, ClientError> {
         let mut entries = Vec::new();
         let mut from = None;
+        let mut seen_tokens = BTreeSet::new();
         loop {
             let request = self.request(Method::GET, path).query(query).query(&[("per_page", PAGE_SIZE)]);
             let (body, headers) =
@@ -175,22 +268,48 @@ impl Client {
             entries.extend(parse::<Option<Vec<T>>>(&body)?.unwrap_or_default());
             match headers.next_token {
                 None => return Ok(entries),
-                next if next == from || entries.len() > MAX_ENTRIES => {
+                Some(_) if entries.len() > MAX_ENTRIES => {
                     return Err(ClientError::InvalidReply("its pages do not end".into()));
+                }
+                // Some versions of Nomad repeat a page for ever.
+                Some(next) if !seen_tokens.insert(next.clone()) => {
+                    let (all, _) =
+                        self.send::<Option<Vec<T>>>(self.request(Method::GET, path).query(query)).await?;
+                    return Ok(all.unwrap_or_default());
                 }
                 next => from = next,
             }
         }
     }
 
-    /// After a failure, later requests go to the next server. So does this one, if repeating it is harmless.
+    /// Asks the server, or the stand-in if the server lacks the route.
     pub async fn fetch(
         &self,
         request: RequestBuilder,
         max_bytes: usize,
     ) -> Result<(Vec<u8>, ResponseHeaders), ClientError> {
-        let mut request =
-            request.build().map_err(|error| ClientError::Setup(root_cause(&error.without_url())))?;
+        let request = built(request)?;
+        let Some(stand_in) = &self.stand_in else { return self.fetch_from_any(request, max_bytes).await };
+        if !stand_in.is_active()
+            && let Some(request) = request.try_clone()
+        {
+            match self.fetch_from_any(request, max_bytes).await {
+                Err(error) if error.is_no_route() => {}
+                outcome => return outcome,
+            }
+        }
+        match stand_in.answer(request).await? {
+            (StatusCode::OK, body) => Ok((body, ResponseHeaders { index: 1, next_token: None })),
+            (status, body) => Err(refusal(status, &body)),
+        }
+    }
+
+    /// After a failure, later requests go to the next server. So does this one, if repeating it is harmless.
+    async fn fetch_from_any(
+        &self,
+        mut request: Request,
+        max_bytes: usize,
+    ) -> Result<(Vec<u8>, ResponseHeaders), ClientError> {
         let mut servers_left = self.servers.len();
         loop {
             let failures = self.failures.load(SeqCst);
@@ -217,14 +336,7 @@ impl Client {
         }
     }
 
-    /// Clears `was_sent` if the server is certain not to have acted on the request.
-    async fn fetch_from(
-        &self,
-        server: &Url,
-        mut request: Request,
-        max_bytes: usize,
-        was_sent: &mut bool,
-    ) -> Result<(Vec<u8>, ResponseHeaders), ClientError> {
+    async fn execute(&self, server: &Url, mut request: Request) -> reqwest::Result<Response> {
         let mut url = server.clone();
         let asked = request.url();
         let route =
@@ -232,34 +344,31 @@ impl Client {
         url.set_path(&format!("{}{route}", server.path().trim_end_matches('/')));
         url.set_query(asked.query());
         *request.url_mut() = url;
-        let unreachable = |error: reqwest::Error| ClientError::Unreachable {
-            server: server.origin().ascii_serialization(),
-            cause: root_cause(&error.without_url()),
-        };
-        let sent = self.http.load_full().execute(request).await;
-        let mut reply = sent.inspect_err(|error| *was_sent = !error.is_connect()).map_err(unreachable)?;
+        self.http.load_full().execute(request).await
+    }
+
+    /// Clears `was_sent` if the server is certain not to have acted on the request.
+    async fn fetch_from(
+        &self,
+        server: &Url,
+        request: Request,
+        max_bytes: usize,
+        was_sent: &mut bool,
+    ) -> Result<(Vec<u8>, ResponseHeaders), ClientError> {
+        let reply = self.execute(server, request).await.map_err(|error| {
+            *was_sent = !error.is_connect();
+            unreachable(server, error)
+        })?;
         let header = |name| reply.headers().get(name).and_then(|value| str::from_utf8(value.as_bytes()).ok());
         let headers = ResponseHeaders {
             index: header(INDEX_HEADER).and_then(|index| index.parse().ok()).unwrap_or(0),
             next_token: header(NEXT_HEADER).filter(|token| !token.is_empty()).map(String::from),
         };
-        let mut body = Vec::new();
-        while let Some(chunk) = reply.chunk().await.map_err(unreachable)? {
-            body.extend_from_slice(&chunk);
-            if body.len() > max_bytes {
-                return Err(ClientError::InvalidReply(format!("it is over {} MiB", max_bytes >> 20)));
-            }
-        }
-        if !reply.status().is_success() {
-            let text = clipped(String::from_utf8_lossy(&body).trim(), 4096).to_owned();
-            *was_sent = !text.starts_with(crate::api::NO_LEADER);
-            let is_no_route = text.is_empty() && reply.status() == StatusCode::NOT_FOUND;
-            let text = if is_no_route {
-                "this server has no such route; if it is Nomad, use `unmoor doctor`".into()
-            } else {
-                text
-            };
-            return Err(ClientError::Refused { status: reply.status(), text });
+        let status = reply.status();
+        let body = read_body(server, reply, max_bytes).await?;
+        if !status.is_success() {
+            *was_sent = !body.trim_ascii_start().starts_with(crate::api::NO_LEADER.as_bytes());
+            return Err(refusal(status, &body));
         }
         Ok((body, headers))
     }

@@ -12,7 +12,15 @@ impl Engine {
         Ok(FleetDrain::all(&context, &context.store.snapshot()))
     }
 
-    async fn control_fleet_drain(&self, id: &str, control: FleetControl) -> Result<(), Error> {
+    /// One fleet drain, by its ID or the start of that.
+    #[cfg(feature = "cli")]
+    pub(crate) fn fleet_drain(&self, id: &str) -> Result<FleetDrain, Error> {
+        let context = self.leading()?;
+        let state = context.store.snapshot();
+        Ok(FleetDrain::of(&context, &state, find_fleet_drain(&state, id)?, None))
+    }
+
+    pub(crate) async fn control_fleet_drain(&self, id: &str, control: FleetControl) -> Result<(), Error> {
         let fleet_drain = find_fleet_drain(&*self.state()?, id)?.id;
         self.submit(DrainCommand::ControlFleet { fleet_drain, control }).await
     }
@@ -39,7 +47,18 @@ impl Engine {
 
     /// Tells a fleet drain about the step for one of its nodes.
     pub async fn fleet_step(&self, id: &str, node: &str, step: Step) -> Result<(), Error> {
-        let command = step.command(&*self.observed_state().await?, id, node, 0)?;
+        self.report_fleet_step(id, node, step, 0).await
+    }
+
+    /// Only one `runner` can begin a step. With 0, a repeat is refused too.
+    pub(crate) async fn report_fleet_step(
+        &self,
+        id: &str,
+        node: &str,
+        step: Step,
+        runner: u64,
+    ) -> Result<(), Error> {
+        let command = step.command(&*self.observed_state().await?, id, node, runner)?;
         self.submit(command).await
     }
 }

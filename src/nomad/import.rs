@@ -191,14 +191,14 @@ pub fn alloc(alloc: &seen::Alloc, job: Option<&Arc<Job>>) -> Option<Record> {
     let status = statuses.into_iter().find(|status| client_status(*status) == alloc.client_status)?;
     let is_leaving = alloc.desired_status != "run" || alloc.desired_transition.migrate == Some(true);
     let tasks = alloc.allocated_resources.iter().flat_map(|all| all.tasks.iter().flatten());
-    let index = alloc.name.strip_suffix(']').and_then(|name| name.rsplit_once('[')?.1.parse().ok());
+
     Some(Record::Alloc(Arc::new(Alloc {
         id: alloc.id.parse().ok()?,
         job: JobKey::new(&alloc.namespace, &alloc.job),
         revision: INDEX,
         kind: named(&KINDS, &alloc.job_type).or(job.map(|job| job.spec.kind)).unwrap_or(JobKind::Service),
         group: alloc.task_group.as_str().into(),
-        index: index.unwrap_or(0),
+        index: alloc.index().unwrap_or(0),
         node: alloc.node.parse().ok()?,
         node_name: alloc.node_name.as_str().into(),
         eval: EvalId::MIN,

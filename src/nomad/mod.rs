@@ -1,5 +1,26 @@
-//! The client side of Nomad: reads a cluster's JSON, and finds what is stuck there.
+//! Works on a cluster that Nomad schedules. Each module imports only from those above it.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `seen`, `api` | Nomad's replies, and the requests that get them |
+//! | `rights` | What a token may do |
+//! | `import` | Nomad's objects as records, for lookups and for `doctor` |
+//! | `variables` | The engine's store, in Nomad's variables |
+//! | `cluster` | Follows the cluster, and turns it into observations |
+//! | `fence_record`, `lost_claims`, `fence` | Which machines are off; the release of their claims; `unmoor fence` |
+//! | `adapter` | The `Orchestrator`: each action as calls to Nomad |
+//! | `commands` | The routes that `unmoor drain`, `status` and the others call |
+//! | `doctor` | Finds what is stuck, and repairs it |
 
+mod adapter;
+pub mod api;
+mod cluster;
+pub mod commands;
 pub mod doctor;
-pub mod import;
-pub mod seen;
+mod fence;
+mod fence_record;
+mod import;
+mod lost_claims;
+mod rights;
+mod seen;
+mod variables;

@@ -1,9 +1,11 @@
-//! A real Nomad server's replies, as far as `unmoor doctor` reads them. Go sends `null` for what is empty.
+//! A real Nomad server's replies, as far as they are read here. Go sends `null` for what is empty.
+//!
+//! A field that is not known is ignored. A status that is not known never counts as healthy, stopped or ended.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, de::IgnoredAny};
-use unmoor_state::model::Labels;
+use unmoor_state::model::{JobKey, Labels, VolumeKey};
 
 macro_rules! shapes {
     ($($(#[$doc:meta])* $name:ident { $($field:ident $(as $wire:literal)?: $type:ty,)* })*) => {$(
@@ -14,6 +16,8 @@ macro_rules! shapes {
     )*};
 }
 
+const MANY_WRITERS: &str = "multi-node-multi-writer";
+
 pub type Map<T> = Option<BTreeMap<String, T>>;
 pub type List<T> = Option<Vec<T>>;
 
@@ -21,6 +25,30 @@ shapes! {
     Token {
         kind as "Type": String,
         accessor as "AccessorID": String,
+        policies: List<String>,
+        roles: List<Link>,
+    }
+    Link {
+        id as "ID": String,
+        name: String,
+    }
+    Role {
+        policies: List<Link>,
+    }
+    Policy {
+        rules as "RulesJSON": Option<Rules>,
+    }
+    Rules {
+        namespaces: List<NamespaceRule>,
+        node: Option<AreaRule>,
+        plugin: Option<AreaRule>,
+    }
+    NamespaceRule {
+        name: String,
+        capabilities: List<String>,
+    }
+    AreaRule {
+        policy: String,
     }
     Namespace {
         name: String,
@@ -31,6 +59,9 @@ shapes! {
         name: String,
         status: String,
         drain: bool,
+        modify_index: u64,
+        status_updated_at: i64,
+
         datacenter: String,
         node_class: String,
         node_pool: String,
@@ -45,6 +76,7 @@ shapes! {
         controllers as "CSIControllerPlugins": Map<Instance>,
         mounters as "CSINodePlugins": Map<Instance>,
     }
+
     Driver {
         healthy: bool,
     }
@@ -89,6 +121,8 @@ shapes! {
         desired_transition: Transition,
         client_status: String,
         deployment_status: Option<Verdict>,
+        task_states: Map<TaskState>,
+        previous_allocation: String,
         allocated_resources: Option<Allocated>,
         create_time: i64,
         modify_time: i64,
@@ -98,6 +132,37 @@ shapes! {
     }
     Verdict {
         healthy: Option<bool>,
+        canary: bool,
+    }
+    TaskState {
+        state: String,
+        failed: bool,
+        restarts: u64,
+    }
+    Deployment {
+        id as "ID": String,
+        status: String,
+        task_groups: Map<DeploymentGroup>,
+    }
+    DeploymentGroup {
+        desired_canaries: u32,
+        promoted: bool,
+        auto_promote: bool,
+    }
+    Plan {
+        unplaced as "FailedTGAllocs": Map<Failure>,
+        annotations: Option<Annotations>,
+    }
+    Annotations {
+        preempted_allocs: List<IgnoredAny>,
+    }
+    /// A job in a listing or an event.
+    JobStub {
+        id as "ID": String,
+        namespace: String,
+        kind as "Type": String,
+        stop: bool,
+        job_modify_index: u64,
     }
     Allocated {
         tasks: Map<Room>,
@@ -108,6 +173,8 @@ shapes! {
         kind as "Type": String,
         stop: bool,
         node_pool: String,
+        job_modify_index: u64,
+        meta: Option<Labels>,
         datacenters: List<String>,
         constraints: List<Constraint>,
         task_groups: List<Group>,
@@ -121,7 +188,12 @@ shapes! {
         name: String,
         count: u32,
         constraints: List<Constraint>,
+        meta: Option<Labels>,
         migrate: Option<Migrate>,
+        update: Option<Update>,
+        scaling: Option<Scaling>,
+        disconnect: Option<Disconnect>,
+        prevent_reschedule_on_lost: bool,
         shutdown_delay: Option<u64>,
         volumes: Map<VolumeRequest>,
         tasks: List<Task>,
@@ -130,7 +202,28 @@ shapes! {
         max_parallel: u32,
         min_healthy_time: u64,
     }
+    Update {
+        max_parallel: u32,
+    }
+    Scaling {
+        max: u32,
+    }
+    ScaleStatus {
+        task_groups: Map<GroupScale>,
+    }
+    GroupScale {
+        events: List<ScalingEvent>,
+    }
+    ScalingEvent {
+        count: Option<u32>,
+        create_index: u64,
+        meta: serde_json::Value,
+    }
+    Disconnect {
+        replace: Option<bool>,
+    }
     VolumeRequest {
+        sticky: bool,
         kind as "Type": String,
         source: String,
         per_alloc: bool,
@@ -171,6 +264,13 @@ shapes! {
         id as "ID": String,
         namespace: String,
         plugin as "PluginID": String,
+        external_id as "ExternalID": String,
+        schedulable: bool,
+        access_mode: String,
+        controller_required: bool,
+        requested_capabilities: serde_json::Value,
+        context: Option<Labels>,
+        modify_index: u64,
         topologies: List<Option<Topology>>,
         current_readers: u32,
         current_writers: u32,
@@ -203,15 +303,167 @@ impl Node {
     pub fn is_down(&self) -> bool {
         self.status == "down"
     }
+
+    pub fn is_disconnected(&self) -> bool {
+        self.status == "disconnected"
+    }
+
+    pub fn is_cordoned(&self) -> bool {
+        self.scheduling_eligibility == "ineligible"
+    }
+
+    pub fn takes_work(&self) -> bool {
+        self.is_ready() && !self.is_cordoned()
+    }
+
+    /// Whether Nomad's own drainer is at work on it.
+    pub fn has_own_drain(&self) -> bool {
+        self.drain || self.drain_strategy.is_some()
+    }
+
+    /// Whether it was read in full, and not from a listing.
+    pub fn has_details(&self) -> bool {
+        self.node_resources.is_some()
+    }
 }
 
 impl Alloc {
     pub fn has_ended(&self) -> bool {
         matches!(&*self.client_status, "complete" | "failed" | "lost")
     }
+
+    pub fn is_told_to_stop(&self) -> bool {
+        matches!(&*self.desired_status, "stop" | "evict")
+    }
+
+    /// It has been told to stop, or is about to be.
+    pub fn is_stopping(&self) -> bool {
+        self.is_told_to_stop() || self.desired_transition.migrate == Some(true)
+    }
+
+    pub fn job_key(&self) -> JobKey {
+        JobKey::new(&self.namespace, &self.job)
+    }
+
+    /// The number in its name, as in `web.app[2]`.
+    pub fn index(&self) -> Option<u32> {
+        self.name.strip_suffix(']')?.rsplit_once('[')?.1.parse().ok()
+    }
+
+    /// Nomad gives its verdict once and never withdraws it, so the tasks' own states count too.
+    pub fn health(&self) -> Option<bool> {
+        let verdict = self.deployment_status.as_ref()?;
+        if verdict.healthy == Some(false) {
+            return Some(false);
+        }
+        if self.client_status != "running" || self.desired_status != "run" {
+            return None;
+        }
+        // A canary need not get any traffic before its promotion.
+        if verdict.canary {
+            return None;
+        }
+        if self.task_states.iter().flatten().any(|(_, task)| task.is_interrupted()) {
+            return None;
+        }
+        verdict.healthy
+    }
+}
+
+impl TaskState {
+    /// A task that runs before or after the others is pending or dead without any fault.
+    fn is_interrupted(&self) -> bool {
+        match &*self.state {
+            "running" => false,
+            "pending" => self.restarts > 0,
+            "dead" => self.failed,
+            _ => true,
+        }
+    }
+}
+
+impl Deployment {
+    pub fn has_ended(&self) -> bool {
+        matches!(&*self.status, "successful" | "failed" | "cancelled")
+    }
+
+    /// Whether Nomad may stop an allocation for it at any moment, with no person's say.
+    pub fn is_replacing_allocs(&self) -> bool {
+        if self.has_ended() || self.status == "paused" {
+            return false;
+        }
+        let awaits_a_person =
+            |group: &DeploymentGroup| group.desired_canaries > 0 && !group.promoted && !group.auto_promote;
+        !self.task_groups.iter().flatten().all(|(_, group)| awaits_a_person(group))
+    }
+}
+
+impl JobStub {
+    pub fn key(&self) -> JobKey {
+        JobKey::new(&self.namespace, &self.id)
+    }
+
+    pub fn is_wanted_service(&self) -> bool {
+        self.kind == "service" && !self.stop
+    }
+}
+
+impl Group {
+    pub fn volumes(&self) -> impl Iterator<Item = &VolumeRequest> {
+        self.volumes.iter().flat_map(BTreeMap::values)
+    }
+
+    pub fn runs_plugin(&self) -> bool {
+        self.tasks.iter().flatten().any(|task| task.plugin.is_some())
+    }
+
+    /// Whether it runs the half of a storage plugin that unmounts volumes on its own node.
+    pub fn runs_node_plugin(&self) -> bool {
+        self.tasks
+            .iter()
+            .flatten()
+            .filter_map(|task| task.plugin.as_ref())
+            .any(|plugin| plugin.kind != "controller")
+    }
+
+    /// Whether Nomad holds the allocations of a lost node, and so their claims, until a person acts.
+    pub fn is_never_replaced_when_lost(&self) -> bool {
+        self.prevent_reschedule_on_lost
+            || self.disconnect.as_ref().is_some_and(|it| it.replace == Some(false))
+    }
+}
+
+impl VolumeRequest {
+    pub fn is_csi(&self) -> bool {
+        self.kind == "csi"
+    }
+
+    pub fn is_single_writer(&self) -> bool {
+        self.is_csi() && !self.read_only && self.access_mode != MANY_WRITERS
+    }
+
+    /// The volume that the allocation with this index gets.
+    pub fn source_for(&self, index: u32) -> String {
+        if self.per_alloc { format!("{}[{index}]", self.source) } else { self.source.clone() }
+    }
 }
 
 impl Volume {
+    pub fn key(&self) -> VolumeKey {
+        VolumeKey::new(&self.namespace, &self.id)
+    }
+
+    /// For a volume in a listing.
+    pub fn is_claimed(&self) -> bool {
+        self.current_readers > 0 || self.current_writers > 0
+    }
+
+    /// Whether this allocation writes to it, and no other may.
+    pub fn is_written_only_by(&self, alloc: &str) -> bool {
+        self.access_mode != MANY_WRITERS
+            && self.write_allocs.as_ref().is_some_and(|it| it.contains_key(alloc))
+    }
+
     /// The IDs of the allocations that hold it, each with its record if that still exists.
     pub fn holders(&self) -> impl Iterator<Item = (&String, Option<&Alloc>)> {
         let ids = self.write_allocs.iter().chain(&self.read_allocs).flat_map(BTreeMap::keys);

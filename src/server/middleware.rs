@@ -11,8 +11,10 @@ use axum::{
 use tokio::task::JoinError;
 use tokio_util::task::AbortOnDropHandle;
 
+use unmoor_state::model::NodeId;
+
 use super::{
-    Api,
+    Api, Endpoint,
     access::Permission,
     forwarding::{Destination, ServedBy},
     limits::{ClientKey, too_many},
@@ -85,20 +87,50 @@ fn refuse_over_limit(api: &Api, rules: RouteRules, path_id: &str, request: &Requ
     } else {
         None
     };
-    if !connection.try_admit(api, node) {
+    let client = match node {
+        Some(_) if !rules.is_rate_limited => None,
+        Some(node) => Some(ClientKey::Node(node)),
+        None => Some(ClientKey::Address(connection.peer.ip())),
+    };
+    check_limits(&api.endpoint, connection, node, client)
+}
+
+/// With no `client`, the request is exempt from the limit on rates.
+fn check_limits(
+    endpoint: &Endpoint,
+    connection: &Connection,
+    node: Option<NodeId>,
+    client: Option<ClientKey>,
+) -> Option<Response> {
+    if !connection.try_admit(endpoint, node) {
         let mut refusal = too_many("connections").into_response();
         refusal.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
         return Some(refusal);
     }
-    let client = match node {
-        Some(_) if !rules.is_rate_limited => return None,
-        Some(node) => ClientKey::Node(node),
-        None => ClientKey::Address(connection.peer.ip()),
-    };
-    if api.settings.load().rate_limiter.try_acquire(client) {
+    if endpoint.settings.load().rate_limiter.try_acquire(client?) {
         return None;
     }
     Some(too_many("requests").into_response())
+}
+
+/// The limits alone, for routes that no node calls.
+#[cfg(feature = "cli")]
+pub(super) async fn limit_operators(
+    State(endpoint): State<Arc<Endpoint>>,
+    request: Request,
+    next: Next,
+) -> Response {
+    if let Some(connection) = request.extensions().get::<Arc<Connection>>()
+        && let Some(refusal) =
+            check_limits(&endpoint, connection, None, Some(ClientKey::Address(connection.peer.ip())))
+    {
+        return refusal;
+    }
+    // A write runs to its end even if its caller hangs up.
+    if request.method() != Method::GET {
+        return tokio::spawn(next.run(request)).await.map_err(task_failure).into_response();
+    }
+    next.run(request).await
 }
 
 async fn run_on_operator_runtime(api: &Api, request: Request, next: Next) -> Result<Response, Error> {

@@ -27,6 +27,13 @@ use routes::UnknownPaths;
 pub use settings::ServerSettings;
 use tokio::{net::TcpListener, runtime};
 use tokio_util::sync::CancellationToken;
+#[cfg(feature = "cli")]
+pub use {
+    access::secret_in,
+    reply::{ApiResult, json},
+    request::{QueryParams, read_body},
+    routes::{drain_from_query, resume_from_query},
+};
 
 use crate::{api::Error, config::Config, leader::state::LeaderState};
 
@@ -35,21 +42,34 @@ const OPERATOR_THREADS: usize = 2;
 /// How long a shutdown waits for the operators' threads.
 const STOP_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// What every handler can reach.
-struct Api {
-    leader_state: Arc<LeaderState>,
+/// What the listener, the limits and the guard against web pages need. An attached server has no more than this.
+struct Endpoint {
     address: SocketAddr,
     settings: Arc<ArcSwap<ServerSettings>>,
     usage: Usage,
-    operator_runtime: runtime::Handle,
     /// Cancelled when the server shuts down, which ends blocking queries.
     closing: CancellationToken,
 }
 
-impl Api {
+impl Endpoint {
+    fn new(
+        address: SocketAddr,
+        settings: Arc<ArcSwap<ServerSettings>>,
+        closing: CancellationToken,
+    ) -> Arc<Self> {
+        Arc::new(Self { address, settings, usage: Usage::default(), closing })
+    }
+
     fn is_acl_enabled(&self) -> bool {
         self.settings.load().config.acl.enabled
     }
+}
+
+/// What every handler can reach.
+struct Api {
+    endpoint: Arc<Endpoint>,
+    leader_state: Arc<LeaderState>,
+    operator_runtime: runtime::Handle,
 }
 
 /// Refuses to expose an API with no access control by accident.
@@ -99,8 +119,8 @@ pub fn router(
     check_address(address, &settings.load().config)?;
     let operator_runtime = runtime::Handle::try_current()
         .map_err(|_| Error::invalid("make the router within a tokio runtime"))?;
-    let api =
-        Arc::new(Api { leader_state, address, settings, usage: Usage::default(), operator_runtime, closing });
+    let endpoint = Endpoint::new(address, settings, closing);
+    let api = Arc::new(Api { endpoint, leader_state, operator_runtime });
     Ok(routes::router(&api, UnknownPaths::LeaveToHost))
 }
 
@@ -122,8 +142,27 @@ pub async fn serve(
     let operator_runtime = threads.handle().clone();
     let _threads = OperatorRuntime(Some(threads));
     let closing = CancellationToken::new();
-    let api =
-        Arc::new(Api { leader_state, address, settings, usage: Usage::default(), operator_runtime, closing });
-    listener::serve(routes::router(&api, UnknownPaths::Refuse), api, listener, shutdown).await;
+    let endpoint = Endpoint::new(address, settings, closing);
+    let api = Arc::new(Api { endpoint, leader_state, operator_runtime });
+    listener::serve(routes::router(&api, UnknownPaths::Refuse), api.endpoint.clone(), listener, shutdown)
+        .await;
+    Ok(())
+}
+
+/// Serves other routes than the engine's, with the same TLS, limits and guard against web pages.
+#[cfg(feature = "cli")]
+pub async fn serve_routes(
+    routes: axum::Router,
+    settings: Arc<ArcSwap<ServerSettings>>,
+    listener: TcpListener,
+    shutdown: impl Future<Output = ()>,
+) -> std::io::Result<()> {
+    use axum::middleware::from_fn_with_state;
+
+    let endpoint = Endpoint::new(listener.local_addr()?, settings, CancellationToken::new());
+    let routes = routes
+        .layer(from_fn_with_state(endpoint.clone(), middleware::limit_operators))
+        .layer(from_fn_with_state(endpoint.clone(), access::browsers::refuse_browsers));
+    listener::serve(routes, endpoint, listener, shutdown).await;
     Ok(())
 }

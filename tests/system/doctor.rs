@@ -73,7 +73,7 @@ fn it_finds_a_blocked_drain_a_stuck_claim_and_a_wrong_count_with_a_nomad_cli_ser
     let mut claim = modes("single-node-writer");
     merge(&mut claim, json!({ "VolumeID": "data", "AllocationID": db["ID"], "Claim": 1 }));
     cluster.rpc(&a, "CSIVolume.Claim", claim);
-    doctor.finds(&cluster, &[], 0, &["Nothing is stuck"]);
+    doctor.finds(&cluster, &[], 0, &["warning", "Nomad frees volume data of db.main with no fence"]);
     doctor.finds_as(&mut cluster, READS_JOBS, 4, &["could not see the nodes", "besides default"]);
     doctor.finds(
         &cluster,
@@ -92,12 +92,7 @@ fn it_finds_a_blocked_drain_a_stuck_claim_and_a_wrong_count_with_a_nomad_cli_ser
         "see: nomad node status",
     ];
     doctor.finds(&cluster, &[], 3, &blocked);
-    doctor.finds(
-        &cluster,
-        &[],
-        3,
-        &["volume data is held by db.main[0]", &format!("fix: nomad volume detach data {a}")],
-    );
+    doctor.finds(&cluster, &[], 3, &["volume data is held by db.main[0]", "fix: unmoor doctor --fix"]);
 
     cluster.rpc(&b, "Node.UpdateStatus", json!({ "Status": "down" }));
     doctor.finds(

@@ -22,6 +22,9 @@ consul {
 acl {
   enabled = true
 }
+limits {
+  rpc_max_conns_per_client = 0
+}
 server {
   enabled = true
   bootstrap_expect = 1
@@ -37,22 +40,46 @@ fn secret(node: &str) -> String {
     node.replace("-8000-", "-9000-")
 }
 
+/// One call of Nomad's RPC as that node: a byte that picks it, then a head and a body in MessagePack.
+pub fn try_rpc(host: &str, node: &str, method: &str, changes: Value) -> Result<(), String> {
+    let mut body =
+        json!({ "Region": "global", "Namespace": "default", "AuthToken": secret(node), "NodeID": node });
+    merge(&mut body, changes);
+    let [head, body] =
+        [json!({ "ServiceMethod": method, "Seq": 1 }), body].map(|it| rmp_serde::to_vec(&it).unwrap());
+    let mut stream = TcpStream::connect((host, 4647)).map_err(|error| error.to_string())?;
+    stream.write_all(&[&[1], &head[..], &body].concat()).map_err(|error| error.to_string())?;
+    let head = rmpv::decode::read_value(&mut stream).map_err(|error| error.to_string())?;
+    // Nomad logs an error if its reply is left unread.
+    rmpv::decode::read_value(&mut stream).map_err(|error| error.to_string())?;
+    match head["Error"].as_str().unwrap_or_default() {
+        "" => Ok(()),
+        error => Err(error.into()),
+    }
+}
+
 impl Cluster {
     /// The cluster's own requests and commands get a management token.
     pub fn start_nomad() -> Option<Self> {
         let mut cluster = Self::prepare("");
-        let nomad = Nomad::find(&cluster)?;
-        let config = cluster.path("server.hcl");
-        let data = cluster.path("nomad");
-        fs::write(&config, CONFIG.replace("HOST", cluster.host())).unwrap();
-        let mut server =
-            nomad.command(&format!("agent -config {} -data-dir {}", config.display(), data.display()));
-        cluster.server = Some(Daemon::spawn(&mut server, &cluster.path("server.log")));
+        Nomad::find(&cluster)?;
+        fs::write(cluster.path("server.hcl"), CONFIG.replace("HOST", cluster.host())).unwrap();
+        cluster.restart_nomad();
         let root = eventually("Nomad", || {
             cluster.request("PUT", "/v1/acl/bootstrap").send().ok()?.json::<Value>().ok()
         });
         cluster.use_token(root["SecretID"].as_str().unwrap());
         Some(cluster)
+    }
+
+    /// Kills the server if it runs, and starts it on the same data.
+    pub fn restart_nomad(&mut self) {
+        self.server = None;
+        let config = self.path("server.hcl");
+        let data = self.path("nomad");
+        let arguments = format!("agent -config {} -data-dir {}", config.display(), data.display());
+        let mut server = Nomad::find(self).unwrap().command(&arguments);
+        self.server = Some(Daemon::spawn(&mut server, &self.path("server.log")));
     }
 
     pub fn host(&self) -> &str {
@@ -65,20 +92,12 @@ impl Cluster {
         self.env = vec![("NOMAD_TOKEN", secret.into())];
     }
 
-    /// One call of Nomad's RPC: a byte that picks it, then a head and a body in MessagePack. It is repeated while Nomad starts.
+    /// The call is repeated while Nomad starts.
     pub fn rpc(&self, node: &str, method: &str, changes: Value) {
-        let mut body =
-            json!({ "Region": "global", "Namespace": "default", "AuthToken": secret(node), "NodeID": node });
-        merge(&mut body, changes);
-        let packed = [json!({ "ServiceMethod": method, "Seq": 1 }), body]
-            .map(|part| rmp_serde::to_vec(&part).unwrap());
-        until(method, || {
-            let mut stream = TcpStream::connect((self.host(), 4647)).unwrap();
-            stream.write_all(&[&[1], &packed[0][..], &packed[1]].concat()).unwrap();
-            let head = rmpv::decode::read_value(&mut stream).unwrap();
-            let error = head["Error"].as_str().unwrap_or_default();
-            assert!(error.is_empty() || error.contains("keyring"), "{method}: {error}");
-            error.is_empty()
+        until(method, || match try_rpc(self.host(), node, method, changes.clone()) {
+            Ok(()) => true,
+            Err(error) if error.contains("keyring") => false,
+            Err(error) => panic!("{method}: {error}"),
         });
     }
 

@@ -20,6 +20,8 @@ pub struct AttachSettings {
     pub settle_time: Duration,
     pub calls_per_second: NonZeroU32,
     pub heartbeats: bool,
+    /// The address of the Nomad cluster that `unmoor server` watches, or empty.
+    pub nomad: String,
 }
 
 impl Default for AttachSettings {
@@ -31,11 +33,33 @@ impl Default for AttachSettings {
             settle_time: Duration::from_secs(300),
             calls_per_second: count(100),
             heartbeats: false,
+            nomad: String::new(),
         }
     }
 }
 
 impl AttachSettings {
+    /// Nomad is quick, and shows a stop at once. So what is still at its default gets a value that suits that.
+    pub fn for_nomad(&self) -> Self {
+        fn unless_set<T: PartialEq>(own: T, default: T, for_nomad: T) -> T {
+            if own == default { for_nomad } else { own }
+        }
+        let default = Self::default();
+        Self {
+            call_timeout: self.call_timeout,
+            min_retry: unless_set(self.min_retry, default.min_retry, Duration::from_millis(500)),
+            max_retry: unless_set(
+                self.max_retry,
+                default.max_retry,
+                self.min_retry.max(Duration::from_secs(3)),
+            ),
+            settle_time: unless_set(self.settle_time, default.settle_time, Duration::from_secs(30)),
+            calls_per_second: unless_set(self.calls_per_second, default.calls_per_second, count(1000)),
+            heartbeats: false,
+            nomad: String::new(),
+        }
+    }
+
     pub(crate) fn rules(&self, claims: ClaimRules) -> IntentRules {
         let Self { call_timeout, min_retry, max_retry, settle_time, .. } = *self;
         IntentRules { claims, call_timeout, min_retry, max_retry, settle_time }

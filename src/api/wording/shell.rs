@@ -15,7 +15,7 @@ pub(crate) fn shell_operand(name: &str) -> String {
 }
 
 /// The arguments that name a record to the `nomad` CLI. No flag may follow them.
-pub(super) fn nomad_arguments(namespace: &str, id: &str) -> String {
+pub(crate) fn nomad_arguments(namespace: &str, id: &str) -> String {
     arguments("-namespace", namespace, id)
 }
 

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use unmoor_state::model::{ClockOffset, Timestamp, VolumeKey};
+use unmoor_state::model::{ClockOffset, JobKey, Timestamp, VolumeKey};
 
-use super::{severity_by_age, survey::Survey};
+use super::{repairs::FIX_COMMAND, severity_by_age, survey::Survey};
 use crate::{
     api::wording::shell::{nomad_volume, shell_word},
     nomad::seen,
@@ -20,7 +20,7 @@ fn of_holder(survey: &Survey, volume: &VolumeKey, alloc: &seen::Alloc, now: Time
     let since = Timestamp(alloc.modify_time);
     let held = format!("volume {volume} is held by {} ({})", alloc.name, clipped(&alloc.id, 8));
     let name = &alloc.node_name;
-    let if_off = "detach it only if that machine is off";
+    let if_off = "fence it only if that machine is off";
     let finding = match node {
         None if survey.nodes.is_some() => Finding::new(
             Severity::Stuck,
@@ -39,8 +39,29 @@ fn of_holder(survey: &Survey, volume: &VolumeKey, alloc: &seen::Alloc, now: Time
         ),
         _ => return None,
     };
-    let detach = format!("nomad volume detach {} {}", nomad_volume(volume), shell_word(&alloc.node));
-    Some(Finding { since: Some(ClockOffset::ZERO.time_of_day(since).into()), ..finding }.fixed_by(detach))
+    let fix = match &*finding.code {
+        "claim-alloc-ended" => FIX_COMMAND.into(),
+        _ => format!("unmoor fence {}", shell_word(clipped(&alloc.node, 8))),
+    };
+    Some(Finding { since: Some(ClockOffset::ZERO.time_of_day(since).into()), ..finding }.fixed_by(fix))
+}
+
+/// The jobs whose volume Nomad gives to a second writer within minutes of losing the first, with no fence.
+pub fn unfenced_writers(survey: &Survey) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for job in &survey.jobs {
+        let key = JobKey::new(&job.namespace, &job.id);
+        for group in job.task_groups.iter().flatten().filter(|group| !group.is_never_replaced_when_lost()) {
+            let Some(volume) = group.volumes().find(|volume| volume.is_single_writer()) else { continue };
+            let text = format!(
+                "if its node is lost, Nomad frees volume {} of {key}.{} with no fence; to prevent two writers, give the \
+                 group `disconnect {{ replace = false, lost_after = \"12h\" }}`",
+                volume.source, group.name
+            );
+            findings.push(Finding::new(Severity::Warning, "unfenced-writer", text));
+        }
+    }
+    findings
 }
 
 pub fn stale(survey: &Survey, now: Timestamp) -> Vec<(VolumeKey, Finding)> {

@@ -46,7 +46,6 @@ fn redrain_command(node: &Node, drain: &Drain, how: &str) -> String {
 }
 
 fn of_empty_node(survey: &Survey, node: &Node, drain: &Drain, now: Timestamp) -> Finding {
-    let id = node.id.to_string();
     let name = &node.profile.name;
     if survey.visibility == Visibility::Partial {
         return Finding::new(
@@ -55,15 +54,31 @@ fn of_empty_node(survey: &Survey, node: &Node, drain: &Drain, now: Timestamp) ->
             format!("node {name} is draining, and has no work left that this token can see"),
         );
     }
-    let ends = survey
-        .allocs
-        .iter()
-        .filter(|alloc| alloc.node == id && alloc.has_ended())
-        .map(|alloc| Timestamp(alloc.modify_time));
-    let empty_since = ends.fold(drain.started_at, Timestamp::max);
     let text = format!("node {name} has nothing left to wait for, and its drain has not ended");
-    Finding::new(severity_by_age(empty_since, COMPLETION_TIME, now), "drain-hung", text)
-        .fixed_by(redrain_command(node, drain, "-deadline 1h"))
+    let how = match time_left(drain, now) {
+        None => "-no-deadline".into(),
+        Some(left) => format!("-deadline {}s", left.as_secs()),
+    };
+    Finding::new(severity_by_age(empty_since(survey, node, drain), COMPLETION_TIME, now), "drain-hung", text)
+        .fixed_by(redrain_command(node, drain, &how))
+}
+
+fn empty_since(survey: &Survey, node: &Node, drain: &Drain) -> Timestamp {
+    let id = node.id.to_string();
+    let ended = survey.allocs.iter().filter(|alloc| alloc.node == id && alloc.has_ended());
+    ended.map(|alloc| Timestamp(alloc.modify_time)).fold(drain.started_at, Timestamp::max)
+}
+
+/// Setting a drain anew restarts its deadline, so it must be given what remains.
+pub fn time_left(drain: &Drain, now: Timestamp) -> Option<Duration> {
+    drain.force_at.map(|at| at.since(now).max(Duration::from_secs(1)))
+}
+
+/// Whether Nomad should have ended the node's drain by now.
+pub fn is_hung(survey: &Survey, state: &State, node: &Node, drain: &Drain, now: Timestamp) -> bool {
+    survey.visibility == Visibility::Full
+        && state.assigned_in(node.id, Stage::Work).next().is_none()
+        && now.since(empty_since(survey, node, drain)) > COMPLETION_TIME
 }
 
 fn of_busy_node(state: &State, node: &Node, claims: &[(VolumeKey, Finding)], now: Timestamp) -> Finding {

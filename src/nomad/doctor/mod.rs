@@ -1,4 +1,4 @@
-//! Finds what is stuck in a Nomad cluster, or in one of ours, by GET requests alone.
+//! Finds what is stuck in a Nomad cluster, or in one of ours, by GET requests alone. Only `repairs` changes anything.
 //!
 //! Our server gives its planners' reasons itself. A Nomad cluster is read into a state, and the same planners run here.
 
@@ -6,6 +6,7 @@ mod claims;
 mod drains;
 mod plugins;
 mod reader;
+mod repairs;
 mod survey;
 #[cfg(test)]
 mod tests;
@@ -13,6 +14,7 @@ mod tests;
 use std::time::Duration;
 
 use reader::Reader;
+pub use repairs::Repair;
 use serde::Serialize;
 use survey::Survey;
 use unmoor_actors::{Clock, SystemClock};
@@ -39,6 +41,9 @@ pub struct Diagnosis {
     pub unseen: Vec<String>,
     /// Of draining the nodes that were asked about.
     pub forecast: Option<Forecast>,
+    /// What `--fix` would do.
+    #[serde(skip)]
+    pub repairs: Vec<Repair>,
 }
 
 /// Something that ends by itself is stuck only once it has gone on for longer than `timeout`.
@@ -56,6 +61,8 @@ fn of_nomad(
     let mut findings = drains::open(survey, &state, &claims, now);
     findings.extend(claims.into_iter().map(|(_, finding)| finding));
     findings.extend(plugins::miscounted(survey));
+    findings.extend(claims::unfenced_writers(survey));
+    findings.extend(repairs::leftovers(survey));
     let forecast = match drain {
         Some(drain) if survey.nodes.is_some() => Some(drains::forecast(&state, drain, now)?),
         _ => None,
@@ -65,20 +72,24 @@ fn of_nomad(
 
 /// With `nodes`, it also says what draining those would break.
 pub async fn examine(client: &Client, nodes: &[String]) -> anyhow::Result<Diagnosis> {
+    let client = &client.for_nomad();
     let reader = Reader::new(client);
     let drain = Drain { deadline: Some(DEFAULT_DEADLINE), ..Drain::nodes(nodes) };
     let drain = if nodes.is_empty() { None } else { Some(&drain) };
     let visibility = reader.probe_token().await?;
+    let mut repairs = Vec::new();
     let (server, (mut findings, forecast)) = match client.get::<Overview>(&["unmoor", "status"]).await {
         Err(error) if error.status().is_some_and(|status| status == 404) => {
             let survey = Survey::take(&reader, nodes, visibility).await?;
-            ("nomad", of_nomad(&survey, drain, ClockOffset::ZERO.timestamp(SystemClock.time_of_day()))?)
+            let now = ClockOffset::ZERO.timestamp(SystemClock.time_of_day());
+            repairs = repairs::needed(&survey, now);
+            ("nomad", of_nomad(&survey, drain, now)?)
         }
         overview => ("unmoor", of_unmoor(&reader, overview, drain).await?),
     };
     findings.extend(forecast.iter().flat_map(drains::predicted_problems));
     Finding::sort(&mut findings);
-    Ok(Diagnosis { server, findings, unseen: reader.unseen(), forecast })
+    Ok(Diagnosis { server, findings, unseen: reader.unseen(), forecast, repairs })
 }
 
 async fn of_unmoor(

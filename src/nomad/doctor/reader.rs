@@ -8,7 +8,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 
 use crate::{
     client::{Client, ClientError},
-    nomad::seen,
+    nomad::{api::Nomad, rights::Rights, seen},
 };
 
 /// Far below the 100 connections that Nomad allows one client.
@@ -90,6 +90,9 @@ impl<'a> Reader<'a> {
             }
             Ok(_) | Err(ClientError::Refused { .. }) => {}
             Err(error) => return Err(error),
+        }
+        if Rights::of(&Nomad::new(self.client)).await.is_ok_and(|rights| rights.require_reading().is_ok()) {
+            return Ok(Visibility::Full);
         }
         let namespaces: Vec<seen::Namespace> =
             self.permitted("the namespaces", self.client.get(&["namespaces"]).await)?.unwrap_or_default();

@@ -7,7 +7,11 @@ use unmoor_state::model::{JobKey, Record, State, Timestamp};
 use super::reader::{Reader, Visibility};
 use crate::{
     client::ClientError,
-    nomad::{import, seen},
+    nomad::{
+        api::Nomad,
+        import, seen,
+        variables::{Handover, Stored},
+    },
 };
 
 #[derive(Default)]
@@ -15,13 +19,15 @@ pub struct Survey {
     /// By ID. `None` if the token may not read them.
     pub nodes: Option<BTreeMap<String, seen::Node>>,
     pub allocs: Vec<seen::Alloc>,
-    /// Only those with work on a node that drains, or that was asked about.
+    /// Only those that hold a claim, or have work on a node that drains or that was asked about.
     pub jobs: Vec<seen::Job>,
     pub blocked_evals: Vec<seen::Eval>,
     pub volumes: Vec<seen::Volume>,
     /// The volumes that are claimed, in full.
     pub claimed: Vec<seen::Volume>,
     pub plugins: Vec<seen::Plugin>,
+    /// The start-first moves that were left with their count raised, while no unmoor process leads.
+    pub abandoned_handovers: Vec<Handover>,
     pub visibility: Visibility,
     /// The server is unmoor.
     pub is_unmoor: bool,
@@ -63,8 +69,7 @@ impl Survey {
         };
         let mut survey = Self { visibility, ..Self::of_nodes(reader, leaves).await? };
         survey.volumes = reader.list("volumes", CSI).await?.unwrap_or_default();
-        let claimed =
-            survey.volumes.iter().filter(|volume| volume.current_readers > 0 || volume.current_writers > 0);
+        let claimed = survey.volumes.iter().filter(|volume| volume.is_claimed());
         survey.claimed =
             reader.each(&["volume", "csi"], claimed.map(|volume| (&*volume.namespace, &*volume.id))).await?;
         if survey.nodes().any(leaves) {
@@ -74,13 +79,21 @@ impl Survey {
                 .unwrap_or_default();
             survey.blocked_evals =
                 reader.list("evaluations", &[("status", "blocked")]).await?.unwrap_or_default();
-            let leaving = survey
-                .allocs
-                .iter()
-                .filter(|alloc| !alloc.has_ended() && survey.node(&alloc.node).is_some_and(leaves));
-            let jobs: BTreeSet<(&str, &str)> =
-                leaving.map(|alloc| (&*alloc.namespace, &*alloc.job)).collect();
-            survey.jobs = reader.each(&["job"], jobs.into_iter()).await?;
+        }
+        let leaving = survey.allocs.iter().filter(|alloc| survey.node(&alloc.node).is_some_and(leaves));
+        let holders =
+            survey.claimed.iter().flat_map(|volume| volume.holders()).filter_map(|(_, alloc)| alloc);
+        let jobs: BTreeSet<(&str, &str)> = leaving
+            .chain(holders)
+            .filter(|alloc| !alloc.has_ended())
+            .map(|alloc| (&*alloc.namespace, &*alloc.job))
+            .collect();
+        survey.jobs = reader.each(&["job"], jobs.into_iter()).await?;
+        // A token or a Nomad that has no variables has never been used for a drain.
+        if let Ok(stored) = Stored::read(&Nomad::new(reader.client)).await
+            && stored.is_unattended()
+        {
+            survey.abandoned_handovers = stored.notes().handovers.clone();
         }
         Ok(survey)
     }

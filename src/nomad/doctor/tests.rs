@@ -125,9 +125,9 @@ fn a_claim_is_stale_only_if_nobody_can_be_using_it() {
         (Some(alloc(0, 1, json!({}))), &[]),
         (
             Some(alloc(0, 1, json!({ "ClientStatus": "failed" }))),
-            &["Stuck claim-alloc-ended", "=> nomad volume detach 'a b' 0000"],
+            &["Stuck claim-alloc-ended", "=> unmoor doctor --fix"],
         ),
-        (Some(alloc(0, 2, json!({}))), &["claim-node-down"]),
+        (Some(alloc(0, 2, json!({}))), &["claim-node-down", "=> unmoor fence 00000002"]),
         (Some(alloc(0, 3, json!({}))), &["claim-node-missing"]),
         (None, &["claim-alloc-missing"]),
     ];
@@ -163,7 +163,7 @@ fn a_drain_that_waits_for_a_stale_claim_gets_that_claims_fix() {
     };
     assert_first(
         &findings(&survey, None),
-        &["Stuck drain:", "db.main[1]", "volume data[1] is held", "=> nomad volume detach"],
+        &["Stuck drain:", "db.main[1]", "volume data[1] is held", "=> unmoor doctor --fix"],
     );
 }
 

@@ -12,16 +12,16 @@ use axum::{
 
 use crate::{
     api::{Error, ErrorKind},
-    server::Api,
+    server::Endpoint,
     text::clipped,
 };
 
 pub(in crate::server) async fn refuse_browsers(
-    State(api): State<Arc<Api>>,
+    State(endpoint): State<Arc<Endpoint>>,
     request: Request,
     next: Next,
 ) -> Result<Response, Error> {
-    check_host(&api, request.headers())?;
+    check_host(&endpoint, request.headers())?;
     check_origin(request.headers())?;
     Ok(next.run(request).await)
 }
@@ -31,13 +31,13 @@ fn lossy_header(headers: &HeaderMap, name: HeaderName) -> Option<Cow<'_, str>> {
     headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()))
 }
 
-fn check_host(api: &Api, headers: &HeaderMap) -> Result<(), Error> {
+fn check_host(endpoint: &Endpoint, headers: &HeaderMap) -> Result<(), Error> {
     // With access control on, a page that reaches the server still has no token.
-    if api.is_acl_enabled() {
+    if endpoint.is_acl_enabled() {
         return Ok(());
     }
     let Some(host) = lossy_header(headers, header::HOST) else { return Ok(()) };
-    if is_own_host(api, &host) {
+    if is_own_host(endpoint, &host) {
         return Ok(());
     }
     let host = clipped(&host, 256);
@@ -58,25 +58,25 @@ fn check_origin(headers: &HeaderMap) -> Result<(), Error> {
     Err(Error::new(ErrorKind::Denied, message))
 }
 
-fn is_own_host(api: &Api, authority: &str) -> bool {
+fn is_own_host(endpoint: &Endpoint, authority: &str) -> bool {
     if authority.contains('@') {
         return false;
     }
     let Ok(authority) = authority.parse::<Authority>() else { return false };
-    is_own_address(api, authority.host()) || is_own_name(api, authority.host())
+    is_own_address(endpoint, authority.host()) || is_own_name(endpoint, authority.host())
 }
 
-fn is_own_address(api: &Api, host: &str) -> bool {
+fn is_own_address(endpoint: &Endpoint, host: &str) -> bool {
     let Ok(ip) = host.trim_matches(['[', ']']).parse::<IpAddr>() else { return false };
     // An address cannot be rebound, but a server on loopback is reached by no other address.
-    ip.to_canonical().is_loopback() || !api.address.ip().is_loopback()
+    ip.to_canonical().is_loopback() || !endpoint.address.ip().is_loopback()
 }
 
-fn is_own_name(api: &Api, host: &str) -> bool {
+fn is_own_name(endpoint: &Endpoint, host: &str) -> bool {
     if host.eq_ignore_ascii_case("localhost") {
         return true;
     }
-    let settings = api.settings.load();
+    let settings = endpoint.settings.load();
     if settings.config.http.allowed_hosts.iter().any(|name| name.eq_ignore_ascii_case(host)) {
         return true;
     }

@@ -23,7 +23,7 @@ pub struct Caller {
 impl Api {
     /// Finds the caller that a token's secret stands for.
     pub(in crate::server) fn authenticate(&self, secret: Option<&str>) -> Result<Caller, Error> {
-        if !self.is_acl_enabled() {
+        if !self.endpoint.is_acl_enabled() {
             return Ok(Caller { token: None, rights: Rights::Unrestricted });
         }
         let context = self.leader_state.context();

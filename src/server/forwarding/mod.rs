@@ -67,7 +67,7 @@ impl Api {
     }
 
     fn can_check_tokens(&self) -> bool {
-        if !self.is_acl_enabled() {
+        if !self.endpoint.is_acl_enabled() {
             return true;
         }
         self.leader_state.election.borrow().caught_up.is_some_and(|at| at.elapsed() < MAX_TOKEN_STALENESS)
@@ -133,14 +133,14 @@ impl Api {
         leader: &str,
         request: Request,
     ) -> Result<Response, Error> {
-        let settings = self.settings.load_full();
+        let settings = self.endpoint.settings.load_full();
         let proxy = settings.proxy.as_ref().ok_or_else(leader_changed)?;
         let is_read = request.method() == axum::http::Method::GET;
         tokio::select! {
             biased;
             response = proxy.send(leader, request) => Ok(self.end_on_role_change(role_context, response?)),
             () = self.leader_state.role_changed(&role_context) => Err(leader_changed()),
-            () = self.closing.cancelled(), if is_read => Err(leader_changed()),
+            () = self.endpoint.closing.cancelled(), if is_read => Err(leader_changed()),
         }
     }
 
@@ -157,7 +157,7 @@ impl Api {
         }
         let api = self.clone();
         let end = async move {
-            api.closing.run_until_cancelled(api.leader_state.role_changed(&role_context)).await
+            api.endpoint.closing.run_until_cancelled(api.leader_state.role_changed(&role_context)).await
         };
         response.map(|body| Body::from_stream(body.into_data_stream().take_until(end)))
     }

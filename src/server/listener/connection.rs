@@ -22,7 +22,7 @@ use super::{
     bad_head::BadHeadStream,
     connection_limit::{Connection, PENDING_TIMEOUT},
 };
-use crate::{config::HttpConfig, server::Api};
+use crate::{config::HttpConfig, server::Endpoint};
 
 const LINGER_TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_HEAD_BYTES: usize = 64 << 10;
@@ -32,7 +32,7 @@ const USE_HTTPS: &[u8] =
     b"HTTP/1.1 400 Bad Request\r\nconnection: close\r\n\r\nthis server speaks only TLS; use https://\n";
 
 pub(super) async fn serve_connection(
-    api: Arc<Api>,
+    endpoint: Arc<Endpoint>,
     router: Router,
     stream: TcpStream,
     connection: Arc<Connection>,
@@ -41,21 +41,21 @@ pub(super) async fn serve_connection(
     let _ = stream.set_nodelay(true);
     let stays_over_limit = async {
         sleep(PENDING_TIMEOUT).await;
-        if connection.try_admit(&api, None) {
+        if connection.try_admit(&endpoint, None) {
             std::future::pending().await
         }
     };
-    let tls = api.settings.load().tls.clone();
+    let tls = endpoint.settings.load().tls.clone();
     // Boxed, so that a connection takes the memory of only the kind that it is.
     let serving: Pin<Box<dyn Future<Output = ()> + Send>> = match tls {
-        None => Box::pin(serve_http(&api, router, stream, &connection)),
-        Some(tls) => Box::pin(serve_tls(&api, router, tls, stream, &connection)),
+        None => Box::pin(serve_http(&endpoint, router, stream, &connection)),
+        Some(tls) => Box::pin(serve_tls(&endpoint, router, tls, stream, &connection)),
     };
     tokio::select! { () = serving => {}, () = stays_over_limit => {} }
 }
 
 async fn serve_tls(
-    api: &Api,
+    endpoint: &Endpoint,
     router: Router,
     tls: TlsAcceptor,
     stream: TcpStream,
@@ -72,9 +72,9 @@ async fn serve_tls(
         }
         tls.accept(stream).await.map(Box::new)
     };
-    let read_timeout = api.settings.load().config.http.read_timeout;
+    let read_timeout = endpoint.settings.load().config.http.read_timeout;
     match timeout(read_timeout, handshake).await {
-        Ok(Ok(stream)) => serve_http(api, router, stream, connection).await,
+        Ok(Ok(stream)) => serve_http(endpoint, router, stream, connection).await,
         Ok(Err(error)) => tracing::debug!(peer = %connection.peer, %error, "a TLS handshake failed"),
         Err(_) => {}
     }
@@ -94,12 +94,12 @@ fn copy_head(request: &mut Request<Incoming>) {
 }
 
 async fn serve_http(
-    api: &Api,
+    endpoint: &Endpoint,
     router: Router,
     stream: impl AsyncRead + AsyncWrite + Unpin,
     connection: &Arc<Connection>,
 ) {
-    let HttpConfig { read_timeout, write_timeout, .. } = api.settings.load().config.http;
+    let HttpConfig { read_timeout, write_timeout, .. } = endpoint.settings.load().config.http;
     let mut stream = TimeoutWriter::new(stream);
     stream.set_timeout(Some(write_timeout));
     let service = service_fn(|mut request: Request<Incoming>| {
@@ -114,13 +114,13 @@ async fn serve_http(
     {
         let mut exchange = pin!(builder.serve_connection(TokioIo::new(&mut stream), service));
         // An error here is the client's: it went away, was too slow, or did not speak HTTP.
-        if api.closing.run_until_cancelled(exchange.as_mut()).await.is_none() {
+        if endpoint.closing.run_until_cancelled(exchange.as_mut()).await.is_none() {
             exchange.as_mut().graceful_shutdown();
             let _ = exchange.await;
         }
     }
-    api.closing.run_until_cancelled(stream.send_refusal()).await;
-    api.closing.run_until_cancelled(linger(stream)).await;
+    endpoint.closing.run_until_cancelled(stream.send_refusal()).await;
+    endpoint.closing.run_until_cancelled(linger(stream)).await;
 }
 
 /// Closing a socket with bytes unread resets it, and a client that is still sending would lose its refusal.

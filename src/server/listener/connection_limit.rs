@@ -9,7 +9,7 @@ use std::{
 use tokio::sync::OwnedSemaphorePermit;
 use unmoor_state::model::NodeId;
 
-use crate::server::{Api, limits::Permit};
+use crate::server::{Endpoint, limits::Permit};
 
 /// A connection over the operators' limit may be a node's, so it gets this long to prove that.
 pub const PENDING_TIMEOUT: Duration = Duration::from_secs(1);
@@ -34,8 +34,12 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub(super) fn new(api: &Api, peer: SocketAddr, pending_permit: Option<OwnedSemaphorePermit>) -> Self {
-        let counted_as = match operator_permit(api) {
+    pub(super) fn new(
+        endpoint: &Endpoint,
+        peer: SocketAddr,
+        pending_permit: Option<OwnedSemaphorePermit>,
+    ) -> Self {
+        let counted_as = match operator_permit(endpoint) {
             Some(permit) => CountedAs::Operator { _permit: permit },
             None => CountedAs::Pending { _permit: pending_permit },
         };
@@ -44,25 +48,25 @@ impl Connection {
 
     /// Counts the connection as a node's once it has carried that node's request, and otherwise as an
     /// operator's. Returns whether the connection is within a limit.
-    pub(in crate::server) fn try_admit(&self, api: &Api, node: Option<NodeId>) -> bool {
+    pub(in crate::server) fn try_admit(&self, endpoint: &Endpoint, node: Option<NodeId>) -> bool {
         let mut counted_as = self.counted_as.lock().unwrap_or_else(PoisonError::into_inner);
         if matches!(*counted_as, CountedAs::Node { .. }) {
             return true;
         }
-        if let Some(permit) = node.and_then(|node| api.usage.try_acquire_node_connection(node)) {
+        if let Some(permit) = node.and_then(|node| endpoint.usage.try_acquire_node_connection(node)) {
             *counted_as = CountedAs::Node { _permit: permit };
             return true;
         }
         if matches!(*counted_as, CountedAs::Operator { .. }) {
             return true;
         }
-        let Some(permit) = operator_permit(api) else { return false };
+        let Some(permit) = operator_permit(endpoint) else { return false };
         *counted_as = CountedAs::Operator { _permit: permit };
         true
     }
 }
 
-fn operator_permit(api: &Api) -> Option<Permit> {
-    let limit = api.settings.load().config.http.max_connections.get() as usize;
-    api.usage.operator_connections.try_acquire(1, limit)
+fn operator_permit(endpoint: &Endpoint) -> Option<Permit> {
+    let limit = endpoint.settings.load().config.http.max_connections.get() as usize;
+    endpoint.usage.operator_connections.try_acquire(1, limit)
 }

@@ -17,7 +17,7 @@ use tokio::{
     time::{interval, sleep, timeout},
 };
 
-use super::Api;
+use super::Endpoint;
 
 /// How long a shutdown waits for requests that are still open.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
@@ -26,24 +26,24 @@ const CLEANUP_INTERVAL: Duration = Duration::from_secs(60);
 
 pub(super) async fn serve(
     router: Router,
-    api: Arc<Api>,
+    endpoint: Arc<Endpoint>,
     listener: TcpListener,
     shutdown: impl Future<Output = ()>,
 ) {
     let mut connections = JoinSet::new();
     tokio::select! {
-        () = accept_connections(&api, &router, &listener, &mut connections) => {}
-        () = forget_idle_clients(&api) => {}
+        () = accept_connections(&endpoint, &router, &listener, &mut connections) => {}
+        () = forget_idle_clients(&endpoint) => {}
         () = shutdown => {}
     }
     drop(listener);
-    api.closing.cancel();
+    endpoint.closing.cancel();
     let all_closed = async { while connections.join_next().await.is_some() {} };
     let _ = timeout(SHUTDOWN_TIMEOUT, all_closed).await;
 }
 
 async fn accept_connections(
-    api: &Arc<Api>,
+    endpoint: &Arc<Endpoint>,
     router: &Router,
     listener: &TcpListener,
     connections: &mut JoinSet<()>,
@@ -54,8 +54,8 @@ async fn accept_connections(
         while connections.try_join_next().is_some() {}
         match listener.accept().await {
             Ok((stream, peer)) => {
-                let connection = Arc::new(Connection::new(api, peer, pending_permit));
-                connections.spawn(serve_connection(api.clone(), router.clone(), stream, connection));
+                let connection = Arc::new(Connection::new(endpoint, peer, pending_permit));
+                connections.spawn(serve_connection(endpoint.clone(), router.clone(), stream, connection));
             }
             Err(error) => {
                 tracing::warn!(%error, "cannot accept a connection");
@@ -65,11 +65,11 @@ async fn accept_connections(
     }
 }
 
-async fn forget_idle_clients(api: &Api) {
+async fn forget_idle_clients(endpoint: &Endpoint) {
     let mut ticks = interval(CLEANUP_INTERVAL);
     loop {
         ticks.tick().await;
-        api.usage.forget_idle_nodes();
-        api.settings.load().rate_limiter.forget_idle_clients();
+        endpoint.usage.forget_idle_nodes();
+        endpoint.settings.load().rate_limiter.forget_idle_clients();
     }
 }

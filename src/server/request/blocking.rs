@@ -39,9 +39,13 @@ impl<'a> BlockingQuery<'a> {
             return Ok(None);
         }
         let api = &self.request.api;
-        let limit = api.settings.load().config.http.max_blocking_queries.get() as usize;
-        let permit =
-            api.usage.blocking_queries.try_acquire(1, limit).ok_or_else(|| too_many("blocking queries"))?;
+        let limit = api.endpoint.settings.load().config.http.max_blocking_queries.get() as usize;
+        let permit = api
+            .endpoint
+            .usage
+            .blocking_queries
+            .try_acquire(1, limit)
+            .ok_or_else(|| too_many("blocking queries"))?;
         Ok(Some(permit))
     }
 
@@ -56,7 +60,7 @@ impl<'a> BlockingQuery<'a> {
         tokio::select! {
             biased;
             value = event => Some(value),
-            () = self.request.api.closing.cancelled() => None,
+            () = self.request.api.endpoint.closing.cancelled() => None,
             () = tokio::time::sleep_until(deadline) => None,
         }
     }

@@ -30,7 +30,7 @@ impl RequestBody {
     pub(super) async fn read(api: &Api, access: &Authorization, body: Body) -> Result<Self, Error> {
         let is_from_node = access.node.is_some();
         let permit = if is_from_node { None } else { Some(reserve_memory(api, &body)?) };
-        let timeout = api.settings.load().config.http.read_timeout;
+        let timeout = api.endpoint.settings.load().config.http.read_timeout;
         let bytes = read_body(body, MAX_BODY_BYTES, timeout).await?;
         Ok(Self { bytes, _permit: permit })
     }
@@ -58,7 +58,8 @@ impl RequestBody {
 fn reserve_memory(api: &Api, body: &Body) -> Result<Permit, Error> {
     let stated = body.size_hint().upper().unwrap_or(u64::MAX);
     let size = stated.min(MAX_BODY_BYTES as u64) as usize;
-    api.usage
+    api.endpoint
+        .usage
         .body_bytes
         .try_acquire(size, MAX_TOTAL_BODY_BYTES)
         .ok_or_else(|| too_many("large requests at once"))

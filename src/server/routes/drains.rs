@@ -13,7 +13,7 @@ use crate::{
     operator,
     server::{
         reply::{ApiResult, json, written_at},
-        request::RequestContext,
+        request::{QueryParams, RequestContext},
     },
     wire::protocol::Nanos,
 };
@@ -21,8 +21,8 @@ use crate::{
 /// A forecast can take seconds of one of the operators' threads.
 const MAX_CONCURRENT_FORECASTS: usize = 2;
 
-fn drain_from_query(request: &RequestContext) -> Result<Drain, Error> {
-    request.query.allow_only(&[
+pub fn drain_from_query(query: &QueryParams) -> Result<Drain, Error> {
+    query.allow_only(&[
         "node",
         "selector",
         "whole_datacenter",
@@ -33,17 +33,14 @@ fn drain_from_query(request: &RequestContext) -> Result<Drain, Error> {
         "override_budgets",
     ])?;
     Ok(Drain {
-        nodes: request.query.texts("node"),
-        selector: request.query.texts("selector").into_iter().reduce(|all, more| format!("{all},{more}")),
-        whole_datacenter: request.query.flag("whole_datacenter")?,
-        deadline: request
-            .query
-            .parsed::<humantime::Duration>("deadline", "a duration such as 1h")?
-            .map(Into::into),
-        ignore_system_jobs: request.query.flag("ignore_system_jobs")?,
-        max_nodes: request.query.parsed("max_nodes", "a number from 1, or a percentage from 1% to 100%")?,
-        has_step: request.query.flag("step")?,
-        override_budgets: request.query.flag("override_budgets")?,
+        nodes: query.texts("node"),
+        selector: query.texts("selector").into_iter().reduce(|all, more| format!("{all},{more}")),
+        whole_datacenter: query.flag("whole_datacenter")?,
+        deadline: query.parsed::<humantime::Duration>("deadline", "a duration such as 1h")?.map(Into::into),
+        ignore_system_jobs: query.flag("ignore_system_jobs")?,
+        max_nodes: query.parsed("max_nodes", "a number from 1, or a percentage from 1% to 100%")?,
+        has_step: query.flag("step")?,
+        override_budgets: query.flag("override_budgets")?,
     })
 }
 
@@ -54,7 +51,7 @@ pub async fn start(request: RequestContext) -> ApiResult {
     json(
         operator::start_drain(
             request.context(),
-            &drain_from_query(&request)?,
+            &drain_from_query(&request.query)?,
             request.access.caller.accessor(),
         )
         .await?,
@@ -69,7 +66,7 @@ fn is_out_of_service_by_drain(node: &Node) -> bool {
 /// Puts the nodes that a drain took out of service back. A node that was only marked ineligible stays so.
 pub async fn cancel(request: RequestContext) -> ApiResult {
     let state = request.state();
-    let drain = Drain { whole_datacenter: true, ..drain_from_query(&request)? };
+    let drain = Drain { whole_datacenter: true, ..drain_from_query(&request.query)? };
     let nodes = drain.node_ids(&state)?.into_iter().filter_map(|id| state.node(id));
     let drained: Vec<_> = nodes.filter(|node| is_out_of_service_by_drain(node)).collect();
     let commands = drained.iter().map(|node| {
@@ -109,9 +106,9 @@ pub async fn progress(request: RequestContext) -> ApiResult {
 }
 
 pub async fn forecast(request: RequestContext) -> ApiResult {
-    let drain = drain_from_query(&request)?;
+    let drain = drain_from_query(&request.query)?;
     let context = request.role_context.context.clone();
-    let Some(permit) = request.api.usage.forecasts.try_acquire(1, MAX_CONCURRENT_FORECASTS) else {
+    let Some(permit) = request.api.endpoint.usage.forecasts.try_acquire(1, MAX_CONCURRENT_FORECASTS) else {
         return Err(Error::new(ErrorKind::Busy, "other forecasts are being made; try again in a moment"));
     };
     let task = tokio::task::spawn_blocking(move || {

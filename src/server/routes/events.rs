@@ -126,7 +126,7 @@ impl Subscription {
             let api = &self.request.api;
             let next_commit = self.request.context().store.commit_after(self.sent_index);
             let next = tokio::time::timeout_at(self.keepalive_at, next_commit);
-            let outcome = api.closing.run_until_cancelled(next).await?;
+            let outcome = api.endpoint.closing.run_until_cancelled(next).await?;
             let caller = api.authenticate(self.request.secret()).ok()?;
             let commit = match outcome {
                 Ok(commit) if Instant::now() < self.keepalive_at => commit,

@@ -12,7 +12,7 @@ use crate::{
     api::{Error, FleetDrain, Reader, Step, find_fleet_drain},
     server::{
         reply::{ApiResult, json},
-        request::RequestContext,
+        request::{QueryParams, RequestContext},
     },
 };
 
@@ -47,16 +47,17 @@ pub async fn pause(Path(id): Path<String>, request: RequestContext) -> ApiResult
     control(&request, &id, FleetControl::Pause).await
 }
 
+pub fn resume_from_query(query: &QueryParams) -> Result<FleetControl, Error> {
+    match (query.flag("repeat_steps")?, query.flag("override_budgets")?) {
+        (false, false) => Ok(FleetControl::Resume),
+        (true, false) => Ok(FleetControl::ResumeAndRepeatSteps),
+        (false, true) => Ok(FleetControl::ResumeAndOverrideBudgets),
+        (true, true) => Err(Error::invalid("give `repeat_steps` and `override_budgets` in two requests")),
+    }
+}
+
 pub async fn resume(Path(id): Path<String>, request: RequestContext) -> ApiResult {
-    let resume = match (request.query.flag("repeat_steps")?, request.query.flag("override_budgets")?) {
-        (false, false) => FleetControl::Resume,
-        (true, false) => FleetControl::ResumeAndRepeatSteps,
-        (false, true) => FleetControl::ResumeAndOverrideBudgets,
-        (true, true) => {
-            return Err(Error::invalid("give `repeat_steps` and `override_budgets` in two requests"));
-        }
-    };
-    control(&request, &id, resume).await
+    control(&request, &id, resume_from_query(&request.query)?).await
 }
 
 pub async fn cancel(Path(id): Path<String>, request: RequestContext) -> ApiResult {

@@ -11,7 +11,7 @@ use crate::{
 
 pub async fn show(request: RequestContext) -> ApiResult {
     let state = request.state();
-    let usage = &request.api.usage;
+    let usage = &request.api.endpoint.usage;
     let metrics = Metrics::gather(request.context(), &state);
     let server = ServerMetrics {
         is_leader: request.api.leader_state.is_current(&request.role_context),

@@ -31,6 +31,9 @@ mod volumes;
 
 use std::sync::Arc;
 
+#[cfg(feature = "cli")]
+pub use {drains::drain_from_query, fleet::resume_from_query};
+
 use axum::{
     Router,
     handler::Handler,
@@ -65,7 +68,7 @@ pub(super) fn router(api: &Arc<Api>, unknown_paths: UnknownPaths) -> Router {
         router = router.route(route.path, route.handler.route_layer(admission(route.rules)));
     }
     router = router.method_not_allowed_fallback(wrong_method.layer(admission(FALLBACK_RULES)));
-    let browser_check = from_fn_with_state(api.clone(), refuse_browsers);
+    let browser_check = from_fn_with_state(api.endpoint.clone(), refuse_browsers);
     router = match unknown_paths {
         UnknownPaths::Refuse => {
             router.fallback(no_route.layer(admission(FALLBACK_RULES))).layer(browser_check)

@@ -14,8 +14,10 @@ use crate::{
 
 fn own_address(request: &RequestContext) -> String {
     match request.role_context.role {
-        Role::Alone => request.api.address.to_string(),
-        Role::Leader | Role::Follower(_) => request.api.settings.load().config.store.advertise.clone(),
+        Role::Alone => request.api.endpoint.address.to_string(),
+        Role::Leader | Role::Follower(_) => {
+            request.api.endpoint.settings.load().config.store.advertise.clone()
+        }
     }
 }
 

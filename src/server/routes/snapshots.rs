@@ -31,7 +31,8 @@ pub async fn save(request: RequestContext) -> ApiResult {
 }
 
 pub async fn restore(State(api): State<Arc<Api>>, body: Body) -> ApiResult {
-    let limit = (api.settings.load().config.http.max_snapshot_mb.get() as usize).saturating_mul(1 << 20);
+    let limit =
+        (api.endpoint.settings.load().config.http.max_snapshot_mb.get() as usize).saturating_mul(1 << 20);
     let bytes = read_body(body, limit, UPLOAD_TIMEOUT).await?;
     let (saved_at, records) = run_blocking(move || snapshot::decode(&bytes)).await?;
     let count = records.len();

@@ -20,7 +20,7 @@ use crate::{
 };
 
 pub fn check_enabled(request: &RequestContext) -> Result<(), Error> {
-    if !request.api.is_acl_enabled() {
+    if !request.api.endpoint.is_acl_enabled() {
         return Err(Error::invalid("ACL support disabled; set [acl] enabled = true on the server"));
     }
     Ok(())
@@ -64,7 +64,7 @@ pub async fn bootstrap(request: RequestContext) -> ApiResult {
     }
     let token = Arc::new(new_token(&secret, "Bootstrap Token".into(), TokenKind::Management));
     let id = token.accessor;
-    let reset = request.api.settings.load().config.acl.bootstrap_reset;
+    let reset = request.api.endpoint.settings.load().config.acl.bootstrap_reset;
     write_token(&request, Command::Acl(AclCommand::Bootstrap { token, reset }), id, &secret).await
 }
 

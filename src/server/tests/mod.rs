@@ -12,7 +12,7 @@ use axum::{Router, body::Body, extract::Request, http::Method};
 use serde_json::{Value, json};
 use tower::ServiceExt;
 
-use super::{Api, ServerSettings, routes};
+use super::{Api, Endpoint, ServerSettings, routes};
 use crate::{config::Config, engine::Engine};
 
 const NODE: &str = "11111111-0000-0000-0000-000000000000";
@@ -26,13 +26,11 @@ impl Server {
     fn start(config: &str) -> Self {
         let config: Config = format!("{config}\n[store]\nkind = 'memory'").parse().unwrap();
         let engine = Engine::start(config.clone(), "unused").unwrap();
+        let settings = Arc::new(ArcSwap::from_pointee(ServerSettings::new(&config).unwrap()));
         let api = Api {
+            endpoint: Endpoint::new("127.0.0.1:4646".parse().unwrap(), settings, Default::default()),
             leader_state: engine.leader_state.clone(),
-            address: "127.0.0.1:4646".parse().unwrap(),
-            settings: Arc::new(ArcSwap::from_pointee(ServerSettings::new(&config).unwrap())),
-            usage: Default::default(),
             operator_runtime: tokio::runtime::Handle::current(),
-            closing: Default::default(),
         };
         Self { router: routes::router(&Arc::new(api), routes::UnknownPaths::Refuse), engine }
     }

@@ -1,0 +1,151 @@
+//! Starts, cancels and follows drains, and fences nodes.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use axum::extract::Path;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use unmoor_state::model::DEFAULT_NAMESPACE;
+
+use super::{Call, attachment::Running, lookup};
+use crate::{
+    api::{self, Drain, DrainState, Error, ErrorKind, NodeDrain, Reason},
+    engine::Engine,
+    nomad::{cluster::View, fence, seen},
+    server::{ApiResult, drain_from_query, json},
+    text::clipped,
+};
+
+/// How many nodes of one reply get a reason.
+const EXPLAINED: usize = 50;
+const TIME_TO_UNCORDON: Duration = Duration::from_secs(10);
+
+/// The same drain, of nodes that are given by their IDs.
+pub fn by_id(drain: &Drain, nodes: &BTreeSet<String>) -> Drain {
+    Drain { nodes: nodes.iter().cloned().collect(), selector: None, ..drain.clone() }
+}
+
+pub async fn start(call: Call) -> ApiResult {
+    let drain = drain_from_query(&call.query)?;
+    let nodes = lookup::nodes(call.cluster(), &drain).await?;
+    let is_drained_by_nomad = |view: &View| {
+        let mut named = nodes.iter().filter_map(|id| view.nodes.get(id));
+        named.find(|node| node.has_own_drain()).map(|node| (node.name.clone(), node.id.clone()))
+    };
+    if let Some((name, id)) = call.cluster().read(is_drained_by_nomad) {
+        let text = format!(
+            "Nomad's own drainer is at work on node {name}; wait for it, or end that with \
+             `nomad node drain -disable -keep-ineligible -yes {}`",
+            clipped(&id, 8)
+        );
+        return Err(Error::new(ErrorKind::Conflict, text));
+    }
+    let drain = &by_id(&drain, &nodes);
+    json(call.change(|engine| async move { engine.drain(drain).await }).await?, 1)
+}
+
+/// Puts the nodes that a drain took out of service back. A node that was only marked ineligible stays so.
+pub async fn cancel(call: Call) -> ApiResult {
+    let drain = Drain { whole_datacenter: true, ..drain_from_query(&call.query)? };
+    let nodes = &lookup::nodes(call.cluster(), &drain).await?;
+    let cancel_all = |engine: Engine| async move {
+        let mut canceled = Vec::new();
+        for node in nodes {
+            if engine.drain_progress(node)?.state != DrainState::InService {
+                engine.cancel_drain(node).await?;
+                canceled.push(node);
+            }
+        }
+        Ok(canceled)
+    };
+    let canceled = call.change(cancel_all).await?;
+    let still_cordoned = |view: &View| {
+        canceled
+            .iter()
+            .filter_map(|id| view.nodes.get(*id))
+            .find(|node| node.is_cordoned())
+            .map(|it| it.name.clone())
+    };
+    call.cluster().wait_until(TIME_TO_UNCORDON, |view| still_cordoned(view).is_none()).await;
+    if let Some(name) = call.cluster().read(still_cordoned) {
+        return Err(Error::new(
+            ErrorKind::Conflict,
+            format!(
+                "the drain is cancelled, but Nomad has not made {name} eligible; see `unmoor explain node`"
+            ),
+        ));
+    }
+    let names: Vec<String> = call.cluster().read(|view| {
+        canceled.iter().filter_map(|id| view.nodes.get(*id)).map(|node| node.name.clone()).collect()
+    });
+    json(json!({ "Canceled": names }), 1)
+}
+
+/// Adds each node's meta and root cause, in Nomad's names.
+pub async fn described(call: &Call, running: &Running, nodes: Vec<NodeDrain>) -> Vec<NodeDrain> {
+    let ids: BTreeSet<&str> = nodes.iter().map(|node| &*node.id).collect();
+    // While Nomad is away the nodes lack their meta, and the reason says why.
+    if call.cluster().outage().is_none() {
+        let _ = call.cluster().read_details(|node| ids.contains(&*node.id)).await;
+    }
+    let mut explained = 0;
+    let mut described = Vec::new();
+    for mut node in nodes {
+        let may_wait = matches!(node.state, DrainState::Draining | DrainState::Failed);
+        explained += usize::from(may_wait);
+        let mut reasons = Vec::new();
+        if may_wait && explained <= EXPLAINED {
+            reasons = running.engine.explain_node(&node.id).unwrap_or_default();
+        }
+        if node.state == DrainState::Drained {
+            node.unconfirmed = count_lost(call, &node.id).await;
+        }
+        described.push(call.worded(running, |wording| {
+            node.reason = Reason::root_of(&wording.reasons(reasons)).cloned();
+            wording.node_drain(node)
+        }));
+    }
+    described
+}
+
+/// The allocations that Nomad has given up along with a down node. They run on if it is merely cut off.
+async fn count_lost(call: &Call, node: &str) -> usize {
+    if !call.cluster().read(|view| view.nodes.get(node).is_some_and(seen::Node::is_down)) {
+        return 0;
+    }
+    let path = ["node", node, "allocations"];
+    let allocs = call.attachment.nomad().find::<Vec<seen::Alloc>>(DEFAULT_NAMESPACE, &path).await;
+    allocs.into_iter().flatten().flatten().filter(|alloc| alloc.client_status == "lost").count()
+}
+
+/// Nodes that have been purged are left out.
+pub async fn progress(call: Call) -> ApiResult {
+    let running = call.attachment.reader().await?;
+    let mut nodes = Vec::new();
+    for id in call.query.texts("node") {
+        match running.engine.drain_progress(&id) {
+            Ok(node) => nodes.push(node),
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            Err(error) => return Err(error),
+        }
+    }
+    json(described(&call, &running, nodes).await, 1)
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct FenceRequest {
+    reason: Option<String>,
+}
+
+pub async fn fence(Path(typed): Path<String>, call: Call) -> ApiResult {
+    let FenceRequest { reason } = call.parse_body()?;
+    call.require(|rights| rights.require_node_write())?;
+    let (id, name) =
+        call.cluster().read(|view| lookup::machine(view, &typed, api::lookup::CAREFUL_PREFIX))?;
+    let may_write_volumes = |namespace: &str| call.require(|rights| rights.require_volume_write(namespace));
+    fence::fence(call.attachment.nomad(), &id, reason.as_deref().unwrap_or_default(), may_write_volumes)
+        .await?;
+    tracing::warn!(node = name, reason, "a node was declared powered off");
+    json(Value::from_iter([("ID", id), ("Name", name)]), 1)
+}

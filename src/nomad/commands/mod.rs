@@ -1,0 +1,185 @@
+//! The routes that `unmoor drain`, `fleet`, `status`, `explain` and `fence` call, for a Nomad cluster.
+//!
+//! They answer as unmoor's own server does. An attached server serves them, and a command that finds only Nomad calls
+//! them in its own process. There is no other route, so nothing here can run a job.
+
+mod attachment;
+mod drains;
+mod explain;
+mod fleet;
+mod forecast;
+mod leading;
+mod lookup;
+mod serverless;
+mod status;
+mod wording;
+
+use std::{sync::Arc, time::Duration};
+
+pub use attachment::Attachment;
+use attachment::Running;
+use axum::{
+    Router,
+    body::Bytes,
+    extract::{FromRequest, Request, State},
+    routing::{get, put},
+};
+use serde::de::DeserializeOwned;
+use serde_json::json;
+pub use serverless::Serverless;
+use wording::{Wording, error_with_names};
+
+use super::{
+    cluster::{Cluster, Kind},
+    rights::{Rights, TO_PLAN},
+};
+use crate::{
+    api::Error,
+    engine::Engine,
+    server::{ApiResult, QueryParams, json, read_body, secret_in},
+    text::clipped,
+};
+
+const MAX_BODY_BYTES: usize = 1 << 20;
+const BODY_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Callers {
+    ThisProcess,
+    /// Each request is held to the rights of its own Nomad token.
+    OverHttp,
+}
+
+#[derive(Clone)]
+struct Service {
+    attachment: Arc<Attachment>,
+    callers: Callers,
+}
+
+/// One request, whose caller may read all of the cluster.
+struct Call {
+    attachment: Arc<Attachment>,
+    rights: Rights,
+    query: QueryParams,
+    body: Bytes,
+}
+
+impl FromRequest<Service> for Call {
+    type Rejection = Error;
+
+    async fn from_request(request: Request, service: &Service) -> Result<Self, Error> {
+        let attachment = service.attachment.clone();
+        let (parts, body) = request.into_parts();
+        let rights = match service.callers {
+            Callers::ThisProcess => attachment.rights.clone(),
+            Callers::OverHttp => Rights::of(&attachment.nomad().as_caller(secret_in(&parts.headers))).await?,
+        };
+        rights.require_reading()?;
+        let query = QueryParams::parse(&parts.uri)?;
+        Ok(Self { attachment, rights, query, body: read_body(body, MAX_BODY_BYTES, BODY_TIMEOUT).await? })
+    }
+}
+
+impl Call {
+    fn cluster(&self) -> &Cluster {
+        &self.attachment.cluster
+    }
+
+    /// The caller must have the right, and so must the token with which this process acts.
+    fn require(&self, check: impl Fn(&Rights) -> Result<(), Error>) -> Result<(), Error> {
+        check(&self.rights)?;
+        check(&self.attachment.rights).map_err(|error| {
+            Error::new(error.kind(), format!("{error} (this is about the server's own token)"))
+        })
+    }
+
+    fn parse_body<T: DeserializeOwned>(&self) -> Result<T, Error> {
+        let body: &[u8] = if self.body.is_empty() { b"{}" } else { &self.body };
+        serde_json::from_slice(body).map_err(|error| {
+            Error::invalid(format!("the body is invalid: {}", clipped(&error.to_string(), 256)))
+        })
+    }
+
+    async fn change<T, F>(&self, change: impl Fn(Engine) -> F) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, Error>>,
+    {
+        self.require(|rights| self.attachment.check_may_move(rights))?;
+        self.attachment.change(change).await.map_err(|error| self.with_names(&error))
+    }
+
+    fn with_names(&self, error: &Error) -> Error {
+        self.cluster().read(|view| error_with_names(view, error))
+    }
+
+    fn worded<T>(&self, running: &Running, word: impl FnOnce(&Wording<'_>) -> T) -> T {
+        let outage = self.cluster().outage();
+        let holds = running.adapter.holds();
+        self.cluster().read(|view| word(&Wording { view, holds: &holds, outage }))
+    }
+}
+
+pub fn router(attachment: Arc<Attachment>, callers: Callers) -> Router {
+    Router::new()
+        .route("/v1/unmoor/status", get(status::show))
+        .route("/v1/unmoor/drain", get(drains::progress).put(drains::start).delete(drains::cancel))
+        .route("/v1/unmoor/drain/forecast", get(forecast::show))
+        .route("/v1/unmoor/fence/{node}", put(drains::fence))
+        .route("/v1/unmoor/fleet", get(fleet::list))
+        .route("/v1/unmoor/fleet/{id}", get(fleet::show))
+        .route("/v1/unmoor/fleet/{id}/pause", put(fleet::pause))
+        .route("/v1/unmoor/fleet/{id}/resume", put(fleet::resume))
+        .route("/v1/unmoor/fleet/{id}/cancel", put(fleet::cancel))
+        .route("/v1/unmoor/fleet/{id}/step/{node}", put(fleet::step))
+        .route("/v1/unmoor/explain/node/{id}", get(explain::node))
+        .route("/v1/unmoor/explain/alloc/{id}", get(explain::alloc))
+        .route("/v1/unmoor/explain/job/{id}", get(explain::job))
+        .route("/v1/unmoor/explain/volume/{id}", get(explain::volume))
+        .route("/v1/agent/health", get(health))
+        .fallback(no_route)
+        .with_state(Service { attachment, callers })
+}
+
+/// It needs no token, so it gives no detail.
+async fn health(State(service): State<Service>) -> ApiResult {
+    if service.attachment.cluster.outage().is_some() {
+        return Err(Error::unavailable("Nomad cannot be followed; see the server's log"));
+    }
+    json(json!({ "server": { "ok": true, "message": "ok" } }), 1)
+}
+
+async fn no_route() -> Error {
+    Error::not_found(
+        "on a Nomad cluster, unmoor serves only `drain`, `fleet`, `status`, `explain` and `fence`; ask Nomad for the rest",
+    )
+}
+
+impl Attachment {
+    /// Whether Nomad checks tokens, and so whether this server does.
+    pub fn has_access_control(&self) -> bool {
+        !matches!(self.rights, Rights::Unchecked)
+    }
+
+    /// A server whose token cannot move work could never carry a drain on.
+    pub fn check_may_lead(&self) -> Result<(), Error> {
+        self.check_may_move(&self.rights)
+    }
+
+    /// Whoever leads carries on every drain, and work can land on any node. So this covers all the work that runs.
+    fn check_may_move(&self, rights: &Rights) -> Result<(), Error> {
+        rights.require_node_write()?;
+        for job in
+            self.cluster.read(|view| view.jobs.clone()).values().filter(|job| job.kind() != Kind::Batch)
+        {
+            let namespace = &job.seen.namespace;
+            rights.require_in(namespace, &["alloc-lifecycle"])?;
+            if job.kind() == Kind::Service {
+                rights.require_in(namespace, TO_PLAN)?;
+            }
+            if job.groups().any(|group| job.starts_first(group)) {
+                rights.require_in(namespace, &["scale-job", "submit-job"])?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,151 @@
+//! The cluster in a few figures, and its findings, worst first.
+
+use std::collections::BTreeMap;
+
+use super::{
+    Call,
+    attachment::Running,
+    drains::described,
+    explain::{blocked_evals, waits_of_group},
+    fleet::with_nomads_names,
+    wording::claim_reason,
+};
+use crate::{
+    api::{DrainState, FleetDrain, FleetStatus, NodeDrain, Reason},
+    nomad::{
+        cluster::{Kind, View},
+        seen,
+    },
+    server::{ApiResult, json},
+    text::clipped,
+    wire::finding::{Finding, Overview, Severity},
+};
+
+const MAX_FINDINGS: usize = 1000;
+
+fn of_drain(node: &NodeDrain, running: &Running) -> Option<Finding> {
+    let NodeDrain { name, state, reason, .. } = node;
+    let id = clipped(&node.id, 8);
+    let what = format!("node {name} is draining");
+    Some(match (state, reason) {
+        (DrainState::Draining, _) if running.is_unattended() => {
+            let text = format!("{what}, but nothing moves: no unmoor command or server is running");
+            Finding::new(Severity::Stuck, "drain-unattended", text).fixed_by(format!("unmoor drain {id}"))
+        }
+        (DrainState::Draining, Some(root)) => {
+            Finding::waiting("drain", &format!("{what}, and waits for "), root)
+        }
+        (DrainState::Draining, None) => Finding::new(Severity::Busy, "drain", what),
+        (DrainState::Failed, _) if node.allocs + node.claims > 0 => {
+            let text = format!("the drain of node {name} ran out of time before the node was empty");
+            Finding::new(Severity::Stuck, "drain-gave-up", text).shown_by(format!("unmoor explain node {id}"))
+        }
+        _ => return None,
+    })
+}
+
+fn of_fleet_drain(fleet: &FleetDrain, running: &Running) -> Option<Finding> {
+    let id = clipped(&fleet.id, 8);
+    let what = format!("fleet drain {id} has done {} of {} nodes", fleet.done, fleet.nodes);
+    let awaits_step = fleet.has_step && fleet.out.iter().any(|node| node.state == DrainState::Drained);
+    let (code, why) = match (fleet.status, &fleet.pause_reason) {
+        (FleetStatus::Complete | FleetStatus::Canceled, _) => return None,
+        (FleetStatus::Paused, why) => {
+            ("fleet-paused", format!("is paused: {}", why.as_deref().unwrap_or_default()))
+        }
+        _ if running.is_unattended() => ("drain-unattended", "no unmoor command or server is running".into()),
+        _ if awaits_step => ("fleet-step", "nobody is running its step".into()),
+        _ => return Some(Finding::new(Severity::Busy, "fleet", what)),
+    };
+    if !fleet.has_step {
+        let finding = Finding::new(Severity::Stuck, code, format!("{what}, and {why}"));
+        return Some(finding.fixed_by(format!("unmoor fleet resume {id}")));
+    }
+    let text = format!("{what}, and {why}; to go on, run `unmoor fleet resume {id}` with its --exec");
+    Some(Finding::new(Severity::Stuck, code, text).shown_by(format!("unmoor fleet status {id}")))
+}
+
+fn of_services(call: &Call, running: &Running, blocked: &[seen::Eval]) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    let jobs = call.cluster().read(|view| view.jobs.clone());
+    for (key, job) in jobs.iter().filter(|(_, job)| job.kind() == Kind::Service && !job.seen.stop) {
+        for group in job.groups() {
+            let (healthy, count) = call
+                .cluster()
+                .read(|view| (view.healthy_count(key, &group.name), view.own_count(key, group)));
+            if healthy >= count {
+                continue;
+            }
+            let what = format!("{key}.{} has {healthy} of {count} allocations healthy", group.name);
+            let mut finding = match Reason::root_of(&waits_of_group(call, running, job, &group.name, blocked))
+            {
+                Some(root) => Finding::waiting("job", &format!("{what}; "), root),
+                None => Finding::new(Severity::Busy, "job", what),
+            };
+            if healthy == 0 && finding.severity == Severity::Stuck {
+                finding.severity = Severity::Critical;
+            }
+            findings.push(finding);
+        }
+    }
+    findings
+}
+
+fn of_nomads_own(view: &View) -> Vec<Finding> {
+    let claims = view.claims().map(|claim| claim_reason(view, &claim)).filter(|it| it.code != "claim-in-use");
+    let mut findings: Vec<Finding> = claims.map(|reason| Finding::waiting("claim", "", &reason)).collect();
+    for node in view.nodes.values() {
+        if node.has_own_drain() {
+            let text = format!("node {} is draining by Nomad's own drainer", node.name);
+            findings.push(Finding::new(Severity::Busy, "drain", text).shown_by("unmoor doctor".into()));
+        }
+        if node.is_disconnected() {
+            let text = format!("node {} is silent, and its work is given time to come back", node.name);
+            findings.push(Finding::new(Severity::Busy, "node-silent", text));
+        }
+    }
+    findings
+}
+
+fn count_nodes(view: &View, drains: &[NodeDrain]) -> BTreeMap<String, usize> {
+    let states: BTreeMap<&str, DrainState> = drains.iter().map(|node| (&*node.id, node.state)).collect();
+    let mut counts = BTreeMap::new();
+    for node in view.nodes.values() {
+        let label = match states.get(&*node.id) {
+            _ if !node.is_ready() => &node.status,
+            Some(DrainState::Draining) => "draining",
+            _ if node.has_own_drain() => "draining",
+            Some(DrainState::Drained | DrainState::InStep) => "drained",
+            _ if node.is_cordoned() => "ineligible",
+            _ => "ready",
+        };
+        *counts.entry(label.to_owned()).or_default() += 1;
+    }
+    counts
+}
+
+pub async fn show(call: Call) -> ApiResult {
+    let running = call.attachment.reader().await?;
+    let snapshot = running.engine.snapshot()?;
+    let drains = described(&call, &running, snapshot.drains).await;
+    let fleets = snapshot.fleet_drains.into_iter().map(|fleet| with_nomads_names(&call, &running, fleet));
+
+    let mut findings: Vec<Finding> = drains.iter().filter_map(|node| of_drain(node, &running)).collect();
+    findings.extend(fleets.filter_map(|fleet| of_fleet_drain(&fleet, &running)));
+    let blocked = if call.cluster().outage().is_some() { Vec::new() } else { blocked_evals(&call).await? };
+    findings.extend(of_services(&call, &running, &blocked));
+    findings.extend(call.cluster().read(of_nomads_own));
+    let mut problems = running.engine.health().problems;
+    if let Some(outage) = call.cluster().outage() {
+        problems = vec![format!("Nomad cannot be followed, so all this may be out of date: {outage}")];
+    }
+    findings.extend(problems.into_iter().map(|text| Finding::new(Severity::Critical, "server", text)));
+    Finding::sort(&mut findings);
+    let more_findings = findings.len().saturating_sub(MAX_FINDINGS);
+    findings.truncate(MAX_FINDINGS);
+
+    let (nodes, jobs) = call
+        .cluster()
+        .read(|view| (count_nodes(view, &drains), view.jobs.values().filter(|job| !job.seen.stop).count()));
+    json(Overview { nodes, jobs, findings, more_findings }, 1)
+}

@@ -1,0 +1,246 @@
+//! Puts the engine's replies into the names and the commands that an operator of Nomad knows.
+
+use std::{collections::HashMap, time::SystemTime};
+
+use unmoor_state::model::JobKey;
+use uuid::Uuid;
+
+use crate::{
+    api::{
+        Error, NodeDrain, Reason,
+        wording::shell::{nomad_arguments, shell_word},
+    },
+    nomad::{
+        adapter::Hold,
+        cluster::{Claim, View, volume_id},
+        seen,
+    },
+    text::clipped,
+};
+
+const UUID_BYTES: usize = 36;
+
+pub struct Wording<'a> {
+    pub view: &'a View,
+    /// By allocation.
+    pub holds: &'a HashMap<String, Hold>,
+    /// Why Nomad cannot be followed, if it cannot.
+    pub outage: Option<String>,
+}
+
+/// Replaces each ID in the text with the name of its node, allocation, group or volume.
+pub fn with_names(view: &View, text: &str) -> String {
+    let mut named = String::new();
+    let mut rest = text;
+    while let Some(next) = rest.chars().next() {
+        match rest.get(..UUID_BYTES).filter(|start| Uuid::try_parse(start).is_ok()) {
+            Some(id) => {
+                named += &name_of(view, id);
+                rest = &rest[UUID_BYTES..];
+            }
+            None => {
+                named.push(next);
+                rest = &rest[next.len_utf8()..];
+            }
+        }
+    }
+    named
+}
+
+fn name_of(view: &View, id: &str) -> String {
+    if let Some(node) = view.nodes.get(id) {
+        return node.name.clone();
+    }
+    if let Some(alloc) = view.allocs.get(id) {
+        return alloc.name.clone();
+    }
+    if let Some((job, group)) = view.groups.get(id) {
+        return format!("{job}.{group}");
+    }
+    if let Some(claim) = view.claims().find(|claim| claim.alloc.id == id) {
+        return claim.alloc.name.clone();
+    }
+    match view.volumes.keys().find(|volume| volume_id(volume) == id) {
+        Some(volume) => volume.to_string(),
+        None => clipped(id, 8).into(),
+    }
+}
+
+pub fn error_with_names(view: &View, error: &Error) -> Error {
+    Error::new(error.kind(), with_names(view, error.operator_text()))
+}
+
+pub fn job_status_command(job: &JobKey) -> String {
+    format!("nomad job status {}", nomad_arguments(&job.namespace, &job.id))
+}
+
+fn alloc_status_command(alloc: &seen::Alloc) -> String {
+    format!("nomad alloc status {}", nomad_arguments(&alloc.namespace, clipped(&alloc.id, 8)))
+}
+
+pub fn fence_command(node: &str) -> String {
+    format!("unmoor fence {}", shell_word(clipped(node, 8)))
+}
+
+pub fn new_reason(kind: &str, id: &str, name: String, code: &str, text: String, since: SystemTime) -> Reason {
+    Reason {
+        kind: kind.into(),
+        id: id.into(),
+        name,
+        code: code.into(),
+        text,
+        since,
+        next: None,
+        fix: None,
+        see: None,
+        because: Vec::new(),
+    }
+}
+
+/// From Nomad's nanoseconds since 1970.
+pub fn system_time(nanos: i64) -> SystemTime {
+    SystemTime::UNIX_EPOCH + std::time::Duration::from_nanos(nanos.try_into().unwrap_or(0))
+}
+
+/// What a claim waits for. Only Nomad and the node free one, so the engine has nothing to add.
+pub fn claim_reason(view: &View, Claim { volume, alloc }: &Claim<'_>) -> Reason {
+    let node = &alloc.node_name;
+    let name = format!("claim of {} on {volume}", alloc.name);
+    let reason =
+        |code, text| new_reason("claim", &alloc.id, name.clone(), code, text, system_time(alloc.modify_time));
+    if !view.is_node_ready(&alloc.node) {
+        let text = format!("{node} is lost, and may still write to it; if the machine is off, fence it");
+        return Reason { fix: Some(fence_command(&alloc.node)), ..reason("claim-unfenced", text) };
+    }
+    match view.allocs.get(&alloc.id) {
+        Some(alloc) if !alloc.is_stopping() => reason("claim-in-use", format!("it is in use on {node}")),
+        Some(_) => reason("claim-stopping", format!("its allocation is stopping on {node}")),
+        None => {
+            reason("claim-stopping", format!("its allocation has ended, and {node} has not unmounted it yet"))
+        }
+    }
+}
+
+impl Wording<'_> {
+    pub fn node_drain(&self, mut drain: NodeDrain) -> NodeDrain {
+        if let Some(node) = self.view.nodes.get(&drain.id) {
+            drain.name = node.name.clone();
+            drain.datacenter = node.datacenter.clone();
+            drain.class = node.node_class.clone();
+            drain.meta = node.meta.clone().unwrap_or_default();
+        }
+        drain.overridden_budgets = drain.overridden_budgets.iter().map(|text| self.breach(text)).collect();
+        drain
+    }
+
+    /// The engine writes a group as its job and its name, and here both are the same ID.
+    pub fn breach(&self, text: &str) -> String {
+        let repeated = text.get(..UUID_BYTES).map(|id| format!("{id}."));
+        with_names(self.view, repeated.and_then(|it| text.strip_prefix(&it)).unwrap_or(text))
+    }
+
+    pub fn reasons(&self, reasons: Vec<Reason>) -> Vec<Reason> {
+        reasons.into_iter().map(|reason| self.reason(reason)).collect()
+    }
+
+    fn reason(&self, mut reason: Reason) -> Reason {
+        if reason.kind == "claim"
+            && let Some(claim) = self.view.claims().find(|claim| self.is_about(&reason, claim))
+        {
+            return claim_reason(self.view, &claim);
+        }
+        let alloc = self.view.allocs.get(&reason.id);
+        // The engine's own advice is a library call.
+        reason.fix = None;
+        reason.see = None;
+        reason.because = self.reasons(reason.because);
+        match (alloc, self.holds.get(&reason.id)) {
+            (Some(alloc), Some(hold)) if reason.code.starts_with("action-") => {
+                self.held(&mut reason, alloc, hold)
+            }
+            _ => self.reword(&mut reason, alloc),
+        }
+        reason.name = with_names(self.view, &reason.name);
+        if let Some((job, _)) = self.view.groups.get(&reason.id) {
+            reason.id = job.id.to_string();
+        }
+        reason
+    }
+
+    fn is_about(&self, reason: &Reason, claim: &Claim<'_>) -> bool {
+        claim.alloc.id == reason.id && reason.name.ends_with(&volume_id(claim.volume))
+    }
+
+    fn held(&self, reason: &mut Reason, alloc: &seen::Alloc, hold: &Hold) {
+        match hold.code {
+            "no-room" => reason.see = Some("nomad node status".into()),
+            "room-unknown" | "cannot-scale" => reason.see = Some(job_status_command(&alloc.job_key())),
+            "node-silent" => reason.fix = Some(fence_command(&alloc.node)),
+            _ => {}
+        }
+        reason.code = hold.code.into();
+        reason.text = hold.text.clone();
+    }
+
+    fn reword(&self, reason: &mut Reason, alloc: Option<&seen::Alloc>) {
+        let is_unfinished_move =
+            alloc.is_none() && self.view.handovers.iter().any(|it| it.alloc == reason.id);
+        let (code, text) = match &*reason.code {
+            "not-synced" | "feed-broken" => {
+                let why = self.outage.as_deref().unwrap_or("it is being listed");
+                (None, format!("nothing moves until Nomad can be followed again: {why}"))
+            }
+            _ if is_unfinished_move => (
+                Some("in-hand"),
+                "it has moved, and its group's count is restored once all of it is healthy".into(),
+            ),
+            "action-due" | "action-unanswered" | "action-accepted" => {
+                (Some("in-hand"), "Nomad is being asked".into())
+            }
+            "awaiting-inspection" | "inspection-unanswered" | "inspection-disagrees" => {
+                (Some("in-hand"), "it looks empty, and Nomad has yet to confirm that".into())
+            }
+            "awaiting-cordon" => (Some("in-hand"), "it is being made ineligible".into()),
+            "too-few-listed" => {
+                reason.see = self.view.groups.get(&reason.id).map(|(job, _)| job_status_command(job));
+                (None, "Nomad has not placed all of its allocations".into())
+            }
+            "unhealthy" => {
+                reason.see = alloc.map(alloc_status_command);
+                (None, "its node reports it unhealthy".into())
+            }
+            "may-not-migrate" => {
+                reason.see = alloc.map(|alloc| job_status_command(&alloc.job_key()));
+                (None, self.sentence(&reason.text))
+            }
+            _ => (None, self.sentence(&reason.text)),
+        };
+        reason.text = text;
+        if let Some(code) = code {
+            reason.code = code.into();
+        }
+    }
+
+    fn sentence(&self, text: &str) -> String {
+        with_names(
+            self.view,
+            &text.replace("the host", "Nomad").replace("`Orchestrator::inspect`", "a fresh listing"),
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn ids_become_names_in_any_text() {
+        let id = "11111111-0000-4000-8000-000000000000";
+        let mut view = View::default();
+        view.nodes.insert(id.into(), from_value(json!({ "Name": "größe" })).unwrap());
+        let text = format!("é{id}, {} and {}", id.replace('1', "2"), &id[..35]);
+        assert_eq!(with_names(&view, &text), format!("égröße, 22222222 and {}", &id[..35]));
+    }
+}

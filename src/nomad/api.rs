@@ -170,7 +170,9 @@ mod tests {
         };
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap().to_string();
-        tokio::spawn(axum::serve(listener, Router::new().route("/v1/nodes", get(busy_at_first))).into_future());
+        tokio::spawn(
+            axum::serve(listener, Router::new().route("/v1/nodes", get(busy_at_first))).into_future(),
+        );
         let nomad = Nomad::new(&Client::new(&address, None, &ClientTls::default()).unwrap());
         assert_eq!(nomad.list::<u8>("nodes", &[]).await.unwrap().0, [7]);
         assert_eq!(REQUESTS.load(SeqCst), 3);

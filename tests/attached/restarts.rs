@@ -156,3 +156,23 @@ async fn a_release_that_was_stored_for_a_lost_node_waits_out_the_grace_again() {
     })
     .await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_old_report_before_the_sync_does_not_undo_a_complete_drain() {
+    let host = Host::with_nodes();
+    let store = MemoryStore::new();
+    let builder = || Engine::builder(Default::default()).store(store.clone());
+    host.run_unsynced(builder(), async |engine| {
+        engine.sync(host.everything()).await.unwrap();
+        engine.drain(&Drain::nodes(["a"])).await.unwrap();
+        pass(1).await;
+    })
+    .await;
+    host.run_unsynced(builder(), async |engine| {
+        engine.observe(Node::new("a")).unwrap();
+        pass(1).await;
+        engine.sync(host.everything()).await.unwrap();
+        assert_eq!(state(&engine, "a"), DrainState::Drained);
+    })
+    .await;
+}

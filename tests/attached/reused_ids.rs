@@ -44,7 +44,7 @@ async fn an_id_that_was_seen_to_go_gets_a_new_action() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn only_a_stop_that_shows_no_effect_gets_a_new_id_after_the_settle_time() {
+async fn a_stop_but_no_move_that_shows_no_effect_gets_a_new_id_after_the_settle_time() {
     for (action, phase, ids) in [
         ("stop logs-a", Phase::Running, 2),
         ("stop logs-a", Phase::Stopping, 1),
@@ -62,4 +62,34 @@ async fn only_a_stop_that_shows_no_effect_gets_a_new_id_after_the_settle_time() 
         })
         .await;
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_forced_move_or_a_replacement_that_shows_no_effect_gets_a_new_id() {
+    for (drain, action) in [(within(0, "a"), "move vm-a!"), (Drain::nodes(["a"]), "replace vm-a")] {
+        let host = Host::with_nodes();
+        host.put("vm", Group::service("vm", 1).start_first());
+        host.start("vm", "a");
+        host.run("", async |engine| {
+            engine.drain(&drain).await.unwrap();
+            pass(400).await;
+            assert_eq!(host.take_ids(action).len(), 2, "{action}");
+        })
+        .await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_move_from_an_earlier_drain_gets_one_new_id() {
+    let host = Host::with_database();
+    host.run("", async |engine| {
+        engine.drain(&Drain::nodes(["a"])).await.unwrap();
+        pass(0).await;
+        engine.cancel_drain("a").await.unwrap();
+        pass(10).await;
+        engine.drain(&Drain::nodes(["a"])).await.unwrap();
+        pass(1000).await;
+        assert_eq!(host.take_ids("move db-a").len(), 2);
+    })
+    .await;
 }

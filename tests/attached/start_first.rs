@@ -155,3 +155,17 @@ async fn a_replacement_on_the_draining_node_is_moved_in_its_turn() {
     })
     .await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn no_second_replacement_is_started_while_a_lost_one_may_come_back() {
+    after_a_replacement_is_asked_for(async |host, _| {
+        host.answer("stop vm-a", Answer::not_yet("it has open connections"));
+        host.put("new", replacement(Some(true)));
+        assert_eq!(host.asked_after(0).await, ["stop vm-a"]);
+        host.put("b", Node::new("b").state(NodeState::Off));
+        assert_eq!(host.asked_after(600).await, ["move new!"]);
+        host.end("new");
+        assert_eq!(host.asked_after(0).await, ["replace vm-a"]);
+    })
+    .await;
+}

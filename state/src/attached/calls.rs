@@ -171,6 +171,7 @@ fn take_listing(state: &State, intent: &mut Intent, listing: &Listing, now: Time
             } else {
                 progress.status = IntentStatus::Open;
                 progress.answer = Some(HostAnswer::Accepted);
+                progress.accepted_at.get_or_insert(now);
             }
         }
         _ => {

@@ -77,6 +77,15 @@ pub enum IntentWait {
     },
 }
 
+impl IntentWait {
+    fn until(&self) -> Option<Timestamp> {
+        match *self {
+            Self::NextCall { at: until } | Self::Unwanted { until } | Self::Fence { until } => Some(until),
+            Self::Node | Self::UnknownGroup | Self::Result | Self::Rule(_) => None,
+        }
+    }
+}
+
 /// What the intents of one node need.
 #[derive(Debug, Default)]
 pub struct NodePlan {
@@ -97,12 +106,9 @@ pub fn plan_node(state: &State, id: NodeId, rules: &IntentRules, now: Timestamp)
                 plan.has_changes = true
             }
             IntentDecision::Call(_) => plan.calls.push(IntentKey { node: id, target }),
-            IntentDecision::Wait(
-                IntentWait::NextCall { at }
-                | IntentWait::Unwanted { until: at }
-                | IntentWait::Fence { until: at },
-            ) => times.push(at),
-            IntentDecision::Wait(_) => {
+            IntentDecision::Wait(wait) => {
+                times.extend(wait.until());
+                // The rules may drop an intent as soon as its last call must have shown, even between two calls.
                 let intent = state.intent_at(id, target);
                 times.extend(intent.and_then(|intent| may_show_until(state, intent, rules)));
             }
@@ -123,6 +129,11 @@ fn may_show_until(state: &State, intent: &Intent, rules: &IntentRules) -> Option
     if !intent.may_have_begun() {
         return None;
     }
+    last_call_shows_by(state, intent, rules)
+}
+
+/// By when every call for the intent's target has had its effect, including those of the intents before it.
+pub(super) fn last_call_shows_by(state: &State, intent: &Intent, rules: &IntentRules) -> Option<Timestamp> {
     // An earlier leader has sent nothing since this one's sync.
     let sent_at = intent.progress.last_sent_at.or(state.host_feed()?.synced_at)?;
     Some(sent_at + rules.call_timeout + rules.settle_time)
@@ -201,13 +212,28 @@ impl IntentPlanner<'_> {
         let is_observed = host.is_schedulable == (intent.kind == IntentKind::Uncordon);
         if is_observed {
             // The opposite action must not overtake a call that is still out.
-            return self.wait_for_call(intent).unwrap_or(IntentDecision::Drop);
+            return self
+                .wait_for_call(intent)
+                .or(self.wait_for_other_id(intent))
+                .unwrap_or(IntentDecision::Drop);
         }
         // If it were dropped, it could take effect later and undo the opposite action.
         if intent.may_have_begun() {
             return self.pursue(intent);
         }
+        if !is_wanted && let Some(wait) = self.wait_for_other_id(intent) {
+            return wait;
+        }
         self.pursue_if(is_wanted, wanted)
+    }
+
+    /// A host knows a late copy of an action only by its ID. One with another ID would undo the opposite action.
+    fn wait_for_other_id(&self, intent: &Intent) -> Option<IntentDecision> {
+        if !intent.is_renewed {
+            return None;
+        }
+        let until = last_call_shows_by(self.state, intent, self.rules).filter(|until| self.now < *until)?;
+        Some(IntentDecision::Wait(IntentWait::Unwanted { until }))
     }
 
     fn release_step(&self, attachment: &Attachment) -> HostRelease {
@@ -325,14 +351,28 @@ impl IntentPlanner<'_> {
     /// take the same action ID for a repeat.
     fn may_have_been_undone(&self, intent: &Intent) -> bool {
         let progress = &intent.progress;
-        let is_overdue = progress.accepted_at.is_some_and(|at| at + self.rules.settle_time <= self.now);
-        if !is_overdue || progress.answer != Some(HostAnswer::Accepted) {
+        let Some(accepted_at) = progress.accepted_at else { return false };
+        if progress.answer != Some(HostAnswer::Accepted) {
             return false;
         }
-        let Some(removal) = intent.removal() else { return true };
-        // The other removals start a replacement, and one that is merely slow must not start two.
-        removal.method == RemovalMethod::Stop
-            && self.state.alloc(removal.alloc).is_some_and(|alloc| !alloc.is_stopping_on_host())
+        let is_overdue = accepted_at + self.rules.settle_time <= self.now;
+        let Some(removal) = intent.removal() else { return is_overdue };
+        if removal.cause.is_forced() {
+            // The host may have begun to stop the allocation on a node that can no longer finish that.
+            let is_lost_since = self.node.status == NodeStatus::Down && accepted_at < self.node.status_since;
+            return is_overdue || is_lost_since;
+        }
+        if !is_overdue {
+            return false;
+        }
+        match removal.method {
+            RemovalMethod::StartReplacement => true,
+            RemovalMethod::Stop => {
+                self.state.alloc(removal.alloc).is_some_and(|alloc| !alloc.is_stopping_on_host())
+            }
+            // One that is merely slow must not start two replacements. Only between two drains can its ID come back.
+            RemovalMethod::Move => self.node.drain.is_some_and(|drain| intent.created_at < drain.started_at),
+        }
     }
 }
 

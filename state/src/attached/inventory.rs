@@ -94,6 +94,8 @@ pub struct Inventory {
     /// The last sync covers every version up to this one.
     synced_version: u64,
     pub(super) is_synced: bool,
+    /// There has been a sync, even if the feed has broken since.
+    was_ever_synced: bool,
     pub(super) uses_heartbeats: bool,
     dirty: Dirty,
 }
@@ -109,7 +111,8 @@ impl Inventory {
         version: u64,
         listing: impl IntoIterator<Item = Observation>,
     ) -> Result<Self, InventoryError> {
-        let mut inventory = Self { synced_version: version, is_synced: true, ..Self::default() };
+        let mut inventory =
+            Self { synced_version: version, is_synced: true, was_ever_synced: true, ..Self::default() };
         inventory.dirty.everything = true;
         let listing = listing.into_iter();
         // Most of a large listing is allocations.
@@ -166,10 +169,13 @@ impl Inventory {
     }
 
     /// Each allocation that `earlier` has keeps its arrival. A listing has no order, so the others arrive together.
+    ///
+    /// What is observed before the first sync is only what has changed lately, and so is no older than the rest.
     pub(super) fn inherit_arrivals(&mut self, earlier: &Self) {
         self.latest_arrival = earlier.latest_arrival + 1;
         for (id, alloc) in &mut self.allocs {
-            alloc.arrival = earlier.arrival(id).unwrap_or(self.latest_arrival);
+            let known = if earlier.was_ever_synced { earlier.arrival(id) } else { None };
+            alloc.arrival = known.unwrap_or(self.latest_arrival);
         }
     }
 

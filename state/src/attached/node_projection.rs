@@ -72,7 +72,9 @@ impl Projector<'_> {
         if liveness == HostLiveness::Up && old.liveness != HostLiveness::Up {
             node.fenced = false;
         }
-        if !old.is_eligibility_pending && node.drain.is_none() {
+        // An observation from before a sync may be older than the cordon.
+        let keeps_its_drain = node.drain.is_some() || (node.is_drained() && self.txn.awaits_sync());
+        if !old.is_eligibility_pending && !keeps_its_drain {
             node.eligible = view.is_schedulable;
         }
         if node.status == NodeStatus::Initializing && liveness == HostLiveness::Up {
@@ -212,7 +214,8 @@ impl Projector<'_> {
         if self.txn.intent_at(node.id, Target::Eligibility).is_some() {
             return true;
         }
-        if host.presence == Presence::Known && host.is_schedulable == node.eligible {
+        let is_up_to_date = host.presence == Presence::Known && !self.txn.awaits_sync();
+        if is_up_to_date && host.is_schedulable == node.eligible {
             return false;
         }
         host.is_eligibility_pending || node.drain.is_some()

@@ -3,7 +3,7 @@
 //! The job watcher and the drain store most of these. This file decides whether one is still wanted, and whether the
 //! drain's rules still allow it each time that it is to be sent.
 
-use super::intents::{IntentDecision, IntentPlanner, IntentWait};
+use super::intents::{IntentDecision, IntentPlanner, IntentWait, last_call_shows_by};
 use crate::{
     drain::{budget_breaches, check_order, handover_wait, is_cordoned, may_leave, repeat_budget, serves_on},
     model::{
@@ -53,7 +53,7 @@ impl RemovalPlanner<'_> {
         if removal.stop_may_land_until.is_some_and(|until| until <= self.planner.now) {
             return IntentDecision::Amend(Removal { stop_may_land_until: None, ..removal.clone() });
         }
-        let Some(cause) = self.wanted_cause(intent, removal) else { return self.planner.abandon(intent) };
+        let Some(cause) = self.wanted_cause(intent, removal) else { return self.abandon(intent, removal) };
         if cause == removal.cause {
             return self.pursue(intent, removal);
         }
@@ -66,6 +66,21 @@ impl RemovalPlanner<'_> {
             return IntentDecision::Drop;
         }
         self.start(cause)
+    }
+
+    /// A forced move may have taken the place of a `StartReplacement` that is still on its way. It is kept for as long
+    /// as that replacement may come, so that the handover is finished.
+    fn abandon(&self, intent: &Intent, removal: &Removal) -> IntentDecision {
+        let IntentPlanner { state, rules, now, .. } = *self.planner;
+        let starts_first = state.group_of(self.alloc).is_some_and(|group| group.starts_first());
+        if starts_first
+            && removal.cause.is_forced()
+            && let Some(until) = last_call_shows_by(state, intent, rules)
+            && now < until
+        {
+            return IntentDecision::Wait(IntentWait::Unwanted { until });
+        }
+        self.planner.abandon(intent)
     }
 
     fn start(&self, cause: RemovalCause) -> IntentDecision {
@@ -95,6 +110,11 @@ impl RemovalPlanner<'_> {
 
     fn has_replacement(&self) -> bool {
         self.planner.state.host_replacement(self.alloc).is_some()
+    }
+
+    /// Whether there is a replacement, even if it is lost or on its way out.
+    fn has_listed_replacement(&self) -> bool {
+        self.planner.state.listed_replacements(self.alloc).next().is_some()
     }
 
     /// Why the allocation must go although neither the job watcher nor the drain asks for that.
@@ -158,7 +178,7 @@ impl RemovalPlanner<'_> {
         let is_handover = match removal.cause {
             RemovalCause::Budget if removal.has_replacement => true,
             RemovalCause::Budget => {
-                removal.method == RemovalMethod::StartReplacement && self.has_replacement()
+                removal.method == RemovalMethod::StartReplacement && self.has_listed_replacement()
             }
             RemovalCause::Deadline | RemovalCause::LostNode => self.has_replacement(),
             RemovalCause::Stage => false,
@@ -212,7 +232,7 @@ impl RemovalPlanner<'_> {
     fn restart_handover(&self, removal: &Removal, stop_may_land_until: Option<Timestamp>) -> IntentDecision {
         IntentDecision::Start(IntentKind::Remove(Removal {
             method: RemovalMethod::StartReplacement,
-            has_replacement: self.has_replacement(),
+            has_replacement: self.has_listed_replacement(),
             stop_may_land_until,
             ..removal.clone()
         }))
@@ -232,12 +252,15 @@ impl RemovalPlanner<'_> {
     /// The first half of a start-first move: wait for a replacement, and then for it to be healthy.
     fn hand_over(&self, intent: &Intent, removal: &Removal) -> IntentDecision {
         let state = self.planner.state;
+        if !removal.has_replacement && self.has_listed_replacement() {
+            return IntentDecision::Amend(Removal { has_replacement: true, ..removal.clone() });
+        }
         if !self.has_replacement() {
             if !removal.has_replacement {
                 return self.planner.pursue(intent);
             }
             // One that is lost may yet come back, and would then be one too many.
-            if state.listed_replacements(self.alloc).next().is_some() {
+            if self.has_listed_replacement() {
                 return IntentDecision::Wait(IntentWait::Result);
             }
             // The replacement has gone again. The job watcher asks for another, unless that would forget a stop.
@@ -245,9 +268,6 @@ impl RemovalPlanner<'_> {
                 Some(until) => self.restart_handover(removal, Some(until)),
                 None => IntentDecision::Drop,
             };
-        }
-        if !removal.has_replacement {
-            return IntentDecision::Amend(Removal { has_replacement: true, ..removal.clone() });
         }
         if self.alloc.is_stopping_on_host() {
             return IntentDecision::Wait(IntentWait::Result);
@@ -284,8 +304,16 @@ impl RemovalPlanner<'_> {
         if removal.method == RemovalMethod::Stop {
             return handover_wait(state, group, alloc).map_or(Ok(()), Err).into();
         }
-        if serves_on(state, group, alloc) && !intent.may_have_begun() {
-            return Verdict::MustStartFirst;
+        if serves_on(state, group, alloc) {
+            if !intent.may_have_begun() {
+                return Verdict::MustStartFirst;
+            }
+            // An earlier leader has stored the move, and may never have sent it. Only time will tell.
+            if intent.progress.last_sent_at.is_none() {
+                let until = self.planner.may_show_until(intent);
+                return until
+                    .map_or(Verdict::MustStartFirst, |until| Verdict::Held(IntentWait::Unwanted { until }));
+            }
         }
         if intent.progress.was_sent {
             return check_order(state, alloc).and_then(|()| repeat_budget(state, group, alloc)).into();

@@ -11,9 +11,9 @@ use crate::{
     liveness::lost_nodes,
     model::{
         Alloc, AllocId, Applied, BudgetBreach, Checker, Deadline, Drain, DrainSpec, DrainStatus, EvalId,
-        FleetDrain, FleetDrainStatus, IntentKey, JobKind, Labels, LastDrain, Membership, Node, NodeEventKind,
-        NodeId, NodeStatus, Refusal, ReplacementHold, Stage, StopReason, Target, Timestamp, TokenId, Trigger,
-        Txn,
+        FleetDrain, FleetDrainStatus, FleetPhase, IntentKey, JobKind, Labels, LastDrain, Membership, Node,
+        NodeEventKind, NodeId, NodeStatus, Refusal, ReplacementHold, Stage, StopReason, Target, Timestamp,
+        TokenId, Trigger, Txn,
     },
 };
 
@@ -62,6 +62,13 @@ pub(super) fn set(
         keeps_budgets: false,
     });
     node.decide_eligibility(false);
+    // A host's node is returning until its uncordon is observed. The fleet drain must not undo this later drain.
+    if node.host.is_some()
+        && let Some(member) = &mut node.fleet_member
+        && member.phase == FleetPhase::Returning
+    {
+        member.was_eligible = false;
+    }
     let event = if ongoing.is_some() { NodeEventKind::DrainUpdated } else { NodeEventKind::DrainSet };
     txn.note(&mut node, event);
     txn.put_node(node);

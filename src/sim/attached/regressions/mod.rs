@@ -52,3 +52,63 @@ fn a_handover_that_was_forced_for_a_while_is_finished() {
 fn a_handover_outlasts_the_passing_loss_of_its_replacement() {
     clean_run(include_str!("replacement-returns.toml"), 2128);
 }
+
+#[test]
+fn a_forced_move_is_asked_anew_when_its_node_dies_meanwhile() {
+    clean_run(include_str!("lost-while-stopping.toml"), 1021);
+}
+
+#[test]
+fn a_forced_removal_whose_id_was_refused_gets_another() {
+    clean_run(include_str!("refused-while-stopping.toml"), 2511);
+}
+
+#[test]
+fn a_forced_move_is_asked_anew_if_the_id_comes_back_unseen() {
+    clean_run(include_str!("id-back-unseen.toml"), 1325);
+}
+
+#[test]
+fn a_replacement_that_is_reported_before_the_first_sync_counts() {
+    clean_run(include_str!("replacement-before-sync.toml"), 2456);
+}
+
+#[test]
+fn a_replacement_that_was_only_ever_lost_is_asked_for_again() {
+    clean_run(include_str!("replacement-born-lost.toml"), 2935);
+}
+
+#[test]
+fn a_late_replacement_is_handed_over_to() {
+    clean_run(include_str!("late-replacement.toml"), 714);
+}
+
+#[test]
+fn a_handover_outlasts_an_attempt_to_move_its_replacement() {
+    clean_run(include_str!("replacement-moved.toml"), 11711);
+}
+
+#[test]
+fn a_fleet_drain_does_not_undo_a_later_drain() {
+    clean_run(include_str!("drained-while-returning.toml"), 1470);
+}
+
+#[test]
+fn an_uncordon_waits_for_every_id_of_the_cordon() {
+    clean_run(include_str!("cordoned-twice.toml"), 10682);
+}
+
+#[test]
+fn an_old_report_does_not_stand_in_for_an_uncordon() {
+    clean_run(include_str!("cancelled-before-sync.toml"), 12995);
+}
+
+#[test]
+fn a_stored_move_of_an_allocation_that_has_recovered_starts_first() {
+    clean_run(include_str!("healthy-after-restart.toml"), 8646);
+}
+
+#[test]
+fn a_move_that_is_held_back_is_looked_at_in_time() {
+    clean_run(include_str!("held-between-calls.toml"), 9188);
+}

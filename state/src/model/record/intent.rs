@@ -34,6 +34,9 @@ pub struct Intent {
     #[serde(rename = "attempts")]
     pub term_checks: u32,
     pub created_at: Timestamp,
+    /// The same action may have begun under an earlier ID, so the host may carry it out twice.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_renewed: bool,
     #[serde(skip, default = "Progress::after_restart")]
     pub progress: Progress,
 }

@@ -273,6 +273,7 @@ impl Txn<'_> {
     /// Stores a new intent, with a new ID. If it takes the place of one that may have begun, it may have begun too.
     pub(crate) fn start_intent(&mut self, node: &Node, kind: IntentKind) {
         let mut progress = Progress::UNSENT;
+        let mut is_renewed = false;
         if let Some(earlier) = self.intent_at(node.id, kind.target()) {
             // A replacement that may have been started takes nothing from the allocation beside it.
             let only_starts =
@@ -285,6 +286,7 @@ impl Txn<'_> {
                 // The same request once more, so its back-off and its reason carry on.
                 progress.calls = earlier.progress.calls;
                 progress.answer = earlier.progress.answer.clone();
+                is_renewed = earlier.is_renewed || earlier.may_have_begun();
             }
         }
         let intent = Intent {
@@ -294,6 +296,7 @@ impl Txn<'_> {
             kind,
             term_checks: 0,
             created_at: self.now,
+            is_renewed,
             progress,
         };
         self.put_intent(intent);

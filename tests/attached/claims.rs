@@ -126,3 +126,16 @@ async fn a_cancelled_move_that_ends_during_a_restart_has_its_volume_released() {
     })
     .await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn each_repeat_of_a_release_that_outlasts_its_drain_follows_an_inspection() {
+    let host = with_unused_disk();
+    host.run("", async |engine| {
+        engine.drain(&Drain::nodes(["e"])).await.unwrap();
+        assert_eq!(host.asked_after(40).await, ["release disk"]);
+        engine.cancel_drain("e").await.unwrap();
+        host.put_silently("x", Allocation::new("x", "db", "e"));
+        assert_eq!(host.asked_after(600).await, ["uncordon e"]);
+    })
+    .await;
+}

@@ -177,7 +177,9 @@ fn take_listing(state: &State, intent: &mut Intent, listing: &Listing, now: Time
         _ => {
             progress.is_inspected = true;
             progress.answer = None;
-            progress.calls = 0;
+            if progress.last_sent_at.is_none() {
+                progress.calls = 0;
+            }
             progress.next_call_at = now;
         }
     }

@@ -270,7 +270,7 @@ impl IntentPlanner<'_> {
         }
         // The node takes work again, so the host gets time to give the volume to a replacement on this very node.
         let due = intent.created_at + self.rules.call_timeout;
-        if self.now < due {
+        if self.now < due && !intent.progress.is_inspected {
             return IntentDecision::Wait(IntentWait::NextCall { at: due });
         }
         self.pursue(intent)
@@ -381,7 +381,10 @@ pub(crate) fn next_call(node: &Node, intent: &Intent) -> HostCallKind {
     let must_inspect = match intent.kind {
         IntentKind::ConfirmEmpty => true,
         // The allocation may only seem gone, because its observation is later than the attachment's.
-        IntentKind::ReleaseClaim { .. } => node.status != NodeStatus::Down && !intent.progress.is_inspected,
+        IntentKind::ReleaseClaim { .. } if node.status == NodeStatus::Down => false,
+        IntentKind::ReleaseClaim { .. } if !intent.progress.is_inspected => true,
+        // With no drain the volume may get a new user at any time, so an inspection covers only one call.
+        IntentKind::ReleaseClaim { .. } => node.drain.is_none() && intent.progress.answer.is_some(),
         _ => intent.progress.status == IntentStatus::Disputed,
     };
     if must_inspect { HostCallKind::Inspect } else { HostCallKind::Perform }

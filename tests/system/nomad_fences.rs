@@ -34,6 +34,10 @@ fn a_fence_frees_nothing_of_a_node_that_is_not_fenced_with_a_nomad_cli_server() 
     fleet.cluster.expect(&["status"], 3, "CRITICAL  db1.main has 0 of 1 allocations healthy");
     fleet.cluster.expect(&["explain", "volume", "db1"], 0, "fix: unmoor fence 00000001");
     let repaired = fleet.cluster.expect(&["doctor", "--fix", "--yes"], 3, "fix: unmoor fence 00000002");
+    assert!(
+        !repaired.contains("fix: nomad system gc") && repaired.contains("lost nodes first"),
+        "{repaired}"
+    );
     assert!(repaired.contains("It did NOT work: nothing was released"), "{repaired}");
 
     fleet.cluster.expect(&["fence", "00000001"], 1, "on node b, which is not fenced");

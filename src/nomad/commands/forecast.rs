@@ -27,6 +27,7 @@ pub async fn show(call: Call) -> ApiResult {
         forecast.nodes.sort();
         forecast.moves.iter_mut().for_each(|entry| rename(view, entry));
     });
+    forecast.moves.sort_by_key(|entry| (entry.outcome == Outcome::Stuck, entry.after));
     forecast.waves = forecast.moves.iter().filter_map(|entry| entry.wave).max().unwrap_or(0);
     json(forecast, 1)
 }

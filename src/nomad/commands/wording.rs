@@ -12,7 +12,7 @@ use crate::{
     },
     nomad::{
         adapter::Hold,
-        cluster::{Claim, View, volume_id},
+        cluster::{Claim, Kind, View, volume_id},
         seen,
     },
     text::clipped,
@@ -185,7 +185,17 @@ impl Wording<'_> {
     fn reword(&self, reason: &mut Reason, alloc: Option<&seen::Alloc>) {
         let is_unfinished_move =
             alloc.is_none() && self.view.handovers.iter().any(|it| it.alloc == reason.id);
+        let is_batch = alloc.and_then(|it| self.view.job_of(it)).is_some_and(|job| job.kind() == Kind::Batch);
+        // The engine knows only since when this process has been watching.
+        if let Some(alloc) = alloc
+            && matches!(&*reason.code, "unhealthy" | "not-yet-healthy" | "stopping")
+        {
+            reason.since = system_time(alloc.modify_time);
+        }
         let (code, text) = match &*reason.code {
+            "earlier-tier" if is_batch => {
+                (Some("batch-running"), "batch work is left to finish, until the drain's deadline".into())
+            }
             "not-synced" | "feed-broken" => {
                 let why = self.outage.as_deref().unwrap_or("it is being listed");
                 (None, format!("nothing moves until Nomad can be followed again: {why}"))

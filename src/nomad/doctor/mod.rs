@@ -51,6 +51,18 @@ fn severity_by_age(since: Timestamp, timeout: Duration, now: Timestamp) -> Sever
     if now.since(since) > timeout { Severity::Stuck } else { Severity::Busy }
 }
 
+/// A collection frees the claims of every lost node, so it is no fix while one of those is not fenced.
+fn withhold_unsafe_collection(findings: &mut [Finding]) {
+    if !findings.iter().any(|finding| finding.code.starts_with("claim-node-")) {
+        return;
+    }
+    for finding in findings.iter_mut().filter(|finding| finding.fix.as_deref() == Some("nomad system gc")) {
+        finding.fix = None;
+        finding.text +=
+            "; deal with the claims of lost nodes first, since `nomad system gc` frees them with no fence";
+    }
+}
+
 fn of_nomad(
     survey: &Survey,
     drain: Option<&Drain>,
@@ -63,6 +75,7 @@ fn of_nomad(
     findings.extend(plugins::miscounted(survey));
     findings.extend(claims::unfenced_writers(survey));
     findings.extend(repairs::leftovers(survey));
+    withhold_unsafe_collection(&mut findings);
     let forecast = match drain {
         Some(drain) if survey.nodes.is_some() => Some(drains::forecast(&state, drain, now)?),
         _ => None,

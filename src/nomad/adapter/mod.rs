@@ -20,7 +20,7 @@ use std::{
         Arc, Mutex, PoisonError,
         atomic::{AtomicBool, Ordering::SeqCst},
     },
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use inspection::OwnDrain;
@@ -30,7 +30,7 @@ use trial_job::Trial;
 use unmoor_state::model::DEFAULT_NAMESPACE;
 
 use super::{
-    cluster::{Cluster, Job, Kind},
+    cluster::{Cluster, Job, Kind, View},
     seen,
     variables::Variables,
 };
@@ -42,8 +42,9 @@ use crate::{
 
 const UNTIL_STARTED: Duration = Duration::from_millis(20);
 const UNTIL_UNMOUNTED: Duration = Duration::from_secs(60);
-/// After a longer wait for room, the engine checks the budget again before the move.
-const LONGEST_CHECK: Duration = Duration::from_secs(2);
+
+/// Forgetting a stop costs only a second look by the engine.
+const REMEMBERED_STOPS: usize = 10_000;
 
 /// Why an allocation is kept where it is.
 #[derive(Clone, Debug)]
@@ -92,6 +93,25 @@ struct Subject {
     group: seen::Group,
 }
 
+/// What the engine's decision to move an allocation rests on.
+struct Premises {
+    is_cordoned: bool,
+    job_index: Option<u64>,
+    /// The healthy allocations of its group.
+    healthy: BTreeSet<String>,
+}
+
+impl Premises {
+    fn of(view: &View, alloc: &seen::Alloc) -> Self {
+        let group = view.allocs_in(&alloc.job_key(), &alloc.task_group);
+        Self {
+            is_cordoned: view.nodes.get(&alloc.node).is_some_and(seen::Node::is_cordoned),
+            job_index: view.job_of(alloc).map(|job| job.seen.job_modify_index),
+            healthy: group.filter(|other| view.serves(other)).map(|other| other.id.clone()).collect(),
+        }
+    }
+}
+
 pub struct Adapter {
     cluster: Arc<Cluster>,
     /// `None` if this process does not lead. It then finds out what would hold each move, and changes nothing.
@@ -101,6 +121,8 @@ pub struct Adapter {
     room: Room,
     /// By allocation.
     holds: Mutex<Arc<HashMap<String, Hold>>>,
+    /// The allocations that this adapter has stopped.
+    stopped: Mutex<BTreeSet<String>>,
     /// Held while a count is changed, or relied on.
     scaling: tokio::sync::Mutex<()>,
     /// Held by an uncordon, and shared by whatever needs a node to stay cordoned.
@@ -117,6 +139,7 @@ impl Adapter {
             has_started: AtomicBool::new(variables.is_none()),
             variables,
             holds: Mutex::default(),
+            stopped: Mutex::default(),
             scaling: tokio::sync::Mutex::default(),
             uncordons: tokio::sync::RwLock::default(),
             calls: tokio::sync::RwLock::default(),
@@ -228,17 +251,17 @@ impl Adapter {
     }
 
     async fn move_alloc(&self, subject: &Subject) -> Result<Outcome, BoxError> {
-        let began = Instant::now();
+        let before = self.cluster.read(|view| Premises::of(view, &subject.alloc));
         match self.check_move(subject, 1).await {
             Ok(None) => {}
             Ok(Some(hold)) => return Ok(hold.into()),
             // Nothing has been changed, so the move is not in doubt.
             Err(error) => return Ok(Hold::new("room-unknown", format!("Nomad: {error}")).into()),
         }
-        let outcome = if began.elapsed() > LONGEST_CHECK {
-            Ok(Outcome::CheckAgain)
-        } else {
+        let outcome = if self.still_hold(&before, &subject.alloc) {
             self.stop_alloc(&subject.alloc).await
+        } else {
+            Ok(Outcome::CheckAgain)
         };
         if matches!(outcome, Ok(Outcome::CheckAgain | Outcome::LeftToLeader)) {
             self.room.give_back(&subject.alloc.id);
@@ -246,7 +269,23 @@ impl Adapter {
         outcome
     }
 
+    /// The wait for a plan can be long. If anything but our own moves has changed meanwhile, the engine decides again.
+    fn still_hold(&self, before: &Premises, alloc: &seen::Alloc) -> bool {
+        let now = self.cluster.read(|view| Premises::of(view, alloc));
+        let stopped = self.stopped.lock().unwrap_or_else(PoisonError::into_inner);
+        now.is_cordoned
+            && now.job_index == before.job_index
+            && before.healthy.difference(&now.healthy).all(|id| stopped.contains(id))
+    }
+
     async fn stop_alloc(&self, alloc: &seen::Alloc) -> Result<Outcome, BoxError> {
+        {
+            let mut stopped = self.stopped.lock().unwrap_or_else(PoisonError::into_inner);
+            if stopped.len() >= REMEMBERED_STOPS {
+                stopped.clear();
+            }
+            stopped.insert(alloc.id.clone());
+        }
         self.write(&alloc.namespace, &["allocation", &alloc.id, "stop"], json!({})).await
     }
 
@@ -316,7 +355,7 @@ impl Orchestrator for Adapter {
             Outcome::Done => Ok(Answer::accepted()),
             Outcome::Held(hold) => Ok(Answer::refused(hold.text)),
             Outcome::CheckAgain => {
-                Ok(Answer::retry_after(Duration::ZERO, "Nomad was slow to plan its replacement"))
+                Ok(Answer::retry_after(Duration::ZERO, "its job changed while Nomad was being asked"))
             }
             // Any answer would change what this copy of the engine shows. A time-out only repeats the call.
             Outcome::LeftToLeader => std::future::pending().await,

@@ -1,10 +1,11 @@
 //! Asks Nomad's own scheduler whether a replacement would be placed.
 //!
-//! A plan reserves nothing. So one is made only when every earlier move has been placed, and it asks for all the waiting
+//! A plan reserves nothing. So one is made only when every earlier move has been placed, and it asks for several waiting
 //! allocations of one shape at once. Its answer is then used up move by move, until anything else takes room.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    ops::RangeInclusive,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -20,8 +21,9 @@ use crate::{
     },
 };
 
-const MOST_IN_ONE_PLAN: usize = 128;
-/// A move whose replacement has not shown by then no longer holds up the next plan.
+/// A plan asks for twice as many as the last one was used for, within these limits.
+const PLAN_SIZES: RangeInclusive<u32> = 12..=128;
+/// If Nomad places no replacement for this long, those that are missing no longer hold up the next plan.
 const TIME_TO_PLACE: Duration = Duration::from_secs(3);
 const ROOM_LASTS: Duration = Duration::from_secs(10);
 /// Nothing tells of room that has appeared, so a refusal is reused only briefly.
@@ -44,7 +46,7 @@ pub enum Verdict {
 struct Planned {
     shape: Value,
     fit: Fit,
-    has_been_used: bool,
+    used: u32,
     room_epoch: u64,
     at: Instant,
 }
@@ -66,17 +68,19 @@ impl Room {
         let shape = trial.shape();
         let mut last = self.last.lock().await;
         let room_epoch = self.cluster.read(|view| view.room_epoch);
+        let used = last.as_ref().filter(|last| last.shape == shape).map_or(0, |last| last.used);
+        let most = (used * 2).clamp(*PLAN_SIZES.start(), *PLAN_SIZES.end());
         let planned = match last.take().filter(|last| last.answers(&shape, needed, room_epoch)) {
             Some(planned) => last.insert(planned),
-            None => last.insert(self.plan_anew(trial, shape, needed).await?),
+            None => last.insert(self.plan_anew(trial, shape, needed..=most).await?),
         };
         if planned.fit.count < needed {
             return Ok(Verdict::NoRoom(planned.fit.why_no_more.clone().unwrap_or_default()));
         }
         planned.fit.count -= needed;
-        planned.has_been_used = true;
+        planned.used += needed;
         self.cluster.edit_unplaced(|unplaced| {
-            unplaced.insert(trial.alloc.id.clone(), Instant::now());
+            unplaced.insert(trial.alloc.id.clone());
         });
         Ok(Verdict::SetAside)
     }
@@ -87,12 +91,21 @@ impl Room {
         });
     }
 
-    async fn plan_anew(&self, trial: &Trial<'_>, shape: Value, needed: u32) -> Result<Planned, ClientError> {
-        self.cluster.wait_until(TIME_TO_PLACE, |view| view.unplaced.is_empty()).await;
-        self.cluster.edit_unplaced(|unplaced| unplaced.clear());
-        let (room_epoch, waiting) = self.cluster.read(|view| (view.room_epoch, count_waiting(view, &shape)));
-        let fit = ask(&self.cluster, trial, waiting.max(needed)).await?;
-        Ok(Planned { shape, fit, has_been_used: false, room_epoch, at: Instant::now() })
+    async fn plan_anew(
+        &self,
+        trial: &Trial<'_>,
+        shape: Value,
+        size: RangeInclusive<u32>,
+    ) -> Result<Planned, ClientError> {
+        while let unplaced @ 1.. = self.cluster.read(|view| view.unplaced.len()) {
+            if !self.cluster.wait_until(TIME_TO_PLACE, |view| view.unplaced.len() < unplaced).await {
+                self.cluster.edit_unplaced(|unplaced| unplaced.clear());
+            }
+        }
+        let (room_epoch, waiting) =
+            self.cluster.read(|view| (view.room_epoch, count_waiting(view, &shape, *size.end())));
+        let fit = ask(&self.cluster, trial, waiting.max(*size.start())).await?;
+        Ok(Planned { shape, fit, used: 0, room_epoch, at: Instant::now() })
     }
 }
 
@@ -105,12 +118,12 @@ impl Planned {
             return self.at.elapsed() < ROOM_LASTS;
         }
         // The moves that used the room up may have freed other room since.
-        !self.has_been_used && self.fit.why_no_more.is_some() && self.at.elapsed() < NO_ROOM_LASTS
+        self.used == 0 && self.fit.why_no_more.is_some() && self.at.elapsed() < NO_ROOM_LASTS
     }
 }
 
-/// How many allocations of this shape are on cordoned nodes, up to the limit of one plan.
-fn count_waiting(view: &View, shape: &Value) -> u32 {
+/// How many allocations of this shape are on cordoned nodes, up to `most`.
+fn count_waiting(view: &View, shape: &Value, most: u32) -> u32 {
     let mut has_shape: BTreeMap<(&str, &str, &str), bool> = BTreeMap::new();
     let is_waiting = |alloc: &&seen::Alloc| {
         !alloc.is_stopping() && view.nodes.get(&alloc.node).is_some_and(seen::Node::is_cordoned)
@@ -124,7 +137,7 @@ fn count_waiting(view: &View, shape: &Value) -> u32 {
         let group = (&*alloc.namespace, &*alloc.job, &*alloc.task_group);
         *has_shape.entry(group).or_insert_with(|| shape_of(alloc).as_ref() == Some(shape))
     });
-    alike.take(MOST_IN_ONE_PLAN).count() as u32
+    alike.take(most as usize).count() as u32
 }
 
 /// How many of `count` replacements Nomad would place now, without evicting anything.

@@ -3,6 +3,8 @@
 //! It is the allocation's group alone, under another ID. Planning the real job with a higher count is refused for a
 //! single-writer volume, and mixes the answer with the job's own updates. What depends on the real job's other
 //! allocations or on its claims is turned into constraints.
+//!
+//! It is a batch job with no preferences. The same nodes fit, but Nomad then ranks two of them instead of many.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -63,17 +65,21 @@ impl Trial<'_> {
 
         let mut group = self.group_json().clone();
         group["Count"] = count.into();
-        group["Scaling"] = Value::Null;
+        for unwanted in ["Scaling", "Update", "Migrate", "Affinities", "Spreads"] {
+            group[unwanted] = Value::Null;
+        }
         group["Constraints"] = constraints.into();
         group["Volumes"] = self.host_volumes().into();
         for task in group["Tasks"].as_array_mut().into_iter().flatten().filter(|task| task.is_object()) {
-            task["VolumeMounts"] = Value::Null;
-            task["ScalingPolicies"] = Value::Null;
+            for unwanted in ["VolumeMounts", "ScalingPolicies", "Affinities"] {
+                task[unwanted] = Value::Null;
+            }
         }
         let mut job = self.job.json.clone();
         job["ID"] = TRIAL_JOB.into();
+        job["Type"] = "batch".into();
         job["TaskGroups"] = json!([group]);
-        for unwanted in ["Multiregion", "VersionTag"] {
+        for unwanted in ["Multiregion", "VersionTag", "Update", "Affinities", "Spreads"] {
             job[unwanted] = Value::Null;
         }
         job

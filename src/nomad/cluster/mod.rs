@@ -305,10 +305,7 @@ impl Cluster {
     }
 
     /// Changes which moves are waiting for Nomad to place a replacement.
-    pub fn edit_unplaced(
-        &self,
-        edit: impl FnOnce(&mut std::collections::HashMap<String, std::time::Instant>),
-    ) {
+    pub fn edit_unplaced(&self, edit: impl FnOnce(&mut BTreeSet<String>)) {
         self.change(|shared| edit(&mut shared.view.unplaced));
     }
 }

@@ -3,7 +3,6 @@
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
-    time::Instant,
 };
 
 use unmoor_state::model::{JobKey, VolumeKey};
@@ -25,8 +24,8 @@ pub struct View {
     /// Those with a claim are read in full.
     pub volumes: BTreeMap<VolumeKey, seen::Volume>,
     pub handovers: Vec<Handover>,
-    /// The allocations that were stopped for a move and have no replacement yet, and since when.
-    pub unplaced: HashMap<String, Instant>,
+    /// The allocations that were stopped for a move and have no replacement yet.
+    pub unplaced: BTreeSet<String>,
     /// Grows whenever room may have been taken by something other than a move.
     pub room_epoch: u64,
 }
@@ -56,7 +55,7 @@ impl View {
             return;
         }
         let is_new = !self.allocs.contains_key(&alloc.id);
-        if is_new && self.unplaced.remove(&alloc.previous_allocation).is_none() {
+        if is_new && !self.unplaced.remove(&alloc.previous_allocation) {
             self.room_epoch += 1;
         }
         self.allocs_by_job.entry(alloc.job_key()).or_default().insert(alloc.id.clone());
@@ -97,9 +96,12 @@ impl View {
         if self.is_node_ready(&alloc.node) { alloc.health() } else { None }
     }
 
+    pub fn serves(&self, alloc: &seen::Alloc) -> bool {
+        !alloc.is_stopping() && self.health(alloc) == Some(true)
+    }
+
     pub fn healthy_count(&self, job: &JobKey, group: &str) -> u32 {
-        let serves = |alloc: &&seen::Alloc| !alloc.is_stopping() && self.health(alloc) == Some(true);
-        self.allocs_in(job, group).filter(serves).count().try_into().unwrap_or(u32::MAX)
+        self.allocs_in(job, group).filter(|alloc| self.serves(alloc)).count().try_into().unwrap_or(u32::MAX)
     }
 
     pub fn handover_in(&self, job: &JobKey, group: &str) -> Option<&Handover> {

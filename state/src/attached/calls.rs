@@ -114,7 +114,7 @@ pub(super) fn end(txn: &mut Txn<'_>, sent: &Intent, result: &CallResult, rules: 
         (HostCallKind::Inspect, CallResult::Answered(failure)) => {
             intent.progress.answer = Some(failure.clone())
         }
-        (_, CallResult::Listed(listing)) => take_listing(txn, &mut intent, listing, txn.now),
+        (_, CallResult::Listed(listing)) => take_listing(txn, &mut intent, listing, rules, txn.now),
     }
     txn.put_intent(intent);
     Ok(Vec::new())
@@ -154,7 +154,7 @@ fn take_answer(intent: &mut Intent, answer: &HostAnswer, now: Timestamp) {
     }
 }
 
-fn take_listing(state: &State, intent: &mut Intent, listing: &Listing, now: Timestamp) {
+fn take_listing(state: &State, intent: &mut Intent, listing: &Listing, rules: &IntentRules, now: Timestamp) {
     if let Err(contradiction) = check_listing(state, intent, listing) {
         intent.progress.answer = Some(HostAnswer::Contradicted(contradiction));
         return;
@@ -165,6 +165,11 @@ fn take_listing(state: &State, intent: &mut Intent, listing: &Listing, now: Time
         IntentKind::Remove(removal) => {
             let phase = listing.allocs.get(&removal.allocation);
             let is_untouched = phase.is_some_and(|phase| *phase != HostPhase::Stopping);
+            let may_land = |sent_at: Timestamp| now < sent_at + rules.call_timeout + rules.settle_time;
+            if is_untouched && progress.earlier_id_sent_at.is_some_and(may_land) {
+                // The dispute stays open, and the node is inspected again.
+                return;
+            }
             if is_untouched {
                 progress.status = IntentStatus::Refused;
                 progress.past_call_may_have_begun = false;

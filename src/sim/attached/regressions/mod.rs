@@ -112,3 +112,8 @@ fn a_stored_move_of_an_allocation_that_has_recovered_starts_first() {
 fn a_move_that_is_held_back_is_looked_at_in_time() {
     clean_run(include_str!("held-between-calls.toml"), 9188);
 }
+
+#[test]
+fn a_refusal_frees_no_budget_that_an_earlier_id_may_spend() {
+    clean_run(include_str!("refused-under-new-id.toml"), 14508);
+}

@@ -116,6 +116,8 @@ pub struct Progress {
     /// Calls in a row that have not led to the result. The pause before the next grows with it.
     pub calls: u32,
     pub last_sent_at: Option<Timestamp>,
+    /// When an earlier ID that may have begun was last sent. A refusal of this ID says nothing of that one.
+    pub earlier_id_sent_at: Option<Timestamp>,
     pub next_call_at: Timestamp,
 }
 
@@ -181,6 +183,7 @@ impl Progress {
         is_inspected: false,
         calls: 0,
         last_sent_at: None,
+        earlier_id_sent_at: None,
         next_call_at: Timestamp::EPOCH,
     };
 

@@ -282,6 +282,9 @@ impl Txn<'_> {
                 earlier.removal().is_some_and(|removal| removal.stop_may_land_until.is_some());
             progress.past_call_may_have_begun = stop_may_land || (earlier.may_have_begun() && !only_starts);
             progress.last_sent_at = earlier.progress.last_sent_at;
+            if progress.past_call_may_have_begun {
+                progress.earlier_id_sent_at = earlier.progress.last_sent_at;
+            }
             if earlier.kind == kind {
                 // The same request once more, so its back-off and its reason carry on.
                 progress.calls = earlier.progress.calls;

@@ -20,6 +20,15 @@ impl Engine {
         Ok(FleetDrain::of(&context, &state, find_fleet_drain(&state, id)?, None))
     }
 
+    /// The open fleet drain that this same request has started, if there is one.
+    #[cfg(feature = "cli")]
+    pub(crate) fn same_fleet_drain(
+        &self,
+        drain: &crate::api::Drain,
+    ) -> Result<Option<crate::api::Started>, Error> {
+        crate::operator::same_fleet_drain(&*self.state()?, drain)
+    }
+
     pub(crate) async fn control_fleet_drain(&self, id: &str, control: FleetControl) -> Result<(), Error> {
         let fleet_drain = find_fleet_drain(&*self.state()?, id)?.id;
         self.submit(DrainCommand::ControlFleet { fleet_drain, control }).await

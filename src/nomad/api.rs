@@ -5,8 +5,11 @@ use std::{sync::Arc, time::Duration};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use reqwest::{Method, RequestBuilder, Response, StatusCode};
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 use tokio::sync::Semaphore;
+use unmoor_state::model::JobKey;
 
+use super::seen;
 use crate::{
     api::{Error, ErrorKind},
     client::{Client, ClientError},
@@ -102,6 +105,28 @@ impl Nomad {
         Ok(found.into_iter().flatten().collect())
     }
 
+    /// The job as JSON. `None` if there is no such job.
+    pub async fn find_job(&self, key: &JobKey) -> Result<Option<Value>, ClientError> {
+        if !key.id.contains('/') {
+            return self.find(&key.namespace, &["job", &key.id]).await;
+        }
+        // Nomad would take the end of an ID such as `ops/plan` for a route, even if the slash is escaped.
+        let found = self.find::<seen::JobVersions>(&key.namespace, &["job", &key.id, "versions"]).await?;
+        Ok(found.and_then(|found| found.versions?.into_iter().next()))
+    }
+
+    /// Less any that have gone meanwhile.
+    pub async fn find_jobs(&self, keys: Vec<JobKey>) -> Result<Vec<Value>, ClientError> {
+        let find = |key: JobKey| async move { self.find_job(&key).await };
+        let found: Vec<Option<Value>> =
+            stream::iter(keys).map(find).buffer_unordered(CONCURRENT_REQUESTS).try_collect().await?;
+        Ok(found.into_iter().flatten().collect())
+    }
+
+    pub async fn latest_deployment(&self, job: &JobKey) -> Result<Option<seen::Deployment>, ClientError> {
+        self.find(&job.namespace, &["job", &job.id, "deployment"]).await
+    }
+
     /// A listing of all namespaces, and its index. It is not paged: pages are not one instant, and some versions of
     /// Nomad repeat them for ever.
     pub async fn list<T>(&self, what: &str, query: &[(&str, &str)]) -> Result<(Vec<T>, u64), ClientError>
@@ -120,12 +145,7 @@ impl Nomad {
         self.client.send::<serde::de::IgnoredAny>(request).await.map(drop)
     }
 
-    pub async fn write<T>(
-        &self,
-        namespace: &str,
-        path: &[&str],
-        body: &serde_json::Value,
-    ) -> Result<T, ClientError>
+    pub async fn write<T>(&self, namespace: &str, path: &[&str], body: &Value) -> Result<T, ClientError>
     where
         T: DeserializeOwned,
     {

@@ -164,6 +164,14 @@ shapes! {
         stop: bool,
         job_modify_index: u64,
     }
+    /// Newest first.
+    JobVersions {
+        versions: List<serde_json::Value>,
+    }
+    /// An allocation that is read alone has the version of the job that it runs.
+    AllocWithJob {
+        job: serde_json::Value,
+    }
     Allocated {
         tasks: Map<Room>,
     }
@@ -173,6 +181,7 @@ shapes! {
         kind as "Type": String,
         stop: bool,
         node_pool: String,
+        version: u64,
         job_modify_index: u64,
         meta: Option<Labels>,
         datacenters: List<String>,
@@ -204,6 +213,7 @@ shapes! {
     }
     Update {
         max_parallel: u32,
+        canary: u32,
     }
     Scaling {
         max: u32,
@@ -345,6 +355,11 @@ impl Alloc {
         JobKey::new(&self.namespace, &self.job)
     }
 
+    /// It runs beside the group's count until it is promoted.
+    pub fn is_canary(&self) -> bool {
+        self.deployment_status.as_ref().is_some_and(|verdict| verdict.canary)
+    }
+
     /// The number in its name, as in `web.app[2]`.
     pub fn index(&self) -> Option<u32> {
         self.name.strip_suffix(']')?.rsplit_once('[')?.1.parse().ok()
@@ -387,6 +402,10 @@ impl Deployment {
         matches!(&*self.status, "successful" | "failed" | "cancelled")
     }
 
+    pub fn has_promoted(&self, group: &str) -> bool {
+        self.task_groups.as_ref().and_then(|groups| groups.get(group)).is_some_and(|group| group.promoted)
+    }
+
     /// Whether Nomad may stop an allocation for it at any moment, with no person's say.
     pub fn is_replacing_allocs(&self) -> bool {
         if self.has_ended() || self.status == "paused" {
@@ -411,6 +430,11 @@ impl JobStub {
 impl Group {
     pub fn volumes(&self) -> impl Iterator<Item = &VolumeRequest> {
         self.volumes.iter().flat_map(BTreeMap::values)
+    }
+
+    /// How many canaries each of its deployments starts.
+    pub fn canaries(&self) -> u32 {
+        self.update.as_ref().map_or(0, |update| update.canary)
     }
 
     pub fn runs_plugin(&self) -> bool {

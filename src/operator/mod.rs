@@ -1,11 +1,13 @@
 //! Operator actions that the typed API and the HTTP API both offer, and that take more than one step.
 
+use std::collections::BTreeSet;
+
 use unmoor_actors::EngineContext;
 use unmoor_state::{
     command::Command,
     drain::DrainCommand,
     liveness::NodeCommand,
-    model::{Name, NodeId, TokenId},
+    model::{Name, NodeId, State, TokenId},
 };
 
 use crate::api::{
@@ -27,9 +29,21 @@ pub async fn start_drain(
         _ => None,
     };
     context.store.submit(command).await.map_err(|error| Error::unsubmitted_in(&state, error))?;
-    let mut nodes: Vec<String> = nodes.iter().map(|id| shown_id(&state, *id, IdLength::Full)).collect();
+    Ok(started(&state, &nodes, fleet_drain))
+}
+
+fn started(state: &State, nodes: &BTreeSet<NodeId>, fleet_drain: Option<String>) -> Started {
+    let mut nodes: Vec<String> = nodes.iter().map(|id| shown_id(state, *id, IdLength::Full)).collect();
     nodes.sort();
-    Ok(Started { nodes, fleet_drain })
+    Started { nodes, fleet_drain }
+}
+
+/// The open fleet drain that has the nodes and the options of this request, if there is one.
+#[cfg(feature = "cli")]
+pub fn same_fleet_drain(state: &State, drain: &Drain) -> Result<Option<Started>, Error> {
+    let (command, nodes) = drain.command(state, None, || unmoor_state::model::FleetDrainId::MIN)?;
+    let Command::Drain(DrainCommand::StartFleet(new)) = command else { return Ok(None) };
+    Ok(new.same_as_open(state).map(|id| started(state, &nodes, Some(id.to_string()))))
 }
 
 /// Declares a node powered off. Returns the ID and name that `node` resolved to.

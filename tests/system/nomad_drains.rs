@@ -161,3 +161,65 @@ fn a_start_first_group_at_its_maximum_is_held_by_a_nomad_cli_server() {
     fleet.until_logged("drain", "its count is at its `scaling` maximum");
     assert_eq!(fleet.count_of("gateway"), 1);
 }
+
+#[test]
+fn a_canary_holds_no_move_and_old_work_needs_room_at_its_own_size_with_a_nomad_cli_server() {
+    let Some(mut fleet) = Fleet::start() else { return };
+    let a = fleet.add_node("a", 6);
+    let with_cpu = |megahertz: u32| {
+        let task = task("main", "true", json!({ "Resources": { "CPU": megahertz, "MemoryMB": 100 } }));
+        job("web", "service", vec![task], json!({ "Count": 2, "Update": { "MaxParallel": 1, "Canary": 1 } }))
+    };
+    fleet.cluster.run(with_cpu(300));
+    until("the deployment", || fleet.cluster.get("/v1/job/web/deployment")["Status"] == "successful");
+    fleet.add_node("small", 2);
+    fleet.cluster.run(with_cpu(100));
+    fleet.cluster.until_healthy("web", 3);
+
+    fleet.cluster.expect(&["drain", "a", "--dry-run", "--no-deadline"], 3, "2 stuck");
+    let mut drain = fleet.cluster.background("drain", &["drain", "a"]);
+    fleet.until_said(&["explain", "node", "a"], "cpu exhausted");
+    assert_eq!(fleet.machines().on(&a), ["web"; 2]);
+
+    fleet.add_node("large", 6);
+    assert_eq!(drain.exit_code(), Some(0));
+    // One of them is the canary.
+    assert_eq!(fleet.machines().fewest_healthy["web"], 2);
+}
+
+#[test]
+fn a_count_is_left_after_a_submission_and_restored_after_a_stop_with_a_nomad_cli_server() {
+    let Some(mut fleet) = Fleet::start() else { return };
+    fleet.add_node("a", 2);
+    for name in ["submitted", "stopped"] {
+        fleet.run(name, "service", 1, json!({ "Meta": { "unmoor.migrate": "start-first" } }));
+        fleet.machines().never_ready.insert(name.into());
+    }
+    fleet.add_node("b", 9);
+    let mut drain = fleet.cluster.background("drain", &["drain", "a"]);
+    until("the extra allocations", || fleet.machines().started == 4);
+
+    let mut submitted = fleet.cluster.get("/v1/job/submitted");
+    submitted["Priority"] = 60.into();
+    fleet.cluster.run(json!({ "Job": submitted }));
+    fleet.cluster.ok(fleet.cluster.request("DELETE", "/v1/job/stopped"));
+    until("the count of the stopped job", || fleet.count_of("stopped") == 1);
+    fleet.machines().never_ready.clear();
+
+    assert_eq!(drain.exit_code(), Some(0));
+    assert_eq!(fleet.count_of("submitted"), 2);
+    assert!(fleet.cluster.log("drain").contains("The count of submitted.main is left one above 1"));
+    assert_eq!(fleet.cluster.get("/v1/job/stopped")["Stop"], true);
+}
+
+#[test]
+fn a_job_whose_id_ends_like_a_route_moves_with_a_nomad_cli_server() {
+    let Some(mut fleet) = Fleet::start() else { return };
+    fleet.add_node("a", 2);
+    for id in ["ops/plan", "team/summary"] {
+        fleet.run(id, "service", 1, json!({}));
+    }
+    let b = fleet.add_node("b", 2);
+    fleet.cluster.expect(&["drain", "a"], 0, "safe to power off a");
+    until("the replacements", || fleet.machines().on(&b) == ["ops/plan", "team/summary"]);
+}

@@ -69,3 +69,53 @@ fn a_large_state_spans_several_variables_of_a_nomad_cli_server() {
     fleet.cluster.expect(&[&all[..], &["--cancel"]].concat(), 0, "n249 is back in service");
     fleet.cluster.expect(&["status"], 0, "250 nodes (250 ready)");
 }
+
+#[test]
+fn a_drain_ends_when_its_node_is_purged_from_a_nomad_cli_server() {
+    let Some((fleet, a, mut drain)) = in_mid_drain() else { return };
+    fleet.power_off(&a, "ready");
+    fleet.cluster.put(&format!("/v1/node/{a}/purge"), json!({}));
+    assert_eq!(drain.exit_code(), Some(3));
+    assert!(fleet.cluster.log("drain").contains("State unknown for 1 node purged"));
+}
+
+#[test]
+fn an_abandoned_drain_ends_when_its_node_is_purged_from_a_nomad_cli_server() {
+    let Some((fleet, a, drain)) = in_mid_drain() else { return };
+    drop(drain);
+    fleet.power_off(&a, "ready");
+    fleet.cluster.put(&format!("/v1/node/{a}/purge"), json!({}));
+    fleet.machines().never_ready.clear();
+    let said = fleet.until_said(&["status"], "Nothing is stuck");
+    assert!(!said.contains("draining"), "{said}");
+}
+
+#[test]
+fn a_damaged_variable_ends_the_command_and_names_the_way_out_on_a_nomad_cli_server() {
+    let Some((fleet, _, mut drain)) = in_mid_drain() else { return };
+    fleet.cluster.put("/v1/var/unmoor/state", json!({ "Items": { "head": "{" } }));
+    assert_eq!(drain.exit_code(), Some(1));
+    assert!(fleet.cluster.log("drain").contains("nomad var purge unmoor/state"));
+    fleet.cluster.expect(&["doctor"], 3, "nomad var purge unmoor/state");
+
+    fleet.cluster.send(fleet.cluster.request("DELETE", "/v1/var/unmoor/state"));
+    fleet.machines().never_ready.clear();
+    fleet.cluster.expect(&["drain", "a"], 0, "safe to power off a");
+    assert_eq!(fleet.machines().fewest_healthy["web"], 3);
+}
+
+#[test]
+fn a_killed_fleet_command_goes_on_when_it_is_run_again_on_a_nomad_cli_server() {
+    let Some(mut fleet) = Fleet::start() else { return };
+    fleet.add_node("a", 2);
+    fleet.add_node("b", 2);
+    fleet.run("web", "service", 4, json!({}));
+    let command = ["drain", "a", "b", "--max-nodes", "1"];
+    let drain = fleet.cluster.background("drain", &command);
+    fleet.until_logged("drain", "fits nowhere");
+    drop(drain);
+    fleet.add_node("c", 4);
+    fleet.cluster.expect(&["drain", "a", "b", "--max-nodes", "2"], 1, "unmoor fleet resume");
+    fleet.cluster.expect(&command, 0, "is complete: 2 of 2 nodes done");
+    assert_eq!(fleet.cluster.json(&["fleet", "list"]).as_array().unwrap().len(), 1);
+}

@@ -34,7 +34,8 @@ fn operator_step(refusal: &Refusal) -> Option<String> {
             format!("cancel the drain with `nomad node drain -disable {}`", node.short())
         }
         Refusal::NodeInFleetDrain { fleet_drain, .. } => {
-            format!("let that finish, or run `unmoor fleet cancel {}`", fleet_drain.short())
+            let id = fleet_drain.short();
+            format!("end it with `unmoor fleet cancel {id}`, or carry it on with `unmoor fleet resume {id}`")
         }
         Refusal::NodeInCancelledStep { node, .. } => {
             format!("once that is over, run `unmoor drain --cancel {}`", node.short())

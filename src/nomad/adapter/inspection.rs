@@ -36,6 +36,7 @@ impl Adapter {
         let nomad = &self.cluster.nomad;
         // The node is read first: once it is cordoned, nothing can land on it unseen by the later reads.
         let Some(node) = nomad.find::<seen::Node>(DEFAULT_NAMESPACE, &["node", id]).await? else {
+            self.cluster.remove_node(id);
             return Ok(Inspection::default());
         };
         let allocs = nomad.find::<Vec<seen::Alloc>>(DEFAULT_NAMESPACE, &["node", id, "allocations"]).await?;

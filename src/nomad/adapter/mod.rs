@@ -11,6 +11,7 @@
 
 mod inspection;
 pub mod room;
+mod scalings;
 mod start_first;
 pub mod trial_job;
 
@@ -123,6 +124,8 @@ pub struct Adapter {
     holds: Mutex<Arc<HashMap<String, Hold>>>,
     /// The allocations that this adapter has stopped.
     stopped: Mutex<BTreeSet<String>>,
+    /// What the user should hear when the command ends.
+    notices: Mutex<Vec<String>>,
     /// Held while a count is changed, or relied on.
     scaling: tokio::sync::Mutex<()>,
     /// Held by an uncordon, and shared by whatever needs a node to stay cordoned.
@@ -140,6 +143,7 @@ impl Adapter {
             variables,
             holds: Mutex::default(),
             stopped: Mutex::default(),
+            notices: Mutex::default(),
             scaling: tokio::sync::Mutex::default(),
             uncordons: tokio::sync::RwLock::default(),
             calls: tokio::sync::RwLock::default(),
@@ -153,6 +157,10 @@ impl Adapter {
     /// By allocation.
     pub fn holds(&self) -> Arc<HashMap<String, Hold>> {
         self.holds.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    pub fn notices(&self) -> Vec<String> {
+        self.notices.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
     /// Waits until the calls that are under way have ended.
@@ -222,8 +230,10 @@ impl Adapter {
         if let Some(hold) = self.check_deployment(subject).await? {
             return Ok(Some(hold));
         }
-        let Subject { alloc, job, group } = subject;
-        let trial = Trial { job, group, alloc, excluded: &BTreeSet::new() };
+        let alloc = &subject.alloc;
+        let job = room::job_of_replacement(&self.cluster, &subject.job, alloc).await?;
+        let group = job.group(&alloc.task_group).unwrap_or(&subject.group);
+        let trial = Trial { job: &job, group, alloc, excluded: &BTreeSet::new() };
         Ok(match self.room.take(&trial, room_needed).await {
             Ok(Verdict::SetAside) => None,
             Ok(Verdict::NoRoom(why)) => Some(Hold::no_room(&why)),
@@ -242,12 +252,11 @@ impl Adapter {
             return Ok(None);
         }
         let has_deployments = group.update.as_ref().is_some_and(|update| update.max_parallel > 0);
-        let deployment = if has_deployments { self.latest_deployment(alloc).await? } else { None };
+        if !has_deployments {
+            return Ok(None);
+        }
+        let deployment = self.cluster.nomad.latest_deployment(&alloc.job_key()).await?;
         Ok(deployment.filter(seen::Deployment::is_replacing_allocs).map(|it| Hold::deployment(&it)))
-    }
-
-    async fn latest_deployment(&self, alloc: &seen::Alloc) -> Result<Option<seen::Deployment>, ClientError> {
-        self.cluster.nomad.find(&alloc.namespace, &["job", &alloc.job, "deployment"]).await
     }
 
     async fn move_alloc(&self, subject: &Subject) -> Result<Outcome, BoxError> {

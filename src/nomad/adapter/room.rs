@@ -16,7 +16,7 @@ use super::trial_job::{TRIAL_JOB, Trial, reason_for_real_job};
 use crate::{
     client::ClientError,
     nomad::{
-        cluster::{Cluster, View},
+        cluster::{Cluster, Job, View},
         seen,
     },
 };
@@ -138,6 +138,28 @@ fn count_waiting(view: &View, shape: &Value, most: u32) -> u32 {
         *has_shape.entry(group).or_insert_with(|| shape_of(alloc).as_ref() == Some(shape))
     });
     alike.take(most as usize).count() as u32
+}
+
+/// The version of the job that the allocation's replacement would run.
+///
+/// Until a group's canaries are promoted, Nomad replaces its other allocations at their old version.
+pub async fn job_of_replacement(
+    cluster: &Cluster,
+    latest: &Arc<Job>,
+    alloc: &seen::Alloc,
+) -> Result<Arc<Job>, ClientError> {
+    let has_canaries = latest.group(&alloc.task_group).is_some_and(|group| latest.has_canaries(group));
+    if !has_canaries || alloc.is_canary() {
+        return Ok(latest.clone());
+    }
+    let deployment = cluster.nomad.latest_deployment(&latest.key()).await?;
+    if deployment.is_some_and(|deployment| deployment.has_promoted(&alloc.task_group)) {
+        return Ok(latest.clone());
+    }
+    match cluster.nomad.find::<seen::AllocWithJob>(&alloc.namespace, &["allocation", &alloc.id]).await? {
+        Some(own) => Ok(Arc::new(Job::parse(own.job)?)),
+        None => Ok(latest.clone()),
+    }
 }
 
 /// How many of `count` replacements Nomad would place now, without evicting anything.

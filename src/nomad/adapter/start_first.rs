@@ -4,13 +4,16 @@
 //! 2. Once the extra allocation is healthy, the engine stops the old one, and Nomad replaces that too.
 //! 3. Once that replacement is healthy, the count is restored, which stops the extra allocation.
 //!
-//! The count is restored only if it is still the raised one and the last scaling was ours, so anyone else's stands.
+//! The count is restored only if it is still the raised one and nobody else has set it since, so their change stands.
 
-use std::time::Duration;
+use std::{sync::PoisonError, time::Duration};
 
 use serde_json::{Value, json};
 
-use super::{Adapter, Hold, Outcome, Subject};
+use super::{
+    Adapter, Hold, Outcome, Subject,
+    scalings::{MOVED_ALLOC, Scalings},
+};
 use crate::{
     api::attach::BoxError,
     client::ClientError,
@@ -24,8 +27,7 @@ use crate::{
 /// The extra allocation, and the replacement of the old one.
 const ROOM_NEEDED: u32 = 2;
 const TIME_TO_SHOW: Duration = Duration::from_secs(5);
-/// The key in a scaling event's meta that marks the event as ours.
-const MOVED_ALLOC: &str = "unmoor_moves";
+const MAX_NOTICES: usize = 100;
 
 fn is_raised(job: &Job, handover: &Handover) -> bool {
     job.group(&handover.group)
@@ -88,6 +90,7 @@ impl Adapter {
                     extra_name: next_name(view, subject),
                     original_count: subject.group.count,
                     job_index: subject.job.seen.job_modify_index,
+                    job_version: subject.job.seen.version,
                 })
             }
         };
@@ -103,7 +106,7 @@ impl Adapter {
             Err(ClientError::Refused { text, .. }) => Some(text),
             Err(error) => return Err(error.into()),
         };
-        if self.is_last_scaling_ours(&handover).await? {
+        if self.read_scalings(&handover).await?.is_last_ours(&handover) {
             return Ok(Outcome::Done);
         }
         // A refusal with a status of 500 may come from a leader that is still storing the change.
@@ -126,24 +129,14 @@ impl Adapter {
             let text = "it moves start-first, and its count is at its `scaling` maximum; raise that";
             return Ok(Some(Hold::new("cannot-scale", text)));
         }
-        let deployment = self.latest_deployment(alloc).await?;
+        let deployment = self.cluster.nomad.latest_deployment(&alloc.job_key()).await?;
         Ok(deployment.filter(|it| !it.has_ended()).map(|it| Hold::deployment(&it)))
     }
 
-    /// Nomad keeps a group's last 20 scaling events. If none of those changed the count, ours has been pushed out.
-    async fn is_last_scaling_ours(&self, handover: &Handover) -> Result<bool, ClientError> {
-        const KEPT_EVENTS: usize = 20;
+    async fn read_scalings(&self, handover: &Handover) -> Result<Scalings, ClientError> {
         let path = ["job", &handover.job.id, "scale"];
         let status = self.cluster.nomad.find::<seen::ScaleStatus>(&handover.job.namespace, &path).await?;
-        let group = status.and_then(|status| status.task_groups?.remove(&handover.group));
-        let events = group.and_then(|group| group.events).unwrap_or_default();
-        let last = events.iter().filter(|event| event.count.is_some()).max_by_key(|event| event.create_index);
-        Ok(match last {
-            Some(event) => {
-                event.meta[MOVED_ALLOC] == *handover.alloc && event.create_index > handover.job_index
-            }
-            None => events.len() >= KEPT_EVENTS,
-        })
+        Ok(Scalings::new(status.unwrap_or_default()))
     }
 
     /// Stops an allocation whose extra one is healthy.
@@ -177,16 +170,33 @@ impl Adapter {
     }
 
     async fn restore_count(&self, variables: &Variables, handover: &Handover) -> Result<(), BoxError> {
-        let job = self.cluster.read_job(&handover.job).await?.filter(|job| !job.seen.stop);
-        if let Some(job) = job.filter(|job| is_raised(job, handover))
-            && self.is_last_scaling_ours(handover).await?
-        {
+        let job = self.cluster.read_job(&handover.job).await?;
+        let Some(job) = job.filter(|job| is_raised(job, handover)) else {
+            return self.store_handover(variables, handover, None).await;
+        };
+        let scalings = self.read_scalings(handover).await?;
+        if scalings.is_last_ours(handover) && !scalings.was_submitted_since(handover, &job.seen) {
             // A process that has been deposed must not scale.
             variables.save(Lead::Active).await?;
             self.scale(&job, handover, handover.original_count).await?;
             self.cluster.read_job(&handover.job).await?;
+        } else {
+            self.note_count_left(handover);
         }
         self.store_handover(variables, handover, None).await
+    }
+
+    /// A job that is submitted with `-preserve-counts` keeps the raised count by accident, and that looks the same.
+    fn note_count_left(&self, Handover { job, group, original_count, .. }: &Handover) {
+        let notice = format!(
+            "The count of {job}.{group} is left one above {original_count}, since someone else has scaled or submitted the job \
+ during a start-first move."
+        );
+        tracing::warn!("{notice}");
+        let mut notices = self.notices.lock().unwrap_or_else(PoisonError::into_inner);
+        if notices.len() < MAX_NOTICES {
+            notices.push(notice);
+        }
     }
 
     /// Replaces or removes the job's handover.
@@ -265,6 +275,7 @@ mod tests {
                 extra_name: "web.main[1]".into(),
                 original_count: 1,
                 job_index: 8,
+                job_version: 0,
             };
             assert_eq!(is_over(&view, &handover, is_draining), expected, "{name}");
         }

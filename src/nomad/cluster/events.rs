@@ -16,8 +16,8 @@ use crate::{
     text::{clipped, root_cause},
 };
 
-/// Nomad sends an empty batch every 10 s.
-const SILENCE_LIMIT: Duration = Duration::from_secs(25);
+/// Nomad 1.11 sends an empty batch every 30 s. A server that hangs is noticed sooner, by a blocking query.
+const SILENCE_LIMIT: Duration = Duration::from_secs(70);
 const MAX_BATCH_BYTES: usize = 256 << 20;
 /// Batches wait here while the cluster is being listed. Nomad itself keeps only 100.
 const MAX_WAITING_BATCHES: usize = 10_000;
@@ -87,7 +87,7 @@ async fn read_batches(
                 return ended(clipped(&format!("Nomad closed it {}", String::from_utf8_lossy(&line)), 256));
             }
             Ok(Err(error)) => return ended(&root_cause(&error.without_url())),
-            Err(_) => return ended("it has been silent for 25 s"),
+            Err(_) => return ended(&format!("it has been silent for {} s", SILENCE_LIMIT.as_secs())),
         };
         for piece in chunk.split_inclusive(|byte| *byte == b'\n') {
             line.extend_from_slice(piece);

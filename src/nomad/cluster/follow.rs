@@ -9,7 +9,6 @@ use std::{
 };
 
 use reqwest::Method;
-use serde_json::Value;
 use tokio::{
     sync::{mpsc, oneshot},
     time::{Instant, sleep, sleep_until},
@@ -36,6 +35,12 @@ pub type ListingRequest = oneshot::Sender<Result<(), ClientError>>;
 struct Listed {
     nodes: u64,
     allocs: u64,
+}
+
+#[derive(PartialEq, Eq)]
+enum Next {
+    GoOn,
+    ListAgain,
 }
 
 pub struct Follower {
@@ -84,7 +89,11 @@ impl Follower {
             let next_listing = Instant::now() + LISTING_INTERVAL;
             while self.waiting.is_none() {
                 tokio::select! {
-                    events = stream.next() => apply(&self.cluster, &listed, events?).await?,
+                    events = stream.next() => {
+                        if apply(&self.cluster, &listed, events?).await? == Next::ListAgain {
+                            break;
+                        }
+                    }
                     Some(request) = self.requests.recv() => self.waiting = Some(request),
                     () = sleep_until(next_listing) => break,
                 }
@@ -132,22 +141,27 @@ async fn read_jobs(cluster: &Cluster, allocs: &[seen::Alloc]) -> Result<Vec<Arc<
         }
         match known.get(&stub.key()) {
             Some(job) if job.seen.job_modify_index == stub.job_modify_index => jobs.push(job.clone()),
-            _ => changed.push((stub.namespace, stub.id)),
+            _ => changed.push(stub.key()),
         }
     }
-    for json in cluster.nomad.find_each::<Value>(&["job"], changed).await? {
+    for json in cluster.nomad.find_jobs(changed).await? {
         jobs.push(Arc::new(Job::parse(json)?));
     }
     Ok(jobs)
 }
 
-async fn apply(cluster: &Cluster, listed: &Listed, events: Vec<Event>) -> Result<(), ClientError> {
+async fn apply(cluster: &Cluster, listed: &Listed, events: Vec<Event>) -> Result<Next, ClientError> {
+    let mut next = Next::GoOn;
     let mut allocs = Vec::new();
     for Event { index, kind, payload } in events {
         if let Some(stub) = payload.job
             && cluster.read(|view| has_changed(view, &stub, &kind))
         {
-            cluster.read_job(&stub.key()).await?;
+            let is_purged = cluster.read_job(&stub.key()).await?.is_none();
+            // Its allocations are deleted with no event of their own.
+            if is_purged && cluster.read(|view| holds_up_a_drain(view, &stub.key())) {
+                next = Next::ListAgain;
+            }
         }
         if let Some(node) = payload.node
             && index > listed.nodes
@@ -164,7 +178,11 @@ async fn apply(cluster: &Cluster, listed: &Listed, events: Vec<Event>) -> Result
         }
     }
     cluster.put_allocs(allocs);
-    Ok(())
+    Ok(next)
+}
+
+fn holds_up_a_drain(view: &View, job: &JobKey) -> bool {
+    view.allocs_of(job).any(|alloc| view.nodes.get(&alloc.node).is_some_and(seen::Node::is_cordoned))
 }
 
 fn has_changed(view: &View, stub: &seen::JobStub, event_kind: &str) -> bool {

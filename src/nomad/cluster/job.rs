@@ -69,12 +69,30 @@ impl Job {
         self.meta(group, "unmoor.migrate") == Some("start-first") && !needs_its_volume
     }
 
+    fn drain_order(&self, group: &seen::Group) -> u8 {
+        if group.runs_plugin() {
+            return PLUGIN_ORDER;
+        }
+        let own_order = self.meta(group, "unmoor.drain_order").and_then(|order| order.parse::<u8>().ok());
+        own_order.unwrap_or(0).min(LAST_OWN_ORDER)
+    }
+
+    pub fn has_canaries(&self, group: &seen::Group) -> bool {
+        self.kind() == Kind::Service && group.canaries() > 0
+    }
+
+    /// Canaries run beside the count and need not serve. As a group of their own, with no floor, they neither add to
+    /// the budget nor look like allocations that Nomad is about to stop.
+    pub fn engine_group_of_canaries(&self, group: &seen::Group) -> Group {
+        Group::service(canary_group_id(&self.key(), &group.name), group.canaries())
+            .max_parallel(group.canaries())
+            .drain_order(self.drain_order(group))
+    }
+
     /// `count` is the group's own, less an extra allocation of a start-first move.
     pub fn engine_group(&self, group: &seen::Group, count: u32) -> Group {
         let id = group_id(&self.key(), &group.name);
-        let own_order = self.meta(group, "unmoor.drain_order").and_then(|order| order.parse::<u8>().ok());
-        let order =
-            if group.runs_plugin() { PLUGIN_ORDER } else { own_order.unwrap_or(0).min(LAST_OWN_ORDER) };
+        let order = self.drain_order(group);
         match self.kind() {
             Kind::Batch => Group::batch(id).drain_order(BATCH_ORDER),
             Kind::System => Group::system(id).drain_order(order),
@@ -102,6 +120,10 @@ fn derived_id(parts: &[&str]) -> String {
 
 pub fn group_id(job: &JobKey, group: &str) -> String {
     derived_id(&["group", &job.namespace, &job.id, group])
+}
+
+pub fn canary_group_id(job: &JobKey, group: &str) -> String {
+    derived_id(&["canaries", &job.namespace, &job.id, group])
 }
 
 pub fn volume_id(volume: &VolumeKey) -> String {

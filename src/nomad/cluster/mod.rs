@@ -12,13 +12,12 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     mem,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
 use follow::{Follower, ListingRequest};
 pub use job::{Job, Kind, volume_id};
 pub use observations::{node as observe_node, unfinished_move};
-use serde_json::Value;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::task::AbortOnDropHandle;
 use unmoor_state::model::{DEFAULT_NAMESPACE, JobKey, VolumeKey};
@@ -46,8 +45,14 @@ pub struct Cluster {
 struct Shared {
     view: View,
     engine: Option<Engine>,
-    /// Why the view may be out of date.
-    outage: Option<String>,
+    outage: Option<Outage>,
+}
+
+/// Nomad cannot be followed, so the view may be out of date.
+#[derive(Clone)]
+pub struct Outage {
+    pub why: String,
+    pub since: SystemTime,
 }
 
 impl Shared {
@@ -64,9 +69,18 @@ impl Shared {
         self.tell(self.view.allocs_of(job).map(|alloc| self.view.observe_alloc(&alloc.id)));
     }
 
+    /// The engine keeps the drain of a node that a listing merely lacks, so it is told of each one that has been purged.
+    fn listing_for(&self, engine: &Engine) -> Vec<Observation> {
+        let mut listing = self.view.everything();
+        let known = engine.nodes().unwrap_or_default();
+        let purged = known.iter().filter(|node| !self.view.nodes.contains_key(&node.id));
+        listing.extend(purged.map(|node| Observation::node_gone(&node.id)));
+        listing
+    }
+
     /// The listing takes its place among the observations now, and the future waits until the engine has it.
     fn sync(&self) -> impl Future<Output = Result<(), Error>> + use<> {
-        let syncing = self.engine.as_ref().map(|engine| engine.sync(self.view.everything()));
+        let syncing = self.engine.as_ref().map(|engine| engine.sync(self.listing_for(engine)));
         async move {
             match syncing {
                 Some(syncing) => syncing.await,
@@ -131,7 +145,7 @@ impl Cluster {
         tokio::time::timeout(limit, wait).await.is_ok()
     }
 
-    pub fn outage(&self) -> Option<String> {
+    pub fn outage(&self) -> Option<Outage> {
         self.lock().outage.clone()
     }
 
@@ -155,7 +169,8 @@ impl Cluster {
 
     fn mark_broken(&self, error: &ClientError) {
         let mut shared = self.lock();
-        if shared.outage.replace(error.to_string()).is_none() {
+        let since = shared.outage.as_ref().map_or_else(SystemTime::now, |outage| outage.since);
+        if shared.outage.replace(Outage { why: error.to_string(), since }).is_none() {
             tracing::warn!("nothing moves until Nomad can be followed again: {error}");
         }
         if let Some(engine) = &shared.engine {
@@ -207,7 +222,7 @@ impl Cluster {
         });
     }
 
-    fn remove_node(&self, id: &str) {
+    pub fn remove_node(&self, id: &str) {
         self.change(|shared| {
             shared.view.nodes.remove(id);
             shared.view.room_epoch += 1;
@@ -230,7 +245,7 @@ impl Cluster {
 
     /// Reads the job as it is now. `None` if it has been purged.
     pub async fn read_job(&self, key: &JobKey) -> Result<Option<Arc<Job>>, ClientError> {
-        let json = self.nomad.find::<Value>(&key.namespace, &["job", &key.id]).await?;
+        let json = self.nomad.find_job(key).await?;
         let job = json.map(Job::parse).transpose()?.map(Arc::new);
         self.change(|shared| {
             let known = shared.view.jobs.get(key).map_or(0, |known| known.seen.job_modify_index);

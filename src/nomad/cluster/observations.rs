@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use unmoor_state::model::{JobKey, VolumeKey};
 
 use super::{
-    job::{group_id, volume_id},
+    job::{canary_group_id, group_id, volume_id},
     view::{View, claims_of},
 };
 use crate::{
@@ -36,7 +36,14 @@ impl View {
 
     pub fn observe_groups(&self, key: &JobKey) -> Vec<Observation> {
         let Some(job) = self.jobs.get(key) else { return Vec::new() };
-        job.groups().map(|group| job.engine_group(group, self.own_count(key, group)).into()).collect()
+        let mut groups = Vec::new();
+        for group in job.groups() {
+            groups.push(job.engine_group(group, self.own_count(key, group)).into());
+            if job.has_canaries(group) {
+                groups.push(job.engine_group_of_canaries(group).into());
+            }
+        }
+        groups
     }
 
     pub fn observe_alloc(&self, id: &str) -> Observation {
@@ -51,8 +58,7 @@ impl View {
 
     pub fn allocation(&self, alloc: &seen::Alloc) -> Allocation {
         let job = alloc.job_key();
-        let has_group = self.jobs.get(&job).is_some_and(|job| job.group(&alloc.task_group).is_some());
-        let group = if has_group { group_id(&job, &alloc.task_group) } else { NO_GROUP.into() };
+        let group = self.engine_group_id(alloc);
         let allocation =
             Allocation::new(&alloc.id, group, &alloc.node).phase(phase(alloc)).healthy(self.health(alloc));
         match self.handover_in(&job, &alloc.task_group) {
@@ -61,6 +67,15 @@ impl View {
             }
             _ => allocation,
         }
+    }
+
+    fn engine_group_id(&self, alloc: &seen::Alloc) -> String {
+        let Some(job) = self.job_of(alloc) else { return NO_GROUP.into() };
+        let Some(group) = job.group(&alloc.task_group) else { return NO_GROUP.into() };
+        if alloc.is_canary() && job.has_canaries(group) {
+            return canary_group_id(&job.key(), &group.name);
+        }
+        group_id(&job.key(), &group.name)
     }
 
     /// By node.

@@ -7,7 +7,7 @@ use std::{
 
 use unmoor_state::model::{JobKey, VolumeKey};
 
-use super::job::{Job, group_id};
+use super::job::{Job, canary_group_id, group_id};
 use crate::nomad::{seen, variables::Handover};
 
 #[derive(Default)]
@@ -41,7 +41,11 @@ impl View {
     pub fn put_job(&mut self, job: Arc<Job>) {
         let key = job.key();
         for group in job.groups() {
-            self.groups.insert(group_id(&key, &group.name), (key.clone(), group.name.clone()));
+            let names = (key.clone(), group.name.clone());
+            if job.has_canaries(group) {
+                self.groups.insert(canary_group_id(&key, &group.name), names.clone());
+            }
+            self.groups.insert(group_id(&key, &group.name), names);
         }
         self.jobs.insert(key, job);
     }

@@ -211,7 +211,7 @@ impl Attachment {
         };
         let engine = match opened.await {
             Ok(engine) => engine,
-            Err(_) if variables.is_deposed_by(&Stored::read(self.nomad()).await?).await => return Ok(None),
+            Err(_) if variables.is_deposed().await? => return Ok(None),
             Err(error) => return Err(error),
         };
         let running = Arc::new(Running { engine, adapter, role: Role::Leader(variables) });
@@ -273,17 +273,11 @@ impl Attachment {
 
     /// Returns after a change of the head, or once its holder counts as gone.
     async fn check_the_lead(self: &Arc<Self>) -> Result<(), Error> {
-        let stored = Stored::read(self.nomad()).await?;
-        let mut current = self.current.lock().await;
-        if let Some(running) = current.leader() {
-            if let Role::Leader(variables) = &running.role
-                && variables.is_deposed_by(&stored).await
-            {
-                self.end_engine(&mut current);
-            }
-            return Ok(());
+        let leader = self.current.lock().await.leader();
+        if let Some(running) = leader {
+            return self.end_if_deposed(&running).await;
         }
-        drop(current);
+        let stored = Stored::read(self.nomad()).await?;
         if stored.lead() != Lead::Released {
             let has_changed = async {
                 while Stored::read(self.nomad()).await?.index == stored.index {
@@ -302,6 +296,19 @@ impl Attachment {
             && let Some(running) = self.take_over(&mut current, stored).await?
         {
             self.begin_leading(&mut current, &running);
+        }
+        Ok(())
+    }
+
+    async fn end_if_deposed(&self, leader: &Arc<Running>) -> Result<(), Error> {
+        let Role::Leader(variables) = &leader.role else { return Ok(()) };
+        if !variables.is_deposed().await? {
+            return Ok(());
+        }
+        let mut current = self.current.lock().await;
+        // This process may have taken the lead anew meanwhile.
+        if current.running.as_ref().is_some_and(|running| Arc::ptr_eq(running, leader)) {
+            self.end_engine(&mut current);
         }
         Ok(())
     }

@@ -41,7 +41,13 @@ pub async fn start(call: Call) -> ApiResult {
         return Err(Error::new(ErrorKind::Conflict, text));
     }
     let drain = &by_id(&drain, &nodes);
-    json(call.change(|engine| async move { engine.drain(drain).await }).await?, 1)
+    let start_or_join = |engine: Engine| async move {
+        match engine.same_fleet_drain(drain)? {
+            Some(started) => Ok(started),
+            None => engine.drain(drain).await,
+        }
+    };
+    json(call.change(start_or_join).await?, 1)
 }
 
 /// Puts the nodes that a drain took out of service back. A node that was only marked ineligible stays so.
@@ -101,7 +107,11 @@ pub async fn described(call: &Call, running: &Running, nodes: Vec<NodeDrain>) ->
             node.unconfirmed = count_lost(call, &node.id).await;
         }
         described.push(call.worded(running, |wording| {
-            node.reason = Reason::root_of(&wording.reasons(reasons)).cloned();
+            let reasons = match node.state {
+                DrainState::Draining => wording.reasons_of_drain(&node.id, reasons),
+                _ => wording.reasons(reasons),
+            };
+            node.reason = Reason::root_of(&reasons).cloned();
             wording.node_drain(node)
         }));
     }

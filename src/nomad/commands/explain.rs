@@ -41,7 +41,8 @@ pub async fn node(Path(typed): Path<String>, call: Call) -> ApiResult {
     };
     let running = call.attachment.reader().await?;
     let reasons = running.engine.explain_node(&id)?;
-    let drain = match running.engine.drain_progress(&id).map(|progress| progress.state) {
+    let state = running.engine.drain_progress(&id).map(|progress| progress.state);
+    let drain = match state {
         Ok(DrainState::Draining) if running.is_unattended() => {
             "draining, but no unmoor command or server is running"
         }
@@ -51,7 +52,10 @@ pub async fn node(Path(typed): Path<String>, call: Call) -> ApiResult {
         _ if node.has_own_drain() => "draining by Nomad's own drainer; see `unmoor doctor`",
         _ => &node.scheduling_eligibility,
     };
-    let waits = call.worded(&running, |wording| wording.reasons(reasons));
+    let waits = call.worded(&running, |wording| match state {
+        Ok(DrainState::Draining) => wording.reasons_of_drain(&id, reasons),
+        _ => wording.reasons(reasons),
+    });
     reply("node", &id, &name, &format!("{}, {drain}", node.status), &waits)
 }
 

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use serde_json::json;
+
 use super::{Call, drains::by_id, lookup, wording::with_names};
 use crate::{
     api::{Drain, Error, Forecast, Move, Outcome},
@@ -40,10 +42,15 @@ fn rivals_for_room(view: &View, drain: &Drain, forecast: &Forecast) -> Vec<Vec<u
         let Some(alloc) = view.allocs.get(&entry.name) else { continue };
         let Some(job) = view.job_of(alloc) else { continue };
         let Some(group) = job.group(&alloc.task_group) else { continue };
-        let shape = Trial { job, group, alloc, excluded: &BTreeSet::new() }.shape().to_string();
+        let shape = if job.has_canaries(group) {
+            // Its canaries and its other allocations may be replaced at different versions.
+            json!([alloc.namespace, alloc.job, alloc.task_group, alloc.is_canary()])
+        } else {
+            Trial { job, group, alloc, excluded: &BTreeSet::new() }.shape()
+        };
         // With a step, each node is back in service before the next one needs room.
         let node = if drain.has_step { &*entry.from } else { "" };
-        sets.entry((shape, node)).or_default().push(position);
+        sets.entry((shape.to_string(), node)).or_default().push(position);
     }
     sets.into_values().collect()
 }
@@ -61,6 +68,7 @@ async fn check_room(
         Some((alloc.clone(), view.job_of(alloc)?.clone()))
     });
     let Some((alloc, job)) = found else { return Ok(()) };
+    let job = room::job_of_replacement(call.cluster(), &job, &alloc).await?;
     let Some(group) = job.group(&alloc.task_group) else { return Ok(()) };
     call.require(|rights| rights.require_in(&alloc.namespace, TO_PLAN))?;
     let excluded = if drain.has_step { &BTreeSet::from([first.from.clone()]) } else { nodes };

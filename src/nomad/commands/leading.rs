@@ -125,5 +125,5 @@ pub async fn release(running: &Running) -> Vec<String> {
             it.job, it.group, it.original_count
         )
     };
-    handovers.into_iter().map(line).collect()
+    handovers.into_iter().map(line).chain(running.adapter.notices()).collect()
 }

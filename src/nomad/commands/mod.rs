@@ -27,14 +27,14 @@ use axum::{
 use serde::de::DeserializeOwned;
 use serde_json::json;
 pub use serverless::Serverless;
-use wording::{Wording, error_with_names};
+use wording::{Wording, error_with_names, not_followed};
 
 use super::{
     cluster::{Cluster, Kind},
     rights::{Rights, TO_PLAN},
 };
 use crate::{
-    api::Error,
+    api::{Error, ErrorKind},
     engine::Engine,
     server::{ApiResult, QueryParams, json, read_body, secret_in},
     text::clipped,
@@ -109,6 +109,11 @@ impl Call {
     }
 
     fn with_names(&self, error: &Error) -> Error {
+        if error.kind() == ErrorKind::Unavailable
+            && let Some(outage) = self.cluster().outage()
+        {
+            return Error::unavailable(not_followed(&outage.why));
+        }
         self.cluster().read(|view| error_with_names(view, error))
     }
 

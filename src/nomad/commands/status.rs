@@ -137,7 +137,7 @@ pub async fn show(call: Call) -> ApiResult {
     findings.extend(call.cluster().read(of_nomads_own));
     let mut problems = running.engine.health().problems;
     if let Some(outage) = call.cluster().outage() {
-        problems = vec![format!("Nomad cannot be followed, so all this may be out of date: {outage}")];
+        problems = vec![format!("Nomad cannot be followed, so all this may be out of date: {}", outage.why)];
     }
     findings.extend(problems.into_iter().map(|text| Finding::new(Severity::Critical, "server", text)));
     Finding::sort(&mut findings);

@@ -12,7 +12,7 @@ use crate::{
     },
     nomad::{
         adapter::Hold,
-        cluster::{Claim, Kind, View, volume_id},
+        cluster::{Claim, Kind, Outage, View, volume_id},
         seen,
     },
     text::clipped,
@@ -24,8 +24,7 @@ pub struct Wording<'a> {
     pub view: &'a View,
     /// By allocation.
     pub holds: &'a HashMap<String, Hold>,
-    /// Why Nomad cannot be followed, if it cannot.
-    pub outage: Option<String>,
+    pub outage: Option<Outage>,
 }
 
 /// Replaces each ID in the text with the name of its node, allocation, group or volume.
@@ -121,6 +120,10 @@ pub fn claim_reason(view: &View, Claim { volume, alloc }: &Claim<'_>) -> Reason 
     }
 }
 
+pub fn not_followed(why: &str) -> String {
+    format!("nothing moves until Nomad can be followed again: {why}")
+}
+
 impl Wording<'_> {
     pub fn node_drain(&self, mut drain: NodeDrain) -> NodeDrain {
         if let Some(node) = self.view.nodes.get(&drain.id) {
@@ -137,6 +140,13 @@ impl Wording<'_> {
     pub fn breach(&self, text: &str) -> String {
         let repeated = text.get(..UUID_BYTES).map(|id| format!("{id}."));
         with_names(self.view, repeated.and_then(|it| text.strip_prefix(&it)).unwrap_or(text))
+    }
+
+    /// While Nomad is away the engine may be stuck in a commit, so its own reasons are out of date.
+    pub fn reasons_of_drain(&self, node: &str, reasons: Vec<Reason>) -> Vec<Reason> {
+        let Some(outage) = &self.outage else { return self.reasons(reasons) };
+        let name = name_of(self.view, node);
+        vec![new_reason("node", node, name, "feed-broken", not_followed(&outage.why), outage.since)]
     }
 
     pub fn reasons(&self, reasons: Vec<Reason>) -> Vec<Reason> {
@@ -185,6 +195,7 @@ impl Wording<'_> {
     fn reword(&self, reason: &mut Reason, alloc: Option<&seen::Alloc>) {
         let is_unfinished_move =
             alloc.is_none() && self.view.handovers.iter().any(|it| it.alloc == reason.id);
+        let has_no_job = alloc.is_some_and(|alloc| self.view.job_of(alloc).is_none());
         let is_batch = alloc.and_then(|it| self.view.job_of(it)).is_some_and(|job| job.kind() == Kind::Batch);
         // The engine knows only since when this process has been watching.
         if let Some(alloc) = alloc
@@ -197,8 +208,11 @@ impl Wording<'_> {
                 (Some("batch-running"), "batch work is left to finish, until the drain's deadline".into())
             }
             "not-synced" | "feed-broken" => {
-                let why = self.outage.as_deref().unwrap_or("it is being listed");
-                (None, format!("nothing moves until Nomad can be followed again: {why}"))
+                (None, not_followed(self.outage.as_ref().map_or("it is being listed", |outage| &outage.why)))
+            }
+            _ if has_no_job => {
+                reason.see = alloc.map(alloc_status_command);
+                (None, "its job has been purged, or has an ID that Nomad's API cannot look up".into())
             }
             _ if is_unfinished_move => (
                 Some("in-hand"),

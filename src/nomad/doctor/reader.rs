@@ -6,9 +6,11 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use reqwest::{Method, StatusCode};
 use serde::de::{DeserializeOwned, IgnoredAny};
 
+use unmoor_state::model::JobKey;
+
 use crate::{
     client::{Client, ClientError},
-    nomad::{api::Nomad, rights::Rights, seen},
+    nomad::{api::Nomad, cluster::Job, rights::Rights, seen},
 };
 
 /// Far below the 100 connections that Nomad allows one client.
@@ -77,6 +79,19 @@ impl<'a> Reader<'a> {
             }
         };
         let found: Vec<Option<T>> =
+            stream::iter(keys).map(one).buffered(CONCURRENT_REQUESTS).try_collect().await?;
+        Ok(found.into_iter().flatten().collect())
+    }
+
+    /// Less any that have gone meanwhile.
+    pub async fn jobs(&self, keys: BTreeSet<JobKey>) -> Result<Vec<seen::Job>, ClientError> {
+        let nomad = Nomad::new(self.client);
+        let one = async |key: JobKey| {
+            let what = format!("some jobs in namespace {}", key.namespace);
+            let json = self.permitted(&what, nomad.find_job(&key).await)?.flatten();
+            json.map(|json| Ok::<_, ClientError>(Job::parse(json)?.seen)).transpose()
+        };
+        let found: Vec<Option<seen::Job>> =
             stream::iter(keys).map(one).buffered(CONCURRENT_REQUESTS).try_collect().await?;
         Ok(found.into_iter().flatten().collect())
     }

@@ -65,7 +65,11 @@ pub fn leftovers(survey: &Survey) -> Vec<Finding> {
         ("count-raised", text)
     });
     let finding = |(code, text)| Finding::new(Severity::Stuck, code, text).fixed_by(FIX_COMMAND.into());
-    scratch.chain(counts).map(finding).collect()
+    let unreadable = survey
+        .unreadable_state
+        .iter()
+        .map(|why| Finding::new(Severity::Stuck, "state-unreadable", why.clone()));
+    scratch.chain(counts).map(finding).chain(unreadable).collect()
 }
 
 pub fn needed(survey: &Survey, now: Timestamp) -> Vec<Repair> {

@@ -28,6 +28,8 @@ pub struct Survey {
     pub plugins: Vec<seen::Plugin>,
     /// The start-first moves that were left with their count raised, while no unmoor process leads.
     pub abandoned_handovers: Vec<Handover>,
+    /// Why the variable that holds the drains cannot be decoded.
+    pub unreadable_state: Option<String>,
     pub visibility: Visibility,
     /// The server is unmoor.
     pub is_unmoor: bool,
@@ -83,17 +85,17 @@ impl Survey {
         let leaving = survey.allocs.iter().filter(|alloc| survey.node(&alloc.node).is_some_and(leaves));
         let holders =
             survey.claimed.iter().flat_map(|volume| volume.holders()).filter_map(|(_, alloc)| alloc);
-        let jobs: BTreeSet<(&str, &str)> = leaving
-            .chain(holders)
-            .filter(|alloc| !alloc.has_ended())
-            .map(|alloc| (&*alloc.namespace, &*alloc.job))
-            .collect();
-        survey.jobs = reader.each(&["job"], jobs.into_iter()).await?;
-        // A token or a Nomad that has no variables has never been used for a drain.
-        if let Ok(stored) = Stored::read(&Nomad::new(reader.client)).await
-            && stored.is_unattended()
-        {
-            survey.abandoned_handovers = stored.notes().handovers.clone();
+        let jobs: BTreeSet<JobKey> =
+            leaving.chain(holders).filter(|alloc| !alloc.has_ended()).map(seen::Alloc::job_key).collect();
+        survey.jobs = reader.jobs(jobs).await?;
+        let nomad = Nomad::new(reader.client);
+        match Stored::read(&nomad).await {
+            Ok(stored) if stored.is_unattended() => {
+                survey.abandoned_handovers = stored.notes().handovers.clone()
+            }
+            Ok(_) => {}
+            // A token or a Nomad that has no variables has never been used for a drain, and shows no damage.
+            Err(_) => survey.unreadable_state = Stored::why_unreadable(&nomad).await,
         }
         Ok(survey)
     }

@@ -63,6 +63,8 @@ pub struct Handover {
     pub original_count: u32,
     /// The job's `JobModifyIndex` before the count was raised.
     pub job_index: u64,
+    /// Its `Version` then.
+    pub job_version: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -83,8 +85,10 @@ impl Head {
     }
 
     pub fn decode(items: &Items) -> Result<Self, String> {
-        if items.get("format").is_none_or(|format| format != FORMAT) {
-            return Err("a newer unmoor or another program has written it; use the newer unmoor".into());
+        let format = items.get("format").ok_or_else(|| damaged("it has no format"))?;
+        if format != FORMAT {
+            format.parse::<u32>().map_err(damaged)?;
+            return Err("a newer unmoor has written it; use the newer unmoor".into());
         }
         serde_json::from_str(items.get("head").map_or("", String::as_str)).map_err(damaged)
     }
@@ -195,5 +199,7 @@ mod tests {
         assert_eq!(Head::decode(&items), Ok(Head::default()));
         items.insert("format".into(), "2".into());
         assert!(Head::decode(&items).unwrap_err().contains("newer unmoor"));
+        items.remove("format");
+        assert!(Head::decode(&items).unwrap_err().contains("nomad var purge"));
     }
 }

@@ -51,6 +51,12 @@ impl Stored {
         Ok(Self { index: variable.modify_index, written_at: variable.modify_time, head })
     }
 
+    /// `None` unless the head exists and cannot be decoded.
+    pub async fn why_unreadable(nomad: &Nomad) -> Option<String> {
+        let variable = read(nomad, HEAD).await.ok()??;
+        Some(unreadable(Head::decode(&variable.items).err()?).to_string())
+    }
+
     pub fn lead(&self) -> Lead {
         self.head.lead
     }
@@ -108,6 +114,7 @@ async fn read_chunks(nomad: &Nomad, paths: &[String]) -> Result<Option<String>, 
 pub struct Variables {
     nomad: Nomad,
     term: u64,
+    holder: Uuid,
     written: tokio::sync::Mutex<Written>,
     /// They are stored with the next write.
     notes: Mutex<Notes>,
@@ -126,13 +133,14 @@ impl Variables {
         let seen_index = stored.index;
         let (stored, contents) = stored.with_contents(nomad).await?;
         let term = stored.head.term.saturating_add(1);
-        let head = Head { term, holder: Uuid::new_v4(), lead: Lead::Starting, ..stored.head };
+        let holder = Uuid::new_v4();
+        let head = Head { term, holder, lead: Lead::Starting, ..stored.head };
         let Some(index) = raw::put_if_unchanged(nomad, HEAD, seen_index, head.encode()?).await? else {
             return Ok(None);
         };
         let notes = Mutex::new(head.notes.clone());
         let written = tokio::sync::Mutex::new(Written { index, head, contents });
-        Ok(Some(Self { nomad: nomad.clone(), term, written, notes }))
+        Ok(Some(Self { nomad: nomad.clone(), term, holder, written, notes }))
     }
 
     pub fn term(&self) -> u64 {
@@ -147,10 +155,15 @@ impl Variables {
         self.written.lock().await.head.lead
     }
 
-    /// Whether the head is another process's.
-    pub async fn is_deposed_by(&self, stored: &Stored) -> bool {
-        let written = self.written.lock().await;
-        stored.index > written.index && stored.head.holder != written.head.holder
+    /// Whether the head is no longer this process's. One that is missing or cannot be decoded is not.
+    pub async fn is_deposed(&self) -> Result<bool, Error> {
+        Ok(self.index_of_own_head().await?.is_none())
+    }
+
+    async fn index_of_own_head(&self) -> Result<Option<u64>, Error> {
+        let Some(variable) = read(&self.nomad, HEAD).await? else { return Ok(None) };
+        let is_own = Head::decode(&variable.items).is_ok_and(|head| head.holder == self.holder);
+        Ok(is_own.then_some(variable.modify_index))
     }
 
     /// Stores the notes, and shows the other processes that this one is alive, or that it has ended.
@@ -171,11 +184,8 @@ impl Variables {
                 return Ok(());
             }
             // A write of our own may have been stored although its reply was lost.
-            let stored = Stored::read(&self.nomad).await.map_err(StoreError::failed)?;
-            if stored.head.holder != head.holder {
-                return Err(StoreError::Deposed);
-            }
-            written.index = stored.index;
+            let index = self.index_of_own_head().await.map_err(StoreError::failed)?;
+            written.index = index.ok_or(StoreError::Deposed)?;
         }
     }
 

@@ -10,7 +10,7 @@ use crate::{
     liveness::set_eligibility,
     model::{
         Applied, Checker, Deadline, DrainSpec, FleetDrain, FleetDrainId, FleetDrainStatus, FleetMember,
-        FleetPhase, Labels, Node, NodeId, Refusal, TokenId, Txn, limits,
+        FleetPhase, Labels, Node, NodeId, Refusal, State, TokenId, Txn, limits,
     },
 };
 
@@ -24,6 +24,22 @@ pub struct NewFleetDrain {
     pub has_step: bool,
     pub overrides_budgets: bool,
     pub by: Option<TokenId>,
+}
+
+impl NewFleetDrain {
+    /// The open fleet drain that has these very nodes and options, if there is one.
+    pub fn same_as_open(&self, state: &State) -> Option<FleetDrainId> {
+        let fleet_drain_of = |id: &NodeId| Some(state.node(*id)?.fleet_member?.fleet_drain);
+        let open = state.fleet_drain(fleet_drain_of(self.nodes.first()?)?)?;
+        let is_same = open.status.is_open()
+            && open.size as usize == self.nodes.len()
+            && open.spec == self.spec
+            && open.max_nodes == self.max_nodes
+            && open.has_step == self.has_step
+            && open.overrides_budgets == self.overrides_budgets
+            && self.nodes.iter().all(|id| fleet_drain_of(id) == Some(open.id));
+        is_same.then_some(open.id)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

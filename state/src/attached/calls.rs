@@ -95,6 +95,8 @@ pub(super) fn begin(txn: &mut Txn<'_>, key: &IntentKey, id: IntentId, rules: &In
         }
         intent.progress.was_sent = true;
         intent.progress.last_sent_at = Some(txn.now);
+        // Before a repeat, the node may have been back in service, and the volume may have a new user.
+        intent.progress.is_inspected = false;
     }
     txn.put_intent(intent);
     Ok(Vec::new())

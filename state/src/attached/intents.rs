@@ -381,10 +381,7 @@ pub(crate) fn next_call(node: &Node, intent: &Intent) -> HostCallKind {
     let must_inspect = match intent.kind {
         IntentKind::ConfirmEmpty => true,
         // The allocation may only seem gone, because its observation is later than the attachment's.
-        IntentKind::ReleaseClaim { .. } if node.status == NodeStatus::Down => false,
-        IntentKind::ReleaseClaim { .. } if !intent.progress.is_inspected => true,
-        // With no drain the volume may get a new user at any time, so an inspection covers only one call.
-        IntentKind::ReleaseClaim { .. } => node.drain.is_none() && intent.progress.answer.is_some(),
+        IntentKind::ReleaseClaim { .. } => node.status != NodeStatus::Down && !intent.progress.is_inspected,
         _ => intent.progress.status == IntentStatus::Disputed,
     };
     if must_inspect { HostCallKind::Inspect } else { HostCallKind::Perform }

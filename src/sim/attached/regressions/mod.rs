@@ -117,3 +117,8 @@ fn a_move_that_is_held_back_is_looked_at_in_time() {
 fn a_refusal_frees_no_budget_that_an_earlier_id_may_spend() {
     clean_run(include_str!("refused-under-new-id.toml"), 14508);
 }
+
+#[test]
+fn an_inspection_from_an_earlier_drain_allows_no_release() {
+    clean_run(include_str!("release-across-drains.toml"), 11369);
+}

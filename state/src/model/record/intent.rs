@@ -111,7 +111,7 @@ pub struct Progress {
     pub in_flight: Option<HostCall>,
     /// The latest answer to the action, or why an inspection has not helped.
     pub answer: Option<HostAnswer>,
-    /// An inspection has shown that the action is safe to send.
+    /// An inspection has shown that the action is safe to send, once.
     pub is_inspected: bool,
     /// Calls in a row that have not led to the result. The pause before the next grows with it.
     pub calls: u32,

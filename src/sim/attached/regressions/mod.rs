@@ -122,3 +122,8 @@ fn a_refusal_frees_no_budget_that_an_earlier_id_may_spend() {
 fn an_inspection_from_an_earlier_drain_allows_no_release() {
     clean_run(include_str!("release-across-drains.toml"), 11369);
 }
+
+#[test]
+fn a_later_tier_is_woken_although_the_drain_has_left_its_stage() {
+    clean_run(include_str!("tier-of-an-earlier-stage.toml"), 13640);
+}

@@ -379,8 +379,12 @@ impl State {
 
     /// The jobs that a draining node holds back for a lower tier, and which a change there may set moving.
     pub fn jobs_in_later_tiers(&self, node: NodeId) -> impl Iterator<Item = &JobKey> {
-        let stage = self.node(node).and_then(|node| node.drain).map(|drain| drain.stage);
-        stage.into_iter().flat_map(move |stage| self.assigned_from(node, stage, 1)).map(|alloc| &alloc.job)
+        let drain = self.node(node).and_then(|node| node.drain);
+        // A stage that has run out of time leaves its work behind, and that still goes tier by tier.
+        let reached = drain
+            .into_iter()
+            .flat_map(|drain| drain.stages().iter().copied().filter(move |stage| *stage <= drain.stage));
+        reached.flat_map(move |stage| self.assigned_from(node, stage, 1)).map(|alloc| &alloc.job)
     }
 
     fn assigned_from(&self, node: NodeId, stage: Stage, tier: u8) -> impl Iterator<Item = &Arc<Alloc>> {

@@ -85,6 +85,7 @@ pub(super) fn begin(txn: &mut Txn<'_>, key: &IntentKey, id: IntentId, rules: &In
     // The end of an earlier call may never have been noted.
     intent.progress.past_call_may_have_begun = intent.may_have_begun();
     intent.progress.in_flight = Some(HostCall { kind, expires: txn.now + rules.call_timeout });
+    intent.progress.last_call = Some(kind);
     intent.progress.calls = intent.progress.calls.saturating_add(1);
     if kind == HostCallKind::Perform {
         // Only a write tells an engine that it is deposed, so each action follows one. An action that goes out as

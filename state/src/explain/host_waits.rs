@@ -8,8 +8,8 @@ use crate::{
     drain::{DrainDecision, decide_drain, has_outgoing_predecessor, is_cordoned, looks_drained},
     model::{
         ActionState, ActionWait, Alloc, Attachment, ClaimWait, Drain, DrainStatus, FeedGap, Holder,
-        HostAnswer, HostCallKind, HostWait, Intent, IntentStatus, Node, NodeEventKind, NodeStatus, Presence,
-        Standing, State, Target, Timestamp, UpcomingEvent, Wait,
+        HostAnswer, HostCallKind, HostWait, Intent, IntentKind, IntentStatus, Node, NodeEventKind,
+        NodeStatus, Presence, Standing, State, Target, Timestamp, UpcomingEvent, Wait,
     },
     volume::{HostRelease, decide_host_release},
 };
@@ -204,7 +204,10 @@ impl HostWaits<'_> {
 
 fn action_state(node: &Node, intent: &Intent) -> ActionState {
     let progress = &intent.progress;
-    let is_inspecting = next_call(node, intent) == HostCallKind::Inspect;
+    // An inspection precedes each repeat of a release. Until it begins, the answer to the last call says more.
+    let awaits_repeat = matches!(intent.kind, IntentKind::ReleaseClaim { .. })
+        && progress.last_call == Some(HostCallKind::Perform);
+    let is_inspecting = next_call(node, intent) == HostCallKind::Inspect && !awaits_repeat;
     match progress.answer.clone() {
         Some(HostAnswer::Contradicted(contradiction)) => ActionState::InspectionDisagrees(contradiction),
         Some(HostAnswer::Failed { error }) if is_inspecting => ActionState::InspectionFailed(Some(error)),

@@ -109,6 +109,8 @@ pub struct Progress {
     /// When the host first accepted this ID.
     pub accepted_at: Option<Timestamp>,
     pub in_flight: Option<HostCall>,
+    /// The kind of the latest call, even if it has ended.
+    pub last_call: Option<HostCallKind>,
     /// The latest answer to the action, or why an inspection has not helped.
     pub answer: Option<HostAnswer>,
     /// An inspection has shown that the action is safe to send, once.
@@ -179,6 +181,7 @@ impl Progress {
         was_sent: false,
         accepted_at: None,
         in_flight: None,
+        last_call: None,
         answer: None,
         is_inspected: false,
         calls: 0,

@@ -14,7 +14,12 @@ fn first_node(cluster: &Cluster) -> NodeId {
 
 fn react(cluster: &mut Cluster, command: &Command) {
     let claim_rules = cluster.rules;
-    let rules = DryRunRules { placer: &Spread, drain: cluster.policy, claims: &|_| claim_rules };
+    let rules = DryRunRules {
+        placer: &Spread,
+        drain: cluster.policy,
+        claims: &|_| claim_rules,
+        maintenance: Default::default(),
+    };
     let stamp = Stamp { now: cluster.now, ids: cluster.ids.fork() };
     dry_run::react(&mut cluster.state, command, stamp, &rules).unwrap();
 }

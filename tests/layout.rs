@@ -15,6 +15,7 @@ const STATE: &[&str] = &[
     "volume",
     "liveness",
     "drain",
+    "maintenance",
     "attached",
     "acl",
     "gc",
@@ -30,6 +31,7 @@ const ACTORS: &[&str] = &[
     "store",
     "csi",
     "host",
+    "hooks",
     "nodes",
     "runtime",
     "watchers",
@@ -37,8 +39,8 @@ const ACTORS: &[&str] = &[
     "dry_run",
 ];
 const UNMOOR: &[&str] = &[
-    "text", "api", "config", "tls", "wire", "client", "csi", "store", "leader", "operator", "server",
-    "engine", "nomad", "agent", "sim", "cli",
+    "text", "api", "config", "tls", "wire", "client", "csi", "hooks", "store", "leader", "operator",
+    "server", "engine", "nomad", "agent", "sim", "cli",
 ];
 
 /// Comments and literals, which are dropped, or else one token.

@@ -1,12 +1,13 @@
 //! The moving parts of unmoor: the store's writer, the watchers, their rate limiter and their supervisor.
 //!
 //! Each module imports only from those before it in this list: [`panics`], `time`, `settings`, `store`, `csi`, `host`,
-//! `nodes`, `runtime`, [`watchers`], `supervisor`, [`dry_run`].
+//! `hooks`, `nodes`, `runtime`, [`watchers`], `supervisor`, [`dry_run`].
 //!
 //! This crate is internal. Its items change without notice; use the `unmoor` crate.
 
 mod csi;
 pub mod dry_run;
+mod hooks;
 mod host;
 mod nodes;
 pub mod panics;
@@ -18,6 +19,7 @@ mod time;
 pub mod watchers;
 
 pub use csi::{CsiDispatcher, Nodes, StorageCall};
+pub use hooks::{HookCall, HookDispatcher, Hooks, Notifier, PendingHook, PendingNotification};
 pub use host::{Host, HostDispatcher};
 pub use nodes::{Contact, NodeRegistry, OnConflict, RefusedAgent, Registration};
 pub use runtime::{

@@ -12,14 +12,18 @@ use serde::{Deserialize, Serialize};
 use unmoor_actors::EngineContext;
 use unmoor_state::{
     command::Command,
-    drain::{DrainCommand, NewFleetDrain, Selector},
+    drain::{DrainCommand, NewFleetDrain, Selector, share_of},
+    explain::Chain,
+    maintenance::MaintenancePolicy,
     model::{
-        Deadline, DrainSpec, DrainStatus, FleetDrainId, FleetPhase, Node, NodeId, NodeStatus, State, TokenId,
+        Deadline, DrainSpec, DrainStatus, FleetDrainId, FleetOptions, FleetPhase, Name, Node, NodeId,
+        NodeStatus, State, TokenId,
     },
 };
 
 use super::{
     HostView, Reader, Reason,
+    maintenance_names::{check_gate, check_hook, check_window},
     wording::ids::{IdLength, shown_id},
 };
 #[cfg(doc)]
@@ -49,6 +53,24 @@ pub struct Drain {
     pub has_step: bool,
     /// Lets a fleet drain's deadline take a service below its floor. Otherwise the fleet drain pauses there.
     pub override_budgets: bool,
+    /// Makes it a fleet drain whose step the engine runs itself: the name of one of the configuration's `[hooks]`.
+    pub hook: Option<String>,
+    /// Makes it a fleet drain in which this hook must succeed before each node begins.
+    pub gate: Option<String>,
+    /// Makes it a fleet drain whose nodes begin only within this one of the configuration's `[windows]`.
+    pub window: Option<String>,
+    /// Makes it a fleet drain that finishes each value of this key, such as `meta.rack`, before it begins the next.
+    /// [`Self::max_nodes`] applies within each.
+    pub by: Option<String>,
+    /// How long a node still counts as out once it is back from its step.
+    pub soak: Duration,
+    /// A node is back from its step only once its meta `boot_id`, or its attribute `unique.boot_id`, has changed.
+    pub expect_reboot: bool,
+    /// Why, for the history.
+    pub reason: String,
+    /// For a forecast: from the start of a step until its node is back. Default: 5 minutes for a hook, and no time for
+    /// any other step.
+    pub step_time: Option<Duration>,
 }
 
 /// How many nodes of a fleet drain may be out at once.
@@ -90,9 +112,7 @@ impl MaxNodes {
     fn resolve(self, nodes: usize) -> Result<u32, Error> {
         match self {
             Self::Count(count @ 1..) => Ok(count),
-            Self::Percent(share @ 1..=100) => {
-                Ok((nodes * usize::from(share) / 100).max(1).try_into().unwrap_or(u32::MAX))
-            }
+            Self::Percent(share @ 1..=100) => Ok(share_of(nodes, share)),
             _ => Err(Self::invalid()),
         }
     }
@@ -153,13 +173,45 @@ impl Drain {
         Ok(nodes)
     }
 
+    fn fleet_options(&self, policy: &MaintenancePolicy) -> Result<FleetOptions, Error> {
+        if self.has_step && self.hook.is_some() {
+            return Err(Error::invalid(
+                "a fleet drain has either a hook or a step of the caller's own; give one of them",
+            ));
+        }
+        let max_percent = match self.max_nodes {
+            Some(MaxNodes::Percent(share)) if self.by.is_some() => Some(share),
+            _ => None,
+        };
+        let options = FleetOptions {
+            hook: self.hook.as_deref().map(Name::from),
+            gate: self.gate.as_deref().map(Name::from),
+            window: self.window.as_deref().map(Name::from),
+            rule: None,
+            by: self.by.clone(),
+            max_percent,
+            soak: self.soak,
+            expects_reboot: self.expect_reboot,
+        };
+        if let Some(hook) = &options.hook {
+            check_hook(hook, policy).map_err(Error::invalid)?;
+        }
+        if let Some(window) = &options.window {
+            check_window(window, policy).map_err(Error::invalid)?;
+        }
+        check_gate(&options, policy).map_err(Error::invalid)?;
+        Ok(options)
+    }
+
     /// The command that starts it, and its nodes.
     pub(crate) fn command(
         &self,
         state: &State,
+        policy: &MaintenancePolicy,
         by: Option<TokenId>,
         fleet_drain_id: impl FnOnce() -> FleetDrainId,
     ) -> Result<(Command, BTreeSet<NodeId>), Error> {
+        let options = self.fleet_options(policy)?;
         let nodes = self.node_ids(state)?;
         let deadline = match self.deadline {
             None => Deadline::Never,
@@ -167,7 +219,8 @@ impl Drain {
             Some(span) => Deadline::After(span),
         };
         let spec = DrainSpec { deadline, ignore_system_jobs: self.ignore_system_jobs };
-        let Some(max_nodes) = self.max_nodes.or(self.has_step.then_some(MaxNodes::Count(1))) else {
+        let needs_a_fleet_drain = self.has_step || !options.are_default();
+        let Some(max_nodes) = self.max_nodes.or(needs_a_fleet_drain.then_some(MaxNodes::Count(1))) else {
             return Ok((Command::Drain(DrainCommand::StartAll { nodes: nodes.clone(), spec, by }), nodes));
         };
         let words: Vec<&str> = self.selector.iter().chain(&self.nodes).map(String::as_str).collect();
@@ -177,8 +230,9 @@ impl Drain {
             max_nodes: max_nodes.resolve(nodes.len())?,
             nodes: nodes.clone(),
             spec,
-            has_step: self.has_step,
+            has_step: self.has_step || self.hook.is_some(),
             overrides_budgets: self.override_budgets,
+            options,
             by,
         };
         Ok((Command::Drain(DrainCommand::StartFleet(fleet_drain)), nodes))
@@ -216,6 +270,8 @@ pub enum DrainState {
     InStep,
     /// Its step is done, and the fleet drain waits until it is ready again, or is fenced or purged.
     Returning,
+    /// It is back in service, and its fleet drain still counts it as out.
+    Soaking,
     /// Its drain was cancelled or ended with something left, or its step has failed.
     Failed,
     /// It is not drained, and not being drained.
@@ -232,6 +288,7 @@ impl DrainState {
             match node.fleet_member.map(|member| member.phase) {
                 Some(FleetPhase::InStep) => return Self::InStep,
                 Some(FleetPhase::Returning) => return Self::Returning,
+                Some(FleetPhase::Soaking) => return Self::Soaking,
                 Some(FleetPhase::Failed) => return Self::Failed,
                 _ => {}
             }
@@ -301,13 +358,13 @@ impl NodeDrain {
     fn in_state(context: &EngineContext, state: &State, node: &Node, reader: Option<Reader<'_>>) -> Self {
         let drain_state = DrainState::of(state, node);
         let may_wait = match drain_state {
-            DrainState::Draining | DrainState::Failed => true,
-            DrainState::Returning => state.is_attached(),
+            DrainState::Draining | DrainState::Failed | DrainState::Soaking => true,
+            DrainState::Returning => state.is_attached() || node.awaits_reboot(),
             DrainState::Drained | DrainState::InStep | DrainState::InService => state.awaits_sync(),
         };
         let reason = match reader {
             Some(reader) if may_wait => {
-                let chains = Reason::chains(context, state, |causes| causes.of_node(node.id));
+                let chains = chains_of_drain(context, state, node, drain_state);
                 Reason::root_of(&Reason::all(state, &chains, reader)).cloned()
             }
             _ => None,
@@ -337,4 +394,20 @@ impl NodeDrain {
                 .collect(),
         }
     }
+}
+
+fn chains_of_drain(
+    context: &EngineContext,
+    state: &State,
+    node: &Node,
+    drain_state: DrainState,
+) -> Vec<Chain> {
+    let is_past_its_step = matches!(drain_state, DrainState::Returning | DrainState::Soaking);
+    if is_past_its_step
+        && !state.awaits_sync()
+        && let Some(waiting) = context.maintenance_waits(state).of_node(node).pop()
+    {
+        return vec![waiting.into()];
+    }
+    Reason::chains(context, state, |causes| causes.of_node(node.id))
 }

@@ -7,13 +7,14 @@ use unmoor_actors::EngineContext;
 use unmoor_state::{
     command::Command,
     drain::{DrainCommand, StepStatus},
+    explain::Waiter,
     model::{
-        FleetDrain as FleetDrainRecord, FleetDrainId, FleetDrainStatus, FleetPhase, Node, NodeId, State,
-        ids_starting_with, limits,
+        FleetDrain as FleetDrainRecord, FleetDrainId, FleetDrainStatus, FleetPhase, HookPurpose, Node,
+        NodeId, State, ids_starting_with, limits,
     },
 };
 
-use super::{DrainState, NodeDrain, Reader, system_time};
+use super::{DrainState, HookRun, NodeDrain, Reader, Reason, system_time, wording::Audience};
 use crate::{
     api::{Error, lookup},
     text::flattened,
@@ -36,7 +37,7 @@ pub struct FleetDrain {
     /// When it began.
     #[serde(with = "humantime_serde")]
     pub started_at: SystemTime,
-    /// How many nodes may be out at once.
+    /// How many nodes may be out at once. With failure domains, that is of the present one.
     pub max_nodes: u32,
     /// Whether each empty node waits for a step.
     pub has_step: bool,
@@ -58,6 +59,24 @@ pub struct FleetDrain {
     /// For a person: each service that a deadline did take below its floor.
     #[serde(default)]
     pub overridden_budgets: Vec<String>,
+    /// The hook that the engine runs as its step.
+    #[serde(default)]
+    pub hook: Option<String>,
+    /// The standing rule that has started it.
+    #[serde(default)]
+    pub rule: Option<String>,
+    /// It was cancelled, and its rule starts no other until it is resumed.
+    #[serde(default)]
+    pub holds_rule: bool,
+    /// The failure domain that it is working on, such as `meta.rack=r2`.
+    #[serde(default)]
+    pub domain: Option<String>,
+    /// What it waits for, other than a drain: a window, a gate, a hook, a reboot or a soak.
+    #[serde(default)]
+    pub reason: Option<Reason>,
+    /// The runs of its hooks that hold it up, with their output. At most 10.
+    #[serde(default)]
+    pub failed_hooks: Vec<HookRun>,
 }
 
 /// Whether a fleet drain goes on.
@@ -126,6 +145,20 @@ pub(crate) fn find<'s>(state: &'s State, typed: &str) -> Result<&'s Arc<FleetDra
     lookup::only("fleet drain", typed, matches, |fleet_drain| fleet_drain.id.to_string())
 }
 
+fn failed_hooks(state: &State, fleet_drain: &FleetDrainRecord) -> Vec<HookRun> {
+    const MOST: usize = 10;
+    let phase_of = |node| state.node(node).and_then(|node| node.fleet_member).map(|member| member.phase);
+    let mut runs = HookRun::all(state, |run| {
+        let still_matters = match run.purpose {
+            HookPurpose::Gate => fleet_drain.closed_gate.is_some(),
+            _ => matches!(phase_of(run.node.id), None | Some(FleetPhase::Failed)),
+        };
+        run.fleet_drain == Some(fleet_drain.id) && run.outcome.failure.is_some() && still_matters
+    });
+    runs.truncate(MOST);
+    runs
+}
+
 impl FleetDrain {
     /// How many of the nodes that are out get a reason.
     pub(crate) const EXPLAINED: usize = 50;
@@ -134,6 +167,7 @@ impl FleetDrain {
         context: &EngineContext,
         state: &State,
         fleet_drain: &FleetDrainRecord,
+        audience: Audience,
         reader: Option<Reader<'_>>,
     ) -> Self {
         let (status, pause_reason) = match &fleet_drain.status {
@@ -144,6 +178,7 @@ impl FleetDrain {
         };
         let phases = [
             FleetPhase::Failed,
+            FleetPhase::Soaking,
             FleetPhase::Returning,
             FleetPhase::InStep,
             FleetPhase::Empty,
@@ -174,13 +209,29 @@ impl FleetDrain {
         } else {
             0
         };
+        let options = &fleet_drain.options;
+        let current_domain = fleet_drain.current_domain.as_ref();
+        let next_wait = match status {
+            FleetStatus::Running => context.maintenance_waits(state).of_fleet_drain(fleet_drain),
+            _ => None,
+        };
         Self {
+            hook: options.hook.as_deref().map(String::from),
+            rule: options.rule.as_deref().map(String::from),
+            holds_rule: fleet_drain.holds_rule,
+            domain: options
+                .by
+                .as_ref()
+                .zip(current_domain)
+                .map(|(key, current)| format!("{key}={}", current.value)),
+            reason: next_wait.map(|waiting| Reason::alone(state, &Waiter::Node(waiting), audience)),
+            failed_hooks: failed_hooks(state, fleet_drain),
             id: fleet_drain.id.to_string(),
             title: fleet_drain.title.clone(),
             status,
             pause_reason,
             started_at: system_time(state, fleet_drain.created_at),
-            max_nodes: fleet_drain.max_nodes,
+            max_nodes: current_domain.map_or(fleet_drain.max_nodes, |current| current.domain.max_nodes),
             has_step: fleet_drain.has_step,
             nodes: fleet_drain.size as usize,
             waiting,
@@ -194,9 +245,11 @@ impl FleetDrain {
     }
 
     /// Newest first.
-    pub(crate) fn all(context: &EngineContext, state: &State) -> Vec<Self> {
-        let mut all: Vec<Self> =
-            state.fleet_drains(..).map(|fleet_drain| Self::of(context, state, fleet_drain, None)).collect();
+    pub(crate) fn all(context: &EngineContext, state: &State, audience: Audience) -> Vec<Self> {
+        let mut all: Vec<Self> = state
+            .fleet_drains(..)
+            .map(|fleet_drain| Self::of(context, state, fleet_drain, audience, None))
+            .collect();
         all.sort_by_key(|it| std::cmp::Reverse(it.started_at));
         all
     }

@@ -1,24 +1,33 @@
 //! What a drain would do.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::BTreeSet,
+    time::{Duration, SystemTime},
+};
 
 use serde::{Deserialize, Serialize};
 use unmoor_actors::{
     EngineContext,
-    dry_run::{self, DryRunRules, ForecastEntry, ForecastOutcome, HostDryRun, forecast},
+    dry_run::{self, AssumedMaintenance, DryRunRules, ForecastEntry, ForecastOutcome, HostDryRun, forecast},
 };
-use unmoor_state::model::{FleetDrainId, HostWait, NodeId, State, Timestamp};
+use unmoor_state::{
+    command::{Command, apply},
+    drain::{DrainCommand, NodeField},
+    model::{Changes, FleetDrainId, HostWait, IdSource, NodeId, Stamp, State, Timestamp},
+};
 
 use super::{
-    Drain,
+    Drain, system_time,
     wording::{Audience, Wording},
 };
 use crate::api::{Error, lookup};
 
+const DEFAULT_HOOK_TIME: Duration = Duration::from_secs(300);
+
 /// The real planners' work on a copy of the state.
 ///
 /// A new allocation is taken to be healthy after its `min_healthy_time`, a stop to take its `shutdown_delay`, and storage
-/// and a fleet drain's steps to take no time. Batch work never finishes, and what is broken now stays so.
+/// to take no time. Each gate is open, and each step succeeds after [`Drain::step_time`]. Batch work never finishes, and what is broken now stays so.
 ///
 /// An attached engine does not call its host. It assumes that the host has room for everything and carries out each action
 /// at once, and that an allocation with no verdict on its health is healthy after 10 s. So its waves and its order hold,
@@ -38,6 +47,31 @@ pub struct Forecast {
     pub takes: Option<Duration>,
     /// The drain is too large to forecast, and this is only its beginning.
     pub is_cut_short: bool,
+    /// When each node's drain would begin, in that order.
+    #[serde(default)]
+    pub starts: Vec<NodeStart>,
+    /// In how many openings of its window a node would begin. It is 0 with no window.
+    #[serde(default)]
+    pub windows: u32,
+    /// The time that each step is taken to need.
+    #[serde(default, with = "humantime_serde")]
+    pub step_time: Duration,
+}
+
+/// When one node's drain would begin.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+#[non_exhaustive]
+pub struct NodeStart {
+    /// The node's name.
+    pub node: String,
+    /// Its value of the key in [`Drain::by`].
+    pub domain: Option<String>,
+    /// The time of day.
+    #[serde(with = "humantime_serde")]
+    pub at: SystemTime,
+    /// Which opening of the window that is in, from 1.
+    pub window: Option<u32>,
 }
 
 /// What would become of one allocation.
@@ -107,6 +141,72 @@ impl Move {
     }
 }
 
+/// A drain that has been checked, and is ready for its dry run.
+struct Request<'a> {
+    state: &'a State,
+    drain: &'a Drain,
+    assumed: &'a AssumedMaintenance,
+    start: Command,
+    nodes: BTreeSet<NodeId>,
+}
+
+impl<'a> Request<'a> {
+    fn new(
+        state: &'a State,
+        drain: &'a Drain,
+        assumed: &'a AssumedMaintenance,
+        now: Timestamp,
+    ) -> Result<Self, Error> {
+        let (mut start, nodes) = drain.command(state, &assumed.policy, None, || FleetDrainId::MAX)?;
+        if drain.expect_reboot {
+            // It is refused where the real one would be. But no node reboots in a dry run.
+            let stamp = Stamp { now, ids: IdSource::new(0) };
+            apply(&mut state.clone(), &start, stamp, &mut Changes::default()).map_err(Error::refused)?;
+            if let Command::Drain(DrainCommand::StartFleet(new)) = &mut start {
+                new.options.expects_reboot = false;
+            }
+        }
+        Ok(Self { state, drain, assumed, start, nodes })
+    }
+
+    fn worded<W>(&self, forecast: dry_run::Forecast<W>, text_of: impl Fn(&W) -> String) -> Forecast {
+        let moves: Vec<Move> = forecast.entries.into_iter().map(|entry| Move::of(entry, &text_of)).collect();
+        let nodes = self.nodes.iter().filter_map(|id| self.state.node(*id));
+        let mut nodes: Vec<String> = nodes.map(|node| node.profile.name.to_string()).collect();
+        nodes.sort();
+        let starts = self.starts(&forecast.starts);
+        Forecast {
+            nodes,
+            waves: moves.iter().filter_map(|it| it.wave).max().unwrap_or(0),
+            moves,
+            takes: forecast.takes,
+            is_cut_short: forecast.is_cut_short,
+            windows: starts.iter().filter_map(|start| start.window).max().unwrap_or(0),
+            starts,
+            step_time: self.assumed.step_time,
+        }
+    }
+
+    fn starts(&self, starts: &[dry_run::NodeStart]) -> Vec<NodeStart> {
+        let state = self.state;
+        let window = self.drain.window.as_deref().and_then(|name| self.assumed.policy.windows.get(name));
+        let field = self.drain.by.as_ref().and_then(|key| key.parse::<NodeField>().ok());
+        let mut openings = BTreeSet::new();
+        let mut worded = Vec::new();
+        for start in starts {
+            let Some(node) = state.node(start.node) else { continue };
+            openings.extend(window.and_then(|window| window.opening_from(state.time_of_day(start.at))));
+            worded.push(NodeStart {
+                node: node.profile.name.to_string(),
+                domain: field.as_ref().and_then(|field| field.value_in(&node.profile)).map(String::from),
+                at: system_time(state, start.at),
+                window: window.and(openings.len().try_into().ok()),
+            });
+        }
+        worded
+    }
+}
+
 impl Forecast {
     pub(crate) fn by_rules(
         state: &State,
@@ -115,43 +215,35 @@ impl Forecast {
         now: Timestamp,
         audience: Audience,
     ) -> Result<Self, Error> {
-        let (start, ids) = drain.command(state, None, || FleetDrainId::MAX)?;
-        let forecast = forecast(state, &start, &ids, rules, now).map_err(Error::refused)?;
+        let request = Request::new(state, drain, &rules.maintenance, now)?;
+        let forecast = forecast(state, &request.start, &request.nodes, rules, now).map_err(Error::refused)?;
         let wording = Wording::new(state, audience);
-        Ok(Self::worded(state, &ids, forecast, |wait| wording.wait(wait)))
-    }
-
-    fn worded<W>(
-        state: &State,
-        ids: &BTreeSet<NodeId>,
-        forecast: dry_run::Forecast<W>,
-        text_of: impl Fn(&W) -> String,
-    ) -> Self {
-        let moves: Vec<Move> = forecast.entries.into_iter().map(|entry| Move::of(entry, &text_of)).collect();
-        let mut nodes: Vec<String> =
-            ids.iter().filter_map(|id| state.node(*id)).map(|node| node.profile.name.to_string()).collect();
-        nodes.sort();
-        let waves = moves.iter().filter_map(|it| it.wave).max().unwrap_or(0);
-        Self { nodes, moves, waves, takes: forecast.takes, is_cut_short: forecast.is_cut_short }
+        Ok(request.worded(forecast, |wait| wording.wait(wait)))
     }
 
     pub(crate) fn of(context: &EngineContext, drain: &Drain, audience: Audience) -> Result<Self, Error> {
+        let default_step_time = if drain.hook.is_some() { DEFAULT_HOOK_TIME } else { Duration::ZERO };
         let rules = DryRunRules {
             placer: &*context.placer,
             drain: context.settings().drain.policy(),
             claims: &|plugin| context.claim_rules(plugin),
+            maintenance: AssumedMaintenance {
+                policy: context.settings().maintenance.clone(),
+                step_time: drain.step_time.unwrap_or(default_step_time),
+            },
         };
         let state = context.store.snapshot();
+        let now = context.clock.now();
         let Some((feed, host_rules)) = context.store.feed().zip(context.host_rules()) else {
-            return Self::by_rules(&state, drain, &rules, context.clock.now(), audience);
+            return Self::by_rules(&state, drain, &rules, now, audience);
         };
         if state.awaits_sync() {
             return Err(lookup::not_synced());
         }
-        let (start, ids) = drain.command(&state, None, || FleetDrainId::MAX)?;
+        let request = Request::new(&state, drain, &rules.maintenance, now)?;
         let text_of = |state: &State, wait: &HostWait| Wording::new(state, audience).host_wait(wait);
         let run = HostDryRun { context, feed, host_rules, rules: &rules, text_of: &text_of };
-        let forecast = run.forecast(&state, &start, &ids).map_err(Error::refused)?;
-        Ok(Self::worded(&state, &ids, forecast, String::clone))
+        let forecast = run.forecast(&state, &request.start, &request.nodes).map_err(Error::refused)?;
+        Ok(request.worded(forecast, String::clone))
     }
 }

@@ -55,7 +55,7 @@ impl<'a> HostView<'a> {
             return Ok(self.reasons(&[chain]));
         }
         if self.project(id) {
-            return Ok(self.reasons(&self.causes().of_node(NodeId::named(id))));
+            return Ok(self.reasons(&Reason::node_chains(self.context, &self.state, NodeId::named(id))));
         }
         if !self.feed.inventory().has_anything_on(id) {
             return Err(lookup::not_observed("node", id));
@@ -74,7 +74,7 @@ impl<'a> HostView<'a> {
             return Ok(self.reasons(&[self.causes().of_unknown_node(subject, &node)]));
         }
         let alloc = self.state.alloc(AllocId::of_host(id, &node)).ok_or_else(missing)?;
-        Ok(self.reasons(&self.causes().of_alloc(alloc)))
+        Ok(self.reasons(&Reason::chains(self.context, &self.state, |causes| causes.of_alloc(alloc))))
     }
 
     pub fn explain_volume(mut self, id: &str) -> Result<Vec<Reason>, Error> {
@@ -93,7 +93,9 @@ impl<'a> HostView<'a> {
                 chains.push(self.causes().of_unknown_node(subject.clone(), &node));
             }
         }
-        chains.extend(self.causes().of_volume(&volume_key(&volume)));
+        chains.extend(Reason::chains(self.context, &self.state, |causes| {
+            causes.of_volume(&volume_key(&volume))
+        }));
         Ok(self.reasons(&chains))
     }
 }

@@ -33,7 +33,7 @@ impl Snapshot {
         Self {
             nodes: state.nodes(..).map(|node| NodeSummary::of(state, node)).collect(),
             drains: drains.collect(),
-            fleet_drains: FleetDrain::all(context, state),
+            fleet_drains: FleetDrain::all(context, state, super::wording::Audience::Embedder),
             cursor,
         }
     }

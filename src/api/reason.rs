@@ -5,15 +5,17 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 use unmoor_actors::EngineContext;
 use unmoor_state::{
-    explain::{Causes, Chain, ClaimReport, HostSubject, HostWaiting, Waiter, Waiting},
-    model::{Advice, Alloc, Attachment, Drain, HostWait, State, Timestamp, Upcoming, UpcomingEvent, Wait},
+    explain::{Causes, Chain, ClaimReport, HostSubject, HostWaiting, NodeWaiting, Waiter, Waiting},
+    model::{
+        Advice, Alloc, Attachment, Drain, HostWait, NodeId, State, Timestamp, Upcoming, UpcomingEvent, Wait,
+    },
 };
 
 use super::system_time;
 
 use super::wording::{
     self, Audience, Wording,
-    ids::{IdLength, shown_id},
+    ids::{IdLength, shown_id, shown_node_id},
 };
 
 /// One wait, with the waits behind it.
@@ -21,10 +23,10 @@ use super::wording::{
 #[serde(rename_all = "PascalCase")]
 #[non_exhaustive]
 pub struct Reason {
-    /// What waits: `alloc`, `claim`, or `group` for allocations that have found no node. In attached mode also `node`
-    /// and `volume`.
+    /// What waits: `alloc`, `claim`, `node`, or `group` for allocations that have found no node. In attached mode also
+    /// `volume`.
     pub kind: String,
-    /// The ID of the allocation or of the job. For a pending detach, that of the node.
+    /// The ID of the allocation, the node or the job. For a pending detach, that of the node.
     ///
     /// In attached mode, the host's ID of what waits. For a claim, that of its allocation.
     #[serde(rename = "ID")]
@@ -104,6 +106,7 @@ impl Described {
             Waiter::Alloc(Waiting { alloc, wait }) => Self::alloc(state, wording, alloc, wait),
             Waiter::Claim(attachment, report) => Self::claim(state, wording, attachment, report),
             Waiter::Host(waiting) => Self::host(wording, waiting),
+            Waiter::Node(waiting) => Self::node(state, wording, waiting),
             Waiter::Unplaced { job, group, failure, since } => Self {
                 kind: "group",
                 id: job.id.to_string(),
@@ -114,6 +117,20 @@ impl Described {
                 next: None,
                 advice: Some(Advice::InspectNodes),
             },
+        }
+    }
+
+    fn node(state: &State, wording: Wording<'_>, waiting: &NodeWaiting) -> Self {
+        let NodeWaiting { node, fleet_drain, wait, since } = waiting;
+        Self {
+            kind: "node",
+            id: shown_node_id(state, node),
+            name: node.name.to_string(),
+            code: wait.code(),
+            text: wording.maintenance_wait(waiting),
+            since: *since,
+            next: wait.next(),
+            advice: wait.advice(node.id, *fleet_drain),
         }
     }
 
@@ -256,6 +273,19 @@ impl Reason {
         if let Some(rules) = context.host_rules() {
             causes = causes.attached(rules);
         }
-        ask(&mut causes)
+        let mut chains = ask(&mut causes);
+        context.maintenance_waits(state).add_fences(&mut chains);
+        chains
+    }
+
+    /// What is on the node waits for, and then what the node itself waits for from its fleet drain or a rule.
+    pub(crate) fn node_chains(context: &EngineContext, state: &State, id: NodeId) -> Vec<Chain> {
+        let mut chains = Self::chains(context, state, |causes| causes.of_node(id));
+        if let Some(node) = state.node(id)
+            && !state.awaits_sync()
+        {
+            chains.extend(context.maintenance_waits(state).of_node(node).into_iter().map(Chain::from));
+        }
+        chains
     }
 }

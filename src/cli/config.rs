@@ -6,11 +6,11 @@ use clap::Subcommand;
 use serde_json::json;
 
 use super::output::{print_json, print_line};
-use crate::{config::Config, server::ServerSettings};
+use crate::{config::Config, hooks, server::ServerSettings};
 
 #[derive(Subcommand)]
 pub enum ConfigCommand {
-    /// Validate a configuration file and its TLS certificates, without starting anything
+    /// Validate a configuration file, its TLS certificates and its hooks' programs, without starting anything
     #[command(
         after_help = "Exits with 1 if the file is invalid.\n\nExample: unmoor config check /etc/unmoor/unmoor.toml"
     )]
@@ -24,7 +24,10 @@ pub enum ConfigCommand {
 }
 
 pub fn run(ConfigCommand::Check { file, json }: ConfigCommand) -> anyhow::Result<()> {
-    let checked = Config::load(&file).and_then(|config| ServerSettings::new(&config)).map(drop);
+    let checked = Config::load(&file).and_then(|config| {
+        ServerSettings::new(&config)?;
+        hooks::check(&config.settings.maintenance, &[])
+    });
     if json {
         print_json(
             &json!({ "Valid": checked.is_ok(), "Error": checked.as_ref().err().map(ToString::to_string) }),

@@ -35,7 +35,7 @@ impl Connection {
     }
 
     pub(super) fn client(&self) -> anyhow::Result<Client> {
-        Self::to(&self.address(&["UNMOOR_ADDR", "NOMAD_ADDR"]))
+        Ok(Self::to(&self.address(&["UNMOOR_ADDR", "NOMAD_ADDR"]))?.for_local_user())
     }
 
     /// For a command that reads the scheduler itself, and not a server that is attached to it.

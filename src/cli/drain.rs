@@ -15,11 +15,13 @@ use super::{
     progress::ProgressDisplay,
     signals::stop_signal,
     step::StepArgs,
+    unattended::UnattendedArgs,
 };
 use crate::{
     api::wording::shell::shell_word,
     api::{Drain, DrainState, MaxNodes, NodeDrain, Started},
     client::{Client, ClientError},
+    text::clipped,
 };
 
 /// This many IDs fill a third of the server's limit on request headers.
@@ -67,8 +69,13 @@ pub struct DrainArgs {
     /// Cancel the drain of these nodes and make them eligible again
     #[arg(long, conflicts_with_all = ["deadline", "no_deadline", "force", "ignore_system", "max_nodes", "exec", "dry_run", "detach"])]
     cancel: bool,
+    /// Why, for `unmoor history`
+    #[arg(long, value_name = "TEXT")]
+    reason: Option<String>,
     #[command(flatten)]
     connection: Connection,
+    #[command(flatten)]
+    unattended: UnattendedArgs,
 }
 
 impl DrainArgs {
@@ -77,7 +84,8 @@ impl DrainArgs {
             !self.deadline.is_zero(),
             "--deadline must be above zero; use --force or --no-deadline"
         );
-        Ok(Drain {
+        Ok(self.unattended.add_to(Drain {
+            reason: self.reason.clone().unwrap_or_default(),
             selector: self.selector.clone(),
             whole_datacenter: self.whole_datacenter,
             deadline: self.deadline(),
@@ -86,7 +94,7 @@ impl DrainArgs {
             has_step: self.step.is_given()?,
             override_budgets: self.override_budgets,
             ..Drain::nodes(&self.nodes)
-        })
+        }))
     }
 
     fn deadline(&self) -> Option<Duration> {
@@ -246,7 +254,10 @@ async fn run_with(args: &DrainArgs, client: &Client) -> anyhow::Result<ExitCode>
     if args.detach {
         let nodes = count(started.nodes.len(), "node");
         args.connection.show(&started, |started| match &started.fleet_drain {
-            Some(id) => vec![format!("Fleet drain {id} has begun, with {nodes}.")],
+            Some(id) => vec![
+                format!("Fleet drain {id} has begun, with {nodes}."),
+                format!("To see how it is going: unmoor fleet status {}", clipped(id, 8)),
+            ],
             None => vec![format!("Draining {nodes}. {}", args.cancel_hint())],
         });
         if client.is_serverless() {

@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail};
 use clap::{Args, Subcommand};
 use reqwest::Method;
 
@@ -10,6 +10,7 @@ use super::{
     connection::{Connection, NOTHING_MOVES},
     exit,
     fleet_runner::FleetRunner,
+    history::hook_run_lines,
     output::{age, count, eprint, table},
     progress::ProgressDisplay,
     signals::stop_signal,
@@ -35,6 +36,15 @@ struct FleetId {
     id: String,
 }
 
+#[derive(Args)]
+struct Control {
+    #[command(flatten)]
+    which: FleetId,
+    /// Why, for `unmoor history`
+    #[arg(long, value_name = "TEXT")]
+    reason: Option<String>,
+}
+
 #[derive(Subcommand)]
 enum Action {
     /// List fleet drains, newest first (default)
@@ -45,12 +55,12 @@ enum Action {
     Status(FleetId),
     /// Pause a fleet drain: start no new node drains or steps
     #[command(after_help = "Example: unmoor fleet pause 3f2a9c1e")]
-    Pause(FleetId),
+    Pause(Control),
     /// Resume a fleet drain, retrying failed nodes first, and show its progress
     #[command(after_help = "Example: unmoor fleet resume 3f2a9c1e --exec './reboot \"$UNMOOR_NODE_NAME\"'")]
     Resume {
         #[command(flatten)]
-        which: FleetId,
+        control: Control,
         #[command(flatten)]
         step: StepArgs,
         /// Rerun steps that started but never reported a result, for example after `kill -9`
@@ -59,13 +69,16 @@ enum Action {
         /// Ignore availability budgets at each deadline, including deadlines that have passed
         #[arg(long, conflicts_with = "repeat_steps")]
         override_budgets: bool,
+        /// Count the failed nodes as done, and those that have not been seen to reboot, instead of draining them again
+        #[arg(long, conflicts_with_all = ["repeat_steps", "override_budgets"])]
+        skip_failed: bool,
         /// Resume the fleet drain and exit
         #[arg(long, conflicts_with = "exec")]
         detach: bool,
     },
     /// Cancel a fleet drain and its running node drains. Drained nodes stay ineligible
     #[command(after_help = "Example: unmoor fleet cancel 3f2a9c1e")]
-    Cancel(FleetId),
+    Cancel(Control),
 }
 
 fn status(fleet: &FleetDrain) -> &'static str {
@@ -79,6 +92,10 @@ fn status(fleet: &FleetDrain) -> &'static str {
 
 fn resume_command(id: &str) -> String {
     format!("unmoor fleet resume {}", clipped(id, 8))
+}
+
+fn has_own_step(fleet: &FleetDrain) -> bool {
+    fleet.has_step && fleet.hook.is_none()
 }
 
 /// The server does not store the step's command, so the user must give it again.
@@ -111,8 +128,22 @@ fn details(fleet: &FleetDrain) -> Vec<String> {
     let why = fleet.pause_reason.as_ref().map(|why| format!(" ({why})")).unwrap_or_default();
     let mut lines =
         vec![format!("Fleet drain {id} is {}{why}: {} of {nodes} done.", status(fleet), fleet.done)];
+    if let Some(domain) = &fleet.domain
+        && matches!(fleet.status, FleetStatus::Running | FleetStatus::Paused)
+    {
+        lines.push(format!("It has reached {domain}."));
+    }
     for node in &fleet.out {
+        let own_wait =
+            fleet.reason.iter().chain(&node.reason).find(|it| it.kind == "node" && it.id == node.id);
         let state = match (node.state, &node.reason) {
+            (state, _)
+                if state != DrainState::Draining
+                    && let Some(wait) = own_wait =>
+            {
+                wait.text.clone()
+            }
+            (DrainState::Soaking, _) => "soaking".into(),
             (DrainState::Draining, Some(root)) => format!("draining; {}: {}", root.name, root.text),
             (DrainState::Draining, None) => "draining".into(),
             (DrainState::Drained, _) => "drained; waiting for its step".into(),
@@ -122,6 +153,10 @@ fn details(fleet: &FleetDrain) -> Vec<String> {
         };
         lines.push(format!("  {}: {state}", node.name));
     }
+    if let Some(wait) = fleet.reason.as_ref().filter(|wait| fleet.out.iter().all(|node| node.id != wait.id)) {
+        lines.push(format!("  {} is next: {}", wait.name, wait.text));
+    }
+    lines.extend(fleet.failed_hooks.iter().flat_map(hook_run_lines));
     lines.extend(fleet.overridden_budgets.iter().map(|breach| format!("A deadline took {breach}.")));
     if fleet.is_held_by_budget {
         lines.push(
@@ -130,7 +165,18 @@ fn details(fleet: &FleetDrain) -> Vec<String> {
         );
     }
     lines.extend(match fleet.status {
-        FleetStatus::Paused if fleet.has_step => {
+        FleetStatus::Canceled if fleet.holds_rule => {
+            Some(format!("Its rule starts no other until you run: {}", resume_command(&fleet.id)))
+        }
+        FleetStatus::Paused
+            if fleet.hook.is_some() && fleet.out.iter().any(|it| it.state == DrainState::Failed) =>
+        {
+            let resume = resume_command(&fleet.id);
+            Some(format!(
+                "To run the hook again: {resume}. To count the failed nodes as done, add --skip-failed."
+            ))
+        }
+        FleetStatus::Paused if has_own_step(fleet) => {
             Some(format!("To resume: {}{EXEC_AGAIN}", resume_command(&fleet.id)))
         }
         FleetStatus::Paused => Some(format!("To resume: {}", resume_command(&fleet.id))),
@@ -196,8 +242,9 @@ async fn run_with(
     connection: &Connection,
     client: &Client,
 ) -> anyhow::Result<ExitCode> {
-    let control = async |id: &str, action: &str, options: &[(&str, bool)]| {
-        let request = client.request(Method::PUT, &["unmoor", "fleet", id, action]).query(options);
+    let send = async |control: &Control, action: &str, options: &[(&str, bool)]| {
+        let request = client.request(Method::PUT, &["unmoor", "fleet", &control.which.id, action]);
+        let request = request.query(options).query(&[("reason", &control.reason)]);
         client.send::<FleetDrain>(request).await.map(|(fleet, _)| fleet)
     };
     match action.unwrap_or(Action::List) {
@@ -207,29 +254,47 @@ async fn run_with(
         Action::Status(FleetId { id }) => {
             connection.show(&client.get(&["unmoor", "fleet", &id]).await?, details)
         }
-        Action::Pause(FleetId { id }) => connection.show(&control(&id, "pause", &[]).await?, details),
-        Action::Cancel(FleetId { id }) => connection.show(&control(&id, "cancel", &[]).await?, details),
-        Action::Resume { which, override_budgets, detach: true, .. } => connection
-            .show(&control(&which.id, "resume", &[("override_budgets", override_budgets)]).await?, details),
-        Action::Resume { which, step, repeat_steps, override_budgets, .. } => {
+        Action::Pause(control) => connection.show(&send(&control, "pause", &[]).await?, details),
+        Action::Cancel(control) => connection.show(&send(&control, "cancel", &[]).await?, details),
+        Action::Resume { control, step, repeat_steps, override_budgets, skip_failed, detach } => {
+            let options = [
+                ("repeat_steps", repeat_steps),
+                ("override_budgets", override_budgets),
+                ("skip_failed", skip_failed),
+            ];
+            if detach {
+                connection.show(&send(&control, "resume", &options).await?, details);
+                return Ok(ExitCode::SUCCESS);
+            }
             let stop = stop_signal()?;
-            let fleet = client.get::<FleetDrain>(&["unmoor", "fleet", &which.id]).await?;
-            ensure!(
-                step.is_given()? || !fleet.has_step,
-                "this fleet drain has a step, which the server does not store; give it again with --exec"
-            );
-            ensure!(
-                !step.is_given()? || fleet.has_step,
-                "this fleet drain was started with no step; leave out --exec, or cancel it and start another"
-            );
-            control(
-                &fleet.id,
-                "resume",
-                &[("repeat_steps", repeat_steps), ("override_budgets", override_budgets)],
-            )
-            .await?;
+            let fleet = client.get::<FleetDrain>(&["unmoor", "fleet", &control.which.id]).await?;
+            check_step(&fleet, &step)?;
+            let resumed = send(&control, "resume", &options).await?;
+            if fleet.holds_rule
+                && let Some(rule) = &fleet.rule
+            {
+                connection.show(&resumed, |_| vec![format!("Rule {rule} may start a fleet drain again.")]);
+                return Ok(ExitCode::SUCCESS);
+            }
             return follow(connection, client, &fleet.id, &step, stop).await;
         }
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn check_step(fleet: &FleetDrain, step: &StepArgs) -> anyhow::Result<()> {
+    match (step.is_given()?, &fleet.hook) {
+        (true, Some(hook)) => {
+            bail!("the server runs hook {hook} as this fleet drain's step; leave out --exec")
+        }
+        (true, None) if !fleet.has_step => {
+            bail!(
+                "this fleet drain was started with no step; leave out --exec, or cancel it and start another"
+            )
+        }
+        (false, None) if fleet.has_step => {
+            bail!("this fleet drain has a step, which the server does not store; give it again with --exec")
+        }
+        _ => Ok(()),
+    }
 }

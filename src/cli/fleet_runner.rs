@@ -1,6 +1,6 @@
 //! Follows a fleet drain, and runs the operator's step for each node that it has emptied.
 //!
-//! The server never runs a command. It only keeps which node is at which step, so that none is run twice.
+//! The server never runs that command. It only keeps which node is at which step, so that none is run twice.
 
 use std::{cell::Cell, collections::BTreeMap};
 
@@ -39,6 +39,13 @@ pub struct FleetRunner<'a> {
     runner: u64,
 }
 
+/// The waits of the nodes that are out are shown with those nodes.
+fn wait_of_next_node(fleet: &FleetDrain) -> Option<String> {
+    let reason = fleet.reason.as_ref()?;
+    let is_of_next_node = fleet.out.iter().all(|node| node.id != reason.id);
+    (is_of_next_node && reason.code != "fleet-turn").then(|| format!("{}: {}", reason.name, reason.text))
+}
+
 impl<'a> FleetRunner<'a> {
     pub fn new(client: &'a Client, id: &'a str, step: &'a StepArgs, display: ProgressDisplay) -> Self {
         Self { client, id, step, display, running: BTreeMap::new(), runner: fastrand::u64(1..) }
@@ -70,12 +77,20 @@ impl<'a> FleetRunner<'a> {
         let mut index = 0;
         let mut has_announced_wait = false;
         let mut had_foreign_step = false;
+        let mut shown_wait = None;
         loop {
             self.report_steps().await?;
             let (fleet, next_index) = self.poll(index).await?;
             index = next_index;
             self.display.retain(&fleet.out);
             self.display.set_total(fleet.done, fleet.nodes);
+            let wait = wait_of_next_node(&fleet);
+            if let Some(text) = &wait
+                && wait != shown_wait
+            {
+                self.display.log(text);
+            }
+            shown_wait = wait;
 
             let has_foreign_step = self.step.exec.is_some() && fleet.steps > self.running.len();
             if has_foreign_step && !had_foreign_step {

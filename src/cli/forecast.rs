@@ -1,7 +1,9 @@
 //! A forecast in words.
 
-use super::output::{count, span, table};
-use crate::api::{Forecast, Move, Outcome};
+use std::collections::BTreeSet;
+
+use super::output::{count, span, table, time};
+use crate::api::{Forecast, Move, NodeStart, Outcome};
 
 /// `--json` has them all.
 const MAX_ROWS: usize = 200;
@@ -62,7 +64,7 @@ pub fn lines(forecast: &Forecast) -> Vec<String> {
     let mut moves: Vec<&Move> = forecast.moves.iter().collect();
     let more = moves.len().saturating_sub(MAX_ROWS);
     if more > 0 {
-        moves.sort_by_key(|entry| !is_bad(entry));
+        moves.sort_by_key(|entry| (!is_bad(entry), !entry.is_outage));
     }
     let mut rows = Vec::new();
     if !moves.is_empty() {
@@ -73,6 +75,45 @@ pub fn lines(forecast: &Forecast) -> Vec<String> {
     if more > 0 {
         lines.push(format!("{more} more are not shown; use --json to see all."));
     }
+    lines.extend(schedule(forecast));
+    lines.extend(outages(forecast));
     lines.push(summary(forecast));
+    if forecast.windows > 0 {
+        lines.push(format!("It needs {} of its window.", count(forecast.windows as usize, "opening")));
+    }
+    if !forecast.step_time.is_zero() {
+        let step_time = span(forecast.step_time);
+        lines.push(format!("This assumes open gates, and {step_time} from each step's start until its node is back (--step-time)."));
+    }
     lines
+}
+
+/// A row for each run of nodes in one failure domain and one opening of the window.
+fn schedule(forecast: &Forecast) -> Vec<String> {
+    const NAMED_NODES: usize = 5;
+    if forecast.starts.iter().all(|start| start.domain.is_none() && start.window.is_none()) {
+        return Vec::new();
+    }
+    let row = |starts: &[NodeStart]| {
+        let mut names: Vec<&str> = starts.iter().take(NAMED_NODES).map(|start| &*start.node).collect();
+        let more = format!("and {} more", starts.len().saturating_sub(NAMED_NODES));
+        if starts.len() > NAMED_NODES {
+            names.push(&more);
+        }
+        let first = &starts[0];
+        let window = first.window.map_or("-".into(), |number| number.to_string());
+        [time(first.at), window, first.domain.clone().unwrap_or("-".into()), names.join(", ")]
+    };
+    let runs =
+        forecast.starts.chunk_by(|one, other| one.domain == other.domain && one.window == other.window);
+    let header = ["Begins", "Window", "Domain", "Nodes"].map(String::from);
+    let rows = table([header].into_iter().chain(runs.take(MAX_ROWS).map(row)));
+    [vec![String::new()], rows, vec![String::new()]].concat()
+}
+
+fn outages(forecast: &Forecast) -> Option<String> {
+    let jobs: BTreeSet<&str> =
+        forecast.moves.iter().filter(|entry| entry.is_outage).map(|entry| &*entry.job).collect();
+    let named: Vec<&str> = jobs.into_iter().filter(|job| !job.is_empty()).take(MAX_ROWS).collect();
+    (!named.is_empty()).then(|| format!("These would have an outage: {}.", named.join(", ")))
 }

@@ -78,6 +78,11 @@ pub fn span(time: Duration) -> String {
     }
 }
 
+/// In UTC, to the second.
+pub fn time(at: SystemTime) -> String {
+    humantime::format_rfc3339_seconds(at).to_string()
+}
+
 pub fn age(since: SystemTime) -> String {
     span(since.elapsed().unwrap_or_default())
 }

@@ -53,6 +53,12 @@ fn describe(node: &NodeDrain) -> String {
         DrainState::Drained if is_empty => "drained".into(),
         DrainState::Drained => format!("drained, with {left}"),
         DrainState::InStep => "its step is running".into(),
+        DrainState::Returning | DrainState::Soaking
+            if let Some(root) = root.filter(|root| root.kind == "node") =>
+        {
+            root.text.clone()
+        }
+        DrainState::Soaking => "soaking".into(),
         DrainState::Returning => {
             format!("waiting for it to come back; if it is gone for good, run `unmoor fence {}`", node.id)
         }

@@ -13,7 +13,10 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::process::{Child, Command};
 
 use super::output::span;
-use crate::api::{NodeDrain, Step};
+use crate::{
+    api::{NodeDrain, Step},
+    hooks::environment::NodeFacts,
+};
 
 /// How much of a step's output is shown at a time.
 const OUTPUT_BYTES: usize = 64 << 10;
@@ -50,25 +53,13 @@ pub struct StepProcess {
 }
 
 impl StepProcess {
-    /// The node's facts go only into the environment, and so never become shell text.
     pub fn start(args: &StepArgs, fleet_drain: &str, node: &NodeDrain) -> io::Result<Self> {
-        let variable = |key: &String| {
-            key.chars()
-                .map(|c| if c.is_ascii_alphanumeric() { c.to_ascii_uppercase() } else { '_' })
-                .collect::<String>()
-        };
-        let facts = [
-            ("ID", &node.id),
-            ("NAME", &node.name),
-            ("DATACENTER", &node.datacenter),
-            ("CLASS", &node.class),
-        ];
+        let NodeDrain { id, name, datacenter, class, meta, .. } = node;
         let output = tempfile::tempfile()?;
         let child = Command::new("sh")
             .arg("-c")
             .args(&args.exec)
-            .envs(node.meta.iter().map(|(key, value)| (format!("UNMOOR_NODE_META_{}", variable(key)), value)))
-            .envs(facts.map(|(key, value)| (format!("UNMOOR_NODE_{key}"), value)))
+            .envs(NodeFacts { id, name, datacenter, class, meta }.variables())
             .env("UNMOOR_FLEET_DRAIN", fleet_drain)
             .stdin(Stdio::null())
             .stdout(output.try_clone()?)

@@ -12,7 +12,9 @@ use std::{
 use arc_swap::ArcSwap;
 
 use futures_util::future::BoxFuture;
-use reqwest::{Method, Request, RequestBuilder, Response, StatusCode, Url, redirect::Policy};
+use reqwest::{
+    Method, Request, RequestBuilder, Response, StatusCode, Url, header::HeaderValue, redirect::Policy,
+};
 use serde::{Serialize, de::DeserializeOwned};
 
 use unmoor_state::model::Index;
@@ -21,6 +23,7 @@ use crate::{
     api::{Drain, Forecast},
     text::{clipped, root_cause},
     tls::ClientTls,
+    wire::history::USER_HEADER,
     wire::protocol::{INDEX_HEADER, NEXT_HEADER, TOKEN_HEADER},
 };
 
@@ -92,6 +95,7 @@ pub struct Client {
     /// Nomad's region, if it is not the server's own.
     region: Option<String>,
     stand_in: Option<Arc<dyn StandIn>>,
+    user: Option<HeaderValue>,
 }
 
 /// What the headers of a reply say.
@@ -158,7 +162,7 @@ impl Client {
             .filter(|urls| urls.len() <= MAX_SERVERS)
             .ok_or_else(|| ClientError::Address(servers.into()))?;
         let http = Arc::new(ArcSwap::from_pointee(connector(&servers, tls)?));
-        Ok(Self { http, servers, failures: Arc::default(), token, region: None, stand_in: None })
+        Ok(Self { http, servers, failures: Arc::default(), token, region: None, stand_in: None, user: None })
     }
 
     /// Which of the servers is being asked.
@@ -176,6 +180,12 @@ impl Client {
 
     pub fn with_stand_in(&self, stand_in: Arc<dyn StandIn>) -> Self {
         Self { stand_in: Some(stand_in), ..self.clone() }
+    }
+
+    /// A client that tells the server who runs the command, for the history.
+    pub fn for_local_user(self) -> Self {
+        let name = std::env::var("USER").ok();
+        Self { user: name.and_then(|name| HeaderValue::try_from(name).ok()), ..self }
     }
 
     /// A client that honours `NOMAD_REGION`.
@@ -203,6 +213,9 @@ impl Client {
         let mut request = self.http.load().request(method, url).timeout(TIMEOUT);
         if let Some(region) = &self.region {
             request = request.query(&[("region", region)]);
+        }
+        if let Some(user) = &self.user {
+            request = request.header(USER_HEADER, user);
         }
         match &self.token {
             Some(token) => request.header(TOKEN_HEADER, token),
@@ -394,11 +407,24 @@ impl Client {
             ("ignore_system_jobs", drain.ignore_system_jobs),
             ("step", drain.has_step),
             ("override_budgets", drain.override_budgets),
+            ("expect_reboot", drain.expect_reboot),
+        ];
+        let span = |span| humantime::format_duration(span).to_string();
+        // A server of 0.2 refuses a key that it does not know, so none is sent at its default.
+        let values = [
+            ("selector", drain.selector.clone()),
+            ("deadline", drain.deadline.map(span)),
+            ("max_nodes", drain.max_nodes.map(|most| most.to_string())),
+            ("hook", drain.hook.clone()),
+            ("gate", drain.gate.clone()),
+            ("window", drain.window.clone()),
+            ("by", drain.by.clone()),
+            ("soak", Some(drain.soak).filter(|soak| !soak.is_zero()).map(span)),
+            ("reason", Some(drain.reason.clone()).filter(|reason| !reason.is_empty())),
+            ("step_time", drain.step_time.map(span)),
         ];
         let query: Vec<(&str, String)> = (drain.nodes.iter().map(|node| ("node", node.clone())))
-            .chain(drain.selector.clone().map(|text| ("selector", text)))
-            .chain(drain.deadline.map(|span| ("deadline", humantime::format_duration(span).to_string())))
-            .chain(drain.max_nodes.map(|most| ("max_nodes", most.to_string())))
+            .chain(values.into_iter().filter_map(|(name, value)| Some((name, value?))))
             .chain(flags.into_iter().filter(|(_, is_set)| *is_set).map(|(name, _)| (name, "true".into())))
             .collect();
         self.request(method, path).query(&query)

@@ -8,7 +8,7 @@ use toml::de::{DeTable, DeValue};
 use crate::{
     api::Error,
     config::files::read_text,
-    text::{clipped, nearest},
+    text::{clipped, names_a_secret, nearest},
 };
 
 pub struct TomlFile {
@@ -58,8 +58,21 @@ impl TomlFile {
         } else {
             ""
         };
-        Error::invalid(format!("{}:{}: {problem}{hint}\n  {}", self.name, number + 1, clipped(line, 200)))
+        Error::invalid(format!(
+            "{}:{}: {problem}{hint}\n  {}",
+            self.name,
+            number + 1,
+            clipped(&shown_line(line), 200)
+        ))
     }
+}
+
+/// An error goes to the log, so the value on a line that may hold a secret is left out.
+fn shown_line(line: &str) -> String {
+    let (key, _) = line.split_once('=').unwrap_or((line, ""));
+    let is_url = key.trim().rsplit('.').next() == Some("url");
+    let has_value = line.contains('=');
+    if has_value && (is_url || names_a_secret(line)) { format!("{key}= …") } else { line.into() }
 }
 
 /// Turns serde's list of expected names into a suggestion.

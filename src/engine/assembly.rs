@@ -66,6 +66,7 @@ pub(super) fn assemble(
         };
         context.host.set_host(make_host(runtime));
     }
+    ports.hooks.connect(&context);
     connect_nodes(&mut writer, &context, &ports.nodes, move || store.why_given_up().is_none())?;
     Ok(Parts { writer, context })
 }

@@ -20,10 +20,11 @@ use super::{
 };
 use crate::{
     api::{
-        Error, ErrorKind, Execution, HostPlacer, Nodes, Placer,
-        attach::{HostFactory, Orchestrator, Store, host_factory},
+        Error, ErrorKind, Execution, HookCall, HostPlacer, Nodes, Placer,
+        attach::{BoxError, HostFactory, Orchestrator, Store, host_factory},
     },
     config::{Config, StoreKind},
+    hooks::{self, HostHook},
     leader::{
         state::{LeaderState, Role},
         term::{HostPorts, Leadership},
@@ -70,6 +71,31 @@ impl Builder {
         self
     }
 
+    /// Supplies the hook that the configuration declares as `[hooks.NAME]` with no `command`. It can then be a fleet drain's
+    /// step or gate, a rule's, or the fencing hook. It needs [`Self::open`] or [`Self::test`].
+    ///
+    /// `Ok` is a success, and its text is kept as the hook's output. An error, a panic or the hook's `timeout` is a failure.
+    /// Each run has a thread of its own within the host's runtime, and is dropped at its time-out or when the engine stops.
+    pub fn hook<F>(mut self, name: &str, hook: impl Fn(HookCall) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<String, BoxError>> + Send + 'static,
+    {
+        self.ports.hooks.host_hooks.insert(name.into(), HostHook::new(hook));
+        self
+    }
+
+    /// For a process whose hooks outlive its engines, and whose scheduler has names of its own.
+    #[cfg(feature = "cli")]
+    pub(crate) fn with_hooks(
+        mut self,
+        commands: Arc<dyn unmoor_actors::Hooks>,
+        reword: hooks::webhook::Reword,
+    ) -> Self {
+        self.ports.hooks.commands = Some(commands);
+        self.ports.hooks.reword = reword;
+        self
+    }
+
     /// Where the `redb` store keeps its files. The directory is created if need be.
     pub fn data_dir(mut self, path: impl AsRef<Path>) -> Self {
         self.data_dir = Some(path.as_ref().into());
@@ -105,6 +131,11 @@ impl Builder {
         if self.host.is_some() {
             return Err(Error::invalid(
                 "an attached engine needs the host's runtime; use `Builder::open`, not `start`",
+            ));
+        }
+        if !self.ports.hooks.host_hooks.is_empty() {
+            return Err(Error::invalid(
+                "the host's own hooks need its runtime; use `Builder::open`, not `start`",
             ));
         }
         self.data_dir(data_dir).start_threads(Execution::Threads { host_runtime: None })
@@ -153,17 +184,17 @@ impl Builder {
     /// }).await?
     /// # }
     /// ```
-    pub async fn test<T>(self, seed: u64, body: impl AsyncFnOnce(Engine) -> T) -> Result<T, Error> {
+    pub async fn test<T>(mut self, seed: u64, body: impl AsyncFnOnce(Engine) -> T) -> Result<T, Error> {
         let clock = Arc::new(inline::clock(&current_runtime()?));
         let lifecycle = Arc::<Lifecycle>::default();
-        let shared = Shared::new(self.config.clone(), Execution::Inline, lifecycle.clone())?;
+        let shared = self.prepare(Execution::Inline, lifecycle.clone())?;
         let parts = assemble(self, &Execution::Inline, clock, seed.into())?;
         let leader_state = LeaderState::new(Role::Alone, parts.context.clone());
-        let engine = Engine { leader_state, shared };
+        let engine = Engine { leader_state, shared, audit: None };
         Ok(inline::run(parts, lifecycle, async { body(engine).await }).await)
     }
 
-    fn start_threads(self, execution: Execution) -> Result<Engine, Error> {
+    fn start_threads(mut self, execution: Execution) -> Result<Engine, Error> {
         let is_etcd = self.config.store.kind == StoreKind::Etcd;
         if is_etcd && (self.host_store.is_some() || self.term.is_some()) {
             return Err(Error::invalid(
@@ -176,7 +207,7 @@ impl Builder {
                 "an attached engine cannot use `store.kind = \"etcd\"`; give it `Builder::store` and `Builder::term`",
             ));
         }
-        let shared = Shared::new(self.config.clone(), execution, Arc::default())?;
+        let shared = self.prepare(execution, Arc::default())?;
         let (leader_state, threads) = match self.config.store.kind {
             #[cfg(feature = "etcd")]
             StoreKind::Etcd => {
@@ -186,7 +217,19 @@ impl Builder {
             _ => self.start_alone(&shared.execution)?,
         };
         shared.lifecycle.set_threads(threads);
-        Ok(Engine { leader_state, shared })
+        Ok(Engine { leader_state, shared, audit: None })
+    }
+
+    /// Checks the hooks and the certificates, before anything is opened.
+    fn prepare(&mut self, execution: Execution, lifecycle: Arc<Lifecycle>) -> Result<Arc<Shared>, Error> {
+        let host_hooks = self.ports.hooks.supplied();
+        hooks::check(&self.config.settings.maintenance, &host_hooks)?;
+        self.ports.hooks.execution = execution.clone();
+        #[cfg(feature = "cli")]
+        if self.ports.hooks.commands.is_none() {
+            self.ports.hooks.commands = Some(lifecycle.command_hooks.clone());
+        }
+        Shared::new(self.config.clone(), execution, host_hooks, lifecycle)
     }
 
     fn start_alone(self, execution: &Execution) -> Result<(Arc<LeaderState>, Threads), Error> {
@@ -198,7 +241,12 @@ impl Builder {
 }
 
 impl Shared {
-    fn new(config: Config, execution: Execution, lifecycle: Arc<Lifecycle>) -> Result<Arc<Self>, Error> {
+    fn new(
+        config: Config,
+        execution: Execution,
+        host_hooks: Vec<String>,
+        lifecycle: Arc<Lifecycle>,
+    ) -> Result<Arc<Self>, Error> {
         Ok(Arc::new(Self {
             #[cfg(feature = "server")]
             server_settings: Arc::new(arc_swap::ArcSwap::from_pointee(crate::server::ServerSettings::new(
@@ -206,6 +254,7 @@ impl Shared {
             )?)),
             config,
             execution,
+            host_hooks,
             event_log: Default::default(),
             _stop_on_drop: StopOnDrop(lifecycle.clone()),
             lifecycle,

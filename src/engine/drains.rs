@@ -21,7 +21,7 @@ use crate::{
 impl Engine {
     /// Starts the drains, or changes those that are under way. Nothing starts if any part of it is refused.
     pub async fn drain(&self, drain: &Drain) -> Result<Started, Error> {
-        operator::start_drain(&*self.leading()?, drain, None).await
+        operator::start_drain(&*self.leading()?, drain, None, self.audit(&drain.reason)).await
     }
 
     /// Ends a node's drain and makes the node eligible. What has moved stays where it is.

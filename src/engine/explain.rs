@@ -19,7 +19,7 @@ impl Engine {
             return view.explain_node(node);
         }
         let (id, _) = lookup::machine(&state, node, lookup::CAREFUL_PREFIX)?;
-        let chains = Reason::chains(&context, &state, |causes| causes.of_node(id));
+        let chains = Reason::node_chains(&context, &state, id);
         Ok(Reason::all(&state, &chains, Reader::embedder()))
     }
 

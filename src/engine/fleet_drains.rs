@@ -3,13 +3,13 @@
 use unmoor_state::drain::{DrainCommand, FleetControl};
 
 use super::Engine;
-use crate::api::{Error, FleetDrain, Step, find_fleet_drain};
+use crate::api::{Error, FleetDrain, Step, find_fleet_drain, wording::Audience};
 
 impl Engine {
     /// Every fleet drain, newest first. Those that have ended are kept for `[gc] node_threshold`.
     pub fn fleet_drains(&self) -> Result<Vec<FleetDrain>, Error> {
         let context = self.leading()?;
-        Ok(FleetDrain::all(&context, &context.store.snapshot()))
+        Ok(FleetDrain::all(&context, &context.store.snapshot(), Audience::Embedder))
     }
 
     /// One fleet drain, by its ID or the start of that.
@@ -17,7 +17,7 @@ impl Engine {
     pub(crate) fn fleet_drain(&self, id: &str) -> Result<FleetDrain, Error> {
         let context = self.leading()?;
         let state = context.store.snapshot();
-        Ok(FleetDrain::of(&context, &state, find_fleet_drain(&state, id)?, None))
+        Ok(FleetDrain::of(&context, &state, find_fleet_drain(&state, id)?, Audience::Operator, None))
     }
 
     /// The open fleet drain that this same request has started, if there is one.
@@ -26,7 +26,7 @@ impl Engine {
         &self,
         drain: &crate::api::Drain,
     ) -> Result<Option<crate::api::Started>, Error> {
-        crate::operator::same_fleet_drain(&*self.state()?, drain)
+        crate::operator::same_fleet_drain(&*self.leading()?, drain)
     }
 
     pub(crate) async fn control_fleet_drain(&self, id: &str, control: FleetControl) -> Result<(), Error> {
@@ -40,6 +40,8 @@ impl Engine {
     }
 
     /// Goes on, first with the nodes that have failed. A drain whose deadline was held back gets a new one.
+    ///
+    /// For a rule's fleet drain that was cancelled, this lets the rule start another.
     pub async fn resume_fleet_drain(&self, id: &str) -> Result<(), Error> {
         self.control_fleet_drain(id, FleetControl::Resume).await
     }
@@ -47,6 +49,11 @@ impl Engine {
     /// Goes on, and from now on lets deadlines take services below their floor. One that was held back takes effect at once.
     pub async fn resume_fleet_drain_overriding_budgets(&self, id: &str) -> Result<(), Error> {
         self.control_fleet_drain(id, FleetControl::ResumeAndOverrideBudgets).await
+    }
+
+    /// Goes on, and counts as done the nodes that have failed, and those that have not been seen to reboot.
+    pub async fn resume_fleet_drain_skipping_failed(&self, id: &str) -> Result<(), Error> {
+        self.control_fleet_drain(id, FleetControl::ResumeAndSkipFailed).await
     }
 
     /// Ends it and the drains that are under way. Nodes that are empty stay out of service.

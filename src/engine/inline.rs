@@ -77,6 +77,6 @@ impl Drop for Kill {
     fn drop(&mut self) {
         self.lifecycle.begin_stop();
         self.lifecycle.finish_stop(Ok(()));
-        self.context.host.release_host();
+        self.context.release_ports();
     }
 }

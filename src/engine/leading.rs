@@ -63,7 +63,12 @@ impl Engine {
     pub(super) async fn submit(&self, command: impl Into<Command>) -> Result<(), Error> {
         let context = self.leading()?;
         let state = context.store.snapshot();
-        context.store.submit(command).await.map(drop).map_err(|error| Error::unsubmitted_in(&state, error))
+        context
+            .store
+            .submit(command.into().audited(self.audit("")))
+            .await
+            .map(drop)
+            .map_err(|error| Error::unsubmitted_in(&state, error))
     }
 
     /// Waits for `work`, and fails unless this server has led throughout.

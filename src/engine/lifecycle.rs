@@ -59,6 +59,8 @@ pub(super) struct Lifecycle {
     /// Ends the blocking queries of mounted routers.
     #[cfg(feature = "server")]
     pub closing: tokio_util::sync::CancellationToken,
+    #[cfg(feature = "cli")]
+    pub command_hooks: Arc<crate::hooks::CommandHooks>,
 }
 
 fn shut_down() -> Error {
@@ -110,7 +112,11 @@ impl Lifecycle {
         self.begin_stop();
         let threads = self.threads.lock().unwrap_or_else(PoisonError::into_inner).take();
         if let Some(threads) = threads {
-            self.finish_stop(threads.stop());
+            let outcome = threads.stop();
+            // After the store has closed, so that the next start finds the outcome unknown, as after a crash.
+            #[cfg(feature = "cli")]
+            self.command_hooks.stop();
+            self.finish_stop(outcome);
         }
     }
 

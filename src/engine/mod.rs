@@ -6,6 +6,7 @@ mod drains;
 mod events;
 mod explain;
 mod fleet_drains;
+mod history;
 mod inline;
 mod jobs;
 mod leading;
@@ -27,12 +28,14 @@ use std::{
 use arc_swap::ArcSwap;
 pub use builder::Builder;
 use lifecycle::{Lifecycle, StopOnDrop};
+use unmoor_state::model::AuditInfo;
 
 #[cfg(feature = "server")]
 use crate::server::ServerSettings;
 use crate::{
     api::{Error, EventLog, Execution, Mode},
     config::Config,
+    hooks,
     leader::state::LeaderState,
 };
 
@@ -45,12 +48,16 @@ use crate::{
 pub struct Engine {
     pub(crate) leader_state: Arc<LeaderState>,
     shared: Arc<Shared>,
+    /// In whose name this handle acts, unless it is the host's own.
+    audit: Option<Arc<AuditInfo>>,
 }
 
 struct Shared {
     /// The configuration at the start, which a reload is compared with.
     config: Config,
     execution: Execution,
+    /// The names that were given to [`Builder::hook`].
+    host_hooks: Vec<String>,
     #[cfg(feature = "server")]
     server_settings: Arc<ArcSwap<ServerSettings>>,
     event_log: OnceLock<Arc<EventLog>>,
@@ -93,6 +100,7 @@ impl Engine {
         }
         let is_attached = self.leader_state.context().store.feed().is_some();
         config.check_for(if is_attached { Mode::Attached } else { Mode::Standalone })?;
+        hooks::check(&config.settings.maintenance, &self.shared.host_hooks)?;
         #[cfg(feature = "server")]
         self.shared.server_settings.store(Arc::new(ServerSettings::new(config)?));
         // The borrow blocks a change of role, whose new context would copy the old settings.

@@ -90,7 +90,7 @@ impl Engine {
     /// Gives up on the nodes that the brake holds, so that their work is replaced. Returns how many.
     pub async fn release_brake(&self) -> Result<usize, Error> {
         self.observed_state().await?;
-        self.leading()?.nodes.release_brake(None).await.map_err(Error::unsubmitted)
+        self.leading()?.nodes.release_brake(None, &self.audit("")).await.map_err(Error::unsubmitted)
     }
 
     /// Every node.
@@ -103,11 +103,11 @@ impl Engine {
     ///
     /// The node is down at once and its work is replaced, past any disconnect window, self-fencing
     /// countdown or brake. If the machine is in fact running, its work then runs twice. `node` is
-    /// a name, an ID or the first eight digits of one, or if attached the host's ID; `reason` goes into the node's events.
+    /// a name, an ID or the first eight digits of one, or if attached the host's ID; `reason` goes into the node's events and the history.
     ///
     /// Of several servers only the leader can do this; the others give [`ErrorKind::Unavailable`](crate::api::ErrorKind::Unavailable).
     pub async fn fence(&self, node: &str, reason: &str) -> Result<(), Error> {
         self.shared.lifecycle.check_running()?;
-        operator::fence(&self.leader_state.context(), node, reason).await.map(drop)
+        operator::fence(&self.leader_state.context(), node, self.audit(reason)).await.map(drop)
     }
 }

@@ -6,7 +6,7 @@ use unmoor_actors::OnConflict;
 use unmoor_state::{
     attached::HostCommand,
     model::{AttachmentKey, VolumeKey},
-    volume::{AuditInfo, VolumeCommand},
+    volume::VolumeCommand,
 };
 
 use super::Engine;
@@ -40,7 +40,7 @@ impl Engine {
         if self.state()?.is_attached() {
             return self.submit(HostCommand::ApproveRelease { at }).await;
         }
-        let audit = AuditInfo { by: "the host".into(), reason: "Engine::detach".into() };
+        let audit = self.audit("Engine::detach");
         self.submit(VolumeCommand::Detach { at, audit }).await
     }
 
@@ -51,7 +51,7 @@ impl Engine {
             "call `Engine::fence` if the machine is off, or detach the volume and observe that",
         )?;
         let at = self.attachment_key(volume, node).await?;
-        let audit = AuditInfo { by: "the host".into(), reason: reason.into() };
+        let audit = self.audit(reason);
         self.submit(VolumeCommand::ForceRelease { at, alloc: None, audit }).await
     }
 

@@ -12,6 +12,7 @@ use unmoor_state::{command::Command, model::Answer, scheduler, volume::VolumeCom
 
 use crate::{
     api::{Controller, Error, Nodes, nodes::HostNodes},
+    hooks::HookPorts,
     store::no_thread,
 };
 
@@ -24,11 +25,12 @@ const STOP_POLL: Duration = Duration::from_millis(1);
 pub struct HostPorts {
     pub nodes: Vec<Arc<dyn Nodes>>,
     pub placer: Arc<dyn scheduler::Placer>,
+    pub hooks: HookPorts,
 }
 
 impl Default for HostPorts {
     fn default() -> Self {
-        Self { nodes: Vec::new(), placer: Arc::new(scheduler::Spread) }
+        Self { nodes: Vec::new(), placer: Arc::new(scheduler::Spread), hooks: HookPorts::default() }
     }
 }
 
@@ -82,7 +84,7 @@ impl Leadership {
     /// Does what dropping it does. An error means that the store is still open.
     pub fn end(&mut self) -> Result<(), Error> {
         self.actors = None;
-        self.context.host.release_host();
+        self.context.release_ports();
         self.context.store.close();
         let Some(writer) = self.writer.take() else { return Ok(()) };
         let began = Instant::now();

@@ -7,7 +7,7 @@ use unmoor_state::{
     command::Command,
     drain::DrainCommand,
     liveness::NodeCommand,
-    model::{Name, NodeId, State, TokenId},
+    model::{AuditInfo, Name, NodeId, State, TokenId},
 };
 
 use crate::api::{
@@ -20,15 +20,21 @@ pub async fn start_drain(
     context: &EngineContext,
     drain: &Drain,
     by: Option<TokenId>,
+    audit: AuditInfo,
 ) -> Result<Started, Error> {
     context.store.flush_feed().await.map_err(Error::unsubmitted)?;
     let state = context.store.snapshot();
-    let (command, nodes) = drain.command(&state, by, || context.fork_ids().fresh())?;
+    let (command, nodes) =
+        drain.command(&state, &context.settings().maintenance, by, || context.fork_ids().fresh())?;
     let fleet_drain = match &command {
         Command::Drain(DrainCommand::StartFleet(fleet_drain)) => Some(fleet_drain.id.to_string()),
         _ => None,
     };
-    context.store.submit(command).await.map_err(|error| Error::unsubmitted_in(&state, error))?;
+    context
+        .store
+        .submit(command.audited(audit))
+        .await
+        .map_err(|error| Error::unsubmitted_in(&state, error))?;
     Ok(started(&state, &nodes, fleet_drain))
 }
 
@@ -40,19 +46,26 @@ fn started(state: &State, nodes: &BTreeSet<NodeId>, fleet_drain: Option<String>)
 
 /// The open fleet drain that has the nodes and the options of this request, if there is one.
 #[cfg(feature = "cli")]
-pub fn same_fleet_drain(state: &State, drain: &Drain) -> Result<Option<Started>, Error> {
-    let (command, nodes) = drain.command(state, None, || unmoor_state::model::FleetDrainId::MIN)?;
+pub fn same_fleet_drain(context: &EngineContext, drain: &Drain) -> Result<Option<Started>, Error> {
+    let state = &*context.store.snapshot();
+    let (command, nodes) = drain
+        .command(state, &context.settings().maintenance, None, || unmoor_state::model::FleetDrainId::MIN)?;
     let Command::Drain(DrainCommand::StartFleet(new)) = command else { return Ok(None) };
     Ok(new.same_as_open(state).map(|id| started(state, &nodes, Some(id.to_string()))))
 }
 
 /// Declares a node powered off. Returns the ID and name that `node` resolved to.
-pub async fn fence(context: &EngineContext, node: &str, reason: &str) -> Result<(NodeId, Name), Error> {
+pub async fn fence(context: &EngineContext, node: &str, audit: AuditInfo) -> Result<(NodeId, Name), Error> {
     context.store.flush_feed().await.map_err(Error::unsubmitted)?;
     let state = context.store.snapshot();
     let (node, name) = lookup::machine(&state, node, lookup::CAREFUL_PREFIX)?;
-    let command = NodeCommand::Fence { node, reason: reason.into() };
-    context.store.submit(command).await.map_err(|error| Error::unsubmitted_in(&state, error))?;
+    let reason = audit.reason.clone();
+    let command = Command::Node(NodeCommand::Fence { node, reason: reason.clone() });
+    context
+        .store
+        .submit(command.audited(audit))
+        .await
+        .map_err(|error| Error::unsubmitted_in(&state, error))?;
     tracing::warn!(node = &*name, reason, "a node was declared powered off");
     Ok((node, name))
 }

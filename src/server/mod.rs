@@ -32,7 +32,7 @@ pub use {
     access::secret_in,
     reply::{ApiResult, json},
     request::{QueryParams, read_body},
-    routes::{drain_from_query, resume_from_query},
+    routes::{HistoryFilter, drain_from_query, maintenance_findings, resume_from_query},
 };
 
 use crate::{api::Error, config::Config, leader::state::LeaderState};

@@ -12,7 +12,8 @@ const NO_SCALING: &str =
 const NO_HOST_VOLUMES: &str = "host volumes are not supported; use a volume with type = \"csi\"";
 const NO_EXEC: &str = "`alloc exec` and job actions are not supported; run the command on the node itself";
 const NO_USAGE: &str = "unmoor's server keeps no usage figures of nodes or allocations";
-const NO_SERVICES: &str = "services and their checks are not supported; only a task's process is checked";
+const NO_SERVICES: &str =
+    "services and their checks are not supported; for readiness, set the group's meta `unmoor.probe`";
 const NO_VARIABLES: &str = "variables are not supported; give a task its values in `env`";
 const NO_LOGIN: &str =
     "roles, auth methods and logins are not supported; use `nomad acl token create -policy`";

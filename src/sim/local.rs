@@ -128,6 +128,7 @@ fn new_fleet_drain(fleet: FleetRequest) -> NewFleetDrain {
         max_nodes: fleet.max_nodes,
         has_step: fleet.has_step,
         overrides_budgets: fleet.overrides_budgets,
+        options: Default::default(),
         by: None,
     }
 }
@@ -237,7 +238,11 @@ impl ServerApi for LocalApi {
     }
 
     fn fleet_drains(&self) -> Reply<'_, Vec<FleetDrain>> {
-        Box::pin(std::future::ready(Ok(FleetDrain::all(&self.0, &self.0.store.snapshot()))))
+        Box::pin(std::future::ready(Ok(FleetDrain::all(
+            &self.0,
+            &self.0.store.snapshot(),
+            crate::api::wording::Audience::Operator,
+        ))))
     }
 
     fn server_metrics(&self) -> Reply<'_, ServerMetrics> {

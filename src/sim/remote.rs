@@ -292,6 +292,7 @@ impl ServerApi for Remote {
                     FleetControl::ResumeAndOverrideBudgets => {
                         of_fleet("resume").query(&[(OVERRIDE_BUDGETS, "true")])
                     }
+                    FleetControl::ResumeAndSkipFailed => of_fleet("resume").query(&[("skip_failed", "true")]),
                 }
             }
             Request::BeginStep(id, node) => self.step(id, node, Step::Begun),

@@ -31,6 +31,12 @@ pub fn flattened(text: &str, bytes: usize) -> String {
     clipped(text, bytes).replace(char::is_control, " ")
 }
 
+/// Whether a key or a variable of that name is likely to hold a secret.
+pub fn names_a_secret(name: &str) -> bool {
+    let name = name.to_lowercase();
+    ["passw", "secret", "token", "_key", "-key", "apikey", "community"].iter().any(|word| name.contains(word))
+}
+
 /// What a word stands for in a table of spellings.
 pub fn named<T: Copy>(spellings: &[(&str, T)], word: &str) -> Option<T> {
     spellings.iter().find(|(known, _)| *known == word).map(|(_, value)| *value)

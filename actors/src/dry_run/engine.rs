@@ -10,6 +10,7 @@ use unmoor_state::{
     scheduler::{Draft, Placer},
 };
 
+use super::assumed_hooks::AssumedMaintenance;
 use crate::{
     runtime::{ActorName, Change, KeysWokenBy, PlanContext, Planned, ReconcileKey, Watcher},
     settings::Settings,
@@ -23,6 +24,7 @@ pub struct DryRunRules<'a> {
     pub placer: &'a dyn Placer,
     pub drain: DrainPolicy,
     pub claims: RulesFor<'a>,
+    pub maintenance: AssumedMaintenance,
 }
 
 type PlanFn = dyn FnMut(&mut Draft<'_>, &ReconcileKey, &PlanContext<'_>) -> Result<Planned, Refusal>;
@@ -67,6 +69,7 @@ impl<'a> InlineEngine<'a> {
         let mut settings = Settings::default();
         settings.drain.when_no_room = rules.drain.when_no_room;
         settings.drain.stage_grace = rules.drain.stage_grace;
+        settings.maintenance = rules.maintenance.policy.clone();
         Self { state, now: start.now, ids: start.ids, rules, dirty: BTreeSet::new(), settings, watchers }
     }
 
@@ -124,6 +127,7 @@ impl<'a> InlineEngine<'a> {
             settings: &self.settings,
             claim_rules: self.rules.claims,
             is_set_aside: &|_, _| false,
+            leader_since: Timestamp::EPOCH,
             is_dry_run: true,
         };
         let max_steps = self.settings.limiter.changes_per_pass.get() as usize;

@@ -31,5 +31,5 @@ pub fn forecast(
             |alloc: &Alloc| explain_alloc(&engine.state, rules.placer, rules.claims, alloc, engine.now);
         recorder.record_stuck(&engine.state, engine.now, explain);
     }
-    Ok(Forecast { takes: recorder.duration(), entries: recorder.entries, is_cut_short })
+    Ok(recorder.into_forecast(is_cut_short))
 }

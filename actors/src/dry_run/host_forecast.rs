@@ -19,14 +19,17 @@ use unmoor_state::{
 };
 
 use super::{
+    assumed_hooks::AssumedHooks,
     engine::{DryRunRules, InlineEngine, InlineWatcher, Task},
     recorder::{Forecast, ForecastOutcome, Recorder},
-    simulation::{MAX_STEPS, step_reports},
+    simulation::MAX_STEPS,
 };
 use crate::{
     runtime::{Change, EngineContext},
     store::Feed,
-    watchers::{host_job::HostJobWatcher, intent::IntentWatcher, node_drain::NodeDrainWatcher},
+    watchers::{
+        hook::HookWatcher, host_job::HostJobWatcher, intent::IntentWatcher, node_drain::NodeDrainWatcher,
+    },
 };
 
 /// A host does not say how long its allocations take, so this is the default `min_healthy_time`.
@@ -67,6 +70,7 @@ impl HostDryRun<'_> {
             InlineWatcher::of::<NodeDrainWatcher>(),
             InlineWatcher::of::<HostJobWatcher>(),
             InlineWatcher::of::<IntentWatcher>(),
+            InlineWatcher::of::<HookWatcher>(),
         ];
         let now = context.clock.now();
         let stamp = Stamp { now, ids: IdSource::new(state.index().into()) };
@@ -79,6 +83,7 @@ impl HostDryRun<'_> {
             text_of,
             recorder: Recorder::new(nodes, rules, now),
             last_idle: None,
+            hooks: AssumedHooks::new(&rules.maintenance),
             commands: 0,
             round: 0,
             timers: BTreeSet::new(),
@@ -103,6 +108,7 @@ struct HostSimulation<'a> {
     recorder: Recorder<'a, String>,
     /// The state when time last passed, and the time until then. It says what a deadline has overridden.
     last_idle: Option<(State, Timestamp)>,
+    hooks: AssumedHooks,
     commands: usize,
     /// How often time has been let pass.
     round: usize,
@@ -122,7 +128,7 @@ impl HostSimulation<'_> {
         while !self.is_cut_short() {
             self.observe_host();
             for fleet_drain in mem::take(&mut self.fleet_drains) {
-                for report in step_reports(&self.engine.state, fleet_drain) {
+                for report in self.hooks.begin_steps(&self.engine.state, fleet_drain, self.engine.now) {
                     self.try_apply(report);
                 }
             }
@@ -140,7 +146,7 @@ impl HostSimulation<'_> {
             self.recorder
                 .record_stuck(state, *now, |alloc| Some((self.text_of)(state, &waits.of_alloc(alloc)?)));
         }
-        Ok(Forecast { takes: self.recorder.duration(), entries: self.recorder.entries, is_cut_short })
+        Ok(self.recorder.into_forecast(is_cut_short))
     }
 
     fn is_cut_short(&self) -> bool {
@@ -180,10 +186,14 @@ impl HostSimulation<'_> {
         if self.recorder.are_all_drained() {
             return false;
         }
-        let Some((next, _)) = self.timers.first() else { return false };
+        let next_timer = self.timers.first().map(|(at, _)| *at);
+        let Some(next) = next_timer.into_iter().chain(self.hooks.next_end()).min() else { return false };
         self.last_idle = Some((self.engine.state.clone(), self.engine.now));
-        self.engine.now = *next;
+        self.engine.now = next;
         self.round += 1;
+        for command in self.hooks.end_due_steps(&self.engine.state, next) {
+            self.try_apply(command);
+        }
         while self.timers.first().is_some_and(|(at, _)| *at <= self.engine.now) {
             match self.timers.pop_first() {
                 Some((_, Timer::Healthy(alloc))) => self.host.make_healthy(&alloc),
@@ -217,10 +227,10 @@ impl HostSimulation<'_> {
         self.engine.announce_all(&projected);
         self.fleet_drains.extend(&written.fleet_drains);
         for key in &written.records {
-            if let Key::Node(id) = *key
-                && before.node(id).is_some_and(|node| node.drain.is_some())
-                && self.engine.state.node(id).is_some_and(|node| node.is_drained())
-            {
+            let Key::Node(id) = *key else { continue };
+            let Some(node) = self.engine.state.node(id) else { continue };
+            self.recorder.node_changed(node, self.engine.now);
+            if before.node(id).is_some_and(|node| node.drain.is_some()) && node.is_drained() {
                 self.recorder.node_drained(id, self.engine.now);
             }
         }
@@ -243,6 +253,9 @@ impl HostSimulation<'_> {
         }
         self.engine.dirty.extend(task.with_keys(planned.follow_ups));
         if let Some(command) = planned.command {
+            self.try_apply(command);
+        }
+        for command in self.hooks.pass_gates(&self.engine.state, &planned.hook_tasks, self.engine.now) {
             self.try_apply(command);
         }
         for intent in planned.host_calls {

@@ -8,7 +8,7 @@ use std::{
 
 use unmoor_state::{
     explain::explain_alloc,
-    model::{Alloc, AllocId, JobKey, JobKind, Name, NodeId, State, Timestamp, Wait},
+    model::{Alloc, AllocId, JobKey, JobKind, Name, Node, NodeId, State, Timestamp, Wait},
 };
 
 use super::engine::DryRunRules;
@@ -39,10 +39,19 @@ pub struct ForecastEntry<W = Wait> {
 pub struct Forecast<W = Wait> {
     /// In the order of time.
     pub entries: Vec<ForecastEntry<W>>,
+    /// In the order of time.
+    pub starts: Vec<NodeStart>,
     /// Until the last drain ends, or `None` if some drain would never be complete.
     pub takes: Option<Duration>,
     /// The drain is too large, and this is only its beginning.
     pub is_cut_short: bool,
+}
+
+/// When a node's drain begins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NodeStart {
+    pub node: NodeId,
+    pub at: Timestamp,
 }
 
 /// `W` is the type of the reasons for waiting, which depends on the mode.
@@ -55,6 +64,8 @@ pub(super) struct Recorder<'a, W = Wait> {
     positions: BTreeMap<AllocId, usize>,
     /// By job and group.
     latest_waves: BTreeMap<(JobKey, Name), Wave>,
+    starts: Vec<NodeStart>,
+    started: BTreeSet<NodeId>,
     drained_at: BTreeMap<NodeId, Timestamp>,
 }
 
@@ -73,6 +84,8 @@ impl<'a, W> Recorder<'a, W> {
             began,
             positions: BTreeMap::new(),
             latest_waves: BTreeMap::new(),
+            starts: Vec::new(),
+            started: BTreeSet::new(),
             drained_at: BTreeMap::new(),
         }
     }
@@ -82,11 +95,22 @@ impl<'a, W> Recorder<'a, W> {
     }
 
     /// Until the last drain ended, if all have.
-    pub fn duration(&self) -> Option<Duration> {
+    fn duration(&self) -> Option<Duration> {
         if !self.are_all_drained() {
             return None;
         }
         Some(self.drained_at.values().max()?.since(self.began))
+    }
+
+    pub fn into_forecast(self, is_cut_short: bool) -> Forecast<W> {
+        Forecast { takes: self.duration(), entries: self.entries, starts: self.starts, is_cut_short }
+    }
+
+    pub fn node_changed(&mut self, node: &Node, now: Timestamp) {
+        let has_begun = node.drain.is_some() && !node.is_to_be_drained();
+        if has_begun && self.nodes.contains(&node.id) && self.started.insert(node.id) {
+            self.starts.push(NodeStart { node: node.id, at: now });
+        }
     }
 
     pub fn node_drained(&mut self, node: NodeId, now: Timestamp) {

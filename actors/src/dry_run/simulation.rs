@@ -12,10 +12,9 @@ use std::{
 
 use unmoor_state::{
     command::Command,
-    drain::{DrainCommand, StepStatus},
     liveness::{AllocUpdate, NodeCommand},
     model::{
-        Alloc, AllocId, AttachmentKey, ClientStatus, FleetDrainId, FleetPhase, IdSource, JobKey, Key, NodeId,
+        Alloc, AllocId, AttachmentKey, ClientStatus, FleetDrainId, IdSource, JobKey, Key, NodeId,
         PendingCall, Refusal, Stamp, State, Timestamp,
     },
     scheduler::waiting_system_jobs,
@@ -23,12 +22,14 @@ use unmoor_state::{
 };
 
 use super::{
+    assumed_hooks::AssumedHooks,
     engine::{DryRunRules, InlineEngine, InlineWatcher, Task},
     recorder::Recorder,
 };
 use crate::{
     runtime::{Change, ReconcileKey, Watcher},
     watchers::{
+        hook::HookWatcher,
         job::JobWatcher,
         node_drain::NodeDrainWatcher,
         scheduler::{self, Scheduler},
@@ -53,6 +54,7 @@ enum Event {
 pub(super) struct Simulation<'a> {
     pub engine: InlineEngine<'a>,
     pub recorder: Recorder<'a>,
+    hooks: AssumedHooks,
     commands: usize,
     /// How often time has been let pass.
     round: usize,
@@ -74,11 +76,13 @@ impl<'a> Simulation<'a> {
             InlineWatcher::of::<Scheduler>(),
             InlineWatcher::of::<JobWatcher>(),
             InlineWatcher::of::<VolumeClaimWatcher>(),
+            InlineWatcher::of::<HookWatcher>(),
         ];
         let start = Stamp { now, ids: IdSource::new(state.index().into()) };
         Self {
             engine: InlineEngine::new(state.clone(), start, rules, watchers),
             recorder,
+            hooks: AssumedHooks::new(&rules.maintenance),
             commands: 0,
             round: 0,
             events: BTreeSet::new(),
@@ -154,9 +158,13 @@ impl<'a> Simulation<'a> {
         if self.recorder.are_all_drained() {
             return false;
         }
-        let Some((next, _)) = self.timers.first() else { return false };
-        self.engine.now = *next;
+        let next_timer = self.timers.first().map(|(at, _)| *at);
+        let Some(next) = next_timer.into_iter().chain(self.hooks.next_end()).min() else { return false };
+        self.engine.now = next;
         self.round += 1;
+        for command in self.hooks.end_due_steps(&self.engine.state, next) {
+            self.try_apply(command);
+        }
         while self.timers.first().is_some_and(|(at, _)| *at <= self.engine.now) {
             self.events.extend(self.timers.pop_first().map(|(_, event)| event));
         }
@@ -210,6 +218,7 @@ impl<'a> Simulation<'a> {
 
     fn node_changed(&mut self, id: NodeId, before: &State) {
         let Some(node) = self.engine.state.node(id) else { return };
+        self.recorder.node_changed(node, self.engine.now);
         if node.drain.is_some() {
             self.take_up_node(id);
             return;
@@ -232,6 +241,9 @@ impl<'a> Simulation<'a> {
         self.set_deadline(&task, planned.revisit_at);
         self.engine.dirty.extend(task.with_keys(planned.follow_ups));
         if let Some(command) = planned.command {
+            self.try_apply(command);
+        }
+        for command in self.hooks.pass_gates(&self.engine.state, &planned.hook_tasks, self.engine.now) {
             self.try_apply(command);
         }
         if let Some(at) = planned.csi_call {
@@ -321,19 +333,8 @@ impl<'a> Simulation<'a> {
     }
 
     fn run_steps(&mut self, fleet_drain: FleetDrainId) {
-        for command in step_reports(&self.engine.state, fleet_drain) {
+        for command in self.hooks.begin_steps(&self.engine.state, fleet_drain, self.engine.now) {
             self.try_apply(command);
         }
     }
-}
-
-/// Runs the step of each of the fleet drain's empty nodes. A step takes no time.
-pub(super) fn step_reports(state: &State, fleet_drain: FleetDrainId) -> Vec<DrainCommand> {
-    let mut reports = Vec::new();
-    for node in state.nodes_in_phase(fleet_drain, FleetPhase::Empty) {
-        for status in [StepStatus::Begun { runner: 0 }, StepStatus::Done] {
-            reports.push(DrainCommand::ReportStep { fleet_drain, node: node.id, status });
-        }
-    }
-    reports
 }

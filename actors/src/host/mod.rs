@@ -71,7 +71,7 @@ impl HostDispatcher {
 
     pub fn rules(&self) -> IntentRules {
         let settings = self.settings.load();
-        settings.attach.rules(settings.claim_rules(&self.store.snapshot(), ""))
+        settings.intent_rules(settings.claim_rules(&self.store.snapshot(), ""))
     }
 
     /// Makes the call that is due for the intent. It is refused if none is due any more.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use unmoor_state::{
     command::Command,
     liveness::{AllocUpdate, NodeCommand},
-    model::{NodeId, NodeStatus, Outcome, Refusal},
+    model::{AuditInfo, NodeId, NodeStatus, Outcome, Refusal},
 };
 
 use super::{
@@ -75,12 +75,16 @@ impl NodeRegistry {
     }
 
     /// Lets go of the nodes that the brake holds, in one datacenter or in all. Returns how many.
-    pub async fn release_brake(&self, datacenter: Option<&str>) -> Result<usize, SubmitError> {
+    pub async fn release_brake(
+        &self,
+        datacenter: Option<&str>,
+        audit: &AuditInfo,
+    ) -> Result<usize, SubmitError> {
         let state = self.store.snapshot();
         let commands: Vec<Command> = state
             .braked_nodes()
             .filter(|node| datacenter.is_none_or(|name| &*node.profile.datacenter == name))
-            .map(|node| Command::Node(NodeCommand::LiftBrake { node: node.id }))
+            .map(|node| Command::Node(NodeCommand::LiftBrake { node: node.id }).audited(audit.clone()))
             .collect();
         let batch_size = self.settings.load().limiter.keys_per_pass.get() as usize;
         for batch in commands.chunks(batch_size) {

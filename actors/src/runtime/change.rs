@@ -41,6 +41,12 @@ pub(crate) enum Change<'a> {
     /// An attachment on the node has changed.
     NodeAttachments(NodeId),
     Intent(&'a IntentKey),
+    /// A rule's mark on the node has changed.
+    RuleMark(NodeId),
+    /// The history has a new entry, or the outbox has changed.
+    History,
+    /// The time of day has jumped, or the cluster has got its ID.
+    TimeOfDay,
 }
 
 impl<'a> Change<'a> {
@@ -58,6 +64,14 @@ impl<'a> Change<'a> {
         Self::add_scheduling_changes(&mut list, state, changes);
         list.extend(changes.fleet_drains.iter().copied().map(Self::FleetDrain));
         Self::add_storage_changes(&mut list, changes);
+        for key in &changes.records {
+            match key {
+                Key::RuleMark(node, _) => list.push(Self::RuleMark(*node)),
+                Key::History(_) | Key::Outbox => list.push(Self::History),
+                Key::Cluster => list.push(Self::TimeOfDay),
+                _ => {}
+            }
+        }
         list
     }
 

@@ -5,7 +5,10 @@ use std::sync::{Arc, Weak};
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use unmoor_state::{
-    explain::HostRules, model::FeedGap, model::IdSource, scheduler::Placer, volume::ClaimRules,
+    explain::{HostRules, MaintenanceWaits},
+    model::{FeedGap, IdSource, State},
+    scheduler::Placer,
+    volume::ClaimRules,
 };
 
 use super::{
@@ -16,6 +19,7 @@ use super::{
 };
 use crate::{
     csi::CsiDispatcher,
+    hooks::HookDispatcher,
     host::HostDispatcher,
     nodes::NodeRegistry,
     settings::{DetachFencing, Settings, SharedSettings},
@@ -30,6 +34,7 @@ pub struct EngineContext {
     pub nodes: NodeRegistry,
     pub csi: CsiDispatcher,
     pub host: HostDispatcher,
+    pub hooks: HookDispatcher,
     /// Greater for each server that takes over, so that nodes can tell a former one's calls.
     pub term: u64,
     /// The actors that this engine runs, in the order in which they start.
@@ -78,6 +83,7 @@ impl EngineContext {
             nodes: NodeRegistry::new(store.clone(), clock.clone(), settings.clone()),
             csi: CsiDispatcher::new(store.clone(), clock.clone(), settings.clone(), ids.clone(), term),
             host: HostDispatcher::new(store.clone(), clock.clone(), settings.clone(), term),
+            hooks: HookDispatcher::new(store.clone(), clock.clone(), settings.clone(), ids.clone()),
             store,
             clock,
             placer,
@@ -122,6 +128,16 @@ impl EngineContext {
             stage_grace: self.settings().drain.stage_grace,
             feed_gap,
         })
+    }
+
+    pub fn maintenance_waits<'s>(&self, state: &'s State) -> MaintenanceWaits<'s> {
+        MaintenanceWaits { state, rules: self.hooks.fence_rules(), now: self.clock.now() }
+    }
+
+    /// Lets go of the host's own code when the engine stops.
+    pub fn release_ports(&self) {
+        self.host.release_host();
+        self.hooks.release_hooks();
     }
 
     pub fn detach_fencing(&self, plugin: &str) -> DetachFencing {

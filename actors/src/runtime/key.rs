@@ -23,6 +23,13 @@ pub enum ReconcileKey {
     Storage,
     Garbage(GcKind),
     FleetDrain(FleetDrainId),
+    /// A standing rule.
+    Rule(Name),
+    AllNodes,
+    /// The entries of the history that the webhook has yet to get.
+    Outbox,
+    /// All that may be stuck.
+    Stalls,
 }
 
 impl ReconcileKey {
@@ -54,6 +61,10 @@ impl fmt::Display for ReconcileKey {
             Self::Plugin(plugin) => write!(f, "plugin {plugin}"),
             Self::Storage => write!(f, "storage"),
             Self::FleetDrain(fleet_drain) => write!(f, "fleet drain {fleet_drain}"),
+            Self::Rule(rule) => write!(f, "rule {rule}"),
+            Self::AllNodes => write!(f, "all nodes"),
+            Self::Outbox => write!(f, "the webhook"),
+            Self::Stalls => write!(f, "what is stuck"),
             Self::Garbage(kind) => write!(f, "the collection of {}", format!("{kind:?}").to_lowercase()),
         }
     }

@@ -10,6 +10,7 @@ mod change;
 mod context;
 mod csi_tasks;
 mod deadline_queue;
+mod hook_tasks;
 mod host_tasks;
 mod key;
 mod resync;

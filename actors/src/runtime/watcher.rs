@@ -14,7 +14,7 @@ use super::{
     change::Change,
     key::ReconcileKey,
 };
-use crate::settings::Settings;
+use crate::{hooks::HookTask, settings::Settings};
 
 /// `apply` decides on a later state, where it may find nothing due and write nothing, which wakes nobody.
 pub(crate) const RECHECK: Duration = Duration::from_secs(1);
@@ -54,6 +54,7 @@ pub(crate) struct PlanContext<'a> {
     pub claim_rules: &'a dyn Fn(&str) -> ClaimRules,
     /// Whether that actor is skipping that key, after repeated failures.
     pub is_set_aside: &'a dyn Fn(ActorName, &ReconcileKey) -> bool,
+    pub leader_since: Timestamp,
     /// A dry run must log nothing, since none of it happens.
     pub is_dry_run: bool,
 }
@@ -70,6 +71,7 @@ pub(crate) struct Planned {
     pub csi_call: Option<AttachmentKey>,
     /// A call to the host is due for each of these.
     pub host_calls: Vec<Arc<Intent>>,
+    pub hook_tasks: Vec<HookTask>,
 }
 
 impl Planned {
@@ -83,6 +85,10 @@ impl Planned {
 
     pub fn follow_up(keys: impl IntoIterator<Item = ReconcileKey>) -> Self {
         Self { follow_ups: keys.into_iter().collect(), ..Self::default() }
+    }
+
+    pub fn start(task: HookTask) -> Self {
+        Self { hook_tasks: vec![task], ..Self::default() }
     }
 
     /// Submits the command, and looks at the key again after [`RECHECK`].

@@ -3,7 +3,6 @@
 use std::{num::NonZeroU32, time::Duration};
 
 use serde::Deserialize;
-use unmoor_state::{attached::IntentRules, volume::ClaimRules};
 
 use super::count;
 
@@ -58,10 +57,5 @@ impl AttachSettings {
             heartbeats: false,
             nomad: String::new(),
         }
-    }
-
-    pub(crate) fn rules(&self, claims: ClaimRules) -> IntentRules {
-        let Self { call_timeout, min_retry, max_retry, settle_time, .. } = *self;
-        IntentRules { claims, call_timeout, min_retry, max_retry, settle_time }
     }
 }

@@ -11,8 +11,12 @@ use std::{num::NonZeroU32, sync::Arc, time::Duration};
 use arc_swap::ArcSwap;
 use serde::Deserialize;
 use unmoor_state::{
+    attached::IntentRules,
     drain::{DrainPolicy, WhenNoRoom},
     liveness::BrakeRule,
+    maintenance::{FenceRules, MaintenancePolicy},
+    model::{State, Timestamp},
+    volume::ClaimRules,
 };
 
 pub use self::{
@@ -40,6 +44,26 @@ pub struct Settings {
     pub volumes: VolumeSettings,
     pub gc: GcSettings,
     pub attach: AttachSettings,
+    /// It is put together from several sections, whose checks read files.
+    #[serde(skip)]
+    pub maintenance: Arc<MaintenancePolicy>,
+}
+
+impl Settings {
+    pub(crate) fn intent_rules(&self, claims: ClaimRules) -> IntentRules {
+        let AttachSettings { call_timeout, min_retry, max_retry, settle_time, .. } = self.attach;
+        let is_fenced_by_hook = self.maintenance.fencing.is_some();
+        IntentRules { claims, call_timeout, min_retry, max_retry, settle_time, is_fenced_by_hook }
+    }
+
+    pub(crate) fn fence_rules(&self, state: &State, leader_since: Timestamp) -> FenceRules {
+        FenceRules {
+            policy: self.maintenance.clone(),
+            heartbeat_ttl: self.heartbeat.ttl(state.node_count()),
+            leader_since,
+            failover_ttl: self.heartbeat.failover_ttl,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]

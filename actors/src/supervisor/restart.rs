@@ -74,13 +74,14 @@ impl Drop for MarkStopped {
     }
 }
 
-/// Calls to plugins and to the host outlive an actor, but not its group.
+/// Calls to plugins, to the host and to hooks outlive an actor, but not its group.
 struct AbortCalls(Arc<ActorSet>);
 
 impl Drop for AbortCalls {
     fn drop(&mut self) {
         self.0.csi_tasks.abort_all();
         self.0.host_tasks.abort_all();
+        self.0.hook_tasks.abort_all();
     }
 }
 

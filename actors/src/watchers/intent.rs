@@ -49,7 +49,7 @@ impl Watcher for IntentWatcher {
         context: &PlanContext<'_>,
     ) -> Result<Planned, Refusal> {
         let ReconcileKey::Node(node) = *key else { return Ok(Planned::nothing()) };
-        let rules = context.settings.attach.rules((context.claim_rules)(""));
+        let rules = context.settings.intent_rules((context.claim_rules)(""));
         let plan = plan_node(&draft.state, node, &rules, draft.now);
         let mut planned = if plan.has_changes {
             Planned::submit_and_recheck(HostCommand::Reconcile { node, rules }, draft.now)

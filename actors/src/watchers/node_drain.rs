@@ -1,7 +1,7 @@
 //! The node-drain watcher: takes each draining node through its stages, and each fleet drain through its nodes.
 //!
 //! - **Woken by:** `Change::Node`; `NodeAllocs`, `NodeAttachments` and `Intent` of a draining node; `FleetDrain`;
-//!   `PluginDemand`; and the deadline notifier, at a drain's deadline or the end of a stage's grace.
+//!   `PluginDemand`; and the deadline notifier, at a drain's deadline or the end of a stage's grace or of a soak.
 //! - **Sends:** `DrainCommand::Advance` and `DrainCommand::AdvanceFleet` to the store.
 //!
 //! Moves within a budget are the job watcher's part.
@@ -9,8 +9,11 @@
 use std::{collections::BTreeSet, mem};
 
 use unmoor_state::{
-    drain::{DrainCommand, DrainDecision, FleetDecision, budget_breaches, decide_drain, decide_fleet_drain},
-    model::{FleetDrainId, NodeId, Refusal, Stage, State},
+    drain::{
+        DrainCommand, DrainDecision, FleetDecision, budget_breaches, decide_drain, decide_fleet_drain,
+        next_soak_end,
+    },
+    model::{FleetDrainId, NodeId, Refusal, Stage, State, Timestamp},
     scheduler::Draft,
 };
 
@@ -54,7 +57,7 @@ impl Watcher for NodeDrainWatcher {
     ) -> Result<Planned, Refusal> {
         Ok(match *key {
             ReconcileKey::Node(node) => self.plan_drain(draft, node, context),
-            ReconcileKey::FleetDrain(id) => plan_fleet_drain(&draft.state, id, context),
+            ReconcileKey::FleetDrain(id) => plan_fleet_drain(&draft.state, id, draft.now, context),
             ReconcileKey::Storage => {
                 let waiting = mem::take(&mut self.waiting_for_plugins);
                 Planned::follow_up(waiting.into_iter().map(ReconcileKey::Node))
@@ -87,17 +90,20 @@ impl NodeDrainWatcher {
     }
 }
 
-fn plan_fleet_drain(state: &State, id: FleetDrainId, context: &PlanContext<'_>) -> Planned {
+fn plan_fleet_drain(state: &State, id: FleetDrainId, now: Timestamp, context: &PlanContext<'_>) -> Planned {
     let Some(fleet_drain) = state.fleet_drain(id) else { return Planned::nothing() };
-    match decide_fleet_drain(state, fleet_drain) {
-        FleetDecision::Wait => return Planned::nothing(),
+    match decide_fleet_drain(state, fleet_drain, now) {
+        // The hook watcher admits a node.
+        FleetDecision::Wait | FleetDecision::Admit(_) => {
+            return Planned::wait_until(next_soak_end(state, fleet_drain, now));
+        }
         FleetDecision::Fail(node, why) if !context.is_dry_run => {
             let node = state.node(node).map(|node| &*node.profile.name);
             tracing::warn!(node, "the fleet drain pauses: {why}")
         }
         _ => {}
     }
-    Planned { command: Some(DrainCommand::AdvanceFleet { fleet_drain: id }.into()), ..Planned::nothing() }
+    Planned::submit_and_recheck(DrainCommand::AdvanceFleet { fleet_drain: id }, now)
 }
 
 fn log_decision(state: &State, node: &str, stage: Stage, decision: DrainDecision) {

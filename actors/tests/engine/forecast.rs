@@ -6,7 +6,12 @@ use unmoor_state::model::ClientStatus::Pending;
 use crate::test_engine::*;
 
 fn forecast_drain(cluster: &Cluster, node: NodeId, deadline: Deadline) -> Forecast {
-    let rules = DryRunRules { placer: &Spread, drain: cluster.policy, claims: &|_| cluster.rules };
+    let rules = DryRunRules {
+        placer: &Spread,
+        drain: cluster.policy,
+        claims: &|_| cluster.rules,
+        maintenance: Default::default(),
+    };
     forecast(&cluster.state, &drain(node, deadline), &[node].into(), &rules, cluster.now).unwrap()
 }
 

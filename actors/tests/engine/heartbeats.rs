@@ -106,8 +106,8 @@ fn after_its_hold_the_brake_lets_go_one_node_at_a_time() {
         assert_eq!(count(&engine, Down), 0);
         send_heartbeats(&engine, &nodes[8..], 5).await;
         assert_eq!(count(&engine, Down), 5);
-        assert_eq!(engine.context.nodes.release_brake(Some("elsewhere")).await, Ok(0));
-        engine.context.nodes.release_brake(None).await.unwrap();
+        assert_eq!(engine.context.nodes.release_brake(Some("elsewhere"), &Default::default()).await, Ok(0));
+        engine.context.nodes.release_brake(None, &Default::default()).await.unwrap();
         assert_eq!(count(&engine, Down), 8);
     });
 }

@@ -10,7 +10,12 @@ use crate::test_engine::*;
 
 fn react(cluster: &mut Cluster, command: &Command) {
     let claim_rules = cluster.rules;
-    let rules = DryRunRules { placer: &Spread, drain: cluster.policy, claims: &|_| claim_rules };
+    let rules = DryRunRules {
+        placer: &Spread,
+        drain: cluster.policy,
+        claims: &|_| claim_rules,
+        maintenance: Default::default(),
+    };
     let stamp = Stamp { now: cluster.now, ids: cluster.ids.fork() };
     dry_run::react(&mut cluster.state, command, stamp, &rules).unwrap();
 }

@@ -86,6 +86,7 @@ impl<O: Orchestrator> Host for HostCalls<O> {
             HostCallKind::Inspect => None,
         };
         let call = catching_panics(call(self.orchestrator.clone(), action, intent.node_name.clone()));
+        let call = async move { call.await.unwrap_or_else(|panic| failed(&panic)) };
         match self.threads.clone() {
             Some(threads) => Box::pin(threads.run(intent.clone(), Pool::of(kind, intent), call)),
             None => Box::pin(call),
@@ -112,11 +113,12 @@ async fn call(orchestrator: Arc<impl Orchestrator>, action: Option<Action>, node
     result.unwrap_or_else(|error| failed(&error.to_string()))
 }
 
-async fn catching_panics(call: impl Future<Output = CallResult>) -> CallResult {
+/// An error has the panic's text.
+pub(crate) async fn catching_panics<T>(call: impl Future<Output = T>) -> Result<T, String> {
     let mut call = pin!(call);
     poll_fn(|cx| match catch_unwind(AssertUnwindSafe(|| call.as_mut().poll(cx))) {
-        Ok(poll) => poll,
-        Err(payload) => Poll::Ready(failed(&panic_text(payload))),
+        Ok(poll) => poll.map(Ok),
+        Err(payload) => Poll::Ready(Err(panic_text(payload))),
     })
     .await
 }

@@ -7,7 +7,7 @@ mod orchestrator;
 mod store;
 mod store_check;
 
-pub(crate) use host_calls::{HostFactory, host_factory};
+pub(crate) use host_calls::{HostFactory, catching_panics, host_factory};
 pub use memory_store::MemoryStore;
 pub use observation::{Allocation, Attachment, Group, Node, NodeState, Observation, Phase};
 pub use orchestrator::{Action, ActionKind, Answer, BoxError, Orchestrator};

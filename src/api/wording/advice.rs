@@ -46,6 +46,10 @@ impl Wording<'_> {
             }
             Advice::InspectVolume { volume } => format!("nomad volume status {}", nomad_volume(volume)),
             Advice::InspectPlugin { plugin } => format!("nomad plugin status {}", shell_operand(plugin)),
+            Advice::InspectFleetDrain { fleet_drain } => {
+                format!("unmoor fleet status {}", fleet_drain.short())
+            }
+            Advice::InspectHistory { node } => format!("unmoor history --node {}", self.id(*node)),
         }
     }
 
@@ -69,6 +73,8 @@ impl Wording<'_> {
             Advice::InspectVolume { volume } => {
                 format!("Engine::explain_volume({:?})", in_default_namespace(&volume.namespace, &volume.id)?)
             }
+            Advice::InspectFleetDrain { .. } => "Engine::fleet_drains()".into(),
+            Advice::InspectHistory { .. } => "Engine::hook_runs()".into(),
             Advice::ForceReschedule { .. } | Advice::InspectPlugin { .. } => return None,
         };
         Some(call)

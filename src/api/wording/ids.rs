@@ -1,6 +1,6 @@
 //! How a reason shows the ID of a node or of an allocation.
 
-use unmoor_state::model::{AllocId, NodeId, State};
+use unmoor_state::model::{AllocId, NamedNode, NodeId, State};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Subject {
@@ -39,6 +39,11 @@ pub(crate) fn shown_id(state: &State, subject: impl Into<Subject>, length: IdLen
         (Subject::Alloc(id), IdLength::Short) => id.short(),
         (Subject::Alloc(id), IdLength::Full) => id.to_string(),
     }
+}
+
+/// The full ID of a node that may no longer exist.
+pub(crate) fn shown_node_id(state: &State, node: &NamedNode) -> String {
+    if state.is_attached() { node.name.to_string() } else { node.id.to_string() }
 }
 
 /// In attached mode, the ID that the host gave.

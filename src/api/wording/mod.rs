@@ -3,8 +3,10 @@
 mod advice;
 mod alloc_wait;
 mod claim_wait;
+pub(crate) mod history;
 mod host_wait;
 pub(crate) mod ids;
+mod maintenance_wait;
 pub(crate) mod refusal;
 #[cfg(test)]
 pub(crate) mod samples;
@@ -69,5 +71,8 @@ pub(crate) fn upcoming(event: UpcomingEvent) -> &'static str {
         UpcomingEvent::CallRetried => "the call is tried again",
         UpcomingEvent::BudgetFreed => "its budget is free again",
         UpcomingEvent::StageGivenUp => "the drain stops waiting",
+        UpcomingEvent::WindowOpens => "the window opens",
+        UpcomingEvent::HookRetried => "the hook is run again",
+        UpcomingEvent::WaitEnds => "this wait ends",
     }
 }

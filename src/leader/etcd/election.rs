@@ -269,6 +269,7 @@ impl Election {
             Settings::clone(&self.leader_state.context().settings()),
             &self.ports,
         );
+        self.ports.hooks.connect(&context);
         let _limit = self.time_limit(&fenced_writer);
         let leader_state = Arc::downgrade(&self.leader_state);
         let is_current =

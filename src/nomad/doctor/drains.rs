@@ -143,7 +143,8 @@ pub fn open(survey: &Survey, state: &State, claims: &[(VolumeKey, Finding)], now
 /// Nomad stops an allocation whether or not its replacement can be placed.
 pub fn forecast(state: &State, drain: &crate::api::Drain, now: Timestamp) -> Result<Forecast, Error> {
     let policy = DrainPolicy { when_no_room: WhenNoRoom::Stop, stage_grace: Duration::from_secs(30) };
-    let rules = DryRunRules { placer: &Spread, drain: policy, claims: &|_| CLAIMS };
+    let rules =
+        DryRunRules { placer: &Spread, drain: policy, claims: &|_| CLAIMS, maintenance: Default::default() };
     Forecast::by_rules(state, drain, &rules, now, Audience::Operator)
 }
 

@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 
 use axum::http::HeaderMap;
+use unmoor_state::model::{Area, Level};
 use unmoor_state::{
     explain::Waiter,
     model::{NodeId, ids_starting_with},
@@ -58,6 +59,9 @@ impl Authorization {
     }
 
     pub fn can_see(&self, waiter: &Waiter) -> bool {
+        if matches!(waiter, Waiter::Node(_)) {
+            return self.caller.has_level(Area::Node, Level::Read);
+        }
         let capabilities = if waiter.is_about_a_volume() { READ_VOLUME } else { READ_JOB };
         self.caller.has_capability(waiter.namespace(), capabilities)
     }

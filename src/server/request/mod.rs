@@ -18,7 +18,7 @@ pub use body::read_body;
 pub use paging::{ByAge, ByName};
 pub use query::QueryParams;
 use unmoor_actors::EngineContext;
-use unmoor_state::model::{NodeId, State};
+use unmoor_state::model::{AuditInfo, NodeId, State, limits};
 use writer::CommandWriter;
 
 use super::{
@@ -26,7 +26,7 @@ use super::{
     access::{Authorization, denied, secret_in},
     unsupported,
 };
-use crate::{api::Error, leader::state::RoleContext};
+use crate::{api::Error, leader::state::RoleContext, text::flattened, wire::history::USER_HEADER};
 
 /// What the middleware hands on to the handler.
 #[derive(Clone)]
@@ -90,6 +90,15 @@ impl RequestContext {
 
     pub fn writer(&self) -> CommandWriter<'_> {
         CommandWriter::new(self.context())
+    }
+
+    /// Who sends the request, for the history.
+    pub fn audit(&self, reason: Option<&str>) -> AuditInfo {
+        let user = self.header(USER_HEADER).map(|name| flattened(name, limits::NAME_BYTES));
+        AuditInfo {
+            by: self.access.caller.audit_name(user.as_deref()),
+            reason: reason.unwrap_or_default().into(),
+        }
     }
 
     /// A header, unless it is missing or empty.

@@ -7,10 +7,10 @@ use unmoor_state::{
     command::Command,
     explain::explain_attachment,
     model::{
-        Attachment, AttachmentKey, CallKind, Capability, ClaimBlocker, ClaimWait, NodeId, Retry, State,
-        Topic, ids_starting_with,
+        Attachment, AttachmentKey, AuditInfo, CallKind, Capability, ClaimBlocker, ClaimWait, NodeId, Retry,
+        State, Topic, ids_starting_with,
     },
-    volume::{AuditInfo, VolumeCommand},
+    volume::VolumeCommand,
 };
 
 use super::{truncated_names, volumes::find};

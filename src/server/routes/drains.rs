@@ -31,16 +31,37 @@ pub fn drain_from_query(query: &QueryParams) -> Result<Drain, Error> {
         "max_nodes",
         "step",
         "override_budgets",
+        "hook",
+        "gate",
+        "window",
+        "by",
+        "soak",
+        "expect_reboot",
+        "reason",
+        "step_time",
     ])?;
+    // An empty name, as from a variable that is not set, is refused like any unknown one.
+    let name = |key| query.texts(key).pop();
+    let span = |key| {
+        Ok::<_, Error>(query.parsed::<humantime::Duration>(key, "a duration such as 1h")?.map(Into::into))
+    };
     Ok(Drain {
         nodes: query.texts("node"),
         selector: query.texts("selector").into_iter().reduce(|all, more| format!("{all},{more}")),
         whole_datacenter: query.flag("whole_datacenter")?,
-        deadline: query.parsed::<humantime::Duration>("deadline", "a duration such as 1h")?.map(Into::into),
+        deadline: span("deadline")?,
         ignore_system_jobs: query.flag("ignore_system_jobs")?,
         max_nodes: query.parsed("max_nodes", "a number from 1, or a percentage from 1% to 100%")?,
         has_step: query.flag("step")?,
         override_budgets: query.flag("override_budgets")?,
+        hook: name("hook"),
+        gate: name("gate"),
+        window: name("window"),
+        by: name("by"),
+        soak: span("soak")?.unwrap_or_default(),
+        expect_reboot: query.flag("expect_reboot")?,
+        reason: query.text("reason").unwrap_or_default().into(),
+        step_time: span("step_time")?,
     })
 }
 
@@ -48,15 +69,11 @@ pub async fn start(request: RequestContext) -> ApiResult {
     if request.body.json()? != json!({}) {
         return Err(Error::invalid("this route takes its arguments in the query, and no body"));
     }
-    json(
-        operator::start_drain(
-            request.context(),
-            &drain_from_query(&request.query)?,
-            request.access.caller.accessor(),
-        )
-        .await?,
-        request.state().index(),
-    )
+    let drain = drain_from_query(&request.query)?;
+    let audit = request.audit(Some(&drain.reason));
+    let started =
+        operator::start_drain(request.context(), &drain, request.access.caller.accessor(), audit).await?;
+    json(started, request.state().index())
 }
 
 fn is_out_of_service_by_drain(node: &Node) -> bool {
@@ -69,6 +86,8 @@ pub async fn cancel(request: RequestContext) -> ApiResult {
     let drain = Drain { whole_datacenter: true, ..drain_from_query(&request.query)? };
     let nodes = drain.node_ids(&state)?.into_iter().filter_map(|id| state.node(id));
     let drained: Vec<_> = nodes.filter(|node| is_out_of_service_by_drain(node)).collect();
+    let audit = request.audit(Some(&drain.reason));
+    audit.check().map_err(Error::refused)?;
     let commands = drained.iter().map(|node| {
         Command::Drain(DrainCommand::Cancel {
             node: node.id,
@@ -76,6 +95,7 @@ pub async fn cancel(request: RequestContext) -> ApiResult {
             meta: Labels::new(),
             by: request.access.caller.accessor(),
         })
+        .audited(audit.clone())
     });
     let outcomes =
         request.context().store.submit_all(commands.collect()).await.map_err(Error::unsubmitted)?;

@@ -29,24 +29,24 @@ fn waits(
     state: &State,
     ask: impl FnOnce(&mut Causes<'_>) -> Vec<Chain>,
 ) -> Vec<Value> {
+    worded(request, state, &Reason::chains(request.context(), state, ask))
+}
+
+fn worded(request: &RequestContext, state: &State, chains: &[Chain]) -> Vec<Value> {
     let shown = |chain: &Chain| {
         let details = match &chain.waiter {
             Waiter::Claim(attachment, report) => nomad::claim(state, attachment, report),
             Waiter::Alloc(waiting) => {
                 json!({ "Until": waiting.wait.next().map(|next| time(state, next.at)) })
             }
-            Waiter::Unplaced { .. } | Waiter::Host(_) => json!({}),
+            Waiter::Unplaced { .. } | Waiter::Host(_) | Waiter::Node(_) => json!({}),
         };
         merged(
             json!(Reason::of(state, chain, Reader::operator(&|waiter| request.access.can_see(waiter)))),
             details,
         )
     };
-    Reason::chains(request.context(), state, ask)
-        .iter()
-        .filter(|chain| request.access.can_see(&chain.waiter))
-        .map(shown)
-        .collect()
+    chains.iter().filter(|chain| request.access.can_see(&chain.waiter)).map(shown).collect()
 }
 
 fn status_summary(node: &Node) -> &'static str {
@@ -94,7 +94,7 @@ fn node_summary(state: &State, node: &Node) -> String {
 pub async fn node(Path(typed): Path<String>, request: RequestContext) -> ApiResult {
     let (state, index) = request.blocking().read(Topic::Allocs).await?;
     let (id, name) = lookup::machine(&state, &typed, lookup::SHORT_PREFIX)?;
-    let waits = waits(&request, &state, |causes| causes.of_node(id));
+    let waits = worded(&request, &state, &Reason::node_chains(request.context(), &state, id));
     let summary = state.node(id).map_or("purged".into(), |node| node_summary(&state, node));
     json(json!({ "Kind": "node", "ID": id, "Name": name, "Summary": summary, "Waits": waits }), index)
 }

@@ -9,7 +9,7 @@ use unmoor_state::{
 };
 
 use crate::{
-    api::{Error, FleetDrain, Reader, Step, find_fleet_drain},
+    api::{Error, FleetDrain, Reader, Step, find_fleet_drain, wording::Audience},
     server::{
         reply::{ApiResult, json},
         request::{QueryParams, RequestContext},
@@ -22,6 +22,7 @@ fn fleet_drain_reply(request: &RequestContext, id: &str) -> ApiResult {
         request.context(),
         &state,
         find_fleet_drain(&state, id)?,
+        Audience::Operator,
         Some(Reader::operator(&|waiter| request.access.can_see(waiter))),
     );
     json(fleet_drain, state.index_of(&Topic::FleetDrains))
@@ -29,7 +30,7 @@ fn fleet_drain_reply(request: &RequestContext, id: &str) -> ApiResult {
 
 pub async fn list(request: RequestContext) -> ApiResult {
     let (state, index) = request.blocking().read(Topic::FleetDrains).await?;
-    json(FleetDrain::all(request.context(), &state), index)
+    json(FleetDrain::all(request.context(), &state, Audience::Operator), index)
 }
 
 pub async fn show(Path(id): Path<String>, request: RequestContext) -> ApiResult {
@@ -39,7 +40,8 @@ pub async fn show(Path(id): Path<String>, request: RequestContext) -> ApiResult 
 
 async fn control(request: &RequestContext, id: &str, control: FleetControl) -> ApiResult {
     let fleet_drain = find_fleet_drain(&request.state(), id)?.id;
-    request.writer().try_submit(Command::Drain(DrainCommand::ControlFleet { fleet_drain, control })).await?;
+    let command = Command::Drain(DrainCommand::ControlFleet { fleet_drain, control });
+    request.writer().try_submit(command.audited(request.audit(request.query.text("reason")))).await?;
     fleet_drain_reply(request, &fleet_drain.to_string())
 }
 
@@ -48,11 +50,23 @@ pub async fn pause(Path(id): Path<String>, request: RequestContext) -> ApiResult
 }
 
 pub fn resume_from_query(query: &QueryParams) -> Result<FleetControl, Error> {
-    match (query.flag("repeat_steps")?, query.flag("override_budgets")?) {
-        (false, false) => Ok(FleetControl::Resume),
-        (true, false) => Ok(FleetControl::ResumeAndRepeatSteps),
-        (false, true) => Ok(FleetControl::ResumeAndOverrideBudgets),
-        (true, true) => Err(Error::invalid("give `repeat_steps` and `override_budgets` in two requests")),
+    let options = [
+        ("repeat_steps", FleetControl::ResumeAndRepeatSteps),
+        ("override_budgets", FleetControl::ResumeAndOverrideBudgets),
+        ("skip_failed", FleetControl::ResumeAndSkipFailed),
+    ];
+    let mut given = Vec::new();
+    for (name, control) in options {
+        if query.flag(name)? {
+            given.push((name, control));
+        }
+    }
+    match given[..] {
+        [] => Ok(FleetControl::Resume),
+        [(_, control)] => Ok(control),
+        [(one, _), (other, _), ..] => {
+            Err(Error::invalid(format!("give `{one}` and `{other}` in two requests")))
+        }
     }
 }
 

@@ -16,8 +16,8 @@ use axum::extract::Path;
 use serde_json::json;
 use unmoor_state::{
     command::Command,
-    model::{AllocId, Attachment, AttachmentKey, State, VolumeKey, ids_starting_with},
-    volume::{AuditInfo, VolumeCommand},
+    model::{AllocId, Attachment, AttachmentKey, AuditInfo, State, VolumeKey, ids_starting_with},
+    volume::VolumeCommand,
 };
 
 struct ReleaseRequest {

@@ -11,7 +11,9 @@ mod fencing;
 mod fleet;
 mod force_release;
 mod health;
+mod history;
 mod jobs;
+mod maintenance_findings;
 mod metrics;
 mod namespaces;
 mod node_protocol;
@@ -31,8 +33,9 @@ mod volumes;
 
 use std::sync::Arc;
 
+pub use maintenance_findings::maintenance_findings;
 #[cfg(feature = "cli")]
-pub use {drains::drain_from_query, fleet::resume_from_query};
+pub use {drains::drain_from_query, fleet::resume_from_query, history::HistoryFilter};
 
 use axum::{
     Router,

@@ -8,7 +8,7 @@ use unmoor_state::{
     command::Command,
     drain::DrainCommand,
     liveness::NodeCommand,
-    model::{Deadline, DrainSpec, Node, NodeId, Refusal, Topic},
+    model::{Deadline, DrainSpec, Node, NodeId, Refusal, Topic, limits},
 };
 
 use super::truncated_names;
@@ -19,6 +19,7 @@ use crate::{
         request::RequestContext,
         unsupported,
     },
+    text::flattened,
     wire::nomad::{self, Fields},
 };
 
@@ -31,7 +32,15 @@ fn find(request: &RequestContext, typed: &str, shortest: usize) -> Result<NodeId
 /// The reply's index is this command's. What an actor does next has a later one, so a monitor that
 /// starts from it misses nothing.
 async fn write(request: &RequestContext, command: Command) -> ApiResult {
-    let outcome = request.writer().try_submit(command).await?;
+    let reason = match &command {
+        // That is where `nomad node drain -m` puts it.
+        Command::Drain(DrainCommand::Start { meta, .. } | DrainCommand::Cancel { meta, .. }) => {
+            meta.get("message")
+        }
+        _ => None,
+    };
+    let audit = request.audit(reason.map(|text| flattened(text, limits::TEXT_BYTES)).as_deref());
+    let outcome = request.writer().try_submit(command.audited(audit)).await?;
     let index = outcome.index;
     json(
         json!({ "EvalIDs": outcome.evals, "EvalCreateIndex": index, "NodeModifyIndex": index, "Index": index }),

@@ -46,15 +46,19 @@ pub async fn release_brake(request: RequestContext) -> ApiResult {
     {
         return Err(Error::not_found(format!("datacenter not found: {name:?} has no node that is not down")));
     }
-    let released =
-        request.context().nodes.release_brake(datacenter.as_deref()).await.map_err(Error::unsubmitted)?;
+    let released = request
+        .context()
+        .nodes
+        .release_brake(datacenter.as_deref(), &request.audit(None))
+        .await
+        .map_err(Error::unsubmitted)?;
     tracing::warn!(released, ?datacenter, "an operator released the brake");
     json(json!({ "Released": released }), request.state().index())
 }
 
 pub async fn fence(Path(node): Path<String>, request: RequestContext) -> ApiResult {
     let reason = Fields::read(request.body.json()?, |body| body.text("Reason"))?;
-    let (id, name) = operator::fence(request.context(), &node, reason.as_deref().unwrap_or_default()).await?;
+    let (id, name) = operator::fence(request.context(), &node, request.audit(reason.as_deref())).await?;
     json(json!({ "ID": id, "Name": name }), request.state().index())
 }
 

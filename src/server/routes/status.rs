@@ -5,8 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use unmoor_state::{
     explain::{Waiter, explain_attachment},
     model::{
-        Area, ClaimBlocker, FleetDrain, FleetDrainStatus, FleetPhase, Group, Job, JobKind, JobStatus, Level,
-        Node, NodeEventKind, NodeStatus, State,
+        Area, ClaimBlocker, Group, Job, JobKind, JobStatus, Level, Node, NodeEventKind, NodeStatus, State,
     },
 };
 
@@ -122,53 +121,6 @@ fn of_drain(request: &RequestContext, state: &State, node: &Node) -> Option<Find
     Some(Finding { since, ..finding })
 }
 
-fn of_fleet_drain(state: &State, fleet_drain: &FleetDrain) -> Option<Finding> {
-    let done = state.count_in_phase(fleet_drain.id, FleetPhase::Done);
-    let what =
-        format!("fleet drain {} has done {done} of {} nodes", fleet_drain.id.short(), fleet_drain.size);
-    let finding = match &fleet_drain.status {
-        FleetDrainStatus::Complete | FleetDrainStatus::Canceled => return None,
-        FleetDrainStatus::Running => of_running_fleet_drain(state, fleet_drain, what),
-        FleetDrainStatus::Paused(why) => {
-            let mut text = format!("{what}, and is paused: {why}");
-            if state.is_held_by_budget(fleet_drain.id) {
-                text += "; fix the service first, or add --override-budgets";
-            }
-            needs_resume(fleet_drain, "fleet-paused", text)
-        }
-    };
-    Some(Finding { since: Some(system_time(state, fleet_drain.modified_at)), ..finding })
-}
-
-fn of_running_fleet_drain(state: &State, fleet_drain: &FleetDrain, what: String) -> Finding {
-    if state.count_in_phase(fleet_drain.id, FleetPhase::Empty) > 0 {
-        return needs_resume(fleet_drain, "fleet-step", format!("{what}, and nobody is running its step"));
-    }
-    let mut returning = state.nodes_in_phase(fleet_drain.id, FleetPhase::Returning);
-    if let Some(node) = returning.find(|node| !node.status.is_connected()) {
-        let name = &node.profile.name;
-        let text = format!("{what}, and waits for node {name} to come back; fence it if it is gone for good");
-        return Finding::new(Severity::Stuck, "fleet-node-away", text)
-            .fixed_by(format!("unmoor fence {}", node.id.short()));
-    }
-    let text = match fleet_drain.steps.len() {
-        0 => what,
-        1 => format!("{what}; 1 step has not reported a result"),
-        count => format!("{what}; {count} steps have not reported a result"),
-    };
-    Finding::new(Severity::Busy, "fleet", text)
-}
-
-fn needs_resume(fleet_drain: &FleetDrain, code: &str, text: String) -> Finding {
-    let id = fleet_drain.id.short();
-    if !fleet_drain.has_step {
-        return Finding::new(Severity::Stuck, code, text).fixed_by(format!("unmoor fleet resume {id}"));
-    }
-    // The server does not store the step, so it cannot give a whole command.
-    let text = format!("{text}; to go on, run `unmoor fleet resume {id}` with its --exec");
-    Finding::new(Severity::Stuck, code, text).shown_by(format!("unmoor fleet status {id}"))
-}
-
 fn visible_jobs<'a>(request: &RequestContext, state: &'a State) -> impl Iterator<Item = &'a Arc<Job>> {
     let keys = state.known_jobs().filter(|key| request.access.allows(&key.namespace));
     keys.filter_map(|key| state.job(key))
@@ -248,7 +200,7 @@ pub async fn show(request: RequestContext) -> ApiResult {
     findings.extend(of_brake(&state));
     of_refused_agents(&request, &state, &mut findings);
     of_nodes(&request, &state, &mut findings);
-    findings.extend(state.fleet_drains(..).filter_map(|fleet_drain| of_fleet_drain(&state, fleet_drain)));
+    findings.extend(super::maintenance_findings(request.context(), &state));
     of_jobs(&request, &state, &mut findings);
     of_claims(&request, &state, &mut findings);
     findings.extend(super::fencing::findings(&request, &state));

@@ -147,6 +147,7 @@ pub fn routes() -> Vec<Route> {
         route(Method::PUT, "/v1/unmoor/fleet/{id}/resume", NODE_WRITE, fleet::resume),
         route(Method::PUT, "/v1/unmoor/fleet/{id}/cancel", NODE_WRITE, fleet::cancel),
         route(Method::PUT, "/v1/unmoor/fleet/{id}/step/{node}", NODE_WRITE, fleet::step),
+        route(Method::GET, "/v1/unmoor/history", NODE_READ, history::list),
         route(Method::GET, "/v1/unmoor/explain/node/{id}", NODE_READ, explain::node),
         route(Method::GET, "/v1/unmoor/explain/alloc/{id}", InRecordNamespace(READ_JOB), explain::alloc),
         route(Method::GET, "/v1/unmoor/explain/job/{id}", InQueryNamespace(READ_JOB), explain::job),

@@ -125,7 +125,12 @@ pub fn event_header(old: Option<&Record>, new: Option<&Record>) -> Option<EventH
         | Record::Bootstrap(_)
         | Record::Cluster(_)
         | Record::HostFeed(_)
-        | Record::Intent(_) => return None,
+        | Record::Intent(_)
+        | Record::History(_)
+        | Record::Outbox(_)
+        | Record::HookRun(_)
+        | Record::FenceAttempt(_)
+        | Record::RuleMark(_) => return None,
     };
     Some(header)
 }
@@ -159,7 +164,12 @@ pub fn payload(state: &State, old: Option<&Record>, new: Option<&Record>) -> Opt
         | Record::Bootstrap(_)
         | Record::Cluster(_)
         | Record::HostFeed(_)
-        | Record::Intent(_) => Value::Null,
+        | Record::Intent(_)
+        | Record::History(_)
+        | Record::Outbox(_)
+        | Record::HookRun(_)
+        | Record::FenceAttempt(_)
+        | Record::RuleMark(_) => Value::Null,
     };
     Some(payload)
 }

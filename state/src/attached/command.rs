@@ -8,7 +8,8 @@ use super::{
     moves,
 };
 use crate::model::{
-    Applied, AttachmentKey, Intent, IntentId, IntentKey, JobKey, NodeId, OperatorOverride, Refusal, Txn,
+    Applied, AttachmentKey, HistoryEvent, Intent, IntentId, IntentKey, JobKey, NodeId, OperatorOverride,
+    Refusal, Txn,
 };
 
 #[derive(Clone, Debug)]
@@ -61,6 +62,12 @@ fn approve_release(txn: &mut Txn<'_>, at: &AttachmentKey) -> Applied {
             at.volume
         )));
     }
+    let what = format!("Release of volume {} approved", at.volume.id);
+    txn.record_event(
+        HistoryEvent::ClaimOverridden { namespace: at.volume.namespace.clone(), what },
+        &[at.node],
+        None,
+    );
     txn.edit_attachment(at, |attachment| {
         for claim in attachment.claims.values_mut() {
             claim.operator_override.get_or_insert(OperatorOverride::Detach);

@@ -32,6 +32,8 @@ pub struct IntentRules {
     pub max_retry: Duration,
     /// How long an action that may have begun can take to show in the observations.
     pub settle_time: Duration,
+    /// `[fencing] hook` powers lost nodes off, within its limits, so the host is never asked to.
+    pub is_fenced_by_hook: bool,
 }
 
 impl IntentRules {
@@ -243,6 +245,9 @@ impl IntentPlanner<'_> {
     fn decide_fence(&self) -> IntentDecision {
         if self.node.host.is_some_and(|host| host.liveness == HostLiveness::Off) {
             return self.finish();
+        }
+        if self.rules.is_fenced_by_hook {
+            return self.decide_cut_off(None);
         }
         let mut attachments = self.state.attachments_on(self.node.id);
         let is_wanted = attachments.any(|attachment| self.release_step(attachment) == HostRelease::Fence);

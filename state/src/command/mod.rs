@@ -10,7 +10,8 @@ use crate::{
     drain::DrainCommand,
     gc::{GcThresholds, collect},
     liveness::NodeCommand,
-    model::{Changes, Key, Outcome, Refusal, Stamp, State, Txn},
+    maintenance::MaintenanceCommand,
+    model::{Applied, AuditInfo, Changes, Key, Outcome, Refusal, Stamp, State, Txn},
     scheduler::JobCommand,
     volume::VolumeCommand,
 };
@@ -23,6 +24,9 @@ pub enum Command {
     Drain(DrainCommand),
     Volume(VolumeCommand),
     Host(HostCommand),
+    Maintenance(MaintenanceCommand),
+    /// What the command does goes into the history under this name and reason.
+    Audited(AuditInfo, Box<Command>),
     /// Forgets those of these records that are still garbage.
     Collect {
         keys: Vec<Key>,
@@ -66,10 +70,40 @@ impl From<HostCommand> for Command {
     }
 }
 
+impl From<MaintenanceCommand> for Command {
+    fn from(command: MaintenanceCommand) -> Self {
+        Self::Maintenance(command)
+    }
+}
+
 impl Command {
+    #[must_use]
+    pub fn audited(self, audit: AuditInfo) -> Self {
+        Self::Audited(audit, Box::new(self))
+    }
+
+    fn apply(&self, txn: &mut Txn<'_>, stale_steps: &mut usize) -> Applied {
+        match self {
+            Self::Acl(command) => command.apply(txn),
+            Self::Job(command) => command.apply(txn, stale_steps),
+            Self::Node(command) => command.apply(txn),
+            Self::Drain(command) => command.apply(txn),
+            Self::Volume(command) => command.apply(txn),
+            Self::Host(command) => command.apply(txn),
+            Self::Maintenance(command) => command.apply(txn),
+            Self::Audited(audit, command) => {
+                audit.check()?;
+                txn.audit = Some(audit.clone());
+                command.apply(txn, stale_steps)
+            }
+            Self::Collect { keys, thresholds } => collect(txn, keys, thresholds),
+        }
+    }
+
     /// Refuses a command that belongs to the other mode.
     fn check_mode(&self, state: &State) -> Result<(), Refusal> {
         let is_standalone_only = match self {
+            Self::Audited(_, command) => return command.check_mode(state),
             Self::Job(_) => true,
             Self::Node(command) => {
                 matches!(
@@ -79,7 +113,9 @@ impl Command {
             }
             Self::Volume(VolumeCommand::HostControllers(controllers)) => !controllers.is_empty(),
             Self::Volume(command) => !matches!(command, VolumeCommand::RetryCalls),
-            Self::Acl(_) | Self::Drain(_) | Self::Host(_) | Self::Collect { .. } => false,
+            Self::Acl(_) | Self::Drain(_) | Self::Host(_) | Self::Maintenance(_) | Self::Collect { .. } => {
+                false
+            }
         };
         if is_standalone_only && state.is_attached() {
             return Err(Refusal::Conflict(
@@ -103,14 +139,6 @@ pub fn apply(
     command.check_mode(state)?;
     let txn = &mut Txn::new(state, changes, &mut stamp.ids, stamp.now);
     let mut stale_steps = 0;
-    let evals = match command {
-        Command::Acl(command) => command.apply(txn),
-        Command::Job(command) => command.apply(txn, &mut stale_steps),
-        Command::Node(command) => command.apply(txn),
-        Command::Drain(command) => command.apply(txn),
-        Command::Volume(command) => command.apply(txn),
-        Command::Host(command) => command.apply(txn),
-        Command::Collect { keys, thresholds } => collect(txn, keys, thresholds),
-    }?;
+    let evals = command.apply(txn, &mut stale_steps)?;
     Ok(Outcome { index: state.index(), evals, stale_steps })
 }

@@ -25,6 +25,11 @@ impl Command {
                 AclCommand::PutPolicy(_) | AclCommand::Bootstrap { .. } | AclCommand::CreateToken(_),
             ) => Some(("access control", Version::new(0, 1, 0))),
             Command::Node(NodeCommand::SetClockOffset(_)) => Some(("a cluster ID", Version::new(0, 3, 0))),
+            Command::Audited(_, command) => command.feature(),
+            Command::Maintenance(_) => Some(("hooks, rules and notifications", Version::new(0, 3, 0))),
+            Command::Drain(DrainCommand::StartFleet(new)) if !new.options.are_default() => {
+                Some(("hooks, gates, windows, soaks and failure domains", Version::new(0, 3, 0)))
+            }
             Command::Drain(DrainCommand::StartFleet(_)) => Some(("fleet drains", Version::new(0, 2, 0))),
             Command::Job(JobCommand::Register(submission)) if submission.spec.has_drain_settings() => {
                 Some(("unmoor.* meta", Version::new(0, 2, 0)))

@@ -4,7 +4,8 @@ use std::{collections::BTreeSet, time::Duration};
 
 use super::{
     drains::{self, AfterCancel},
-    fleet_drains::{self, FleetControl, NewFleetDrain, StepStatus},
+    fleet_drains::{self, FleetControl, NewFleetDrain},
+    fleet_steps::{self, StepStatus},
 };
 use crate::model::{Applied, DrainSpec, FleetDrainId, Labels, NodeId, TokenId, Txn};
 
@@ -63,7 +64,7 @@ pub enum DrainCommand {
 impl DrainCommand {
     pub(crate) fn apply(&self, txn: &mut Txn<'_>) -> Applied {
         match self {
-            Self::Start { node, spec, meta, by } => drains::set(txn, *node, *spec, meta, *by),
+            Self::Start { node, spec, meta, by } => drains::set_one(txn, *node, *spec, meta, *by),
             Self::Cancel { node, mark_eligible, meta, by } => {
                 let after =
                     if *mark_eligible { AfterCancel::MarkEligible } else { AfterCancel::KeepEligibility };
@@ -77,7 +78,7 @@ impl DrainCommand {
             Self::AdvanceFleet { fleet_drain } => fleet_drains::advance(txn, *fleet_drain),
             Self::ControlFleet { fleet_drain, control } => fleet_drains::control(txn, *fleet_drain, *control),
             Self::ReportStep { fleet_drain, node, status } => {
-                fleet_drains::report_step(txn, *fleet_drain, *node, status)
+                fleet_steps::report_operators_step(txn, *fleet_drain, *node, status)
             }
         }
     }

@@ -10,10 +10,10 @@ use super::{
 use crate::{
     liveness::lost_nodes,
     model::{
-        Alloc, AllocId, Applied, BudgetBreach, Checker, Deadline, Drain, DrainSpec, DrainStatus, EvalId,
-        FleetDrain, FleetDrainStatus, FleetPhase, IntentKey, JobKind, Labels, LastDrain, Membership, Node,
-        NodeEventKind, NodeId, NodeStatus, Refusal, ReplacementHold, Stage, StopReason, Target, Timestamp,
-        TokenId, Trigger, Txn,
+        Alloc, AllocId, Applied, AuditInfo, BudgetBreach, Checker, Deadline, Drain, DrainSpec, DrainStatus,
+        EvalId, FleetDrain, FleetDrainStatus, FleetPhase, HistoryEvent, IntentKey, JobKind, Labels,
+        LastDrain, Membership, Node, NodeEventKind, NodeId, NodeStatus, Refusal, ReplacementHold, Stage,
+        StopReason, Target, Timestamp, TokenId, Trigger, Txn,
     },
 };
 
@@ -77,6 +77,19 @@ pub(super) fn set(
     Ok(Vec::new())
 }
 
+/// The same as an operator's own request, which goes into the history.
+pub(super) fn set_one(
+    txn: &mut Txn<'_>,
+    id: NodeId,
+    spec: DrainSpec,
+    meta: &Labels,
+    by: Option<TokenId>,
+) -> Applied {
+    let evals = set(txn, id, spec, meta, by)?;
+    txn.record_event(HistoryEvent::DrainStarted { deadline: spec.deadline }, &[id], None);
+    Ok(evals)
+}
+
 /// Drains all of these nodes, or none if one of them does not exist.
 pub(super) fn set_all(
     txn: &mut Txn<'_>,
@@ -90,6 +103,8 @@ pub(super) fn set_all(
     for &id in nodes {
         set(txn, id, spec, &Labels::new(), by)?;
     }
+    let nodes = Vec::from_iter(nodes.iter().copied());
+    txn.record_event(HistoryEvent::DrainStarted { deadline: spec.deadline }, &nodes, None);
     Ok(Vec::new())
 }
 
@@ -104,6 +119,10 @@ pub(super) fn set_own(txn: &mut Txn<'_>, id: NodeId, within: Duration) -> Applie
     // A node that an operator took out of service must not bring itself back later.
     if node.eligible || node.has_drained_itself() {
         meta.insert(LastDrain::OWN.into(), "true".into());
+    }
+    if node.drain.is_none() {
+        let audit = AuditInfo { by: "the node itself".into(), reason: "it is shutting down".into() };
+        txn.record_event_by(&audit, HistoryEvent::DrainStarted { deadline: spec.deadline }, &[id], None);
     }
     set(txn, id, spec, &meta, None)
 }
@@ -129,6 +148,7 @@ pub(super) fn cancel(
         node.drain = None;
         record_status(&mut node, DrainStatus::Canceled, meta, by, txn.now);
         txn.note(&mut node, NodeEventKind::DrainDisabled);
+        txn.record_event(HistoryEvent::DrainCanceled, &[id], None);
     }
     if after == AfterCancel::MarkEligible && !node.eligible {
         node.decide_eligibility(true);
@@ -176,6 +196,7 @@ fn finish(txn: &mut Txn<'_>, node: &mut Node, drain: &Drain, mut left: Vec<Strin
     left.truncate(NAMED_LEFTOVERS);
     record_status(node, DrainStatus::Canceled, &Labels::new(), None, txn.now);
     txn.note(node, NodeEventKind::DrainGaveUp { left, count });
+    txn.record_event(HistoryEvent::DrainGaveUp, &[node.id], None);
 }
 
 /// Stops these allocations regardless of their budgets, and requests an evaluation of each job.
@@ -223,7 +244,12 @@ fn record_overridden_budgets(txn: &mut Txn<'_>, node: &mut Node, stopping: &[All
     }
     for breach in budget_breaches(txn, stopping) {
         if let Some(last) = &mut node.last_drain {
+            let known = last.overridden_budgets.len();
             breach.record_in(&mut last.overridden_budgets);
+            if last.overridden_budgets.len() > known {
+                let fleet_drain = txn.fleet_drain_holding(node).map(|fleet_drain| fleet_drain.id);
+                txn.record_event(HistoryEvent::BudgetOverridden(breach.clone()), &[node.id], fleet_drain);
+            }
         }
         if let Some(fleet_drain) = txn.fleet_drain_holding(node) {
             let mut fleet_drain = FleetDrain::clone(fleet_drain);

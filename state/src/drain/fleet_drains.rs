@@ -4,13 +4,17 @@ use std::collections::BTreeSet;
 
 use super::{
     drains::{self, AfterCancel},
-    fleet_order::{FleetDecision, decide_fleet_drain},
+    failure_domains::assign_domains,
+    fleet_order::{FleetDecision, NO_BOOT_ID, decide_fleet_drain},
+    fleet_steps::{note_boot, skip_failed_steps},
+    selector::NodeField,
 };
 use crate::{
     liveness::set_eligibility,
     model::{
-        Applied, Checker, Deadline, DrainSpec, FleetDrain, FleetDrainId, FleetDrainStatus, FleetMember,
-        FleetPhase, Labels, Node, NodeId, Refusal, State, TokenId, Txn, limits,
+        Applied, Checker, CurrentDomain, Deadline, DrainSpec, FleetDrain, FleetDrainId, FleetDrainStatus,
+        FleetMember, FleetOptions, FleetPhase, HistoryEvent, Labels, Node, NodeId, Refusal, State, TokenId,
+        Txn, limits,
     },
 };
 
@@ -23,6 +27,7 @@ pub struct NewFleetDrain {
     pub max_nodes: u32,
     pub has_step: bool,
     pub overrides_budgets: bool,
+    pub options: FleetOptions,
     pub by: Option<TokenId>,
 }
 
@@ -37,6 +42,7 @@ impl NewFleetDrain {
             && open.max_nodes == self.max_nodes
             && open.has_step == self.has_step
             && open.overrides_budgets == self.overrides_budgets
+            && open.options == self.options
             && self.nodes.iter().all(|id| fleet_drain_of(id) == Some(open.id));
         is_same.then_some(open.id)
     }
@@ -50,22 +56,13 @@ pub enum FleetControl {
     ResumeAndRepeatSteps,
     /// From now on, its deadlines stop work even if that takes a service below its floor.
     ResumeAndOverrideBudgets,
+    /// Counts the failed nodes as done, instead of draining them again.
+    ResumeAndSkipFailed,
     /// Also cancels the drains that are under way. Nodes that are empty stay out of service.
     Cancel,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum StepStatus {
-    /// Accepted from one runner only, so that two operators cannot both run the step. A retry from the
-    /// same runner is idempotent, unless the runner is 0.
-    Begun {
-        runner: u64,
-    },
-    Done,
-    Failed(String),
-}
-
-pub(super) fn start(txn: &mut Txn<'_>, new: &NewFleetDrain) -> Applied {
+pub(crate) fn start(txn: &mut Txn<'_>, new: &NewFleetDrain) -> Applied {
     check_text("the title", &new.title)?;
     if new.max_nodes == 0 || new.nodes.is_empty() {
         return Err(Refusal::Invalid(vec![
@@ -75,6 +72,10 @@ pub(super) fn start(txn: &mut Txn<'_>, new: &NewFleetDrain) -> Applied {
     for &id in &new.nodes {
         check_may_join(txn, id)?;
     }
+    check_options(txn, new)?;
+    let domains = assign_domains(txn, &new.nodes, &new.options, new.max_nodes)?;
+    let size = new.nodes.len().try_into().unwrap_or(u32::MAX);
+    txn.record_event(HistoryEvent::FleetStarted { size, hook: new.options.hook.clone() }, &[], Some(new.id));
     txn.put_fleet_drain(FleetDrain {
         id: new.id,
         title: new.title.clone(),
@@ -83,9 +84,13 @@ pub(super) fn start(txn: &mut Txn<'_>, new: &NewFleetDrain) -> Applied {
         has_step: new.has_step,
         overrides_budgets: new.overrides_budgets,
         overridden_budgets: Vec::new(),
+        options: new.options.clone(),
         status: FleetDrainStatus::Running,
+        current_domain: None,
+        closed_gate: None,
+        holds_rule: false,
         steps: Default::default(),
-        size: new.nodes.len().try_into().unwrap_or(u32::MAX),
+        size,
         by: new.by,
         created_at: txn.now,
         modified_at: txn.now,
@@ -95,19 +100,43 @@ pub(super) fn start(txn: &mut Txn<'_>, new: &NewFleetDrain) -> Applied {
         let mut node = txn.node_to_edit(id)?;
         // This fleet drain brings back the nodes that a cancelled one left out of service.
         let was_eligible = is_left_ineligible(&node);
-        node.fleet_member =
-            Some(FleetMember { fleet_drain: new.id, phase: FleetPhase::Waiting, was_eligible });
+        node.fleet_member = Some(FleetMember {
+            fleet_drain: new.id,
+            phase: FleetPhase::Waiting,
+            was_eligible,
+            since: txn.now,
+            domain: domains.get(&id).copied(),
+            boot_before_step: None,
+        });
         txn.put_node(node);
     }
     advance(txn, new.id)
 }
 
-fn check_may_join(txn: &Txn<'_>, id: NodeId) -> Result<(), Refusal> {
-    let node = txn.node(id).ok_or(Refusal::NoSuchNode(id))?;
-    if let Some(other) = txn.fleet_drain_holding(node) {
+fn check_options(state: &State, new: &NewFleetDrain) -> Result<(), Refusal> {
+    let options = &new.options;
+    let waits_for_a_return = options.expects_reboot || !options.soak.is_zero();
+    if waits_for_a_return && !new.has_step {
+        return Err(Refusal::Invalid(vec![
+            "with no hook or step a node stays empty, so there is no reboot to expect and no soak; name a hook".into(),
+        ]));
+    }
+    // A rule has nobody to tell now, so its fleet drain pauses at that node.
+    if !options.expects_reboot || options.rule.is_some() {
+        return Ok(());
+    }
+    match new.nodes.iter().filter_map(|id| state.node(*id)).find(|node| node.profile.boot().is_none()) {
+        Some(node) => Err(Refusal::Invalid(vec![format!("node {}: {NO_BOOT_ID}", node.profile.name)])),
+        None => Ok(()),
+    }
+}
+
+pub(crate) fn check_may_join(state: &State, id: NodeId) -> Result<(), Refusal> {
+    let node = state.node(id).ok_or(Refusal::NoSuchNode(id))?;
+    if let Some(other) = state.fleet_drain_holding(node) {
         return Err(Refusal::NodeInFleetDrain { name: node.profile.name.clone(), fleet_drain: other.id });
     }
-    let earlier = node.fleet_member.and_then(|member| txn.fleet_drain(member.fleet_drain));
+    let earlier = node.fleet_member.and_then(|member| state.fleet_drain(member.fleet_drain));
     let has_unfinished_step = earlier.is_some_and(|earlier| earlier.steps.contains_key(&id));
     if has_unfinished_step && !node.eligible {
         return Err(Refusal::NodeInCancelledStep { node: id, name: node.profile.name.clone() });
@@ -125,19 +154,15 @@ fn is_left_ineligible(node: &Node) -> bool {
 }
 
 /// Carries out the planner's decisions until it waits.
-pub(super) fn advance(txn: &mut Txn<'_>, id: FleetDrainId) -> Applied {
+pub(crate) fn advance(txn: &mut Txn<'_>, id: FleetDrainId) -> Applied {
     let mut evals = Vec::new();
     while let Ok(fleet_drain) = to_edit(txn, id) {
-        match decide_fleet_drain(txn, &fleet_drain) {
-            FleetDecision::Wait => break,
+        match decide_fleet_drain(txn, &fleet_drain, txn.now) {
+            FleetDecision::Wait | FleetDecision::Admit(_) => break,
             FleetDecision::Drain(node) => evals.extend(drain_member(txn, &fleet_drain, node)?),
             FleetDecision::Uncordon(node) => evals.extend(set_eligibility(txn, node, true)?),
-            FleetDecision::Returned(node) => {
-                if was_eligible(&txn.node_to_edit(node)?) {
-                    evals.extend(set_eligibility(txn, node, true)?);
-                }
-                set_phase(txn, node, FleetPhase::Done);
-            }
+            FleetDecision::Returned(node) => evals.extend(put_back(txn, &fleet_drain, node)?),
+            FleetDecision::Soaked(node) => set_phase(txn, node, FleetPhase::Done),
             FleetDecision::Emptied(node) => {
                 let phase = if fleet_drain.has_step { FleetPhase::Empty } else { FleetPhase::Done };
                 set_phase(txn, node, phase);
@@ -151,13 +176,29 @@ pub(super) fn advance(txn: &mut Txn<'_>, id: FleetDrainId) -> Applied {
     Ok(evals)
 }
 
+fn put_back(txn: &mut Txn<'_>, fleet_drain: &FleetDrain, id: NodeId) -> Applied {
+    let node = txn.node_to_edit(id)?;
+    let evals = if was_eligible(&node) { set_eligibility(txn, id, true)? } else { Vec::new() };
+    let soaks = !fleet_drain.options.soak.is_zero() && !node.fenced;
+    set_phase(txn, id, if soaks { FleetPhase::Soaking } else { FleetPhase::Done });
+    Ok(evals)
+}
+
 /// Takes the next node out of service. A drain that is under way keeps its deadline if that is nearer.
-fn drain_member(txn: &mut Txn<'_>, fleet_drain: &FleetDrain, id: NodeId) -> Applied {
+pub(crate) fn drain_member(txn: &mut Txn<'_>, fleet_drain: &FleetDrain, id: NodeId) -> Applied {
+    let current_domain = domain_of(fleet_drain, &txn.node_to_edit(id)?);
+    txn.put_fleet_drain(FleetDrain { current_domain, closed_gate: None, ..fleet_drain.clone() });
+    txn.record_event(
+        HistoryEvent::DrainStarted { deadline: fleet_drain.spec.deadline },
+        &[id],
+        Some(fleet_drain.id),
+    );
+    note_boot(txn, fleet_drain, id)?;
+    set_phase(txn, id, FleetPhase::Draining);
     let mut node = txn.node_to_edit(id)?;
     let was_in_service = node.eligible || node.has_drained_itself();
     let ongoing = node.drain;
     if let Some(member) = &mut node.fleet_member {
-        member.phase = FleetPhase::Draining;
         member.was_eligible |= was_in_service;
     }
     node.clear_self_drain_mark();
@@ -166,6 +207,13 @@ fn drain_member(txn: &mut Txn<'_>, fleet_drain: &FleetDrain, id: NodeId) -> Appl
         return Ok(Vec::new());
     }
     start_drain(txn, fleet_drain, id)
+}
+
+fn domain_of(fleet_drain: &FleetDrain, node: &Node) -> Option<CurrentDomain> {
+    let field: NodeField = fleet_drain.options.by.as_ref()?.parse().ok()?;
+    let value = field.value_in(&node.profile).unwrap_or_default();
+    let value = value[..value.floor_char_boundary(limits::NAME_BYTES)].into();
+    Some(CurrentDomain { domain: node.fleet_member?.domain?, value })
 }
 
 fn start_drain(txn: &mut Txn<'_>, fleet_drain: &FleetDrain, id: NodeId) -> Applied {
@@ -182,7 +230,7 @@ fn start_drain(txn: &mut Txn<'_>, fleet_drain: &FleetDrain, id: NodeId) -> Appli
 }
 
 /// Marks the node as failed, and pauses the fleet drain.
-fn fail(txn: &mut Txn<'_>, fleet_drain: FleetDrain, node: NodeId, why: &str) {
+pub(super) fn fail(txn: &mut Txn<'_>, fleet_drain: FleetDrain, node: NodeId, why: &str) {
     if phase_of(txn, fleet_drain.id, node).is_some() {
         set_phase(txn, node, FleetPhase::Failed);
     }
@@ -201,8 +249,18 @@ fn fail(txn: &mut Txn<'_>, fleet_drain: FleetDrain, node: NodeId, why: &str) {
 /// Pauses, resumes or cancels a fleet drain.
 pub(super) fn control(txn: &mut Txn<'_>, id: FleetDrainId, control: FleetControl) -> Applied {
     let mut fleet_drain = to_edit(txn, id)?;
+    if fleet_drain.holds_rule && control == FleetControl::Resume {
+        txn.put_fleet_drain(FleetDrain { holds_rule: false, ..fleet_drain });
+        return Ok(Vec::new());
+    }
     if !fleet_drain.status.is_open() {
         return Err(Refusal::Conflict(format!("fleet drain {} has ended; start another", id.short())));
+    }
+    if fleet_drain.options.hook.is_some() && control == FleetControl::ResumeAndRepeatSteps {
+        return Err(Refusal::Conflict(format!(
+            "the server runs the steps of fleet drain {}, so a plain resume repeats those that have failed",
+            id.short()
+        )));
     }
     let mut evals = Vec::new();
     fleet_drain.status = match control {
@@ -222,7 +280,13 @@ pub(super) fn control(txn: &mut Txn<'_>, id: FleetDrainId, control: FleetControl
             }
             FleetDrainStatus::Running
         }
+        FleetControl::ResumeAndSkipFailed => {
+            skip_failed_steps(txn, id)?;
+            FleetDrainStatus::Running
+        }
         FleetControl::Cancel => {
+            // Otherwise the rule would start again at once, with the same nodes.
+            fleet_drain.holds_rule = fleet_drain.options.rule.is_some();
             evals = cancel(txn, id)?;
             FleetDrainStatus::Canceled
         }
@@ -231,6 +295,8 @@ pub(super) fn control(txn: &mut Txn<'_>, id: FleetDrainId, control: FleetControl
         resume_deadlines(txn, &fleet_drain)?;
     }
     txn.put_fleet_drain(fleet_drain);
+    // What follows is the fleet drain's own doing.
+    txn.audit = None;
     advance(txn, id)?;
     Ok(evals)
 }
@@ -273,64 +339,22 @@ fn resume_deadlines(txn: &mut Txn<'_>, fleet_drain: &FleetDrain) -> Result<(), R
     Ok(())
 }
 
-/// Records that the operator's step for an empty node has begun, succeeded or failed.
-pub(super) fn report_step(txn: &mut Txn<'_>, id: FleetDrainId, node: NodeId, status: &StepStatus) -> Applied {
-    let mut fleet_drain = to_edit(txn, id)?;
-    // There is no phase if the step purged its node, even if the node has registered again since.
-    let phase = phase_of(txn, id, node);
-    let current_runner = fleet_drain.steps.remove(&node);
-    match (status, current_runner) {
-        (StepStatus::Begun { runner }, None) if may_begin_step(txn, &fleet_drain, node) => {
-            fleet_drain.steps.insert(node, *runner);
-            txn.put_fleet_drain(fleet_drain);
-            set_phase(txn, node, FleetPhase::InStep);
-        }
-        (StepStatus::Done, Some(_)) => {
-            txn.put_fleet_drain(fleet_drain);
-            if phase.is_some() {
-                set_phase(txn, node, FleetPhase::Returning);
-            }
-        }
-        (StepStatus::Failed(why), Some(_)) => {
-            check_text("the reason", why)?;
-            txn.put_fleet_drain(fleet_drain.clone());
-            fail(txn, fleet_drain, node, why);
-        }
-        // A retry of an accepted report is idempotent.
-        (StepStatus::Begun { runner }, Some(current)) if *runner == current && current != 0 => {}
-        (StepStatus::Done, None)
-            if matches!(phase, None | Some(FleetPhase::Returning | FleetPhase::Done)) => {}
-        (StepStatus::Failed(_), None) if matches!(phase, None | Some(FleetPhase::Failed)) => {}
-        _ => return Err(Refusal::NodeNotAtStep { node, fleet_drain: id }),
-    }
-    advance(txn, id)
-}
-
-fn may_begin_step(txn: &Txn<'_>, fleet_drain: &FleetDrain, node: NodeId) -> bool {
-    if fleet_drain.status != FleetDrainStatus::Running {
-        return false;
-    }
-    if phase_of(txn, fleet_drain.id, node) != Some(FleetPhase::Empty) {
-        return false;
-    }
-    txn.node(node).is_some_and(|node| txn.is_emptied(node))
-}
-
 /// The node's phase, if it is a member of that fleet drain.
-fn phase_of(txn: &Txn<'_>, fleet_drain: FleetDrainId, node: NodeId) -> Option<FleetPhase> {
-    let member = txn.node(node)?.fleet_member?;
+pub(crate) fn phase_of(state: &State, fleet_drain: FleetDrainId, node: NodeId) -> Option<FleetPhase> {
+    let member = state.node(node)?.fleet_member?;
     (member.fleet_drain == fleet_drain).then_some(member.phase)
 }
 
-fn set_phase(txn: &mut Txn<'_>, id: NodeId, phase: FleetPhase) {
+pub(super) fn set_phase(txn: &mut Txn<'_>, id: NodeId, phase: FleetPhase) {
     let Ok(mut node) = txn.node_to_edit(id) else { return };
     if let Some(member) = &mut node.fleet_member {
         member.phase = phase;
+        member.since = txn.now;
     }
     txn.put_node(node);
 }
 
-fn members_in(txn: &Txn<'_>, fleet_drain: FleetDrainId, phase: FleetPhase) -> Vec<NodeId> {
+pub(super) fn members_in(txn: &Txn<'_>, fleet_drain: FleetDrainId, phase: FleetPhase) -> Vec<NodeId> {
     txn.nodes_in_phase(fleet_drain, phase).map(|node| node.id).collect()
 }
 
@@ -339,11 +363,11 @@ fn was_eligible(node: &Node) -> bool {
     node.fleet_member.is_some_and(|member| member.was_eligible)
 }
 
-fn to_edit(txn: &Txn<'_>, id: FleetDrainId) -> Result<FleetDrain, Refusal> {
+pub(crate) fn to_edit(txn: &Txn<'_>, id: FleetDrainId) -> Result<FleetDrain, Refusal> {
     let fleet_drain = txn.fleet_drain(id).ok_or(Refusal::NoSuchFleetDrain(id))?;
     Ok(FleetDrain::clone(fleet_drain))
 }
 
-fn check_text(what: &str, text: &str) -> Result<(), Refusal> {
+pub(super) fn check_text(what: &str, text: &str) -> Result<(), Refusal> {
     Refusal::unless_empty(Checker::run(|check| check.text(what, text, limits::TEXT_BYTES)))
 }

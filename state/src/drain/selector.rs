@@ -9,23 +9,56 @@ use crate::model::Profile;
 const MAX_BYTES: usize = 4096;
 
 /// Terms such as `class=gpu,meta.rack!=r1*`, all of which must hold.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Selector(Vec<Term>);
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 struct Term {
-    field: Field,
+    field: NodeField,
     pattern: WildMatch,
     is_negated: bool,
 }
 
-#[derive(Clone, Debug)]
-enum Field {
+/// Something that a node says of itself, such as `meta.rack`.
+#[derive(Clone, Debug, PartialEq)]
+pub enum NodeField {
     Name,
     Datacenter,
     Class,
     Meta(String),
     Attribute(String),
+}
+
+impl FromStr for NodeField {
+    type Err = String;
+
+    fn from_str(key: &str) -> Result<Self, String> {
+        if key.len() > MAX_BYTES {
+            return Err(format!("the key is over the limit of {MAX_BYTES} bytes"));
+        }
+        match (&*key.to_lowercase(), key.split_once('.')) {
+            ("name", _) => Ok(Self::Name),
+            ("datacenter" | "dc", _) => Ok(Self::Datacenter),
+            ("class", _) => Ok(Self::Class),
+            (_, Some(("meta", name))) => Ok(Self::Meta(name.into())),
+            (_, Some(("attr", name))) => Ok(Self::Attribute(name.into())),
+            _ => Err(format!(
+                "{key:?} is not a node's key; give name, datacenter, class, meta.NAME or attr.NAME"
+            )),
+        }
+    }
+}
+
+impl NodeField {
+    pub fn value_in<'a>(&self, node: &'a Profile) -> Option<&'a str> {
+        match self {
+            Self::Name => Some(&node.name),
+            Self::Datacenter => Some(&node.datacenter),
+            Self::Class => Some(&node.class),
+            Self::Meta(name) => node.meta.get(name).map(String::as_str),
+            Self::Attribute(name) => node.attributes.get(name).map(String::as_str),
+        }
+    }
 }
 
 impl FromStr for Selector {
@@ -47,27 +80,14 @@ fn term(text: &str) -> Result<Term, String> {
     };
     let (key, value) = text.split_once('=').filter(|(_, value)| !value.starts_with('=')).ok_or_else(wrong)?;
     let (key, is_negated) = key.strip_suffix('!').map_or((key.trim(), false), |key| (key.trim(), true));
-    let field = match (&*key.to_lowercase(), key.split_once('.')) {
-        ("name", _) => Field::Name,
-        ("datacenter" | "dc", _) => Field::Datacenter,
-        ("class", _) => Field::Class,
-        (_, Some(("meta", name))) => Field::Meta(name.into()),
-        (_, Some(("attr", name))) => Field::Attribute(name.into()),
-        _ => return Err(wrong()),
-    };
+    let field = key.parse().map_err(|_| wrong())?;
     Ok(Term { field, pattern: WildMatch::new(value.trim()), is_negated })
 }
 
 impl Selector {
     pub fn matches(&self, node: &Profile) -> bool {
         self.0.iter().all(|term| {
-            let value = match &term.field {
-                Field::Name => Some(&*node.name),
-                Field::Datacenter => Some(&*node.datacenter),
-                Field::Class => Some(&*node.class),
-                Field::Meta(name) => node.meta.get(name).map(String::as_str),
-                Field::Attribute(name) => node.attributes.get(name).map(String::as_str),
-            };
+            let value = term.field.value_in(node);
             value.is_some_and(|value| term.pattern.matches(value)) != term.is_negated
         })
     }

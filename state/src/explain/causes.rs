@@ -7,6 +7,7 @@ use super::{
     claims::{ClaimReport, RulesFor, explain_attachment},
     host_causes::{HostCauses, HostSubject, HostWaiting},
     host_waits::{HostRules, HostWaits},
+    maintenance_waits::NodeWaiting,
 };
 use crate::{
     model::{
@@ -34,6 +35,8 @@ pub enum Waiter {
     },
     /// Anything, in attached mode.
     Host(HostWaiting),
+    /// A node waits for its maintenance or its fence, in either mode.
+    Node(NodeWaiting),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -168,7 +171,7 @@ impl<'a> Causes<'a> {
                 ) => self.alloc(*id).into_iter().collect(),
                 _ => Vec::new(),
             },
-            Waiter::Unplaced { .. } | Waiter::Host(_) => Vec::new(),
+            Waiter::Unplaced { .. } | Waiter::Host(_) | Waiter::Node(_) => Vec::new(),
         }
     }
 
@@ -217,7 +220,7 @@ impl Waiter {
             Self::Host(waiting) => {
                 matches!(waiting.subject, HostSubject::Claim { .. } | HostSubject::Volume(_))
             }
-            Self::Alloc(_) | Self::Unplaced { .. } => false,
+            Self::Alloc(_) | Self::Unplaced { .. } | Self::Node(_) => false,
         }
     }
 
@@ -226,7 +229,7 @@ impl Waiter {
             Self::Alloc(waiting) => &waiting.alloc.job.namespace,
             Self::Claim(attachment, _) => &attachment.volume.namespace,
             Self::Unplaced { job, .. } => &job.namespace,
-            Self::Host(_) => DEFAULT_NAMESPACE,
+            Self::Host(_) | Self::Node(_) => DEFAULT_NAMESPACE,
         }
     }
 }

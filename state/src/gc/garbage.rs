@@ -127,7 +127,12 @@ pub fn is_garbage(state: &State, key: &Key, thresholds: &GcThresholds) -> bool {
         | Record::Bootstrap(_)
         | Record::Cluster(_)
         | Record::HostFeed(_)
-        | Record::Intent(_) => false,
+        | Record::Intent(_)
+        | Record::History(_)
+        | Record::Outbox(_)
+        | Record::HookRun(_)
+        | Record::FenceAttempt(_)
+        | Record::RuleMark(_) => false,
     }
 }
 

@@ -12,8 +12,8 @@ use std::sync::Arc;
 
 use crate::{
     model::{
-        Alloc, AllocId, Applied, Checker, ClientStatus, Node, NodeEventKind, NodeId, NodeStatus, Refusal,
-        ReplacementHold, State, StopReason, Timestamp, Trigger, Txn, Unknown, limits,
+        Alloc, AllocId, Applied, Checker, ClientStatus, HistoryEvent, Node, NodeEventKind, NodeId,
+        NodeStatus, Refusal, ReplacementHold, State, StopReason, Timestamp, Trigger, Txn, Unknown, limits,
     },
     volume::claims::{self, LostWhile},
 };
@@ -54,6 +54,9 @@ pub(super) fn lift_brake(txn: &mut Txn<'_>, id: NodeId) -> Applied {
     if node.braked_at.is_none() {
         return Ok(Vec::new());
     }
+    if txn.audit.is_some() {
+        txn.record_event(HistoryEvent::BrakeReleased, &[id], None);
+    }
     txn.note(&mut node, NodeEventKind::BrakeLifted);
     mark_disconnected_or_down(txn, node)
 }
@@ -68,7 +71,7 @@ pub(crate) fn mark_down_if_expired(txn: &mut Txn<'_>, id: NodeId) -> Applied {
 }
 
 /// Records an operator's declaration that the machine is powered off.
-pub(super) fn fence(txn: &mut Txn<'_>, id: NodeId, reason: &str) -> Applied {
+pub(crate) fn fence(txn: &mut Txn<'_>, id: NodeId, reason: &str) -> Applied {
     Refusal::unless_empty(Checker::run(|check| check.text("the reason", reason, limits::TEXT_BYTES)))?;
     let evals = match txn.node_to_edit(id) {
         Ok(node) if node.fenced => return Ok(Vec::new()),
@@ -87,6 +90,7 @@ pub(super) fn fence(txn: &mut Txn<'_>, id: NodeId, reason: &str) -> Applied {
         }
         Err(no_such_node) => return Err(no_such_node),
     };
+    txn.record_event(HistoryEvent::Fenced, &[id], None);
     claims::node_off(txn, id);
     for alloc in assigned_allocs(txn, id) {
         lose(txn, alloc.id);
@@ -109,6 +113,7 @@ pub(super) fn purge(txn: &mut Txn<'_>, id: NodeId) -> Applied {
             }
         });
     }
+    txn.record_event(HistoryEvent::Purged, &[id], None);
     txn.delete_node(id);
     Ok(txn.request_node_evals(id, &jobs))
 }

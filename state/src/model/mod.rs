@@ -17,23 +17,24 @@ pub use outcome::{Outcome, Stamp};
 pub(crate) use reason::unverified_stop;
 pub use reason::{
     ActionState, ActionWait, Advice, ClaimBlocker, ClaimConflict, ClaimWait, Crash, FeedGap, Holder,
-    HostWait, Retry, Upcoming, UpcomingEvent, Wait,
+    HostWait, MaintenanceWait, Retry, Upcoming, UpcomingEvent, Wait,
 };
 pub use record::{
     ANONYMOUS, Access, AgentSession, Alloc, Answer, Area, AttachedNode, Attachment, AttachmentKey,
-    AttachmentMode, Attempt, BudgetBreach, CallKind, Capability, Claim, ClaimPhase, ClientStatus,
-    ClusterInfo, Code, Constraint, Contradiction, Deadline, DelayFunction, Deployment, DeploymentStatus,
-    Desired, Disconnect, Drain, DrainSpec, DrainStatus, Eval, EvalStatus, Failure, FailureCause, FleetDrain,
-    FleetDrainStatus, FleetMember, FleetPhase, Grants, Group, GroupProgress, Hidden, HostAlloc, HostAnswer,
-    HostCall, HostCallKind, HostClaim, HostFeed, HostLiveness, HostNode, HostPhase, Intent, IntentKey,
-    IntentKind, IntentStatus, Job, JobKind, JobSpec, Key, Labels, LastDrain, Level, Logs, Membership, Modes,
-    MountOptions, Namespace, Node, NodeEvent, NodeEventKind, NodeLoss, NodeStatus, Observed, Operator,
-    OperatorOverride, Pace, PendingCall, PlacementFailure, Plugin, PluginInstance, PluginKind, PluginTask,
-    Policy, Presence, Profile, Progress, Provisioning, PublishState, Reconcile, Record, Removal,
-    RemovalCause, RemovalMethod, ReplacementHold, Reschedule, Resources, Restart, Rollout, SecretHash,
-    Source, Stage, Standing, StopReason, Target, Task, TaskEvent, TaskPhase, TaskState, TaskStates, Token,
-    TokenKind, Trigger, Unknown, Unplaced, Volume, VolumeEvent, VolumeKey, VolumeMount, VolumeRequest,
-    VolumeSpec, limits, scrub,
+    AttachmentMode, Attempt, AuditInfo, BootId, BudgetBreach, CallKind, Capability, Claim, ClaimPhase,
+    ClientStatus, ClusterInfo, Code, Constraint, Contradiction, CurrentDomain, Deadline, DelayFunction,
+    Deployment, DeploymentStatus, Desired, Disconnect, Drain, DrainSpec, DrainStatus, Eval, EvalStatus,
+    Failing, Failure, FailureCause, FailureDomain, FenceAttempt, FleetDrain, FleetDrainStatus, FleetMember,
+    FleetOptions, FleetPhase, Grants, Group, GroupProgress, Hidden, HistoryEntry, HistoryEvent, HookOutcome,
+    HookPurpose, HookRun, HostAlloc, HostAnswer, HostCall, HostCallKind, HostClaim, HostFeed, HostLiveness,
+    HostNode, HostPhase, Intent, IntentKey, IntentKind, IntentStatus, Job, JobKind, JobSpec, Key, Labels,
+    LastDrain, Level, Logs, Membership, Modes, MountOptions, NamedNode, Namespace, Node, NodeEvent,
+    NodeEventKind, NodeLoss, NodeStatus, Observed, Operator, OperatorOverride, Outbox, Pace, PendingCall,
+    PlacementFailure, Plugin, PluginInstance, PluginKind, PluginTask, Policy, Presence, Profile, Progress,
+    Provisioning, PublishState, Reconcile, Record, Removal, RemovalCause, RemovalMethod, ReplacementHold,
+    Reschedule, Resources, Restart, Rollout, RuleMark, SecretHash, Source, Stage, Standing, StopReason,
+    StuckKind, Target, Task, TaskEvent, TaskPhase, TaskState, TaskStates, Token, TokenKind, Trigger, Unknown,
+    Unplaced, Volume, VolumeEvent, VolumeKey, VolumeMount, VolumeRequest, VolumeSpec, limits, scrub,
 };
 pub(crate) use record::{Checker, Share};
 pub use refusal::{IdentityRefusal, Refusal};

@@ -3,15 +3,13 @@
 use std::{sync::Arc, time::Duration};
 
 use super::{
-    calls, claims,
-    overrides::{self, AuditInfo},
-    plugins,
+    calls, claims, overrides, plugins,
     release::ClaimRules,
     volumes::{self, Deregistration},
 };
 use crate::model::{
-    AllocId, Answer, Applied, AttachmentKey, CallId, Name, NodeId, PendingCall, PluginInstance, Txn,
-    VolumeKey, VolumeSpec,
+    AllocId, Answer, Applied, AttachmentKey, AuditInfo, CallId, Name, NodeId, PendingCall, PluginInstance,
+    Txn, VolumeKey, VolumeSpec,
 };
 
 #[derive(Clone, Debug)]

@@ -17,5 +17,4 @@ pub use attach::{AttachmentReview, pick_controller, review};
 pub use command::VolumeCommand;
 pub(crate) use host_release::needs_fence_first;
 pub use host_release::{HostRelease, decide_host_release};
-pub use overrides::AuditInfo;
 pub use release::{ClaimRules, Release};

@@ -5,20 +5,13 @@ use super::{
     claims::{self, attachment_to_edit},
 };
 use crate::model::{
-    AllocId, Applied, Attachment, AttachmentKey, Checker, Claim, NodeEventKind, OperatorOverride, Refusal,
-    StopReason, Trigger, Txn, VolumeEvent, limits,
+    AllocId, Applied, Attachment, AttachmentKey, AuditInfo, Claim, HistoryEvent, NodeEventKind,
+    OperatorOverride, Refusal, StopReason, Trigger, Txn, VolumeEvent, limits,
 };
-
-/// Who overrode the rules, and why.
-#[derive(Clone, Debug, Default)]
-pub struct AuditInfo {
-    pub by: String,
-    pub reason: String,
-}
 
 /// Asks for the claims of ended allocations on a node to be released now. No step that can be taken is skipped.
 pub(super) fn detach(txn: &mut Txn<'_>, key: &AttachmentKey, audit: &AuditInfo) -> Applied {
-    check_audit(audit)?;
+    audit.check()?;
     if txn.volume(&key.volume).is_none() {
         return Err(Refusal::NoSuchVolume(key.volume.clone()));
     }
@@ -85,7 +78,7 @@ pub(super) fn force_release(
     only: Option<AllocId>,
     audit: &AuditInfo,
 ) -> Applied {
-    check_audit(audit)?;
+    audit.check()?;
     if audit.reason.trim().is_empty() {
         return Err(Refusal::Invalid(vec!["a forced release needs a reason, for the record".into()]));
     }
@@ -124,15 +117,10 @@ fn describe_forced_release(attachment: &Attachment, freed: &[(AllocId, Claim)]) 
     format!("{summary}: {}", names.join(", "))
 }
 
-fn check_audit(audit: &AuditInfo) -> Result<(), Refusal> {
-    Refusal::unless_empty(Checker::run(|check| {
-        check.text("the reason", &audit.reason, limits::TEXT_BYTES);
-        check.text("the operator's name", &audit.by, limits::TEXT_BYTES);
-    }))
-}
-
-/// Adds an event to the volume, and to the node unless it was purged.
+/// Adds an event to the history and to the volume, and to the node unless it was purged.
 fn record_audit(txn: &mut Txn<'_>, key: &AttachmentKey, what: String, audit: &AuditInfo) {
+    let event = HistoryEvent::ClaimOverridden { namespace: key.volume.namespace.clone(), what: what.clone() };
+    txn.record_event_by(audit, event, &[key.node], None);
     let AuditInfo { by, reason } = audit.clone();
     if let Ok(mut node) = txn.node_to_edit(key.node) {
         let event =

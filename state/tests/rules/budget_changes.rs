@@ -180,6 +180,7 @@ fn draining_onto_broken_nodes(deadline: Deadline, overrides_budgets: bool) -> (C
         max_nodes: 1,
         has_step: false,
         overrides_budgets,
+        options: Default::default(),
         by: None,
     }));
     for _ in 0..3 {

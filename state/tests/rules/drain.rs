@@ -319,6 +319,7 @@ fn a_fleet_drains_deadline_spares_an_alloc_whose_node_is_back_and_has_not_report
         max_nodes: 1,
         has_step: false,
         overrides_budgets: false,
+        options: Default::default(),
         by: None,
     }));
     cluster.pass(secs(10));

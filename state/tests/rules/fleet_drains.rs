@@ -39,6 +39,7 @@ fn start_fleet_drain(nodes: &[NodeId], max_nodes: u32, step: OperatorStep) -> Co
         max_nodes,
         has_step: step == OperatorStep::Required,
         overrides_budgets: false,
+        options: Default::default(),
         by: None,
     }))
 }
@@ -242,6 +243,7 @@ fn a_new_fleet_drain_waits_for_the_step_of_a_cancelled_one_and_brings_back_what_
         let spec = DrainSpec { deadline: Deadline::Never, ignore_system_jobs: false };
         Command::Drain(DrainCommand::StartFleet(NewFleetDrain {
             overrides_budgets: false,
+            options: Default::default(),
             id: FleetDrainId::MIN,
             title: String::new(),
             nodes: [node].into(),

@@ -18,6 +18,7 @@ use super::{
     change::Change,
     context::EngineContext,
     csi_tasks::start_csi_call,
+    hook_tasks::start_hook_task,
     host_tasks::start_host_call,
     key::ReconcileKey,
     resync::Resync,
@@ -215,6 +216,9 @@ impl<W: Watcher> WatcherActor<W> {
             for intent in planned.host_calls {
                 start_host_call(&actors, W::NAME, intent);
             }
+            for task in planned.hook_tasks {
+                start_hook_task(&actors, W::NAME, &key, task);
+            }
             if let Some(at) = planned.csi_call {
                 start_csi_call(&actors, W::NAME, at);
             } else if planned.command.is_none() {
@@ -241,6 +245,7 @@ impl<W: Watcher> WatcherActor<W> {
             settings: &context.settings(),
             claim_rules: &|plugin| context.claim_rules(plugin),
             is_set_aside: &|actor, key| context.statuses.is_set_aside(actor, key),
+            leader_since: context.hooks.leader_since(),
             is_dry_run: false,
         };
         let planned = key.span(W::NAME).in_scope(|| self.watcher.plan(draft, key, &plan_context));

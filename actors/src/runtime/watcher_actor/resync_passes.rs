@@ -71,5 +71,6 @@ impl<W: Watcher> WatcherActor<W> {
         planned.command.is_some()
             || planned.csi_call.is_some_and(|at| !actors.csi_tasks.is_in_flight(&at))
             || planned.host_calls.iter().any(|intent| !actors.host_tasks.is_in_flight(intent))
+            || planned.hook_tasks.iter().any(|task| !actors.hook_tasks.is_in_flight(*task))
     }
 }

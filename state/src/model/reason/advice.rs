@@ -1,6 +1,6 @@
 //! What can be done about a wait. The caller turns it into a command or a library call.
 
-use crate::model::{AllocId, AttachmentKey, JobKey, Name, NodeId, VolumeKey};
+use crate::model::{AllocId, AttachmentKey, FleetDrainId, JobKey, Name, NodeId, VolumeKey};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Advice {
@@ -39,6 +39,12 @@ pub enum Advice {
     InspectPlugin {
         plugin: Name,
     },
+    InspectFleetDrain {
+        fleet_drain: FleetDrainId,
+    },
+    InspectHistory {
+        node: NodeId,
+    },
 }
 
 impl Advice {
@@ -55,7 +61,9 @@ impl Advice {
             | Self::InspectAlloc { .. }
             | Self::InspectJob { .. }
             | Self::InspectVolume { .. }
-            | Self::InspectPlugin { .. } => false,
+            | Self::InspectPlugin { .. }
+            | Self::InspectFleetDrain { .. }
+            | Self::InspectHistory { .. } => false,
         }
     }
 }

@@ -19,6 +19,9 @@ pub enum UpcomingEvent {
     CallRetried,
     BudgetFreed,
     StageGivenUp,
+    WindowOpens,
+    HookRetried,
+    WaitEnds,
 }
 
 impl UpcomingEvent {

@@ -2,11 +2,11 @@
 //!
 //! Each node's own record says where it stands, so a step costs the same in a fleet drain of any size.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{BudgetBreach, DrainSpec, FleetDrainId, Index, NodeId, Timestamp, TokenId};
+use crate::model::{BudgetBreach, DrainSpec, Failing, FleetDrainId, Index, Name, NodeId, Timestamp, TokenId};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct FleetDrain {
@@ -24,7 +24,18 @@ pub struct FleetDrain {
     /// The first few services that they did take below it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub overridden_budgets: Vec<BudgetBreach>,
+    #[serde(default, skip_serializing_if = "FleetOptions::are_default")]
+    pub options: FleetOptions,
     pub status: FleetDrainStatus,
+    /// The failure domain of the node that began last.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub current_domain: Option<CurrentDomain>,
+    /// Set from a failure of the gate until its next success.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub closed_gate: Option<Failing>,
+    /// It is a rule's, was cancelled, and keeps that rule from starting another until it is resumed.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub holds_rule: bool,
     /// The steps that have begun and are not reported, each with its runner. One may outlast its node.
     pub steps: BTreeMap<NodeId, u64>,
     /// How many nodes it began with.
@@ -34,6 +45,58 @@ pub struct FleetDrain {
     pub modified_at: Timestamp,
     pub modify_index: Index,
 }
+
+/// What lets a fleet drain run with nobody watching. Each name is that of a table in the server's configuration.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct FleetOptions {
+    /// The server runs it as each node's step.
+    pub hook: Option<Name>,
+    /// The hook that must succeed before each node begins.
+    pub gate: Option<Name>,
+    pub window: Option<Name>,
+    /// The standing rule that has started it.
+    pub rule: Option<Name>,
+    /// The key whose values are the failure domains, such as `meta.rack`.
+    pub by: Option<String>,
+    /// With `by`, the share of each domain that may be out at once.
+    pub max_percent: Option<u8>,
+    /// How long a node still counts as out once it is back.
+    pub soak: Duration,
+    /// A node is back only once it reports another boot.
+    pub expects_reboot: bool,
+}
+
+impl FleetOptions {
+    pub fn are_default(&self) -> bool {
+        *self == Self::default()
+    }
+
+    /// Whether a node may begin only on a server that has the configuration for it.
+    pub fn needs_admission(&self) -> bool {
+        self.hook.is_some() || self.gate.is_some() || self.window.is_some() || self.rule.is_some()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct FailureDomain {
+    /// Its place in the fleet drain's order.
+    pub rank: u32,
+    /// How many of its nodes may be out at once.
+    pub max_nodes: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CurrentDomain {
+    pub domain: FailureDomain,
+    /// Such as the rack's name.
+    pub value: String,
+}
+
+/// A hash of the ID that a machine's kernel draws at each start.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct BootId(pub u64);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum FleetDrainStatus {
@@ -58,6 +121,14 @@ pub struct FleetMember {
     pub phase: FleetPhase,
     /// It was a fleet drain that took it out of service. One that an operator had taken out is not put back.
     pub was_eligible: bool,
+    /// When its phase began.
+    #[serde(default)]
+    pub since: Timestamp,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub domain: Option<FailureDomain>,
+    /// Set if its step must reboot it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub boot_before_step: Option<BootId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -69,6 +140,8 @@ pub enum FleetPhase {
     InStep,
     /// Its step is done, and it is not yet ready for work.
     Returning,
+    /// It is back in service, and still counts as out.
+    Soaking,
     /// Its drain or its step failed. Resuming the fleet drain drains it again, before any other.
     Failed,
     Done,
@@ -77,12 +150,13 @@ pub enum FleetPhase {
 }
 
 impl FleetPhase {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Waiting,
         Self::Draining,
         Self::Empty,
         Self::InStep,
         Self::Returning,
+        Self::Soaking,
         Self::Failed,
         Self::Done,
         Self::Skipped,

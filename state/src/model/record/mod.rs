@@ -11,9 +11,11 @@ mod deployment;
 mod drain;
 mod eval;
 mod fleet_drain;
+mod history;
 mod host;
 mod intent;
 mod job;
+mod maintenance;
 mod node;
 mod node_event;
 mod plugin;
@@ -42,13 +44,17 @@ pub use constraint::{Constraint, Operator};
 pub use deployment::{Deployment, DeploymentStatus, FailureCause, GroupProgress};
 pub use drain::{BudgetBreach, Deadline, Drain, DrainSpec, DrainStatus, LastDrain, Stage};
 pub use eval::{Eval, EvalStatus, PlacementFailure, Trigger, Unplaced};
-pub use fleet_drain::{FleetDrain, FleetDrainStatus, FleetMember, FleetPhase};
+pub use fleet_drain::{
+    BootId, CurrentDomain, FailureDomain, FleetDrain, FleetDrainStatus, FleetMember, FleetOptions, FleetPhase,
+};
+pub use history::{AuditInfo, Failing, HistoryEntry, HistoryEvent, NamedNode, Outbox, StuckKind};
 pub use host::{HostAlloc, HostClaim, HostFeed, HostLiveness, HostNode, HostPhase, Presence, Standing};
 pub use intent::{
     Contradiction, HostAnswer, HostCall, HostCallKind, Intent, IntentKey, IntentKind, IntentStatus, Progress,
     Removal, RemovalCause, RemovalMethod, Target,
 };
 pub use job::{Group, Job, JobKind, JobSpec, Logs, Rollout, Source, Task};
+pub use maintenance::{FenceAttempt, HookOutcome, HookPurpose, HookRun, RuleMark};
 pub use node::{AgentSession, Node, NodeStatus, Profile, SecretHash};
 pub use node_event::{NodeEvent, NodeEventKind};
 pub use plugin::{Capability, Plugin, PluginInstance, PluginKind, PluginTask};
@@ -124,6 +130,11 @@ pub enum Record {
     Cluster(ClusterInfo),
     HostFeed(HostFeed),
     Intent(Arc<Intent>),
+    History(Arc<HistoryEntry>),
+    Outbox(Arc<Outbox>),
+    HookRun(Arc<HookRun>),
+    FenceAttempt(Arc<FenceAttempt>),
+    RuleMark(Arc<RuleMark>),
 }
 
 /// Where a [`Record`] is stored.
@@ -147,13 +158,27 @@ pub enum Key {
     Cluster,
     HostFeed,
     Intent(IntentKey),
+    History(u64),
+    Outbox,
+    HookRun(NodeId, HookPurpose),
+    FenceAttempt(NodeId),
+    /// With the rule's name.
+    RuleMark(NodeId, Name),
 }
 
 impl Record {
     /// The oldest stored format whose readers make the right thing of it.
     pub fn format(&self) -> u64 {
         match self {
-            Self::Cluster(_) | Self::HostFeed(_) | Self::Intent(_) => 3,
+            Self::Cluster(_)
+            | Self::HostFeed(_)
+            | Self::Intent(_)
+            | Self::History(_)
+            | Self::Outbox(_)
+            | Self::HookRun(_)
+            | Self::FenceAttempt(_)
+            | Self::RuleMark(_) => 3,
+            Self::FleetDrain(fleet_drain) if !fleet_drain.options.are_default() => 3,
             Self::FleetDrain(_) => 2,
             Self::Alloc(alloc) if alloc.tier > 0 || alloc.desired.membership == Membership::Outgoing => 2,
             Self::Job(job) | Self::JobVersion(job) if job.spec.has_drain_settings() => 2,
@@ -194,6 +219,11 @@ impl Record {
             Self::Cluster(_) => Key::Cluster,
             Self::HostFeed(_) => Key::HostFeed,
             Self::Intent(intent) => Key::Intent(intent.key()),
+            Self::History(entry) => Key::History(entry.sequence),
+            Self::Outbox(_) => Key::Outbox,
+            Self::HookRun(run) => Key::HookRun(run.node.id, run.purpose),
+            Self::FenceAttempt(attempt) => Key::FenceAttempt(attempt.node),
+            Self::RuleMark(mark) => Key::RuleMark(mark.node, mark.rule.clone()),
         }
     }
 }

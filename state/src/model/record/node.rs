@@ -7,8 +7,8 @@ use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
 use crate::model::{
-    Drain, DrainStatus, FleetMember, FleetPhase, HostNode, Index, Labels, LastDrain, Name, NodeEvent, NodeId,
-    PluginInstance, Resources, SessionId, Timestamp,
+    BootId, Drain, DrainStatus, FleetMember, FleetPhase, HostNode, Index, Labels, LastDrain, Name, NodeEvent,
+    NodeId, PluginInstance, Resources, SessionId, Timestamp,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -56,6 +56,12 @@ impl Node {
     /// A fleet drain is going to drain it, so it gets work only if no other node has capacity.
     pub fn is_to_be_drained(&self) -> bool {
         self.fleet_member.is_some_and(|member| member.phase == FleetPhase::Waiting)
+    }
+
+    /// Its fleet drain's step must reboot it, and it has not reported a new boot.
+    pub fn awaits_reboot(&self) -> bool {
+        let Some(before) = self.fleet_member.and_then(|member| member.boot_before_step) else { return false };
+        self.profile.boot().is_none_or(|boot| boot == before)
     }
 
     /// Its last drain was complete, and it has taken no work since.
@@ -126,6 +132,15 @@ impl Profile {
 
     /// The node sets this attribute while it has a process or a mount of an allocation that the server has forgotten.
     pub const UNLISTED: &str = "unique.unmoor.unlisted";
+
+    /// The meta key comes first, for nodes whose attributes the operator cannot set.
+    pub fn boot(&self) -> Option<BootId> {
+        let text = self.meta.get("boot_id").or(self.attributes.get("unique.boot_id"))?;
+        if text.is_empty() {
+            return None;
+        }
+        Some(BootId(u64::from_be_bytes(*Sha256::digest(text).first_chunk()?)))
+    }
 
     pub fn node_plugin(&self, id: &str) -> Option<&PluginInstance> {
         self.plugins.iter().find(|plugin| &*plugin.id == id && plugin.kind.mounts())

@@ -21,6 +21,8 @@ pub enum Topic {
     Volumes,
     /// Every fleet drain, and where its nodes stand.
     FleetDrains,
+    /// The history, the runs of hooks, the attempts to fence and the marks of rules.
+    Maintenance,
     /// Tokens and policies.
     Access,
     /// Whether an attached engine has had its sync.
@@ -103,6 +105,13 @@ impl State {
             Some(Record::Intent(intent)) => {
                 Vec::from_iter(intent.removal().map(|removal| Topic::Job(removal.job.clone())))
             }
+            Some(
+                Record::History(_)
+                | Record::Outbox(_)
+                | Record::HookRun(_)
+                | Record::FenceAttempt(_)
+                | Record::RuleMark(_),
+            ) => vec![Topic::Maintenance],
             Some(Record::HostFeed(_)) => vec![Topic::HostFeed],
             Some(Record::Namespace(_)) => vec![Topic::Namespaces],
             Some(Record::Policy(_) | Record::Token(_) | Record::Bootstrap(_)) => vec![Topic::Access],

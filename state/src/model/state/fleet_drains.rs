@@ -3,7 +3,8 @@
 use std::{ops::RangeBounds, sync::Arc};
 
 use crate::model::{
-    Alloc, FleetDrain, FleetDrainId, FleetPhase, Node, NodeStatus, Record, Stage, State, Txn,
+    Alloc, FleetDrain, FleetDrainId, FleetDrainStatus, FleetPhase, HistoryEvent, Node, NodeStatus, Record,
+    Stage, State, Txn,
 };
 
 impl State {
@@ -18,13 +19,13 @@ impl State {
         self.fleet_drains.range(range).map(|(_, fleet_drain)| fleet_drain)
     }
 
-    /// In the order of their names.
+    /// In the order of their failure domains, and then of their names.
     pub fn nodes_in_phase(
         &self,
         fleet_drain: FleetDrainId,
         phase: FleetPhase,
     ) -> impl Iterator<Item = &Arc<Node>> {
-        self.derived.fleet_members.get(&(fleet_drain, phase)).filter_map(|(_, id)| self.node(*id))
+        self.derived.fleet_members.get(&(fleet_drain, phase)).filter_map(|(.., id)| self.node(*id))
     }
 
     pub fn count_in_phase(&self, fleet_drain: FleetDrainId, phase: FleetPhase) -> usize {
@@ -70,10 +71,32 @@ impl State {
 
 impl Txn<'_> {
     pub fn put_fleet_drain(&mut self, fleet_drain: FleetDrain) {
-        if self.fleet_drain(fleet_drain.id).map(Arc::as_ref) != Some(&fleet_drain) {
-            self.put(Record::FleetDrain(
-                FleetDrain { modified_at: self.now, modify_index: self.index, ..fleet_drain }.into(),
-            ));
+        let old = self.fleet_drain(fleet_drain.id).map(Arc::as_ref);
+        if old == Some(&fleet_drain) {
+            return;
         }
+        if let Some(event) = old.and_then(|old| change_of_status(old, &fleet_drain)) {
+            self.record_event(event, &[], Some(fleet_drain.id));
+        }
+        self.put(Record::FleetDrain(
+            FleetDrain { modified_at: self.now, modify_index: self.index, ..fleet_drain }.into(),
+        ));
     }
+}
+
+fn change_of_status(old: &FleetDrain, new: &FleetDrain) -> Option<HistoryEvent> {
+    let resumed = HistoryEvent::FleetResumed { overrides_budgets: new.overrides_budgets };
+    let has_released_its_rule = old.holds_rule && !new.holds_rule;
+    if has_released_its_rule || old.overrides_budgets != new.overrides_budgets {
+        return Some(resumed);
+    }
+    if old.status == new.status {
+        return None;
+    }
+    Some(match &new.status {
+        FleetDrainStatus::Running => resumed,
+        FleetDrainStatus::Paused(why) => HistoryEvent::FleetPaused { why: why.clone() },
+        FleetDrainStatus::Complete => HistoryEvent::FleetComplete { size: new.size },
+        FleetDrainStatus::Canceled => HistoryEvent::FleetCanceled,
+    })
 }

@@ -87,7 +87,7 @@ impl State {
                 (GcCategory::Deployments, deployment.modified_at)
             }
             Record::Node(node) if node.status == NodeStatus::Down => (GcCategory::Nodes, node.status_since),
-            Record::FleetDrain(fleet_drain) if !fleet_drain.status.is_open() => {
+            Record::FleetDrain(fleet_drain) if !fleet_drain.status.is_open() && !fleet_drain.holds_rule => {
                 (GcCategory::Nodes, fleet_drain.modified_at)
             }
             Record::Token(token) => (GcCategory::Tokens, token.expires_at?),

@@ -7,9 +7,11 @@ mod deployments;
 mod evals;
 mod fleet_drains;
 mod gc_index;
+mod history;
 mod holders;
 mod intents;
 mod load;
+mod maintenance;
 mod multi;
 mod node_classes;
 mod nodes;
@@ -28,9 +30,11 @@ use std::{
 pub use changes::{Changes, Topic};
 pub use gc_index::GcCategory;
 use gc_index::GcIndex;
+use history::History;
 pub(crate) use holders::holder_of;
 use imbl::{OrdMap, OrdSet};
 use intents::HostIndexes;
+use maintenance::MaintenanceTables;
 use multi::MultiMap;
 pub use node_classes::NodeClassIndex;
 use node_classes::NodeClasses;
@@ -45,9 +49,9 @@ pub use visits::visits;
 
 use crate::model::{
     Alloc, AllocId, Attachment, AttachmentKey, ClusterInfo, Deployment, DeploymentId, Eval, EvalId,
-    FleetDrain, FleetDrainId, FleetPhase, Group, HostFeed, Index, Intent, IntentKey, Job, JobKey, JobKind,
-    Key, Name, Namespace, Node, NodeId, Plugin, Policy, Record, Resources, Stage, Timestamp, Token, TokenId,
-    Volume, VolumeKey,
+    FailureDomain, FleetDrain, FleetDrainId, FleetPhase, Group, HostFeed, Index, Intent, IntentKey, Job,
+    JobKey, JobKind, Key, Name, Namespace, Node, NodeId, Plugin, Policy, Record, Resources, Stage, Timestamp,
+    Token, TokenId, Volume, VolumeKey,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -70,6 +74,8 @@ pub struct State {
     cluster: Option<ClusterInfo>,
     host_feed: Option<HostFeed>,
     intents: OrdMap<IntentKey, Arc<Intent>>,
+    history: History,
+    maintenance: MaintenanceTables,
     /// The index and the time of the latest write that a record tells of.
     last_write: Option<(Index, Timestamp)>,
     derived: Derived,
@@ -92,8 +98,10 @@ struct Derived {
     members: MultiMap<Name, NodeId>,
     draining: OrdSet<NodeId>,
     disconnected: OrdSet<NodeId>,
-    /// By name, which is the order in which a fleet drain takes its nodes.
-    fleet_members: MultiMap<(FleetDrainId, FleetPhase), (Name, NodeId)>,
+    /// Nodes that are disconnected or down.
+    silent: OrdSet<NodeId>,
+    /// In the order in which a fleet drain takes its nodes.
+    fleet_members: MultiMap<(FleetDrainId, FleetPhase), (Option<FailureDomain>, Name, NodeId)>,
     braked: OrdSet<(Timestamp, NodeId)>,
     system_jobs: OrdSet<JobKey>,
     blocked: OrdMap<JobKey, EvalId>,
@@ -136,6 +144,11 @@ impl State {
             Key::Cluster => self.cluster.map(Record::Cluster),
             Key::HostFeed => self.host_feed.map(Record::HostFeed),
             Key::Intent(key) => self.intents.get(key).cloned().map(Record::Intent),
+            Key::History(sequence) => self.history.entries.get(sequence).cloned().map(Record::History),
+            Key::Outbox => self.outbox().cloned().map(Record::Outbox),
+            Key::HookRun(node, purpose) => self.hook_run(*node, *purpose).cloned().map(Record::HookRun),
+            Key::FenceAttempt(node) => self.fence_attempt(*node).cloned().map(Record::FenceAttempt),
+            Key::RuleMark(node, rule) => self.rule_mark(*node, rule).cloned().map(Record::RuleMark),
         }
     }
 
@@ -157,6 +170,11 @@ impl State {
             .chain(self.cluster.map(Record::Cluster))
             .chain(self.host_feed.map(Record::HostFeed))
             .chain(self.intents.values().cloned().map(Record::Intent))
+            .chain(self.history().cloned().map(Record::History))
+            .chain(self.outbox().cloned().map(Record::Outbox))
+            .chain(self.hook_runs().cloned().map(Record::HookRun))
+            .chain(self.fence_attempts().cloned().map(Record::FenceAttempt))
+            .chain(self.rule_marks().cloned().map(Record::RuleMark))
     }
 
     /// How many records there are of each kind.
@@ -224,6 +242,11 @@ impl State {
 
     pub fn disconnected_nodes(&self) -> impl Iterator<Item = NodeId> {
         self.derived.disconnected.iter().copied()
+    }
+
+    /// The nodes that are disconnected or down.
+    pub fn silent_nodes(&self) -> impl Iterator<Item = &Arc<Node>> {
+        self.derived.silent.iter().filter_map(|id| self.node(*id))
     }
 
     /// Every node that has an allocation, purged ones too.

@@ -72,6 +72,11 @@ impl State {
                 state.keep_until_ended(self, *alloc);
             }
         }
+        // A machine that was powered off or rebooted since the snapshot stays so, and must go on counting.
+        let attempts = self.fence_attempts().cloned().map(Record::FenceAttempt);
+        for record in attempts.chain(self.rule_marks().cloned().map(Record::RuleMark)) {
+            state.insert(record);
+        }
         // A snapshot from before clusters had IDs says nothing against this one's.
         if state.cluster.is_none() {
             state.cluster =

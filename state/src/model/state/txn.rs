@@ -3,8 +3,8 @@
 use std::{ops::Deref, sync::Arc};
 
 use crate::model::{
-    Alloc, AllocId, Changes, Deployment, Eval, IdSource, Index, Job, JobKey, Key, Name, Namespace, Node,
-    NodeId, Record, State, Timestamp,
+    Alloc, AllocId, AuditInfo, Changes, Deployment, Eval, IdSource, Index, Job, JobKey, Key, Name, Namespace,
+    Node, NodeId, Record, State, Timestamp,
 };
 
 /// The first write takes the next index. A write that changes nothing is dropped.
@@ -15,6 +15,8 @@ pub(crate) struct Txn<'a> {
     pub now: Timestamp,
     /// The index that this command's writes carry.
     pub index: Index,
+    /// Who has sent the command, unless it is the engine's own.
+    pub audit: Option<AuditInfo>,
 }
 
 impl Deref for Txn<'_> {
@@ -33,7 +35,7 @@ impl<'a> Txn<'a> {
         now: Timestamp,
     ) -> Self {
         let index = state.index + 1;
-        Self { state, changes, ids, now, index }
+        Self { state, changes, ids, now, index, audit: None }
     }
 
     pub(super) fn write(&mut self, key: Key, record: Option<Record>) {

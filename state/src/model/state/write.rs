@@ -58,6 +58,17 @@ impl State {
             Key::Cluster => state.cluster = as_a!(Cluster),
             Key::HostFeed => state.host_feed = as_a!(HostFeed),
             Key::Intent(key) => state.set_intent(key, as_a!(Intent)),
+            Key::History(sequence) => state.history.set_entry(*sequence, as_a!(History)),
+            Key::Outbox => state.history.outbox = as_a!(Outbox),
+            Key::HookRun(node, purpose) => {
+                drop(replace(&mut state.maintenance.hook_runs, &(*node, *purpose), as_a!(HookRun)))
+            }
+            Key::FenceAttempt(node) => {
+                drop(replace(&mut state.maintenance.fence_attempts, node, as_a!(FenceAttempt)))
+            }
+            Key::RuleMark(node, rule) => {
+                drop(replace(&mut state.maintenance.rule_marks, &(*node, rule.clone()), as_a!(RuleMark)))
+            }
         });
     }
 
@@ -73,7 +84,8 @@ impl State {
             derived.storage.index_node(node, op);
             derived.host.index_node(node, op);
             if let Some(member) = node.fleet_member {
-                derived.fleet_members.set(&(member.fleet_drain, member.phase), (name.clone(), id), op);
+                let place = (member.domain, name.clone(), id);
+                derived.fleet_members.set(&(member.fleet_drain, member.phase), place, op);
             }
             derived.members.set(&node.profile.datacenter, id, op.only_if(node.status != NodeStatus::Down));
         }
@@ -81,6 +93,8 @@ impl State {
         swap(&mut derived.draining, old.and_then(draining), new.and_then(draining));
         let disconnected = |node: &Node| (node.status == NodeStatus::Disconnected).then_some(id);
         swap(&mut derived.disconnected, old.and_then(disconnected), new.and_then(disconnected));
+        let silent = |node: &Node| (!node.status.is_connected()).then_some(id);
+        swap(&mut derived.silent, old.and_then(silent), new.and_then(silent));
         let braked = |node: &Node| node.braked_at.map(|at| (at, id));
         swap(&mut derived.braked, old.and_then(braked), new.and_then(braked));
         derived.node_classes.update_node(id, new, used);

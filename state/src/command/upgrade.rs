@@ -26,6 +26,9 @@ impl Command {
             ) => Some(("access control", Version::new(0, 1, 0))),
             Command::Node(NodeCommand::SetClockOffset(_)) => Some(("a cluster ID", Version::new(0, 3, 0))),
             Command::Drain(DrainCommand::StartFleet(_)) => Some(("fleet drains", Version::new(0, 2, 0))),
+            Command::Job(JobCommand::Register(submission)) if submission.spec.has_probe() => {
+                Some(("unmoor.probe", Version::new(0, 3, 0)))
+            }
             Command::Job(JobCommand::Register(submission)) if submission.spec.has_drain_settings() => {
                 Some(("unmoor.* meta", Version::new(0, 2, 0)))
             }

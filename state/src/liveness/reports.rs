@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, num::NonZeroU64, sync::Arc};
 
 use super::returning_nodes;
 use crate::model::{
-    Alloc, AllocId, Applied, ClientStatus, JobKind, Membership, NodeId, NodeStatus, State, StopReason,
-    TaskStates, Timestamp, Trigger, Txn,
+    Alloc, AllocId, Applied, ClientStatus, JobKind, Membership, NodeId, NodeStatus, Profile, State,
+    StopReason, TaskStates, Timestamp, Trigger, Txn,
 };
 
 pub(super) fn apply_report(txn: &mut Txn<'_>, id: NodeId, updates: &[AllocUpdate]) -> Applied {
@@ -19,7 +19,10 @@ pub(super) fn apply_report(txn: &mut Txn<'_>, id: NodeId, updates: &[AllocUpdate
             has_reported |= node.status.is_connected();
             continue;
         }
-        let new = updated(&old, update, txn.now);
+        let mut new = updated(&old, update, txn.now);
+        if new.observed.healthy == Some(true) && ignores_probe(txn, &node.profile, &new) {
+            new.observed.healthy = None;
+        }
         if let Some(trigger) = eval_trigger(txn, &old, &new) {
             triggers.insert(old.job.clone(), trigger);
         }
@@ -55,6 +58,11 @@ fn is_ignored(node_status: NodeStatus, alloc: &Alloc, update: &AllocUpdate) -> b
         return true;
     }
     is_overtaken(alloc, update)
+}
+
+/// An agent that was downgraded under a running allocation judges its health by the process alone.
+fn ignores_probe(state: &State, profile: &Profile, alloc: &Alloc) -> bool {
+    !profile.runs_probes() && state.group_of(alloc).is_some_and(|group| group.has_probe())
 }
 
 /// Whether a newer report on this allocation has arrived already. A repeat of the newest is not overtaken.

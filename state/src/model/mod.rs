@@ -36,6 +36,7 @@ pub use record::{
     VolumeSpec, limits, scrub,
 };
 pub(crate) use record::{Checker, Share};
+pub use record::{Probe, ProbeTarget, ProbeUrl, ProbeUrlError};
 pub use refusal::{IdentityRefusal, Refusal};
 #[cfg(feature = "testing")]
 pub use state::visits;

@@ -7,6 +7,8 @@ use crate::model::{
     Resources, State,
 };
 
+const NEEDS_PROBES: &str = "unmoor.probe needs an agent of 0.3.0 or later";
+
 /// Picks a node for one allocation. `apply` refuses any choice that fails [`PlacementRequest::check`].
 pub trait Placer: Send + Sync {
     fn place(&self, state: &State, request: &PlacementRequest<'_>) -> Result<Choice, PlacementFailure>;
@@ -83,7 +85,7 @@ impl<'a> PlacementRequest<'a> {
         self.check_distinct(state, node)
     }
 
-    /// The datacenter, the namespace, and the constraints that depend on the node alone.
+    /// The datacenter, the namespace, the probe, and the constraints that depend on the node alone.
     pub(super) fn check_rules(&self, node: &Node) -> Result<(), Infeasible> {
         self.check_some_rules(node, |_| true)
     }
@@ -100,6 +102,9 @@ impl<'a> PlacementRequest<'a> {
         let only_namespace = node.profile.attributes.get(Profile::ONLY_NAMESPACE);
         if only_namespace.is_some_and(|only| **only != *self.job.key.namespace) {
             return Err(Infeasible::Rule(Profile::ONLY_NAMESPACE.into()));
+        }
+        if self.group.has_probe() && !node.profile.runs_probes() {
+            return Err(Infeasible::Rule(NEEDS_PROBES.into()));
         }
         let broken = self.constraints().find(|rule| pick(rule) && !rule.allows(node.id, &node.profile));
         broken.map_or(Ok(()), |rule| Err(Infeasible::Rule(rule.to_string())))

@@ -15,6 +15,7 @@ mod handover;
 mod lost;
 mod lost_claims;
 mod placement;
+mod probes;
 mod random_drains;
 mod scheduler;
 mod slow_placer;

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
 use crate::model::{
-    Constraint, Disconnect, Index, JobKey, Labels, Name, Pace, PluginTask, Reschedule, Resources, Restart,
-    Stage, Timestamp, VolumeMount, VolumeRequest,
+    Constraint, Disconnect, Index, JobKey, Labels, Name, Pace, PluginTask, Probe, Reschedule, Resources,
+    Restart, Stage, Timestamp, VolumeMount, VolumeRequest,
 };
 
 /// One version of a job.
@@ -97,7 +97,7 @@ impl JobSpec {
     }
 
     pub fn has_drain_settings(&self) -> bool {
-        self.groups.iter().any(|group| Group::SETTINGS.iter().any(|key| group.meta.contains_key(*key)))
+        self.groups.iter().any(|group| Group::DRAIN_SETTINGS.iter().any(|key| group.meta.contains_key(*key)))
     }
 
     /// The storage plugins that its tasks are.
@@ -186,7 +186,9 @@ impl Group {
     /// Keys of its meta that are settings.
     pub const MIGRATE: &str = "unmoor.migrate";
     pub const DRAIN_ORDER: &str = "unmoor.drain_order";
-    pub const SETTINGS: [&str; 2] = [Self::MIGRATE, Self::DRAIN_ORDER];
+    const DRAIN_SETTINGS: [&str; 2] = [Self::MIGRATE, Self::DRAIN_ORDER];
+    pub const SETTINGS: [&str; 6] =
+        [Self::MIGRATE, Self::DRAIN_ORDER, Probe::URL, Probe::INTERVAL, Probe::TIMEOUT, Probe::FAILURES];
     pub const START_FIRST: &str = "start-first";
 
     /// One allocation, with the defaults for that kind of job.
@@ -224,9 +226,12 @@ impl Group {
         self.volumes.iter().any(|request| request.per_alloc)
     }
 
-    /// Its meta, less the keys that are settings for drains.
+    /// Its meta, less the settings that can change in place. The probe's URL is not one of those: a wrong one would
+    /// take the health of all allocations at once, where a rollout stops at the first.
     fn meta_for_tasks(&self) -> impl Iterator<Item = (&String, &String)> {
-        self.meta.iter().filter(|(key, _)| !Self::SETTINGS.contains(&key.as_str()))
+        let changes_in_place =
+            |key: &str| Self::DRAIN_SETTINGS.contains(&key) || Probe::TUNING.contains(&key);
+        self.meta.iter().filter(move |(key, _)| !changes_in_place(key))
     }
 
     /// A drain stops an allocation only once its replacement is healthy.

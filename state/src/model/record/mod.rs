@@ -18,6 +18,8 @@ mod node;
 mod node_event;
 mod plugin;
 mod policy;
+mod probe;
+mod probe_url;
 mod share;
 mod stored_alloc;
 mod validate;
@@ -53,6 +55,8 @@ pub use node::{AgentSession, Node, NodeStatus, Profile, SecretHash};
 pub use node_event::{NodeEvent, NodeEventKind};
 pub use plugin::{Capability, Plugin, PluginInstance, PluginKind, PluginTask};
 pub use policy::{DelayFunction, Disconnect, Pace, Reconcile, Reschedule, Restart};
+pub use probe::Probe;
+pub use probe_url::{ProbeTarget, ProbeUrl, ProbeUrlError};
 use serde::{Deserialize, Serialize};
 pub(crate) use share::Share;
 pub(crate) use validate::Checker;
@@ -154,6 +158,7 @@ impl Record {
     pub fn format(&self) -> u64 {
         match self {
             Self::Cluster(_) | Self::HostFeed(_) | Self::Intent(_) => 3,
+            Self::Job(job) | Self::JobVersion(job) if job.spec.has_probe() => 3,
             Self::FleetDrain(_) => 2,
             Self::Alloc(alloc) if alloc.tier > 0 || alloc.desired.membership == Membership::Outgoing => 2,
             Self::Job(job) | Self::JobVersion(job) if job.spec.has_drain_settings() => 2,

@@ -66,7 +66,7 @@ impl Checker<'_> {
         Checker { place: format!("{}{kind} {name:?}: ", self.place), problems: self.problems }
     }
 
-    fn add(&mut self, problem: &str) {
+    pub(super) fn add(&mut self, problem: &str) {
         self.problems.push(format!("{}{problem}", self.place));
     }
 
@@ -171,6 +171,7 @@ impl Checker<'_> {
         );
         self.reschedule(group);
         self.drain_settings(kind, group);
+        self.probe(kind, group);
         self.group_storage(kind, group);
         let lost_after = group.disconnect.lost_after;
         let stop_after = group.disconnect.stop_on_client_after;

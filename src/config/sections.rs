@@ -1,9 +1,20 @@
 //! The sections of the configuration that are not the actors' own.
 
-use std::{num::NonZeroU32, time::Duration};
+use std::{
+    collections::BTreeMap,
+    num::NonZeroU32,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use serde::Deserialize;
 use unmoor_state::model::{Labels, PluginInstance, PluginKind, Profile, limits};
+
+use super::TomlFile;
+use crate::api::Error;
+
+/// The agent looks at each of these files twice a second.
+const MAX_META_FILES: usize = 64;
 
 pub(super) const fn count(number: u32) -> NonZeroU32 {
     NonZeroU32::new(number).expect("a default is above zero")
@@ -111,6 +122,8 @@ pub struct AgentConfig {
     pub datacenter: String,
     pub class: String,
     pub meta: Labels,
+    /// Each key is in the node's meta, as `true`, while its file exists.
+    pub meta_if_exists: BTreeMap<String, PathBuf>,
     /// MHz; 0 means what the machine has.
     pub cpu: u64,
     /// 0 means what the machine has.
@@ -169,6 +182,7 @@ impl Default for AgentConfig {
             datacenter: "dc1".into(),
             class: String::new(),
             meta: Labels::new(),
+            meta_if_exists: BTreeMap::new(),
             cpu: 0,
             memory_mb: 0,
             keep_ended_allocs: 50,
@@ -180,7 +194,53 @@ impl Default for AgentConfig {
 }
 
 impl AgentConfig {
+    /// Refuses a bad entry of `meta_if_exists` with its own key and line, which a [`Problem`] cannot give.
+    pub(super) fn check_meta_files(file: &TomlFile) -> Result<(), Error> {
+        #[derive(Deserialize)]
+        struct AgentSection {
+            agent: AgentConfig,
+        }
+        // Whatever else is wrong with the file is reported when all of it is read.
+        let Ok(AgentSection { agent }) = file.parse() else { return Ok(()) };
+        match agent.bad_meta_file() {
+            Some((key, problem)) => Err(file.error_for_entry("agent.meta_if_exists", key, problem)),
+            None => Ok(()),
+        }
+    }
+
+    /// The first entry of `meta_if_exists` that is wrong, and what is wrong with it.
+    fn bad_meta_file(&self) -> Option<(&str, &'static str)> {
+        self.meta_if_exists
+            .iter()
+            .find_map(|(key, path)| Some((key.as_str(), self.meta_file_problem(key, path)?)))
+    }
+
+    fn meta_file_problem(&self, key: &str, path: &Path) -> Option<&'static str> {
+        let has_plain_characters = key.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c));
+        if !has_plain_characters || !(1..=limits::NAME_BYTES).contains(&key.len()) {
+            return Some("needs a key of 1 to 128 letters, digits, `_`, `-` and `.`");
+        }
+        if self.meta.contains_key(key) {
+            return Some("must not repeat a key of `agent.meta`; remove one of the two");
+        }
+        if !path.is_absolute() || path.as_os_str().as_encoded_bytes().contains(&0) {
+            return Some("needs an absolute path, such as \"/run/reboot-required\"");
+        }
+        None
+    }
+
+    /// Whether the server would accept the node's meta with all the files there.
+    fn has_room_for_meta_files(&self) -> bool {
+        let mut meta = self.meta.clone();
+        meta.extend(self.meta_if_exists.keys().map(|key| (key.clone(), "true".into())));
+        let fullest = Profile { name: "node".into(), datacenter: "dc1".into(), meta, ..Profile::default() };
+        self.meta_if_exists.is_empty() || fullest.problems().is_empty()
+    }
+
     pub(super) fn problem(&self) -> Problem {
+        if let Some((_, problem)) = self.bad_meta_file() {
+            return Some(("agent.meta_if_exists", problem));
+        }
         let is_name = |text: &str| {
             text.len() <= limits::NAME_BYTES && !text.contains(|c: char| c.is_control() || c == '*')
         };
@@ -208,6 +268,12 @@ impl AgentConfig {
                 !self.datacenter.is_empty() && is_name(&self.datacenter),
                 "agent.datacenter",
                 "must be a name of 1 to 128 bytes, with no `*`",
+            ),
+            (self.meta_if_exists.len() <= MAX_META_FILES, "agent.meta_if_exists", "takes up to 64 files"),
+            (
+                self.has_room_for_meta_files(),
+                "agent.meta",
+                "must be valid meta of at most 1024 entries and 128 KiB, with the keys of `meta_if_exists`",
             ),
             (is_name(&self.class), "agent.class", "must be at most 128 bytes, with no `*`"),
             (self.drain_on_shutdown.as_secs() <= 86_400, "agent.drain_on_shutdown", "must be at most 24h"),

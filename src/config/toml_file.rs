@@ -50,6 +50,17 @@ impl TomlFile {
         self.error_at(offset, &format!("`{}` {problem}", shown.join(".")))
     }
 
+    /// An error about one entry of the table at a dotted key. The entry's own key may hold anything, dots too.
+    pub fn error_for_entry(&self, table: &str, key: &str, problem: &str) -> Error {
+        let root = DeTable::parse(&self.text).ok().map(|table| DeValue::Table(table.into_inner()));
+        let mut entries = root.as_ref();
+        for part in table.split('.') {
+            entries = entries.and_then(|value| value.get(part)).map(|found| found.get_ref());
+        }
+        let offset = entries.and_then(|entries| entries.get(key)).map_or(0, |found| found.span().start);
+        self.error_at(offset, &format!("{:?} in `{table}` {problem}", clipped(key, 128)))
+    }
+
     fn error_at(&self, offset: usize, problem: &str) -> Error {
         let number = clipped(&self.text, offset).matches('\n').count();
         let line = self.text.lines().nth(number).unwrap_or_default().trim();

@@ -9,7 +9,7 @@ use uuid::Uuid;
 
 use super::{
     local_state::{identity::IdentityFile, layout::Layout},
-    session::{lease::Lease, outbox::Outbox},
+    session::{file_meta::FileMeta, lease::Lease, outbox::Outbox},
     volumes::{
         mounts::Mounts,
         plugins::{PluginSource, Plugins},
@@ -42,7 +42,9 @@ pub struct Context {
     pub unlisted: watch::Sender<Vec<AllocId>>,
     /// Keeps other agents out of the data directory.
     pub lock: File,
+    /// Without the meta that `file_meta` adds.
     pub profile: Profile,
+    pub file_meta: FileMeta,
     pub config: AgentConfig,
     pub layout: Layout,
     pub lease: Lease,
@@ -62,6 +64,14 @@ impl Context {
             Some(session) => request.header(SESSION_HEADER, session.to_string()),
             None => request,
         }
+    }
+
+    /// The present value of `${attr.…}`, `${meta.…}` or `${node.…}`.
+    pub fn node_variable(&self, name: &str) -> Option<String> {
+        if let Some(value) = self.profile.variable(self.id, name) {
+            return Some(value.into());
+        }
+        self.file_meta.current.borrow().get(name.strip_prefix("meta.")?).cloned()
     }
 
     pub async fn until_accepted(&self) {

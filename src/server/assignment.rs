@@ -55,6 +55,7 @@ fn alloc_spec(state: &State, alloc: &Alloc, job: &JobSpec, group: &Group) -> All
         after: state.must_start_after(alloc),
         runs_to_completion: job.kind.runs_to_completion(),
         health: (!job.kind.runs_to_completion()).then_some(health),
+        probe: group.probe().map(Into::into),
         shutdown_delay: Nanos::of(group.shutdown_delay),
         stop_on_client_after: group.disconnect.stop_on_client_after.map(Nanos::of),
         tasks: group.tasks.iter().map(|task| task_spec(job, group, task)).collect(),

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
 pub use unmoor_state::model::IdentityRefusal;
-use unmoor_state::model::{AllocId, CallId, Capability, Index, Labels, PluginInstance, PluginKind};
+use unmoor_state::model::{AllocId, CallId, Capability, Index, Labels, PluginInstance, PluginKind, Probe};
 use uuid::Uuid;
 
 use crate::api::{StorageCall, VolumeMode};
@@ -258,6 +258,9 @@ pub struct AllocSpec {
     pub runs_to_completion: bool,
     /// Missing for work whose health is not judged.
     pub health: Option<HealthRule>,
+    /// The allocation is healthy only while this passes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub probe: Option<ProbeRule>,
     pub shutdown_delay: Nanos,
     pub stop_on_client_after: Option<Nanos>,
     pub tasks: Vec<TaskSpec>,
@@ -268,6 +271,23 @@ pub struct AllocSpec {
 pub struct HealthRule {
     pub min_healthy_time: Nanos,
     pub healthy_deadline: Nanos,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct ProbeRule {
+    /// With its `${…}` references as the job has them.
+    #[serde(rename = "URL")]
+    pub url: String,
+    pub interval: Nanos,
+    pub timeout: Nanos,
+    pub failures: u32,
+}
+
+impl From<Probe> for ProbeRule {
+    fn from(Probe { url, interval, timeout, failures }: Probe) -> Self {
+        Self { url, interval: Nanos::of(interval), timeout: Nanos::of(timeout), failures }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

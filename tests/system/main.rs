@@ -34,6 +34,7 @@ mod nomad_fleet;
 mod nomad_server;
 mod operating;
 mod polling;
+mod probes;
 mod relay;
 mod restore;
 mod several;

@@ -12,13 +12,14 @@ use crate::{
         context::Context,
         local_state::desired::DesiredAlloc,
         os::clock::{self, Uptime},
+        probes::alloc_probe::AllocProbe,
         session::lease::LeaseDeadline,
         tasks::{
             task_runner::{Directive, TaskRunner},
-            task_state::{self, Health, TaskState},
+            task_state::{self, Health, ProbeVerdict, TaskState},
         },
     },
-    wire::protocol::{AllocReport, AllocSpec, Nanos, ReportedStatus, TaskStatus},
+    wire::protocol::{AllocReport, AllocSpec, Nanos, ReportedStatus, TaskReport, TaskStatus},
 };
 
 /// How long a runner waits when nothing is due.
@@ -28,6 +29,15 @@ struct TaskHandle {
     name: String,
     is_leader: bool,
     directive: watch::Sender<Directive>,
+}
+
+/// What one look at the allocation comes to.
+struct Step {
+    report: AllocReport,
+    /// The report is not to be sent: the server's last one stands until the probe has an answer.
+    is_held: bool,
+    /// How long this holds if nothing happens.
+    pause: Duration,
 }
 
 pub struct AllocRunner {
@@ -41,6 +51,7 @@ pub struct AllocRunner {
     task_states: watch::Receiver<Vec<TaskState>>,
     _task_runners: JoinSet<()>,
     storage: AllocStorage,
+    probe: Option<AllocProbe>,
     /// Set once the allocation has had a valid lease. From then on, an expiry ends the allocation.
     lease_deadline: Option<LeaseDeadline>,
     fenced_at: Option<Uptime>,
@@ -96,6 +107,7 @@ impl AllocRunner {
             task_states: task_states.subscribe(),
             _task_runners: task_runners,
             storage,
+            probe: None,
             lease_deadline,
             fenced_at: None,
             has_run: false,
@@ -117,16 +129,19 @@ impl AllocRunner {
             context.lease.ttls.send_if_modified(|ttls| ttls.insert(id, ttl).is_none());
         }
         let last_report = loop {
-            let (report, pause) = self.step();
+            let Step { report, is_held, pause } = self.step();
             if !matches!(report.client_status, ReportedStatus::Pending | ReportedStatus::Running) {
                 break report;
             }
-            context.outbox.put(report);
+            if !is_held {
+                context.outbox.put(report);
+            }
             let previous = self.previous.last().cloned().unwrap_or_default();
             tokio::select! {
                 Ok(()) = self.desired.changed() => {}
                 Ok(()) = self.task_states.changed() => {}
                 () = self.storage.changed() => {}
+                () = probe_changed(&mut self.probe) => {}
                 Ok(()) = renewals.changed(), if lease_ttl.is_some() => {}
                 () = previous.cancelled(), if !self.previous.is_empty() => {
                     self.previous.pop();
@@ -154,8 +169,8 @@ impl AllocRunner {
         deadline.expires_at().since(now)
     }
 
-    /// Acts on the present state. Returns what to report, and how long that holds if nothing happens.
-    fn step(&mut self) -> (AllocReport, Duration) {
+    /// Acts on the present state.
+    fn step(&mut self) -> Step {
         let desired = self.desired.borrow_and_update().clone();
         let states = self.task_states.borrow_and_update().clone();
         let now = Uptime::now();
@@ -174,12 +189,43 @@ impl AllocRunner {
         } else {
             self.start_tasks(&desired, lease_left);
         }
+        self.start_or_stop_probe(&desired.spec);
         let health = self.check_health(&desired.spec, &states, now);
+        let held_until = self.reports_held_until(&states, now);
 
-        let deadlines = [stop_at, health.recheck_at, plugin_deadline].into_iter().flatten();
+        let deadlines = [stop_at, health.recheck_at, plugin_deadline, held_until].into_iter().flatten();
         let pauses = deadlines.map(|at| at.since(now)).chain([lease_left]);
         let pause = pauses.filter(|pause| !pause.is_zero()).min().unwrap_or(Duration::MAX);
-        (self.report(states, health), pause)
+        Step { report: self.report(states, health), is_held: held_until.is_some(), pause }
+    }
+
+    /// The probe may turn up late, since an agent that knows no probes saves the allocation without it.
+    fn start_or_stop_probe(&mut self, spec: &AllocSpec) {
+        if spec.probe.is_none() {
+            self.probe = None;
+            return;
+        }
+        let probe = self.probe.get_or_insert_with(|| {
+            AllocProbe::start(self.context.clone(), self.id, self.desired.clone(), self.task_states.clone())
+        });
+        if self.stopping_since.is_some() {
+            probe.stop();
+        }
+    }
+
+    fn reports_held_until(&self, states: &[TaskState], now: Uptime) -> Option<Uptime> {
+        if self.stopping_since.is_some() {
+            return None;
+        }
+        self.probe.as_ref()?.holds_reports_until(states, now)
+    }
+
+    /// Adds the events that are about the whole allocation.
+    fn annotate(&self, mut report: TaskReport) -> TaskReport {
+        if let Some(probe) = &self.probe {
+            probe.annotate(&mut report);
+        }
+        self.storage.annotate(report)
     }
 
     fn report(&self, states: Vec<TaskState>, health: Health) -> AllocReport {
@@ -190,7 +236,7 @@ impl AllocRunner {
             task_state::status(&states)
         };
         let names = self.tasks.iter().map(|task| task.name.clone());
-        let reports = states.into_iter().map(|task| self.storage.annotate(task.report));
+        let reports = states.into_iter().map(|task| self.annotate(task.report));
         AllocReport {
             id: self.id,
             client_status,
@@ -205,8 +251,13 @@ impl AllocRunner {
         if self.was_healthy || is_blocked {
             self.trying_since = now;
         }
+        let probe = match &self.probe {
+            None => ProbeVerdict::NoProbe,
+            Some(probe) if probe.is_ready(states) => ProbeVerdict::Ready,
+            Some(_) => ProbeVerdict::Unready,
+        };
         let mut health = match &spec.health {
-            Some(rule) => task_state::health(rule, states, self.trying_since, now),
+            Some(rule) => task_state::health(rule, states, probe, self.trying_since, now),
             None => Health::default(),
         };
         if health.healthy == Some(true) && !self.storage.plugins_are_healthy() {
@@ -298,6 +349,13 @@ impl AllocRunner {
 impl TaskHandle {
     fn send(&self, directive: Directive) {
         self.directive.send_if_modified(|current| std::mem::replace(current, directive) != directive);
+    }
+}
+
+async fn probe_changed(probe: &mut Option<AllocProbe>) {
+    match probe {
+        Some(probe) => probe.changed().await,
+        None => std::future::pending().await,
     }
 }
 

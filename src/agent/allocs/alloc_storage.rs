@@ -10,7 +10,7 @@ use crate::{
         context::Context,
         local_state::desired::DesiredAlloc,
         os::clock::Uptime,
-        tasks::task_state::{TaskState, event_now},
+        tasks::task_state::{TaskState, event_now, insert_event},
         volumes::{
             plugins::PluginSource,
             volume_setup::{self, VolumeSetup},
@@ -160,9 +160,7 @@ impl AllocStorage {
 
     pub fn annotate(&self, mut report: TaskReport) -> TaskReport {
         if let Some(event) = &self.event {
-            // The events stay in the order in which they happened, even if the time of day has stepped back.
-            let later = report.events.iter().rev().take_while(|other| other.time > event.time).count();
-            report.events.insert(report.events.len() - later, event.clone());
+            insert_event(&mut report, event.clone());
         }
         report
     }

@@ -3,7 +3,7 @@
 //! ```text
 //! identity.json, lease.json, lock
 //! alloc/ID/alloc/{data,logs,tmp}, alloc/ID/TASK/{local,secrets,tmp}    what tasks see
-//! state/ID/orders.json, state/ID/TASK.d/                               what the agent needs after a restart
+//! state/ID/{orders,probe}.json, state/ID/TASK.d/                       what the agent needs after a restart
 //! csi/records/VOLUME.ID                                                what is or may be mounted
 //! csi/staging/VOLUME, csi/mounts/VOLUME.ID, csi/TASK.sock              what plugins see
 //! ```
@@ -102,6 +102,10 @@ impl Layout {
 
     pub fn desired_file(&self, id: AllocId) -> PathBuf {
         self.alloc_state_dir(id).join("orders.json")
+    }
+
+    pub fn probe_record(&self, id: AllocId) -> PathBuf {
+        self.alloc_state_dir(id).join("probe.json")
     }
 
     pub fn task_state_dir(&self, id: AllocId, task: &str) -> PathBuf {

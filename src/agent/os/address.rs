@@ -1,12 +1,25 @@
-//! The machine's IP address, from the kernel's tables. No packet is sent to find it.
+//! The machine's IP addresses, from the kernel's tables. No packet is sent to find them.
 
 use std::{
     fs,
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
 };
 
+fn table(name: &str) -> String {
+    fs::read_to_string(format!("/proc/net/{name}")).unwrap_or_default()
+}
+
+/// Whether one of the machine's interfaces has this address, which is not loopback or link-local.
+///
+/// A test with `bind` would not do: under `ip_nonlocal_bind`, any address can be bound.
+pub fn is_own(address: IpAddr) -> bool {
+    match address {
+        IpAddr::V4(address) => local_addresses(&table("fib_trie")).contains(&address),
+        IpAddr::V6(address) => local_ipv6_addresses(&table("if_inet6")).contains(&address),
+    }
+}
+
 pub fn detect() -> IpAddr {
-    let table = |name: &str| fs::read_to_string(format!("/proc/net/{name}")).unwrap_or_default();
     choose(&table("route"), &table("fib_trie"), &table("if_inet6"))
 }
 
@@ -44,6 +57,15 @@ fn local_addresses(trie: &str) -> Vec<Ipv4Addr> {
     addresses
 }
 
+fn local_ipv6_addresses(table: &str) -> Vec<Ipv6Addr> {
+    table
+        .lines()
+        .filter_map(|line| u128::from_str_radix(line.split(' ').next()?, 16).ok())
+        .map(Ipv6Addr::from)
+        .filter(|address| !address.is_loopback() && !address.is_unicast_link_local())
+        .collect()
+}
+
 /// In order: an address on the interface of the default route, any other IPv4 one, a global IPv6 one, loopback.
 fn choose(routes: &str, trie: &str, ipv6: &str) -> IpAddr {
     let routes: Vec<Route<'_>> = routes.lines().filter_map(parse_route).collect();
@@ -61,16 +83,19 @@ fn choose(routes: &str, trie: &str, ipv6: &str) -> IpAddr {
     if let Some(address) = addresses.iter().find(is_on_default_interface).or(addresses.first()) {
         return (*address).into();
     }
-    ipv6.lines()
-        .filter_map(|line| u128::from_str_radix(line.split(' ').next()?, 16).ok())
-        .map(Ipv6Addr::from)
-        .find(|address| !address.is_loopback() && !address.is_unicast_link_local())
-        .map_or(Ipv4Addr::LOCALHOST.into(), IpAddr::from)
+    local_ipv6_addresses(ipv6).first().map_or(Ipv4Addr::LOCALHOST.into(), |address| (*address).into())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_neighbour_a_network_and_a_broadcast_address_are_not_the_machines_own() {
+        let trie = " |-- 192.0.2.0\n  /24 link UNICAST\n |-- 192.0.2.5\n  /32 host LOCAL\n \
+                    |-- 192.0.2.6\n  /32 link UNICAST\n |-- 192.0.2.255\n  /32 link BROADCAST\n";
+        assert_eq!(local_addresses(trie), [Ipv4Addr::new(192, 0, 2, 5)]);
+    }
 
     #[test]
     fn the_default_routes_interface_comes_first_and_loopback_last() {

@@ -59,6 +59,7 @@ pub fn profile(name: Option<String>, config: &AgentConfig) -> Profile {
         ("unique.hostname", Some(hostname.clone())),
         ("unique.network.ip-address", Some(super::address::detect().to_string())),
         ("unique.boot_id", Some(super::clock::BOOT_ID.clone()).filter(|id| !id.is_empty())),
+        (Profile::RUNS_PROBES, Some("1".into())),
         ("unmoor.version", Some(env!("CARGO_PKG_VERSION").into())),
     ];
     Profile {

@@ -1,6 +1,6 @@
 //! What the agent needs from the operating system: clocks, files, processes and facts about the machine.
 
-mod address;
+pub(super) mod address;
 pub(super) mod blocking;
 pub(super) mod clock;
 pub(super) mod disk;

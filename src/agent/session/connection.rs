@@ -38,6 +38,8 @@ impl Connection {
         if !unlisted.is_empty() {
             attributes.insert(UNLISTED_ATTRIBUTE.into(), unlisted.join(", "));
         }
+        let mut meta = profile.meta.clone();
+        meta.extend(self.context.file_meta.current.borrow().clone());
         let mut request = self.context.request(Method::PUT, &[]);
         if let Some(token) = &self.join_token {
             request = request.header(JOIN_HEADER, token);
@@ -48,7 +50,7 @@ impl Connection {
             secret: identity.secret,
             node_class: profile.class.clone(),
             attributes,
-            meta: profile.meta.clone(),
+            meta,
             cpu: profile.capacity.cpu,
             memory_mb: profile.capacity.memory_mb,
             plugins: self.context.plugins.reports(),

@@ -37,12 +37,18 @@ pub async fn run(connection: &Connection) -> ClientError {
         server_index: 0,
     };
     let mut lease_ttls = context.lease.ttls.subscribe();
-    // These three are part of the registration, so a change in one means registering again.
+    // These four are part of the registration, so a change in one means registering again.
     let mut plugins = context.plugins.known.subscribe();
     let mut unlisted = context.unlisted.subscribe();
     let mut problem = context.problem.subscribe();
+    let mut file_meta = context.file_meta.current.subscribe();
     loop {
-        let changes = [take_change(&mut plugins), take_change(&mut unlisted), take_change(&mut problem)];
+        let changes = [
+            take_change(&mut plugins),
+            take_change(&mut unlisted),
+            take_change(&mut problem),
+            take_change(&mut file_meta),
+        ];
         if changes.contains(&true) {
             heartbeat.is_registered = false;
         }
@@ -58,6 +64,7 @@ pub async fn run(connection: &Connection) -> ClientError {
             _ = plugins.changed() => heartbeat.is_registered = false,
             _ = unlisted.changed() => heartbeat.is_registered = false,
             _ = problem.changed() => heartbeat.is_registered = false,
+            _ = file_meta.changed() => heartbeat.is_registered = false,
         }
     }
 }

@@ -42,7 +42,7 @@ pub fn unresolved_references(context: &Context, task: &TaskSpec) -> BTreeSet<Str
     for text in texts.chain(task.env.values()).chain(task.meta.values()) {
         interpolate(text, |name| {
             let is_about_node = matches!(name.split_once('.'), Some(("attr" | "meta" | "node", _)));
-            if is_about_node && context.profile.variable(context.id, name).is_none() {
+            if is_about_node && context.node_variable(name).is_none() {
                 unresolved.borrow_mut().insert(format!("${{{name}}}"));
             }
             None
@@ -80,10 +80,29 @@ fn standard_env(
     ];
     let meta = task.meta.iter().flat_map(|(key, value)| {
         let key = key.replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "_");
-        let value = interpolate(value, |name| context.profile.variable(context.id, name).map(String::from));
+        let value = interpolate(value, |name| context.node_variable(name));
         [key.to_uppercase(), key].map(|key| (format!("NOMAD_META_{key}"), value.clone()))
     });
     fixed.into_iter().map(|(key, value)| (format!("NOMAD_{key}"), value)).chain(meta).collect()
+}
+
+/// What `${name}` stands for in a task with this environment.
+pub fn value_of(context: &Context, env: &Labels, name: &str) -> Option<String> {
+    env.get(name).cloned().or_else(|| context.node_variable(name))
+}
+
+/// Adds the task's `env`, which may refer to the standard variables but not replace them.
+fn with_own_env(context: &Context, task: &TaskSpec, standard: Labels) -> Labels {
+    let fill = |text: &str| interpolate(text, |name| value_of(context, &standard, name));
+    let mut env: Labels = task.env.iter().map(|(key, value)| (key.clone(), fill(value))).collect();
+    env.extend(standard);
+    env
+}
+
+/// The task's environment, less the variables of its storage.
+pub fn variables(context: &Context, alloc: AllocId, desired: &DesiredAlloc, task: &TaskSpec) -> Labels {
+    let standard = standard_env(context, alloc, desired, task, &context.layout.alloc(alloc));
+    with_own_env(context, task, standard)
 }
 
 fn ensure_symlink(source: &Path, link: &Path) -> io::Result<()> {
@@ -153,15 +172,10 @@ pub fn prepare(
         create_private_dir(&dir)
             .map_err(|error| io::Error::other(format!("cannot create {}: {error}", dir.display())))?;
     }
-    let fill = |text: &str, env: &Labels| {
-        interpolate(text, |name| {
-            env.get(name).cloned().or_else(|| context.profile.variable(context.id, name).map(String::from))
-        })
-    };
+    let fill = |text: &str, env: &Labels| interpolate(text, |name| value_of(context, env, name));
     let mut standard = standard_env(context, alloc, desired, task, &dir);
     standard.extend(prepare_storage(context, alloc, desired, task, &task_dir)?);
-    let mut env: Labels = task.env.iter().map(|(key, value)| (key.clone(), fill(value, &standard))).collect();
-    env.extend(standard);
+    let env = with_own_env(context, task, standard);
     // A command in the task's own directories comes before one on the PATH.
     let command = fill(&task.command, &env);
     let local = [task_dir.join("local").join(&command), task_dir.join(&command)]

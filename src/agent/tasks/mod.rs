@@ -2,7 +2,7 @@
 
 pub mod keeper;
 pub(super) mod keeper_files;
-mod launch;
+pub(super) mod launch;
 mod logs;
 pub(super) mod process;
 pub(super) mod task_marker;

@@ -86,6 +86,12 @@ pub fn event_now(kind: &str, display_message: String) -> EventReport {
     EventReport { r#type: kind.into(), time: TimeOfDay::now().for_report(), display_message }
 }
 
+/// The events stay in the order in which they happened, even if the time of day has stepped back.
+pub fn insert_event(report: &mut TaskReport, event: EventReport) {
+    let later = report.events.iter().rev().take_while(|other| other.time > event.time).count();
+    report.events.insert(report.events.len() - later, event);
+}
+
 /// An allocation ends only when all its processes have.
 pub fn status(tasks: &[TaskState]) -> ReportedStatus {
     if tasks.iter().any(|task| task.is(TaskStatus::Running)) {
@@ -111,12 +117,34 @@ pub struct Health {
     pub recheck_at: Option<Uptime>,
 }
 
+/// What an allocation's readiness probe says.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ProbeVerdict {
+    NoProbe,
+    /// It has passed for `min_healthy_time` in the present run of the tasks.
+    Ready,
+    Unready,
+}
+
 /// The health of an allocation that has been trying to get healthy since `trying_since`.
-pub fn health(rule: &HealthRule, tasks: &[TaskState], trying_since: Uptime, now: Uptime) -> Health {
+///
+/// A failing probe gives no verdict before the deadline: a drain moves an unhealthy allocation without regard to its
+/// budget, and one can fail a deployment.
+pub fn health(
+    rule: &HealthRule,
+    tasks: &[TaskState],
+    probe: ProbeVerdict,
+    trying_since: Uptime,
+    now: Uptime,
+) -> Health {
     if tasks.iter().any(|task| task.report.failed) {
         return Health { healthy: Some(false), recheck_at: None };
     }
-    let healthy_at = all_running_since(tasks).map(|since| since + rule.min_healthy_time.get());
+    let healthy_at = match probe {
+        ProbeVerdict::NoProbe => all_running_since(tasks).map(|since| since + rule.min_healthy_time.get()),
+        ProbeVerdict::Ready => all_running_since(tasks),
+        ProbeVerdict::Unready => None,
+    };
     if healthy_at.is_some_and(|at| at <= now) {
         return Health { healthy: Some(true), recheck_at: None };
     }
@@ -128,7 +156,7 @@ pub fn health(rule: &HealthRule, tasks: &[TaskState], trying_since: Uptime, now:
 }
 
 /// When the last of the tasks started, if all of them are running.
-fn all_running_since(tasks: &[TaskState]) -> Option<Uptime> {
+pub fn all_running_since(tasks: &[TaskState]) -> Option<Uptime> {
     let mut latest = None;
     for task in tasks {
         if !task.is(TaskStatus::Running) {
@@ -200,10 +228,24 @@ mod tests {
         ];
         for (name, second, now, (verdict, next)) in cases {
             assert_eq!(
-                health(&rule, &[task(Running, 0), second], at(0), at(now)),
+                health(&rule, &[task(Running, 0), second], ProbeVerdict::NoProbe, at(0), at(now)),
                 Health { healthy: verdict, recheck_at: next.map(at) },
                 "{name}"
             );
+        }
+    }
+
+    #[test]
+    fn a_failing_probe_is_unhealthy_only_from_the_deadline() {
+        let rule =
+            HealthRule { min_healthy_time: Nanos::of(secs(90)), healthy_deadline: Nanos::of(secs(300)) };
+        let cases = [
+            (ProbeVerdict::Unready, 299, None),
+            (ProbeVerdict::Unready, 300, Some(false)),
+            (ProbeVerdict::Ready, 301, Some(true)),
+        ];
+        for (probe, now, expected) in cases {
+            assert_eq!(health(&rule, &[task(Running, 0)], probe, at(0), at(now)).healthy, expected, "{now}");
         }
     }
 

@@ -9,7 +9,7 @@ const ADD_CAPACITY: &str = "add a node, or free capacity on one";
 impl Wording<'_> {
     /// The wait, with the crash that led to it if the node has reported one.
     pub(crate) fn wait_of(self, alloc: &Alloc, wait: &Wait) -> String {
-        let text = self.wait(wait);
+        let text = self.wait(wait) + &alloc.probe_failure().map(|why| format!(". {why}")).unwrap_or_default();
         let follows_a_failure =
             matches!(wait, Wait::Unhealthy | Wait::RescheduleDelay { .. } | Wait::NoAttemptsLeft);
         match Crash::of(alloc) {

@@ -10,7 +10,7 @@ const ADVICE: &[(&str, &str)] = &[
     ("Affinities", "remove the `affinity` block, or make it a `constraint`"),
     ("Spreads", "remove the `spread` block; allocations are spread over nodes, and `distinct_property` spreads them further"),
     ("Networks", "remove the `network` block; tasks use their node's network, and choose their own ports"),
-    ("Services", "remove the `service` block; there is no service discovery, and only the process is checked"),
+    ("Services", "remove the `service` block; there is no service discovery, and a check goes in the group's meta, as unmoor.probe"),
     ("Scaling", "remove the `scaling` block, and set `count`"),
     ("ScalingPolicies", "remove the `scaling` block, and set `resources`"),
     ("Consul", "remove the `consul` block"),

@@ -12,6 +12,7 @@ use unmoor_state::{
 };
 
 use super::{Fields, KINDS, read_policy as policy, read_volume};
+use crate::text::nearest;
 
 /// A job file larger than this is not kept; the job itself is.
 const MAX_SOURCE_BYTES: usize = 1 << 20;
@@ -130,10 +131,15 @@ fn spec(job: &mut Fields, key: &JobKey, warnings: &mut Vec<String>) -> JobSpec {
 fn meta(fields: &mut Fields, settings: &[&str]) -> Labels {
     let meta = fields.labels("Meta");
     for key in meta.keys().filter(|key| key.starts_with("unmoor.") && !settings.contains(&key.as_str())) {
-        let problem = format!(
-            "is not supported here; unmoor's settings are {}, in a group's meta",
-            Group::SETTINGS.join(" and ")
-        );
+        let problem = match nearest(key, settings.iter().copied()) {
+            Some(nearest) => {
+                format!("is not a setting; did you mean {nearest}? Valid here: {}", settings.join(", "))
+            }
+            None => format!(
+                "is not supported here; unmoor's settings are {}, in a group's meta",
+                Group::SETTINGS.join(", ")
+            ),
+        };
         fields.problem(&format!("Meta[{key}]"), &problem);
     }
     meta

@@ -66,8 +66,8 @@ fn health_check(fields: &mut Fields, block: &str, warnings: &mut Vec<String>) {
         return;
     }
     let warning = format!(
-        "{block}.health_check = \"checks\": unmoor runs no service checks, so only the process is checked. \
-         Set it to \"task_states\", and make min_healthy_time cover the start-up."
+        "{block}.health_check = \"checks\": unmoor runs no service checks, so only the process is checked, \
+         unless the group's meta has unmoor.probe. Set it to \"task_states\", and give the group a probe."
     );
     if !warnings.contains(&warning) {
         warnings.push(warning);

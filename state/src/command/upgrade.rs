@@ -31,6 +31,9 @@ impl Command {
                 Some(("hooks, gates, windows, soaks and failure domains", Version::new(0, 3, 0)))
             }
             Command::Drain(DrainCommand::StartFleet(_)) => Some(("fleet drains", Version::new(0, 2, 0))),
+            Command::Job(JobCommand::Register(submission)) if submission.spec.has_probe() => {
+                Some(("unmoor.probe", Version::new(0, 3, 0)))
+            }
             Command::Job(JobCommand::Register(submission)) if submission.spec.has_drain_settings() => {
                 Some(("unmoor.* meta", Version::new(0, 2, 0)))
             }

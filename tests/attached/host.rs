@@ -2,7 +2,7 @@
 
 pub use std::time::Duration;
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::{Arc, Mutex},
 };
 
@@ -29,6 +29,9 @@ pub struct Host(Arc<Mutex<Contents>>);
 struct Contents {
     engine: Option<Engine>,
     objects: BTreeMap<String, Observation>,
+    /// By node.
+    labels: BTreeMap<String, BTreeMap<String, String>>,
+    cordoned: BTreeSet<String>,
     actions: Vec<Action>,
     /// By the action's text. The rest is accepted.
     replies: BTreeMap<String, Reply>,
@@ -133,6 +136,31 @@ impl Host {
         }
     }
 
+    /// Sets or removes a label of a node that is up, and adds the node if need be.
+    pub fn label(&self, node: &str, key: &str, value: Option<&str>) {
+        let mut contents = self.0.lock().unwrap();
+        let labels = contents.labels.entry(node.into()).or_default();
+        match value {
+            Some(value) => labels.insert(key.into(), value.into()),
+            None => labels.remove(key),
+        };
+        let is_schedulable = !contents.cordoned.contains(node);
+        drop(contents);
+        self.set_schedulable(node, is_schedulable);
+    }
+
+    fn set_schedulable(&self, id: &str, is_schedulable: bool) {
+        let mut contents = self.0.lock().unwrap();
+        contents.cordoned.retain(|other| other != id);
+        if !is_schedulable {
+            contents.cordoned.insert(id.into());
+        }
+        let labels = contents.labels.get(id).cloned().unwrap_or_default();
+        drop(contents);
+        let node = Node::new(id).schedulable(is_schedulable);
+        self.put(id, labels.into_iter().fold(node, |node, (key, value)| node.label(key, value)));
+    }
+
     /// Starts a healthy allocation named `GROUP-NODE`.
     pub fn start(&self, group: &str, node: &str) {
         self.set_health(group, node, Some(true));
@@ -196,8 +224,8 @@ impl Orchestrator for Host {
             (Some(Reply::Fail), _) => return Err("the database is away".into()),
             (Some(Reply::Panic), _) => std::panic::resume_unwind(Box::new("a bug of the host's")),
             (Some(Reply::Hang), _) => std::future::pending().await,
-            (None, ActionKind::Cordon { node }) => self.put(&node, Node::new(&node).schedulable(false)),
-            (None, ActionKind::Uncordon { node }) => self.put(&node, Node::new(&node)),
+            (None, ActionKind::Cordon { node }) => self.set_schedulable(&node, false),
+            (None, ActionKind::Uncordon { node }) => self.set_schedulable(&node, true),
             (None, _) => {}
         }
         Ok(Answer::accepted())

@@ -96,6 +96,7 @@ const EXPECTED: &[(&str, Least)] = &[
     ("DELETE /v1/unmoor/drain", Writer),
     ("GET /v1/unmoor/drain", Reader),
     ("GET /v1/unmoor/drain/forecast", Reader),
+    ("GET /v1/unmoor/history", Reader),
     ("GET /v1/unmoor/fleet", Reader),
     ("GET /v1/unmoor/fleet/{id}", Reader),
     ("PUT /v1/unmoor/fleet/{id}/pause", Writer),

@@ -54,11 +54,13 @@ pub(super) fn lift_brake(txn: &mut Txn<'_>, id: NodeId) -> Applied {
     if node.braked_at.is_none() {
         return Ok(Vec::new());
     }
+    txn.note(&mut node, NodeEventKind::BrakeLifted);
+    // It must be the command's first write, since it looks at the index to see whether it has changed anything.
+    let evals = mark_disconnected_or_down(txn, node)?;
     if txn.audit.is_some() {
         txn.record_event(HistoryEvent::BrakeReleased, &[id], None);
     }
-    txn.note(&mut node, NodeEventKind::BrakeLifted);
-    mark_disconnected_or_down(txn, node)
+    Ok(evals)
 }
 
 /// Marks a disconnected node down as soon as its last `lost_after` window has closed.

@@ -91,3 +91,7 @@ pub use engine::{Builder, Engine};
 #[cfg(doctest)]
 #[doc = include_str!("../docs/attached.md")]
 struct AttachedManual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/hooks.md")]
+struct HooksManual;

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use unmoor_actors::{EngineContext, Notifier, PendingNotification};
 use unmoor_state::{
     maintenance::WebhookUrl,
-    model::{self, HistoryEvent},
+    model::{self, AuditInfo, HistoryEvent},
 };
 
 use super::input::read_secret;
@@ -99,7 +99,7 @@ fn with_its_cause(context: &EngineContext, entry: &model::HistoryEntry) -> Histo
 
 fn line(entry: &HistoryEntry) -> String {
     let mut line = format!("unmoor: {}", entry.text);
-    if entry.by != "unmoor" {
+    if entry.by != AuditInfo::ENGINE {
         line += &format!(" (by {})", entry.by);
     }
     if !entry.reason.is_empty() {

@@ -350,7 +350,7 @@ async fn the_history_says_who_did_what_and_why() {
             let entries: Vec<_> = history.iter().map(|it| [&*it.code, &it.by, &it.reason]).collect();
             let expected = [
                 ["fleet-started", "the host", "new kernel"],
-                ["drain-started", "unmoor", ""],
+                ["drain-started", "the host", "new kernel"],
                 ["step-succeeded", "unmoor", ""],
                 ["fleet-complete", "unmoor", ""],
                 ["drain-forced", "night shift", "smoke"],

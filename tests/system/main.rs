@@ -26,6 +26,7 @@ mod hung_disk;
 mod limits;
 mod load;
 mod lost_nodes;
+mod manual;
 mod node_names;
 mod nomad_access;
 mod nomad_cli;

@@ -12,9 +12,9 @@ use super::{
 use crate::{
     liveness::set_eligibility,
     model::{
-        Applied, Checker, CurrentDomain, Deadline, DrainSpec, FleetDrain, FleetDrainId, FleetDrainStatus,
-        FleetMember, FleetOptions, FleetPhase, HistoryEvent, Labels, Node, NodeId, Refusal, State, TokenId,
-        Txn, limits,
+        Applied, AuditInfo, Checker, CurrentDomain, Deadline, DrainSpec, FleetDrain, FleetDrainId,
+        FleetDrainStatus, FleetMember, FleetOptions, FleetPhase, HistoryEvent, Labels, Node, NodeId, Refusal,
+        State, TokenId, Txn, limits,
     },
 };
 
@@ -92,6 +92,7 @@ pub(crate) fn start(txn: &mut Txn<'_>, new: &NewFleetDrain) -> Applied {
         steps: Default::default(),
         size,
         by: new.by,
+        started_by: txn.audit.clone(),
         created_at: txn.now,
         modified_at: txn.now,
         modify_index: txn.index,
@@ -188,11 +189,9 @@ fn put_back(txn: &mut Txn<'_>, fleet_drain: &FleetDrain, id: NodeId) -> Applied 
 pub(crate) fn drain_member(txn: &mut Txn<'_>, fleet_drain: &FleetDrain, id: NodeId) -> Applied {
     let current_domain = domain_of(fleet_drain, &txn.node_to_edit(id)?);
     txn.put_fleet_drain(FleetDrain { current_domain, closed_gate: None, ..fleet_drain.clone() });
-    txn.record_event(
-        HistoryEvent::DrainStarted { deadline: fleet_drain.spec.deadline },
-        &[id],
-        Some(fleet_drain.id),
-    );
+    let event = HistoryEvent::DrainStarted { deadline: fleet_drain.spec.deadline };
+    let audit = fleet_drain.started_by.clone().unwrap_or_else(AuditInfo::of_the_engine);
+    txn.record_event_by(&audit, event, &[id], Some(fleet_drain.id));
     note_boot(txn, fleet_drain, id)?;
     set_phase(txn, id, FleetPhase::Draining);
     let mut node = txn.node_to_edit(id)?;

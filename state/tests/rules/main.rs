@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod attach_doubt;
+mod automatic_fences;
 mod budget;
 mod budget_changes;
 mod claims;

@@ -6,7 +6,9 @@ use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{BudgetBreach, DrainSpec, Failing, FleetDrainId, Index, Name, NodeId, Timestamp, TokenId};
+use crate::model::{
+    AuditInfo, BudgetBreach, DrainSpec, Failing, FleetDrainId, Index, Name, NodeId, Timestamp, TokenId,
+};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct FleetDrain {
@@ -41,6 +43,9 @@ pub struct FleetDrain {
     /// How many nodes it began with.
     pub size: u32,
     pub by: Option<TokenId>,
+    /// Who started it and why, for the history of each of its nodes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub started_by: Option<AuditInfo>,
     pub created_at: Timestamp,
     pub modified_at: Timestamp,
     pub modify_index: Index,

@@ -7,13 +7,19 @@ use crate::model::{
 };
 
 /// Who asks for something, and why.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AuditInfo {
     pub by: String,
     pub reason: String,
 }
 
 impl AuditInfo {
+    pub const ENGINE: &str = "unmoor";
+
+    pub(crate) fn of_the_engine() -> Self {
+        Self { by: Self::ENGINE.into(), reason: String::new() }
+    }
+
     pub fn check(&self) -> Result<(), Refusal> {
         Refusal::unless_empty(Checker::run(|check| {
             check.text("the reason", &self.reason, limits::TEXT_BYTES);

@@ -12,8 +12,6 @@ pub enum HookPurpose {
 }
 
 impl HookPurpose {
-    pub const ALL: [Self; 3] = [Self::Gate, Self::Step, Self::Fence];
-
     pub fn spelling(self) -> &'static str {
         match self {
             Self::Gate => "gate",

@@ -81,8 +81,7 @@ impl Txn<'_> {
         nodes: &[NodeId],
         fleet: Option<FleetDrainId>,
     ) {
-        let audit =
-            self.audit.clone().unwrap_or_else(|| AuditInfo { by: "unmoor".into(), reason: String::new() });
+        let audit = self.audit.clone().unwrap_or_else(AuditInfo::of_the_engine);
         self.record_event_by(&audit, event, nodes, fleet);
     }
 

@@ -13,6 +13,7 @@ use unmoor_actors::{
 use unmoor_state::{
     command::{Command, apply},
     drain::{DrainCommand, NodeField},
+    maintenance::MaintenancePolicy,
     model::{Changes, FleetDrainId, HostWait, IdSource, NodeId, Stamp, State, Timestamp},
 };
 
@@ -223,12 +224,17 @@ impl Forecast {
 
     pub(crate) fn of(context: &EngineContext, drain: &Drain, audience: Audience) -> Result<Self, Error> {
         let default_step_time = if drain.hook.is_some() { DEFAULT_HOOK_TIME } else { Duration::ZERO };
+        // A dry run stands in for whichever process would run the hooks.
+        let policy = MaintenancePolicy {
+            is_run_elsewhere: false,
+            ..MaintenancePolicy::clone(&context.settings().maintenance)
+        };
         let rules = DryRunRules {
             placer: &*context.placer,
             drain: context.settings().drain.policy(),
             claims: &|plugin| context.claim_rules(plugin),
             maintenance: AssumedMaintenance {
-                policy: context.settings().maintenance.clone(),
+                policy: policy.into(),
                 step_time: drain.step_time.unwrap_or(default_step_time),
             },
         };

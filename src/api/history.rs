@@ -46,7 +46,7 @@ impl HistoryEntry {
             by: entry.by.clone(),
             reason: entry.reason.clone(),
             node_ids: entry.nodes.iter().map(|node| shown_node_id(state, node)).collect(),
-            node_names: entry.nodes.iter().map(|node| node.name.to_string()).collect(),
+            node_names: entry.nodes.iter().map(|node| node.shown_name().to_string()).collect(),
             fleet_drain: entry.fleet_drain.map(|id| id.to_string()),
             is_notable: entry.event.is_notable(),
         }

@@ -55,7 +55,7 @@ impl HookCall {
         Self {
             purpose: HookPurpose::of(call.purpose),
             node_id: call.node_id.clone(),
-            node_name: call.node.name.to_string(),
+            node_name: call.node.shown_name().to_string(),
             datacenter: call.node.datacenter.to_string(),
             class: call.node.class.clone(),
             meta: call.node.meta.clone(),
@@ -103,7 +103,7 @@ impl HookRun {
             hook: run.hook.to_string(),
             purpose: HookPurpose::of(run.purpose),
             node_id: shown_node_id(state, &run.node),
-            node_name: run.node.name.to_string(),
+            node_name: run.node.shown_name().to_string(),
             fleet_drain: run.fleet_drain.map(|id| id.to_string()),
             ended_at: system_time(state, run.ended_at),
             failure: run.outcome.failure.clone(),

@@ -7,13 +7,14 @@ use unmoor_state::{
     model::{AllocId, IdSource, Name, NodeId, Stamp, State},
 };
 
-use super::{Error, Reader, Reason, lookup};
+use super::{Error, Reader, Reason, lookup, wording::Audience};
 
 /// A private copy of an attached engine's state.
 pub(crate) struct HostView<'a> {
     context: &'a EngineContext,
     feed: &'a Feed,
     rules: HostRules,
+    pub audience: Audience,
     pub state: State,
 }
 
@@ -24,6 +25,7 @@ impl<'a> HostView<'a> {
             context,
             feed: context.store.feed()?,
             rules: context.host_rules()?,
+            audience: Audience::Embedder,
             state: state.clone(),
         })
     }
@@ -46,7 +48,7 @@ impl<'a> HostView<'a> {
     }
 
     fn reasons(&self, chains: &[Chain]) -> Vec<Reason> {
-        Reason::all(&self.state, chains, Reader::embedder())
+        Reason::all(&self.state, chains, Reader { audience: self.audience, ..Reader::embedder() })
     }
 
     pub fn explain_node(mut self, id: &str) -> Result<Vec<Reason>, Error> {

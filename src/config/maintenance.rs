@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, num::NonZeroU32, path::Path, sync::Arc, time::Duration};
 
 use jiff::tz::TimeZone;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use unmoor_state::{
     drain::NodeField,
     maintenance::{
@@ -27,7 +27,7 @@ const HOUR: Duration = Duration::from_secs(3600);
 const DAY: Duration = Duration::from_secs(24 * 3600);
 const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct WindowSection {
     days: Option<Vec<String>>,
@@ -37,7 +37,7 @@ pub(super) struct WindowSection {
     time_zone: String,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct RuleSection {
     selector: String,
@@ -57,7 +57,7 @@ pub(super) struct RuleSection {
     cooldown: Option<Duration>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct MaintenanceSection {
     max_nodes: NonZeroU32,
@@ -72,7 +72,7 @@ impl Default for MaintenanceSection {
     }
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct FencingSection {
     hook: String,
@@ -89,7 +89,7 @@ impl Default for FencingSection {
     }
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct NotifySection {
     url: String,
@@ -117,7 +117,37 @@ pub(super) struct MaintenanceSections {
     pub notify: NotifySection,
 }
 
+/// The sections without what may be secret: each hook is an empty table, and the webhook has a stand-in URL.
+#[derive(Serialize)]
+struct Outline<'a> {
+    hooks: BTreeMap<&'a str, toml::Table>,
+    windows: &'a BTreeMap<String, WindowSection>,
+    rules: &'a BTreeMap<String, RuleSection>,
+    maintenance: &'a MaintenanceSection,
+    fencing: &'a FencingSection,
+    notify: NotifySection,
+}
+
 impl MaintenanceSections {
+    /// TOML from which another process can explain what this policy waits for.
+    pub fn outline(&self) -> String {
+        let has_webhook = !self.notify.url.trim().is_empty() || !self.notify.url_file.is_empty();
+        let url = if has_webhook { "withheld" } else { "" };
+        let outline = Outline {
+            hooks: self.hooks.keys().map(|name| (name.as_str(), toml::Table::new())).collect(),
+            windows: &self.windows,
+            rules: &self.rules,
+            maintenance: &self.maintenance,
+            fencing: &self.fencing,
+            notify: NotifySection {
+                url: url.into(),
+                url_file: String::new(),
+                stuck_after: self.notify.stuck_after,
+            },
+        };
+        toml::to_string(&outline).unwrap_or_default()
+    }
+
     pub fn into_policy(self) -> Result<MaintenancePolicy, Problem> {
         require_span(self.maintenance.max_gate_retry, SECOND / 10, HOUR, "maintenance.max_gate_retry")?;
         let mut policy = MaintenancePolicy {
@@ -298,6 +328,23 @@ mod tests {
             let error = format!("{HOOKS}{text}").parse::<Config>().unwrap_err().to_string();
             assert!(error.contains(expected), "{error}");
         }
+    }
+
+    #[test]
+    fn the_outline_keeps_what_explains_a_wait_and_no_secret() {
+        let secrets = "[hooks.a]\ncommand = ['a', 'hunter2']\ninput = { password = 'hunter2' }\n[notify]\nurl = 'https://hunter2'";
+        let text = format!(
+            "{HOOKS}{WINDOW}time_zone = 'UTC'\n{RULE}soak = '1m'\n[fencing]\nhook = 'ipmi'\n{secrets}"
+        );
+        let config: Config = text.parse().unwrap();
+        assert!(!config.maintenance_outline.contains("hunter2"));
+        let own = config.settings.maintenance;
+        let outlined = config.maintenance_outline.parse::<Config>().unwrap().settings.maintenance;
+        assert_eq!(
+            (&outlined.windows, &outlined.rules, &outlined.fencing),
+            (&own.windows, &own.rules, &own.fencing)
+        );
+        assert!(outlined.hooks.keys().eq(own.hooks.keys()) && outlined.notify.is_some());
     }
 
     #[test]

@@ -35,12 +35,19 @@ impl Engine {
         Ok(self.leading()?.store.snapshot())
     }
 
+    /// For replies that the typed calls do not give, such as those that are worded for an operator.
+    #[cfg(feature = "cli")]
+    pub(crate) fn inspect<T>(&self, read: impl FnOnce(&EngineContext, &State) -> T) -> Result<T, Error> {
+        let context = self.leading()?;
+        Ok(read(&context, &context.store.snapshot()))
+    }
+
     pub(super) fn node_id(&self, node: &str) -> Result<NodeId, Error> {
         Ok(lookup::node(&*self.state()?, node, lookup::CAREFUL_PREFIX)?.id)
     }
 
     /// The state, once it has every observation that was made before this call.
-    pub(super) async fn observed_state(&self) -> Result<Arc<State>, Error> {
+    pub(crate) async fn observed_state(&self) -> Result<Arc<State>, Error> {
         self.leading()?.store.flush_feed().await.map_err(Error::unsubmitted)?;
         self.state()
     }

@@ -14,6 +14,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures_util::future::BoxFuture;
 use tokio::{sync::watch, time::timeout};
 use unmoor_actors::{HookCall, Hooks, PendingHook};
 use unmoor_state::{
@@ -82,7 +83,7 @@ impl Run {
         self.outcome.borrow().is_some()
     }
 
-    fn pending(mut self) -> PendingHook {
+    fn pending(mut self) -> BoxFuture<'static, HookOutcome> {
         Box::pin(async move {
             match timeout(self.timeout + TIME_TO_END, self.outcome.wait_for(Option::is_some)).await {
                 Ok(Ok(outcome)) => outcome.clone().unwrap_or_default(),
@@ -94,8 +95,9 @@ impl Run {
     }
 }
 
-impl Hooks for CommandHooks {
-    fn run(&self, call: HookCall) -> PendingHook {
+impl CommandHooks {
+    /// As [`Hooks::run`], for a caller on any thread.
+    pub fn start(&self, call: HookCall) -> BoxFuture<'static, HookOutcome> {
         let (sender, outcome) = watch::channel(None);
         let run = Run { id: call.run, purpose: call.purpose, timeout: call.timeout(), outcome };
         let must_stop = self.must_stop.clone();
@@ -115,6 +117,12 @@ impl Hooks for CommandHooks {
         self.remember(run.clone());
         run.pending()
     }
+}
+
+impl Hooks for CommandHooks {
+    fn run(&self, call: HookCall) -> PendingHook {
+        self.start(call)
+    }
 
     fn rejoin(&self, id: u64) -> Option<PendingHook> {
         Some(self.runs().iter().find(|run| run.id == id)?.clone().pending())
@@ -125,7 +133,7 @@ fn invocation(call: &HookCall) -> Result<Invocation, String> {
     let node = &call.node;
     let facts = NodeFacts {
         id: &call.node_id,
-        name: &node.name,
+        name: node.shown_name(),
         datacenter: &node.datacenter,
         class: &node.class,
         meta: &node.meta,

@@ -85,6 +85,9 @@ impl Hooks for HookPorts {
 
 /// Refuses a hook or a webhook that could not work on this machine. `supplied` names the host's own hooks.
 pub fn check(policy: &MaintenancePolicy, supplied: &[String]) -> Result<(), Error> {
+    if policy.is_run_elsewhere {
+        return Ok(());
+    }
     if let Some(name) = supplied.iter().find(|name| !policy.hooks.contains_key(name.as_str())) {
         return Err(Error::invalid(format!(
             "`Builder::hook` was given {name:?}, which the configuration lacks; add the table [hooks.{name}], which may be empty"

@@ -226,7 +226,7 @@ impl HookDispatcher {
             return HookOutcome::failed("it was not started, since the server had stalled");
         }
         let hook = call.name.clone();
-        let node = call.node.name.clone();
+        let node = call.node.shown_name().clone();
         let purpose = call.purpose.spelling();
         tracing::info!(hook = &*hook, node = &*node, purpose, "running a hook");
         let outcome = storable(hooks.run(call).await);

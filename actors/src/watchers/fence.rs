@@ -45,6 +45,9 @@ impl Watcher for FenceWatcher {
         key: &ReconcileKey,
         context: &PlanContext<'_>,
     ) -> Result<Planned, Refusal> {
+        if context.settings.maintenance.is_run_elsewhere {
+            return Ok(Planned::nothing());
+        }
         let ReconcileKey::Node(node) = *key else { return Ok(Planned::nothing()) };
         let rules = context.settings.fence_rules(&draft.state, context.leader_since);
         Ok(match decide_fence(&draft.state, node, &rules, draft.now) {

@@ -48,6 +48,9 @@ impl Watcher for HookWatcher {
         key: &ReconcileKey,
         context: &PlanContext<'_>,
     ) -> Result<Planned, Refusal> {
+        if context.settings.maintenance.is_run_elsewhere {
+            return Ok(Planned::nothing());
+        }
         let ReconcileKey::FleetDrain(id) = *key else { return Ok(Planned::nothing()) };
         let Some(fleet_drain) = draft.state.fleet_drain(id) else { return Ok(Planned::nothing()) };
         let mut planned = plan_admission(draft, fleet_drain, context);

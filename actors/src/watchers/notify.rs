@@ -52,6 +52,9 @@ impl Watcher for NotifyWatcher {
         key: &ReconcileKey,
         context: &PlanContext<'_>,
     ) -> Result<Planned, Refusal> {
+        if context.settings.maintenance.is_run_elsewhere {
+            return Ok(Planned::nothing());
+        }
         let Some(notify) = &context.settings.maintenance.notify else { return Ok(Planned::nothing()) };
         if draft.state.may_have_older_servers() {
             return Ok(Planned::nothing());

@@ -50,6 +50,9 @@ impl Watcher for RuleWatcher {
         key: &ReconcileKey,
         context: &PlanContext<'_>,
     ) -> Result<Planned, Refusal> {
+        if context.settings.maintenance.is_run_elsewhere {
+            return Ok(Planned::nothing());
+        }
         if context.settings.maintenance.rules.is_empty() || draft.state.may_have_older_servers() {
             return Ok(Planned::nothing());
         }

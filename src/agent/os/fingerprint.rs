@@ -64,6 +64,7 @@ pub fn profile(name: Option<String>, config: &AgentConfig) -> Profile {
     ];
     Profile {
         problem: String::new(),
+        alias: None,
         name: name.unwrap_or(hostname).into(),
         datacenter: config.datacenter.as_str().into(),
         class: config.class.clone(),

@@ -113,7 +113,13 @@ impl From<Node> for Observation {
         let id = profile.name.clone();
         Self::of(Fact::Node {
             id,
-            view: Some(NodeView { profile: Arc::new(profile), liveness, is_schedulable }),
+            view: Some(NodeView {
+                profile: Arc::new(profile),
+                liveness,
+                is_schedulable,
+                silent_since: None,
+                replaces_lost_work: false,
+            }),
         })
     }
 }
@@ -249,7 +255,7 @@ pub struct Attachment {
 impl Attachment {
     /// `allocation` is the one that uses the volume there, or last did. If several do, name one that still runs.
     pub fn new(volume: impl AsRef<str>, node: impl AsRef<str>, allocation: impl AsRef<str>) -> Self {
-        let view = AttachmentView { allocation: name(allocation), needs_fence: true };
+        let view = AttachmentView { allocation: name(allocation), needs_fence: true, is_shared: false };
         Self { volume: name(volume), node: name(node), view }
     }
 
@@ -257,6 +263,13 @@ impl Attachment {
     /// machine off, or because the volume can have several writers.
     pub fn needs_no_fence(mut self) -> Self {
         self.view.needs_fence = false;
+        self
+    }
+
+    /// Whether other nodes may use the volume meanwhile, so that `[fencing] hook` is not run for its sake.
+    #[cfg(feature = "cli")]
+    pub(crate) fn shared(mut self, is_shared: bool) -> Self {
+        self.view.is_shared = is_shared;
         self
     }
 }

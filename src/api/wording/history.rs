@@ -86,7 +86,7 @@ fn counted(nodes: u32) -> String {
 }
 
 fn names(nodes: &[NamedNode]) -> String {
-    let named: Vec<&str> = nodes.iter().take(NAMED_NODES).map(|node| &*node.name).collect();
+    let named: Vec<&str> = nodes.iter().take(NAMED_NODES).map(|node| &**node.shown_name()).collect();
     let named = named.join(", ");
     match nodes.len() {
         0..=1 => format!("node {named}"),

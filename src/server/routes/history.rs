@@ -41,9 +41,8 @@ impl HistoryFilter {
         }
         let Some(typed) = &self.node else { return true };
         let is_prefix = lookup::digits_in(typed) >= lookup::CAREFUL_PREFIX;
-        nodes
-            .iter()
-            .any(|node| *node.name == **typed || (is_prefix && shown_node_id(state, node).starts_with(typed)))
+        let has_that_id = |node: &NamedNode| is_prefix && shown_node_id(state, node).starts_with(typed);
+        nodes.iter().any(|node| **node.shown_name() == **typed || has_that_id(node))
     }
 
     /// Hooks' runs are listed only for one node or one fleet drain.

@@ -52,6 +52,7 @@ pub async fn register(request: RequestContext) -> ApiResult {
         attributes: body.attributes,
         meta: body.meta,
         capacity: Resources { cpu: body.cpu, memory_mb: body.memory_mb },
+        alias: None,
         problem: sanitized(&body.problem, limits::TEXT_BYTES),
     };
     let has_session = body.session.is_some();

@@ -46,7 +46,13 @@ impl AssumedHost {
         host.inventory.take_dirty();
 
         let profile = Arc::new(Profile { name: ELSEWHERE.into(), ..Profile::default() });
-        let view = NodeView { profile, liveness: HostLiveness::Up, is_schedulable: true };
+        let view = NodeView {
+            profile,
+            liveness: HostLiveness::Up,
+            is_schedulable: true,
+            silent_since: None,
+            replaces_lost_work: false,
+        };
         host.observe(Fact::Node { id: ELSEWHERE.into(), view: Some(view) });
         host.finish_work_in_progress();
         host

@@ -72,6 +72,10 @@ impl Projector<'_> {
         if liveness == HostLiveness::Up && old.liveness != HostLiveness::Up {
             node.fenced = false;
         }
+        // The node may have been back in between, unseen.
+        if view.silent_since != old.silent_since {
+            node.fenced = false;
+        }
         // An observation from before a sync may be older than the cordon.
         let keeps_its_drain = node.drain.is_some() || (node.is_drained() && self.txn.awaits_sync());
         if !old.is_eligibility_pending && !keeps_its_drain {
@@ -85,6 +89,8 @@ impl Projector<'_> {
             presence: Presence::Known,
             liveness,
             is_schedulable: view.is_schedulable,
+            silent_since: view.silent_since,
+            replaces_lost_work: view.replaces_lost_work,
             ..old
         });
         self.txn.put_node(node);

@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc};
 
-use crate::model::{Checker, HostLiveness, HostPhase, JobKind, Name, Profile, limits};
+use crate::model::{Checker, HostLiveness, HostPhase, JobKind, Name, Profile, TimeOfDay, limits};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Observation {
@@ -26,6 +26,9 @@ pub struct NodeView {
     pub profile: Arc<Profile>,
     pub liveness: HostLiveness,
     pub is_schedulable: bool,
+    /// As in [`HostNode`](crate::model::HostNode).
+    pub silent_since: Option<TimeOfDay>,
+    pub replaces_lost_work: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,6 +53,7 @@ pub struct AllocView {
 pub struct AttachmentView {
     pub allocation: Name,
     pub needs_fence: bool,
+    pub is_shared: bool,
 }
 
 /// Identifies the object that an observation is about.
@@ -101,7 +105,8 @@ impl Fact {
         match self {
             Self::Node { id, view } => {
                 check.host_id("its ID", id);
-                if let Some(view) = view {
+                // Only Nomad's nodes have an alias. Nomad has its own limits, and one odd node must not break the feed.
+                if let Some(view) = view.as_ref().filter(|view| view.profile.alias.is_none()) {
                     check.name("its datacenter", &view.profile.datacenter);
                     check.labels("its labels", &view.profile.meta);
                 }

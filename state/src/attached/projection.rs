@@ -386,7 +386,11 @@ impl<'a> Projector<'a> {
             since: old_claim.map_or(self.txn.now, |claim| claim.since),
             self_fence: None,
             operator_override,
-            host: Some(HostClaim { allocation: view.allocation.clone(), needs_fence: view.needs_fence }),
+            host: Some(HostClaim {
+                allocation: view.allocation.clone(),
+                needs_fence: view.needs_fence,
+                is_shared: view.is_shared,
+            }),
         };
         Attachment {
             volume,

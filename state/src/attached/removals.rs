@@ -132,6 +132,9 @@ impl RemovalPlanner<'_> {
     /// On a lost node the order is: fence, release the claims, replace the work.
     fn is_ready_to_replace(&self) -> bool {
         let IntentPlanner { state, node, .. } = *self.planner;
+        if node.host.is_some_and(|host| host.replaces_lost_work) {
+            return false;
+        }
         if state.claims_on(node.id).any(|(_, claimant, _)| claimant == self.alloc.id) {
             return false;
         }

@@ -50,7 +50,11 @@ fn stored_node(node: &Node) -> Option<Node> {
         id: node.id,
         secret: node.secret,
         session: None,
-        profile: Arc::new(Profile { name: node.profile.name.clone(), ..Profile::default() }),
+        profile: Arc::new(Profile {
+            name: node.profile.name.clone(),
+            alias: node.profile.alias.clone(),
+            ..Profile::default()
+        }),
         status: NodeStatus::Initializing,
         status_since: Timestamp::EPOCH,
         braked_at: None,

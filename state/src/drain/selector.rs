@@ -52,7 +52,7 @@ impl FromStr for NodeField {
 impl NodeField {
     pub fn value_in<'a>(&self, node: &'a Profile) -> Option<&'a str> {
         match self {
-            Self::Name => Some(&node.name),
+            Self::Name => Some(node.shown_name()),
             Self::Datacenter => Some(&node.datacenter),
             Self::Class => Some(&node.class),
             Self::Meta(name) => node.meta.get(name).map(String::as_str),

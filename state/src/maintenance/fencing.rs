@@ -74,7 +74,8 @@ fn is_off(node: &Node) -> bool {
 pub fn holds_exclusive_claim(state: &State, node: NodeId) -> bool {
     state.claims_on(node).any(|(attachment, _, claim)| {
         let is_covered = claim.operator_override == Some(OperatorOverride::Off);
-        attachment.modes.access.excludes(claim.writes) && !is_covered
+        let is_shared = claim.host.as_ref().is_some_and(|host| host.is_shared);
+        attachment.modes.access.excludes(claim.writes) && !is_shared && !is_covered
     })
 }
 
@@ -91,7 +92,7 @@ fn why_not_yet(
     if state.braked_nodes().any(|braked| braked.profile.datacenter == node.profile.datacenter) {
         return Some(MaintenanceWait::FenceBrake);
     }
-    let until = earliest_fence(node, fencing, rules);
+    let until = earliest_fence(state, node, fencing, rules);
     if now < until {
         return Some(MaintenanceWait::FenceDelay { until });
     }
@@ -112,7 +113,19 @@ fn is_in_step(state: &State, node: &Node) -> bool {
         && matches!(phase, Some(FleetPhase::InStep | FleetPhase::Returning))
 }
 
-fn earliest_fence(node: &Node, fencing: &FencingPolicy, rules: &FenceRules) -> Timestamp {
+/// A host may know of a silence from before this engine began. Its clock is not ours, so no delay rests on that.
+fn silent_since(state: &State, node: &Node) -> Timestamp {
+    match node.host.and_then(|host| host.silent_since) {
+        Some(since) => state.clock_offset().timestamp(since).min(node.status_since),
+        None => node.status_since,
+    }
+}
+
+fn earliest_fence(state: &State, node: &Node, fencing: &FencingPolicy, rules: &FenceRules) -> Timestamp {
+    if rules.policy.is_run_elsewhere {
+        // This is only shown, as an estimate of when the other process acts.
+        return silent_since(state, node) + fencing.after + rules.heartbeat_ttl;
+    }
     // A new leader has yet to learn whether this node is back, and which others are silent.
     let known_since = if node.status_since < rules.leader_since {
         rules.leader_since + rules.failover_ttl
@@ -132,7 +145,7 @@ fn count_datacenter(state: &State, node: &Node) -> (usize, usize) {
             heard = heard.saturating_sub(1);
         }
         let has_left = is_off(other) || other.is_drained();
-        let is_long_gone = other.status_since + HOUR < node.status_since;
+        let is_long_gone = silent_since(state, other) + HOUR < silent_since(state, node);
         if other.id == node.id || !(has_left || is_long_gone) {
             silent += 1;
         }
@@ -157,7 +170,8 @@ fn limit_reached_until(
 
 /// Failures from an earlier loss of the node do not count.
 pub(crate) fn present_failures<'s>(state: &'s State, node: &Node) -> Option<&'s Failing> {
-    state.fence_attempt(node.id).filter(|attempt| node.status_since <= attempt.began_at)?.failing.as_ref()
+    let since = silent_since(state, node);
+    state.fence_attempt(node.id).filter(|attempt| since <= attempt.began_at)?.failing.as_ref()
 }
 
 /// Stores the attempt, and so counts it, before the hook runs.

@@ -18,6 +18,8 @@ pub struct MaintenancePolicy {
     pub gate_retry: Backoff,
     pub fencing: Option<FencingPolicy>,
     pub notify: Option<NotifyPolicy>,
+    /// Another process carries all this out. This engine only explains it, and runs, admits and sends nothing.
+    pub is_run_elsewhere: bool,
 }
 
 impl Default for MaintenancePolicy {
@@ -30,6 +32,7 @@ impl Default for MaintenancePolicy {
             gate_retry: Backoff { max: Duration::from_secs(30) },
             fencing: None,
             notify: None,
+            is_run_elsewhere: false,
         }
     }
 }

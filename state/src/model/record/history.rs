@@ -41,6 +41,15 @@ pub struct HistoryEntry {
 pub struct NamedNode {
     pub id: NodeId,
     pub name: Name,
+    /// As [`Profile::alias`](crate::model::Profile::alias).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub alias: Option<Name>,
+}
+
+impl NamedNode {
+    pub fn shown_name(&self) -> &Name {
+        self.alias.as_ref().unwrap_or(&self.name)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -4,7 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Name, Node, NodeStatus, Timestamp};
+use crate::model::{Name, Node, NodeStatus, TimeOfDay, Timestamp};
 
 /// Marks a store as one of attached mode, and says whether the host's observations are complete.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,6 +25,12 @@ pub struct HostNode {
     pub liveness: HostLiveness,
     #[serde(skip)]
     pub is_schedulable: bool,
+    /// Since when the host has not heard from the node, by its own clock. A change voids a fence.
+    #[serde(skip)]
+    pub silent_since: Option<TimeOfDay>,
+    /// The host decides by itself what becomes of the node's work once the node is lost, and is not asked to.
+    #[serde(skip)]
+    pub replaces_lost_work: bool,
     /// The state holds all of the node's allocations, their groups and its attachments.
     #[serde(skip)]
     pub is_projected: bool,
@@ -114,4 +120,6 @@ pub struct HostClaim {
     pub allocation: Name,
     /// Releasing the claim does not stop a running machine from writing.
     pub needs_fence: bool,
+    /// It keeps the volume from no other node, so the fencing hook is not run for it.
+    pub is_shared: bool,
 }

@@ -114,6 +114,9 @@ pub struct AgentSession {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Profile {
     pub name: Name,
+    /// What people call a host's node, whose `name` is the host's ID for it. It need not be unique.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub alias: Option<Name>,
     pub datacenter: Name,
     pub class: String,
     pub attributes: Labels,
@@ -132,6 +135,11 @@ impl Profile {
 
     /// The node sets this attribute while it has a process or a mount of an allocation that the server has forgotten.
     pub const UNLISTED: &str = "unique.unmoor.unlisted";
+
+    /// The name that people know, which selectors match and hooks are told.
+    pub fn shown_name(&self) -> &Name {
+        self.alias.as_ref().unwrap_or(&self.name)
+    }
 
     /// The meta key comes first, for nodes whose attributes the operator cannot set.
     pub fn boot(&self) -> Option<BootId> {

@@ -69,7 +69,8 @@ impl State {
     pub fn named_node(&self, id: NodeId) -> NamedNode {
         let name = self.node(id).map(|node| node.profile.name.clone());
         let name = name.or_else(|| self.attachments_on(id).next().map(|it| it.site.name.clone()));
-        NamedNode { id, name: name.unwrap_or_else(|| id.short().into()) }
+        let alias = self.node(id).and_then(|node| node.profile.alias.clone());
+        NamedNode { id, name: name.unwrap_or_else(|| id.short().into()), alias }
     }
 }
 

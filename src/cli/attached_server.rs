@@ -2,7 +2,7 @@
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use arc_swap::ArcSwap;
 use tokio::net::TcpListener;
 
@@ -10,6 +10,7 @@ use super::{connection::Connection, logging::Logging, signals::on_hangup};
 use crate::{
     api::ErrorKind,
     config::{Config, StoreKind},
+    hooks,
     nomad::{
         api::Nomad,
         commands::{Attachment, Callers, router},
@@ -54,11 +55,15 @@ pub async fn run(
         started_with.store.kind == StoreKind::Redb,
         "an attached server keeps its state in Nomad's variables; remove `store.kind`"
     );
+    // Before Nomad is waited for, so that a mistake shows at once.
+    hooks::check(&started_with.settings.maintenance, &[])?;
     let attachment = tokio::select! {
         attached = attach(&started_with) => attached?,
         () = &mut stop => return Ok(()),
     };
     attachment.check_may_lead()?;
+    attachment.check_config(&started_with)?;
+    attachment.check_may_store().await?;
     let config = with_nomads_access_control(started_with.clone(), &attachment)?;
     let address = listener.local_addr()?;
     ensure!(
@@ -70,25 +75,31 @@ pub async fn run(
     let reloads = on_hangup(|| {
         let config = read_config()?;
         ensure!(
-            config.settings == started_with.settings && started_with.fixed_difference(&config).is_none(),
-            "an attached server reloads only [http], [log] and its certificates; restart it for the rest"
+            config.settings.attach.nomad == started_with.settings.attach.nomad,
+            "attach.nomad cannot change while the server runs; undo that, or restart it"
         );
+        if let Some(part) = started_with.fixed_difference(&config) {
+            bail!("{part} cannot change while the server runs; undo that, or restart it");
+        }
+        attachment.check_config(&config)?;
         settings
             .store(Arc::new(ServerSettings::new(&with_nomads_access_control(config.clone(), &attachment)?)?));
         logging.reload(&config.log);
+        attachment.reconfigure(config);
         Ok(())
     })?;
     attachment.lead_when_free().await;
     let scheme = if config.tls.cert_file.is_empty() { "http" } else { "https" };
     tracing::info!("listening on {scheme}://{address}, attached to Nomad");
     let routes = router(attachment.clone(), Callers::OverHttp);
-    tokio::select! {
-        served = server::serve_routes(routes, settings.clone(), listener, stop) => served?,
-        () = reloads => {}
-    }
+    let served = tokio::select! {
+        served = server::serve_routes(routes, settings.clone(), listener, stop) => served,
+        () = reloads => Ok(()),
+    };
     for warning in attachment.close().await {
         tracing::warn!("{warning}");
     }
+    served?;
     tracing::info!("stopped");
     Ok(())
 }

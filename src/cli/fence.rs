@@ -22,7 +22,7 @@ const SAY_WHY_AFTER: Duration = Duration::from_secs(3);
 pub struct FenceArgs {
     /// Node name, ID or 8-character ID prefix
     node: String,
-    /// Reason to record in the node's events
+    /// Why, for `unmoor history` and the node's events
     #[arg(long)]
     reason: Option<String>,
     #[command(flatten)]
@@ -53,6 +53,9 @@ pub async fn run(args: FenceArgs) -> anyhow::Result<ExitCode> {
         eprint("\nThe fence may not be complete. Run it again.");
         return Ok(exit::INTERRUPTED.into());
     };
+    if let Some(warning) = reply["Warning"].as_str() {
+        eprint(warning);
+    }
     args.connection.show(&reply, |node| {
         vec![format!(
             "Node {} is down and its allocations are being replaced. The fence is cleared if the node heartbeats again.",

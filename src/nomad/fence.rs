@@ -1,4 +1,4 @@
-//! `unmoor fence` on Nomad: records that a machine is off, frees its claims, and has its work replaced.
+//! A fence on Nomad, by hand or by the hook: records that a machine is off, frees its claims, and has its work replaced.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -14,45 +14,89 @@ const TIME_TO_GO_DOWN: Duration = Duration::from_secs(60);
 const TIME_TO_GIVE_UP_WORK: Duration = Duration::from_secs(20);
 const POLL: Duration = Duration::from_millis(50);
 
+/// Held while this process frees claims. Two releases at once would remove each other's scratch volume.
+static FREEING: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+
+/// Stores that the machine is off. `silent` is the node as it was last read, or `None` if it has been purged.
+///
 /// `may_write_volumes` checks the rights for a namespace in which the node has a claim.
-pub async fn fence(
+pub async fn record(
     nomad: &Nomad,
     node: &str,
+    silent: Option<&seen::Node>,
     reason: &str,
     may_write_volumes: impl Fn(&str) -> Result<(), Error>,
 ) -> Result<(), Error> {
-    let silent = wait_until_silent(nomad, node).await?;
     let mut record =
         FenceRecord { silent_since: silent.map_or(0, |node| node.status_updated_at), allocs: Vec::new() };
-    for volume in lost_claims::claimed_volumes(nomad).await? {
-        for alloc in volume.holders().filter_map(|(_, alloc)| alloc).filter(|alloc| alloc.node == node) {
-            may_write_volumes(&volume.namespace)?;
-            record.allocs.push(alloc.id.clone());
-        }
+    for (namespace, alloc) in claims_on(nomad, node).await? {
+        may_write_volumes(&namespace)?;
+        record.allocs.push(alloc);
     }
-    record.write(nomad, node, reason).await?;
-    let outcome = free_claims_and_work(nomad, node).await;
-    let fenced =
-        outcome.map_err(|error| Error::new(error.kind(), format!("the fence is recorded, but {error}")))?;
-    for node in fenced {
-        // A record that is left behind covers only claims that are gone.
-        let _ = FenceRecord::delete(nomad, &node).await;
+    record.write(nomad, node, reason).await
+}
+
+/// Whether a fence that is on record still stands, and covers every claim of the node.
+pub async fn is_on_record(nomad: &Nomad, node: &str, silent: Option<&seen::Node>) -> Result<bool, Error> {
+    let Some(record) = FenceRecord::read(nomad, node).await? else { return Ok(false) };
+    let claims = claims_on(nomad, node).await?;
+    Ok(record.stands(silent) && claims.iter().all(|(_, alloc)| record.covers(alloc, silent)))
+}
+
+/// Frees the claims of a node whose fence is on record, and has its work replaced. It may be repeated.
+pub async fn carry_out(nomad: &Nomad, node: &str) -> Result<(), Error> {
+    let _freeing = FREEING.lock().await;
+    for node in free_claims_and_work(nomad, node).await? {
+        // Another fenced node may have further claims, which only its own purge frees.
+        if claims_on(nomad, &node).await.is_ok_and(|claims| claims.is_empty()) {
+            // A record that is left behind covers only claims that are gone.
+            let _ = FenceRecord::delete(nomad, &node).await;
+        }
     }
     Ok(())
 }
 
-/// Returns the nodes whose claims are now free.
+/// `None` if it has been purged.
+pub async fn read_node(nomad: &Nomad, id: &str) -> Result<Option<seen::Node>, Error> {
+    Ok(nomad.find(DEFAULT_NAMESPACE, &["node", id]).await?)
+}
+
+/// The namespace and the allocation of each.
+async fn claims_on(nomad: &Nomad, node: &str) -> Result<Vec<(String, String)>, Error> {
+    let mut claims = Vec::new();
+    for volume in lost_claims::claimed_volumes(nomad).await? {
+        let holders = volume.holders().filter_map(|(_, alloc)| alloc).filter(|alloc| alloc.node == node);
+        claims.extend(holders.map(|alloc| (volume.namespace.clone(), alloc.id.clone())));
+    }
+    Ok(claims)
+}
+
+/// Returns the fenced nodes whose claims it has freed.
 async fn free_claims_and_work(nomad: &Nomad, node: &str) -> Result<BTreeSet<String>, Error> {
     let is_held = |alloc: &seen::Alloc| alloc.client_status == "unknown";
     let held = wait_for_allocs(nomad, open_allocs(nomad, node).await?, is_held).await?;
     let fenced = release_fenced(nomad, node).await?;
     // Only a purge ends what a `disconnect` block holds. It comes last, since Nomad then skips every detach.
     if !held.is_empty() {
-        nomad.write::<Value>(DEFAULT_NAMESPACE, &["node", node, "purge"], &json!({})).await?;
+        purge_if_still_fenced(nomad, node).await?;
         wait_for_allocs(nomad, held, |_| false).await?;
         release_fenced(nomad, node).await?;
     }
     Ok(fenced)
+}
+
+/// After a purge nothing shows any more that the machine has been back, so this is the last chance to look.
+async fn purge_if_still_fenced(nomad: &Nomad, id: &str) -> Result<(), Error> {
+    let record = FenceRecord::read(nomad, id).await?;
+    let Some(node) = read_node(nomad, id).await? else { return Ok(()) };
+    if !record.is_some_and(|record| record.stands(Some(&node))) {
+        return Err(conflict(format!(
+            "the status of node {} has changed since; if the machine is still off, fence it again",
+            node.name
+        )));
+    }
+    nomad.write::<Value>(DEFAULT_NAMESPACE, &["node", id, "purge"], &json!({})).await?;
+    Ok(())
 }
 
 /// An earlier fence may have been held up by this node, so its claims are awaited too.
@@ -78,13 +122,11 @@ async fn release_fenced(nomad: &Nomad, node: &str) -> Result<BTreeSet<String>, E
 }
 
 /// Only Nomad can mark a node down. Returns `None` for a node that has been purged.
-async fn wait_until_silent(nomad: &Nomad, id: &str) -> Result<Option<seen::Node>, Error> {
+pub async fn wait_until_silent(nomad: &Nomad, id: &str) -> Result<Option<seen::Node>, Error> {
     let give_up_at = Instant::now() + TIME_TO_GO_DOWN;
     loop {
-        let Some(node) = nomad.find::<seen::Node>(DEFAULT_NAMESPACE, &["node", id]).await? else {
-            return Ok(None);
-        };
-        if node.is_down() || node.is_disconnected() {
+        let Some(node) = read_node(nomad, id).await? else { return Ok(None) };
+        if node.is_silent() {
             return Ok(Some(node));
         }
         if Instant::now() >= give_up_at {

@@ -1,4 +1,4 @@
-//! An operator's word that a machine is off, kept in a variable until its claims are free.
+//! An operator's or the fencing hook's word that a machine is off, kept in a variable until its claims are free.
 
 use std::collections::BTreeMap;
 
@@ -46,6 +46,11 @@ impl FenceRecord {
         if !self.allocs.iter().any(|fenced| fenced == alloc) {
             return false;
         }
+        self.stands(node)
+    }
+
+    /// Whether the node has been silent ever since. `node` is `None` if it has been purged.
+    pub fn stands(&self, node: Option<&seen::Node>) -> bool {
         // A node that has been back since has a later status.
         node.is_none_or(|node| !node.is_ready() && node.status_updated_at == self.silent_since)
     }

@@ -47,7 +47,8 @@ fn instances(all: &seen::Map<seen::Instance>, kind: PluginKind) -> impl Iterator
     })
 }
 
-pub fn node(node: &seen::Node, now: Timestamp) -> Option<Record> {
+/// Nomad's own, and those that stand for the node's drivers, host volumes and pool.
+pub fn attributes(node: &seen::Node) -> Labels {
     let mut attributes = node.attributes.clone().unwrap_or_default();
     let drivers = node.drivers.iter().flatten().filter(|(_, driver)| driver.healthy);
     attributes.extend(drivers.map(|(name, _)| (format!("nomad.driver.{name}"), "1".into())));
@@ -55,13 +56,18 @@ pub fn node(node: &seen::Node, now: Timestamp) -> Option<Record> {
         node.host_volumes.iter().flatten().map(|(name, _)| (format!("nomad.volume.{name}"), "1".into())),
     );
     attributes.insert("nomad.pool".into(), node.node_pool.clone());
+    attributes
+}
+
+pub fn node(node: &seen::Node, now: Timestamp) -> Option<Record> {
     let room = |room: &Option<seen::Room>| room.as_ref().map(resources).unwrap_or_default();
     let profile = Profile {
         problem: String::new(),
         name: node.name.as_str().into(),
+        alias: None,
         datacenter: node.datacenter.as_str().into(),
         class: node.node_class.clone(),
-        attributes,
+        attributes: attributes(node),
         meta: node.meta.clone().unwrap_or_default(),
         capacity: room(&node.node_resources).minus(room(&node.reserved_resources)),
         plugins: instances(&node.controllers, PluginKind::Controller)

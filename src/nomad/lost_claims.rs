@@ -35,11 +35,7 @@ pub struct EndedClaim {
 /// Whether the volume may be given to another node. `node` is `None` if it has been purged.
 fn may_release(claim: &EndedClaim, node: Option<&seen::Node>, fence: Option<&FenceRecord>) -> bool {
     let EndedClaim { volume, alloc } = claim;
-    if !volume.is_written_only_by(&alloc.id) {
-        return true;
-    }
-    // The node has itself reported the end.
-    if matches!(&*alloc.client_status, "complete" | "failed") {
+    if !volume.needs_fence_of(alloc) {
         return true;
     }
     // This is an ordinary stop, in which Nomad waits for the node to unmount the volume.

@@ -6,12 +6,14 @@
 use std::collections::BTreeSet;
 
 use reqwest::StatusCode;
-use unmoor_state::model::{ANONYMOUS, Area, DEFAULT_NAMESPACE, Grants, Level};
+use unmoor_state::model::{ANONYMOUS, Area, DEFAULT_NAMESPACE, Grants, Level, limits};
+use uuid::Uuid;
 
 use super::{api::Nomad, seen};
 use crate::{
     api::{Error, ErrorKind},
     client::ClientError,
+    text::flattened,
 };
 
 /// What it takes to follow the cluster, in every namespace.
@@ -28,18 +30,44 @@ pub enum Rights {
     Granted(Grants),
 }
 
-impl Rights {
+/// Whoever holds a token.
+#[derive(Clone, Debug)]
+pub struct Caller {
+    pub rights: Rights,
+    /// The token's accessor and name, unless Nomad checks none or none was given.
+    token: Option<String>,
+}
+
+impl Caller {
     pub async fn of(nomad: &Nomad) -> Result<Self, Error> {
         let token = match nomad.find::<seen::Token>(DEFAULT_NAMESPACE, &["acl", "token", "self"]).await {
             Ok(token) => token.unwrap_or_default(),
             Err(ClientError::Refused { text, .. }) if text.contains("ACL support disabled") => {
-                return Ok(Self::Unchecked);
+                return Ok(Self { rights: Rights::Unchecked, token: None });
             }
             Err(error) if is_unknown_token(&error) => {
                 return Err(denied("Nomad does not accept the token; set NOMAD_TOKEN to a valid one"));
             }
             Err(error) => return Err(error.into()),
         };
+        // Nomad's stand-ins for no token have a word as their accessor.
+        let is_real = Uuid::try_parse(&token.accessor).is_ok();
+        let name = format!("token {} ({})", token.accessor, flattened(&token.name, limits::NAME_BYTES));
+        Ok(Self { rights: Rights::of(nomad, &token).await?, token: is_real.then_some(name) })
+    }
+
+    /// For the history. `claimed` is the user that the request says it is from.
+    pub fn name(&self, claimed: Option<&str>) -> String {
+        match (&self.token, claimed) {
+            (Some(token), _) => token.clone(),
+            (None, Some(user)) => format!("{} (unverified)", flattened(user, limits::NAME_BYTES)),
+            (None, None) => "anonymous".into(),
+        }
+    }
+}
+
+impl Rights {
+    async fn of(nomad: &Nomad, token: &seen::Token) -> Result<Self, Error> {
         if token.kind == "management" {
             return Ok(Self::Management);
         }
@@ -47,7 +75,7 @@ impl Rights {
             return Ok(Self::Unchecked);
         }
         let mut grants = Grants::default();
-        for name in policy_names(nomad, &token).await? {
+        for name in policy_names(nomad, token).await? {
             let policy = nomad.find::<seen::Policy>(DEFAULT_NAMESPACE, &["acl", "policy", &name]).await?;
             if let Some(rules) = policy.and_then(|policy| policy.rules) {
                 grants.add(&grants_of(&rules));

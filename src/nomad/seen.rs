@@ -25,6 +25,7 @@ shapes! {
     Token {
         kind as "Type": String,
         accessor as "AccessorID": String,
+        name: String,
         policies: List<String>,
         roles: List<Link>,
     }
@@ -318,6 +319,11 @@ impl Node {
         self.status == "disconnected"
     }
 
+    /// Nomad has missed its heartbeat, whether or not it has given up its work.
+    pub fn is_silent(&self) -> bool {
+        self.is_down() || self.is_disconnected()
+    }
+
     pub fn is_cordoned(&self) -> bool {
         self.scheduling_eligibility == "ineligible"
     }
@@ -486,6 +492,11 @@ impl Volume {
     pub fn is_written_only_by(&self, alloc: &str) -> bool {
         self.access_mode != MANY_WRITERS
             && self.write_allocs.as_ref().is_some_and(|it| it.contains_key(alloc))
+    }
+
+    /// Whether the allocation is its only writer, and its node has not itself reported the allocation's end.
+    pub fn needs_fence_of(&self, alloc: &Alloc) -> bool {
+        self.is_written_only_by(&alloc.id) && !matches!(&*alloc.client_status, "complete" | "failed")
     }
 
     /// The IDs of the allocations that hold it, each with its record if that still exists.

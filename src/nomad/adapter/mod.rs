@@ -7,7 +7,7 @@
 //! | start a replacement | the group's count, in `start_first` |
 //! | stop a system job | the allocation's stop. On an ineligible node it stays stopped |
 //! | stop batch work | Nomad's own forced drain. The allocation's stop would run it again elsewhere |
-//! | fence, release a claim | none. A node frees its own claims, and `unmoor fence` frees those of a dead one |
+//! | fence, release a claim | none. A node frees its own claims, and a fence, by hand or by the hook, frees those of a dead one |
 
 mod inspection;
 pub mod room;

@@ -124,7 +124,7 @@ async fn list(cluster: &Cluster) -> Result<Listed, ClientError> {
     view.nodes = nodes.into_iter().map(|node| (node.id.clone(), node)).collect();
     jobs.into_iter().for_each(|job| view.put_job(job));
     allocs.into_iter().for_each(|alloc| view.put_alloc(alloc));
-    cluster.replace(view).await;
+    cluster.replace(view).await?;
     Ok(Listed { nodes: node_index, allocs: alloc_index })
 }
 

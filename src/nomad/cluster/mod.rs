@@ -1,5 +1,6 @@
 //! Follows a Nomad cluster, and tells the engine of each change.
 
+mod details;
 mod events;
 mod follow;
 mod job;
@@ -15,12 +16,13 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+pub use details::Described;
 use follow::{Follower, ListingRequest};
 pub use job::{Job, Kind, volume_id};
 pub use observations::{node as observe_node, unfinished_move};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::task::AbortOnDropHandle;
-use unmoor_state::model::{DEFAULT_NAMESPACE, JobKey, VolumeKey};
+use unmoor_state::model::{JobKey, VolumeKey};
 pub use view::{Claim, View};
 
 use super::{api::Nomad, seen, variables::Handover};
@@ -38,6 +40,8 @@ pub struct Cluster {
     listing_requests: mpsc::UnboundedSender<ListingRequest>,
     /// One reading of the volumes at a time, so that an older one cannot replace a newer one.
     reading_volumes: tokio::sync::Mutex<()>,
+    /// Held while details are read, so that no listing undoes that.
+    described: tokio::sync::Mutex<Described>,
 }
 
 /// The view and the engine are under one lock, so that observations reach the engine in order.
@@ -100,6 +104,7 @@ impl Cluster {
             changed: watch::Sender::new(()),
             listing_requests,
             reading_volumes: tokio::sync::Mutex::default(),
+            described: tokio::sync::Mutex::default(),
         });
         let (request, listed) = oneshot::channel();
         let follower = Follower { cluster: cluster.clone(), requests, waiting: Some(request) };
@@ -180,16 +185,11 @@ impl Cluster {
     }
 
     /// Puts a listing of nodes, jobs and allocations in place of the view.
-    async fn replace(&self, mut listing: View) {
+    async fn replace(&self, mut listing: View) -> Result<(), ClientError> {
+        let described = self.described.lock().await;
+        self.complete(&mut listing.nodes, &described).await?;
         let syncing = self.change(|shared| {
-            let mut old = mem::take(&mut shared.view);
-            for (id, node) in &mut listing.nodes {
-                if let Some(known) =
-                    old.nodes.remove(id).filter(|known| known.modify_index == node.modify_index)
-                {
-                    *node = known;
-                }
-            }
+            let old = mem::take(&mut shared.view);
             listing.volumes = old.volumes;
             listing.handovers = old.handovers;
             listing.unplaced = old.unplaced;
@@ -198,9 +198,11 @@ impl Cluster {
             shared.outage = None;
             shared.sync()
         });
+        drop(described);
         if let Err(error) = syncing.await {
             tracing::debug!("the engine did not take a listing: {error}");
         }
+        Ok(())
     }
 
     fn put_node(&self, node: seen::Node) {
@@ -257,25 +259,6 @@ impl Cluster {
             shared.tell_of_job(key);
         });
         Ok(job)
-    }
-
-    /// Adds the fields that a listing lacks, such as the meta, to those of the nodes that lack them.
-    pub async fn read_details(&self, is_wanted: impl Fn(&seen::Node) -> bool) -> Result<(), ClientError> {
-        let keys = self.read(|view| {
-            let lacking = view.nodes.values().filter(|node| !node.has_details() && is_wanted(node));
-            lacking.map(|node| (DEFAULT_NAMESPACE.to_owned(), node.id.clone())).collect()
-        });
-        let nodes = self.nomad.find_each::<seen::Node>(&["node"], keys).await?;
-        let view = &mut self.lock().view;
-        for node in nodes {
-            // A newer node comes by its event, which also tells the engine.
-            if let Some(known) =
-                view.nodes.get_mut(&node.id).filter(|known| known.modify_index == node.modify_index)
-            {
-                *known = node;
-            }
-        }
-        Ok(())
     }
 
     /// Reads the volumes as they are now, and returns their index.

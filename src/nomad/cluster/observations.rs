@@ -1,25 +1,47 @@
 //! Nomad's objects as the engine's observations.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use unmoor_state::model::{JobKey, VolumeKey};
+use unmoor_state::{
+    attached::{self, Fact, NodeView},
+    model::{HostLiveness, JobKey, Profile, TimeOfDay, VolumeKey, limits},
+};
 
 use super::{
     job::{canary_group_id, group_id, volume_id},
     view::{View, claims_of},
 };
 use crate::{
-    api::attach::{Allocation, Attachment, Group, Node, NodeState, Observation, Phase},
-    nomad::{seen, variables::Handover},
+    api::attach::{Allocation, Attachment, Group, Observation, Phase},
+    nomad::{import, seen, variables::Handover},
+    text::clipped,
 };
 
 /// For the allocations of a job or a group that has been deleted. Nomad stops those itself.
 const NO_GROUP: &str = "a deleted group";
+const NANOS_PER_SECOND: i64 = 1_000_000_000;
 
-/// A disconnected node counts as up, with no healthy allocation: its jobs decide when its work is replaced.
+/// A disconnected node is down too, so that it can be fenced. Its jobs alone decide when its work is replaced.
 pub fn node(node: &seen::Node) -> Observation {
-    let state = if node.is_down() { NodeState::Down } else { NodeState::Up };
-    Node::new(&node.id).state(state).schedulable(!node.is_cordoned()).into()
+    let profile = Profile {
+        name: node.id.as_str().into(),
+        alias: Some(clipped(&node.name, limits::HOST_ID_BYTES).into()),
+        datacenter: node.datacenter.as_str().into(),
+        class: node.node_class.clone(),
+        attributes: import::attributes(node),
+        meta: node.meta.clone().unwrap_or_default(),
+        ..Profile::default()
+    };
+    let status_since = TimeOfDay(node.status_updated_at.saturating_mul(NANOS_PER_SECOND));
+    let view = NodeView {
+        profile: profile.into(),
+        liveness: if node.is_silent() { HostLiveness::Down } else { HostLiveness::Up },
+        is_schedulable: !node.is_cordoned(),
+        silent_since: node.is_silent().then_some(status_since),
+        replaces_lost_work: true,
+    };
+    let fact = Fact::Node { id: node.id.as_str().into(), view: Some(view) };
+    Observation(attached::Observation { version: 0, fact })
 }
 
 impl View {
@@ -80,11 +102,16 @@ impl View {
 
     /// By node.
     pub fn observe_attachments(&self, key: &VolumeKey) -> BTreeMap<String, Observation> {
-        let mut claims: Vec<_> =
-            self.volumes.get(key).into_iter().flat_map(|it| claims_of(key, it)).collect();
+        let Some(volume) = self.volumes.get(key) else { return BTreeMap::new() };
+        let mut claims: Vec<_> = claims_of(key, volume).collect();
+        let sole_writers = claims.iter().filter(|claim| volume.needs_fence_of(claim.alloc));
+        let writing_nodes: BTreeSet<&str> = sole_writers.map(|claim| &*claim.alloc.node).collect();
         // Of several on one node, the last is kept, and that must be one that still runs.
         claims.sort_by_key(|claim| self.allocs.contains_key(&claim.alloc.id));
-        let attachment = |alloc: &seen::Alloc| Attachment::new(volume_id(key), &alloc.node, &alloc.id).into();
+        let attachment = |alloc: &seen::Alloc| {
+            let is_shared = !writing_nodes.contains(&*alloc.node);
+            Attachment::new(volume_id(key), &alloc.node, &alloc.id).shared(is_shared).into()
+        };
         claims.into_iter().map(|claim| (claim.alloc.node.clone(), attachment(claim.alloc))).collect()
     }
 }

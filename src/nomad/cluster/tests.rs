@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use serde_json::{Value, from_value, json};
-use unmoor_state::model::JobKey;
+use unmoor_state::model::{JobKey, VolumeKey};
 
-use super::{Job, View, job::group_id};
-use crate::api::attach::{Allocation, Group, Observation, Phase};
+use super::{Job, View, job::group_id, volume_id};
+use crate::api::attach::{Allocation, Attachment, Group, Observation, Phase};
 
 fn job(kind: &str, group: Value) -> Arc<Job> {
     let json = json!({ "ID": "web", "Namespace": "default", "Type": kind, "TaskGroups": [group] });
@@ -15,6 +15,26 @@ fn job(kind: &str, group: Value) -> Arc<Job> {
 
 fn web() -> String {
     group_id(&JobKey::new("default", "web"), "main")
+}
+
+#[test]
+fn only_a_sole_writer_that_may_still_run_calls_for_a_fence() {
+    let cases = [
+        ("single-node-writer", "WriteAllocs", "lost", false),
+        ("single-node-writer", "WriteAllocs", "unknown", false),
+        ("single-node-writer", "WriteAllocs", "complete", true),
+        ("multi-node-multi-writer", "WriteAllocs", "lost", true),
+        ("multi-node-single-writer", "ReadAllocs", "lost", true),
+    ];
+    let key = VolumeKey::new("default", "data");
+    for case @ (mode, claims, status, is_shared) in cases {
+        let alloc = json!({ "ID": "x", "NodeID": "a", "ClientStatus": status });
+        let volume = json!({ "AccessMode": mode, claims: { "x": null }, "Allocations": [alloc] });
+        let mut view = View::default();
+        view.volumes.insert(key.clone(), from_value(volume).unwrap());
+        let expected = Attachment::new(volume_id(&key), "a", "x").shared(is_shared);
+        assert_eq!(view.observe_attachments(&key)["a"], expected.into(), "{case:?}");
+    }
 }
 
 #[test]

@@ -5,32 +5,41 @@
 //! | only reads | It runs an engine on a copy of the store, which changes nothing in Nomad |
 //! | has a change to make | It takes the lead, from whoever has it, and carries on with every stored drain |
 //! | has lost the lead | It reads, and takes the lead again once that is released or its holder has gone silent |
+//! | is the maintainer | It alone runs hooks, rules, fences and the webhook, and it takes the lead back at once |
+//! | could be the maintainer | It takes the lead for good once the maintainer has ended or gone silent |
 
 use std::{
     collections::BTreeSet,
-    sync::{Arc, Weak},
-    time::{Duration, Instant},
+    sync::{Arc, Mutex, PoisonError, Weak},
+    time::{Duration, Instant, SystemTime},
 };
 
+use arc_swap::ArcSwap;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
-use unmoor_state::volume::Release;
 
-use super::leading::{self, short_id};
+use super::{
+    configs,
+    leading::{self, short_id},
+    needed_details, releases,
+    succession::{self, Succession},
+    wording::history_entry,
+};
 use crate::{
     api::{
         DrainState, Error,
         attach::{MemoryStore, Store},
     },
     config::Config,
-    engine::Engine,
+    engine::{Builder, Engine},
     nomad::{
         adapter::Adapter,
         api::Nomad,
-        cluster::Cluster,
+        cluster::{Cluster, Described},
+        hooks::NomadHooks,
         lost_claims,
-        rights::Rights,
-        variables::{Lead, SILENT_LEADER, Stored, Variables},
+        rights::Caller,
+        variables::{Lead, Maintainer, Notes, SILENT_LEADER, Stored, Variables},
     },
 };
 
@@ -38,6 +47,8 @@ use crate::{
 const COPY_LASTS: Duration = Duration::from_millis(300);
 const TAKEOVER_TRIES: u32 = 20;
 const RETRY: Duration = Duration::from_millis(250);
+/// How often a server looks whether another one is still the maintainer.
+const WATCH_INTERVAL: Duration = Duration::from_millis(750);
 /// How long a reader waits for its engine to reach the reasons that the leader's has.
 const TIME_TO_SETTLE: Duration = Duration::from_secs(5);
 
@@ -46,6 +57,10 @@ pub struct Running {
     pub engine: Engine,
     pub adapter: Arc<Adapter>,
     pub role: Role,
+    /// Whether it leads and also runs hooks, rules, fences and the webhook.
+    pub is_maintainer: bool,
+    /// The process's configuration when the engine was opened.
+    pub config: Arc<Config>,
 }
 
 pub enum Role {
@@ -66,38 +81,40 @@ struct Current {
 pub struct Attachment {
     pub cluster: Arc<Cluster>,
     /// Of this process's own token.
-    pub rights: Rights,
-    config: Config,
+    pub own: Caller,
+    config: ArcSwap<Config>,
+    hooks: Arc<NomadHooks>,
+    succession: Mutex<Succession>,
     /// The head's index just before the cluster was first listed.
     index_at_start: u64,
     current: tokio::sync::Mutex<Current>,
     _following: AbortOnDropHandle<()>,
 }
 
-/// Nomad has already decided which nodes are lost, and only an operator's fence frees their claims.
-fn engine_config(mut config: Config) -> Config {
-    let settings = &mut config.settings;
-    settings.heartbeat.grace = Duration::ZERO;
-    settings.brake.enabled = false;
-    settings.volumes.lost.release = Release::Manual;
-    settings.attach = settings.attach.for_nomad();
-    config
-}
-
 impl Attachment {
     pub async fn open(nomad: Nomad, config: Config) -> Result<Arc<Self>, Error> {
-        let rights = Rights::of(&nomad).await?;
-        rights.require_reading()?;
+        let own = Caller::of(&nomad).await?;
+        own.rights.require_reading()?;
         let index_at_start = Stored::read(&nomad).await?.index;
+        let hooks = Arc::new(NomadHooks::new(nomad.clone()));
         let (cluster, following) = Cluster::follow(nomad).await?;
         Ok(Arc::new(Self {
             cluster,
-            rights,
-            config: engine_config(config),
+            own,
+            config: ArcSwap::from_pointee(config),
+            hooks,
+            succession: Mutex::new(Succession::new()),
             index_at_start,
             current: tokio::sync::Mutex::default(),
             _following: following,
         }))
+    }
+
+    /// The next engine gets this configuration. A leader opens one at once.
+    pub fn reconfigure(&self, config: Config) {
+        if config.settings != self.config.load().settings {
+            self.config.store(config.into());
+        }
     }
 
     pub fn nomad(&self) -> &Nomad {
@@ -122,8 +139,7 @@ impl Attachment {
             return Ok(copy.clone());
         }
         let stored = Stored::read(self.nomad()).await?;
-        let is_current =
-            |copy: &Arc<Running>| matches!(&copy.role, Role::Reader(it) if it.index == stored.index);
+        let is_current = |copy: &Arc<Running>| self.has_latest_config(copy) && copy.is_copy_of(&stored);
         let running = match copy.filter(is_current) {
             Some(copy) => copy,
             None => self.open_copy(&mut current, stored).await?,
@@ -138,10 +154,14 @@ impl Attachment {
         let writes = values.into_iter().map(|(key, value)| (key, Some(value))).collect();
         store.commit(0, writes).await.map_err(|error| Error::unavailable(error.to_string()))?;
         let adapter = Arc::new(Adapter::new(self.cluster.clone(), None));
-        let engine = Engine::builder(self.config.clone()).attach(adapter.clone()).store(store).open().await?;
+        let config = self.config.load_full();
+        let builder = Engine::builder(configs::for_bystander(self.nomad(), &config, stored.notes()).await?);
+        let engine = builder.attach(adapter.clone()).store(store).open().await?;
+        self.cluster.describe(engine.inspect(|_, state| needed_details::of_reader(state))?).await?;
         self.end_engine(current);
         let handovers = stored.notes().handovers.clone();
-        let running = Arc::new(Running { engine, adapter, role: Role::Reader(stored) });
+        let running =
+            Arc::new(Running { engine, adapter, role: Role::Reader(stored), is_maintainer: false, config });
         current.running = Some(running.clone());
         self.cluster.feed(&running.engine, handovers).await?;
         // A copy that is still settling only lacks some reasons.
@@ -192,7 +212,19 @@ impl Attachment {
             return Err(Error::unavailable("unmoor is shutting down"));
         }
         let has_had_a_leader_since_the_listing = stored.index != self.index_at_start;
-        let Some(variables) = Variables::take_over(self.nomad(), stored).await? else { return Ok(None) };
+        let config = self.config.load_full();
+        let is_maintainer = config.settings.maintenance.is_in_use() && self.may_maintain(&stored);
+        let process = self.succession().process;
+        let maintainer = if is_maintainer {
+            // This can take long, so it comes before the others begin to wait.
+            self.cluster.describe(Described::All).await?;
+            Some(Maintainer { process, alive_at: SystemTime::now() })
+        } else {
+            stored.notes().maintainer.filter(|other| other.process != process)
+        };
+        let Some(variables) = Variables::take_over(self.nomad(), stored, maintainer).await? else {
+            return Ok(None);
+        };
         // That leader may have seen an allocation stop, and so dropped its intent, while this process still sees it
         // running. With neither the intent nor the stop, the budget would be spent twice.
         if has_had_a_leader_since_the_listing {
@@ -201,12 +233,22 @@ impl Attachment {
         let variables = Arc::new(variables);
         let notes = variables.notes().clone();
         let adapter = Arc::new(Adapter::new(self.cluster.clone(), Some(variables.clone())));
-        let builder = Engine::builder(self.config.clone()).attach(adapter.clone());
         let opened = async {
-            let engine = builder.store(variables.clone()).term(variables.term()).open().await?;
+            let builder = if is_maintainer {
+                self.maintainers_builder(&config).await?
+            } else {
+                Engine::builder(configs::for_bystander(self.nomad(), &config, &notes).await?)
+            };
+            let engine = builder
+                .attach(adapter.clone())
+                .store(variables.clone())
+                .term(variables.term())
+                .open()
+                .await?;
             self.end_engine(current);
+            self.cluster.describe(engine.inspect(|_, state| needed_details::of_leader(state))?).await?;
             self.cancel_overruled_drains(&engine, &notes.cordoned).await?;
-            self.cluster.feed(&engine, notes.handovers).await?;
+            self.cluster.feed(&engine, notes.handovers.clone()).await?;
             Ok::<_, Error>(engine)
         };
         let engine = match opened.await {
@@ -214,9 +256,36 @@ impl Attachment {
             Err(_) if variables.is_deposed().await? => return Ok(None),
             Err(error) => return Err(error),
         };
-        let running = Arc::new(Running { engine, adapter, role: Role::Leader(variables) });
+        let running =
+            Arc::new(Running { engine, adapter, role: Role::Leader(variables), is_maintainer, config });
         current.running = Some(running.clone());
         Ok(Some(running))
+    }
+
+    async fn maintainers_builder(&self, config: &Config) -> Result<Builder, Error> {
+        if let Err(error) = configs::publish_outline(self.nomad(), config).await {
+            tracing::warn!("commands that run alone cannot show what this server's hooks wait for: {error}");
+        }
+        let cluster = self.cluster.clone();
+        let reword = Arc::new(move |entry| cluster.read(|view| history_entry(view, entry)));
+        Ok(Engine::builder(configs::for_engine(config.clone())).with_hooks(self.hooks.clone(), reword))
+    }
+
+    fn succession(&self) -> std::sync::MutexGuard<'_, Succession> {
+        self.succession.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn could_maintain(&self) -> bool {
+        self.config.load().settings.maintenance.is_in_use()
+    }
+
+    /// `stored` must have been read just now.
+    fn may_maintain(&self, stored: &Stored) -> bool {
+        self.succession().may_maintain(stored.notes().maintainer, stored.lead(), Instant::now())
+    }
+
+    fn has_latest_config(&self, running: &Running) -> bool {
+        Arc::ptr_eq(&running.config, &self.config.load())
     }
 
     /// A drain that was left behind must not come back to life on a node that someone has made eligible since.
@@ -240,7 +309,9 @@ impl Attachment {
         running.adapter.start();
         if current.upkeep.is_none() {
             let upkeep = leading::keep_up(self.cluster.clone(), running.clone());
-            current.upkeep = Some(AbortOnDropHandle::new(tokio::spawn(upkeep)));
+            let releases = releases::free_fenced_claims(self.cluster.clone(), running.clone());
+            let both = async { tokio::join!(upkeep, releases).0 };
+            current.upkeep = Some(AbortOnDropHandle::new(tokio::spawn(both)));
         }
         self.stand_by(current);
     }
@@ -274,25 +345,67 @@ impl Attachment {
     /// Returns after a change of the head, or once its holder counts as gone.
     async fn check_the_lead(self: &Arc<Self>) -> Result<(), Error> {
         let leader = self.current.lock().await.leader();
-        if let Some(running) = leader {
-            return self.end_if_deposed(&running).await;
+        if let Some(running) = &leader {
+            if self.end_if_deposed(running).await? {
+                return Ok(());
+            }
+            if !self.has_latest_config(running) {
+                return self.lead_anew(leader, Stored::read(self.nomad()).await?).await;
+            }
         }
+        let could_maintain = self.could_maintain();
+        match leader {
+            Some(running) if running.is_maintainer || !could_maintain => Ok(()),
+            _ if could_maintain => self.lead_if_maintainer(leader).await,
+            _ => self.lead_once_free().await,
+        }
+    }
+
+    async fn lead_if_maintainer(self: &Arc<Self>, borrowed_lead: Option<Arc<Running>>) -> Result<(), Error> {
+        let mut stored = Stored::read(self.nomad()).await?;
+        if !self.may_maintain(&stored) {
+            sleep(WATCH_INTERVAL).await;
+            return Ok(());
+        }
+        let process = self.succession().process;
+        let is_succeeding = stored.notes().maintainer.is_some_and(|other| other.process != process);
+        if stored.lead() == Lead::Starting && !is_succeeding {
+            stored = self.wait_for_turn().await?;
+        }
+        if !self.may_maintain(&stored) {
+            return Ok(());
+        }
+        self.lead_anew(borrowed_lead, stored).await
+    }
+
+    async fn lead_once_free(self: &Arc<Self>) -> Result<(), Error> {
         let stored = Stored::read(self.nomad()).await?;
         if stored.lead() != Lead::Released {
             let has_changed = async {
-                while Stored::read(self.nomad()).await?.index == stored.index {
+                // A reload may make this process the maintainer, which waits for nobody.
+                while Stored::read(self.nomad()).await?.index == stored.index && !self.could_maintain() {
                     stored.wait_for_change(self.nomad()).await?;
                 }
                 Ok(())
             };
             // An idle leader writes nothing, and leaves nothing undone if it is killed.
-            let patience = if stored.lead() == Lead::Idle { Duration::MAX } else { SILENT_LEADER };
+            let patience = match stored.lead() {
+                Lead::Idle => Duration::MAX,
+                lead if stored.notes().maintainer.is_some() => succession::patience(lead),
+                _ => SILENT_LEADER,
+            };
             if let Ok(outcome) = timeout(patience, has_changed).await {
                 return outcome;
             }
         }
+        self.lead_anew(None, stored).await
+    }
+
+    /// Takes the lead with a new engine, unless another of this process's than `old` has begun to lead meanwhile.
+    async fn lead_anew(self: &Arc<Self>, old: Option<Arc<Running>>, stored: Stored) -> Result<(), Error> {
         let mut current = self.current.lock().await;
-        if current.leader().is_none()
+        let is_old = |leader: Arc<Running>| old.is_some_and(|old| Arc::ptr_eq(&old, &leader));
+        if current.leader().is_none_or(is_old)
             && let Some(running) = self.take_over(&mut current, stored).await?
         {
             self.begin_leading(&mut current, &running);
@@ -300,17 +413,18 @@ impl Attachment {
         Ok(())
     }
 
-    async fn end_if_deposed(&self, leader: &Arc<Running>) -> Result<(), Error> {
-        let Role::Leader(variables) = &leader.role else { return Ok(()) };
+    /// Returns whether it has been deposed.
+    async fn end_if_deposed(&self, leader: &Arc<Running>) -> Result<bool, Error> {
+        let Role::Leader(variables) = &leader.role else { return Ok(false) };
         if !variables.is_deposed().await? {
-            return Ok(());
+            return Ok(false);
         }
         let mut current = self.current.lock().await;
         // This process may have taken the lead anew meanwhile.
         if current.running.as_ref().is_some_and(|running| Arc::ptr_eq(running, leader)) {
             self.end_engine(&mut current);
         }
-        Ok(())
+        Ok(true)
     }
 
     /// Takes the lead, and cancels the node's drain if it has one.
@@ -326,7 +440,6 @@ impl Attachment {
 
     /// Finishes what takes only a moment, and hands the lead on. Returns what the user must know of the rest.
     pub async fn close(&self) -> Vec<String> {
-        lost_claims::until_scratch_is_removed().await;
         let mut current = self.current.lock().await;
         current.is_closed = true;
         current.standby = None;
@@ -335,11 +448,14 @@ impl Attachment {
             leading::finish(&self.cluster, running).await;
         }
         current.upkeep = None;
+        lost_claims::until_scratch_is_removed().await;
         self.cluster.stop_feeding();
         if let Some(running) = current.running.take() {
             // The process is about to end anyway.
             let _ = running.engine.shutdown().await;
         }
+        // Before the lead is released, so that no successor repeats a hook that is still running.
+        self.hooks.stop().await;
         match leader {
             Some(running) => leading::release(&running).await,
             None => Vec::new(),
@@ -348,10 +464,15 @@ impl Attachment {
 }
 
 async fn watch_the_lead(attachment: Weak<Attachment>) {
+    let mut last_error = None;
     while let Some(attachment) = attachment.upgrade() {
-        if let Err(error) = attachment.check_the_lead().await {
-            tracing::debug!("cannot check who leads: {error}");
+        let error = attachment.check_the_lead().await.err().map(|error| error.to_string());
+        if error != last_error
+            && let Some(error) = &error
+        {
+            tracing::warn!("cannot check who leads, or take the lead: {error}");
         }
+        last_error = error;
         let is_leader = attachment.current.lock().await.leader().is_some();
         drop(attachment);
         sleep(if is_leader { RETRY * 2 } else { RETRY }).await;
@@ -370,6 +491,25 @@ impl Running {
     /// Whether no process leads.
     pub fn is_unattended(&self) -> bool {
         matches!(&self.role, Role::Reader(stored) if stored.is_unattended())
+    }
+
+    fn is_copy_of(&self, stored: &Stored) -> bool {
+        matches!(&self.role, Role::Reader(copied) if copied.index == stored.index)
+            && !self.has_outlived_outline()
+    }
+
+    /// Whether it explains the policy of a maintainer that has gone silent since.
+    pub fn has_outlived_outline(&self) -> bool {
+        let has_policy = self.engine.inspect(|context, _| context.settings().maintenance.is_in_use());
+        let has_outline = has_policy.unwrap_or(false) && !self.config.settings.maintenance.is_in_use();
+        has_outline && !self.notes().has_live_maintainer()
+    }
+
+    pub fn notes(&self) -> Notes {
+        match &self.role {
+            Role::Leader(variables) => variables.notes().clone(),
+            Role::Reader(stored) => stored.notes().clone(),
+        }
     }
 
     /// Waits until the watchers have nothing left to plan, and no call is under way.

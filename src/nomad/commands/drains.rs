@@ -1,17 +1,15 @@
-//! Starts, cancels and follows drains, and fences nodes.
+//! Starts, cancels and follows drains.
 
 use std::{collections::BTreeSet, time::Duration};
 
-use axum::extract::Path;
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 use unmoor_state::model::DEFAULT_NAMESPACE;
 
 use super::{Call, attachment::Running, lookup};
 use crate::{
-    api::{self, Drain, DrainState, Error, ErrorKind, NodeDrain, Reason},
+    api::{Drain, DrainState, Error, ErrorKind, NodeDrain, Reason},
     engine::Engine,
-    nomad::{cluster::View, fence, seen},
+    nomad::{cluster::View, seen},
     server::{ApiResult, drain_from_query, json},
     text::clipped,
 };
@@ -27,7 +25,7 @@ pub fn by_id(drain: &Drain, nodes: &BTreeSet<String>) -> Drain {
 
 pub async fn start(call: Call) -> ApiResult {
     let drain = drain_from_query(&call.query)?;
-    let nodes = lookup::nodes(call.cluster(), &drain).await?;
+    let nodes = call.nodes_to_drain(&drain).await?;
     let is_drained_by_nomad = |view: &View| {
         let mut named = nodes.iter().filter_map(|id| view.nodes.get(id));
         named.find(|node| node.has_own_drain()).map(|node| (node.name.clone(), node.id.clone()))
@@ -42,6 +40,8 @@ pub async fn start(call: Call) -> ApiResult {
     }
     let drain = &by_id(&drain, &nodes);
     let start_or_join = |engine: Engine| async move {
+        // The nodes' details may have been observed only just now.
+        engine.observed_state().await?;
         match engine.same_fleet_drain(drain)? {
             Some(started) => Ok(started),
             None => engine.drain(drain).await,
@@ -97,11 +97,14 @@ pub async fn described(call: &Call, running: &Running, nodes: Vec<NodeDrain>) ->
     let mut explained = 0;
     let mut described = Vec::new();
     for mut node in nodes {
-        let may_wait = matches!(node.state, DrainState::Draining | DrainState::Failed);
+        let may_wait = matches!(
+            node.state,
+            DrainState::Draining | DrainState::Failed | DrainState::Returning | DrainState::Soaking
+        );
         explained += usize::from(may_wait);
         let mut reasons = Vec::new();
         if may_wait && explained <= EXPLAINED {
-            reasons = running.engine.explain_node(&node.id).unwrap_or_default();
+            reasons = running.waits_of_node(&node.id).unwrap_or_default();
         }
         if node.state == DrainState::Drained {
             node.unconfirmed = count_lost(call, &node.id).await;
@@ -140,22 +143,4 @@ pub async fn progress(call: Call) -> ApiResult {
         }
     }
     json(described(&call, &running, nodes).await, 1)
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct FenceRequest {
-    reason: Option<String>,
-}
-
-pub async fn fence(Path(typed): Path<String>, call: Call) -> ApiResult {
-    let FenceRequest { reason } = call.parse_body()?;
-    call.require(|rights| rights.require_node_write())?;
-    let (id, name) =
-        call.cluster().read(|view| lookup::machine(view, &typed, api::lookup::CAREFUL_PREFIX))?;
-    let may_write_volumes = |namespace: &str| call.require(|rights| rights.require_volume_write(namespace));
-    fence::fence(call.attachment.nomad(), &id, reason.as_deref().unwrap_or_default(), may_write_volumes)
-        .await?;
-    tracing::warn!(node = name, reason, "a node was declared powered off");
-    json(Value::from_iter([("ID", id), ("Name", name)]), 1)
 }

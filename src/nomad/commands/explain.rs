@@ -8,13 +8,13 @@ use super::{
     Call,
     attachment::Running,
     lookup,
-    wording::{claim_reason, job_status_command, new_reason, system_time},
+    wording::{Wording, job_status_command, new_reason, system_time},
 };
 use crate::{
     api::{self, DrainState, Error, Reason},
     nomad::{
         adapter::room,
-        cluster::{Job, Kind, View},
+        cluster::{Described, Job, Kind},
         seen,
     },
     server::{ApiResult, json},
@@ -30,17 +30,13 @@ fn reply(kind: &str, id: &str, name: &str, summary: &str, waits: &[Reason]) -> A
 
 pub async fn node(Path(typed): Path<String>, call: Call) -> ApiResult {
     let (id, name) = call.cluster().read(|view| lookup::machine(view, &typed, api::lookup::SHORT_PREFIX))?;
-    let Some(node) = call.cluster().read(|view| view.nodes.get(&id).cloned()) else {
-        let claims = |view: &View| {
-            view.claims()
-                .filter(|it| it.alloc.node == id)
-                .map(|it| claim_reason(view, &it))
-                .collect::<Vec<_>>()
-        };
-        return reply("node", &id, &name, "purged", &call.cluster().read(claims));
-    };
     let running = call.attachment.reader().await?;
-    let reasons = running.engine.explain_node(&id)?;
+    let Some(node) = call.cluster().read(|view| view.nodes.get(&id).cloned()) else {
+        let claims = call.worded(&running, |wording| wording.claims(|claim| claim.alloc.node == id));
+        return reply("node", &id, &name, "purged", &claims);
+    };
+    call.describe_for_rules(&running, Described::Only([id.clone()].into())).await?;
+    let reasons = running.waits_of_node(&id)?;
     let state = running.engine.drain_progress(&id).map(|progress| progress.state);
     let drain = match state {
         Ok(DrainState::Draining) if running.is_unattended() => {
@@ -60,15 +56,15 @@ pub async fn node(Path(typed): Path<String>, call: Call) -> ApiResult {
 }
 
 /// The volumes that the allocation needs, and that an ended or lost one still holds.
-fn claims_in_the_way(view: &View, job: &JobKey, group: &str) -> Vec<Reason> {
+fn claims_in_the_way(wording: &Wording<'_>, job: &JobKey, group: &str) -> Vec<Reason> {
+    let view = wording.view;
     let requests =
         || view.jobs.get(job).and_then(|job| job.group(group)).into_iter().flat_map(seen::Group::volumes);
     let is_needed = |volume: &VolumeKey| {
         let source = volume.id.split_once('[').map_or(&*volume.id, |(source, _)| source);
         volume.namespace == job.namespace && requests().any(|it| it.is_csi() && it.source == source)
     };
-    let reasons =
-        view.claims().filter(|claim| is_needed(claim.volume)).map(|claim| claim_reason(view, &claim));
+    let reasons = wording.claims(|claim| is_needed(claim.volume)).into_iter();
     reasons.filter(|reason| reason.code != "claim-in-use").collect()
 }
 
@@ -89,7 +85,9 @@ pub async fn alloc(Path(typed): Path<String>, call: Call) -> ApiResult {
     let mut waits = waits_of_allocs(&call, &running, &allocs);
     if newest.client_status == "pending" {
         waits.extend(
-            call.cluster().read(|view| claims_in_the_way(view, &newest.job_key(), &newest.task_group)),
+            call.worded(&running, |wording| {
+                claims_in_the_way(wording, &newest.job_key(), &newest.task_group)
+            }),
         );
     }
     let stopping = if newest.is_stopping() { "; it is being stopped" } else { "" };
@@ -110,7 +108,7 @@ pub fn waits_of_group(
     blocked: &[seen::Eval],
 ) -> Vec<Reason> {
     let key = job.key();
-    let mut waits = call.cluster().read(|view| claims_in_the_way(view, &key, group));
+    let mut waits = call.worded(running, |wording| claims_in_the_way(wording, &key, group));
     for eval in blocked.iter().filter(|eval| JobKey::new(&eval.namespace, &eval.job) == key) {
         let Some(failure) = eval.unplaced.as_ref().and_then(|unplaced| unplaced.get(group)) else { continue };
         let count = failure.coalesced_failures.saturating_add(1);
@@ -157,11 +155,11 @@ pub async fn job(Path(typed): Path<String>, call: Call) -> ApiResult {
 
 pub async fn volume(Path(id): Path<String>, call: Call) -> ApiResult {
     let key = call.query.volume_key(&id);
-    call.cluster().read(|view| {
+    let running = call.attachment.reader().await?;
+    call.worded(&running, |wording| {
         let missing = || Error::not_found(format!("volume not found: {:?}", clipped(&id, 128)));
-        let volume = view.volumes.get(&key).ok_or_else(missing)?;
-        let claims = view.claims().filter(|claim| *claim.volume == key);
-        let waits: Vec<Reason> = claims.map(|claim| claim_reason(view, &claim)).collect();
+        let volume = wording.view.volumes.get(&key).ok_or_else(missing)?;
+        let waits = wording.claims(|claim| *claim.volume == key);
         let usage = if waits.is_empty() { "free" } else { &volume.access_mode };
         reply("volume", &id, &id, &format!("on plugin {}, {usage}", volume.plugin), &waits)
     })

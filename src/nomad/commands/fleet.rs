@@ -8,7 +8,7 @@ use unmoor_state::drain::FleetControl;
 
 use super::{Call, attachment::Running, drains::described, wording::with_names};
 use crate::{
-    api::{FleetDrain, Step},
+    api::{FleetDrain, Step, wording::Audience},
     server::{ApiResult, json, resume_from_query},
 };
 
@@ -17,12 +17,16 @@ const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 pub fn with_nomads_names(call: &Call, running: &Running, mut fleet: FleetDrain) -> FleetDrain {
     call.worded(running, |wording| {
-        // The title was cut to a length, perhaps in the middle of an ID.
-        let whole_ids: Vec<&str> = fleet.title.split(' ').filter(|word| word.len() == 36).collect();
-        let more = if whole_ids.len() < fleet.nodes { " …" } else { "" };
-        fleet.title = with_names(wording.view, &whole_ids.join(" ")) + more;
+        if fleet.rule.is_none() {
+            // The title was cut to a length, perhaps in the middle of an ID.
+            let whole_ids: Vec<&str> = fleet.title.split(' ').filter(|word| word.len() == 36).collect();
+            let more = if whole_ids.len() < fleet.nodes { " …" } else { "" };
+            fleet.title = with_names(wording.view, &whole_ids.join(" ")) + more;
+        }
+        fleet.reason = fleet.reason.take().map(|reason| wording.reason(reason));
         fleet.pause_reason = fleet.pause_reason.take().map(|text| with_names(wording.view, &text));
-        fleet.overridden_budgets = fleet.overridden_budgets.iter().map(|text| wording.breach(text)).collect();
+        fleet.overridden_budgets =
+            fleet.overridden_budgets.iter().map(|text| with_names(wording.view, text)).collect();
         fleet.out = fleet.out.drain(..).map(|node| wording.node_drain(node)).collect();
     });
     fleet
@@ -37,7 +41,10 @@ async fn reply(call: &Call, id: &str) -> ApiResult {
 
 pub async fn list(call: Call) -> ApiResult {
     let running = call.attachment.reader().await?;
-    let fleets = running.engine.fleet_drains()?.into_iter();
+    let fleets = running
+        .engine
+        .inspect(|context, state| FleetDrain::all(context, state, Audience::Operator))?
+        .into_iter();
     json(fleets.map(|fleet| with_nomads_names(&call, &running, fleet)).collect::<Vec<_>>(), 1)
 }
 

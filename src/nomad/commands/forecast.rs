@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::json;
 
-use super::{Call, drains::by_id, lookup, wording::with_names};
+use super::{Call, drains::by_id, wording::with_names};
 use crate::{
     api::{Drain, Error, Forecast, Move, Outcome},
     nomad::{
@@ -17,7 +17,7 @@ use crate::{
 
 pub async fn show(call: Call) -> ApiResult {
     let drain = drain_from_query(&call.query)?;
-    let nodes = lookup::nodes(call.cluster(), &drain).await?;
+    let nodes = call.nodes_to_drain(&drain).await?;
     let running = call.attachment.reader().await?;
     let forecast = running.engine.forecast_async(&by_id(&drain, &nodes)).await;
     let mut forecast = forecast.map_err(|error| call.with_names(&error))?;
@@ -27,11 +27,18 @@ pub async fn show(call: Call) -> ApiResult {
     call.cluster().read(|view| {
         forecast.nodes = forecast.nodes.iter().map(|id| with_names(view, id)).collect();
         forecast.nodes.sort();
+        for start in &mut forecast.starts {
+            start.node = with_names(view, &start.node);
+        }
         forecast.moves.iter_mut().for_each(|entry| rename(view, entry));
     });
     forecast.moves.sort_by_key(|entry| (entry.outcome == Outcome::Stuck, entry.after));
     forecast.waves = forecast.moves.iter().filter_map(|entry| entry.wave).max().unwrap_or(0);
     json(forecast, 1)
+}
+
+fn has_step(drain: &Drain) -> bool {
+    drain.has_step || drain.hook.is_some()
 }
 
 /// The positions of the moves, in sets that need the same room at the same time.
@@ -49,7 +56,7 @@ fn rivals_for_room(view: &View, drain: &Drain, forecast: &Forecast) -> Vec<Vec<u
             Trial { job, group, alloc, excluded: &BTreeSet::new() }.shape()
         };
         // With a step, each node is back in service before the next one needs room.
-        let node = if drain.has_step { &*entry.from } else { "" };
+        let node = if has_step(drain) { &*entry.from } else { "" };
         sets.entry((shape.to_string(), node)).or_default().push(position);
     }
     sets.into_values().collect()
@@ -71,7 +78,7 @@ async fn check_room(
     let job = room::job_of_replacement(call.cluster(), &job, &alloc).await?;
     let Some(group) = job.group(&alloc.task_group) else { return Ok(()) };
     call.require(|rights| rights.require_in(&alloc.namespace, TO_PLAN))?;
-    let excluded = if drain.has_step { &BTreeSet::from([first.from.clone()]) } else { nodes };
+    let excluded = if has_step(drain) { &BTreeSet::from([first.from.clone()]) } else { nodes };
     let trial = Trial { job: &job, group, alloc: &alloc, excluded };
     let fit = room::ask(call.cluster(), &trial, rivals.len().try_into().unwrap_or(u32::MAX)).await?;
     for position in rivals.iter().skip(fit.count as usize) {

@@ -3,14 +3,18 @@
 use std::{
     collections::BTreeSet,
     sync::Arc,
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
 use tokio::time::{sleep, timeout};
 
-use super::attachment::{Role, Running};
+use super::{
+    attachment::{Role, Running},
+    configs,
+};
 use crate::{
     api::FleetStatus,
+    config::Config,
     nomad::{
         cluster::Cluster,
         variables::{Handover, Lead},
@@ -79,10 +83,22 @@ pub async fn keep_up(cluster: Arc<Cluster>, running: Arc<Running>) {
     while !running.engine.health().has_ended {
         let has_raised_counts = running.restore_counts(&cluster).await;
         let is_busy = has_raised_counts || running.has_open_work();
-        let lead = if is_busy { Lead::Active } else { Lead::Idle };
+        // The maintainer's work can begin at any time, so others must be able to tell that it is alive.
+        let shows_life = is_busy || running.is_maintainer;
+        let lead = if shows_life { Lead::Active } else { Lead::Idle };
         has_unsaved_notes |= running.note_cordons(&cluster);
-        let is_heartbeat_due = is_busy && saved_at.elapsed() >= HEARTBEAT;
+        let is_heartbeat_due = shows_life && saved_at.elapsed() >= HEARTBEAT;
         let is_save_due = has_unsaved_notes || is_heartbeat_due || variables.lead().await != lead;
+        if is_save_due
+            && running.is_maintainer
+            && let Some(maintainer) = &mut variables.notes().maintainer
+        {
+            maintainer.alive_at = SystemTime::now();
+        }
+        if running.has_outlived_outline() {
+            // This fails only for an engine that has ended.
+            let _ = running.engine.reload(&configs::run_elsewhere(Config::clone(&running.config)));
+        }
         // After a failure the engine finds out for itself whether it has been deposed.
         if is_save_due && variables.save(lead).await.is_ok() {
             saved_at = Instant::now();
@@ -115,6 +131,9 @@ pub async fn finish(cluster: &Cluster, running: &Running) {
 /// Call this once the engine has stopped. Returns a line for each count that is still raised.
 pub async fn release(running: &Running) -> Vec<String> {
     let Role::Leader(variables) = &running.role else { return Vec::new() };
+    if running.is_maintainer {
+        variables.notes().maintainer = None;
+    }
     // Without this write, the others take the lead once this process has been silent for long enough.
     let _ = timeout(TIME_TO_FINISH, variables.save(Lead::Released)).await;
     let handovers = variables.notes().handovers.clone();

@@ -1,20 +1,27 @@
-//! The routes that `unmoor drain`, `fleet`, `status`, `explain` and `fence` call, for a Nomad cluster.
+//! The routes that `unmoor drain`, `fleet`, `status`, `explain`, `fence` and `history` call, for a Nomad cluster.
 //!
 //! They answer as unmoor's own server does. An attached server serves them, and a command that finds only Nomad calls
 //! them in its own process. There is no other route, so nothing here can run a job.
 
 mod attachment;
+mod configs;
 mod drains;
 mod explain;
+mod fence;
 mod fleet;
 mod forecast;
+mod history;
 mod leading;
 mod lookup;
+mod needed_details;
+mod releases;
 mod serverless;
 mod status;
+mod succession;
+mod waits;
 mod wording;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 pub use attachment::Attachment;
 use attachment::Running;
@@ -30,14 +37,17 @@ pub use serverless::Serverless;
 use wording::{Wording, error_with_names, not_followed};
 
 use super::{
-    cluster::{Cluster, Kind},
-    rights::{Rights, TO_PLAN},
+    cluster::{Cluster, Described, Kind},
+    rights::{Caller, Rights, TO_PLAN},
+    variables,
 };
 use crate::{
-    api::{Error, ErrorKind},
+    api::{Drain, Error, ErrorKind, Mode},
+    config::Config,
     engine::Engine,
     server::{ApiResult, QueryParams, json, read_body, secret_in},
     text::clipped,
+    wire::history::USER_HEADER,
 };
 
 const MAX_BODY_BYTES: usize = 1 << 20;
@@ -59,7 +69,10 @@ struct Service {
 /// One request, whose caller may read all of the cluster.
 struct Call {
     attachment: Arc<Attachment>,
+    callers: Callers,
     rights: Rights,
+    /// The caller, for the history.
+    who: String,
     query: QueryParams,
     body: Bytes,
 }
@@ -70,13 +83,16 @@ impl FromRequest<Service> for Call {
     async fn from_request(request: Request, service: &Service) -> Result<Self, Error> {
         let attachment = service.attachment.clone();
         let (parts, body) = request.into_parts();
-        let rights = match service.callers {
-            Callers::ThisProcess => attachment.rights.clone(),
-            Callers::OverHttp => Rights::of(&attachment.nomad().as_caller(secret_in(&parts.headers))).await?,
+        let caller = match service.callers {
+            Callers::ThisProcess => attachment.own.clone(),
+            Callers::OverHttp => Caller::of(&attachment.nomad().as_caller(secret_in(&parts.headers))).await?,
         };
-        rights.require_reading()?;
+        caller.rights.require_reading()?;
+        let user = parts.headers.get(USER_HEADER).and_then(|user| user.to_str().ok());
+        let who = caller.name(user.filter(|user| !user.is_empty()));
         let query = QueryParams::parse(&parts.uri)?;
-        Ok(Self { attachment, rights, query, body: read_body(body, MAX_BODY_BYTES, BODY_TIMEOUT).await? })
+        let body = read_body(body, MAX_BODY_BYTES, BODY_TIMEOUT).await?;
+        Ok(Self { attachment, callers: service.callers, rights: caller.rights, who, query, body })
     }
 }
 
@@ -88,7 +104,7 @@ impl Call {
     /// The caller must have the right, and so must the token with which this process acts.
     fn require(&self, check: impl Fn(&Rights) -> Result<(), Error>) -> Result<(), Error> {
         check(&self.rights)?;
-        check(&self.attachment.rights).map_err(|error| {
+        check(&self.attachment.own.rights).map_err(|error| {
             Error::new(error.kind(), format!("{error} (this is about the server's own token)"))
         })
     }
@@ -105,7 +121,38 @@ impl Call {
         F: Future<Output = Result<T, Error>>,
     {
         self.require(|rights| self.attachment.check_may_move(rights))?;
-        self.attachment.change(change).await.map_err(|error| self.with_names(&error))
+        let reason = self.query.text("reason").unwrap_or_default();
+        let as_caller = |engine: Engine| change(engine.acting_as(&self.who, reason));
+        self.attachment.change(as_caller).await.map_err(|error| self.with_names(&error))
+    }
+
+    /// The IDs of the drain's nodes. The engine is given whatever the drain reads of them.
+    async fn nodes_to_drain(&self, drain: &Drain) -> Result<BTreeSet<String>, Error> {
+        let servers_own = [("--hook", &drain.hook), ("--gate", &drain.gate), ("--window", &drain.window)];
+        if self.callers == Callers::ThisProcess
+            && let Some((flag, _)) = servers_own.iter().find(|(_, name)| name.is_some())
+        {
+            return Err(Error::invalid(format!(
+                "{flag} names a part of a server's configuration, and this command is talking to Nomad itself; point it \
+                 at an attached server (`unmoor server` with `[attach] nomad`), with --address or UNMOOR_ADDR"
+            )));
+        }
+        let nodes = lookup::nodes(self.cluster(), drain).await?;
+        if drain.by.is_some() || drain.expect_reboot {
+            self.cluster().describe(Described::Only(nodes.clone())).await?;
+        }
+        Ok(nodes)
+    }
+
+    /// Gives a copy of the engine the details of these nodes, if it has rules that they may match.
+    async fn describe_for_rules(&self, running: &Running, nodes: Described) -> Result<(), Error> {
+        let has_rules =
+            running.engine.inspect(|context, _| !context.settings().maintenance.rules.is_empty())?;
+        if has_rules && !running.is_maintainer && self.cluster().outage().is_none() {
+            self.cluster().describe(nodes).await?;
+            running.engine.observed_state().await?;
+        }
+        Ok(())
     }
 
     fn with_names(&self, error: &Error) -> Error {
@@ -120,7 +167,9 @@ impl Call {
     fn worded<T>(&self, running: &Running, word: impl FnOnce(&Wording<'_>) -> T) -> T {
         let outage = self.cluster().outage();
         let holds = running.adapter.holds();
-        self.cluster().read(|view| word(&Wording { view, holds: &holds, outage }))
+        let fences = running.fence_waits();
+        let unreleased = running.notes().unreleased;
+        self.cluster().read(|view| word(&Wording { view, holds: &holds, outage, fences, unreleased }))
     }
 }
 
@@ -129,7 +178,8 @@ pub fn router(attachment: Arc<Attachment>, callers: Callers) -> Router {
         .route("/v1/unmoor/status", get(status::show))
         .route("/v1/unmoor/drain", get(drains::progress).put(drains::start).delete(drains::cancel))
         .route("/v1/unmoor/drain/forecast", get(forecast::show))
-        .route("/v1/unmoor/fence/{node}", put(drains::fence))
+        .route("/v1/unmoor/fence/{node}", put(fence::declare))
+        .route("/v1/unmoor/history", get(history::list))
         .route("/v1/unmoor/fleet", get(fleet::list))
         .route("/v1/unmoor/fleet/{id}", get(fleet::show))
         .route("/v1/unmoor/fleet/{id}/pause", put(fleet::pause))
@@ -155,19 +205,40 @@ async fn health(State(service): State<Service>) -> ApiResult {
 
 async fn no_route() -> Error {
     Error::not_found(
-        "on a Nomad cluster, unmoor serves only `drain`, `fleet`, `status`, `explain` and `fence`; ask Nomad for the rest",
+        "on a Nomad cluster, unmoor serves only `drain`, `fleet`, `status`, `explain`, `fence` and `history`; ask Nomad for the rest",
     )
 }
 
 impl Attachment {
     /// Whether Nomad checks tokens, and so whether this server does.
     pub fn has_access_control(&self) -> bool {
-        !matches!(self.rights, Rights::Unchecked)
+        !matches!(self.own.rights, Rights::Unchecked)
     }
 
     /// A server whose token cannot move work could never carry a drain on.
     pub fn check_may_lead(&self) -> Result<(), Error> {
-        self.check_may_move(&self.rights)
+        self.check_may_move(&self.own.rights)
+    }
+
+    /// Refuses a hook that cannot be run here, and a token that could not follow the fencing hook up.
+    pub fn check_config(&self, config: &Config) -> Result<(), Error> {
+        let policy = &config.settings.maintenance;
+        crate::hooks::check(policy, &[])?;
+        configs::for_engine(config.clone()).check_for(Mode::Attached)?;
+        if policy.fencing.is_none() {
+            return Ok(());
+        }
+        let namespaces: BTreeSet<_> =
+            self.cluster.read(|view| view.volumes.keys().map(|volume| volume.namespace.clone()).collect());
+        let checked =
+            namespaces.iter().try_for_each(|namespace| self.own.rights.require_volume_write(namespace));
+        checked
+            .map_err(|error| Error::new(error.kind(), format!("{error} ([fencing] needs it to free claims)")))
+    }
+
+    /// A server may take the lead with nobody there to see it fail.
+    pub async fn check_may_store(&self) -> Result<(), Error> {
+        variables::check_rights(self.nomad()).await
     }
 
     /// Whoever leads carries on every drain, and work can land on any node. So this covers all the work that runs.

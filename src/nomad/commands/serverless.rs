@@ -16,6 +16,7 @@ use crate::{
     client::{Client, ClientError, StandIn},
     config::Config,
     nomad::api::Nomad,
+    wire::history::USER_HEADER,
 };
 
 pub struct Serverless {
@@ -43,7 +44,11 @@ impl Serverless {
         // The address may have a path of its own, as behind a proxy.
         let route = url.path().find("/v1/unmoor/").map_or(url.path(), |start| &url.path()[start..]);
         let body = request.body().and_then(reqwest::Body::as_bytes).unwrap_or_default().to_vec();
-        let request = axum::http::Request::builder()
+        let mut builder = axum::http::Request::builder();
+        if let Some(user) = request.headers().get(USER_HEADER) {
+            builder = builder.header(USER_HEADER, user);
+        }
+        let request = builder
             .method(request.method())
             .uri(format!("{route}?{}", url.query().unwrap_or_default()))
             .body(Body::from(body))

@@ -7,16 +7,15 @@ use super::{
     attachment::Running,
     drains::described,
     explain::{blocked_evals, waits_of_group},
-    fleet::with_nomads_names,
-    wording::claim_reason,
+    wording::Wording,
 };
 use crate::{
-    api::{DrainState, FleetDrain, FleetStatus, NodeDrain, Reason},
+    api::{DrainState, Error, FleetDrain, FleetStatus, NodeDrain, Reason},
     nomad::{
-        cluster::{Kind, View},
+        cluster::{Described, Kind, View},
         seen,
     },
-    server::{ApiResult, json},
+    server::{ApiResult, json, maintenance_findings},
     text::clipped,
     wire::finding::{Finding, Overview, Severity},
 };
@@ -44,25 +43,41 @@ fn of_drain(node: &NodeDrain, running: &Running) -> Option<Finding> {
     })
 }
 
-fn of_fleet_drain(fleet: &FleetDrain, running: &Running) -> Option<Finding> {
-    let id = clipped(&fleet.id, 8);
-    let what = format!("fleet drain {id} has done {} of {} nodes", fleet.done, fleet.nodes);
-    let awaits_step = fleet.has_step && fleet.out.iter().any(|node| node.state == DrainState::Drained);
-    let (code, why) = match (fleet.status, &fleet.pause_reason) {
-        (FleetStatus::Complete | FleetStatus::Canceled, _) => return None,
-        (FleetStatus::Paused, why) => {
-            ("fleet-paused", format!("is paused: {}", why.as_deref().unwrap_or_default()))
-        }
-        _ if running.is_unattended() => ("drain-unattended", "no unmoor command or server is running".into()),
-        _ if awaits_step => ("fleet-step", "nobody is running its step".into()),
-        _ => return Some(Finding::new(Severity::Busy, "fleet", what)),
-    };
-    if !fleet.has_step {
-        let finding = Finding::new(Severity::Stuck, code, format!("{what}, and {why}"));
-        return Some(finding.fixed_by(format!("unmoor fleet resume {id}")));
+/// For a fleet drain that any command could carry on. The engine's own findings cover the rest.
+fn of_unattended_fleet_drain(fleet: &FleetDrain) -> Option<Finding> {
+    if fleet.status != FleetStatus::Running {
+        return None;
     }
-    let text = format!("{what}, and {why}; to go on, run `unmoor fleet resume {id}` with its --exec");
-    Some(Finding::new(Severity::Stuck, code, text).shown_by(format!("unmoor fleet status {id}")))
+    let id = clipped(&fleet.id, 8);
+    let text = format!(
+        "fleet drain {id} has done {} of {} nodes, and no unmoor command or server is running",
+        fleet.done, fleet.nodes
+    );
+    let finding = |text| Finding::new(Severity::Stuck, "drain-unattended", text);
+    let lacks_its_server = fleet.reason.as_ref().is_some_and(|reason| reason.code == "not-configured");
+    let next_step = if fleet.hook.is_some() || lacks_its_server {
+        "start the attached server that has its hooks and windows".into()
+    } else if fleet.has_step {
+        format!("run `unmoor fleet resume {id}` with its --exec")
+    } else {
+        return Some(finding(text).fixed_by(format!("unmoor fleet resume {id}")));
+    };
+    Some(finding(format!("{text}; to go on, {next_step}")).shown_by(format!("unmoor fleet status {id}")))
+}
+
+/// Of fleet drains, rules, automatic fences and the webhook.
+fn of_maintenance(call: &Call, running: &Running, fleets: &[FleetDrain]) -> Result<Vec<Finding>, Error> {
+    let engines = running.engine.inspect(maintenance_findings)?;
+    let mut findings: Vec<Finding> = call.worded(running, |wording| {
+        let unreleased = wording.unreleased.keys().filter_map(|node| wording.unreleased(node));
+        let unreleased = unreleased.map(|reason| Finding::waiting("fence", "node ", &reason));
+        engines.into_iter().map(|finding| wording.finding(finding)).chain(unreleased).collect()
+    });
+    if running.is_unattended() {
+        findings.retain(|finding| !matches!(&*finding.code, "fleet" | "fleet-step"));
+        findings.extend(fleets.iter().filter_map(of_unattended_fleet_drain));
+    }
+    Ok(findings)
 }
 
 fn of_services(call: &Call, running: &Running, blocked: &[seen::Eval]) -> Vec<Finding> {
@@ -91,15 +106,16 @@ fn of_services(call: &Call, running: &Running, blocked: &[seen::Eval]) -> Vec<Fi
     findings
 }
 
-fn of_nomads_own(view: &View) -> Vec<Finding> {
-    let claims = view.claims().map(|claim| claim_reason(view, &claim)).filter(|it| it.code != "claim-in-use");
+fn of_nomads_own(wording: &Wording<'_>) -> Vec<Finding> {
+    let view = wording.view;
+    let claims = wording.claims(|_| true).into_iter().filter(|it| it.code != "claim-in-use");
     let mut findings: Vec<Finding> = claims.map(|reason| Finding::waiting("claim", "", &reason)).collect();
     for node in view.nodes.values() {
         if node.has_own_drain() {
             let text = format!("node {} is draining by Nomad's own drainer", node.name);
             findings.push(Finding::new(Severity::Busy, "drain", text).shown_by("unmoor doctor".into()));
         }
-        if node.is_disconnected() {
+        if node.is_disconnected() && !wording.fences.contains_key(&node.id) {
             let text = format!("node {} is silent, and its work is given time to come back", node.name);
             findings.push(Finding::new(Severity::Busy, "node-silent", text));
         }
@@ -126,15 +142,15 @@ fn count_nodes(view: &View, drains: &[NodeDrain]) -> BTreeMap<String, usize> {
 
 pub async fn show(call: Call) -> ApiResult {
     let running = call.attachment.reader().await?;
+    call.describe_for_rules(&running, Described::All).await?;
     let snapshot = running.engine.snapshot()?;
     let drains = described(&call, &running, snapshot.drains).await;
-    let fleets = snapshot.fleet_drains.into_iter().map(|fleet| with_nomads_names(&call, &running, fleet));
 
     let mut findings: Vec<Finding> = drains.iter().filter_map(|node| of_drain(node, &running)).collect();
-    findings.extend(fleets.filter_map(|fleet| of_fleet_drain(&fleet, &running)));
+    findings.extend(of_maintenance(&call, &running, &snapshot.fleet_drains)?);
     let blocked = if call.cluster().outage().is_some() { Vec::new() } else { blocked_evals(&call).await? };
     findings.extend(of_services(&call, &running, &blocked));
-    findings.extend(call.cluster().read(of_nomads_own));
+    findings.extend(call.worded(&running, of_nomads_own));
     let mut problems = running.engine.health().problems;
     if let Some(outage) = call.cluster().outage() {
         problems = vec![format!("Nomad cannot be followed, so all this may be out of date: {}", outage.why)];

@@ -1,13 +1,16 @@
 //! Puts the engine's replies into the names and the commands that an operator of Nomad knows.
 
-use std::{collections::HashMap, time::SystemTime};
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::SystemTime,
+};
 
 use unmoor_state::model::JobKey;
 use uuid::Uuid;
 
 use crate::{
     api::{
-        Error, NodeDrain, Reason,
+        Error, HistoryEntry, NodeDrain, Reason,
         wording::shell::{nomad_arguments, shell_word},
     },
     nomad::{
@@ -16,15 +19,23 @@ use crate::{
         seen,
     },
     text::clipped,
+    wire::finding::Finding,
 };
 
 const UUID_BYTES: usize = 36;
+/// The engine's advice that holds on Nomad too, up to the ID that it takes.
+const COMMANDS: [&str; 4] =
+    ["unmoor fence ", "unmoor history --node ", "unmoor fleet status ", "unmoor fleet resume "];
 
 pub struct Wording<'a> {
     pub view: &'a View,
     /// By allocation.
     pub holds: &'a HashMap<String, Hold>,
     pub outage: Option<Outage>,
+    /// By node: what its automatic fence waits for, in the engine's words.
+    pub fences: BTreeMap<String, Reason>,
+    /// By node: why its claims are not free after its fence.
+    pub unreleased: BTreeMap<String, String>,
 }
 
 /// Replaces each ID in the text with the name of its node, allocation, group or volume.
@@ -34,8 +45,12 @@ pub fn with_names(view: &View, text: &str) -> String {
     while let Some(next) = rest.chars().next() {
         match rest.get(..UUID_BYTES).filter(|start| Uuid::try_parse(start).is_ok()) {
             Some(id) => {
-                named += &name_of(view, id);
+                // A name need not be unique, nor safe in a shell.
+                let is_argument = COMMANDS.iter().any(|command| named.ends_with(command));
+                named += &if is_argument { clipped(id, 8).into() } else { name_of(view, id) };
                 rest = &rest[UUID_BYTES..];
+                // The engine writes a group as its job and its name, and here both are the same ID.
+                rest = rest.strip_prefix('.').and_then(|rest| rest.strip_prefix(id)).unwrap_or(rest);
             }
             None => {
                 named.push(next);
@@ -63,6 +78,23 @@ fn name_of(view: &View, id: &str) -> String {
         Some(volume) => volume.to_string(),
         None => clipped(id, 8).into(),
     }
+}
+
+fn in_nomads_terms(view: &View, text: &str) -> String {
+    with_names(view, &text.replace("the host", "Nomad").replace("`Orchestrator::inspect`", "a fresh listing"))
+}
+
+/// An entry has its nodes' names already, but not those of the groups and the nodes in a cause.
+pub fn history_entry(view: &View, mut entry: HistoryEntry) -> HistoryEntry {
+    entry.text = with_names(view, &entry.text);
+    if entry.code == "stuck" {
+        entry.text = in_nomads_terms(view, &entry.text);
+    }
+    entry
+}
+
+fn history_command(node: &str) -> String {
+    format!("unmoor history --node {}", shell_word(clipped(node, 8)))
 }
 
 pub fn error_with_names(view: &View, error: &Error) -> Error {
@@ -102,7 +134,7 @@ pub fn system_time(nanos: i64) -> SystemTime {
 }
 
 /// What a claim waits for. Only Nomad and the node free one, so the engine has nothing to add.
-pub fn claim_reason(view: &View, Claim { volume, alloc }: &Claim<'_>) -> Reason {
+fn claim_reason(view: &View, Claim { volume, alloc }: &Claim<'_>) -> Reason {
     let node = &alloc.node_name;
     let name = format!("claim of {} on {volume}", alloc.name);
     let reason =
@@ -132,14 +164,54 @@ impl Wording<'_> {
             drain.class = node.node_class.clone();
             drain.meta = node.meta.clone().unwrap_or_default();
         }
-        drain.overridden_budgets = drain.overridden_budgets.iter().map(|text| self.breach(text)).collect();
+        drain.overridden_budgets =
+            drain.overridden_budgets.iter().map(|text| with_names(self.view, text)).collect();
         drain
     }
 
-    /// The engine writes a group as its job and its name, and here both are the same ID.
-    pub fn breach(&self, text: &str) -> String {
-        let repeated = text.get(..UUID_BYTES).map(|id| format!("{id}."));
-        with_names(self.view, repeated.and_then(|it| text.strip_prefix(&it)).unwrap_or(text))
+    /// What each of these claims waits for.
+    pub fn claims(&self, is_wanted: impl Fn(&Claim<'_>) -> bool) -> Vec<Reason> {
+        self.view.claims().filter(is_wanted).map(|claim| self.claim(&claim)).collect()
+    }
+
+    fn claim(&self, claim: &Claim<'_>) -> Reason {
+        let node = &claim.alloc.node;
+        let mut reason = claim_reason(self.view, claim);
+        let fence = self.unreleased(node).or_else(|| Some(self.reason(self.fences.get(node)?.clone())));
+        if let Some(fence) = fence {
+            // A fence that is on its way needs nobody, and one that is held up has its own advice.
+            reason.text =
+                format!("{} is lost, and holds it until its fence is complete", claim.alloc.node_name);
+            reason.fix = None;
+            reason.because.push(fence);
+        }
+        reason
+    }
+
+    /// Why the node still has claims, if the fencing hook has powered it off.
+    pub fn unreleased(&self, node: &str) -> Option<Reason> {
+        let why = self.unreleased.get(node).filter(|_| !self.view.is_node_ready(node))?;
+        let claim = self.view.claims().find(|claim| claim.alloc.node == node)?;
+        let text = format!("it is fenced, but {why}; freeing its claims is tried again");
+        let since = system_time(claim.alloc.modify_time);
+        let reason = new_reason("node", node, claim.alloc.node_name.clone(), "fence-unreleased", text, since);
+        Some(Reason { see: Some(history_command(node)), ..reason })
+    }
+
+    pub fn finding(&self, finding: Finding) -> Finding {
+        Finding {
+            text: with_names(self.view, &finding.text),
+            fix: self.command(finding.fix),
+            see: self.command(finding.see),
+            cause: finding.cause.map(|cause| self.reason(cause)),
+            ..finding
+        }
+    }
+
+    /// Keeps only the advice that is one of unmoor's commands on Nomad.
+    fn command(&self, advice: Option<String>) -> Option<String> {
+        let works_on_nomad = |command: &String| COMMANDS.iter().any(|start| command.starts_with(start));
+        advice.filter(works_on_nomad).map(|command| with_names(self.view, &command))
     }
 
     /// While Nomad is away the engine may be stuck in a commit, so its own reasons are out of date.
@@ -153,20 +225,22 @@ impl Wording<'_> {
         reasons.into_iter().map(|reason| self.reason(reason)).collect()
     }
 
-    fn reason(&self, mut reason: Reason) -> Reason {
+    pub fn reason(&self, mut reason: Reason) -> Reason {
         if reason.kind == "claim"
             && let Some(claim) = self.view.claims().find(|claim| self.is_about(&reason, claim))
         {
-            return claim_reason(self.view, &claim);
+            return self.claim(&claim);
         }
         let alloc = self.view.allocs.get(&reason.id);
-        // The engine's own advice is a library call.
-        reason.fix = None;
-        reason.see = None;
+        reason.fix = self.command(reason.fix);
+        reason.see = self.command(reason.see);
         reason.because = self.reasons(reason.because);
         match (alloc, self.holds.get(&reason.id)) {
             (Some(alloc), Some(hold)) if reason.code.starts_with("action-") => {
                 self.held(&mut reason, alloc, hold)
+            }
+            (Some(alloc), _) if self.is_silent(&alloc.node) && reason.kind == "alloc" => {
+                self.on_silent_node(&mut reason, alloc)
             }
             _ => self.reword(&mut reason, alloc),
         }
@@ -175,6 +249,19 @@ impl Wording<'_> {
             reason.id = job.id.to_string();
         }
         reason
+    }
+
+    fn is_silent(&self, node: &str) -> bool {
+        self.outage.is_none() && self.view.nodes.get(node).is_some_and(seen::Node::is_silent)
+    }
+
+    /// The engine never asks for its removal, since its job's `disconnect` block decides.
+    fn on_silent_node(&self, reason: &mut Reason, alloc: &seen::Alloc) {
+        reason.code = "node-silent".into();
+        reason.text = format!("node {} is not connected to Nomad", alloc.node_name);
+        reason.next = None;
+        reason.see = None;
+        reason.fix = (!self.fences.contains_key(&alloc.node)).then(|| fence_command(&alloc.node));
     }
 
     fn is_about(&self, reason: &Reason, claim: &Claim<'_>) -> bool {
@@ -237,6 +324,8 @@ impl Wording<'_> {
                 reason.see = alloc.map(|alloc| job_status_command(&alloc.job_key()));
                 (None, self.sentence(&reason.text))
             }
+            // These quote a hook's own words.
+            "gate-closed" | "fence-failed" | "fleet-paused" => (None, with_names(self.view, &reason.text)),
             _ => (None, self.sentence(&reason.text)),
         };
         reason.text = text;
@@ -246,10 +335,7 @@ impl Wording<'_> {
     }
 
     fn sentence(&self, text: &str) -> String {
-        with_names(
-            self.view,
-            &text.replace("the host", "Nomad").replace("`Orchestrator::inspect`", "a fresh listing"),
-        )
+        in_nomads_terms(self.view, text)
     }
 }
 
@@ -266,5 +352,9 @@ mod tests {
         view.nodes.insert(id.into(), from_value(json!({ "Name": "größe" })).unwrap());
         let text = format!("é{id}, {} and {}", id.replace('1', "2"), &id[..35]);
         assert_eq!(with_names(&view, &text), format!("égröße, 22222222 and {}", &id[..35]));
+        assert_eq!(
+            with_names(&view, &format!("{id}.{id}: `unmoor fence {id}`")),
+            "größe: `unmoor fence 11111111`"
+        );
     }
 }

@@ -10,7 +10,7 @@ use unmoor_state::model::JobKey;
 
 use crate::{
     client::{Client, ClientError},
-    nomad::{api::Nomad, cluster::Job, rights::Rights, seen},
+    nomad::{api::Nomad, cluster::Job, rights::Caller, seen},
 };
 
 /// Far below the 100 connections that Nomad allows one client.
@@ -106,7 +106,10 @@ impl<'a> Reader<'a> {
             Ok(_) | Err(ClientError::Refused { .. }) => {}
             Err(error) => return Err(error),
         }
-        if Rights::of(&Nomad::new(self.client)).await.is_ok_and(|rights| rights.require_reading().is_ok()) {
+        if Caller::of(&Nomad::new(self.client))
+            .await
+            .is_ok_and(|caller| caller.rights.require_reading().is_ok())
+        {
             return Ok(Visibility::Full);
         }
         let namespaces: Vec<seen::Namespace> =

@@ -6,6 +6,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
+    time::SystemTime,
 };
 
 use base64::{Engine as _, prelude::BASE64_STANDARD};
@@ -34,7 +35,7 @@ pub enum Lead {
     Released,
     /// The holder has yet to make the change for which it took the lead, so others wait a little.
     Starting,
-    /// The holder writes every few seconds while a drain is open.
+    /// The holder writes every few seconds while a drain is open, or while it is the maintainer.
     Active,
     /// The holder has no drain to carry on.
     Idle,
@@ -48,6 +49,17 @@ pub struct Notes {
     /// eligible, someone has put it back into service while nobody led.
     pub cordoned: BTreeSet<String>,
     pub handovers: Vec<Handover>,
+    pub maintainer: Option<Maintainer>,
+    /// By node: why its claims are still held, although the fencing hook has powered it off.
+    pub unreleased: BTreeMap<String, String>,
+}
+
+/// The one server that runs hooks, rules, fences and the webhook. It stays that while another process borrows the lead.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Maintainer {
+    pub process: Uuid,
+    /// By its own clock. It changes every few seconds.
+    pub alive_at: SystemTime,
 }
 
 /// A start-first move, for which a group's count is raised by one. It is stored before the count changes.

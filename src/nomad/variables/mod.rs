@@ -14,7 +14,7 @@ use std::{
 };
 
 use format::{Contents, Head, Values};
-pub use format::{Handover, Lead, Notes};
+pub use format::{Handover, Lead, Maintainer, Notes};
 pub use raw::{delete, list, put, read};
 use uuid::Uuid;
 
@@ -65,6 +65,9 @@ impl Stored {
     pub fn is_unattended(&self) -> bool {
         let written_at =
             SystemTime::UNIX_EPOCH + Duration::from_nanos(self.written_at.try_into().unwrap_or(0));
+        if self.notes().has_live_maintainer() {
+            return false;
+        }
         self.head.lead == Lead::Released || written_at.elapsed().is_ok_and(|silence| silence > SILENT_LEADER)
     }
 
@@ -94,6 +97,21 @@ impl Stored {
         let (stored, contents) = self.with_contents(nomad).await?;
         Ok((stored, contents.values()))
     }
+}
+
+impl Notes {
+    /// This compares another process's clock with ours, so no safety may rest on it.
+    pub fn has_live_maintainer(&self) -> bool {
+        self.maintainer.is_some_and(|it| it.alive_at.elapsed().unwrap_or_default() <= SILENT_LEADER)
+    }
+}
+
+/// Refuses a token that could not keep the store.
+pub async fn check_rights(nomad: &Nomad) -> Result<(), Error> {
+    const PROBE: &str = "unmoor/probe";
+    list(nomad, CHUNKS).await?;
+    put(nomad, PROBE, BTreeMap::from([("probe".into(), "it may be deleted".into())])).await?;
+    delete(nomad, PROBE).await
 }
 
 fn unreadable(problem: String) -> Error {
@@ -129,12 +147,17 @@ struct Written {
 
 impl Variables {
     /// Takes the lead. Returns `None` if another process has written since `stored` was read.
-    pub async fn take_over(nomad: &Nomad, stored: Stored) -> Result<Option<Self>, Error> {
+    pub async fn take_over(
+        nomad: &Nomad,
+        stored: Stored,
+        maintainer: Option<Maintainer>,
+    ) -> Result<Option<Self>, Error> {
         let seen_index = stored.index;
         let (stored, contents) = stored.with_contents(nomad).await?;
         let term = stored.head.term.saturating_add(1);
         let holder = Uuid::new_v4();
-        let head = Head { term, holder, lead: Lead::Starting, ..stored.head };
+        let notes = Notes { maintainer, ..stored.head.notes };
+        let head = Head { term, holder, lead: Lead::Starting, notes, ..stored.head };
         let Some(index) = raw::put_if_unchanged(nomad, HEAD, seen_index, head.encode()?).await? else {
             return Ok(None);
         };

@@ -45,7 +45,7 @@ fn a_fence_frees_nothing_of_a_node_that_is_not_fenced_with_a_nomad_cli_server() 
     fleet.cluster.expect(&["fence", "00000002"], 0, "is down");
     until("both databases", || fleet.machines().on(&c) == ["db1", "db2"]);
     assert_eq!(volumes(&fleet), [("db1".into(), 1), ("db2".into(), 1)]);
-    assert_eq!(fleet.cluster.get("/v1/vars"), json!([]));
+    assert_eq!(fleet.cluster.get("/v1/vars?prefix=unmoor/fenced"), json!([]));
 }
 
 #[test]
@@ -57,8 +57,11 @@ fn a_fence_frees_the_claim_of_a_job_that_is_never_replaced_by_a_nomad_cli_server
     let b = fleet.add_node("b", 1);
     fleet.power_off(&a, "disconnected");
     fleet.cluster.alloc_where("db", |alloc| alloc["ClientStatus"] == "unknown");
-    fleet.cluster.expect(&["fence", "a"], 0, "is down");
+    fleet.cluster.expect(&["fence", "a", "--reason", "its power supply burnt"], 0, "is down");
     until("the database", || fleet.machines().on(&b) == ["db"]);
+    // The node has been purged, and the history still has its name.
+    let history = fleet.cluster.expect(&["history", "--node", "a"], 0, "fenced node a");
+    assert!(history.contains("(Bootstrap Token)") && history.contains("its power supply burnt"), "{history}");
 }
 
 #[test]

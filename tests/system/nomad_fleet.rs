@@ -152,9 +152,13 @@ impl Fleet {
 
     /// Returns its ID.
     pub fn add_node(&mut self, name: &str, max_allocs: u64) -> String {
+        self.add_node_with(name, max_allocs, json!({}))
+    }
+
+    pub fn add_node_with(&mut self, name: &str, max_allocs: u64, meta: Value) -> String {
         self.node_count += 1;
         let id = node_id(self.node_count);
-        self.cluster.nomad_node(&id, name, max_allocs);
+        self.cluster.nomad_node_with(&id, name, max_allocs, meta);
         id
     }
 

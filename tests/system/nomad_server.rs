@@ -103,8 +103,13 @@ impl Cluster {
 
     /// It has the plugin `disks`.
     pub fn nomad_node(&self, id: &str, name: &str, max_allocs: u64) {
+        self.nomad_node_with(id, name, max_allocs, json!({}));
+    }
+
+    /// Registers the node, or registers it again, as a client does after `nomad node meta apply`.
+    pub fn nomad_node_with(&self, id: &str, name: &str, max_allocs: u64, meta: Value) {
         let node = json!({
-            "ID": id, "SecretID": secret(id), "Name": name, "Datacenter": "dc1", "Status": "ready",
+            "ID": id, "SecretID": secret(id), "Name": name, "Datacenter": "dc1", "Status": "ready", "Meta": meta,
             "Attributes": { "kernel.name": "linux", "nomad.version": "1.11.3", "driver.raw_exec": "1" },
             "Drivers": { "raw_exec": { "Detected": true, "Healthy": true } },
             "CSINodePlugins": { "disks": { "PluginID": "disks", "AllocID": id, "Healthy": true, "NodeInfo": { "ID": name, "MaxVolumes": 9 } } },

@@ -1,6 +1,6 @@
 //! The simulated server's disk.
 
-use super::{Scenario, scenario::ChurnKind};
+use super::{Scenario, maintenance::Ports, scenario::ChurnKind};
 use std::{
     cell::Cell,
     rc::Rc,
@@ -36,8 +36,9 @@ impl Disk {
         self.hangs_until.update(|earlier| earlier.max(until));
     }
 
-    pub fn open(&self) -> Box<dyn Backend> {
-        Box::new(OpenDisk { memory: self.memory.clone(), outages: self.outages.clone() })
+    /// `ports` are told of each commit that lands.
+    pub fn open(&self, ports: Option<Ports>) -> Box<dyn Backend> {
+        Box::new(OpenDisk { memory: self.memory.clone(), outages: self.outages.clone(), ports })
     }
 
     /// The wait of one commit.
@@ -57,6 +58,7 @@ impl Disk {
 struct OpenDisk {
     memory: Option<Memory>,
     outages: Arc<AtomicU32>,
+    ports: Option<Ports>,
 }
 
 impl Backend for OpenDisk {
@@ -70,6 +72,9 @@ impl Backend for OpenDisk {
         let lands = !is_full || index.is_multiple_of(2);
         if lands && let Some(memory) = &mut self.memory {
             memory.commit(index, writes)?;
+        }
+        if lands && let Some(ports) = &self.ports {
+            ports.note_commit(writes);
         }
         if is_full { Err(BackendError("the disk is full".into())) } else { Ok(()) }
     }

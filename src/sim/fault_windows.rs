@@ -22,6 +22,10 @@ pub struct FaultWindows {
     pub late_storage: FaultWindow,
     pub uncertain_attach: FaultWindow,
     pub late_reports: FaultWindow,
+    pub closed_gate: FaultWindow,
+    pub failing_hooks: FaultWindow,
+    pub hanging_hooks: FaultWindow,
+    pub failing_webhook: FaultWindow,
 }
 
 impl World {
@@ -64,6 +68,22 @@ impl World {
     /// How long the network holds a report back, if it does.
     pub fn report_delay(&self) -> Option<Duration> {
         self.delay_from(self.fault_windows.borrow().late_reports)
+    }
+
+    pub fn is_gate_closed(&self) -> bool {
+        self.delay_from(self.fault_windows.borrow().closed_gate).is_some()
+    }
+
+    pub fn hook_fails(&self) -> bool {
+        self.delay_from(self.fault_windows.borrow().failing_hooks).is_some()
+    }
+
+    pub fn hook_hangs(&self) -> bool {
+        self.delay_from(self.fault_windows.borrow().hanging_hooks).is_some()
+    }
+
+    pub fn webhook_fails(&self) -> bool {
+        self.delay_from(self.fault_windows.borrow().failing_webhook).is_some()
     }
 
     pub fn starts_unhealthy(&self) -> bool {

@@ -60,6 +60,7 @@ pub async fn run(world: Rc<World>, mut nodes: Vec<Rc<SimNode>>, churn: Churn, la
         max_nodes: churn.parallel.unwrap_or(1),
         has_step: churn.step.unwrap_or(false),
         overrides_budgets: churn.override_budgets.unwrap_or(false),
+        roll: None,
     };
     for node in &nodes {
         world.record(Event::FleetDrainAsked { node: node.number, deadline: request.deadline });

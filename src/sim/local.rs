@@ -23,6 +23,7 @@ use super::{
     Scenario,
     clock::{SimClock, SlowPlacer},
     disk::Disk,
+    maintenance::{Ports, engine_policy, fleet_options},
     server_api::{
         Assignment, FleetRequest, PluginCall, Reply, Request, RequestError, STEP_RUNNER, ServerApi,
         ServerMetrics,
@@ -46,21 +47,25 @@ impl Server {
     pub fn start(
         scenario: &Scenario,
         disk: &Disk,
+        ports: Option<&Ports>,
         clock: Arc<SimClock>,
         placer: Arc<SlowPlacer>,
         mut ids: IdSource,
     ) -> Self {
-        let Ok((writer, store)) = Writer::open(disk.open(), clock.clone(), ids.fork(), QUEUE_SIZE) else {
+        let Ok((writer, store)) =
+            Writer::open(disk.open(ports.cloned()), clock.clone(), ids.fork(), QUEUE_SIZE)
+        else {
             unreachable!("memory can always be read");
         };
-        let context = EngineContext::new(
-            store,
-            clock.clone(),
-            placer,
-            scenario.engine.clone(),
-            ids,
-            watchers::STANDALONE,
-        );
+        let mut settings = scenario.engine.clone();
+        if let Some(maintenance) = &scenario.maintenance {
+            settings.maintenance = Arc::new(engine_policy(maintenance));
+        }
+        let context = EngineContext::new(store, clock.clone(), placer, settings, ids, watchers::STANDALONE);
+        if let Some(ports) = ports {
+            context.hooks.set_hooks(Arc::new(ports.clone()));
+            context.hooks.set_notifier(Arc::new(ports.clone()));
+        }
         let actors = ActorSet::new(context.clone());
         let tasks = Tasks::default();
         tasks.spawn(writer.run_as_task(disk.delay(scenario.commit_time)));
@@ -128,7 +133,7 @@ fn new_fleet_drain(fleet: FleetRequest) -> NewFleetDrain {
         max_nodes: fleet.max_nodes,
         has_step: fleet.has_step,
         overrides_budgets: fleet.overrides_budgets,
-        options: Default::default(),
+        options: fleet.roll.map(fleet_options).unwrap_or_default(),
         by: None,
     }
 }

@@ -62,18 +62,26 @@ impl SimNode {
 
     /// Registers if the server lacks something that only a registration says, and otherwise sends a heartbeat.
     async fn contact(&self, api: &dyn ServerApi) -> Result<Contact, RequestError> {
-        if self.lease.get().is_some() {
+        if self.lease.get().is_some() && !self.must_register_at_once() {
             match api.heartbeat(self.id).await {
                 Err(RequestError::Refused) => self.mark_all_unlisted(),
                 Ok(_) if self.has_registered_unlisted.get() && self.unlisted.borrow().is_empty() => {}
+                Ok(_) if self.has_unregistered_change() => {}
                 outcome => return outcome,
             }
         }
         let has_unlisted = !self.unlisted.borrow().is_empty();
         self.has_registered_unlisted.update(|before| before || has_unlisted);
+        let changes = self.changes.get();
         let contact = api.register(self.id, self.profile()).await?;
         self.has_registered_unlisted.set(has_unlisted);
+        self.registered_changes.set(changes);
         Ok(contact)
+    }
+
+    /// A node that has no work, as after a reboot, need not first learn whether the server has forgotten any.
+    fn must_register_at_once(&self) -> bool {
+        self.has_unregistered_change() && self.handles.borrow().values().all(|handle| handle.has_ended.get())
     }
 
     /// The server has forgotten the node, and so all of its work.

@@ -14,6 +14,7 @@ use unmoor_state::{
     },
 };
 
+use super::scenario::RollTerms;
 use crate::api::FleetDrain;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,6 +72,8 @@ pub struct FleetRequest {
     pub max_nodes: u32,
     pub has_step: bool,
     pub overrides_budgets: bool,
+    /// Set if the server runs its steps. Only a server in this process has the hooks for that.
+    pub roll: Option<RollTerms>,
 }
 
 /// The server's own metrics, for the report. The checker never sees it.

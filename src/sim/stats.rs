@@ -10,7 +10,8 @@ use unmoor_state::model::StopReason;
 use super::{
     checker::Checker,
     event::{Event, JobNo, NodeNo},
-    report::{Failure, Report, Sample, Spread},
+    maintenance_event::{HookEnd, MaintenanceEvent},
+    report::{Failure, MaintenanceCounts, Report, Sample, Spread},
     scenario::Scenario,
     server_api::ServerMetrics,
 };
@@ -26,6 +27,7 @@ pub struct Stats {
     given_up: u64,
     attached: u64,
     late_calls: u64,
+    maintenance: MaintenanceCounts,
     open_drains: BTreeMap<NodeNo, Duration>,
     drain_times: Vec<Duration>,
     drains_given_up: u64,
@@ -70,6 +72,7 @@ impl Stats {
             return;
         }
         match event {
+            Event::Maintenance(event) => self.count_maintenance(event),
             Event::Started(_) => self.started += 1,
             Event::Healthy(alloc) => drop(self.healthy_at.insert(alloc.job, now)),
             Event::StopReceived { reason: StopReason::Drained, alloc, .. } => {
@@ -112,6 +115,20 @@ impl Stats {
             } else if matches!(event, Event::Died(_)) {
                 self.short_since.entry(job).or_insert(now);
             }
+        }
+    }
+
+    fn count_maintenance(&mut self, event: MaintenanceEvent) {
+        let counts = &mut self.maintenance;
+        match event {
+            MaintenanceEvent::RollComplete(_) => counts.rolls_complete += 1,
+            MaintenanceEvent::RollPaused(_) => counts.pauses += 1,
+            MaintenanceEvent::HookBegan { .. } => counts.hooks_run += 1,
+            MaintenanceEvent::HookEnded { how, .. } if how != HookEnd::Succeeded => counts.hooks_failed += 1,
+            MaintenanceEvent::Rebooted(_) => counts.reboots += 1,
+            MaintenanceEvent::DeclaredOffByHook(_) => counts.nodes_fenced += 1,
+            MaintenanceEvent::Notified { .. } => counts.notifications += 1,
+            _ => {}
         }
     }
 
@@ -210,6 +227,7 @@ impl Stats {
             drains_open: self.open_drains.len(),
             recoveries: Spread::of(self.recoveries),
             lowest_availability: (lowest * 1000.0).round() / 1000.0,
+            maintenance: self.maintenance,
             actor_restarts: totals.actor_restarts,
             server_restarts: self.server_restarts,
             peak_queue: totals.peak_queue,

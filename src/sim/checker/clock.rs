@@ -9,7 +9,7 @@ use super::Checker;
 use crate::sim::event::ClockStep;
 
 /// A running server compares its two clocks this often.
-const COMPARE_INTERVAL: Duration = Duration::from_secs(1);
+pub(super) const COMPARE_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) struct RecentStep {
     step: ClockStep,
@@ -37,6 +37,7 @@ impl Checker {
 
     pub(super) fn server_started(&mut self) {
         for RecentStep { step, .. } in std::mem::take(&mut self.clock_steps) {
+            self.maintenance.allow_for(step);
             for node in &self.draining_nodes {
                 if let Some(drain) = self.nodes[*node].drains.last_mut() {
                     drain.allow_for(step);

@@ -109,6 +109,7 @@ impl Scenario {
             "duration",
             "with `settle` is over the limit of 2 billion heartbeats for this fleet",
         )?;
+        scenario.check_maintenance(&check)?;
         check.each("churn", &scenario.churn, |check, churn| scenario.check_churn(check, churn, nodes))?;
         Ok(scenario)
     }
@@ -119,6 +120,7 @@ impl Scenario {
             nodes += u64::from(fleet.count);
             check.require(fleet.count > 0, "count", "must be at least 1")?;
             check.require(nodes <= MAX_NODES, "count", "takes the fleet over the limit of 200000 nodes")?;
+            check.require((1..=1000).contains(&fleet.racks), "racks", "must be from 1 to 1000")?;
             let profile = unmoor_state::model::Profile {
                 name: "node".into(),
                 datacenter: fleet.datacenter.as_str().into(),
@@ -210,6 +212,13 @@ impl Scenario {
             ("fence", churn.fence.is_some()),
             ("step", churn.step.is_some()),
             ("override_budgets", churn.override_budgets.is_some()),
+            ("hook", churn.hook.is_some()),
+            ("gate", churn.gate.is_some()),
+            ("window", churn.window.is_some()),
+            ("by_rack", churn.by_rack.is_some()),
+            ("soak", churn.soak.is_some()),
+            ("expect_reboot", churn.expect_reboot.is_some()),
+            ("sticks", churn.sticks.is_some()),
             ("forward", churn.forward.is_some()),
             ("back", churn.back.is_some()),
         ];
@@ -220,6 +229,7 @@ impl Scenario {
         for (key, is_given) in &given {
             check.require(!is_given || churn.kind.keys().contains(key), key, &takes)?;
         }
+        self.check_maintenance_churn(check, churn)?;
         check.spans(&[
             ("every", churn.every),
             ("lasts", churn.lasts),

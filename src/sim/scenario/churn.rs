@@ -27,6 +27,14 @@ pub struct Churn {
     pub fence: Option<bool>,
     pub step: Option<bool>,
     pub override_budgets: Option<bool>,
+    pub hook: Option<bool>,
+    pub gate: Option<bool>,
+    pub window: Option<bool>,
+    pub by_rack: Option<bool>,
+    #[serde(default, with = "humantime_serde")]
+    pub soak: Option<Duration>,
+    pub expect_reboot: Option<bool>,
+    pub sticks: Option<bool>,
     #[serde(default, with = "humantime_serde")]
     pub forward: Option<Duration>,
     #[serde(default, with = "humantime_serde")]
@@ -61,11 +69,32 @@ pub enum ChurnKind {
     HungCommit,
     SlowPlacer,
     ClockStep,
+    Label,
+    Pause,
+    ClosedGate,
+    FailingHooks,
+    HangingHooks,
+    FailingWebhook,
 }
 
 impl ChurnKind {
     pub fn drains_nodes(self) -> bool {
-        matches!(self, Self::Drain | Self::SpotNotice | Self::RollingReplacement | Self::FleetDrain)
+        matches!(
+            self,
+            Self::Drain | Self::SpotNotice | Self::RollingReplacement | Self::FleetDrain | Self::Label
+        )
+    }
+
+    pub(super) fn needs_maintenance(self) -> bool {
+        matches!(
+            self,
+            Self::Label
+                | Self::Pause
+                | Self::ClosedGate
+                | Self::FailingHooks
+                | Self::HangingHooks
+                | Self::FailingWebhook
+        )
     }
 
     /// Its name, if it can be done only to a server in this process.
@@ -87,9 +116,24 @@ impl ChurnKind {
             Self::Drain | Self::SpotNotice => &["nodes", "share", "datacenter", "deadline", "lasts"],
             Self::RollingReplacement => &["nodes", "share", "datacenter", "deadline", "parallel"],
             Self::Death => &["nodes", "share", "datacenter", "lasts", "fence"],
-            Self::FleetDrain => {
-                &["nodes", "share", "datacenter", "deadline", "parallel", "lasts", "step", "override_budgets"]
-            }
+            Self::FleetDrain => &[
+                "nodes",
+                "share",
+                "datacenter",
+                "deadline",
+                "parallel",
+                "lasts",
+                "step",
+                "override_budgets",
+                "hook",
+                "gate",
+                "window",
+                "by_rack",
+                "soak",
+                "expect_reboot",
+            ],
+            Self::Label => &["nodes", "share", "datacenter", "lasts", "sticks"],
+            Self::FailingHooks | Self::HangingHooks | Self::FailingWebhook => &["share", "lasts"],
             Self::ClockStep => &["forward", "back"],
             Self::LateReports | Self::UncertainAttach | Self::SlowPlacer => &["share", "lasts", "delay"],
             Self::Flap | Self::Partition | Self::HealthFlap => &["nodes", "share", "datacenter", "lasts"],
@@ -98,8 +142,8 @@ impl ChurnKind {
                 &["share", "lasts", "delay"]
             }
             Self::UnhealthyStart | Self::FailingStorage => &["share", "lasts"],
-            Self::ServerRestart | Self::DiskFull | Self::HungCommit => &["lasts"],
-            Self::JobUpdate | Self::Scale | Self::WatcherPanic => &[],
+            Self::ServerRestart | Self::DiskFull | Self::HungCommit | Self::ClosedGate => &["lasts"],
+            Self::JobUpdate | Self::Scale | Self::WatcherPanic | Self::Pause => &[],
         }
     }
 }

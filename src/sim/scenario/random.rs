@@ -6,31 +6,44 @@ use fastrand::Rng;
 
 /// The CPU and the memory of most allocations.
 const UNIT: u32 = 100;
+const MAINTENANCE_SHARE: f64 = 0.5;
 
-struct Generator {
-    rng: Rng,
+pub(super) struct Generator {
+    pub rng: Rng,
     nodes: u32,
     /// Whether a detach cuts a lost node off from its disk.
     detach_fences: bool,
-    has_volumes: bool,
+    pub has_volumes: bool,
     /// The capacity that the service and batch allocations take, in multiples of `UNIT`.
     units: u32,
 }
 
 /// The same seed gives the same text.
 pub fn scenario_text(seed: u64) -> String {
+    text_with(seed, MAINTENANCE_SHARE)
+}
+
+/// `maintenance_share` is the chance of a `[maintenance]` table. It changes nothing else of the seed's cluster.
+pub fn text_with(seed: u64, maintenance_share: f64) -> String {
     // The run draws from the seed itself, and must not repeat these draws.
     let mut rng = Rng::with_seed(seed).fork();
     let nodes = rng.u32(3..=7);
     let detach_fences = rng.f64() < 0.7;
     let mut generator = Generator { rng, nodes, detach_fences, has_volumes: false, units: 0 };
     let jobs = generator.jobs();
+    let timing = generator.timing();
+    let fleet = generator.fleet();
+    let mut churn = generator.churn();
+    let mut tables = [generator.storage(), generator.engine()].concat();
+    if generator.chance(maintenance_share) {
+        tables.extend(generator.maintenance());
+        churn.extend(generator.maintenance_churn());
+    }
     let lines = [
         vec![format!("seed = {seed}")],
-        generator.timing(),
-        vec![generator.fleet(), list("jobs", &jobs), list("churn", &generator.churn())],
-        generator.storage(),
-        generator.engine(),
+        timing,
+        vec![fleet, list("jobs", &jobs), list("churn", &churn)],
+        tables,
     ];
     lines.concat().join("\n") + "\n"
 }
@@ -41,24 +54,24 @@ pub fn list(name: &str, tables: &[Vec<String>]) -> String {
 }
 
 impl Generator {
-    fn chance(&mut self, share: f64) -> bool {
+    pub fn chance(&mut self, share: f64) -> bool {
         self.rng.f64() < share
     }
 
     /// A key with one of these texts.
-    fn text(&mut self, key: &str, values: &[&str]) -> String {
+    pub fn text(&mut self, key: &str, values: &[&str]) -> String {
         format!("{key} = {:?}", values[self.rng.usize(..values.len())])
     }
 
     /// A key with one of these numbers.
-    fn number(&mut self, key: &str, values: &[f64]) -> String {
+    pub fn number(&mut self, key: &str, values: &[f64]) -> String {
         format!("{key} = {}", values[self.rng.usize(..values.len())])
     }
 
     fn timing(&mut self) -> Vec<String> {
         vec![
             self.text("duration", &["2m", "3m", "4m"]),
-            self.text("settle", &["15m"]),
+            self.text("settle", &["30m"]),
             self.text("latency", &["1ms", "50ms", "300ms"]),
             self.text("commit_time", &["1ms", "20ms", "450ms"]),
         ]
@@ -68,7 +81,7 @@ impl Generator {
     fn fleet(&mut self) -> String {
         let needed_nodes = (self.nodes - self.rng.u32(0..=2)).max(2);
         let units = self.units.div_ceil(needed_nodes).max(2) + self.rng.u32(0..=1);
-        format!("fleet = [{{ count = {}, cpu = {1}, memory_mb = {1} }}]", self.nodes, units * UNIT)
+        format!("fleet = [{{ count = {}, racks = 3, cpu = {1}, memory_mb = {1} }}]", self.nodes, units * UNIT)
     }
 
     fn jobs(&mut self) -> Vec<Vec<String>> {

@@ -10,7 +10,7 @@ use crate::sim::{
 
 #[derive(Clone, Copy)]
 pub(super) struct DrainView {
-    asked_at: Duration,
+    pub asked_at: Duration,
     /// The earliest time at which its deadline may be reached.
     deadline: Option<Duration>,
     /// The latest, once that is known.

@@ -74,6 +74,13 @@ fn a_drain_waits_for_work_that_the_server_has_forgotten() {
 }
 
 #[test]
+fn a_majority_that_is_drained_while_it_is_cut_off_is_not_fenced() {
+    for seed in 1..=3 {
+        assert_eq!(clean_run(include_str!("drained-while-cut-off.toml"), seed).maintenance.nodes_fenced, 0);
+    }
+}
+
+#[test]
 fn a_blocked_update_follows_its_budget() {
     clean_run(include_str!("blocked-update.toml"), 868);
 }

@@ -16,8 +16,8 @@ use crate::{
     liveness::lost_nodes,
     model::{
         Applied, AuditInfo, Failing, FenceAttempt, FleetPhase, HistoryEvent, HookOutcome, HookPurpose,
-        HookRun, HostLiveness, Key, MaintenanceWait, Node, NodeId, NodeStatus, OperatorOverride, Record,
-        Refusal, State, Timestamp, Txn,
+        HookRun, HostLiveness, Key, MaintenanceWait, Node, NodeEventKind, NodeId, NodeStatus,
+        OperatorOverride, Record, Refusal, State, Timestamp, Txn,
     },
 };
 
@@ -131,13 +131,23 @@ fn count_datacenter(state: &State, node: &Node) -> (usize, usize) {
         if other.status == NodeStatus::Disconnected {
             heard = heard.saturating_sub(1);
         }
-        let has_left = is_off(other) || other.is_drained();
+        let has_left = is_off(other) || was_drained_before_its_silence(other);
         let is_long_gone = other.status_since + HOUR < node.status_since;
         if other.id == node.id || !(has_left || is_long_gone) {
             silent += 1;
         }
     }
     (silent, heard)
+}
+
+/// A drain explains only a silence that came after it. A node that was cut off and then drained is still cut off.
+fn was_drained_before_its_silence(node: &Node) -> bool {
+    let Some(last_drain) = &node.last_drain else { return false };
+    let missed =
+        node.events.iter().rfind(|event| matches!(event.what, NodeEventKind::HeartbeatMissed { .. }));
+    // Its status changes once more when the brake lets go of it.
+    let silent_since = missed.map_or(node.status_since, |event| event.at);
+    node.is_drained() && last_drain.updated_at <= silent_since
 }
 
 fn limit_reached_until(

@@ -86,7 +86,7 @@ impl Checker {
         places.iter().filter(move |(_, place)| Some(place.datacenter) == datacenter).map(|(other, _)| *other)
     }
 
-    /// Counts as cut off only running machines in service, whose silence the server must have noticed.
+    /// Counts as cut off only running machines whose silence the server must have noticed, and no drain explains.
     fn check_majority(&self, now: Duration, node: NodeNo) -> Verdict {
         let fencing = &self.maintenance.fencing;
         let mut cut_off = 0;
@@ -98,7 +98,9 @@ impl Checker {
                 maybe_heard += 1;
                 continue;
             };
-            let has_left = view.is_dead || view.is_ineligible || fencing.collected.contains(&other);
+            let has_left = view.is_dead
+                || self.may_have_been_drained_by(other, self.noticed_by(*since))
+                || fencing.collected.contains(&other);
             let is_long_gone = *since + HOUR < self.maintenance.server_time(now);
             if !has_left && !is_long_gone {
                 cut_off += 1;
@@ -107,6 +109,12 @@ impl Checker {
         require(cut_off <= maybe_heard, "fence", || {
             format!("the fence hook ran while {cut_off} nodes were cut off and {maybe_heard} were not")
         })
+    }
+
+    fn may_have_been_drained_by(&self, node: NodeNo, time: Duration) -> bool {
+        let view = &self.nodes[node];
+        let may_be_out = view.is_ineligible || self.draining_nodes.contains(&node);
+        may_be_out && view.drains.iter().any(|drain| drain.asked_at <= time)
     }
 
     fn check_hourly_limit(&self, now: Duration, node: NodeNo) -> Verdict {

@@ -228,7 +228,8 @@ async fn a_node_is_back_only_with_a_new_boot_and_must_stay_up_while_it_soaks() {
 
 #[tokio::test(start_paused = true)]
 async fn a_request_can_only_name_what_the_configuration_has() {
-    let cases: [(fn(&mut Drain), &str); 7] = [
+    type Change = fn(&mut Drain);
+    let cases: [(Change, &str); 7] = [
         (|drain| drain.hook = Some("rebot".into()), "did you mean `reboot`?"),
         (|drain| drain.hook = Some(String::new()), "there is no hook \"\""),
         (|drain| drain.window = Some("days".into()), "there is no window \"days\""),

@@ -2,7 +2,7 @@
 //!
 //! - **Woken by:** `Change::Node` and `NodeAttachments` of a node that is down; the end of a hook; and the deadline
 //!   notifier. What holds a fence back can end with a change to any other node, so a held fence is looked at each second.
-//! - **Sends:** `MaintenanceCommand::ForgetFence` to the store. It also starts the tasks that run the hook.
+//! - **Sends:** `MaintenanceCommand::AdvanceFence` to the store. It also starts the tasks that run the hook.
 
 use unmoor_state::{
     maintenance::{FenceDecision, MaintenanceCommand, decide_fence},
@@ -26,7 +26,9 @@ impl Watcher for FenceWatcher {
 
     fn keys_woken_by(state: &State, change: Change<'_>) -> Vec<ReconcileKey> {
         match change {
-            Change::Node(node) | Change::NodeAttachments(node) if is_down(state, node) => {
+            Change::Node(node) | Change::NodeAttachments(node)
+                if is_down(state, node) || state.fence_attempt(node).is_some() =>
+            {
                 vec![ReconcileKey::Node(node)]
             }
             Change::TimeOfDay => Self::all_keys(state),
@@ -52,8 +54,8 @@ impl Watcher for FenceWatcher {
         let rules = context.settings.fence_rules(&draft.state, context.leader_since);
         Ok(match decide_fence(&draft.state, node, &rules, draft.now) {
             FenceDecision::Nothing { counts_until } => Planned::wait_until(counts_until),
-            FenceDecision::Forget => {
-                Planned::submit_and_recheck(MaintenanceCommand::ForgetFence { node, rules }, draft.now)
+            FenceDecision::Forget | FenceDecision::NoteMajority { .. } => {
+                Planned::submit_and_recheck(MaintenanceCommand::AdvanceFence { node, rules }, draft.now)
             }
             FenceDecision::Wait(wait) => {
                 Planned::wait_until(Some(wait.next().map_or(draft.now + RECHECK, |next| next.at)))

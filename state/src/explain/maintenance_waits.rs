@@ -121,7 +121,7 @@ impl MaintenanceWaits<'_> {
         let node: &Arc<Node> = self.state.node(id)?;
         let wait = match decide_fence(self.state, id, &self.rules, self.now) {
             FenceDecision::Nothing { .. } | FenceDecision::Forget => return None,
-            FenceDecision::Wait(wait) => wait,
+            FenceDecision::Wait(wait) | FenceDecision::NoteMajority { wait, .. } => wait,
             FenceDecision::Run => match present_failures(self.state, node) {
                 Some(failing) => MaintenanceWait::FenceFailed { hook, failing: failing.clone() },
                 None => MaintenanceWait::FenceRunning { hook },

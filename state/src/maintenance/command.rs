@@ -65,7 +65,7 @@ pub enum MaintenanceCommand {
         outcome: HookOutcome,
         fencing: FencingPolicy,
     },
-    ForgetFence {
+    AdvanceFence {
         node: NodeId,
         rules: FenceRules,
     },
@@ -98,7 +98,7 @@ impl MaintenanceCommand {
             Self::EndFence { node, began_at, outcome, fencing } => {
                 fencing::end(txn, *node, *began_at, outcome, fencing)
             }
-            Self::ForgetFence { node, rules } => fencing::forget(txn, *node, rules),
+            Self::AdvanceFence { node, rules } => fencing::advance(txn, *node, rules),
             Self::ReportStuck(stalls) => stuck::report(txn, stalls),
             Self::OpenOutbox => notifications::open_outbox(txn),
             Self::EndNotification { through, failure } => {

@@ -11,7 +11,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::policy::{FencingPolicy, MaintenancePolicy};
+use super::{
+    census::{Census, is_off, silent_since},
+    policy::{FencingPolicy, MaintenancePolicy},
+};
 use crate::{
     liveness::lost_nodes,
     model::{
@@ -40,6 +43,11 @@ pub enum FenceDecision {
     },
     /// The node's last attempt no longer counts.
     Forget,
+    /// The fence waits, and the datacenter's size must be stored before its silent nodes are collected.
+    NoteMajority {
+        wait: MaintenanceWait,
+        datacenter_size: usize,
+    },
     Wait(MaintenanceWait),
     Run,
 }
@@ -48,12 +56,30 @@ pub fn decide_fence(state: &State, id: NodeId, rules: &FenceRules, now: Timestam
     if let Some(fencing) = &rules.policy.fencing
         && let Some(node) = state.node(id).filter(|node| needs_fence(state, node))
     {
-        return why_not_yet(state, node, fencing, rules, now).map_or(FenceDecision::Run, FenceDecision::Wait);
+        let census = Census::around(state, node);
+        let Some(wait) = why_not_yet(state, node, census, fencing, rules, now) else {
+            return FenceDecision::Run;
+        };
+        let noted_size = state.fence_attempt(id).map_or(0, |attempt| attempt.datacenter_size);
+        if census.is_mostly_silent() && noted_size < census.size {
+            return FenceDecision::NoteMajority { wait, datacenter_size: census.size };
+        }
+        return FenceDecision::Wait(wait);
+    }
+    if is_about_to_be_lost_again(state, id) {
+        return FenceDecision::Nothing { counts_until: None };
     }
     match state.fence_attempt(id).map(|attempt| attempt.began_at + HOUR) {
         Some(counts_until) if counts_until <= now => FenceDecision::Forget,
         counts_until => FenceDecision::Nothing { counts_until },
     }
+}
+
+/// An attached engine that has just started has yet to mark a host's dead node down.
+fn is_about_to_be_lost_again(state: &State, id: NodeId) -> bool {
+    let is_reported_down = |node: &Node| node.host.is_some_and(|host| host.liveness == HostLiveness::Down);
+    state.awaits_sync()
+        || state.node(id).is_some_and(|node| node.status != NodeStatus::Down && is_reported_down(node))
 }
 
 fn needs_fence(state: &State, node: &Node) -> bool {
@@ -64,10 +90,6 @@ fn needs_fence(state: &State, node: &Node) -> bool {
         return false;
     }
     holds_exclusive_claim(state, node.id)
-}
-
-fn is_off(node: &Node) -> bool {
-    node.fenced || node.host.is_some_and(|host| host.liveness == HostLiveness::Off)
 }
 
 /// Whether the node has a claim that keeps a volume from other nodes, and that no fence covers yet.
@@ -82,6 +104,7 @@ pub fn holds_exclusive_claim(state: &State, node: NodeId) -> bool {
 fn why_not_yet(
     state: &State,
     node: &Node,
+    census: Census,
     fencing: &FencingPolicy,
     rules: &FenceRules,
     now: Timestamp,
@@ -96,9 +119,8 @@ fn why_not_yet(
     if now < until {
         return Some(MaintenanceWait::FenceDelay { until });
     }
-    let (silent, heard) = count_datacenter(state, node);
-    if silent > heard {
-        return Some(MaintenanceWait::FenceMajority { silent, heard });
+    if census.is_mostly_silent() {
+        return Some(MaintenanceWait::FenceMajority { silent: census.silent, heard: census.heard });
     }
     if let Some(until) = limit_reached_until(state, node.id, fencing, now) {
         return Some(MaintenanceWait::FenceLimit { limit: fencing.max_per_hour, until });
@@ -113,14 +135,6 @@ fn is_in_step(state: &State, node: &Node) -> bool {
         && matches!(phase, Some(FleetPhase::InStep | FleetPhase::Returning))
 }
 
-/// A host may know of a silence from before this engine began. Its clock is not ours, so no delay rests on that.
-fn silent_since(state: &State, node: &Node) -> Timestamp {
-    match node.host.and_then(|host| host.silent_since) {
-        Some(since) => state.clock_offset().timestamp(since).min(node.status_since),
-        None => node.status_since,
-    }
-}
-
 fn earliest_fence(state: &State, node: &Node, fencing: &FencingPolicy, rules: &FenceRules) -> Timestamp {
     if rules.policy.is_run_elsewhere {
         // This is only shown, as an estimate of when the other process acts.
@@ -133,24 +147,6 @@ fn earliest_fence(state: &State, node: &Node, fencing: &FencingPolicy, rules: &F
         node.status_since
     };
     known_since.max(node.status_since + fencing.after) + rules.heartbeat_ttl
-}
-
-/// How many nodes of the datacenter are silent for no known reason, and how many are heard.
-fn count_datacenter(state: &State, node: &Node) -> (usize, usize) {
-    let datacenter = &node.profile.datacenter;
-    let mut silent = 0;
-    let mut heard = state.members_of(datacenter);
-    for other in state.silent_nodes().filter(|other| other.profile.datacenter == *datacenter) {
-        if other.status == NodeStatus::Disconnected {
-            heard = heard.saturating_sub(1);
-        }
-        let has_left = is_off(other) || other.is_drained();
-        let is_long_gone = silent_since(state, other) + HOUR < silent_since(state, node);
-        if other.id == node.id || !(has_left || is_long_gone) {
-            silent += 1;
-        }
-    }
-    (silent, heard)
 }
 
 fn limit_reached_until(
@@ -181,7 +177,7 @@ pub(super) fn begin(txn: &mut Txn<'_>, id: NodeId, rules: &FenceRules) -> Applie
     }
     let failing = present_failures(txn, &txn.node_to_edit(id)?).cloned();
     txn.put(Record::FenceAttempt(
-        FenceAttempt { node: id, began_at: txn.now, is_running: true, failing }.into(),
+        FenceAttempt { node: id, began_at: txn.now, is_running: true, failing, datacenter_size: 0 }.into(),
     ));
     Ok(Vec::new())
 }
@@ -202,7 +198,9 @@ pub(super) fn end(
         .failure
         .as_ref()
         .map(|why| fencing.retry.after_failure(attempt.failing.as_ref(), why, txn.now));
-    txn.put(Record::FenceAttempt(FenceAttempt { node: id, began_at, is_running: false, failing }.into()));
+    txn.put(Record::FenceAttempt(
+        FenceAttempt { node: id, began_at, is_running: false, failing, ..*attempt }.into(),
+    ));
     txn.put_hook_run(HookRun {
         node: txn.named_node(id),
         purpose: HookPurpose::Fence,
@@ -236,9 +234,22 @@ fn has_stayed_down(state: &State, id: NodeId, since: Timestamp) -> bool {
     state.node(id).is_some_and(|node| node.status == NodeStatus::Down && node.status_since <= since)
 }
 
-pub(super) fn forget(txn: &mut Txn<'_>, id: NodeId, rules: &FenceRules) -> Applied {
-    if decide_fence(txn, id, rules, txn.now) == FenceDecision::Forget {
-        txn.delete(&Key::FenceAttempt(id));
+/// Carries out the decisions that run no hook.
+pub(super) fn advance(txn: &mut Txn<'_>, id: NodeId, rules: &FenceRules) -> Applied {
+    match decide_fence(txn, id, rules, txn.now) {
+        FenceDecision::Forget => txn.delete(&Key::FenceAttempt(id)),
+        FenceDecision::NoteMajority { datacenter_size, .. } => {
+            let none = FenceAttempt {
+                node: id,
+                began_at: Timestamp::EPOCH,
+                is_running: false,
+                failing: None,
+                datacenter_size,
+            };
+            let last = txn.fence_attempt(id).map_or(none, |attempt| FenceAttempt::clone(attempt));
+            txn.put(Record::FenceAttempt(FenceAttempt { datacenter_size, ..last }.into()));
+        }
+        FenceDecision::Nothing { .. } | FenceDecision::Wait(_) | FenceDecision::Run => {}
     }
     Ok(Vec::new())
 }

@@ -5,10 +5,11 @@
 //! | May a fleet drain's next node begin? | `admission`, with `window` |
 //! | Which hook runs for an empty node, and what if its outcome is lost? | `steps` |
 //! | Which nodes does a standing rule take? | `rules` |
-//! | When is a lost machine powered off? | `fencing` |
+//! | When is a lost machine powered off? | `fencing`, with `census` |
 //! | What is stuck, and what is the webhook told? | `stuck`, `notifications` |
 
 mod admission;
+mod census;
 mod command;
 mod fencing;
 mod notifications;

@@ -50,9 +50,13 @@ pub struct HookRun {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct FenceAttempt {
     pub node: NodeId,
+    /// The epoch, if the hook has been held back from the start.
     pub began_at: Timestamp,
     pub is_running: bool,
     pub failing: Option<Failing>,
+    /// How many nodes its datacenter had while most of them were silent. Otherwise 0.
+    #[serde(default)]
+    pub datacenter_size: usize,
 }
 
 /// A rule has run its hook for the node, and must not take the node again yet.

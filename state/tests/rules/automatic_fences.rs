@@ -30,7 +30,8 @@ fn decision(Db { cluster, old, .. }: &Db, leader_since: Timestamp) -> FenceDecis
 
 #[test]
 fn only_a_claim_that_shuts_others_out_calls_for_a_fence() {
-    let cases: [(&dyn Fn(&mut Group), bool); 4] = [
+    type Change<'a> = &'a dyn Fn(&mut Group);
+    let cases: [(Change<'_>, bool); 4] = [
         (&writes_as(Access::SingleNodeWriter), true),
         (&writes_as(Access::MultiNodeSingleWriter), true),
         (&reads_as(Access::MultiNodeSingleWriter), false),

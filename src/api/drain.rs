@@ -5,7 +5,7 @@ use std::{
     fmt,
     str::FromStr,
     sync::Arc,
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
 use serde::{Deserialize, Serialize};
@@ -24,6 +24,7 @@ use unmoor_state::{
 use super::{
     HostView, Reader, Reason,
     maintenance_names::{check_gate, check_hook, check_window},
+    system_time,
     wording::ids::{IdLength, shown_id},
 };
 #[cfg(doc)]
@@ -280,7 +281,7 @@ pub enum DrainState {
 }
 
 impl DrainState {
-    pub(super) fn of(state: &State, node: &Node) -> Self {
+    pub(crate) fn of(state: &State, node: &Node) -> Self {
         if node.drain.is_some() {
             return Self::Draining;
         }
@@ -337,6 +338,15 @@ pub struct NodeDrain {
     /// The allocations that count as stopped only because the node is down. They run on if it is merely cut off.
     #[serde(default)]
     pub unconfirmed: usize,
+    /// When its latest drain began.
+    #[serde(default, with = "humantime_serde")]
+    pub started_at: Option<SystemTime>,
+    /// When the drain under way stops what is left, whatever the budgets say.
+    #[serde(default, with = "humantime_serde")]
+    pub deadline: Option<SystemTime>,
+    /// The ID of the fleet drain that has the node, or is yet to take it.
+    #[serde(default)]
+    pub fleet_drain: Option<String>,
 }
 
 impl NodeDrain {
@@ -387,6 +397,9 @@ impl NodeDrain {
                 .count(),
             claims: state.claims_on(node.id).count(),
             reason,
+            started_at: node.last_drain.as_ref().map(|last| system_time(state, last.started_at)),
+            deadline: node.drain.and_then(|drain| drain.force_at).map(|at| system_time(state, at)),
+            fleet_drain: state.fleet_drain_holding(node).map(|fleet_drain| fleet_drain.id.to_string()),
             overridden_budgets: last_drain
                 .iter()
                 .flat_map(|last| &last.overridden_budgets)

@@ -43,6 +43,48 @@ impl<'a> HostView<'a> {
         true
     }
 
+    /// Adds the group's allocations. Returns whether the host has such a group.
+    #[cfg(feature = "server")]
+    pub fn project_group(&mut self, id: &str) -> bool {
+        const MAX_NODES: usize = 50;
+        let inventory = self.feed.inventory();
+        let Some(group) = inventory.group(id) else { return false };
+        // One allocation of a service brings all the others with it.
+        let needed = if group.kind == unmoor_state::model::JobKind::Service { 1 } else { MAX_NODES };
+        let allocs = inventory.allocs_in(id).filter_map(|alloc| inventory.alloc(alloc));
+        let nodes = allocs.map(|alloc| alloc.node.clone());
+        let known: Vec<Name> =
+            nodes.filter(|node| self.state.node(NodeId::named(node)).is_some()).take(needed).collect();
+        drop(inventory);
+        for node in known {
+            self.project(&node);
+        }
+        true
+    }
+
+    /// Adds all that is on the nodes that have the volume.
+    #[cfg(feature = "server")]
+    pub fn project_volume(&mut self, id: &str) {
+        let nodes = self.feed.inventory().nodes_with_volume(id);
+        for node in nodes {
+            self.project(&node);
+        }
+    }
+
+    /// Why the group has too few healthy allocations.
+    #[cfg(feature = "server")]
+    pub fn explain_group(mut self, id: &str) -> Result<Vec<Reason>, Error> {
+        let group = Name::from(id);
+        if let Some(chain) = self.causes().of_feed(HostSubject::Group(group.clone())) {
+            return Ok(self.reasons(&[chain]));
+        }
+        if !self.project_group(id) {
+            return Err(lookup::not_observed("group", id));
+        }
+        let key = unmoor_state::attached::group_key(&group);
+        Ok(self.reasons(&Reason::chains(self.context, &self.state, |causes| causes.of_group(&key, &group))))
+    }
+
     fn causes(&self) -> HostCauses<'_> {
         HostCauses::new(HostWaits { state: &self.state, rules: self.rules, now: self.context.clock.now() })
     }

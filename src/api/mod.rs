@@ -17,6 +17,7 @@ mod hooks;
 mod host_events;
 mod host_view;
 pub(crate) mod labels;
+pub(crate) mod links;
 mod listing;
 pub(crate) mod lookup;
 pub(crate) mod maintenance_names;

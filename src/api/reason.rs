@@ -11,7 +11,7 @@ use unmoor_state::{
     },
 };
 
-use super::system_time;
+use super::{links::Links, system_time};
 
 use super::wording::{
     self, Audience, Wording,
@@ -56,6 +56,8 @@ pub struct Reason {
     /// Its causes. One that an earlier reason has shown is not repeated.
     #[serde(default)]
     pub because: Vec<Reason>,
+    #[serde(flatten)]
+    pub(crate) links: Links,
 }
 
 /// Something that happens at a set time.
@@ -246,6 +248,7 @@ impl Reason {
             fix,
             see,
             because: Vec::new(),
+            links: Links::of(state, waiter),
         }
     }
 

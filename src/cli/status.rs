@@ -27,7 +27,7 @@ pub struct StatusArgs {
 pub async fn run(args: StatusArgs) -> anyhow::Result<ExitCode> {
     let overview: Overview =
         args.connection.with_client(async |client| Ok(client.get(&["unmoor", "status"]).await?)).await?;
-    let Overview { nodes, jobs, findings, more_findings } = &overview;
+    let Overview { nodes, jobs, findings, more_findings, .. } = &overview;
     if args.connection.json {
         print_json(&overview);
     } else {

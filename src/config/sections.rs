@@ -35,6 +35,7 @@ pub struct HttpConfig {
     #[serde(with = "humantime_serde")]
     pub write_timeout: Duration,
     pub max_snapshot_mb: NonZeroU32,
+    pub ui: bool,
 }
 
 impl Default for HttpConfig {
@@ -47,6 +48,7 @@ impl Default for HttpConfig {
             read_timeout: Duration::from_secs(30),
             write_timeout: Duration::from_secs(30),
             max_snapshot_mb: count(4096),
+            ui: true,
         }
     }
 }

@@ -90,7 +90,7 @@ impl Engine {
 
     /// Puts new tunables in force, and reads the certificates again. After an error, nothing has changed.
     ///
-    /// The store, `acl.enabled`, `attach.heartbeats`, `log.format` and whether TLS is on cannot change.
+    /// The store, `acl.enabled`, `attach.heartbeats`, `http.ui`, `log.format` and whether TLS is on cannot change.
     pub fn reload(&self, config: &Config) -> Result<(), Error> {
         self.shared.lifecycle.check_running()?;
         if let Some(part) = self.shared.config.fixed_difference(config) {

@@ -30,10 +30,12 @@ impl Engine {
         failure.map_or(Ok(()), |cause| Err(Error::unavailable(cause)))
     }
 
-    /// The routes under `/v1`, to merge into the host's own axum 0.8 router, which it serves on `address`.
+    /// The routes under `/v1` and the page at `/ui`, to merge into the host's own axum 0.8 router, which it serves on `address`.
     ///
     /// Access control and the guard against web pages apply, and the address is checked as by [`Self::serve`]. TLS and
     /// the limits on connections and rates are the host's to provide. Call this within a tokio runtime.
+    ///
+    /// A host that has a route at `/ui` sets `[http] ui = false`, since axum refuses to merge two of them.
     pub fn router(&self, address: std::net::SocketAddr) -> Result<axum::Router, Error> {
         self.shared.lifecycle.check_running()?;
         server::router(

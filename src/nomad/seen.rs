@@ -2,7 +2,10 @@
 //!
 //! A field that is not known is ignored. A status that is not known never counts as healthy, stopped or ended.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    time::{Duration, SystemTime},
+};
 
 use serde::{Deserialize, de::IgnoredAny};
 use unmoor_state::model::{JobKey, Labels, VolumeKey};
@@ -124,6 +127,7 @@ shapes! {
         deployment_status: Option<Verdict>,
         task_states: Map<TaskState>,
         previous_allocation: String,
+        next_allocation: String,
         allocated_resources: Option<Allocated>,
         create_time: i64,
         modify_time: i64,
@@ -139,6 +143,7 @@ shapes! {
         state: String,
         failed: bool,
         restarts: u64,
+        started_at: Option<String>,
     }
     Deployment {
         id as "ID": String,
@@ -361,6 +366,14 @@ impl Alloc {
         JobKey::new(&self.namespace, &self.job)
     }
 
+    /// When its last task started, by its node's clock. Go gives the year 1 for a task that has not.
+    pub fn started_at(&self) -> Option<SystemTime> {
+        let texts = self.task_states.iter().flatten().filter_map(|(_, task)| task.started_at.as_ref());
+        let latest = texts.filter_map(|text| text.parse::<jiff::Timestamp>().ok()).max()?;
+        let since_1970 = Duration::from_millis(latest.as_millisecond().try_into().ok()?);
+        Some(SystemTime::UNIX_EPOCH + since_1970)
+    }
+
     /// It runs beside the group's count until it is promoted.
     pub fn is_canary(&self) -> bool {
         self.deployment_status.as_ref().is_some_and(|verdict| verdict.canary)
@@ -434,6 +447,11 @@ impl JobStub {
 }
 
 impl Group {
+    /// How many of its allocations a drain may take away at once.
+    pub fn max_parallel(&self) -> u32 {
+        self.migrate.as_ref().map_or(1, |migrate| migrate.max_parallel)
+    }
+
     pub fn volumes(&self) -> impl Iterator<Item = &VolumeRequest> {
         self.volumes.iter().flat_map(BTreeMap::values)
     }

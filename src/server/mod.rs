@@ -32,7 +32,10 @@ pub use {
     access::secret_in,
     reply::{ApiResult, json},
     request::{QueryParams, read_body},
-    routes::{HistoryFilter, drain_from_query, maintenance_findings, resume_from_query},
+    routes::{
+        Changes, ChangesQuery, GroupBy, HistoryFilter, NodeStates, WorkSubject, drain_from_query,
+        maintenance_findings, resume_from_query,
+    },
 };
 
 use crate::{api::Error, config::Config, leader::state::LeaderState};
@@ -149,18 +152,31 @@ pub async fn serve(
     Ok(())
 }
 
-/// Serves other routes than the engine's, with the same TLS, limits and guard against web pages.
+/// Cancelled when a server of [`serve_routes`] shuts down. Its handlers find it among their request's extensions.
+#[cfg(feature = "cli")]
+#[derive(Clone)]
+pub struct Closing(pub CancellationToken);
+
+/// Serves the page and other routes than the engine's, with the same TLS, limits and guard against web pages.
 #[cfg(feature = "cli")]
 pub async fn serve_routes(
-    routes: axum::Router,
+    mut routes: axum::Router,
     settings: Arc<ArcSwap<ServerSettings>>,
     listener: TcpListener,
     shutdown: impl Future<Output = ()>,
 ) -> std::io::Result<()> {
-    use axum::middleware::from_fn_with_state;
+    use axum::{Extension, middleware::from_fn_with_state, routing::get};
+    use routes::page;
 
     let endpoint = Endpoint::new(listener.local_addr()?, settings, CancellationToken::new());
+    if endpoint.settings.load().config.http.ui {
+        routes = routes
+            .route("/ui", get(page::index))
+            .route("/ui/", get(page::redirect_to_index))
+            .route("/ui/{file}", get(page::file));
+    }
     let routes = routes
+        .layer(Extension(Closing(endpoint.closing.clone())))
         .layer(from_fn_with_state(endpoint.clone(), middleware::limit_operators))
         .layer(from_fn_with_state(endpoint.clone(), access::browsers::refuse_browsers));
     listener::serve(routes, endpoint, listener, shutdown).await;

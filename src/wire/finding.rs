@@ -4,7 +4,10 @@ use std::{collections::BTreeMap, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use crate::api::Reason;
+use crate::api::{
+    DrainState, NodeDrain, Reason,
+    links::{Links, NamespacedLink, NodeLink},
+};
 
 /// The reply of `/v1/unmoor/status`.
 #[derive(Debug, Serialize, Deserialize)]
@@ -19,6 +22,29 @@ pub struct Overview {
     /// How many were left out.
     #[serde(rename = "MoreTroubles")]
     pub more_findings: usize,
+    /// The first few of the nodes that are draining.
+    #[serde(default)]
+    pub drains: Vec<NodeDrain>,
+}
+
+impl Overview {
+    const MAX_FINDINGS: usize = 1000;
+    const MAX_DRAINS: usize = 50;
+
+    pub fn new(
+        nodes: BTreeMap<String, usize>,
+        jobs: usize,
+        mut findings: Vec<Finding>,
+        mut drains: Vec<NodeDrain>,
+    ) -> Self {
+        Finding::sort(&mut findings);
+        let more_findings = findings.len().saturating_sub(Self::MAX_FINDINGS);
+        findings.truncate(Self::MAX_FINDINGS);
+        drains.retain(|drain| drain.state == DrainState::Draining);
+        drains.sort_by(|a, b| (a.started_at, &a.name).cmp(&(b.started_at, &b.name)));
+        drains.truncate(Self::MAX_DRAINS);
+        Self { nodes, jobs, findings, more_findings, drains }
+    }
 }
 
 /// Worst first.
@@ -50,11 +76,29 @@ pub struct Finding {
     pub see: Option<String>,
     /// The wait that its text ends with.
     pub cause: Option<Reason>,
+    #[serde(flatten)]
+    pub links: Links,
 }
 
 impl Finding {
     pub fn new(severity: Severity, code: &str, text: String) -> Self {
-        Self { severity, code: code.into(), text, since: None, fix: None, see: None, cause: None }
+        let links = Links::default();
+        Self { severity, code: code.into(), text, since: None, fix: None, see: None, cause: None, links }
+    }
+
+    pub fn about_node(mut self, node: NodeLink) -> Self {
+        self.links.node = Some(node);
+        self
+    }
+
+    pub fn about_job(mut self, job: impl Into<NamespacedLink>) -> Self {
+        self.links.job = Some(job.into());
+        self
+    }
+
+    pub fn about_fleet_drain(mut self, id: impl ToString) -> Self {
+        self.links.fleet_drain = Some(id.to_string());
+        self
     }
 
     pub fn fixed_by(self, command: String) -> Self {
@@ -76,6 +120,7 @@ impl Finding {
             fix: if is_stuck { root.fix.clone() } else { None },
             see: root.see.clone(),
             cause: Some(root.clone()),
+            links: root.links.clone(),
         }
     }
 

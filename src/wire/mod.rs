@@ -4,3 +4,4 @@ pub mod finding;
 pub mod history;
 pub mod nomad;
 pub mod protocol;
+pub mod work;

@@ -97,9 +97,8 @@ impl Job {
             Kind::Batch => Group::batch(id).drain_order(BATCH_ORDER),
             Kind::System => Group::system(id).drain_order(order),
             Kind::Service => {
-                let max_parallel = group.migrate.as_ref().map_or(1, |migrate| migrate.max_parallel);
                 let count = if self.seen.stop { 0 } else { count };
-                let service = Group::service(id, count).max_parallel(max_parallel).drain_order(order);
+                let service = Group::service(id, count).max_parallel(group.max_parallel()).drain_order(order);
                 if self.starts_first(group) { service.start_first() } else { service }
             }
         }

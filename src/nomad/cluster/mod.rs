@@ -50,6 +50,8 @@ struct Shared {
     view: View,
     engine: Option<Engine>,
     outage: Option<Outage>,
+    /// Grows with each change in Nomad. Reading something again that has not changed leaves it alone.
+    revision: u64,
 }
 
 /// Nomad cannot be followed, so the view may be out of date.
@@ -150,6 +152,10 @@ impl Cluster {
         tokio::time::timeout(limit, wait).await.is_ok()
     }
 
+    pub fn revision(&self) -> u64 {
+        self.lock().revision
+    }
+
     pub fn outage(&self) -> Option<Outage> {
         self.lock().outage.clone()
     }
@@ -176,6 +182,7 @@ impl Cluster {
         let mut shared = self.lock();
         let since = shared.outage.as_ref().map_or_else(SystemTime::now, |outage| outage.since);
         if shared.outage.replace(Outage { why: error.to_string(), since }).is_none() {
+            shared.revision += 1;
             tracing::warn!("nothing moves until Nomad can be followed again: {error}");
         }
         if let Some(engine) = &shared.engine {
@@ -196,6 +203,7 @@ impl Cluster {
             listing.room_epoch = old.room_epoch + 1;
             shared.view = listing;
             shared.outage = None;
+            shared.revision += 1;
             shared.sync()
         });
         drop(described);
@@ -218,6 +226,7 @@ impl Cluster {
             let id = node.id.clone();
             shared.tell([observe_node(&node)]);
             shared.view.nodes.insert(id.clone(), node);
+            shared.revision += 1;
             if has_new_status {
                 shared.tell(shared.view.allocs_on(&id).map(|alloc| shared.view.observe_alloc(&alloc.id)));
             }
@@ -227,6 +236,7 @@ impl Cluster {
     pub fn remove_node(&self, id: &str) {
         self.change(|shared| {
             shared.view.nodes.remove(id);
+            shared.revision += 1;
             shared.view.room_epoch += 1;
             shared.tell(shared.view.allocs_on(id).map(|alloc| shared.view.observe_alloc(&alloc.id)));
             shared.tell([Observation::node_gone(id)]);
@@ -240,6 +250,7 @@ impl Cluster {
             for alloc in allocs {
                 let id = alloc.id.clone();
                 shared.view.put_alloc(alloc);
+                shared.revision += 1;
                 shared.tell([shared.view.observe_alloc(&id)]);
             }
         });
@@ -251,6 +262,9 @@ impl Cluster {
         let job = json.map(Job::parse).transpose()?.map(Arc::new);
         self.change(|shared| {
             let known = shared.view.jobs.get(key).map_or(0, |known| known.seen.job_modify_index);
+            if job.as_ref().is_some_and(|job| job.seen.job_modify_index > known) {
+                shared.revision += 1;
+            }
             match &job {
                 Some(job) if job.seen.job_modify_index < known => return,
                 Some(job) => shared.view.put_job(job.clone()),
@@ -309,6 +323,7 @@ impl Cluster {
 }
 
 fn put_volume(shared: &mut Shared, key: VolumeKey, volume: Option<seen::Volume>) {
+    shared.revision += 1;
     let before = shared.view.observe_attachments(&key);
     match volume {
         Some(volume) => shared.view.volumes.insert(key.clone(), volume),

@@ -11,7 +11,7 @@ use super::{
     wording::{Wording, job_status_command, new_reason, system_time},
 };
 use crate::{
-    api::{self, DrainState, Error, Reason},
+    api::{self, DrainState, Error, Reason, links::Links},
     nomad::{
         adapter::room,
         cluster::{Described, Job, Kind},
@@ -121,7 +121,8 @@ pub fn waits_of_group(
             text,
             system_time(eval.create_time),
         );
-        waits.push(Reason { see: Some(job_status_command(&key)), ..reason });
+        let links = Links { job: Some((&key).into()), ..Links::default() };
+        waits.push(Reason { see: Some(job_status_command(&key)), links, ..reason });
     }
     let allocs: Vec<seen::Alloc> = call.cluster().read(|view| view.allocs_in(&key, group).cloned().collect());
     waits.extend(waits_of_allocs(call, running, &allocs));

@@ -1,4 +1,4 @@
-//! The routes that `unmoor drain`, `fleet`, `status`, `explain`, `fence` and `history` call, for a Nomad cluster.
+//! The routes that `unmoor drain`, `fleet`, `status`, `explain`, `fence`, `history` and the page call, for a Nomad cluster.
 //!
 //! They answer as unmoor's own server does. An attached server serves them, and a command that finds only Nomad calls
 //! them in its own process. There is no other route, so nothing here can run a job.
@@ -14,12 +14,14 @@ mod history;
 mod leading;
 mod lookup;
 mod needed_details;
+mod page;
 mod releases;
 mod serverless;
 mod status;
 mod succession;
 mod waits;
 mod wording;
+mod work;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
@@ -176,6 +178,9 @@ impl Call {
 pub fn router(attachment: Arc<Attachment>, callers: Callers) -> Router {
     Router::new()
         .route("/v1/unmoor/status", get(status::show))
+        .route("/v1/unmoor/changes", get(page::changes))
+        .route("/v1/unmoor/nodes", get(page::nodes))
+        .route("/v1/unmoor/work", get(work::show))
         .route("/v1/unmoor/drain", get(drains::progress).put(drains::start).delete(drains::cancel))
         .route("/v1/unmoor/drain/forecast", get(forecast::show))
         .route("/v1/unmoor/fence/{node}", put(fence::declare))
@@ -205,7 +210,7 @@ async fn health(State(service): State<Service>) -> ApiResult {
 
 async fn no_route() -> Error {
     Error::not_found(
-        "on a Nomad cluster, unmoor serves only `drain`, `fleet`, `status`, `explain`, `fence` and `history`; ask Nomad for the rest",
+        "on a Nomad cluster, unmoor serves only `drain`, `fleet`, `status`, `explain`, `fence`, `history` and /ui; ask Nomad for the rest",
     )
 }
 

@@ -10,7 +10,7 @@ use super::{
     wording::Wording,
 };
 use crate::{
-    api::{DrainState, Error, FleetDrain, FleetStatus, NodeDrain, Reason},
+    api::{DrainState, Error, FleetDrain, FleetStatus, NodeDrain, Reason, links::NodeLink},
     nomad::{
         cluster::{Described, Kind, View},
         seen,
@@ -20,13 +20,11 @@ use crate::{
     wire::finding::{Finding, Overview, Severity},
 };
 
-const MAX_FINDINGS: usize = 1000;
-
 fn of_drain(node: &NodeDrain, running: &Running) -> Option<Finding> {
     let NodeDrain { name, state, reason, .. } = node;
     let id = clipped(&node.id, 8);
     let what = format!("node {name} is draining");
-    Some(match (state, reason) {
+    let finding = match (state, reason) {
         (DrainState::Draining, _) if running.is_unattended() => {
             let text = format!("{what}, but nothing moves: no unmoor command or server is running");
             Finding::new(Severity::Stuck, "drain-unattended", text).fixed_by(format!("unmoor drain {id}"))
@@ -40,7 +38,8 @@ fn of_drain(node: &NodeDrain, running: &Running) -> Option<Finding> {
             Finding::new(Severity::Stuck, "drain-gave-up", text).shown_by(format!("unmoor explain node {id}"))
         }
         _ => return None,
-    })
+    };
+    Some(finding.about_node(NodeLink { id: node.id.clone(), name: name.clone() }))
 }
 
 /// For a fleet drain that any command could carry on. The engine's own findings cover the rest.
@@ -53,7 +52,7 @@ fn of_unattended_fleet_drain(fleet: &FleetDrain) -> Option<Finding> {
         "fleet drain {id} has done {} of {} nodes, and no unmoor command or server is running",
         fleet.done, fleet.nodes
     );
-    let finding = |text| Finding::new(Severity::Stuck, "drain-unattended", text);
+    let finding = |text| Finding::new(Severity::Stuck, "drain-unattended", text).about_fleet_drain(&fleet.id);
     let lacks_its_server = fleet.reason.as_ref().is_some_and(|reason| reason.code == "not-configured");
     let next_step = if fleet.hook.is_some() || lacks_its_server {
         "start the attached server that has its hooks and windows".into()
@@ -100,7 +99,7 @@ fn of_services(call: &Call, running: &Running, blocked: &[seen::Eval]) -> Vec<Fi
             if healthy == 0 && finding.severity == Severity::Stuck {
                 finding.severity = Severity::Critical;
             }
-            findings.push(finding);
+            findings.push(finding.about_job(key));
         }
     }
     findings
@@ -111,13 +110,17 @@ fn of_nomads_own(wording: &Wording<'_>) -> Vec<Finding> {
     let claims = wording.claims(|_| true).into_iter().filter(|it| it.code != "claim-in-use");
     let mut findings: Vec<Finding> = claims.map(|reason| Finding::waiting("claim", "", &reason)).collect();
     for node in view.nodes.values() {
+        let finding = |code, text| {
+            let link = NodeLink { id: node.id.clone(), name: node.name.clone() };
+            Finding::new(Severity::Busy, code, text).about_node(link)
+        };
         if node.has_own_drain() {
             let text = format!("node {} is draining by Nomad's own drainer", node.name);
-            findings.push(Finding::new(Severity::Busy, "drain", text).shown_by("unmoor doctor".into()));
+            findings.push(finding("drain", text).shown_by("unmoor doctor".into()));
         }
         if node.is_disconnected() && !wording.fences.contains_key(&node.id) {
             let text = format!("node {} is silent, and its work is given time to come back", node.name);
-            findings.push(Finding::new(Severity::Busy, "node-silent", text));
+            findings.push(finding("node-silent", text));
         }
     }
     findings
@@ -156,12 +159,9 @@ pub async fn show(call: Call) -> ApiResult {
         problems = vec![format!("Nomad cannot be followed, so all this may be out of date: {}", outage.why)];
     }
     findings.extend(problems.into_iter().map(|text| Finding::new(Severity::Critical, "server", text)));
-    Finding::sort(&mut findings);
-    let more_findings = findings.len().saturating_sub(MAX_FINDINGS);
-    findings.truncate(MAX_FINDINGS);
 
     let (nodes, jobs) = call
         .cluster()
         .read(|view| (count_nodes(view, &drains), view.jobs.values().filter(|job| !job.seen.stop).count()));
-    json(Overview { nodes, jobs, findings, more_findings }, 1)
+    json(Overview::new(nodes, jobs, findings, drains), 1)
 }

@@ -8,9 +8,11 @@ use std::{
 use unmoor_state::model::JobKey;
 use uuid::Uuid;
 
+use super::work::node_of;
 use crate::{
     api::{
         Error, HistoryEntry, NodeDrain, Reason,
+        links::{Links, NodeLink},
         wording::shell::{nomad_arguments, shell_word},
     },
     nomad::{
@@ -125,6 +127,7 @@ pub fn new_reason(kind: &str, id: &str, name: String, code: &str, text: String, 
         fix: None,
         see: None,
         because: Vec::new(),
+        links: Links::default(),
     }
 }
 
@@ -177,6 +180,12 @@ impl Wording<'_> {
     fn claim(&self, claim: &Claim<'_>) -> Reason {
         let node = &claim.alloc.node;
         let mut reason = claim_reason(self.view, claim);
+        reason.links = Links {
+            node: Some(node_of(claim.alloc)),
+            job: Some((&claim.alloc.job_key()).into()),
+            volume: Some(claim.volume.into()),
+            fleet_drain: None,
+        };
         let fence = self.unreleased(node).or_else(|| Some(self.reason(self.fences.get(node)?.clone())));
         if let Some(fence) = fence {
             // A fence that is on its way needs nobody, and one that is held up has its own advice.
@@ -195,7 +204,20 @@ impl Wording<'_> {
         let text = format!("it is fenced, but {why}; freeing its claims is tried again");
         let since = system_time(claim.alloc.modify_time);
         let reason = new_reason("node", node, claim.alloc.node_name.clone(), "fence-unreleased", text, since);
-        Some(Reason { see: Some(history_command(node)), ..reason })
+        let links = Links { node: Some(node_of(claim.alloc)), ..Links::default() };
+        Some(Reason { see: Some(history_command(node)), links, ..reason })
+    }
+
+    /// The engine knows a node only by its ID, and a job or a volume by an ID that is derived from its name.
+    fn links(&self, links: Links) -> Links {
+        let view = self.view;
+        let volume_with = |id: &str| view.volumes.keys().find(|volume| volume_id(volume) == id);
+        Links {
+            node: links.node.map(|node| NodeLink { name: name_of(view, &node.id), id: node.id }),
+            job: links.job.and_then(|job| view.groups.get(&job.id)).map(|(job, _)| job.into()),
+            volume: links.volume.and_then(|volume| volume_with(&volume.id)).map(Into::into),
+            fleet_drain: links.fleet_drain,
+        }
     }
 
     pub fn finding(&self, finding: Finding) -> Finding {
@@ -203,6 +225,7 @@ impl Wording<'_> {
             text: with_names(self.view, &finding.text),
             fix: self.command(finding.fix),
             see: self.command(finding.see),
+            links: self.links(finding.links),
             cause: finding.cause.map(|cause| self.reason(cause)),
             ..finding
         }
@@ -235,6 +258,7 @@ impl Wording<'_> {
         reason.fix = self.command(reason.fix);
         reason.see = self.command(reason.see);
         reason.because = self.reasons(reason.because);
+        reason.links = self.links(reason.links);
         match (alloc, self.holds.get(&reason.id)) {
             (Some(alloc), Some(hold)) if reason.code.starts_with("action-") => {
                 self.held(&mut reason, alloc, hold)

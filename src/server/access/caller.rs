@@ -130,7 +130,7 @@ impl Caller {
         Err(requires("a management token"))
     }
 
-    fn require_level(&self, area: Area, level: Level) -> Result<(), Error> {
+    pub fn require_level(&self, area: Area, level: Level) -> Result<(), Error> {
         if self.has_level(area, level) {
             return Ok(());
         }

@@ -1,11 +1,13 @@
 //! `/v1/unmoor/drain`, and a node's drain of itself.
 
+use std::sync::Arc;
+
 use serde::Deserialize;
 use serde_json::json;
 use unmoor_state::{
     command::Command,
     drain::DrainCommand,
-    model::{Labels, Node, Refusal, Topic},
+    model::{Labels, Node, NodeId, Refusal, State, Topic},
 };
 
 use crate::{
@@ -105,6 +107,14 @@ pub async fn cancel(request: RequestContext) -> ApiResult {
     json(json!({ "Canceled": names }), request.state().index())
 }
 
+fn node_with_full_id<'s>(state: &'s State, id: &str) -> Result<Option<&'s Arc<Node>>, Error> {
+    if state.is_attached() {
+        return Ok(state.node(NodeId::named(id)).or_else(|| state.node(id.parse().ok()?)));
+    }
+    let id = id.parse().map_err(|_| Error::invalid("each `node` must be a node's full ID"))?;
+    Ok(state.node(id))
+}
+
 /// Nodes that have been purged are left out.
 pub async fn progress(request: RequestContext) -> ApiResult {
     let state = request.state();
@@ -112,8 +122,7 @@ pub async fn progress(request: RequestContext) -> ApiResult {
     let mut explained = 0;
     let mut nodes = Vec::new();
     for id in request.query.texts("node") {
-        let id = id.parse().map_err(|_| Error::invalid("each `node` must be a node's full ID"))?;
-        let Some(node) = state.node(id) else { continue };
+        let Some(node) = node_with_full_id(&state, &id)? else { continue };
         explained += usize::from(!node.is_drained());
         nodes.push(NodeDrain::of(
             request.context(),

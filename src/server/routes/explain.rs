@@ -9,7 +9,7 @@ use unmoor_state::{
     model::{Alloc, ClientStatus, DrainStatus, JobKey, Node, NodeStatus, State, Topic},
 };
 
-use super::{allocs, jobs, volumes};
+use super::{allocs, explain_host, jobs, volumes};
 use crate::{
     api::{Error, Reader, Reason, lookup},
     server::{
@@ -80,7 +80,7 @@ fn drain_summary(state: &State, node: &Node) -> String {
     }
 }
 
-fn node_summary(state: &State, node: &Node) -> String {
+pub(super) fn node_summary(state: &State, node: &Node) -> String {
     let mut summary = format!("{}, {}", status_summary(node), drain_summary(state, node));
     if let Some(ids) = node.unlisted_work() {
         summary += &format!("; it is still stopping work that the server has forgotten ({ids})");
@@ -92,6 +92,9 @@ fn node_summary(state: &State, node: &Node) -> String {
 }
 
 pub async fn node(Path(typed): Path<String>, request: RequestContext) -> ApiResult {
+    if let Some(view) = explain_host::view(&request) {
+        return explain_host::node(&request, view, &typed);
+    }
     let (state, index) = request.blocking().read(Topic::Allocs).await?;
     let (id, name) = lookup::machine(&state, &typed, lookup::SHORT_PREFIX)?;
     let waits = worded(&request, &state, &Reason::node_chains(request.context(), &state, id));
@@ -100,6 +103,9 @@ pub async fn node(Path(typed): Path<String>, request: RequestContext) -> ApiResu
 }
 
 pub async fn volume(Path(id): Path<String>, request: RequestContext) -> ApiResult {
+    if let Some(view) = explain_host::view(&request) {
+        return explain_host::volume(&request, view, &id);
+    }
     let key = request.query.volume_key(&id);
     let (state, index) = request.blocking().read(Topic::Volume(key.clone())).await?;
     let volume = volumes::find(&state, &key)?;
@@ -155,6 +161,9 @@ fn find_by_name<'s>(
 
 /// Replacements inherit a name, and a system job has one name on every node. So a name gets the waits of all.
 pub async fn alloc(Path(typed): Path<String>, request: RequestContext) -> ApiResult {
+    if let Some(view) = explain_host::view(&request) {
+        return explain_host::alloc(&request, view, &typed);
+    }
     let (state, index) = request.blocking().read(Topic::Allocs).await?;
     let is_name = typed.ends_with(']');
     let found = if is_name {
@@ -194,6 +203,9 @@ fn job_key(request: &RequestContext, state: &State, typed: &str) -> JobKey {
 }
 
 pub async fn job(Path(typed): Path<String>, request: RequestContext) -> ApiResult {
+    if let Some(view) = explain_host::view(&request) {
+        return explain_host::job(&request, view, &typed);
+    }
     let (state, index) =
         request.blocking().read(Topic::Job(job_key(&request, &request.state(), &typed))).await?;
     let key = job_key(&request, &state, &typed);

@@ -1,6 +1,6 @@
 //! `/v1/unmoor/history`.
 
-use unmoor_state::model::{self, NamedNode, State, Topic};
+use unmoor_state::model::{self, HistoryEvent, JobKey, NamedNode, State, Topic};
 
 use crate::{
     api::{Error, HistoryEntry, HookRun, lookup, wording::ids::shown_node_id},
@@ -19,16 +19,19 @@ pub struct HistoryFilter {
     pub node: Option<String>,
     /// The start of a fleet drain's ID.
     pub fleet_drain: Option<String>,
+    /// If there are any, only what names one of these jobs.
+    pub jobs: Vec<JobKey>,
     /// How many of the newest entries.
     pub limit: usize,
 }
 
 impl HistoryFilter {
     pub fn from_query(query: &QueryParams) -> Result<Self, Error> {
-        query.allow_only(&["node", "fleet", "limit", "index", "wait", "stale"])?;
+        query.allow_only(&["node", "fleet", "job", "limit", "index", "wait", "stale"])?;
         Ok(Self {
             node: query.text("node").map(String::from),
             fleet_drain: query.text("fleet").map(str::to_lowercase),
+            jobs: Vec::from_iter(query.text("job").map(|id| query.job_key(id))),
             limit: query.parsed("limit", "a whole number")?.unwrap_or(DEFAULT_LIMIT),
         })
     }
@@ -45,10 +48,19 @@ impl HistoryFilter {
         nodes.iter().any(|node| **node.shown_name() == **typed || has_that_id(node))
     }
 
+    fn covers_job_of(&self, event: &HistoryEvent) -> bool {
+        match event {
+            _ if self.jobs.is_empty() => true,
+            HistoryEvent::BudgetOverridden(breach) => self.jobs.contains(&breach.job),
+            _ => false,
+        }
+    }
+
     /// Hooks' runs are listed only for one node or one fleet drain.
     pub fn apply(&self, state: &State, may_see: impl Fn(&str) -> bool) -> History {
         let newest_first = state.history().rev().filter(|entry| {
             entry.event.namespace().is_none_or(&may_see)
+                && self.covers_job_of(&entry.event)
                 && self.covers(state, &entry.nodes, entry.fleet_drain)
         });
         let mut entries: Vec<HistoryEntry> =

@@ -10,7 +10,9 @@ use unmoor_state::{
 
 use crate::{
     api::{
-        Reason, system_time,
+        Reason,
+        links::NodeLink,
+        system_time,
         wording::{
             Audience,
             ids::{IdLength, shown_id},
@@ -55,7 +57,8 @@ fn of_fleet_drain(waits: &MaintenanceWaits<'_>, fleet_drain: &FleetDrain) -> Opt
             needs_resume(fleet_drain, "fleet-paused", text)
         }
     };
-    Some(Finding { since: finding.since.or(Some(system_time(state, fleet_drain.modified_at))), ..finding })
+    let since = finding.since.or(Some(system_time(state, fleet_drain.modified_at)));
+    Some(Finding { since, ..finding }.about_fleet_drain(fleet_drain.id))
 }
 
 fn of_running_fleet_drain(waits: &MaintenanceWaits<'_>, fleet_drain: &FleetDrain, what: String) -> Finding {
@@ -75,7 +78,8 @@ fn of_running_fleet_drain(waits: &MaintenanceWaits<'_>, fleet_drain: &FleetDrain
         let name = &node.profile.name;
         let text = format!("{what}, and waits for node {name} to come back; fence it if it is gone for good");
         return Finding::new(Severity::Stuck, "fleet-node-away", text)
-            .fixed_by(format!("unmoor fence {}", shown_id(state, node.id, IdLength::Short)));
+            .fixed_by(format!("unmoor fence {}", shown_id(state, node.id, IdLength::Short)))
+            .about_node(NodeLink::of(state, node));
     }
     if let Some(waiting) = waits.of_fleet_drain(fleet_drain) {
         let can_hang = matches!(waiting.wait, MaintenanceWait::GateClosed { .. } | MaintenanceWait::Reboot);

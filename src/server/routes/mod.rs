@@ -1,12 +1,14 @@
 //! The handlers. `table` says which route each serves, and which permission it requires.
 
 mod allocs;
+mod changes;
 mod claims;
 mod deployments;
 mod drains;
 mod evals;
 mod events;
 mod explain;
+mod explain_host;
 mod fencing;
 mod fleet;
 mod force_release;
@@ -17,9 +19,11 @@ mod maintenance_findings;
 mod metrics;
 mod namespaces;
 mod node_protocol;
+mod node_states;
 mod node_storage;
 mod nodes;
 mod operator;
+pub(super) mod page;
 mod plugins;
 mod policies;
 mod servers;
@@ -30,12 +34,20 @@ mod tokens;
 mod truncated_names;
 mod volume_provisioning;
 mod volumes;
+mod work;
 
 use std::sync::Arc;
 
 pub use maintenance_findings::maintenance_findings;
 #[cfg(feature = "cli")]
-pub use {drains::drain_from_query, fleet::resume_from_query, history::HistoryFilter};
+pub use {
+    changes::{Changes, ChangesQuery},
+    drains::drain_from_query,
+    fleet::resume_from_query,
+    history::HistoryFilter,
+    node_states::{GroupBy, NodeStates},
+    work::WorkSubject,
+};
 
 use axum::{
     Router,
@@ -67,7 +79,8 @@ const FALLBACK_RULES: RouteRules =
 pub(super) fn router(api: &Arc<Api>, unknown_paths: UnknownPaths) -> Router {
     let admission = |rules: RouteRules| from_fn_with_state((api.clone(), rules), admit);
     let mut router = Router::new();
-    for route in table::routes() {
+    let has_page = api.endpoint.settings.load().config.http.ui;
+    for route in table::routes().into_iter().filter(|route| has_page || !route.path.starts_with("/ui")) {
         router = router.route(route.path, route.handler.route_layer(admission(route.rules)));
     }
     router = router.method_not_allowed_fallback(wrong_method.layer(admission(FALLBACK_RULES)));

@@ -1,30 +1,35 @@
 //! `/v1/unmoor/status`: the cluster in a few figures, and its findings, worst first.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use unmoor_state::{
     explain::{Waiter, explain_attachment},
     model::{
-        Area, ClaimBlocker, Group, Job, JobKind, JobStatus, Level, Node, NodeEventKind, NodeStatus, State,
+        Area, ClaimBlocker, DEFAULT_NAMESPACE, Group, Job, JobKind, JobStatus, Level, Node, NodeEventKind,
+        NodeStatus, State,
     },
 };
 
 use crate::{
     api::{
-        DrainState, NodeDrain, Reader, Reason, system_time,
-        wording::{Audience, refusal::identity_step},
+        DrainState, NodeDrain, Reader, Reason,
+        links::NodeLink,
+        system_time,
+        wording::{Audience, refusal::identity_step, shell::shell_operand},
     },
     server::{
         reply::{ApiResult, json},
         request::RequestContext,
     },
+    text::clipped,
     wire::{
         finding::{Finding, Overview, Severity},
         nomad,
     },
 };
-
-const MAX_FINDINGS: usize = 1000;
 
 fn of_server(request: &RequestContext, findings: &mut Vec<Finding>) {
     if !request.access.caller.has_level(Area::Agent, Level::Read) {
@@ -68,57 +73,58 @@ fn of_refused_agents(request: &RequestContext, state: &State, findings: &mut Vec
     }
 }
 
-fn of_nodes(request: &RequestContext, state: &State, findings: &mut Vec<Finding>) {
-    for node in state.nodes(..) {
-        let name = &node.profile.name;
-        if node.status == NodeStatus::Disconnected && node.braked_at.is_none() {
-            let text = format!("node {name} is silent, and its work is given time to come back");
-            findings.push(Finding {
-                since: Some(system_time(state, node.status_since)),
-                ..Finding::new(Severity::Busy, "node-silent", text)
-            });
-        }
-        if node.status.is_connected() && !node.profile.problem.is_empty() {
-            let text = format!("node {name} takes no new work: {}", node.profile.problem);
-            findings.push(Finding::new(Severity::Stuck, "node-problem", text));
-        }
-        if let Some(ids) = node.unlisted_work() {
-            let text = format!(
-                "node {name} is still stopping work that the server has forgotten ({ids}); see its agent's log"
-            );
-            findings.push(Finding::new(Severity::Busy, "node-unlisted-work", text));
-        }
-        findings.extend(of_drain(request, state, node));
+fn of_node(state: &State, node: &Node) -> Vec<Finding> {
+    let name = &node.profile.name;
+    let mut findings = Vec::new();
+    if node.status == NodeStatus::Disconnected && node.braked_at.is_none() {
+        let text = format!("node {name} is silent, and its work is given time to come back");
+        findings.push(Finding {
+            since: Some(system_time(state, node.status_since)),
+            ..Finding::new(Severity::Busy, "node-silent", text)
+        });
     }
+    if node.status.is_connected() && !node.profile.problem.is_empty() {
+        let text = format!("node {name} takes no new work: {}", node.profile.problem);
+        findings.push(Finding::new(Severity::Stuck, "node-problem", text));
+    }
+    if let Some(ids) = node.unlisted_work() {
+        let text = format!(
+            "node {name} is still stopping work that the server has forgotten ({ids}); see its agent's log"
+        );
+        findings.push(Finding::new(Severity::Busy, "node-unlisted-work", text));
+    }
+    findings.into_iter().map(|finding| finding.about_node(NodeLink::of(state, node))).collect()
 }
 
-fn of_drain(request: &RequestContext, state: &State, node: &Node) -> Option<Finding> {
-    let last_event = node.events.last().map(|event| &event.what);
-    let gave_up = matches!(last_event, Some(NodeEventKind::DrainGaveUp { .. }));
-    if node.drain.is_none() && !gave_up {
-        return None;
-    }
-    let name = &node.profile.name;
-    let progress = NodeDrain::of(
-        request.context(),
-        state,
-        node,
-        Some(Reader::operator(&|waiter| request.access.can_see(waiter))),
-    );
+/// The drains under way, and those that have just run out of time.
+fn drains(request: &RequestContext, state: &State) -> Vec<NodeDrain> {
+    let has_given_up = |node: &Node| {
+        let last_event = node.events.last().map(|event| &event.what);
+        matches!(last_event, Some(NodeEventKind::DrainGaveUp { .. }))
+    };
+    let may_see = |waiter: &_| request.access.can_see(waiter);
+    let nodes = state.nodes(..).filter(|node| node.drain.is_some() || has_given_up(node));
+    nodes
+        .map(|node| NodeDrain::of(request.context(), state, node, Some(Reader::operator(&may_see))))
+        .collect()
+}
+
+fn of_drain(state: &State, drain: &NodeDrain) -> Finding {
+    let NodeDrain { id, name, .. } = drain;
     let what = format!("node {name} is draining");
-    let finding = match (progress.state, &progress.reason) {
+    let finding = match (drain.state, &drain.reason) {
         (DrainState::Draining, Some(root)) => {
             Finding::waiting("drain", &format!("{what}, and waits for "), root)
         }
         (DrainState::Draining, None) => Finding::new(Severity::Busy, "drain", what),
         _ => {
             let text = format!("the drain of node {name} ran out of time before the node was empty");
+            let typed = if state.is_attached() { id } else { clipped(id, 8) };
             Finding::new(Severity::Stuck, "drain-gave-up", text)
-                .shown_by(format!("unmoor explain node {}", node.id.short()))
+                .shown_by(format!("unmoor explain node {}", shell_operand(typed)))
         }
     };
-    let since = node.last_drain.as_ref().map(|last| system_time(state, last.started_at));
-    Some(Finding { since, ..finding })
+    Finding { since: drain.started_at, ..finding }.about_node(NodeLink { id: id.clone(), name: name.clone() })
 }
 
 fn visible_jobs<'a>(request: &RequestContext, state: &'a State) -> impl Iterator<Item = &'a Arc<Job>> {
@@ -151,7 +157,9 @@ fn of_service_group(request: &RequestContext, state: &State, job: &Job, group: &
     }
     let chains = Reason::chains(request.context(), state, |causes| causes.of_group(&job.key, &group.name));
     let reasons = Reason::all(state, &chains, Reader::operator(&|waiter| request.access.can_see(waiter)));
-    let what = format!("{}.{} has {serving} of {} allocations healthy", job.key, group.name, group.count);
+    let name =
+        if state.is_attached() { group.name.to_string() } else { format!("{}.{}", job.key, group.name) };
+    let what = format!("{name} has {serving} of {} allocations healthy", group.count);
     let mut finding = match Reason::root_of(&reasons) {
         Some(root) => Finding::waiting("job", &format!("{what}; "), root),
         None => Finding::new(Severity::Busy, "job", what),
@@ -159,7 +167,7 @@ fn of_service_group(request: &RequestContext, state: &State, job: &Job, group: &
     if serving == 0 && finding.severity == Severity::Stuck {
         finding.severity = Severity::Critical;
     }
-    Some(finding)
+    Some(finding.about_job(&job.key))
 }
 
 fn of_claims(request: &RequestContext, state: &State, findings: &mut Vec<Finding>) {
@@ -176,6 +184,27 @@ fn of_claims(request: &RequestContext, state: &State, findings: &mut Vec<Finding
                 .filter(|it| request.access.can_see(it))
                 .map(|it| Finding::waiting("claim", "", &Reason::alone(state, &it, Audience::Operator))),
         );
+    }
+}
+
+/// A draining node's claims are part of its own finding, so these are the claims of silent nodes.
+fn of_a_hosts_claims(request: &RequestContext, state: &State, findings: &mut Vec<Finding>) {
+    let attachments = state.silent_nodes().flat_map(|node| state.attachments_on(node.id));
+    let volumes: BTreeSet<_> = attachments.map(|attachment| &attachment.volume).collect();
+    let chains = Reason::chains(request.context(), state, |causes| {
+        volumes.into_iter().flat_map(|volume| causes.of_volume(volume)).collect()
+    });
+    let reasons = Reason::all(state, &chains, Reader::operator(&|waiter| request.access.can_see(waiter)));
+    for reason in reasons.iter().filter(|reason| reason.code != ClaimBlocker::InUse.code()) {
+        findings.push(Finding::waiting("claim", "", reason));
+    }
+}
+
+fn count_jobs(request: &RequestContext, state: &State) -> usize {
+    match request.context().store.feed() {
+        Some(feed) if request.access.allows(DEFAULT_NAMESPACE) => feed.inventory().group_count(),
+        Some(_) => 0,
+        None => visible_jobs(request, state).filter(|job| state.job_status(job) != JobStatus::Dead).count(),
     }
 }
 
@@ -199,16 +228,16 @@ pub async fn show(request: RequestContext) -> ApiResult {
     of_server(&request, &mut findings);
     findings.extend(of_brake(&state));
     of_refused_agents(&request, &state, &mut findings);
-    of_nodes(&request, &state, &mut findings);
+    findings.extend(state.nodes(..).flat_map(|node| of_node(&state, node)));
+    let drains = drains(&request, &state);
+    findings.extend(drains.iter().map(|drain| of_drain(&state, drain)));
     findings.extend(super::maintenance_findings(request.context(), &state));
     of_jobs(&request, &state, &mut findings);
-    of_claims(&request, &state, &mut findings);
-    findings.extend(super::fencing::findings(&request, &state));
-    Finding::sort(&mut findings);
-    let more_findings = findings.len().saturating_sub(MAX_FINDINGS);
-    findings.truncate(MAX_FINDINGS);
-
-    let nodes = count_nodes(&state);
-    let jobs = visible_jobs(&request, &state).filter(|job| state.job_status(job) != JobStatus::Dead).count();
-    json(Overview { nodes, jobs, findings, more_findings }, state.index())
+    if state.is_attached() {
+        of_a_hosts_claims(&request, &state, &mut findings);
+    } else {
+        of_claims(&request, &state, &mut findings);
+        findings.extend(super::fencing::findings(&request, &state));
+    }
+    json(Overview::new(count_nodes(&state), count_jobs(&request, &state), findings, drains), state.index())
 }

@@ -137,6 +137,9 @@ pub fn routes() -> Vec<Route> {
         route(Method::PUT, "/v1/unmoor/fence/{node}", NODE_WRITE, operator::fence),
         route(Method::PUT, "/v1/unmoor/volume/{id}/release", Both(&InQueryNamespace(WRITE_VOLUME), &NODE_WRITE), force_release::release),
         route(Method::GET, "/v1/unmoor/status", NODE_READ, status::show),
+        route(Method::GET, "/v1/unmoor/changes", TokenOrAnonymous, changes::wait),
+        route(Method::GET, "/v1/unmoor/nodes", NODE_READ, node_states::list),
+        route(Method::GET, "/v1/unmoor/work", TokenOrAnonymous, work::show),
         route(Method::PUT, "/v1/unmoor/drain", NODE_WRITE, drains::start),
         route(Method::GET, "/v1/unmoor/drain", NODE_READ, drains::progress),
         route(Method::DELETE, "/v1/unmoor/drain", NODE_WRITE, drains::cancel),
@@ -162,5 +165,8 @@ pub fn routes() -> Vec<Route> {
         route(Method::PUT, "/v1/unmoor/node/{id}/claims", NodeSecret, node_storage::claim),
         route(Method::GET, "/v1/unmoor/node/{id}/calls", NodeSecret, node_storage::calls).served_by(ServedBy::Leader),
         route(Method::PUT, "/v1/unmoor/node/{id}/calls/{call}", NodeSecret, node_storage::answer),
+        route(Method::GET, "/ui", Public, page::index).served_by(ServedBy::ThisServer),
+        route(Method::GET, "/ui/", Public, page::redirect_to_index).served_by(ServedBy::ThisServer),
+        route(Method::GET, "/ui/{file}", Public, page::file).served_by(ServedBy::ThisServer),
     ]
 }

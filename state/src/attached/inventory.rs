@@ -479,6 +479,10 @@ impl Inventory {
         Some(self.groups.get(id)?.own.as_ref()?.view)
     }
 
+    pub fn group_count(&self) -> usize {
+        self.groups.values().filter(|group| group.own.is_some()).count()
+    }
+
     pub fn allocs_in(&self, group: &str) -> impl Iterator<Item = &Name> + use<'_> {
         self.groups.get(group).into_iter().flat_map(|group| &group.allocs)
     }

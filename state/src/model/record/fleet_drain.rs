@@ -167,3 +167,9 @@ impl FleetPhase {
         Self::Skipped,
     ];
 }
+
+impl FleetPhase {
+    /// All but `Waiting`.
+    pub const BEGUN: [Self; 7] =
+        [Self::Draining, Self::Empty, Self::InStep, Self::Returning, Self::Soaking, Self::Failed, Self::Done];
+}

@@ -145,14 +145,16 @@ impl State {
         predecessors.take(LONGEST_RING).any(|old| old.id == alloc.id)
     }
 
+    /// The allocations that the host knows by this ID. There are two only while it changes nodes.
+    pub fn host_allocs(&self, id: &Name) -> impl Iterator<Item = &Arc<Alloc>> + use<'_> {
+        let named =
+            self.derived.host.by_host_id.range((id.clone(), AllocId::MIN)..=(id.clone(), AllocId::MAX));
+        named.filter_map(|(_, id)| self.alloc(*id))
+    }
+
     fn named_predecessor(&self, alloc: &Alloc) -> Option<&Arc<Alloc>> {
         let replaced = alloc.host.as_ref()?.replaces.as_ref()?;
-        let named = self
-            .derived
-            .host
-            .by_host_id
-            .range((replaced.clone(), AllocId::MIN)..=(replaced.clone(), AllocId::MAX));
-        named.filter_map(|(_, id)| self.alloc(*id)).find(|old| alloc.is_replacement_of(old))
+        self.host_allocs(replaced).find(|old| alloc.is_replacement_of(old))
     }
 
     /// Whether the allocation is lost, is stopping, or has been told to stop with no replacement to follow.

@@ -193,6 +193,15 @@ fn warnings(args: &DrainArgs, requested: usize, nodes: &[NodeDrain]) -> Vec<Stri
             node.name
         ));
     }
+    for node in nodes {
+        let Some(id) = &node.fleet_drain else { continue };
+        let id = clipped(id, 8);
+        lines.push(format!(
+            "{} is also part of fleet drain {id}, which may still run its step and put the node back into service; \
+             see `unmoor fleet status {id}`.",
+            node.name
+        ));
+    }
     for node in nodes.iter().filter(|node| !args.is_safe(node)) {
         lines.push(format!("Do NOT power off {}; see `unmoor explain node {}`.", node.name, node.id));
     }

@@ -84,15 +84,36 @@ fn is_fence_agent(program: &str) -> bool {
     program.rsplit('/').next().is_some_and(|name| name.starts_with("fence_"))
 }
 
-/// A fence agent also exits with 0 for actions that leave the machine running.
 pub(super) fn check_as_fence(hook: &Hook) -> Result<(), Problem> {
+    check_fence_action(hook)?;
+    if !hook.command.0.first().is_some_and(|program| is_fence_agent(program)) {
+        return Ok(());
+    }
+    // It would power off the same machine whichever node is lost, and free the claims of one that still runs.
+    require(
+        hook.input.values().any(names_the_node),
+        "command",
+        "is a fence agent, and nothing tells it which machine is lost; give it no arguments, and an `input` such as \
+         { ip = \"${name}.bmc.example.com\" }",
+    )
+}
+
+fn names_the_node(value: &InputValue) -> bool {
+    match value {
+        InputValue::Template(parts) => parts.iter().any(|part| !matches!(part, InputPart::Text(_))),
+        InputValue::File(_) => false,
+    }
+}
+
+/// A fence agent also exits with 0 for actions that leave the machine running.
+fn check_fence_action(hook: &Hook) -> Result<(), Problem> {
     let (key, action) = match hook.input.get("action") {
         Some(InputValue::Template(parts)) => match &parts[..] {
             [InputPart::Text(action)] => ("input.action", &*action.0),
             _ => ("input.action", ""),
         },
         Some(InputValue::File(_)) => ("input_files.action", ""),
-        None => ("command", action_in_arguments(&hook.command.0).unwrap_or("off")),
+        None => return Ok(()),
     };
     let cuts_power = action.eq_ignore_ascii_case("off") || action.eq_ignore_ascii_case("reboot");
     require(
@@ -100,23 +121,6 @@ pub(super) fn check_as_fence(hook: &Hook) -> Result<(), Problem> {
         key,
         format!("has the action {action:?}, which does not power a machine off; use \"off\""),
     )
-}
-
-fn action_in_arguments(command: &[String]) -> Option<&str> {
-    let (program, arguments) = command.split_first()?;
-    if !is_fence_agent(program) {
-        return None;
-    }
-    let mut words = arguments.iter().map(String::as_str);
-    let mut action = None;
-    while let Some(word) = words.next() {
-        if matches!(word, "-o" | "--action") {
-            action = words.next();
-        } else if let Some(attached) = word.strip_prefix("--action=").or(word.strip_prefix("-o")) {
-            action = Some(attached);
-        }
-    }
-    action
 }
 
 fn check_input_key(key: &str, table: &str) -> Result<(), Problem> {

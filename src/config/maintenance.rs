@@ -298,7 +298,10 @@ mod tests {
                 "no hook \"rebot\" in the server's configuration; did you mean `reboot`?",
             ),
             (format!("{RULE}gate = 'reboot'"), "`rules.r.gate` is wrong: hook reboot is a step"),
-            (format!("{RULE}gate = 'ipmi'\n[fencing]\nhook = 'ipmi'"), "hook ipmi is the fencing hook"),
+            (
+                format!("input = {{ ip = '${{name}}' }}\n{RULE}gate = 'ipmi'\n[fencing]\nhook = 'ipmi'"),
+                "hook ipmi is the fencing hook",
+            ),
             (format!("{RULE}by = 'rack'"), "config:8: `rules.r.by` is wrong: \"rack\" is not a node's key"),
             (format!("{RULE}cooldown = '0s'"), "`rules.r.cooldown` must be from 1s"),
             (format!("{RULE}sok = '1m'"), "unknown key `sok`; did you mean `soak`?"),
@@ -319,7 +322,11 @@ mod tests {
             ("input = { action = 'status' }\n[fencing]\nhook = 'ipmi'".into(), "has the action \"status\""),
             (
                 "[hooks.a]\ncommand = ['fence_x', '-o', 'monitor']\n[fencing]\nhook = 'a'".into(),
-                "the action \"monitor\"",
+                "nothing tells it which machine is lost",
+            ),
+            (
+                "input = { ip = '10.0.0.7' }\n[fencing]\nhook = 'ipmi'".into(),
+                "nothing tells it which machine",
             ),
             ("[hooks.a]\ncommand = ['fence_x', '-v']\ninput = { ip = 'a' }".into(), "ignores its input"),
             ("[notify]\nurl = 'https://a'\nurl_file = '/b'".into(), "keep one of them"),
@@ -334,7 +341,7 @@ mod tests {
     fn the_outline_keeps_what_explains_a_wait_and_no_secret() {
         let secrets = "[hooks.a]\ncommand = ['a', 'hunter2']\ninput = { password = 'hunter2' }\n[notify]\nurl = 'https://hunter2'";
         let text = format!(
-            "{HOOKS}{WINDOW}time_zone = 'UTC'\n{RULE}soak = '1m'\n[fencing]\nhook = 'ipmi'\n{secrets}"
+            "{HOOKS}input = {{ ip = '${{name}}' }}\n{WINDOW}time_zone = 'UTC'\n{RULE}soak = '1m'\n[fencing]\nhook = 'ipmi'\n{secrets}"
         );
         let config: Config = text.parse().unwrap();
         assert!(!config.maintenance_outline.contains("hunter2"));

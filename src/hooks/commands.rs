@@ -4,6 +4,7 @@
 use std::{
     collections::VecDeque,
     env, fs,
+    io::{BufRead, BufReader, Read},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     sync::{
@@ -164,7 +165,7 @@ pub(super) fn check(hook: &Hook) -> Result<(), String> {
     } else {
         env::split_paths(&env::var_os("PATH").unwrap_or_default()).map(|dir| dir.join(program)).collect()
     };
-    if !candidates.iter().any(|path| is_executable(path)) {
+    let Some(found) = candidates.iter().find(|path| is_executable(path)) else {
         let name = program.split_whitespace().next().unwrap_or_default();
         let next_step = if name == program {
             "install it, make it executable, or give its full path"
@@ -173,6 +174,12 @@ pub(super) fn check(hook: &Hook) -> Result<(), String> {
         };
         let more = if name == program { "" } else { " …" };
         return Err(format!("there is no executable program \"{name}{more}\"; {next_step}"));
+    };
+    if is_script_with_crlf(found) {
+        return Err(format!(
+            "{} has Windows line ends (CRLF), so its interpreter is not found; save it with LF",
+            found.display()
+        ));
     }
     for value in hook.input.values() {
         if let InputValue::File(path) = value {
@@ -182,6 +189,36 @@ pub(super) fn check(hook: &Hook) -> Result<(), String> {
     Ok(())
 }
 
+/// A file that cannot be read may still be executed.
+fn is_script_with_crlf(path: &Path) -> bool {
+    const LONGEST_FIRST_LINE: u64 = 256;
+    let Ok(file) = fs::File::open(path) else { return false };
+    let mut first_line = Vec::new();
+    let is_read = BufReader::new(file.take(LONGEST_FIRST_LINE)).read_until(b'\n', &mut first_line).is_ok();
+    is_read && first_line.starts_with(b"#!") && first_line.ends_with(b"\r\n")
+}
+
 fn is_executable(path: &Path) -> bool {
     fs::metadata(path).is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::config::Config;
+
+    use super::*;
+
+    #[test]
+    fn a_script_with_windows_line_ends_is_refused_before_any_drain() {
+        let dir = tempfile::tempdir().unwrap();
+        let script = dir.path().join("reboot");
+        let config: Config = format!("[hooks.reboot]\ncommand = [{script:?}]").parse().unwrap();
+        let check_with = |text: &str| {
+            fs::write(&script, text).unwrap();
+            fs::set_permissions(&script, fs::Permissions::from_mode(0o755)).unwrap();
+            check(&config.settings.maintenance.hooks["reboot"])
+        };
+        assert!(check_with("#!/bin/sh\r\ntrue\r\n").unwrap_err().contains("CRLF"));
+        assert_eq!(check_with("#!/bin/sh\ntrue\n"), Ok(()));
+    }
 }

@@ -28,7 +28,7 @@ pub async fn record(
     may_write_volumes: impl Fn(&str) -> Result<(), Error>,
 ) -> Result<(), Error> {
     let mut record =
-        FenceRecord { silent_since: silent.map_or(0, |node| node.status_updated_at), allocs: Vec::new() };
+        FenceRecord { silence: silent.map(seen::Node::silence).unwrap_or_default(), allocs: Vec::new() };
     for (namespace, alloc) in claims_on(nomad, node).await? {
         may_write_volumes(&namespace)?;
         record.allocs.push(alloc);

@@ -7,8 +7,8 @@ use crate::{api::Error, text::flattened};
 
 #[derive(Debug)]
 pub struct FenceRecord {
-    /// The node's `StatusUpdatedAt` when it was fenced.
-    pub silent_since: i64,
+    /// The one in which the node was fenced.
+    pub silence: seen::Silence,
     /// The allocations that held claims then.
     pub allocs: Vec<String>,
 }
@@ -21,7 +21,10 @@ impl FenceRecord {
     pub async fn read(nomad: &Nomad, node: &str) -> Result<Option<Self>, Error> {
         let parse = |items: BTreeMap<String, String>| {
             Some(Self {
-                silent_since: items.get("silent_since")?.parse().ok()?,
+                silence: seen::Silence {
+                    status_updated_at: items.get("silent_since")?.parse().ok()?,
+                    began_at_index: items.get("silent_index").map_or(Ok(0), |index| index.parse()).ok()?,
+                },
                 allocs: items.get("allocs")?.split(',').map(String::from).collect(),
             })
         };
@@ -30,7 +33,8 @@ impl FenceRecord {
 
     pub async fn write(&self, nomad: &Nomad, node: &str, reason: &str) -> Result<(), Error> {
         let items = BTreeMap::from([
-            ("silent_since".into(), self.silent_since.to_string()),
+            ("silent_since".into(), self.silence.status_updated_at.to_string()),
+            ("silent_index".into(), self.silence.began_at_index.to_string()),
             ("allocs".into(), self.allocs.join(",")),
             ("reason".into(), flattened(reason, 1024)),
         ]);
@@ -51,7 +55,6 @@ impl FenceRecord {
 
     /// Whether the node has been silent ever since. `node` is `None` if it has been purged.
     pub fn stands(&self, node: Option<&seen::Node>) -> bool {
-        // A node that has been back since has a later status.
-        node.is_none_or(|node| !node.is_ready() && node.status_updated_at == self.silent_since)
+        node.is_none_or(|node| node.is_still_in(self.silence))
     }
 }

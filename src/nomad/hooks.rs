@@ -115,9 +115,7 @@ async fn record_if_still_silent(
 /// `None` is a node that has been purged.
 fn has_stayed_silent(before: Option<&seen::Node>, after: Option<&seen::Node>) -> bool {
     match (before, after) {
-        (Some(before), Some(after)) => {
-            after.is_silent() && after.status_updated_at == before.status_updated_at
-        }
+        (Some(before), Some(after)) => after.is_still_in(before.silence()),
         (None, None) => true,
         (Some(_), None) | (None, Some(_)) => false,
     }

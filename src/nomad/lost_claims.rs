@@ -194,8 +194,10 @@ mod tests {
             };
             let node =
                 node_status.map(|it| from_value(json!({ "Status": it, "StatusUpdatedAt": 7 })).unwrap());
-            let fence =
-                fence.map(|(silent_since, alloc)| FenceRecord { silent_since, allocs: vec![alloc.into()] });
+            let fence = fence.map(|(status_updated_at, alloc)| FenceRecord {
+                silence: seen::Silence { status_updated_at, began_at_index: 0 },
+                allocs: vec![alloc.into()],
+            });
             assert_eq!(may_release(&claim, node.as_ref(), fence.as_ref()), expected, "{case:?}");
         }
     }

@@ -66,6 +66,7 @@ shapes! {
         modify_index: u64,
         status_updated_at: i64,
 
+        last_missed_heartbeat_index: u64,
         datacenter: String,
         node_class: String,
         node_pool: String,
@@ -311,7 +312,41 @@ impl Token {
     }
 }
 
+/// Tells one silence of a node from the next.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Silence {
+    /// Nomad moves this on at each heartbeat that a disconnected node misses, so it can change within one silence.
+    pub status_updated_at: i64,
+    /// This changes only when a silence begins. It is 0 in a listing, and from a Nomad that lacks it.
+    pub began_at_index: u64,
+}
+
 impl Node {
+    pub fn silence(&self) -> Silence {
+        Silence {
+            status_updated_at: self.status_updated_at,
+            began_at_index: self.last_missed_heartbeat_index,
+        }
+    }
+
+    /// Whether it has not been heard since it was seen in that silence.
+    pub fn is_still_in(&self, silence: Silence) -> bool {
+        if !self.is_silent() {
+            return false;
+        }
+        if self.last_missed_heartbeat_index != 0 && silence.began_at_index != 0 {
+            return self.last_missed_heartbeat_index == silence.began_at_index;
+        }
+        self.status_updated_at == silence.status_updated_at
+    }
+
+    /// Keeps the time of the last reading if this is the same silence, since the engine takes a new time for a new one.
+    pub fn follow_on(&mut self, earlier: &Self) {
+        if earlier.is_silent() && self.is_still_in(earlier.silence()) {
+            self.status_updated_at = earlier.status_updated_at;
+        }
+    }
+
     pub fn is_ready(&self) -> bool {
         self.status == "ready"
     }

@@ -90,6 +90,24 @@ async fn a_cut_off_majority_is_never_fenced_however_it_goes_silent() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_node_that_was_drained_while_cut_off_still_counts_as_silent_after_a_restart() {
+    let host = with_disks(2);
+    host.put("n2", Node::new("n2"));
+    let hooks = Hooks::default();
+    hooks
+        .run(&host, FENCING, async |engine| {
+            host.put("n0", Node::new("n0").state(NodeState::Down));
+            host.put("n2", Node::new("n2").state(NodeState::Down).schedulable(false));
+            pass(60).await;
+            engine.drain(&Drain::nodes(["n2"])).await.unwrap();
+            assert_eq!(hooks.begun_after(60).await, NOTHING);
+            assert_eq!(state(&engine, "n2"), DrainState::Drained);
+        })
+        .await;
+    hooks.run(&host, FENCING, async |_| assert_eq!(hooks.begun_after(600).await, NOTHING)).await;
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_hourly_limit_counts_failures_and_outlasts_a_restart() {
     let host = with_disks(12);
     let hooks = Hooks::default();

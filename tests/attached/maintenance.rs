@@ -336,6 +336,101 @@ async fn a_rule_that_has_failed_or_was_cancelled_waits_for_a_person() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_hook_that_fails_during_a_pause_is_announced() {
+    let hooks = Hooks::default();
+    let host = racked();
+    hooks.set("reboot", Behaviour::Hang);
+    hooks
+        .run(&host, "timeout = '5m'", async |engine| {
+            engine.drain(&roll("a b", |drain| drain.max_nodes = Some(MaxNodes::Count(2)))).await.unwrap();
+            pass(10).await;
+            engine.pause_fleet_drain(&fleet(&engine).id).await.unwrap();
+            pass(A_WHILE).await;
+            let reason = fleet(&engine).pause_reason.unwrap();
+            assert!(reason.contains("node a: hook") && reason.contains("node b: hook"), "{reason}");
+            let last = engine.history().unwrap().pop().unwrap();
+            assert!(last.is_notable && last.text.ends_with(&reason), "{last:?}");
+        })
+        .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_node_gets_no_work_while_its_hook_runs_or_its_reboot_is_awaited() {
+    let hooks = Hooks::default();
+    let host = racked();
+    host.label("a", "boot_id", Some("1"));
+    hooks
+        .run(&host, "", async |engine| {
+            engine.drain(&roll("a", |drain| drain.expect_reboot = true)).await.unwrap();
+            for (seconds, expected) in [(10, DrainState::InStep), (A_WHILE, DrainState::Returning)] {
+                pass(seconds).await;
+                assert_eq!(state(&engine, "a"), expected);
+                assert_eq!(engine.cancel_drain("a").await.unwrap_err().kind(), ErrorKind::Conflict);
+            }
+            engine.cancel_fleet_drain(&fleet(&engine).id).await.unwrap();
+            engine.cancel_drain("a").await.unwrap();
+        })
+        .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_limit_of_rules_counts_a_reboot_of_a_cancelled_one_and_no_node_that_is_in_service() {
+    let config =
+        format!("{RULE}expect_reboot = true\n[rules.other]\nselector = 'meta.old=true'\nhook = 'reboot'");
+    let hooks = Hooks::default();
+    let host = racked();
+    host.label("a", "boot_id", Some("1"));
+    host.label("a", "stale", Some("true"));
+    hooks
+        .run(&host, &config, async |engine| {
+            assert_eq!(hooks.begun_after(A_WHILE).await, ["reboot a"]);
+            engine.cancel_fleet_drain(&fleet(&engine).id).await.unwrap();
+            host.label("e", "old", Some("true"));
+            assert_eq!(hooks.begun_after(A_WHILE).await, NOTHING);
+            host.label("a", "boot_id", Some("2"));
+            assert_eq!(hooks.begun_after(A_WHILE).await, ["reboot e"]);
+        })
+        .await;
+
+    let hooks = Hooks::default();
+    let host = racked();
+    host.label("a", "stale", Some("true"));
+    hooks
+        .run(&host, &config, async |engine| {
+            assert_eq!(hooks.begun_after(A_WHILE).await, NOTHING);
+            let paused = fleet(&engine);
+            assert!(paused.pause_reason.unwrap().contains("no boot ID"));
+            host.label("e", "old", Some("true"));
+            assert_eq!(hooks.begun_after(A_WHILE).await, ["reboot e"]);
+            host.label("a", "stale", None);
+            host.label("a", "boot_id", Some("1"));
+            pass(1).await;
+            engine.resume_fleet_drain(&paused.id).await.unwrap();
+            assert_eq!(hooks.begun_after(A_WHILE).await, NOTHING, "it no longer matches");
+        })
+        .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rule_takes_a_node_that_a_cancelled_fleet_drain_has_let_go() {
+    let hooks = Hooks::default();
+    let host = Host::with_database();
+    host.label("a", "stale", None);
+    hooks
+        .run(&host, RULE, async |engine| {
+            engine.drain(&roll("a", |_| {})).await.unwrap();
+            pass(1).await;
+            engine.cancel_drain("a").await.unwrap();
+            host.label("a", "stale", Some("true"));
+            pass(A_WHILE).await;
+            engine.cancel_fleet_drain(&fleet(&engine).id).await.unwrap();
+            pass(1).await;
+            assert!(engine.fleet_drains().unwrap().iter().any(|fleet| fleet.rule.is_some()));
+        })
+        .await;
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_history_says_who_did_what_and_why() {
     let hooks = Hooks::default();
     hooks

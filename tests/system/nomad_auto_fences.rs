@@ -73,6 +73,35 @@ fn a_disconnected_database_moves_only_after_its_fence_on_a_nomad_cli_server() {
 }
 
 #[test]
+fn only_a_node_that_was_heard_voids_a_slow_fence_on_a_nomad_cli_server() {
+    const SLOW: &str = "[heartbeat]\nmin_ttl = '1s'\n[fencing]\nhook = 'slow'\nmax_retry = '200ms'\n[hooks.slow]\n\
+        command = ['sh', '-c', 'echo >> DIRran; until rm DIRgo; do sleep 0.05; done']\n";
+    let Some(mut fleet) = Fleet::start() else { return };
+    let a = fleet.add_node("a", 1);
+    fleet.run_database("db", never_replaced());
+    let b = fleet.add_node("b", 1);
+    let _server = fleet.start_server(4700, SLOW);
+    fleet.power_off(&a, "disconnected");
+    until("the hook", || fleet.lines("ran").len() == 1);
+    fleet.cluster.rpc(&a, "Node.UpdateStatus", json!({ "Status": "ready" }));
+    fleet.power_off(&a, "disconnected");
+    fleet.touch("go");
+    until("its second run", || fleet.lines("ran").len() == 2);
+
+    // Nomad does this by itself each time that a disconnected node misses a heartbeat.
+    let missed_again =
+        json!({ "Status": "disconnected", "NodeEvent": { "Message": "Node heartbeat missed" } });
+    let first_missed_at = fleet.node(&a)["StatusUpdatedAt"].clone();
+    until("a later time of its status", || {
+        fleet.cluster.rpc(&a, "Node.UpdateStatus", missed_again.clone());
+        fleet.node(&a)["StatusUpdatedAt"] != first_missed_at
+    });
+    fleet.touch("go");
+    until("the database", || fleet.machines().on(&b) == ["db"]);
+    assert_eq!(fleet.lines("ran").len(), 2);
+}
+
+#[test]
 fn a_cut_off_majority_is_not_fenced_on_a_nomad_cli_server() {
     let Some(mut fleet) = start() else { return };
     let a = add_machine(&mut fleet, "a", 1);

@@ -1,6 +1,6 @@
 //! The rule watcher: finds the nodes that match a standing rule, and starts a fleet drain of them.
 //!
-//! - **Woken by:** `Change::Node` and `RuleMark`; `FleetDrain` of a rule's fleet drain that has ended; `TimeOfDay`; and the
+//! - **Woken by:** `Change::Node` and `RuleMark`; `FleetDrain` of a fleet drain that has ended; `TimeOfDay`; and the
 //!   deadline notifier, when a window opens or a cooldown ends.
 //! - **Sends:** `MaintenanceCommand::StartRule` and `MaintenanceCommand::AdvanceRuleMarks` to the store.
 
@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use unmoor_state::{
     maintenance::{MaintenanceCommand, MarkDecision, RuleStanding, decide_mark, rule_standing, rule_wait},
-    model::{Name, NodeId, Refusal, State},
+    model::{FleetPhase, Name, NodeId, Refusal, State},
     scheduler::Draft,
 };
 
@@ -32,8 +32,13 @@ impl Watcher for RuleWatcher {
         match change {
             Change::Node(node) | Change::RuleMark(node) => vec![ReconcileKey::Node(node)],
             Change::FleetDrain(id) => {
-                let ended = state.fleet_drain(id).filter(|fleet_drain| !fleet_drain.status.is_open());
-                Vec::from_iter(ended.and_then(|it| it.options.rule.clone()).map(ReconcileKey::Rule))
+                let Some(ended) = state.fleet_drain(id).filter(|it| !it.status.is_open()) else {
+                    return Vec::new();
+                };
+                // Its end frees these nodes without changing their records.
+                let failed =
+                    state.nodes_in_phase(id, FleetPhase::Failed).map(|node| ReconcileKey::Node(node.id));
+                failed.chain(ended.options.rule.clone().map(ReconcileKey::Rule)).collect()
             }
             Change::TimeOfDay => vec![ReconcileKey::AllNodes],
             _ => Vec::new(),

@@ -90,7 +90,8 @@ impl Cluster {
                 }
             }
         });
-        let lacking = lacking_details(listed, |node| described.covers(node));
+        // Only a disconnected node's details tell whether it is still in the same silence.
+        let lacking = lacking_details(listed, |node| described.covers(node) || node.is_disconnected());
         let found = self.find_nodes(&lacking).await?;
         // One that was not found has been purged since the listing.
         listed.retain(|id, _| !lacking.contains(id));

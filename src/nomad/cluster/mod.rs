@@ -197,6 +197,11 @@ impl Cluster {
         self.complete(&mut listing.nodes, &described).await?;
         let syncing = self.change(|shared| {
             let old = mem::take(&mut shared.view);
+            for (id, node) in &mut listing.nodes {
+                if let Some(old) = old.nodes.get(id) {
+                    node.follow_on(old);
+                }
+            }
             listing.volumes = old.volumes;
             listing.handovers = old.handovers;
             listing.unplaced = old.unplaced;
@@ -213,11 +218,14 @@ impl Cluster {
         Ok(())
     }
 
-    fn put_node(&self, node: seen::Node) {
+    fn put_node(&self, mut node: seen::Node) {
         self.change(|shared| {
             let old = shared.view.nodes.get(&node.id);
             if old.is_some_and(|old| old.modify_index >= node.modify_index) {
                 return;
+            }
+            if let Some(old) = old {
+                node.follow_on(old);
             }
             let has_new_status = old.is_some_and(|old| old.status != node.status);
             if old.is_some_and(seen::Node::takes_work) {

@@ -66,6 +66,9 @@ impl DrainCommand {
         match self {
             Self::Start { node, spec, meta, by } => drains::set_one(txn, *node, *spec, meta, *by),
             Self::Cancel { node, mark_eligible, meta, by } => {
+                if *mark_eligible {
+                    txn.check_no_hook_is_under_way(*node)?;
+                }
                 let after =
                     if *mark_eligible { AfterCancel::MarkEligible } else { AfterCancel::KeepEligibility };
                 drains::cancel(txn, *node, after, meta, *by)

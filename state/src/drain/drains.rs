@@ -11,9 +11,9 @@ use crate::{
     liveness::lost_nodes,
     model::{
         Alloc, AllocId, Applied, AuditInfo, BudgetBreach, Checker, Deadline, Drain, DrainSpec, DrainStatus,
-        EvalId, FleetDrain, FleetDrainStatus, FleetPhase, HistoryEvent, IntentKey, JobKind, Labels,
-        LastDrain, Membership, Node, NodeEventKind, NodeId, NodeStatus, Refusal, ReplacementHold, Stage,
-        StopReason, Target, Timestamp, TokenId, Trigger, Txn,
+        EvalId, FleetDrain, FleetDrainStatus, FleetPhase, HistoryEvent, HostLiveness, IntentKey, JobKind,
+        Labels, LastDrain, Membership, Node, NodeEventKind, NodeId, NodeStatus, Refusal, ReplacementHold,
+        Stage, StopReason, Target, Timestamp, TokenId, Trigger, Txn,
     },
 };
 
@@ -48,6 +48,7 @@ pub(super) fn set(
             by,
             is_outdated: false,
             overridden_budgets: Vec::new(),
+            ended_in_silence: false,
         });
     }
     node.clear_self_drain_mark();
@@ -186,6 +187,10 @@ pub(super) fn advance(txn: &mut Txn<'_>, id: NodeId, stage_grace: Duration) -> A
 /// Ends a drain. It counts as complete only if nothing is left on the node.
 fn finish(txn: &mut Txn<'_>, node: &mut Node, drain: &Drain, mut left: Vec<String>) {
     node.drain = None;
+    let is_reported_down = node.host.is_some_and(|host| host.liveness == HostLiveness::Down);
+    if let Some(last) = &mut node.last_drain {
+        last.ended_in_silence = is_reported_down;
+    }
     if left.is_empty() {
         record_status(node, DrainStatus::Complete, &Labels::new(), None, txn.now);
         let deadline_reached = drain.is_overdue(txn.now);

@@ -18,6 +18,8 @@ use crate::{
     },
 };
 
+const MAX_PAUSE_REASON_BYTES: usize = 2 * limits::TEXT_BYTES;
+
 #[derive(Clone, Debug)]
 pub struct NewFleetDrain {
     pub id: FleetDrainId,
@@ -233,16 +235,19 @@ pub(super) fn fail(txn: &mut Txn<'_>, fleet_drain: FleetDrain, node: NodeId, why
     if phase_of(txn, fleet_drain.id, node).is_some() {
         set_phase(txn, node, FleetPhase::Failed);
     }
-    if fleet_drain.status != FleetDrainStatus::Running {
-        return;
-    }
     let subject = match txn.node(node) {
         Some(node) => format!("node {}", node.profile.name),
         None if txn.is_attached() => "a node that is gone".into(),
         None => format!("node {}", node.short()),
     };
-    let status = FleetDrainStatus::Paused(format!("{subject}: {why}"));
-    txn.put_fleet_drain(FleetDrain { status, ..fleet_drain });
+    let mut reason = match &fleet_drain.status {
+        FleetDrainStatus::Running => format!("{subject}: {why}"),
+        // Whoever resumes it must know of every step that is then repeated.
+        FleetDrainStatus::Paused(earlier) => format!("{subject}: {why}; before that, {earlier}"),
+        FleetDrainStatus::Complete | FleetDrainStatus::Canceled => return,
+    };
+    reason.truncate(reason.floor_char_boundary(MAX_PAUSE_REASON_BYTES));
+    txn.put_fleet_drain(FleetDrain { status: FleetDrainStatus::Paused(reason), ..fleet_drain });
 }
 
 /// Pauses, resumes or cancels a fleet drain.

@@ -74,7 +74,12 @@ impl NodeCommand {
             }
             Self::Heartbeat { node } => returning_nodes::heartbeat(txn, *node),
             Self::Report { node, updates } => reports::apply_report(txn, *node, updates),
-            Self::SetEligibility { node, eligible } => nodes::set_eligibility(txn, *node, *eligible),
+            Self::SetEligibility { node, eligible } => {
+                if *eligible {
+                    txn.check_no_hook_is_under_way(*node)?;
+                }
+                nodes::set_eligibility(txn, *node, *eligible)
+            }
             Self::Evaluate { node } => nodes::evaluate(txn, *node),
             Self::Purge { node } => lost_nodes::purge(txn, *node),
             Self::MissedHeartbeat { node, brake: false } => lost_nodes::missed_heartbeat(txn, *node),

@@ -24,7 +24,7 @@ impl Census {
             if other.status == NodeStatus::Disconnected {
                 census.heard = census.heard.saturating_sub(1);
             }
-            let has_left = is_off(other) || was_drained_before_its_silence(other);
+            let has_left = is_off(other) || was_drained_before_its_silence(state, other);
             let is_long_gone = silent_since(state, other) + UNRELATED_AFTER < silent_since(state, node);
             if other.id == node.id || !(has_left || is_long_gone) {
                 census.silent += 1;
@@ -47,20 +47,24 @@ pub(super) fn is_off(node: &Node) -> bool {
     node.fenced || node.host.is_some_and(|host| host.liveness == HostLiveness::Off)
 }
 
-/// A host may know of a silence from before this engine began. Its clock is not ours, so no delay rests on that.
+/// When the node's present silence began. Its status may have changed since, when a brake or a `lost_after` let go of it.
+///
+/// A host may know of a silence from before this engine began. Its clock is not ours, so no delay rests on this.
 pub(super) fn silent_since(state: &State, node: &Node) -> Timestamp {
+    let missed =
+        node.events.iter().rfind(|event| matches!(event.what, NodeEventKind::HeartbeatMissed { .. }));
+    let noticed_at = missed.map_or(node.status_since, |event| event.at);
     match node.host.and_then(|host| host.silent_since) {
-        Some(since) => state.clock_offset().timestamp(since).min(node.status_since),
-        None => node.status_since,
+        Some(since) => state.clock_offset().timestamp(since).min(noticed_at),
+        None => noticed_at,
     }
 }
 
 /// A drain explains only a silence that came after it. A node that was cut off and then drained is still cut off.
-fn was_drained_before_its_silence(node: &Node) -> bool {
+fn was_drained_before_its_silence(state: &State, node: &Node) -> bool {
     let Some(last_drain) = &node.last_drain else { return false };
-    let missed =
-        node.events.iter().rfind(|event| matches!(event.what, NodeEventKind::HeartbeatMissed { .. }));
-    // Its status changes once more when the brake lets go of it.
-    let silent_since = missed.map_or(node.status_since, |event| event.at);
-    node.is_drained() && last_drain.updated_at <= silent_since
+    if !node.is_drained() || last_drain.ended_in_silence {
+        return false;
+    }
+    last_drain.updated_at <= silent_since(state, node)
 }

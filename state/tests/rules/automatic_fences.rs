@@ -67,6 +67,34 @@ fn the_brake_on_another_node_holds_the_fence_and_apply_guards_that() {
 }
 
 #[test]
+fn nodes_that_were_cut_off_together_count_together_however_long_one_is_given_to_come_back() {
+    let mut db = lost_db(|group| group.disconnect.lost_after = Some(2 * HOUR));
+    for node in db.cluster.add_nodes(3, 1) {
+        db.cluster.run(silent(node));
+    }
+    db.cluster.pass(2 * HOUR);
+    db.cluster.pass(TTL);
+    let FenceDecision::NoteMajority { wait, .. } = decision(&db, Timestamp::EPOCH) else {
+        panic!("{:?}", decision(&db, Timestamp::EPOCH));
+    };
+    assert!(matches!(wait, MaintenanceWait::FenceMajority { silent: 4, .. }), "{wait:?}");
+}
+
+#[test]
+fn what_a_failing_webhook_lacks_outlasts_newer_entries() {
+    let Db { mut cluster, old, spare, .. } = lost_db(|_| {});
+    cluster.run(MaintenanceCommand::OpenOutbox);
+    cluster.run(NodeCommand::Fence { node: old, reason: String::new() });
+    cluster.run(MaintenanceCommand::EndNotification { through: 1, failure: Some("refused".into()) });
+    let start = drain(spare, Deadline::Never);
+    for _ in 0..10_002 {
+        cluster.try_apply(&start).unwrap();
+    }
+    assert_eq!(cluster.state.history().count(), 10_000);
+    assert_eq!(cluster.state.history().next().unwrap().event, HistoryEvent::Fenced);
+}
+
+#[test]
 fn a_result_counts_once_and_only_for_the_run_that_was_stored() {
     let Db { mut cluster, old, writer, .. } = lost_db(|_| {});
     cluster.pass(TTL);

@@ -118,6 +118,9 @@ pub struct LastDrain {
     /// The first few services that its deadline took below their floor.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub overridden_budgets: Vec<BudgetBreach>,
+    /// The host could not reach the node when the drain ended. An attached engine stores no other trace of that.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ended_in_silence: bool,
 }
 
 /// A service that a deadline leaves with too few healthy allocations.

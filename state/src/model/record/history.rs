@@ -30,7 +30,7 @@ impl AuditInfo {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct HistoryEntry {
-    /// From 1, with no gap.
+    /// From 1.
     pub sequence: u64,
     pub at: Timestamp,
     /// What the clock showed. A later step of the clock must not rewrite the history.

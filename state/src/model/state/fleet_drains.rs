@@ -3,8 +3,8 @@
 use std::{ops::RangeBounds, sync::Arc};
 
 use crate::model::{
-    Alloc, FleetDrain, FleetDrainId, FleetDrainStatus, FleetPhase, HistoryEvent, Node, NodeStatus, Record,
-    Stage, State, Txn,
+    Alloc, FleetDrain, FleetDrainId, FleetDrainStatus, FleetPhase, HistoryEvent, Node, NodeId, NodeStatus,
+    Record, Refusal, Stage, State, Txn,
 };
 
 impl State {
@@ -60,6 +60,26 @@ impl State {
             && !node.is_missing()
             && node.unlisted_work().is_none()
             && self.assigned_in(node.id, Stage::Work).all(is_gone)
+    }
+
+    /// Refuses to give work to a machine that a hook is working on, or has told to reboot.
+    pub(crate) fn check_no_hook_is_under_way(&self, id: NodeId) -> Result<(), Refusal> {
+        let Some(node) = self.node(id).filter(|node| !node.eligible) else { return Ok(()) };
+        let Some(fleet_drain) = self.fleet_drain_holding(node) else { return Ok(()) };
+        let is_under_way = match node.fleet_member.map(|member| member.phase) {
+            Some(FleetPhase::InStep) => true,
+            Some(FleetPhase::Returning) => node.awaits_reboot(),
+            _ => false,
+        };
+        if fleet_drain.options.hook.is_none() || !is_under_way {
+            return Ok(());
+        }
+        Err(Refusal::Conflict(format!(
+            "the hook of fleet drain {} may be about to take node {} down; the node is put back once that is over, so \
+             wait, or cancel the fleet drain first",
+            fleet_drain.id.short(),
+            node.profile.shown_name()
+        )))
     }
 
     /// The open fleet drain that is not yet done with the node.

@@ -1,6 +1,6 @@
 //! The history, and how far the webhook has been told of it.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use imbl::{OrdMap, OrdSet};
 
@@ -16,6 +16,8 @@ use crate::model::{
 const MAX_ENTRIES: usize = 10_000;
 /// A host's store may be small, and a command on Nomad reads all of it.
 const MAX_ENTRIES_ATTACHED: usize = 1000;
+/// While the webhook fails, this many of the entries that it lacks outlast newer ones.
+const MAX_KEPT_FOR_WEBHOOK: usize = 500;
 const NODES_PER_ENTRY: usize = 100;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -121,7 +123,13 @@ impl Txn<'_> {
     fn drop_oldest_entries(&mut self) {
         let limit = if self.is_attached() { MAX_ENTRIES_ATTACHED } else { MAX_ENTRIES };
         let excess = self.history.entries.len().saturating_sub(limit);
-        let oldest: Vec<u64> = self.history().take(excess).map(|entry| entry.sequence).collect();
+        let mut unsent = BTreeSet::new();
+        if let Some(outbox) = self.outbox().filter(|outbox| outbox.failing.is_some()) {
+            let entries = self.notable_history_after(outbox.sent_through).take(MAX_KEPT_FOR_WEBHOOK);
+            unsent.extend(entries.map(|entry| entry.sequence));
+        }
+        let sequences = self.history().map(|entry| entry.sequence);
+        let oldest: Vec<u64> = sequences.filter(|sequence| !unsent.contains(sequence)).take(excess).collect();
         for sequence in oldest {
             self.delete(&Key::History(sequence));
         }

@@ -84,7 +84,7 @@ impl State {
             derived.storage.index_node(node, op);
             derived.host.index_node(node, op);
             if let Some(member) = node.fleet_member {
-                let place = (member.domain, name.clone(), id);
+                let place = (member.domain, node.profile.shown_name().clone(), id);
                 derived.fleet_members.set(&(member.fleet_drain, member.phase), place, op);
             }
             derived.members.set(&node.profile.datacenter, id, op.only_if(node.status != NodeStatus::Down));

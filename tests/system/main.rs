@@ -39,6 +39,7 @@ mod nomad_maintainer;
 mod nomad_rolls;
 mod nomad_server;
 mod operating;
+mod page_routes;
 mod polling;
 mod probes;
 mod relay;

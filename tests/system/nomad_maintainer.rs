@@ -7,7 +7,7 @@ use crate::{nomad_fleet::Fleet, support::*};
 pub struct Server<'f> {
     fleet: &'f Fleet,
     name: String,
-    address: String,
+    pub address: String,
     pub daemon: Daemon,
 }
 

@@ -21,7 +21,7 @@ use std::{
         Arc, Mutex, PoisonError,
         atomic::{AtomicBool, Ordering::SeqCst},
     },
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
 use inspection::OwnDrain;
@@ -53,11 +53,13 @@ pub struct Hold {
     /// A reason's code.
     pub code: &'static str,
     pub text: String,
+    /// Since when this process has held it with that code.
+    pub since: SystemTime,
 }
 
 impl Hold {
     fn new(code: &'static str, text: impl Into<String>) -> Self {
-        Self { code, text: text.into() }
+        Self { code, text: text.into(), since: SystemTime::now() }
     }
 
     fn deployment(deployment: &seen::Deployment) -> Self {
@@ -326,7 +328,9 @@ impl Adapter {
         match outcome {
             Ok(Outcome::Held(hold)) => {
                 self.cluster.read(|view| holds.retain(|id, _| view.allocs.contains_key(id)));
-                holds.insert(allocation.into(), hold.clone());
+                let same = holds.get(allocation).filter(|earlier| earlier.code == hold.code);
+                let since = same.map_or(hold.since, |earlier| earlier.since);
+                holds.insert(allocation.into(), Hold { since, ..hold.clone() });
             }
             _ => drop(holds.remove(allocation)),
         }

@@ -4,10 +4,11 @@ use std::{collections::BTreeSet, time::Duration};
 
 use serde_json::json;
 use unmoor_state::model::DEFAULT_NAMESPACE;
+use uuid::Uuid;
 
 use super::{Call, attachment::Running, lookup};
 use crate::{
-    api::{Drain, DrainState, Error, ErrorKind, NodeDrain, Reason},
+    api::{self, Drain, DrainState, Error, ErrorKind, NodeDrain, Reason},
     engine::Engine,
     nomad::{cluster::View, seen},
     server::{ApiResult, drain_from_query, json},
@@ -135,7 +136,11 @@ async fn count_lost(call: &Call, node: &str) -> usize {
 pub async fn progress(call: Call) -> ApiResult {
     let running = call.attachment.reader().await?;
     let mut nodes = Vec::new();
-    for id in call.query.texts("node") {
+    for typed in call.query.texts("node") {
+        let id = match Uuid::try_parse(&typed) {
+            Ok(_) => typed,
+            Err(_) => call.cluster().read(|view| lookup::machine(view, &typed, api::lookup::SHORT_PREFIX))?.0,
+        };
         match running.engine.drain_progress(&id) {
             Ok(node) => nodes.push(node),
             Err(error) if error.kind() == ErrorKind::NotFound => {}

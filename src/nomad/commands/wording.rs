@@ -26,8 +26,13 @@ use crate::{
 
 const UUID_BYTES: usize = 36;
 /// The engine's advice that holds on Nomad too, up to the ID that it takes.
-const COMMANDS: [&str; 4] =
-    ["unmoor fence ", "unmoor history --node ", "unmoor fleet status ", "unmoor fleet resume "];
+const COMMANDS: [&str; 5] = [
+    "unmoor drain --cancel ",
+    "unmoor fence ",
+    "unmoor history --node ",
+    "unmoor fleet status ",
+    "unmoor fleet resume ",
+];
 
 pub struct Wording<'a> {
     pub view: &'a View,
@@ -301,6 +306,7 @@ impl Wording<'_> {
         }
         reason.code = hold.code.into();
         reason.text = hold.text.clone();
+        reason.since = reason.since.min(hold.since);
     }
 
     fn reword(&self, reason: &mut Reason, alloc: Option<&seen::Alloc>) {

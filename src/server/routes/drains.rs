@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 use serde_json::json;
+use unmoor_actors::SubmitError;
 use unmoor_state::{
     command::Command,
     drain::DrainCommand,
@@ -11,7 +12,7 @@ use unmoor_state::{
 };
 
 use crate::{
-    api::{Drain, Error, ErrorKind, FleetDrain, Forecast, NodeDrain, Reader, wording::Audience},
+    api::{Drain, Error, ErrorKind, FleetDrain, Forecast, NodeDrain, Reader, lookup, wording::Audience},
     operator,
     server::{
         reply::{ApiResult, json, written_at},
@@ -101,18 +102,25 @@ pub async fn cancel(request: RequestContext) -> ApiResult {
     });
     let outcomes =
         request.context().store.submit_all(commands.collect()).await.map_err(Error::unsubmitted)?;
-    // Only a node that has just been purged is refused.
-    let canceled = drained.iter().zip(outcomes).filter(|(_, outcome)| outcome.is_ok());
-    let names: Vec<_> = canceled.map(|(node, _)| &node.profile.name).collect();
+    let mut names = Vec::new();
+    for (node, outcome) in drained.iter().zip(outcomes) {
+        match outcome {
+            Ok(_) => names.push(&node.profile.name),
+            Err(SubmitError::Refused(Refusal::NoSuchNode(_))) => {}
+            Err(error) => return Err(Error::unsubmitted(error)),
+        }
+    }
     json(json!({ "Canceled": names }), request.state().index())
 }
 
-fn node_with_full_id<'s>(state: &'s State, id: &str) -> Result<Option<&'s Arc<Node>>, Error> {
-    if state.is_attached() {
-        return Ok(state.node(NodeId::named(id)).or_else(|| state.node(id.parse().ok()?)));
+/// `None` for the full ID of a node that is gone.
+fn find_node(state: &State, typed: &str) -> Result<Option<Arc<Node>>, Error> {
+    let is_full_id = state.is_attached() || typed.parse::<NodeId>().is_ok();
+    match lookup::node(state, typed, lookup::SHORT_PREFIX) {
+        Ok(node) => Ok(Some(node)),
+        Err(_) if is_full_id => Ok(None),
+        Err(error) => Err(error),
     }
-    let id = id.parse().map_err(|_| Error::invalid("each `node` must be a node's full ID"))?;
-    Ok(state.node(id))
 }
 
 /// Nodes that have been purged are left out.
@@ -122,12 +130,12 @@ pub async fn progress(request: RequestContext) -> ApiResult {
     let mut explained = 0;
     let mut nodes = Vec::new();
     for id in request.query.texts("node") {
-        let Some(node) = node_with_full_id(&state, &id)? else { continue };
+        let Some(node) = find_node(&state, &id)? else { continue };
         explained += usize::from(!node.is_drained());
         nodes.push(NodeDrain::of(
             request.context(),
             &state,
-            node,
+            &node,
             (explained <= FleetDrain::EXPLAINED).then_some(Reader::operator(&shows)),
         ));
     }

@@ -28,6 +28,7 @@ pub fn maintenance_findings(context: &EngineContext, state: &State) -> Vec<Findi
     for fence in state.silent_nodes().filter_map(|node| waits.of_fence(node.id)) {
         findings.push(Finding::waiting("fence", "node ", &reason(state, fence)));
     }
+    findings.extend(state.fleet_drains(..).filter_map(|it| of_nodes_left_out(state, it)));
     findings.extend(of_rules(&waits));
     findings.extend(of_webhook(&waits));
     findings
@@ -54,7 +55,11 @@ fn of_fleet_drain(waits: &MaintenanceWaits<'_>, fleet_drain: &FleetDrain) -> Opt
             if state.is_held_by_budget(fleet_drain.id) {
                 text += "; fix the service first, or add --override-budgets";
             }
-            needs_resume(fleet_drain, "fleet-paused", text)
+            let finding = needs_resume(fleet_drain, "fleet-paused", text);
+            match state.nodes_in_phase(fleet_drain.id, FleetPhase::Failed).next() {
+                Some(failed) => finding.about_node(NodeLink::of(state, failed)),
+                None => finding,
+            }
         }
     };
     let since = finding.since.or(Some(system_time(state, fleet_drain.modified_at)));
@@ -107,6 +112,23 @@ fn needs_resume(fleet_drain: &FleetDrain, code: &str, text: String) -> Finding {
     // The server does not store the step, so it cannot give a whole command.
     let text = format!("{text}; to go on, run `unmoor fleet resume {id}` with its --exec");
     Finding::new(Severity::Stuck, code, text).shown_by(format!("unmoor fleet status {id}"))
+}
+
+/// A rule goes on to other nodes once it is resumed, and nothing would bring these back.
+fn of_nodes_left_out(state: &State, fleet_drain: &FleetDrain) -> Option<Finding> {
+    let rule = fleet_drain.options.rule.as_ref().filter(|_| !fleet_drain.status.is_open())?;
+    let phases = [FleetPhase::Failed, FleetPhase::Empty].into_iter();
+    let members = phases.flat_map(|phase| state.nodes_in_phase(fleet_drain.id, phase));
+    let left_out: Vec<_> = members.filter(|node| !node.eligible).collect();
+    let first = left_out.first()?;
+    let others = if left_out.len() > 1 { format!(" and {} more", left_out.len() - 1) } else { String::new() };
+    let text = format!(
+        "a cancelled fleet drain of rule {rule} has left node {}{others} out of service",
+        first.profile.name
+    );
+    let fix = format!("unmoor drain --cancel {}", shown_id(state, first.id, IdLength::Short));
+    let finding = Finding::new(Severity::Warning, "rule-left-nodes", text).fixed_by(fix);
+    Some(finding.about_node(NodeLink::of(state, first)).about_fleet_drain(fleet_drain.id))
 }
 
 /// One finding for all the nodes that wait for the same thing from one rule.

@@ -3,8 +3,8 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use unmoor_state::model::{
-    Alloc, Area, ClientStatus, FleetPhase, JobKey, JobKind, Level, Membership, State, StopReason, Timestamp,
-    VolumeKey,
+    Alloc, AllocId, Area, ClientStatus, FleetPhase, JobKey, JobKind, Level, Membership, State, StopReason,
+    Timestamp, VolumeKey,
 };
 
 use super::volumes;
@@ -136,7 +136,10 @@ fn select<'s>(state: &'s State, subject: &WorkSubject) -> Result<Selection<'s>, 
                 volumes::find(state, key)?;
             }
             let holders = state.attachments_of(key).flat_map(|attachment| attachment.claims.keys());
-            Ok(Selection::of(holders.filter_map(|id| state.alloc(*id))))
+            // A replacement has no claim while it waits for the volume.
+            let with_replacement = |id: &AllocId| [Some(*id), state.alloc(*id).and_then(|alloc| alloc.next)];
+            let ids: BTreeSet<AllocId> = holders.flat_map(with_replacement).flatten().collect();
+            Ok(Selection::of(ids.into_iter().filter_map(|id| state.alloc(id))))
         }
     }
 }

@@ -4,7 +4,7 @@
 import { execFileSync } from "node:child_process";
 import { readFileSync } from "node:fs";
 import { setTimeout as sleep } from "node:timers/promises";
-import { launch, sees } from "./test/support/browser.js";
+import { launch, sees, serveFromDisk } from "./test/support/browser.js";
 import { registerMany, SyntheticNode } from "./test/support/node.js";
 import { QUIET, runJob } from "./test/support/scenes.js";
 import { Server } from "./test/support/server.js";
@@ -32,6 +32,7 @@ async function visit(hash, selector) {
     const look = () => requestAnimationFrame(() => (document.querySelector(wanted) ? performance.mark("shown") : look()));
     look();
   }, selector);
+  if (process.env.UNMOOR_UI_FROM_DISK) await serveFromDisk(page, server.address);
   await page.goto(`${server.address}/ui${hash}`);
   const mark = await page.waitForFunction(() => performance.getEntriesByName("shown")[0]?.startTime);
   return { page, milliseconds: Number(await mark.jsonValue()) };

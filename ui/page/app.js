@@ -1,8 +1,9 @@
 // Starts the page, and switches views as the address and the token change.
 
 import { h, mount } from "./dom.js";
-import { focusMain, header, isStale, staleBanner } from "./frame.js";
-import { connection, follow, needsToken } from "./live.js";
+import { focusMain, header, staleBanner } from "./frame.js";
+import { connection, follow, isStale, needsToken } from "./live.js";
+import { note, section } from "./parts.js";
 import { onRedraw, redraw } from "./redraw.js";
 import { viewAt } from "./router.js";
 import { visible } from "./text.js";
@@ -45,11 +46,21 @@ function tokenButton() {
   return !needsToken() && h("button", { type: "button", "aria-pressed": String(wantsToken), onclick }, "Token");
 }
 
+/** A reply that the view cannot handle, perhaps from a newer server, must not freeze the page on old data. */
+function renderView() {
+  try {
+    return view.render();
+  } catch (error) {
+    reportError(error);
+    return section("This screen cannot be shown", note(String(error)), note("If the server was upgraded, reload the page."));
+  }
+}
+
 function draw() {
   const isPrompting = needsToken() || wantsToken;
   const wasPrompting = document.querySelector(".prompt") !== null;
   const refusal = needsToken() && currentToken() ? connection.failure?.message : undefined;
-  const content = isPrompting ? tokenPrompt(refusal, useToken) : view.render();
+  const content = isPrompting ? tokenPrompt(refusal, useToken) : renderView();
   show([
     header(tokenButton()),
     staleBanner(),

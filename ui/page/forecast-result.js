@@ -4,7 +4,7 @@ import { command } from "./command.js";
 import { h } from "./dom.js";
 import { drainCommand } from "./drain-command.js";
 import { jobLink } from "./links.js";
-import { labelled, more, note, prose, section, table, verdict } from "./parts.js";
+import { more, note, prose, section, table, verdict } from "./parts.js";
 import { badge } from "./states.js";
 import { count, number } from "./text.js";
 import { clock, roughly } from "./time.js";
@@ -25,7 +25,7 @@ function summary({ Moves, Nodes, Takes, Waves, Windows, IsCutShort }) {
   ].filter(Boolean);
   const figures = [
     count(Nodes.length, "node"),
-    `${count(tally("moved"), "move")} in ${count(Waves, "wave")}`,
+    tally("moved") > 0 && `${count(tally("moved"), "move")} in ${count(Waves, "wave")}`,
     Windows > 0 && count(Windows, "window"),
     Takes && `takes ${roughly(Takes)}`,
   ].filter(Boolean);
@@ -72,7 +72,7 @@ export function forecastResult(forecast, query) {
   const isRoll = ["max_nodes", "by", "hook", "window"].some((name) => query.has(name));
   return [
     summary(forecast),
-    section("To do it", h("div", { class: "padded" }, labelled("lines", [["Run", command(drainCommand(query))]]))),
+    section("Command", h("div", { class: "padded" }, command(drainCommand(query)))),
     section("Allocations", moveTable(forecast.Moves)),
     isRoll && forecast.Starts.length > 0 && section("Order of the nodes", startTable(forecast)),
   ];

@@ -1,15 +1,13 @@
 // What surrounds every view: the navigation, and the state of the connection.
 
 import { h } from "./dom.js";
-import { connection, needsToken } from "./live.js";
+import { connection, isStale, needsToken } from "./live.js";
 import { prose } from "./parts.js";
 import { parse } from "./router.js";
 import { clock, duration, now } from "./time.js";
 
 const TABS = { "": "Overview", fleet: "Fleet", forecast: "Forecast", history: "History", find: "Find" };
 const MODES = { standalone: "Standalone", attached: "Attached", nomad: "On Nomad" };
-
-export const isStale = () => connection.failure !== undefined && !needsToken();
 
 export const focusMain = () => document.querySelector("main")?.focus({ preventScroll: true });
 

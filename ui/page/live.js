@@ -79,6 +79,8 @@ async function loop(resources, signal) {
 
 export const needsToken = () => connection.failure?.status === 403;
 
+export const isStale = () => connection.failure !== undefined && !needsToken();
+
 /** @param {number | undefined} index Without one, the reply comes at once. @param {AbortSignal} signal */
 async function nextChange(index, signal) {
   /** @type {import("./api.js").Query} */

@@ -3,6 +3,7 @@
 import { h } from "./dom.js";
 import { number } from "./text.js";
 import { clock } from "./time.js";
+import { currentToken } from "./token.js";
 
 /** @typedef {import("./dom.js").Child} Child */
 /**
@@ -25,6 +26,9 @@ export const section = (title, ...content) => h("section", {}, h("h2", {}, title
 
 /** @param {...Child} text */
 export const note = (...text) => h("p", { class: "note" }, text);
+
+/** Qualifies a statement that there is nothing, since the server leaves out what a token may not read. */
+export const withinSight = () => (currentToken() ? " that this token may read" : "");
 
 /** Says that a list is cut short. @param {number} hidden @param {string} what */
 export const more = (hidden, what) => hidden > 0 && note(`Not shown: ${number(hidden)} ${what}.`);
@@ -70,13 +74,15 @@ export function labelled(layout, pairs) {
 }
 
 /**
- * On a phone each row becomes a block, in which the cells carry the names of their columns.
+ * An empty column is left out. On a phone each row becomes a block, in which the cells carry the names of their columns.
  * @param {string[]} columns @param {{ key: string | number, cells: Child[] }[]} rows
  */
 export function table(columns, rows) {
-  const cellsOf = (/** @type {Child[]} */ cells) => cells.map((cell, at) => h("td", { "data-column": columns[at] }, cell));
+  const isUsed = columns.map((_, at) => rows.some(({ cells }) => cells[at]));
+  const cellsOf = (/** @type {Child[]} */ cells) =>
+    cells.map((cell, at) => isUsed[at] && h("td", { "data-column": columns[at] }, cell));
   return h("table", {},
-    h("thead", {}, h("tr", {}, columns.map((column) => h("th", { scope: "col" }, column)))),
+    h("thead", {}, h("tr", {}, columns.map((column, at) => isUsed[at] && h("th", { scope: "col" }, column)))),
     h("tbody", {}, rows.map(({ key, cells }) => h("tr", { key }, cellsOf(cells)))));
 }
 

@@ -3,7 +3,7 @@
 import { command } from "./command.js";
 import { h } from "./dom.js";
 import { related } from "./links.js";
-import { labelled, loaded, note, prose, section } from "./parts.js";
+import { labelled, loaded, note, prose, section, withinSight } from "./parts.js";
 import { badge, lookOf } from "./states.js";
 import { age, moment } from "./time.js";
 
@@ -21,27 +21,41 @@ function nextSteps({ Fix, See }, next) {
 /** @param {Api.Reason} reason */
 export const sentence = (reason) => [h("bdi", { class: "subject" }, reason.Name), ": ", prose(reason.Reason)];
 
-/** A finding's text ends with its cause, which gets a line of its own here. @param {Api.Finding} finding */
+/**
+ * A finding's text is one sentence that ends with its cause. Here the cause gets a line of its own.
+ * @param {Api.Finding} finding @returns {{ headline: string, cause: Child }}
+ */
 function splitCause({ Text, Cause }) {
-  const ending = Cause && `${Cause.Name}: ${Cause.Reason}`;
-  if (!Cause || !ending || ending === Text) return { headline: Text, cause: null };
-  if (!Text.endsWith(ending)) return { headline: Text, cause: Text.includes(Cause.Reason) ? null : Cause };
+  const ending = Cause ? `${Cause.Name}: ${Cause.Reason}` : "";
+  if (!Cause || !Text.endsWith(ending)) {
+    const [headline = "", ...rest] = Text.split(": ");
+    return { headline, cause: rest.length > 0 ? prose(rest.join(": ")) : Cause && sentence(Cause) };
+  }
   const lead = Text.slice(0, -ending.length);
-  const isClause = /[;:,] $/.test(lead);
-  return { headline: isClause ? lead.slice(0, -2) : lead + Cause.Name, cause: Cause };
+  if (/[;:,] $/.test(lead)) return { headline: lead.slice(0, -2), cause: sentence(Cause) };
+  return { headline: lead + Cause.Name, cause: prose(Cause.Reason) };
 }
 
-/** @param {Api.Finding[]} findings */
+/** @param {Api.Finding} finding */
+const causeAndAdvice = ({ Cause, Fix, See }) => Cause && JSON.stringify([Cause.ID, Cause.Name, Cause.Reason, Fix, See]);
+
+/** One fault often makes several findings. Its cause is spelt out only for the first. @param {Api.Finding[]} findings */
 export function findingList(findings) {
-  return h("ul", { class: "items" }, findings.map((finding) => {
+  const causes = findings.map(causeAndAdvice);
+  return h("ul", { class: "items" }, findings.map((finding, at) => {
     const { headline, cause } = splitCause(finding);
+    const first = finding.Cause ? causes.indexOf(causes[at] ?? null) : at;
+    const earlier = first < at ? findings[first] : undefined;
+    /** @type {[string, Child][]} */
+    const lines = earlier
+      ? [["Cause", h("span", { class: "muted" }, "the same as for “", splitCause(earlier).headline, "”")]]
+      : [["Cause", cause], ...nextSteps(finding, finding.Cause?.Next)];
     const key = [finding.Code, finding.Node?.ID, finding.Job?.ID, finding.Volume?.ID, finding.FleetDrain].join();
     return h("li", { key, class: `finding ${lookOf(finding.Severity).tone}` },
       badge(finding.Severity),
       h("div", { class: "body" },
-        h("p", { class: "headline" }, prose(headline)),
-        related(finding, finding.Cause),
-        labelled("lines", [["Cause", cause && sentence(cause)], ...nextSteps(finding, finding.Cause?.Next)])),
+        h("div", { class: "lead" }, h("p", { class: "headline" }, prose(headline)), related(finding, finding.Cause)),
+        labelled("lines", lines)),
       finding.Since && h("span", { class: "age" }, age(finding.Since)));
   }));
 }
@@ -60,5 +74,5 @@ export function chain(reasons, isCause = false) {
 
 /** @param {import("./api.js").Resource<Api.Explanation>} explanation */
 export function waitsSection(explanation) {
-  return section("Waiting for", loaded(explanation, ({ Waits }) => (Waits.length ? chain(Waits) : note("Nothing is waiting."))));
+  return section("Waiting for", loaded(explanation, ({ Waits }) => (Waits.length ? chain(Waits) : note(`Nothing${withinSight()} is waiting.`))));
 }

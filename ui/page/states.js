@@ -33,7 +33,7 @@ const LOOKS = new Map(Object.entries({
   busy: { tone: "busy", mark: "…" },
   // Rolls and hooks
   running: { tone: "busy", mark: "▸" },
-  paused: { tone: "warn", mark: "‖" },
+  paused: { tone: "warn", mark: "II" },
   complete: { tone: "good", mark: "✓" },
   canceled: { tone: "idle", mark: "–", label: "cancelled" },
   succeeded: { tone: "good", mark: "✓" },

@@ -50,5 +50,6 @@ export function age(time) {
 /** Such as "22:00:00 (in 3h 5m)". @param {string | number} time */
 export function moment(time) {
   const left = new Date(time).getTime() - now();
-  return [clock(time), left >= 1000 ? ` (in ${duration(left)})` : ` (${duration(-left)} ago)`];
+  const distance = left > 0 ? `in ${duration(left)}` : `${duration(-left)} ago`;
+  return [clock(time), " ", h("span", { class: "distance" }, `(${Math.abs(left) < 1000 ? "now" : distance})`)];
 }

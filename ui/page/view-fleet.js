@@ -90,7 +90,9 @@ export function fleetView(query) {
       ? h("span", {}, `Over ${count(MAX_PICKED, "node")}: use a selector`)
       : h("a", { class: "button primary", href: addressWith("forecast", [...picked].map((id) => ["node", id])) }, `Forecast ${count(picked.size, "node")}`);
     return h("div", { class: "footer" },
-      h("p", {}, node && [nodeLink(node), " ", badge(node.State), " ", h("bdi", { class: "muted" }, node.Group)]),
+      h("p", {}, node
+        ? [nodeLink(node), " ", badge(node.State), " ", h("bdi", { class: "muted" }, node.Group)]
+        : h("span", { class: "muted" }, picture.isPicking ? "Choose nodes for a forecast" : "Choose a node to open it")),
       h("p", { id: "picture-keys", class: "muted" }, "Arrows move, Enter opens, Space picks"),
       canPickAll && button(`Pick all ${number(shown.length)}`, () => shown.forEach(({ ID }) => picked.add(ID))),
       picked.size > 0 && [button("Clear", () => picked.clear()), forecast]);

@@ -3,14 +3,21 @@
 import { api } from "./api.js";
 import { h } from "./dom.js";
 import { drainTable, isOpen, rollList } from "./drains.js";
-import { connection } from "./live.js";
-import { heading, loaded, note, section, verdict } from "./parts.js";
+import { connection, isStale } from "./live.js";
+import { heading, loaded, note, section, verdict, withinSight } from "./parts.js";
 import { findingList } from "./reasons.js";
 import { badge } from "./states.js";
 import { count, number } from "./text.js";
 
 /** @param {Api.Finding} finding */
 const isUrgent = ({ Severity }) => Severity === "critical" || Severity === "stuck";
+
+/** Whether it only says that a listed roll or drain goes on. @param {Api.Finding} finding @param {Api.FleetDrain[]} rolls @param {Api.NodeDrain[]} drains */
+function isListedAnyway({ Severity, Code, FleetDrain, Node }, rolls, drains) {
+  if (Severity !== "busy") return false;
+  if (Code === "fleet") return rolls.some((roll) => roll.ID === FleetDrain);
+  return Code === "drain" && drains.some((drain) => drain.ID === Node?.ID);
+}
 
 /** @param {Api.Status} status */
 const nodeCount = (status) => Object.values(status.Nodes).reduce((sum, nodes) => sum + nodes, 0);
@@ -34,9 +41,9 @@ function summary(status) {
   const { tone, text } = judge(status);
   const states = Object.entries(status.Nodes).filter(([, nodes]) => nodes > 0);
   return verdict(tone,
-    h("h1", { "aria-live": "polite" }, text),
+    h("h1", { "aria-live": "polite" }, isStale() && h("span", { class: "muted" }, "Last known: "), text),
     h("p", { class: "tally" },
-      h("span", {}, h("a", { href: "#/fleet" }, count(nodeCount(status), "node")), `, ${count(status.Jobs, "job")}`),
+      h("span", {}, h("a", { href: "#/fleet" }, count(nodeCount(status), "node")), `, ${count(status.Jobs, "job")}${withinSight()}`),
       states.map(([state, nodes]) => badge(state, number(nodes)))));
 }
 
@@ -60,15 +67,15 @@ export function overview() {
     }
     const { Troubles, MoreTroubles, Drains } = status.value;
     const urgent = Troubles.filter(isUrgent);
-    const mild = Troubles.filter((finding) => !isUrgent(finding));
     const open = rolls.value?.filter(isOpen) ?? [];
+    const mild = Troubles.filter((finding) => !isUrgent(finding) && !isListedAnyway(finding, open, Drains));
     const rest = MoreTroubles > 0 && note(`${number(MoreTroubles)} more. To list them, run `, h("code", {}, "unmoor status --all"), ".");
     return [
       summary(status.value),
       urgent.length > 0 && section("Needs attention", findingList(urgent), mild.length === 0 && rest),
       (open.length > 0 || rolls.error) && section("Rolls under way", loaded(rolls, () => rollList(open))),
       Drains.length > 0 && section("Drains under way", drainTable(Drains)),
-      mild.length > 0 && section("Also of note", findingList(mild), rest),
+      (mild.length > 0 || (rest && urgent.length === 0)) && section("Also of note", findingList(mild), rest),
       nodeCount(status.value) === 0 && firstSteps(),
     ];
   }

@@ -60,7 +60,7 @@ export function rollView(id) {
       roll?.Reason && section("Waiting for", chain([roll.Reason])),
       out.length > 0 && section("Nodes that are out", drainTable(out.slice(0, MAX_NODES_OUT)), more(out.length - MAX_NODES_OUT, "more")),
       hooksSection([...(roll?.FailedHooks ?? []), ...(history.value?.HookRuns ?? [])]),
-      workSections(work, "Still on draining nodes"),
+      workSections(work, "Still on draining nodes", out.some((node) => node.State === "draining")),
       historySection(history),
     ];
   }

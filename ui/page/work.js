@@ -2,18 +2,20 @@
 
 import { h } from "./dom.js";
 import { jobLink, nodeLink, qualified } from "./links.js";
-import { bar, loaded, more, note, percent, section, table } from "./parts.js";
+import { bar, loaded, more, note, percent, section, table, withinSight } from "./parts.js";
 import { badge, lookOf } from "./states.js";
 import { number } from "./text.js";
 import { age, clock, duration, now } from "./time.js";
 
 /** @param {import("./api.js").Resource<Api.Work>} work @param {string} allocsTitle */
-export function workSections(work, allocsTitle) {
+export function workSections(work, allocsTitle, expectsAllocs = true) {
   if (!work.value) return section(allocsTitle, loaded(work, () => null));
   const { Groups, Allocs, MoreAllocs, Moves, MoreMoves } = work.value;
   return [
     Groups.length > 0 && section("Healthy against the floor", groupTable(Groups)),
-    section(allocsTitle, Allocs.length ? allocTable(Allocs) : note("No allocations."), more(MoreAllocs, "more")),
+    Allocs.length > 0
+      ? section(allocsTitle, allocTable(Allocs), more(MoreAllocs, "more"))
+      : expectsAllocs && section(allocsTitle, note(`No allocations${withinSight()}.`)),
     Moves.length > 0 && section("Moves", more(MoreMoves, "other moves"), timeline(Moves)),
   ];
 }

@@ -1,6 +1,8 @@
 // Updates, and a server that goes away.
 
 import assert from "node:assert/strict";
+import { once } from "node:events";
+import { createServer, request } from "node:http";
 import { after, test } from "node:test";
 import { audit, launch, open, section, sees } from "./support/browser.js";
 import { registerMany, SyntheticNode } from "./support/node.js";
@@ -28,7 +30,7 @@ test("the page keeps its data while the server is away, and recovers", async (t)
   await sees(page, "All is well");
   await server.stop();
   await sees(page.getByRole("alert"), /Stale since \d\d:\d\d:\d\d/);
-  await sees(page, "10 nodes");
+  await sees(page, "Last known", "10 nodes");
   assert.match(await page.title(), /^Stale/);
   await audit(page, "stale");
 
@@ -89,4 +91,19 @@ test("an update keeps focus, typed text, selection and scroll in a large fleet",
   await page.goto(`${server.address}/ui#/fleet?q=dc1`);
   await sees(page, "320 of 1,200 nodes");
   await audit(page, "fleet-large");
+});
+
+test("the page works under a prefix", async (t) => {
+  const server = await Server.open(QUIET);
+  t.after(() => server.close());
+  const proxy = createServer(({ url = "", headers }, reply) => {
+    if (!url.startsWith("/ops/")) return void reply.writeHead(404).end();
+    request(server.address + url.slice("/ops".length), { headers }, (answer) => answer.pipe(reply.writeHead(answer.statusCode ?? 502, answer.headers)))
+      .on("error", () => reply.destroy())
+      .end();
+  });
+  await once(proxy.listen(0, "127.0.0.1"), "listening");
+  t.after(() => proxy.close().closeAllConnections());
+  const { port } = /** @type {import("node:net").AddressInfo} */ (proxy.address());
+  await sees(await open(t, browser, { address: `http://127.0.0.1:${port}/ops` }), "No nodes yet");
 });

@@ -17,6 +17,7 @@ test("the first screen leads with the outage, its cause and its fix", async (t) 
   await sees(first, "critical", "0 of 1", "the disk is busy");
   await sees(section(page, "Drains under way"), "gpu-1", database.name);
   await sees(section(page, "Rolls under way"), "paused", "2 of 5 nodes done");
+  assert.equal(await urgent.getByText("the disk is busy").count(), 1, "a cause is spelt out once");
   await audit(page, "overview");
 
   const resume = urgent.locator(".command", { hasText: "fleet resume" });

@@ -19,7 +19,7 @@ export function launch() {
 }
 
 /** Serves ui/page in place of the files in the binary, under the binary's own headers. @param {Page} page @param {string} address */
-async function serveFromDisk(page, address) {
+export async function serveFromDisk(page, address) {
   const policy = (await fetch(`${address}/ui`)).headers.get("Content-Security-Policy") ?? "";
   await page.route(/\/ui(\/[\w.-]+)?$/, (route) => {
     const file = new URL(route.request().url()).pathname.split("/ui/")[1] ?? "index.html";

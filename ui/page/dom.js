@@ -12,7 +12,7 @@ import { visible } from "./text.js";
 /** @typedef {Description | string | number | false | null | undefined} Leaf */
 /** @typedef {Leaf | Children} Child */
 /** @typedef {{ [index: number]: Child, length: number, flat: unknown }} Children An array; JSDoc cannot recurse on one. */
-/** @typedef {{ node: HTMLElement | Text, props: Props, children: Map<string, Mounted> }} Mounted */
+/** @typedef {{ node: HTMLElement | Text, shown?: Description, children: Map<string, Mounted> }} Mounted */
 
 /** @param {string} tag @param {Props} [props] @param {...Child} children @returns {Description} */
 export function h(tag, props = {}, ...children) {
@@ -22,7 +22,7 @@ export function h(tag, props = {}, ...children) {
 /** Returns a function that makes `root` hold what it is given. @param {HTMLElement} root */
 export function mount(root) {
   /** @type {Mounted} */
-  const mounted = { node: root, props: {}, children: new Map() };
+  const mounted = { node: root, children: new Map() };
   return (/** @type {Child} */ content) => {
     const focused = document.activeElement;
     patchChildren(mounted, [content]);
@@ -73,21 +73,24 @@ function patchChildren(parent, children) {
 /** @param {Description | string} description @returns {Mounted} */
 function create(description) {
   const node = typeof description === "string" ? new Text() : document.createElement(description.tag);
-  return { node, props: {}, children: new Map() };
+  return { node, children: new Map() };
 }
 
 /** @param {Mounted} mounted @param {Description | string} description */
 function patch(mounted, description) {
-  const { node, props: before } = mounted;
+  const { node, shown } = mounted;
   if (typeof description === "string") {
     if (node.nodeValue !== description) node.nodeValue = description;
     return;
   }
+  // So a view can spare a large part the work, by giving the same description again.
+  if (description === shown) return;
+  const before = shown?.props ?? {};
   const element = /** @type {HTMLElement} */ (node);
   for (const name in { ...before, ...description.props }) {
     if (before[name] !== description.props[name]) setProp(element, name, description.props[name]);
   }
-  mounted.props = description.props;
+  mounted.shown = description;
   patchChildren(mounted, description.children);
 }
 

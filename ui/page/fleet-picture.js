@@ -7,6 +7,8 @@ import { redraw } from "./redraw.js";
 import { lookOf } from "./states.js";
 import { number, visible } from "./text.js";
 
+/** @typedef {import("./fleet-layout.js").Row} Row */
+
 const OVERSCAN = 120;
 /** The height of what floats over the top and the bottom of the viewport. */
 const COVERED = 96;
@@ -21,6 +23,8 @@ export class FleetPicture {
   #layout = layOut([], 0);
   #width = 0;
   #picked;
+  /** @type {WeakMap<Row, { marks: string, description: import("./dom.js").Description }>} */
+  #described = new WeakMap();
 
   /** @param {Set<string>} picked */
   constructor(picked) {
@@ -49,7 +53,7 @@ export class FleetPicture {
     const active = this.#active;
     // A search can shorten the picture by more than the browser has yet scrolled back.
     const top = Math.min(-(box?.top ?? 0), Math.max(0, height - innerHeight));
-    const isShown = (/** @type {import("./fleet-layout.js").Row} */ row) =>
+    const isShown = (/** @type {Row} */ row) =>
       (row.top > top - OVERSCAN && row.top < top + innerHeight + OVERSCAN) || (row.start <= active && active < row.end);
     return h("div", {
       id: "picture",
@@ -67,8 +71,19 @@ export class FleetPicture {
     }, rows.filter(isShown).map((row) => this.#row(row, active)));
   }
 
-  /** @param {import("./fleet-layout.js").Row} row @param {number} active */
-  #row({ top, start, end, group }, active) {
+  /** Within one layout, a row changes only with what is active or picked in it. @param {Row} row @param {number} active */
+  #row(row, active) {
+    const nodes = this.#layout.nodes.slice(row.start, row.end);
+    const marks = nodes.map((node, column) => Number(this.#picked.has(node.ID)) + (row.start + column === active ? 2 : 0)).join("");
+    const known = this.#described.get(row);
+    if (known?.marks === marks) return known.description;
+    const description = this.#describe(row, active);
+    this.#described.set(row, { marks, description });
+    return description;
+  }
+
+  /** @param {Row} row @param {number} active */
+  #describe({ top, start, end, group }, active) {
     const { nodes, isNamed } = this.#layout;
     const label = group && h("div", { class: "label", "aria-hidden": "true", title: visible(group.name) },
       h("bdi", {}, group.name || "(none)"), h("span", { class: "muted" }, number(group.size)));
@@ -79,12 +94,11 @@ export class FleetPicture {
         id: `cell-${index}`,
         class: `cell ${tone}${index === active ? " active" : ""}`,
         role: "option",
-        "data-mark": mark,
         "aria-label": visible([node.Name, state, node.Group].filter(Boolean).join(", ")),
         "aria-selected": String(this.#picked.has(node.ID)),
         "aria-posinset": index + 1,
         "aria-setsize": nodes.length,
-      }, isNamed && h("bdi", {}, node.Name));
+      }, isNamed ? [h("span", {}, mark), h("bdi", {}, node.Name)] : mark);
     });
     return h("div", { key: top, class: "row", role: "presentation", style: { top: `${top}px` } }, label, cells);
   }

@@ -78,7 +78,7 @@ export function fleetView(query) {
       const { tone, mark, label } = lookOf(state);
       const isOnly = state === asked.state;
       return h("button", { key: state, type: "button", "aria-pressed": String(isOnly), onclick: () => ask({ state: isOnly ? "" : state }) },
-        h("span", { class: `cell ${tone}`, "data-mark": mark, "aria-hidden": "true" }), `${number(size)} ${label}`);
+        h("span", { class: `cell ${tone}`, "aria-hidden": "true" }, mark), `${number(size)} ${label}`);
     }));
   }
 

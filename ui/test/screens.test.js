@@ -97,7 +97,8 @@ test("the history lists who did what", async (t) => {
 test("an address of nothing says so", async (t) => {
   const page = await open(t, browser, server);
   for (const hash of ["#/nowhere", "#/job/default/%zz", "#/volume/default/none", "#/roll/ffffffff", "#/drain/none", "#/node/none"]) {
-    await page.goto("about:blank");
+    await page.getByRole("link", { name: "Find", exact: true }).click();
+    await section(page, "Open by name").waitFor();
     await page.goto(`${server.address}/ui${hash}`);
     await section(page, "Not found").waitFor();
   }

@@ -68,9 +68,10 @@ function nodeScreen(kind, id) {
     return [
       heading(kind, name(), isOut && badge(node.State), node && action(node)),
       explanation.value && h("p", { class: "summary" }, prose(explanation.value.Summary)),
-      kind === "Node"
-        ? section("Profile", loaded(drain, () => node && profile(node)))
-        : section("Progress", loaded(drain, () => node && progress(node, work.value))),
+      section(kind === "Node" ? "Profile" : "Progress", loaded(drain, () => {
+        if (!node) return note("The server has no details of this node.");
+        return kind === "Node" ? profile(node) : progress(node, work.value);
+      })),
       waitsSection(explanation),
       workSections(work, kind === "Node" || !isOut ? "Allocations" : "Still on the node"),
       hooksSection(history.value?.HookRuns ?? []),

@@ -77,10 +77,10 @@ pub mod attach {
 pub use api::{
     ActorStatus, Allocation, Assignment, CallKind, Candidate, ClaimMetrics, Controller, Cursor, Drain,
     DrainMetrics, DrainState, Error, ErrorKind, Event, Events, FleetDrain, FleetStatus, Forecast, Grant,
-    Group, Health, Histogram, HistoryEntry, HookCall, HookPurpose, HookRun, Job, JobKind, Liveness, MaxNodes,
-    Metrics, Move, NewVolume, Next, Node, NodeDrain, NodeStart, NodeSummary, Nodes, Outcome, PendingAnswer,
-    Placement, Placer, Reason, Report, SetAside, Snapshot, Started, Step, StorageAnswer, StorageCall, Volume,
-    VolumeMode,
+    Group, GroupHealth, Health, Histogram, HistoryEntry, HookCall, HookPurpose, HookRun, Job, JobKind,
+    Liveness, MaintenanceMetrics, MaxNodes, Metrics, Move, NewVolume, Next, Node, NodeDrain, NodeStart,
+    NodeSummary, Nodes, Outcome, PendingAnswer, Placement, Placer, Reason, Report, ServiceMetrics, SetAside,
+    Snapshot, Started, Step, StorageAnswer, StorageCall, Volume, VolumeMode,
 };
 pub use config::Config;
 #[cfg(feature = "csi")]

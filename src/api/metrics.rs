@@ -12,7 +12,7 @@ use unmoor_state::{
 };
 
 use super::{
-    ActorStatus,
+    ActorStatus, MaintenanceMetrics, ServiceMetrics,
     labels::{claim_state, node_status},
 };
 
@@ -43,6 +43,16 @@ pub struct Metrics {
     pub blocked_evaluations: usize,
     /// The durations of `[heartbeat]`, by key.
     pub heartbeat_settings: BTreeMap<&'static str, Duration>,
+    /// The health of services. It is out of date while `awaits_sync` is set.
+    pub services: ServiceMetrics,
+    /// Fleet drains, rules, hooks, automatic fences and the webhook.
+    pub maintenance: MaintenanceMetrics,
+    /// A commit hangs, or the engine has given up. `is_store_failing` is set too.
+    pub is_store_stalled: bool,
+    /// The threads that were left behind in an endless loop.
+    pub abandoned_threads: u32,
+    /// The engine is attached, and takes no action until its next sync.
+    pub awaits_sync: bool,
 }
 
 /// The drains in progress, and the ended ones whose node is still ready and ineligible.
@@ -82,7 +92,8 @@ pub struct Histogram {
 }
 
 impl Metrics {
-    pub(crate) fn gather(context: &EngineContext, state: &State) -> Self {
+    /// Names only the jobs whose namespace passes `may_read`.
+    pub(crate) fn gather(context: &EngineContext, state: &State, may_read: &dyn Fn(&str) -> bool) -> Self {
         let now = context.clock.now();
         let health = context.health();
         let heartbeat = &context.settings().heartbeat;
@@ -103,6 +114,11 @@ impl Metrics {
             commit_times: Histogram { buckets: times.buckets.into(), count: times.count, sum: times.sum },
             records_by_kind: state.counts().into_iter().collect(),
             blocked_evaluations: state.blocked_evals().count(),
+            services: ServiceMetrics::gather(context, state, may_read),
+            maintenance: MaintenanceMetrics::gather(context, state),
+            is_store_stalled: context.store.is_unresponsive(),
+            abandoned_threads: health.abandoned_threads,
+            awaits_sync: state.awaits_sync(),
         }
     }
 }

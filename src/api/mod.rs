@@ -20,12 +20,14 @@ pub(crate) mod labels;
 pub(crate) mod links;
 mod listing;
 pub(crate) mod lookup;
+mod maintenance_metrics;
 pub(crate) mod maintenance_names;
 mod metrics;
 mod mode;
 pub(crate) mod nodes;
 mod placer;
 mod reason;
+mod service_metrics;
 pub(crate) mod wording;
 mod work;
 
@@ -43,6 +45,7 @@ pub use history::HistoryEntry;
 pub use hooks::{HookCall, HookPurpose, HookRun};
 pub(crate) use host_view::HostView;
 pub use listing::{Allocation, Liveness, NodeSummary, Snapshot};
+pub use maintenance_metrics::MaintenanceMetrics;
 pub use metrics::{ClaimMetrics, DrainMetrics, Histogram, Metrics};
 pub(crate) use mode::Mode;
 pub use nodes::{
@@ -52,6 +55,7 @@ pub(crate) use placer::HostPlacer;
 pub use placer::{Candidate, Placement, Placer};
 pub(crate) use reason::Reader;
 pub use reason::{Next, Reason};
+pub use service_metrics::{GroupHealth, ServiceMetrics};
 pub use work::{Group, Job, JobKind, Volume};
 
 pub(crate) use fleet::find as find_fleet_drain;

@@ -17,9 +17,10 @@ impl Engine {
         }
     }
 
-    /// The values of `/v1/metrics`. They are read from the state, in time that grows with the nodes and claims.
+    /// The values of `/v1/metrics`. They are read from the state, in time that grows with the nodes, groups and claims,
+    /// and in attached mode with the allocations too.
     pub fn metrics(&self) -> Metrics {
         let context = self.leader_state.context();
-        Metrics::gather(&context, &context.store.snapshot())
+        Metrics::gather(&context, &context.store.snapshot(), &|_| true)
     }
 }

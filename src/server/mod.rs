@@ -9,7 +9,7 @@ mod forwarding;
 mod limits;
 mod listener;
 mod middleware;
-mod prometheus;
+pub mod prometheus;
 mod reply;
 mod request;
 mod routes;

@@ -2,36 +2,133 @@
 
 use std::fmt::Display;
 
-use crate::api::{ActorStatus, Histogram, Metrics};
+use unmoor_state::model::Index;
 
-pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4";
+use super::reply::{ApiResult, raw};
+use crate::api::{ActorStatus, GroupHealth, Histogram, MaintenanceMetrics, Metrics, ServiceMetrics};
 
-/// What the HTTP server knows and the engine does not.
+const CONTENT_TYPE: &str = "text/plain; version=0.0.4";
+const VIEW_CURRENT: &str = "1 while what this server says of the cluster is up to date.";
+const FEED_LOST: &str = "1 while an attached server cannot follow its scheduler.";
+
+/// What the server knows and its engine does not.
 pub struct ServerMetrics {
     pub is_leader: bool,
+    pub knows_a_leader: bool,
+    /// Whether alerts may go by what this server says of the cluster.
+    pub is_view_current: bool,
+    pub is_feed_lost: bool,
+    pub http: Option<HttpMetrics>,
+}
+
+pub struct HttpMetrics {
     pub connections: usize,
     pub blocking_queries: usize,
 }
 
+pub fn reply(page: String, index: Index) -> ApiResult {
+    Ok(raw(CONTENT_TYPE, page.into_bytes(), index))
+}
+
+/// For a server that can say nothing else.
+#[cfg(feature = "cli")]
+pub fn render_lost_feed() -> String {
+    let mut page = Page::default();
+    page.gauge("view_current", VIEW_CURRENT, 0);
+    page.gauge("feed_lost", FEED_LOST, 1);
+    page.0
+}
+
 pub fn render(metrics: &Metrics, server: &ServerMetrics) -> String {
     let mut page = Page::default();
+    render_services(&mut page, &metrics.services);
     render_nodes(&mut page, metrics);
     render_claims(&mut page, metrics);
+    render_maintenance(&mut page, &metrics.maintenance);
     render_actors(&mut page, metrics);
+    render_server(&mut page, server);
     let heartbeat = metrics.heartbeat_settings.iter().map(|(key, duration)| (key, duration.as_secs_f64()));
     page.labelled("heartbeat_seconds", "setting", "The settings of [heartbeat].", heartbeat);
     page.gauge("store_failing", "1 while writes are refused.", u8::from(metrics.is_store_failing));
+    page.gauge(
+        "store_stalled",
+        "1 while a commit hangs, or once the engine has given up.",
+        u8::from(metrics.is_store_stalled),
+    );
     page.histogram("commit_seconds", "How long a commit to the store takes.", &metrics.commit_times);
-    page.gauge("leader", "1 on the server that leads.", u8::from(server.is_leader));
     page.labelled("records", "kind", "Stored records.", &metrics.records_by_kind);
     page.gauge(
         "blocked_evaluations",
         "Jobs with allocations that fit on no node.",
         metrics.blocked_evaluations,
     );
-    page.gauge("http_connections", "Open connections, not counting those of nodes.", server.connections);
-    page.gauge("http_blocking_queries", "Blocking queries and event streams.", server.blocking_queries);
     page.0
+}
+
+fn render_server(page: &mut Page, server: &ServerMetrics) {
+    page.gauge("leader", "1 on the server that leads.", u8::from(server.is_leader));
+    page.gauge(
+        "has_leader",
+        "1 while this server leads, or knows who does.",
+        u8::from(server.knows_a_leader),
+    );
+    page.gauge("view_current", VIEW_CURRENT, u8::from(server.is_view_current));
+    page.gauge("feed_lost", FEED_LOST, u8::from(server.is_feed_lost));
+    if let Some(http) = &server.http {
+        page.gauge("http_connections", "Open connections, not counting those of nodes.", http.connections);
+        page.gauge("http_blocking_queries", "Blocking queries and event streams.", http.blocking_queries);
+    }
+}
+
+fn render_services(page: &mut Page, services: &ServiceMetrics) {
+    page.labelled("service_groups", "state", "The groups of all services.", &services.groups_by_state);
+    let mut by_group = |name: &str, help: &str, value: fn(&GroupHealth) -> u32| {
+        page.header(name, "gauge", help);
+        for group in &services.short_groups {
+            // Not `job`, which Prometheus keeps for the scrape's own name.
+            let labels =
+                [("namespace", &*group.namespace), ("job_id", &group.job), ("task_group", &group.group)];
+            page.series(name, &labels, value(group));
+        }
+    };
+    by_group("group_healthy", "Healthy allocations of a group that is short of them.", |group| group.healthy);
+    by_group("group_desired", "The count of a group that is short of it.", |group| group.count);
+    by_group("group_floor", "The floor of a group that is short of its count.", |group| group.floor);
+}
+
+fn render_maintenance(page: &mut Page, maintenance: &MaintenanceMetrics) {
+    page.labelled(
+        "fleet_drains",
+        "state",
+        "Fleet drains that have not ended.",
+        &maintenance.fleet_drains_by_state,
+    );
+    let paused = maintenance.paused_fleet_drains.iter().map(|id| (id, 1));
+    page.labelled("fleet_drain_paused", "fleet_drain", "1 for each paused fleet drain.", paused);
+    let held = maintenance.held_rules.iter().map(|rule| (rule, 1));
+    page.labelled("rule_held", "rule", "1 for each rule that a cancelled fleet drain holds.", held);
+    page.header("hook_failing", "gauge", "The nodes that a failure of the hook holds up.");
+    let by_purpose = [
+        ("step", &maintenance.failing_steps),
+        ("gate", &maintenance.failing_gates),
+        ("fence", &maintenance.failing_fences),
+    ];
+    for (purpose, hooks) in by_purpose {
+        for (hook, nodes) in hooks {
+            page.series("hook_failing", &[("hook", hook), ("purpose", purpose)], nodes);
+        }
+    }
+    page.labelled(
+        "fences_waiting",
+        "reason",
+        "Lost nodes that are yet to be fenced.",
+        &maintenance.fences_by_reason,
+    );
+    page.gauge(
+        "webhook_failing",
+        "1 while the webhook does not take its messages.",
+        u8::from(maintenance.is_webhook_failing),
+    );
 }
 
 fn render_nodes(page: &mut Page, metrics: &Metrics) {
@@ -79,9 +176,15 @@ fn render_claims(page: &mut Page, metrics: &Metrics) {
 }
 
 fn render_actors(page: &mut Page, metrics: &Metrics) {
+    page.gauge(
+        "abandoned_threads",
+        "Threads that were left behind in an endless loop.",
+        metrics.abandoned_threads,
+    );
     let mut by_actor = |name: &str, help: &str, value: fn(&ActorStatus) -> u64| {
         page.labelled(name, "actor", help, metrics.actors.iter().map(|actor| (&actor.name, value(actor))));
     };
+    by_actor("actor_running", "1 while the actor runs. Followers run none.", |actor| actor.is_running.into());
     by_actor("actor_restarts_total", "Restarts after a panic, an exit or a missed ping.", |actor| {
         actor.restarts
     });
@@ -93,6 +196,11 @@ fn render_actors(page: &mut Page, metrics: &Metrics) {
     by_actor("peak_dirty_keys", "The most keys that have waited at once.", |actor| {
         actor.peak_dirty_keys as u64
     });
+}
+
+/// The format has these three escapes, and refuses any other.
+fn escaped(label_value: &str) -> String {
+    label_value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n")
 }
 
 #[derive(Default)]
@@ -108,7 +216,12 @@ impl Page {
         self.0 += &format!("unmoor_{name} {value}\n");
     }
 
-    /// Label values never come from a user, so they need no escaping.
+    fn series(&mut self, name: &str, labels: &[(&str, &str)], value: impl Display) {
+        let labels: Vec<String> =
+            labels.iter().map(|(label, text)| format!("{label}=\"{}\"", escaped(text))).collect();
+        self.0 += &format!("unmoor_{name}{{{}}} {value}\n", labels.join(","));
+    }
+
     fn labelled(
         &mut self,
         name: &str,
@@ -119,7 +232,7 @@ impl Page {
         let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
         self.header(name, kind, help);
         for (key, value) in values {
-            self.0 += &format!("unmoor_{name}{{{label}=\"{key}\"}} {value}\n");
+            self.series(name, &[(label, &key.to_string())], value);
         }
     }
 

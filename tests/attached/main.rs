@@ -15,6 +15,7 @@ mod host;
 mod ids;
 mod lost_nodes;
 mod maintenance;
+mod metrics;
 mod reasons;
 mod restarts;
 mod reused_ids;

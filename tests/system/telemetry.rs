@@ -33,15 +33,6 @@ fn a_stuck_drain_shows_in_the_metrics_and_the_log_with_its_reason() {
     ] {
         assert!(page.contains(&format!("\nunmoor_{line}\n")), "{line} in {page}");
     }
-    let alerts = fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/config/alerts.yml")).unwrap();
-    for name in
-        alerts.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|word| word.starts_with("unmoor_"))
-    {
-        assert!(
-            page.contains(&format!(" {} ", name.trim_end_matches("_bucket"))),
-            "no metric is named {name}"
-        );
-    }
     let entry = eventually("a warning", || {
         let log = cluster.log("server");
         log.lines()

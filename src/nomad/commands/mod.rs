@@ -13,6 +13,7 @@ mod forecast;
 mod history;
 mod leading;
 mod lookup;
+mod metrics;
 mod needed_details;
 mod page;
 mod releases;
@@ -196,6 +197,7 @@ pub fn router(attachment: Arc<Attachment>, callers: Callers) -> Router {
         .route("/v1/unmoor/explain/job/{id}", get(explain::job))
         .route("/v1/unmoor/explain/volume/{id}", get(explain::volume))
         .route("/v1/agent/health", get(health))
+        .route("/v1/metrics", get(metrics::show))
         .fallback(no_route)
         .with_state(Service { attachment, callers })
 }

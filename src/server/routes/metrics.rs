@@ -3,8 +3,9 @@
 use crate::{
     api::Metrics,
     server::{
-        prometheus::{self, ServerMetrics},
-        reply::{ApiResult, raw},
+        access::READ_JOB,
+        prometheus::{self, HttpMetrics, ServerMetrics},
+        reply::ApiResult,
         request::RequestContext,
     },
 };
@@ -12,12 +13,20 @@ use crate::{
 pub async fn show(request: RequestContext) -> ApiResult {
     let state = request.state();
     let usage = &request.api.endpoint.usage;
-    let metrics = Metrics::gather(request.context(), &state);
+    let leader_state = &request.api.leader_state;
+    let may_read = |namespace: &str| request.access.caller.has_capability(namespace, READ_JOB);
+    let metrics = Metrics::gather(request.context(), &state, &may_read);
+    let is_leader = leader_state.is_current(&request.role_context);
     let server = ServerMetrics {
-        is_leader: request.api.leader_state.is_current(&request.role_context),
-        connections: usage.operator_connections.in_use(),
-        blocking_queries: usage.blocking_queries.in_use(),
+        is_leader,
+        knows_a_leader: leader_state.knows_a_leader(&request.role_context),
+        // A follower's replica may be old, and only the leader has a feed.
+        is_view_current: is_leader && !metrics.awaits_sync,
+        is_feed_lost: is_leader && metrics.awaits_sync,
+        http: Some(HttpMetrics {
+            connections: usage.operator_connections.in_use(),
+            blocking_queries: usage.blocking_queries.in_use(),
+        }),
     };
-    let text = prometheus::render(&metrics, &server);
-    Ok(raw(prometheus::CONTENT_TYPE, text.into_bytes(), state.index()))
+    prometheus::reply(prometheus::render(&metrics, &server), state.index())
 }

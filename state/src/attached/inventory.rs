@@ -8,7 +8,7 @@ use std::{
 use indexmap::IndexMap;
 
 use super::observation::{AllocView, AttachmentView, Fact, GroupView, NodeView, ObjectId, Observation};
-use crate::model::{AllocId, Name, limits};
+use crate::model::{AllocId, HostLiveness, HostPhase, JobKind, Name, limits};
 
 /// How many deleted objects are remembered, so that a late observation does not bring one back.
 const MAX_TOMBSTONES: usize = 100_000;
@@ -487,6 +487,22 @@ impl Inventory {
         self.groups.get(group).into_iter().flat_map(|group| &group.allocs)
     }
 
+    /// The groups that are described as services.
+    pub fn service_ids(&self) -> Vec<Name> {
+        let is_service =
+            |group: &GroupEntry| group.own.as_ref().is_some_and(|own| own.view.kind == JobKind::Service);
+        self.groups.iter().filter(|(_, group)| is_service(group)).map(|(id, _)| id.clone()).collect()
+    }
+
+    /// The group's allocations that run and are healthy, on nodes that the host says are up.
+    pub fn serving_in(&self, group: &str) -> impl Iterator<Item = &AllocView> + use<'_> {
+        self.allocs_in(group)
+            .filter_map(|id| self.alloc(id))
+            .filter(|alloc| alloc.phase == HostPhase::Running)
+            .filter(|alloc| alloc.healthy == Some(true))
+            .filter(|alloc| self.node(&alloc.node).is_some_and(|node| node.liveness == HostLiveness::Up))
+    }
+
     pub(super) fn group_size(&self, group: &str) -> usize {
         self.groups.get(group).map_or(0, |group| group.allocs.len())
     }
@@ -510,7 +526,6 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::model::HostPhase;
 
     fn observation(id: u8, place: Option<(u8, u8)>) -> Observation {
         let view = place.map(|(group, node)| AllocView {

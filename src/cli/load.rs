@@ -110,7 +110,7 @@ pub async fn run(args: LoadArgs) -> anyhow::Result<ExitCode> {
     bar.finish_and_clear();
     let code = outcome.and_then(|report| {
         report.map_or(Ok(ExitCode::from(INTERRUPTED)), |report| {
-            publish(&report, path, Format::from_json_flag(args.json), args.report.as_ref())
+            publish(&report, &report.summary(), path, Format::from_json_flag(args.json), args.report.as_ref())
         })
     });
     let cleaned = tokio::select! {

@@ -4,9 +4,10 @@ use super::{
     exit::CHECK_FAILED,
     output::{Format, eprint, print, print_json, table},
 };
-use crate::sim::{self, Report};
+use crate::sim::{self, Summary};
 use anyhow::{Context, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
+use serde::Serialize;
 use std::{
     fs,
     path::{Path, PathBuf},
@@ -37,14 +38,18 @@ pub fn progress_bar(doing: &str) -> anyhow::Result<ProgressBar> {
     Ok(bar)
 }
 
-pub fn print_rows(rows: Vec<(&str, String)>) {
-    for line in table(rows.into_iter().map(|(label, value)| [label.to_owned(), value])) {
+fn print_summary(summary: &Summary<'_>) {
+    let verdict = summary.verdict.rows(summary.failure);
+    let gap = [("", String::new())];
+    let rows = verdict.iter().chain(&gap).chain(&summary.rows);
+    for line in table(rows.map(|(label, value)| [label.to_string(), value.clone()])) {
         print(line);
     }
 }
 
 pub fn publish(
-    report: &Report,
+    report: &impl Serialize,
+    summary: &Summary<'_>,
     scenario: &Path,
     format: Format,
     page: Option<&PathBuf>,
@@ -52,13 +57,13 @@ pub fn publish(
     if format == Format::Json {
         print_json(report);
     } else {
-        print_rows(report.rows());
+        print_summary(summary);
     }
     if let Some(path) = page {
         let title = scenario.file_name().unwrap_or_default().to_string_lossy();
-        fs::write(path, sim::page(&title, report)?).with_context(|| unwritable(path))?;
+        fs::write(path, sim::page(&title, summary)?).with_context(|| unwritable(path))?;
     }
-    let Some(failure) = report.failure_text() else { return Ok(ExitCode::SUCCESS) };
+    let Some(failure) = summary.failure_text() else { return Ok(ExitCode::SUCCESS) };
     eprint(failure);
     Ok(CHECK_FAILED.into())
 }

@@ -94,6 +94,10 @@ impl SlowPlacer {
         Self { clock, slowness: Mutex::default() }
     }
 
+    pub fn is_slow(&self) -> bool {
+        lock(&self.slowness).as_ref().is_some_and(|slowness| Instant::now() < slowness.until)
+    }
+
     /// For that long, that share of placements take `delay` each.
     pub fn slow_down(&self, lasts: Duration, share: f64, delay: Duration, rng: fastrand::Rng) {
         *lock(&self.slowness) = Some(Slowness { until: Instant::now() + lasts, share, delay, rng });

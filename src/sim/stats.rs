@@ -14,6 +14,7 @@ use super::{
     report::{Failure, MaintenanceCounts, Report, Sample, Spread},
     scenario::Scenario,
     server_api::ServerMetrics,
+    verdict::Verdict,
 };
 
 #[derive(Default)]
@@ -196,6 +197,7 @@ impl Stats {
         now: Duration,
         scenario: &Scenario,
         violation: Option<Failure>,
+        verdict: Verdict,
     ) -> Report {
         let lowest =
             self.samples.iter().map(|sample| sample.lowest_availability).chain(self.dip).fold(1.0, f64::min);
@@ -204,6 +206,7 @@ impl Stats {
         };
         let totals = self.totals();
         Report {
+            verdict,
             clock: "virtual",
             drain_steps: Spread::of(self.steps),
             releases: Spread::of(self.releases),

@@ -14,6 +14,7 @@ mod report;
 mod scenario;
 #[cfg(test)]
 mod tests;
+mod verdict_watch;
 
 pub use driver::run;
 

@@ -5,11 +5,15 @@ use serde::Serialize;
 use super::event::{Event, Outcome};
 use crate::{
     api::{DrainState, attach::ActionKind},
-    sim::report::Failure,
+    sim::{
+        report::{Failure, Summary},
+        verdict::Verdict,
+    },
 };
 
 #[derive(Debug, Default, PartialEq, Serialize)]
 pub struct Report {
+    pub verdict: Verdict,
     pub seed: u64,
     /// A run ends at its first violation, so this is 0 or 1.
     pub violations: usize,
@@ -56,8 +60,17 @@ impl Report {
         }
     }
 
-    /// The summary, as labels and values.
-    pub fn rows(&self) -> Vec<(&'static str, String)> {
+    pub fn summary(&self) -> Summary<'_> {
+        Summary {
+            seed: self.seed,
+            verdict: &self.verdict,
+            failure: self.violation.as_ref(),
+            rows: self.rows(),
+            samples: &[],
+        }
+    }
+
+    fn rows(&self) -> Vec<(&'static str, String)> {
         vec![
             ("Run", format!("seed {}, attached, {:.0} virtual seconds", self.seed, self.virtual_seconds)),
             ("Drains", format!("{} complete, {} failed", self.drains_complete, self.drains_failed)),

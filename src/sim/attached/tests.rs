@@ -125,3 +125,15 @@ fn a_bad_scenario_is_refused_with_its_line() {
         assert!(error.contains(expected), "{error}");
     }
 }
+
+#[test]
+fn the_verdict_says_why_a_group_dipped_and_a_drain_was_slow() {
+    let text = "mode = 'attached'\nnodes = 3\ngroups = [{ name = 'web', count = 6 }]\n\
+                churn = [{ kind = 'drain', at = '10s' }]";
+    let report = clean_run(text, 1);
+    let [_, dip, drain] = report.verdict.rows(None).map(|(_, text)| text);
+    assert!(dip.starts_with("web fell to 5 of 6 healthy, at its floor of 5"), "{dip}");
+    assert!(dip.contains("1 drained from"), "{dip}");
+    assert!(drain.contains(" took ") && drain.contains("Its longest wait"), "{drain}");
+    assert!(sim::page("a", &report.summary()).unwrap().contains(&dip));
+}

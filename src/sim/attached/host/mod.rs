@@ -28,6 +28,7 @@ use super::{
     event::Event,
     report::Report,
     scenario::{Churn, GroupSpec, Scenario},
+    verdict_watch::VerdictWatch,
 };
 use crate::sim::report::Failure;
 
@@ -83,6 +84,7 @@ pub struct Host {
     pub checker: Checker,
     recent_events: VecDeque<(Duration, Event)>,
     report: Report,
+    verdict: VerdictWatch,
 }
 
 /// The host, as the driver and the engine's calls share it. They run on one thread.
@@ -114,6 +116,7 @@ impl SharedHost {
             operator: Operator::default(),
             recent_events: VecDeque::new(),
             report: Report { seed, ..Report::default() },
+            verdict: VerdictWatch::default(),
         };
         host.start_fleet();
         host.schedule(Duration::ZERO, Step::StartEngine);
@@ -171,6 +174,7 @@ impl Host {
     /// Changes the truth, and reports that.
     fn change(&mut self, fact: Fact) {
         self.version += 1;
+        self.verdict.before_change(self.now(), &self.cluster, &fact);
         self.cluster.apply(fact.clone());
         self.record(Event::Changed { version: self.version, fact: fact.clone() });
         self.send_report(fact);
@@ -183,6 +187,7 @@ impl Host {
         let now = self.now();
         let verdict = self.checker.check(now, &event);
         self.report.count(&event);
+        self.verdict.observe(now, &event);
         if self.recent_events.len() == KEPT_EVENTS {
             self.recent_events.pop_front();
         }
@@ -205,7 +210,8 @@ impl Host {
     }
 
     pub fn take_report(&mut self) -> Report {
-        Report { virtual_seconds: self.now().as_secs_f64(), ..std::mem::take(&mut self.report) }
+        let verdict = std::mem::take(&mut self.verdict).into_verdict(self.now(), !self.has_failed());
+        Report { verdict, virtual_seconds: self.now().as_secs_f64(), ..std::mem::take(&mut self.report) }
     }
 
     /// Whether the churn and the faults are over.

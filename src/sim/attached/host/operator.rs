@@ -78,6 +78,7 @@ impl Host {
             Ok(progress) => progress,
             Err(error) => return self.record(Event::EngineFault(format!("it has lost {node}: {error}"))),
         };
+        self.verdict.see_drain(self.now(), node, &progress);
         let seen = (progress.state, progress.reason.as_ref().map(|reason| reason.code.clone()));
         if self.operator.seen.insert(node.clone(), seen.clone()) != Some(seen) {
             let reason = progress.reason.map(|reason| reason.text);

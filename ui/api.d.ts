@@ -3,7 +3,7 @@ declare namespace Api {
   interface NodeRef { ID: string; Name: string }
   interface Namespaced { Namespace: string; ID: string }
 
-  interface Changes { Index: number; Now: string; Mode: "standalone" | "attached" | "nomad" }
+  interface Changes { Index: number; Now: string; Mode: "standalone" | "attached" | "nomad"; Outage: string | null }
 
   /** What a finding or a reason is about, as far as the server knows. */
   interface Links { Node?: NodeRef; Job?: Namespaced; Volume?: Namespaced; FleetDrain?: string }

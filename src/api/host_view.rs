@@ -7,14 +7,14 @@ use unmoor_state::{
     model::{AllocId, IdSource, Name, NodeId, Stamp, State},
 };
 
-use super::{Error, Reader, Reason, lookup, wording::Audience};
+use super::{Error, Reader, Reason, lookup};
 
 /// A private copy of an attached engine's state.
 pub(crate) struct HostView<'a> {
     context: &'a EngineContext,
     feed: &'a Feed,
     rules: HostRules,
-    pub audience: Audience,
+    pub reader: Reader<'a>,
     pub state: State,
 }
 
@@ -25,7 +25,7 @@ impl<'a> HostView<'a> {
             context,
             feed: context.store.feed()?,
             rules: context.host_rules()?,
-            audience: Audience::Embedder,
+            reader: Reader::embedder(),
             state: state.clone(),
         })
     }
@@ -90,7 +90,7 @@ impl<'a> HostView<'a> {
     }
 
     fn reasons(&self, chains: &[Chain]) -> Vec<Reason> {
-        Reason::all(&self.state, chains, Reader { audience: self.audience, ..Reader::embedder() })
+        Reason::all(&self.state, chains, self.reader)
     }
 
     pub fn explain_node(mut self, id: &str) -> Result<Vec<Reason>, Error> {

@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, path::Path, time::Duration};
 
 use serde::Deserialize;
 use unmoor_state::{
+    drain::NodeField,
     maintenance::{Hook, InputPart, InputValue},
     model::Hidden,
 };
@@ -99,10 +100,11 @@ pub(super) fn check_as_fence(hook: &Hook) -> Result<(), Problem> {
 }
 
 fn names_the_node(value: &InputValue) -> bool {
-    match value {
-        InputValue::Template(parts) => parts.iter().any(|part| !matches!(part, InputPart::Text(_))),
-        InputValue::File(_) => false,
-    }
+    let InputValue::Template(parts) = value else { return false };
+    parts.iter().any(|part| match part {
+        InputPart::Text(_) | InputPart::Field(_, NodeField::Datacenter | NodeField::Class) => false,
+        InputPart::NodeId | InputPart::Field(..) => true,
+    })
 }
 
 /// A fence agent also exits with 0 for actions that leave the machine running.

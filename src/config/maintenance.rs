@@ -325,7 +325,7 @@ mod tests {
                 "nothing tells it which machine is lost",
             ),
             (
-                "input = { ip = '10.0.0.7' }\n[fencing]\nhook = 'ipmi'".into(),
+                "input = { ip = '10.0.0.7', zone = '${datacenter}' }\n[fencing]\nhook = 'ipmi'".into(),
                 "nothing tells it which machine",
             ),
             ("[hooks.a]\ncommand = ['fence_x', '-v']\ninput = { ip = 'a' }".into(), "ignores its input"),

@@ -128,6 +128,23 @@ mod tests {
     use super::*;
 
     #[test]
+    fn only_a_missed_heartbeat_may_move_the_time_of_a_silence() {
+        let node = |at: i64, index: u64| {
+            let missed = json!({ "Message": "Node heartbeat missed", "CreateIndex": 20 });
+            let node = json!({
+                "Status": "disconnected",
+                "StatusUpdatedAt": at,
+                "LastMissedHeartbeatIndex": 10,
+                "ModifyIndex": index,
+                "Events": [missed],
+            });
+            from_value(node).unwrap()
+        };
+        assert!(has_stayed_silent(Some(&node(7, 10)), Some(&node(9, 20))));
+        assert!(!has_stayed_silent(Some(&node(7, 10)), Some(&node(9, 21))), "it has registered again");
+    }
+
+    #[test]
     fn any_change_of_status_during_the_hook_voids_its_fence() {
         let node = |(status, at): (&str, i64)| {
             from_value(json!({ "Status": status, "StatusUpdatedAt": at })).unwrap()

@@ -67,6 +67,7 @@ shapes! {
         status_updated_at: i64,
 
         last_missed_heartbeat_index: u64,
+        events: List<NodeEvent>,
         datacenter: String,
         node_class: String,
         node_pool: String,
@@ -82,6 +83,10 @@ shapes! {
         mounters as "CSINodePlugins": Map<Instance>,
     }
 
+    NodeEvent {
+        message: String,
+        create_index: u64,
+    }
     Driver {
         healthy: bool,
     }
@@ -334,10 +339,21 @@ impl Node {
         if !self.is_silent() {
             return false;
         }
-        if self.last_missed_heartbeat_index != 0 && silence.began_at_index != 0 {
-            return self.last_missed_heartbeat_index == silence.began_at_index;
+        let has_same_time = self.status_updated_at == silence.status_updated_at;
+        if self.last_missed_heartbeat_index == 0 || silence.began_at_index == 0 {
+            return has_same_time;
         }
-        self.status_updated_at == silence.status_updated_at
+        if self.last_missed_heartbeat_index != silence.began_at_index {
+            return false;
+        }
+        // An agent that registers again moves the time too, and stays silent until its first heartbeat.
+        has_same_time || self.has_just_missed_a_heartbeat()
+    }
+
+    /// Whether that was its latest change.
+    fn has_just_missed_a_heartbeat(&self) -> bool {
+        let Some(latest) = self.events.iter().flatten().last() else { return false };
+        latest.create_index == self.modify_index && latest.message == "Node heartbeat missed"
     }
 
     /// Keeps the time of the last reading if this is the same silence, since the engine takes a new time for a new one.

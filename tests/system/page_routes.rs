@@ -160,4 +160,8 @@ fn an_attached_engine_answers_by_its_hosts_own_ids() {
 
     engine.observe(Node::new("eu/2").state(NodeState::Down)).unwrap();
     assert_eq!(finding_with(&server, "claim")["Volume"]["ID"], "disk");
+
+    assert_eq!(server.get("/v1/unmoor/changes")["Outage"], Value::Null);
+    engine.feed_broken().unwrap();
+    until("the outage", || server.get("/v1/unmoor/changes")["Outage"].is_string());
 }

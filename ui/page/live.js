@@ -62,6 +62,7 @@ async function loop(resources, signal) {
         pause = Math.min(MAX_AGE_MS, Math.max(MIN_PAUSE_MS, (performance.now() - refreshedAt) * PAUSE_PER_FETCH_TIME));
       }
       index = changes.Index;
+      if (changes.Outage) failure = new ApiError(503, changes.Outage);
     } catch (error) {
       failure = ApiError.from(error);
       index = undefined;

@@ -40,6 +40,16 @@ test("the page keeps its data while the server is away, and recovers", async (t)
   await page.getByRole("alert").waitFor({ state: "detached" });
 });
 
+test("the page is stale while its server cannot follow the cluster", async (t) => {
+  const server = await Server.open(QUIET);
+  t.after(() => server.close());
+  const page = await open(t, browser, server);
+  await sees(page, "No nodes yet");
+  await page.route(/changes/, (route) => route.fulfill({ json: { Index: 1, Now: new Date().toISOString(), Mode: "nomad", Outage: "Nomad cannot be followed" } }));
+  await new SyntheticNode(server, "first").register({});
+  await sees(page.getByRole("alert"), "Stale since", "Nomad cannot be followed");
+});
+
 test("a server that hangs makes the page stale, and a hidden tab asks nothing", async (t) => {
   const server = await Server.open(QUIET);
   t.after(() => server.close());

@@ -129,7 +129,11 @@ async fn count_lost(call: &Call, node: &str) -> usize {
     }
     let path = ["node", node, "allocations"];
     let allocs = call.attachment.nomad().find::<Vec<seen::Alloc>>(DEFAULT_NAMESPACE, &path).await;
-    allocs.into_iter().flatten().flatten().filter(|alloc| alloc.client_status == "lost").count()
+    match allocs {
+        Ok(allocs) => allocs.into_iter().flatten().filter(|alloc| alloc.client_status == "lost").count(),
+        // With no answer, nothing shows that there are none.
+        Err(_) => 1,
+    }
 }
 
 /// Nodes that have been purged are left out.

@@ -28,7 +28,8 @@ pub async fn changes(Extension(Closing(closing)): Extension<Closing>, call: Call
         let index = index(&call).await?;
         let has_changed = query.seen != Some(index);
         if has_changed || Instant::now() >= query.deadline || closing.is_cancelled() {
-            return json(Changes { index, now: SystemTime::now(), mode: "nomad" }, index);
+            let outage = call.cluster().outage().map(|it| format!("Nomad cannot be followed: {}", it.why));
+            return json(Changes { index, now: SystemTime::now(), mode: "nomad", outage }, index);
         }
         sleep(POLL_INTERVAL).await;
     }

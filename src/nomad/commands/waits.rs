@@ -11,7 +11,7 @@ impl Running {
     pub fn waits_of_node(&self, id: &str) -> Result<Vec<Reason>, Error> {
         self.engine.inspect(|context, state| {
             let Some(mut view) = HostView::new(context, state) else { return Ok(Vec::new()) };
-            view.audience = Audience::Operator;
+            view.reader.audience = Audience::Operator;
             view.explain_node(id)
         })?
     }

@@ -37,6 +37,8 @@ pub struct Changes {
     #[serde(with = "humantime_serde")]
     pub now: SystemTime,
     pub mode: &'static str,
+    /// Why the server's own picture of the cluster is out of date, if it is.
+    pub outage: Option<String>,
 }
 
 /// The index that the caller has seen, and until when it waits for another.
@@ -69,5 +71,6 @@ pub async fn wait(request: RequestContext) -> ApiResult {
     let index = index_of(&state);
     let now = system_time(&state, request.context().clock.now());
     let mode = if state.is_attached() { "attached" } else { "standalone" };
-    json(Changes { index, now, mode }, index)
+    let outage = state.awaits_sync().then(|| "The engine lacks a full sync from its host".into());
+    json(Changes { index, now, mode, outage }, index)
 }

@@ -9,7 +9,11 @@ use unmoor_state::{
     model::{Alloc, ClientStatus, DrainStatus, JobKey, Node, NodeStatus, State, Topic},
 };
 
-use super::{allocs, explain_host, jobs, volumes};
+use super::{
+    allocs,
+    explain_host::{self, Subject},
+    jobs, volumes,
+};
 use crate::{
     api::{Error, Reader, Reason, lookup},
     server::{
@@ -92,8 +96,8 @@ pub(super) fn node_summary(state: &State, node: &Node) -> String {
 }
 
 pub async fn node(Path(typed): Path<String>, request: RequestContext) -> ApiResult {
-    if let Some(view) = explain_host::view(&request) {
-        return explain_host::node(&request, view, &typed);
+    if let Some(answer) = explain_host::answer(&request, Subject::Node, &typed) {
+        return answer;
     }
     let (state, index) = request.blocking().read(Topic::Allocs).await?;
     let (id, name) = lookup::machine(&state, &typed, lookup::SHORT_PREFIX)?;
@@ -103,8 +107,8 @@ pub async fn node(Path(typed): Path<String>, request: RequestContext) -> ApiResu
 }
 
 pub async fn volume(Path(id): Path<String>, request: RequestContext) -> ApiResult {
-    if let Some(view) = explain_host::view(&request) {
-        return explain_host::volume(&request, view, &id);
+    if let Some(answer) = explain_host::answer(&request, Subject::Volume, &id) {
+        return answer;
     }
     let key = request.query.volume_key(&id);
     let (state, index) = request.blocking().read(Topic::Volume(key.clone())).await?;
@@ -161,8 +165,8 @@ fn find_by_name<'s>(
 
 /// Replacements inherit a name, and a system job has one name on every node. So a name gets the waits of all.
 pub async fn alloc(Path(typed): Path<String>, request: RequestContext) -> ApiResult {
-    if let Some(view) = explain_host::view(&request) {
-        return explain_host::alloc(&request, view, &typed);
+    if let Some(answer) = explain_host::answer(&request, Subject::Alloc, &typed) {
+        return answer;
     }
     let (state, index) = request.blocking().read(Topic::Allocs).await?;
     let is_name = typed.ends_with(']');
@@ -203,8 +207,8 @@ fn job_key(request: &RequestContext, state: &State, typed: &str) -> JobKey {
 }
 
 pub async fn job(Path(typed): Path<String>, request: RequestContext) -> ApiResult {
-    if let Some(view) = explain_host::view(&request) {
-        return explain_host::job(&request, view, &typed);
+    if let Some(answer) = explain_host::answer(&request, Subject::Job, &typed) {
+        return answer;
     }
     let (state, index) =
         request.blocking().read(Topic::Job(job_key(&request, &request.state(), &typed))).await?;

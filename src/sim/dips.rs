@@ -1,7 +1,7 @@
 //! Finds the moment at which a service was lowest against its floor, and what had taken it there.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     time::Duration,
 };
 
@@ -42,6 +42,8 @@ pub struct Dips {
     /// By group, the losses that have not been made up for, oldest first.
     open_losses: BTreeMap<String, VecDeque<Loss>>,
     worst: Option<Dip>,
+    /// The groups that have had no healthy allocation.
+    outages: BTreeSet<String>,
 }
 
 impl Dips {
@@ -54,16 +56,29 @@ impl Dips {
         if missing == 0 {
             return;
         }
+        if level.healthy == 0 {
+            self.outages.insert(group.into());
+        }
         if self.worst.as_ref().is_none_or(|worst| level.is_worse_than(worst)) {
             let Level { healthy, count, floor } = level;
             let why = in_words(losses, missing);
-            self.worst =
-                Some(Dip { group: group.into(), healthy, count, floor, at_seconds: seconds(now), why });
+            self.worst = Some(Dip {
+                group: group.into(),
+                healthy,
+                count,
+                floor,
+                at_seconds: seconds(now),
+                why,
+                other_outages: Vec::new(),
+            });
         }
     }
 
     pub fn into_worst(self) -> Option<Dip> {
-        self.worst
+        let worst = self.worst?;
+        let is_told_already = |group: &String| *group == worst.group && worst.healthy == 0;
+        let other_outages = self.outages.into_iter().filter(|group| !is_told_already(group)).collect();
+        Some(Dip { other_outages, ..worst })
     }
 }
 
@@ -103,7 +118,9 @@ mod tests {
         note(3, "web", [9, 10, 9], 1, "drained from");
         note(4, "web", [7, 10, 9], 2, "died with");
         note(5, "web", [8, 10, 9], 1, "crashed on");
-        let text = dips.into_worst().map(|dip| format!("{} at {}: {}", dip.group, dip.at_seconds, dip.why));
-        assert_eq!(text.as_deref(), Some("web at 4: 2 died with node-4; 1 drained from node-3"));
+        let dip = dips.into_worst().unwrap();
+        let text = format!("{} at {}: {}", dip.group, dip.at_seconds, dip.why);
+        assert_eq!(text, "web at 4: 2 died with node-4; 1 drained from node-3");
+        assert_eq!(dip.other_outages, ["single"]);
     }
 }

@@ -6,6 +6,9 @@ use serde::Serialize;
 
 use super::report::Failure;
 
+const NO_DIP: &str =
+    "No service lost a healthy allocation. One that is only cut off still counts as healthy.";
+
 /// Times are counted from the start of the churn.
 #[derive(Debug, Default, PartialEq, Serialize)]
 pub struct Verdict {
@@ -23,6 +26,8 @@ pub struct Dip {
     pub at_seconds: f64,
     /// What became of the allocations that it lacked.
     pub why: String,
+    /// The other groups that had no healthy allocation at some time. A floor of 0 would hide that.
+    pub other_outages: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -75,8 +80,7 @@ impl Verdict {
                 format!("The promise \"{}\" was broken: {}.", failure.promise, failure.finding())
             }
         };
-        let dip =
-            self.worst_dip.as_ref().map_or("No service lost a healthy allocation.".into(), Dip::in_words);
+        let dip = self.worst_dip.as_ref().map_or(NO_DIP.into(), Dip::in_words);
         let drain = self.slowest_drain.as_ref().map_or("No node was drained.".into(), SlowDrain::in_words);
         [("Verdict", promises), ("Worst dip", dip), ("Slowest drain", drain)]
     }
@@ -84,16 +88,22 @@ impl Verdict {
 
 impl Dip {
     fn in_words(&self) -> String {
-        let Self { group, healthy, count, floor, at_seconds, why } = self;
+        let Self { group, healthy, count, floor, at_seconds, why, other_outages } = self;
         let against_floor = match healthy.cmp(floor) {
             std::cmp::Ordering::Less => format!("{} below", floor - healthy),
             std::cmp::Ordering::Equal => "at".into(),
             std::cmp::Ordering::Greater => format!("{} above", healthy - floor),
         };
-        format!(
+        let mut text = format!(
             "{group} fell to {healthy} of {count} healthy, {against_floor} its floor of {floor}, {} into the churn: {why}.",
             span(*at_seconds)
-        )
+        );
+        match &other_outages[..] {
+            [] => {}
+            [only] => text += &format!(" {only} also had an outage."),
+            [first, rest @ ..] => text += &format!(" {first} and {} more also had an outage.", rest.len()),
+        }
+        text
     }
 }
 

@@ -97,6 +97,25 @@ fn a_move_is_followed_on_a_nomad_cli_server() {
 }
 
 #[test]
+fn a_drain_is_stuck_even_for_a_token_that_may_not_read_why() {
+    let mut cluster = Cluster::start("[acl]\nenabled = true");
+    let root = cluster.put("/v1/acl/bootstrap", json!({}));
+    cluster.use_token(root["SecretID"].as_str().unwrap());
+    cluster.agent("a", "");
+    cluster.run(sleeper("payroll", json!({ "Count": 1 })));
+    cluster.until_healthy("payroll", 1);
+    cluster.expect(&["drain", "a", "--detach"], 0, "Draining");
+    cluster.put("/v1/acl/policy/nodes", json!({ "Rules": "node { policy = \"read\" }" }));
+    let token = cluster.put("/v1/acl/token", json!({ "Type": "client", "Policies": ["nodes"] }));
+    cluster.use_token(token["SecretID"].as_str().unwrap());
+    assert_eq!(finding_with(&cluster, "drain")["Severity"], "stuck");
+    for path in ["status", "work?node=a", "explain/node/a", "drain?node=a"] {
+        let reply = cluster.get(&format!("/v1/unmoor/{path}")).to_string();
+        assert!(!reply.contains("payroll"), "{reply}");
+    }
+}
+
+#[test]
 fn the_page_is_served_under_a_strict_policy_unless_it_is_turned_off() {
     let cluster = Cluster::start("");
     let reply = cluster.request("GET", "/ui/icon.svg").send().unwrap();

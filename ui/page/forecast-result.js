@@ -21,7 +21,7 @@ function summary({ Moves, Nodes, Takes, Waves, Windows, IsCutShort }) {
   const harms = [
     tally("stuck") > 0 && `${count(tally("stuck"), "allocation")} would be stuck`,
     tally("killed") > 0 && `${count(tally("killed"), "allocation")} would be killed`,
-    outages > 0 && `${count(outages, "move")} would cause an outage`,
+    outages > 0 && `${count(outages, "allocation")} would leave with an outage`,
   ].filter(Boolean);
   const figures = [
     count(Nodes.length, "node"),

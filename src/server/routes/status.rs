@@ -17,7 +17,7 @@ use crate::{
     api::{
         DrainState, NodeDrain, Reader, Reason,
         links::NodeLink,
-        system_time,
+        lookup, system_time,
         wording::{Audience, refusal::identity_step, shell::shell_operand},
     },
     server::{
@@ -109,10 +109,24 @@ fn drains(request: &RequestContext, state: &State) -> Vec<NodeDrain> {
         .collect()
 }
 
-fn of_drain(state: &State, drain: &NodeDrain) -> Finding {
+/// Whether the drain is stuck on something that the caller may not read.
+fn has_hidden_obstacle(request: &RequestContext, state: &State, drain: &NodeDrain) -> bool {
+    if request.access.caller.is_management() || drain.reason.as_ref().is_some_and(Reason::has_advice) {
+        return false;
+    }
+    let Ok(node) = lookup::node(state, &drain.id, lookup::CAREFUL_PREFIX) else { return false };
+    let whole = NodeDrain::of(request.context(), state, &node, Some(Reader::operator(&|_| true)));
+    whole.reason.is_some_and(|root| Finding::waiting("drain", "", &root).severity == Severity::Stuck)
+}
+
+fn of_drain(request: &RequestContext, state: &State, drain: &NodeDrain) -> Finding {
     let NodeDrain { id, name, .. } = drain;
     let what = format!("node {name} is draining");
     let finding = match (drain.state, &drain.reason) {
+        (DrainState::Draining, _) if has_hidden_obstacle(request, state, drain) => {
+            let text = format!("{what}, and waits for something that this token cannot read");
+            Finding::new(Severity::Stuck, "drain", text)
+        }
         (DrainState::Draining, Some(root)) => {
             Finding::waiting("drain", &format!("{what}, and waits for "), root)
         }
@@ -230,7 +244,7 @@ pub async fn show(request: RequestContext) -> ApiResult {
     of_refused_agents(&request, &state, &mut findings);
     findings.extend(state.nodes(..).flat_map(|node| of_node(&state, node)));
     let drains = drains(&request, &state);
-    findings.extend(drains.iter().map(|drain| of_drain(&state, drain)));
+    findings.extend(drains.iter().map(|drain| of_drain(&request, &state, drain)));
     findings.extend(super::maintenance_findings(request.context(), &state));
     of_jobs(&request, &state, &mut findings);
     if state.is_attached() {

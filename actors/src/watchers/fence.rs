@@ -1,11 +1,8 @@
 //! The fence watcher: runs the fencing hook for each lost node that holds a single-writer claim.
 //!
 //! - **Woken by:** `Change::Node` and `NodeAttachments` of a node that is down; the end of a hook; and the deadline
-//!   notifier. What holds a fence back can end with a change to any other node, so a held fence is looked at each second,
-//!   or less often while hundreds of nodes are silent.
+//!   notifier. What holds a fence back can end with a change to any other node, so a held fence is looked at each second.
 //! - **Sends:** `MaintenanceCommand::AdvanceFence` to the store. It also starts the tasks that run the hook.
-
-use std::time::Duration;
 
 use unmoor_state::{
     maintenance::{FenceDecision, MaintenanceCommand, decide_fence},
@@ -61,19 +58,13 @@ impl Watcher for FenceWatcher {
                 Planned::submit_and_recheck(MaintenanceCommand::AdvanceFence { node, rules }, draft.now)
             }
             FenceDecision::Wait(wait) => {
-                let recheck_at = draft.now + recheck_interval(&draft.state);
-                Planned::wait_until(Some(wait.next().map_or(recheck_at, |next| next.at)))
+                // Even in a wait with a set end, a majority may go silent, and that must be noted.
+                let recheck_at = draft.now + RECHECK;
+                Planned::wait_until(Some(wait.next().map_or(recheck_at, |next| next.at.min(recheck_at))))
             }
             FenceDecision::Run => Planned::start(HookTask::Fence(node)),
         })
     }
-}
-
-/// Each look counts the silent nodes, and in a partition any of those may have a fence that is held.
-fn recheck_interval(state: &State) -> Duration {
-    const SILENT_NODES_PER_STEP: usize = 100;
-    let steps = 1 + state.silent_nodes().count() / SILENT_NODES_PER_STEP;
-    RECHECK * u32::try_from(steps).unwrap_or(u32::MAX)
 }
 
 fn is_down(state: &State, node: NodeId) -> bool {

@@ -75,11 +75,16 @@ fn is_no_longer_wanted(fleet_drain: &FleetDrain, node: &Node, policy: &Maintenan
     let Some(rule) = fleet_drain.options.rule.as_ref().and_then(|name| policy.rules.get(name)) else {
         return false;
     };
-    let is_out_for_another_try = !node.is_to_be_drained() && !node.eligible;
-    if is_out_for_another_try {
+    // It has failed, and an operator has asked for another try.
+    if has_been_taken_out(node) {
         return false;
     }
     !node.takes_work() || !rule.selector.matches(&node.profile)
+}
+
+/// For a node of a rule's fleet drain. One with no boot ID fails before it is ever taken out of service.
+fn has_been_taken_out(node: &Node) -> bool {
+    !node.is_to_be_drained() && node.fleet_member.is_some_and(|member| member.was_eligible)
 }
 
 pub(super) fn window_wait(
@@ -94,20 +99,20 @@ pub(super) fn window_wait(
     (now < opens_at).then_some(MaintenanceWait::WindowClosed { window, opens_at })
 }
 
-/// A failed node counts while it is out of service. Those of `asking` do not, since they are its next nodes.
+/// A failed node counts, unless it never began. Those of `asking` do not, since they are its next nodes.
 fn nodes_out_by_rules(state: &State, asking: &FleetDrain) -> usize {
     let mut out = 0;
     for fleet_drain in state.fleet_drains(..).filter(|it| it.options.rule.is_some()) {
-        let still_out_in =
-            |phase| state.nodes_in_phase(fleet_drain.id, phase).filter(|node| !node.eligible).count();
+        let nodes_in = |phase| state.nodes_in_phase(fleet_drain.id, phase);
         if fleet_drain.status.is_open() {
             out += nodes_out_of_service(state, fleet_drain);
             if fleet_drain.id != asking.id {
-                out += still_out_in(FleetPhase::Failed);
+                out += nodes_in(FleetPhase::Failed).filter(|node| has_been_taken_out(node)).count();
             }
         } else {
             // A step that was running at the cancellation goes on, and so does the reboot after it.
-            out += fleet_drain.steps.len() + still_out_in(FleetPhase::Returning);
+            out += fleet_drain.steps.len();
+            out += nodes_in(FleetPhase::Returning).filter(|node| !node.eligible).count();
         }
     }
     out

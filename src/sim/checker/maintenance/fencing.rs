@@ -18,6 +18,9 @@ pub(super) struct FencingView {
     /// For each node that is cut off or dead, when the server last may have heard it.
     silent_since: BTreeMap<NodeNo, Duration>,
     braked: BTreeSet<NodeNo>,
+    brake_lifted_at: BTreeMap<NodeNo, Duration>,
+    /// For each silent node that the server has collected.
+    collected_at: BTreeMap<NodeNo, Duration>,
     /// The server time at which the hook last began for each machine.
     began_at: BTreeMap<NodeNo, Duration>,
     /// The machines for which its last run has succeeded.
@@ -35,14 +38,20 @@ impl FencingView {
 
     pub fn note_reconnected(&mut self, node: NodeNo) {
         self.silent_since.remove(&node);
+        self.collected_at.remove(&node);
+    }
+
+    pub fn note_collected(&mut self, node: NodeNo, now: Duration) {
+        self.collected_at.insert(node, now);
     }
 
     pub fn note_brake(&mut self, node: NodeNo) {
         self.braked.insert(node);
     }
 
-    pub fn note_brake_lifted(&mut self, node: NodeNo) {
+    pub fn note_brake_lifted(&mut self, node: NodeNo, now: Duration) {
         self.braked.remove(&node);
+        self.brake_lifted_at.insert(node, now);
     }
 
     pub fn note_hook_end(&mut self, node: NodeNo, how: HookEnd) {
@@ -93,13 +102,21 @@ impl Checker {
             };
             let has_left = view.is_dead || self.may_have_been_drained_by(other, self.noticed_by(*since));
             let is_long_gone = *since + HOUR < self.maintenance.server_time(now);
-            if !has_left && !is_long_gone {
+            if !has_left && !is_long_gone && !self.was_collected_before_loss_of(other, node) {
                 cut_off += 1;
             }
         }
         require(cut_off <= maybe_heard, "fence", || {
             format!("the fence hook ran while {cut_off} nodes were cut off and {maybe_heard} were not")
         })
+    }
+
+    /// The server cannot count a node that it had collected by the time that `lost` went down.
+    fn was_collected_before_loss_of(&self, other: NodeNo, lost: NodeNo) -> bool {
+        let fencing = &self.maintenance.fencing;
+        let noticed_at = fencing.silent_since.get(&lost).map(|since| self.noticed_by(*since));
+        let down_by = noticed_at.max(fencing.brake_lifted_at.get(&lost).copied());
+        fencing.collected_at.get(&other).is_some_and(|at| Some(*at) < down_by)
     }
 
     fn may_have_been_drained_by(&self, node: NodeNo, time: Duration) -> bool {

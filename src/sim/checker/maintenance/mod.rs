@@ -108,9 +108,10 @@ impl Checker {
             NodeBack { roll, node } => return self.node_back(now, roll, node),
             DeclaredOffByHook(node) => return view.fencing.check_declaration(node),
             Braked { node, is_held: true } => view.fencing.note_brake(node),
-            Braked { node, is_held: false } => view.fencing.note_brake_lifted(node),
+            Braked { node, is_held: false } => view.fencing.note_brake_lifted(node, now),
             Collected(node) => {
                 view.rules.note_collected(node);
+                view.fencing.note_collected(node, now);
             }
             Notable { entry } if view.settings.webhook => drop(view.unsent.insert(entry)),
             Notable { .. } => {}

@@ -72,14 +72,13 @@ fn service_groups(view: &View) -> Vec<GroupHealth> {
         }
         for group in job.groups() {
             let count = view.own_count(key, group);
-            let max_parallel = group.migrate.as_ref().map_or(1, |migrate| migrate.max_parallel);
             groups.push(GroupHealth {
                 namespace: key.namespace.to_string(),
                 job: key.id.to_string(),
                 group: group.name.clone(),
                 healthy: view.healthy_count(key, &group.name),
                 count,
-                floor: count.saturating_sub(max_parallel),
+                floor: count.saturating_sub(group.max_parallel()),
             });
         }
     }

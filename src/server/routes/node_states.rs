@@ -4,7 +4,10 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 use unmoor_actors::EngineContext;
-use unmoor_state::model::{Name, Node, NodeStatus, State};
+use unmoor_state::{
+    drain::NodeField,
+    model::{Name, Node, NodeStatus, State},
+};
 
 use crate::{
     api::{DrainState, Error, links::NodeLink},
@@ -39,33 +42,21 @@ pub struct NodeRow {
     group: String,
 }
 
-pub enum GroupBy {
-    Datacenter,
-    Class,
-    Meta(String),
-}
+pub struct GroupBy(NodeField);
 
 impl GroupBy {
     pub fn from_query(query: &QueryParams) -> Result<Self, Error> {
         query.allow_only(&["by"])?;
         match query.text("by") {
-            None | Some("datacenter") => Ok(Self::Datacenter),
-            Some("class") => Ok(Self::Class),
+            None | Some("datacenter") => Ok(Self(NodeField::Datacenter)),
+            Some("class") => Ok(Self(NodeField::Class)),
             Some(other) => match other.strip_prefix("meta.") {
-                Some(key) => Ok(Self::Meta(key.into())),
+                Some(key) => Ok(Self(NodeField::Meta(key.into()))),
                 None => Err(Error::invalid(format!(
                     "`by` must be datacenter, class or meta.KEY, not {:?}",
                     clipped(other, 64)
                 ))),
             },
-        }
-    }
-
-    fn value_of<'n>(&self, node: &'n Node) -> &'n str {
-        match self {
-            Self::Datacenter => &node.profile.datacenter,
-            Self::Class => &node.profile.class,
-            Self::Meta(key) => node.profile.meta.get(key).map_or("", String::as_str),
         }
     }
 }
@@ -75,7 +66,7 @@ impl NodeStates {
         let row = |node: &Node| NodeRow {
             link: NodeLink::of(state, node),
             state: state_word(state, node),
-            group: by.value_of(node).into(),
+            group: by.0.value_in(&node.profile).unwrap_or_default().into(),
         };
         let mut nodes: Vec<NodeRow> = state.nodes(..).map(|node| row(node)).collect();
         nodes.sort_unstable_by(|a, b| {

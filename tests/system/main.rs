@@ -38,6 +38,7 @@ mod nomad_fences;
 mod nomad_fleet;
 mod nomad_maintainer;
 mod nomad_rolls;
+mod nomad_rpc;
 mod nomad_server;
 mod operating;
 mod page_routes;

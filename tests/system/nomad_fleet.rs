@@ -8,6 +8,7 @@ use std::{
 
 use crate::{
     disks::modes,
+    nomad_rpc,
     nomad_server::{node_id, try_rpc},
     support::*,
 };
@@ -72,10 +73,7 @@ impl Machines {
             return Ok(());
         }
         let report = |status: &str, healthy: Option<bool>| {
-            let verdict = healthy.map(|healthy| json!({ "Healthy": healthy }));
-            let update =
-                json!({ "ID": id, "NodeID": node, "ClientStatus": status, "DeploymentStatus": verdict });
-            try_rpc(host, node, "Node.UpdateAlloc", json!({ "Alloc": [update] }))
+            try_rpc(host, node, "Node.UpdateAlloc", nomad_rpc::report(node, id, status, healthy))
         };
         let mut claim = modes("single-node-writer");
         merge(&mut claim, json!({ "AllocationID": id, "NodeID": node }));

@@ -2,53 +2,20 @@
 
 use std::{io::Write, net::TcpStream};
 
-use crate::{nomad_cli::Nomad, support::*};
+use crate::{nomad_cli::Nomad, nomad_rpc, support::*};
 
-const CONFIG: &str = r#"
-bind_addr = "HOST"
-disable_update_check = true
-log_level = "warn"
-advertise {
-  http = "HOST"
-  rpc = "HOST"
-  serf = "HOST"
-}
-consul {
-  address = "HOST:1"
-  auto_advertise = false
-  server_auto_join = false
-  client_auto_join = false
-}
-acl {
-  enabled = true
-}
-limits {
-  rpc_max_conns_per_client = 0
-}
-server {
-  enabled = true
-  bootstrap_expect = 1
-  min_heartbeat_ttl = "1h"
-}
-"#;
+/// Access control is on, and the nodes need send no heartbeats.
+const SETTINGS: &str = "acl {\n  enabled = true\n}\nserver {\n  min_heartbeat_ttl = \"1h\"\n}\n";
 
 pub fn node_id(number: u8) -> String {
     format!("{number:08}-0000-4000-8000-000000000000")
 }
 
-fn secret(node: &str) -> String {
-    node.replace("-8000-", "-9000-")
-}
-
-/// One call of Nomad's RPC as that node: a byte that picks it, then a head and a body in MessagePack.
-pub fn try_rpc(host: &str, node: &str, method: &str, changes: Value) -> Result<(), String> {
-    let mut body =
-        json!({ "Region": "global", "Namespace": "default", "AuthToken": secret(node), "NodeID": node });
-    merge(&mut body, changes);
-    let [head, body] =
-        [json!({ "ServiceMethod": method, "Seq": 1 }), body].map(|it| rmp_serde::to_vec(&it).unwrap());
-    let mut stream = TcpStream::connect((host, 4647)).map_err(|error| error.to_string())?;
-    stream.write_all(&[&[1], &head[..], &body].concat()).map_err(|error| error.to_string())?;
+/// One call of Nomad's RPC as that node.
+pub fn try_rpc(host: &str, node: &str, method: &str, fields: Value) -> Result<(), String> {
+    let call = nomad_rpc::call(node, method, fields).unwrap();
+    let mut stream = TcpStream::connect((host, nomad_rpc::PORT)).map_err(|error| error.to_string())?;
+    stream.write_all(&[&[nomad_rpc::PROTOCOL], &call[..]].concat()).map_err(|error| error.to_string())?;
     let head = rmpv::decode::read_value(&mut stream).map_err(|error| error.to_string())?;
     // Nomad logs an error if its reply is left unread.
     rmpv::decode::read_value(&mut stream).map_err(|error| error.to_string())?;
@@ -63,7 +30,8 @@ impl Cluster {
     pub fn start_nomad() -> Option<Self> {
         let mut cluster = Self::prepare("");
         Nomad::find(&cluster)?;
-        fs::write(cluster.path("server.hcl"), CONFIG.replace("HOST", cluster.host())).unwrap();
+        fs::write(cluster.path("server.hcl"), nomad_rpc::server_config(cluster.host())).unwrap();
+        fs::write(cluster.path("settings.hcl"), SETTINGS).unwrap();
         cluster.restart_nomad();
         let root = eventually("Nomad", || {
             cluster.request("PUT", "/v1/acl/bootstrap").send().ok()?.json::<Value>().ok()
@@ -75,9 +43,9 @@ impl Cluster {
     /// Kills the server if it runs, and starts it on the same data.
     pub fn restart_nomad(&mut self) {
         self.server = None;
-        let config = self.path("server.hcl");
-        let data = self.path("nomad");
-        let arguments = format!("agent -config {} -data-dir {}", config.display(), data.display());
+        let [config, settings, data] =
+            ["server.hcl", "settings.hcl", "nomad"].map(|name| self.path(name).display().to_string());
+        let arguments = format!("agent -config {config} -config {settings} -data-dir {data}");
         let mut server = Nomad::find(self).unwrap().command(&arguments);
         self.server = Some(Daemon::spawn(&mut server, &self.path("server.log")));
     }
@@ -108,23 +76,17 @@ impl Cluster {
 
     /// Registers the node, or registers it again, as a client does after `nomad node meta apply`.
     pub fn nomad_node_with(&self, id: &str, name: &str, max_allocs: u64, meta: Value) {
-        let node = json!({
-            "ID": id, "SecretID": secret(id), "Name": name, "Datacenter": "dc1", "Status": "ready", "Meta": meta,
-            "Attributes": { "kernel.name": "linux", "nomad.version": "1.11.3", "driver.raw_exec": "1" },
-            "Drivers": { "raw_exec": { "Detected": true, "Healthy": true } },
-            "CSINodePlugins": { "disks": { "PluginID": "disks", "AllocID": id, "Healthy": true, "NodeInfo": { "ID": name, "MaxVolumes": 9 } } },
-            "NodeResources": {
-                "Cpu": { "CpuShares": max_allocs * 100, "TotalCpuCores": 1 }, "Memory": { "MemoryMB": max_allocs * 100 }, "Disk": { "DiskMB": 99_999 },
-                "Networks": [{ "Mode": "host", "Device": "lo", "IP": "127.0.0.1" }],
-            },
-            "ReservedResources": {},
+        let plugin = json!({
+            "PluginID": "disks", "AllocID": id, "Healthy": true, "NodeInfo": { "ID": name, "MaxVolumes": 9 },
         });
-        self.rpc(id, "Node.Register", json!({ "AuthToken": "", "Node": node }));
+        let mut registration = nomad_rpc::registration(id, name, max_allocs);
+        merge(&mut registration["Node"], json!({ "Meta": meta, "CSINodePlugins": { "disks": plugin } }));
+        self.rpc(id, "Node.Register", registration);
         self.rpc(id, "Node.UpdateStatus", json!({ "Status": "ready" }));
     }
 
     pub fn nomad_report(&self, alloc: &Value, status: &str) {
-        let update = json!({ "ID": alloc["ID"], "NodeID": alloc["NodeID"], "ClientStatus": status, "DeploymentStatus": { "Healthy": true } });
-        self.rpc(alloc["NodeID"].as_str().unwrap(), "Node.UpdateAlloc", json!({ "Alloc": [update] }));
+        let [node, id] = ["NodeID", "ID"].map(|key| alloc[key].as_str().unwrap());
+        self.rpc(node, "Node.UpdateAlloc", nomad_rpc::report(node, id, status, Some(true)));
     }
 }

@@ -14,7 +14,9 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::{Options, api::job, fleet::Fleet, link::Link, median, print_head, print_row, server::Server, show_time};
+use crate::{
+    Options, api::job, fleet::Fleet, link::Link, median, print_head, print_row, server::Server, show_time,
+};
 
 const HOUR: Duration = Duration::from_secs(3600);
 /// A drain has hung if its node still counts as draining this long after it is empty.
@@ -102,7 +104,9 @@ pub async fn print_table(options: &Options) -> Result<()> {
         };
         print(&title, &|runs| show_time(median(runs.iter().map(|run| run.time))));
         if matches!(case, Case::Fleet) {
-            print("The server's CPU time for that", &|runs| show_time(median(runs.iter().map(|run| run.cpu))));
+            print("The server's CPU time for that", &|runs| {
+                show_time(median(runs.iter().map(|run| run.cpu)))
+            });
             print("Its peak memory", &|runs| format!("{} MiB", median(runs.iter().map(|run| run.peak_mib))));
             print("Drains that hung", &|runs| median(runs.iter().map(|run| run.hung)).to_string());
         }
@@ -161,7 +165,8 @@ impl<'a> Run<'a> {
         let began = Instant::now();
         let _command = self.start_drains(&nodes, DEADLINE).await?;
         self.fleet.until("the forced stop", |ledger| ledger.is_empty(&nodes[0])).await?;
-        let time = began.elapsed().checked_sub(DEADLINE).context("the work was stopped before the deadline")?;
+        let time =
+            began.elapsed().checked_sub(DEADLINE).context("the work was stopped before the deadline")?;
         Ok(Figures { time, cpu: Duration::ZERO, peak_mib: 0, hung: 0 })
     }
 
@@ -176,7 +181,14 @@ impl<'a> Run<'a> {
         command.env("NOMAD_ADDR", self.server.api.url());
         command.args(["drain", "--deadline", &format!("{}s", deadline.as_secs())]);
         command.args(nodes.iter().map(|node| &node.name));
-        Ok(Some(command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).kill_on_drop(true).spawn()?))
+        Ok(Some(
+            command
+                .stdin(Stdio::null())
+                .stdout(Stdio::null())
+                .stderr(Stdio::null())
+                .kill_on_drop(true)
+                .spawn()?,
+        ))
     }
 
     /// Measures until the nodes are empty and every job is whole again. No job may fall below `floor`.
@@ -187,7 +199,9 @@ impl<'a> Run<'a> {
         let began = Instant::now();
         let _command = self.start_drains(nodes, HOUR).await?;
         self.fleet
-            .until("the moves", |ledger| ledger.healthy() == whole && nodes.iter().all(|node| ledger.is_empty(node)))
+            .until("the moves", |ledger| {
+                ledger.healthy() == whole && nodes.iter().all(|node| ledger.is_empty(node))
+            })
             .await?;
         let time = began.elapsed();
         let cpu = self.server.cpu_time()?.saturating_sub(cpu_before);

@@ -105,6 +105,9 @@ async fn print_start_up(options: &Options) -> Result<()> {
     let megabytes = server.api.download("allocations").await? / 1_000_000;
     let time = show_time(began.elapsed());
     let growth = server.peak_mib()? - peak_before;
-    print_row(&["Listing them all", &format!("{megabytes} MB in {time}, which raises the peak by {growth} MiB")]);
+    print_row(&[
+        "Listing them all",
+        &format!("{megabytes} MB in {time}, which raises the peak by {growth} MiB"),
+    ]);
     Ok(())
 }

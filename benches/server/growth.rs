@@ -26,10 +26,14 @@ type Work = for<'a> fn(&'a Server, usize) -> LocalBoxFuture<'a, Result<Duration>
 
 /// Each with its smaller size.
 const CASES: [(&str, usize, Work); 11] = [
-    ("Place one allocation under `distinct_property`, with a value for each of N nodes", 200, |server, size| {
-        Box::pin(distinct_property(server, size, size))
+    (
+        "Place one allocation under `distinct_property`, with a value for each of N nodes",
+        200,
+        |server, size| Box::pin(distinct_property(server, size, size)),
+    ),
+    ("The same with ten nodes in each rack", 200, |server, size| {
+        Box::pin(distinct_property(server, size, size / 10))
     }),
-    ("The same with ten nodes in each rack", 200, |server, size| Box::pin(distinct_property(server, size, size / 10))),
     ("The same with five zones", 200, |server, size| Box::pin(distinct_property(server, size, 5))),
     ("Place 300 allocations on N nodes that each have their own meta value", 300, |server, size| {
         Box::pin(own_meta(server, size))
@@ -100,7 +104,7 @@ async fn own_meta(server: &Server, nodes: usize) -> Result<Duration> {
 }
 
 fn varied_node(number: usize) -> (u64, Value) {
-    let role = if number % 23 == 0 { "db" } else { "app" };
+    let role = if number.is_multiple_of(23) { "db" } else { "app" };
     let mut meta = json!({
         "host": format!("{role}-{number}"),
         "rack": format!("r{}", number / 10),
@@ -108,7 +112,7 @@ fn varied_node(number: usize) -> (u64, Value) {
         "kernel": format!("6.{}.0", number % 7),
         "image": format!("image-{}", number % 41),
     });
-    if number % 19 == 0 {
+    if number.is_multiple_of(19) {
         meta["gpu"] = "true".into();
     }
     ([20, 40, 160][number % 11 % 3], meta)

@@ -134,7 +134,8 @@ impl Link {
             }
             Kind::Unmoor => {
                 let size = max_allocs * 100;
-                self.put("", json!({ "Name": self.name, "CPU": size, "MemoryMB": size, "Meta": meta })).await?
+                self.put("", json!({ "Name": self.name, "CPU": size, "MemoryMB": size, "Meta": meta }))
+                    .await?
             }
         };
         Ok(())

@@ -122,7 +122,10 @@ impl Server {
         let members = (0..ETCD_MEMBERS).map(|member| spawn_etcd(options, &host, dir.path(), member));
         let _etcd = members.collect::<Result<_>>()?;
         let endpoints: Vec<String> = (0..ETCD_MEMBERS).map(|member| etcd_url(&host, member)).collect();
-        fs::write(dir.path().join("server.toml"), format!("[store]\nkind = 'etcd'\nendpoints = {endpoints:?}"))?;
+        fs::write(
+            dir.path().join("server.toml"),
+            format!("[store]\nkind = 'etcd'\nendpoints = {endpoints:?}"),
+        )?;
         let process = spawn_unmoor(options, &host, dir.path(), &[])?;
         let mut server = Self { kind: Kind::Unmoor, api: Api::new(host)?, process, _etcd, dir };
         server.until_serving().await?;
@@ -143,7 +146,10 @@ impl Server {
         let began = Instant::now();
         while self.api.get("jobs?per_page=1").await.is_err() {
             if self.process.0.try_wait()?.is_some() || began.elapsed() > START_TIMEOUT {
-                bail!("the server does not serve:\n{}", fs::read_to_string(self.dir.path().join("server.log"))?);
+                bail!(
+                    "the server does not serve:\n{}",
+                    fs::read_to_string(self.dir.path().join("server.log"))?
+                );
             }
             sleep(Duration::from_millis(10)).await;
         }
@@ -175,7 +181,8 @@ impl Server {
 
     pub fn peak_mib(&self) -> Result<u64> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.process.0.id()))?;
-        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).context("no VmHWM in /proc")?;
+        let peak =
+            status.lines().find_map(|line| line.strip_prefix("VmHWM:")).context("no VmHWM in /proc")?;
         Ok(peak.trim_end_matches("kB").trim().parse::<u64>()? / 1024)
     }
 }

@@ -28,7 +28,7 @@ fn timestamp(text: Option<&String>) -> Option<Timestamp> {
         }
     };
     let local = humantime::parse_rfc3339_weak(clock).ok()?.duration_since(std::time::UNIX_EPOCH).ok()?;
-    Some(Timestamp(nanos(local).saturating_sub(east * 60_000_000_000)))
+    Some(Timestamp::from_nanos(nanos(local).saturating_sub(east * 60_000_000_000)))
 }
 
 fn resources(room: &seen::Room) -> Resources {
@@ -200,26 +200,28 @@ pub fn alloc(alloc: &seen::Alloc, job: Option<&Arc<Job>>) -> Option<Record> {
 
     Some(Record::Alloc(Arc::new(Alloc {
         id: alloc.id.parse().ok()?,
-        job: JobKey::new(&alloc.namespace, &alloc.job),
-        revision: INDEX,
-        kind: named(&KINDS, &alloc.job_type).or(job.map(|job| job.spec.kind)).unwrap_or(JobKind::Service),
-        group: alloc.task_group.as_str().into(),
+        template: Arc::new(AllocTemplate {
+            job: JobKey::new(&alloc.namespace, &alloc.job),
+            revision: INDEX,
+            kind: named(&KINDS, &alloc.job_type).or(job.map(|job| job.spec.kind)).unwrap_or(JobKind::Service),
+            group: alloc.task_group.as_str().into(),
+            resources: tasks.fold(Resources::default(), |sum, (_, room)| sum.plus(resources(room))),
+            rollout: false,
+            is_plugin: job.is_some_and(|job| job.spec.plugins().next().is_some()),
+            tier: 0,
+        }),
         index: alloc.index().unwrap_or(0),
         node: alloc.node.parse().ok()?,
         node_name: alloc.node_name.as_str().into(),
         eval: EvalId::MIN,
-        resources: tasks.fold(Resources::default(), |sum, (_, room)| sum.plus(resources(room))),
         score: 0,
-        rollout: false,
-        is_plugin: job.is_some_and(|job| job.spec.plugins().next().is_some()),
-        tier: 0,
         previous: None,
         next: None,
         followup: None,
         host: None,
-        attempts: Box::default(),
-        created_at: Timestamp(alloc.create_time),
-        modified_at: Timestamp(alloc.modify_time),
+        attempts: Default::default(),
+        created_at: Timestamp::from_nanos(alloc.create_time),
+        modified_at: Timestamp::from_nanos(alloc.modify_time),
         create_index: INDEX,
         modify_index: INDEX,
         desired: Desired {
@@ -240,7 +242,7 @@ pub fn alloc(alloc: &seen::Alloc, job: Option<&Arc<Job>>) -> Option<Record> {
             end_confirmed: false,
             unknown: None,
             tasks: None,
-            started_at: (status != ClientStatus::Pending).then_some(Timestamp(alloc.create_time)),
+            started_at: (status != ClientStatus::Pending).then_some(Timestamp::from_nanos(alloc.create_time)),
             ended_at: None,
         },
     })))
@@ -276,8 +278,8 @@ pub fn blocked_eval(eval: &seen::Eval, job: &Job) -> Option<Record> {
             .flatten()
             .map(|(group, failure)| (group.as_str().into(), placement_failure(failure)))
             .collect(),
-        created_at: Timestamp(eval.create_time),
-        modified_at: Timestamp(eval.create_time),
+        created_at: Timestamp::from_nanos(eval.create_time),
+        modified_at: Timestamp::from_nanos(eval.create_time),
         create_index: INDEX,
         modify_index: INDEX,
     })))

@@ -142,7 +142,7 @@ pub(super) fn alloc_update(report: AllocReport) -> Result<AllocUpdate, Error> {
         ReportedStatus::Lost => ClientStatus::Lost,
     };
     let named =
-        |(name, task): (String, TaskReport)| (sanitized(&name, limits::NAME_BYTES), task_state(&task));
+        |(name, task): (String, TaskReport)| (sanitized(&name, limits::NAME_BYTES).into(), task_state(&task));
     let tasks = report.task_states.map(|tasks| Arc::new(tasks.into_iter().map(named).collect()));
     Ok(AllocUpdate { id: report.id, status, healthy: report.healthy, tasks, sequence: report.sequence })
 }

@@ -60,6 +60,8 @@ impl Drop for Permit {
 pub struct Usage {
     pub operator_connections: Arc<UsageCounter>,
     pub blocking_queries: Arc<UsageCounter>,
+    /// Each is among the blocking queries too.
+    pub event_streams: Arc<UsageCounter>,
     pub body_bytes: Arc<UsageCounter>,
     pub forecasts: Arc<UsageCounter>,
     node_connections: Mutex<BTreeMap<NodeId, Weak<UsageCounter>>>,

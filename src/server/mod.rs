@@ -5,9 +5,11 @@
 
 mod access;
 mod assignment;
+mod event_lines;
 mod forwarding;
 mod limits;
 mod listener;
+mod listing;
 mod middleware;
 pub mod prometheus;
 mod reply;

@@ -1,6 +1,7 @@
 //! Replies: JSON with Nomad's headers, or a status with a line of text.
 
 use axum::{
+    body::Body,
     http::{HeaderValue, StatusCode, header},
     response::{IntoResponse, Response},
 };
@@ -20,7 +21,7 @@ pub struct Reply {
     pub status: StatusCode,
     pub content_type: &'static str,
     pub next_token: Option<String>,
-    pub body: Vec<u8>,
+    pub body: Body,
     pub index: Index,
 }
 
@@ -35,8 +36,8 @@ pub fn written_at(index: Index) -> ApiResult {
     json(json!({ "Index": index }), index)
 }
 
-pub fn raw(content_type: &'static str, body: Vec<u8>, index: Index) -> Reply {
-    Reply { status: StatusCode::OK, content_type, next_token: None, body, index }
+pub fn raw(content_type: &'static str, body: impl Into<Body>, index: Index) -> Reply {
+    Reply { status: StatusCode::OK, content_type, next_token: None, body: body.into(), index }
 }
 
 impl IntoResponse for Reply {

@@ -193,7 +193,7 @@ impl ServerApi for LocalApi {
                 job: alloc.job.id.clone(),
                 index: alloc.index,
                 stop: alloc.desired.stop,
-                after: alloc.previous,
+                after: alloc.previous(),
             });
             Ok((assignments.collect(), state.index_of(&topic)))
         })

@@ -1,4 +1,4 @@
-//! Records as bytes: MessagePack with field names, so that a reader skips fields that it doesn't know.
+//! The stored format: its version, and keys and records as bytes.
 
 use std::borrow::Borrow;
 
@@ -63,9 +63,9 @@ fn encode_target(target: &Target) -> Vec<u8> {
 }
 
 pub fn encode(record: &Record) -> Result<Vec<u8>, rmp_serde::encode::Error> {
-    rmp_serde::to_vec_named(record)
+    record.to_bytes()
 }
 
 pub fn decode(bytes: &[u8]) -> Result<Record, String> {
-    rmp_serde::from_slice(bytes).map_err(|error| format!("a record cannot be read: {error}"))
+    Record::from_bytes(bytes).map_err(|error| format!("a record cannot be read: {error}"))
 }

@@ -8,7 +8,7 @@
 use std::collections::BTreeMap;
 
 use sha2::{Digest, Sha256};
-use unmoor_state::model::{Index, Key, Record};
+use unmoor_state::model::{Index, Interner, Key, Record};
 
 use super::codec;
 use crate::text::clipped;
@@ -80,6 +80,8 @@ pub fn decode(mut values: BTreeMap<String, Vec<u8>>) -> Result<(Meta, Vec<Record
         return Ok((Meta::default(), Vec::new()));
     }
     let meta = decode_meta(&values.remove(META_KEY).ok_or_else(|| damaged(META_KEY, "is missing"))?)?;
-    let records = values.into_iter().map(|(key, value)| decode_record(&key, &value));
+    let mut interner = Interner::default();
+    let records =
+        values.into_iter().map(|(key, value)| decode_record(&key, &value).map(|it| interner.intern(it)));
     Ok((meta, records.collect::<Result<_, _>>()?))
 }

@@ -12,7 +12,7 @@ use redb::{
     Database, DatabaseError, ReadTransaction, ReadableDatabase, ReadableTable, TableDefinition, TableError,
 };
 use unmoor_actors::{Backend, BackendError};
-use unmoor_state::model::{Index, Key, Record};
+use unmoor_state::model::{Index, Interner, Key, Record};
 
 use super::{
     codec,
@@ -89,10 +89,11 @@ fn read_all(read: &ReadTransaction) -> Result<Vec<Record>, OpenError> {
     let table = read.open_table(RECORDS)?;
     let decode = |keys: (Bound<&[u8]>, Bound<&[u8]>)| -> Result<Vec<Record>, OpenError> {
         let entries = table.range(keys)?;
+        let mut interner = Interner::default();
         entries
             .map(|entry| {
                 let (key, value) = entry?;
-                decode_row(key.value(), value.value())
+                Ok(interner.intern(decode_row(key.value(), value.value())?))
             })
             .collect()
     };

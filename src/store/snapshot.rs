@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 
 use sha2::{Digest, Sha256};
-use unmoor_state::model::{Index, Record, State};
+use unmoor_state::model::{Index, Interner, Record, State};
 
 use super::codec;
 use crate::api::{Error, ErrorKind};
@@ -55,6 +55,7 @@ fn read(bytes: &[u8]) -> Result<(Index, Vec<Record>), String> {
         return Err(damaged());
     }
     let mut records = Vec::new();
+    let mut interner = Interner::default();
     let mut keys = BTreeSet::new();
     while let length @ 1.. = number(&mut rest)? {
         let length: usize = length.try_into().map_err(|_| damaged())?;
@@ -62,7 +63,7 @@ fn read(bytes: &[u8]) -> Result<(Index, Vec<Record>), String> {
         if !keys.insert(record.key()) {
             return Err(damaged());
         }
-        records.push(record);
+        records.push(interner.intern(record));
     }
     if !rest.is_empty() {
         return Err(damaged());

@@ -173,7 +173,7 @@ impl Recorder<'_> {
     ) {
         let Some(old) = before.alloc(id) else { return };
         let Some(new) = after.alloc(id) else { return };
-        let next_node = new.next.and_then(|next| after.alloc(next)).map(|next| next.node_name.clone());
+        let next_node = new.next().and_then(|next| after.alloc(next)).map(|next| next.node_name.clone());
         if let Some(position) = self.positions.get(&id) {
             if let ForecastOutcome::Killed { replaced_on, .. } = &mut self.entries[*position].outcome {
                 *replaced_on = next_node;

@@ -21,6 +21,8 @@ pub(crate) enum Change<'a> {
     EvalPending(&'a JobKey),
     /// Work that did not fit on the node before might fit now.
     CapacityFreed(NodeId),
+    /// The job uses some value of a `distinct_property` less, so it might now fit on any node.
+    ValueFreed(&'a JobKey),
     /// Work that needs a volume might now be placed.
     StorageFreed,
     /// The job's own record has changed.
@@ -91,6 +93,7 @@ impl<'a> Change<'a> {
             }
         }
         list.extend(changes.room.iter().copied().map(Self::CapacityFreed));
+        list.extend(changes.freed_values.iter().map(Self::ValueFreed));
         if changes.frees_storage {
             list.push(Self::StorageFreed);
         }

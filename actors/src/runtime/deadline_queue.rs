@@ -106,11 +106,11 @@ mod tests {
         let mut ids = IdSource::new(0);
         for deadline in deadlines_ms {
             let node = ReconcileKey::Node(ids.fresh());
-            queue.set(owner, &node, Some(Timestamp(1)));
+            queue.set(owner, &node, Some(Timestamp::from_nanos(1)));
             queue.set(owner, &node, Some(Timestamp::EPOCH + Duration::from_millis(*deadline)));
         }
         let mut batches = Vec::new();
-        let mut next_at = queue.take_due(Timestamp(1), window_of).next_at;
+        let mut next_at = queue.take_due(Timestamp::from_nanos(1), window_of).next_at;
         while let Some(now) = next_at {
             let fired = queue.take_due(now, window_of);
             batches.push((now.since(Timestamp::EPOCH).as_millis(), fired.keys.len()));

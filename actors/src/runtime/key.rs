@@ -16,6 +16,8 @@ pub enum ReconcileKey {
     Job(JobKey),
     /// Work might now fit on this node.
     Capacity(NodeId),
+    /// The jobs that were offered the node's capacity may have left some for the jobs behind them.
+    SpareCapacity(NodeId),
     Attachment(AttachmentKey),
     /// Its controllers have changed.
     Plugin(Name),
@@ -56,7 +58,7 @@ impl fmt::Display for ReconcileKey {
         match self {
             Self::Node(node) => write!(f, "node {node}"),
             Self::Job(job) => write!(f, "job {job}"),
-            Self::Capacity(node) => write!(f, "capacity on node {node}"),
+            Self::Capacity(node) | Self::SpareCapacity(node) => write!(f, "capacity on node {node}"),
             Self::Attachment(at) => at.fmt(f),
             Self::Plugin(plugin) => write!(f, "plugin {plugin}"),
             Self::Storage => write!(f, "storage"),

@@ -1,13 +1,20 @@
 //! The latest commits, for those who follow the changes, and how long commits take.
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{
+    any::Any,
+    collections::VecDeque,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use unmoor_state::model::{Index, Record};
 
 /// Older commits are dropped once this many changed records are held.
 const KEPT_CHANGES: usize = 4096;
+/// Followers that pause are told to catch up each time that this many more have come.
+const CHANGES_PER_REMINDER: usize = KEPT_CHANGES / 8;
 
 #[derive(Debug)]
 pub struct Commit {
@@ -16,6 +23,16 @@ pub struct Commit {
     pub index: Index,
     /// Each record as it was and as it is.
     pub changes: Vec<(Option<Record>, Option<Record>)>,
+    /// What the first follower has made of it, for the others to use.
+    pub encoded: OnceLock<Box<dyn Any + Send + Sync>>,
+}
+
+#[derive(Default)]
+struct Held {
+    commits: VecDeque<Arc<Commit>>,
+    /// The changed records in those, and in all commits so far.
+    changes: usize,
+    changes_ever: usize,
 }
 
 /// How many commits took at most each time, and all of them together.
@@ -27,7 +44,8 @@ pub struct Histogram {
 }
 
 pub(super) struct Journal {
-    commits: watch::Sender<(VecDeque<Arc<Commit>>, usize)>,
+    commits: watch::Sender<Held>,
+    pub filling_up: Notify,
     pub times: Mutex<Histogram>,
 }
 
@@ -37,20 +55,28 @@ impl Default for Journal {
             .map(|micros| (Duration::from_micros(micros), 0));
         Self {
             commits: watch::Sender::default(),
+            filling_up: Notify::new(),
             times: Mutex::new(Histogram { buckets, count: 0, sum: Duration::ZERO }),
         }
     }
 }
 
 impl Journal {
-    pub fn add(&self, commit: Commit) {
-        self.commits.send_modify(|(commits, size)| {
-            while *size > KEPT_CHANGES {
-                *size -= commits.pop_front().map_or(*size, |old| old.changes.len());
+    pub fn add(&self, after: Index, index: Index, changes: Vec<(Option<Record>, Option<Record>)>) {
+        let mut is_reminder_due = false;
+        self.commits.send_modify(|held| {
+            while held.changes > KEPT_CHANGES {
+                held.changes -= held.commits.pop_front().map_or(held.changes, |old| old.changes.len());
             }
-            *size += commit.changes.len();
-            commits.push_back(Arc::new(commit));
+            is_reminder_due =
+                held.changes_ever % CHANGES_PER_REMINDER + changes.len() >= CHANGES_PER_REMINDER;
+            held.changes += changes.len();
+            held.changes_ever = held.changes_ever.wrapping_add(changes.len());
+            held.commits.push_back(Arc::new(Commit { after, index, changes, encoded: OnceLock::new() }));
         });
+        if is_reminder_due {
+            self.filling_up.notify_waiters();
+        }
     }
 
     pub fn time(&self, took: Duration) {
@@ -64,15 +90,15 @@ impl Journal {
         times.sum += took;
     }
 
-    pub async fn next(&self, after: Index) -> Arc<Commit> {
+    pub async fn after(&self, index: Index) -> Vec<Arc<Commit>> {
         let mut commits = self.commits.subscribe();
         loop {
-            let next = {
-                let (commits, _) = &*commits.borrow_and_update();
-                commits.get(commits.partition_point(|commit| commit.index <= after)).cloned()
+            let later: Vec<Arc<Commit>> = {
+                let held = &commits.borrow_and_update().commits;
+                held.range(held.partition_point(|commit| commit.index <= index)..).cloned().collect()
             };
-            if let Some(next) = next {
-                return next;
+            if !later.is_empty() {
+                return later;
             }
             // The sender is in `self`, so it cannot be gone.
             let _ = commits.changed().await;

@@ -1,18 +1,16 @@
 //! The job watcher: moves allocations off draining nodes as fast as their budgets allow.
 //!
 //! - **Woken by:** `Change::Job` of a job with allocations to move, such as when a replacement turns healthy;
-//!   `NodeAllocs` of a draining node; `CapacityFreed`; `StorageFreed`.
+//!   `NodeAllocs` of a draining node; `CapacityFreed`; `ValueFreed`; `StorageFreed`.
 //! - **Sends:** the command that `plan_moves` makes, to the store. One commit stops an allocation and places its
 //!   replacement.
 
-use std::collections::BTreeSet;
-
 use unmoor_state::{
-    model::{JobKey, Refusal, State, Wait},
-    scheduler::{Draft, plan_moves, room_may_help, waiting_system_jobs},
+    model::{JobKey, Refusal, State, Wait, WaitingJobs},
+    scheduler::{Draft, plan_moves, waiting_system_jobs},
 };
 
-use super::{node_drain::is_draining, scheduler};
+use super::{node_drain::is_draining, scheduler, waiting::wake_waiting};
 use crate::runtime::{ActorGroup, ActorName, Change, PlanContext, Planned, RECHECK, ReconcileKey, Watcher};
 
 pub const NAME: ActorName = ActorName("job-watcher");
@@ -20,7 +18,9 @@ pub const NAME: ActorName = ActorName("job-watcher");
 #[derive(Clone, Default)]
 pub(crate) struct JobWatcher {
     /// Jobs with an allocation that could move if there were capacity.
-    waiting_for_capacity: BTreeSet<JobKey>,
+    waiting_for_capacity: WaitingJobs,
+    /// How often freed capacity has been offered since those were last checked.
+    offers_since_check: usize,
 }
 
 impl Watcher for JobWatcher {
@@ -29,7 +29,9 @@ impl Watcher for JobWatcher {
 
     fn keys_woken_by(state: &State, change: Change<'_>) -> Vec<ReconcileKey> {
         match change {
-            Change::Job(job) if state.has_allocs_to_move(job) => vec![ReconcileKey::Job(job.clone())],
+            Change::Job(job) | Change::ValueFreed(job) if state.has_allocs_to_move(job) => {
+                vec![ReconcileKey::Job(job.clone())]
+            }
             Change::NodeAllocs(node) if is_draining(state, node) => {
                 state.jobs_in_later_tiers(node).cloned().map(ReconcileKey::Job).collect()
             }
@@ -55,25 +57,27 @@ impl Watcher for JobWatcher {
         key: &ReconcileKey,
         context: &PlanContext<'_>,
     ) -> Result<Planned, Refusal> {
-        let state = &draft.state;
-        match key {
-            ReconcileKey::Job(job) => self.plan_job(draft, job, context),
-            ReconcileKey::Capacity(node) => {
-                self.waiting_for_capacity.retain(|job| state.has_allocs_to_move(job));
-                Ok(self.retry_waiting(|job| room_may_help(state, job, *node)))
-            }
-            ReconcileKey::Storage => {
-                Ok(self.retry_waiting(|job| state.job(job).is_some_and(|job| job.spec.uses_volumes())))
-            }
-            _ => Ok(Planned::nothing()),
+        if let ReconcileKey::Job(job) = key {
+            return self.plan_job(draft, job, context);
         }
+        self.forget_idle_jobs(&draft.state);
+        Ok(wake_waiting(draft, &self.waiting_for_capacity, key))
     }
 }
 
 impl JobWatcher {
-    fn retry_waiting(&self, may_fit_now: impl Fn(&JobKey) -> bool) -> Planned {
-        let jobs = self.waiting_for_capacity.iter().filter(|job| may_fit_now(job));
-        Planned::follow_up(jobs.cloned().map(ReconcileKey::Job))
+    /// Nothing wakes a job whose drain was cancelled. The check is rare enough to cost one job for each offer.
+    fn forget_idle_jobs(&mut self, state: &State) {
+        self.offers_since_check += 1;
+        if self.offers_since_check < self.waiting_for_capacity.count() {
+            return;
+        }
+        self.offers_since_check = 0;
+        for job in self.waiting_for_capacity.clone().all() {
+            if !state.has_allocs_to_move(job) {
+                self.waiting_for_capacity.remove(job);
+            }
+        }
     }
 
     fn plan_job(
@@ -100,7 +104,10 @@ impl JobWatcher {
             self.waiting_for_capacity.remove(job);
             return Ok(planned);
         };
-        let is_new = self.waiting_for_capacity.insert(job.clone());
+        let is_new = !self.waiting_for_capacity.contains(job);
+        if let Some(job) = draft.state.job(job) {
+            self.waiting_for_capacity.insert(job);
+        }
         if is_new && !context.is_dry_run {
             tracing::warn!(%group, "an allocation stays on its draining node: no node can take its replacement ({failure})");
         }

@@ -1,14 +1,15 @@
 //! The scheduler: settles evaluations, and tries blocked ones again when capacity appears.
 //!
-//! - **Woken by:** `Change::EvalPending`, `CapacityFreed`, `StorageFreed`, `NodeClosed`, `JobRecord`, any change to a
-//!   job whose update is blocked; and the deadline notifier, when a reschedule delay ends.
+//! - **Woken by:** `Change::EvalPending`, `CapacityFreed`, `ValueFreed`, `StorageFreed`, `NodeClosed`, `JobRecord`,
+//!   any change to a job whose update is blocked; and the deadline notifier, when a reschedule delay ends.
 //! - **Sends:** `JobCommand::Schedule` to the store.
 
 use unmoor_state::{
     model::{JobKey, NodeId, Refusal, State, Timestamp},
-    scheduler::{Draft, plan_job, room_may_help, waiting_system_jobs},
+    scheduler::{Draft, plan_job, waiting_system_jobs, waits_on_node},
 };
 
+use super::waiting::wake_waiting;
 use crate::runtime::{ActorGroup, ActorName, Change, PlanContext, Planned, ReconcileKey, Watcher};
 
 pub const NAME: ActorName = ActorName("scheduler");
@@ -25,6 +26,7 @@ impl Watcher for Scheduler {
             Change::EvalPending(job) => vec![ReconcileKey::Job(job.clone())],
             // Even if nothing waits for capacity yet: a pass that is under way may be about to.
             Change::CapacityFreed(node) => vec![ReconcileKey::Capacity(node)],
+            Change::ValueFreed(job) => vec![ReconcileKey::Job(job.clone())],
             Change::StorageFreed => vec![ReconcileKey::Storage],
             Change::NodeClosed(node) => vec![ReconcileKey::Node(node)],
             // An update no longer waits for capacity once its deployment has failed.
@@ -58,15 +60,10 @@ impl Watcher for Scheduler {
         key: &ReconcileKey,
         _: &PlanContext<'_>,
     ) -> Result<Planned, Refusal> {
-        let state = &draft.state;
         match key {
             ReconcileKey::Job(job) => schedule(draft, job),
-            ReconcileKey::Capacity(node) => Ok(retry_blocked(state, |job| room_may_help(state, job, *node))),
-            ReconcileKey::Storage => {
-                Ok(retry_blocked(state, |job| state.job(job).is_some_and(|job| job.spec.uses_volumes())))
-            }
-            ReconcileKey::Node(node) => Ok(review_blocked_on_closed_node(state, *node)),
-            _ => Ok(Planned::nothing()),
+            ReconcileKey::Node(node) => Ok(review_blocked_on_closed_node(&draft.state, *node)),
+            _ => Ok(wake_waiting(draft, &draft.state.waiting_jobs().clone(), key)),
         }
     }
 }
@@ -80,8 +77,7 @@ fn has_blocked_update(state: &State, key: &JobKey) -> bool {
 }
 
 fn has_outdated_allocs(state: &State, key: &JobKey) -> bool {
-    let Some(job) = state.job(key) else { return false };
-    state.groups_of(key).any(|(_, tally)| tally.holders(|revision, _| revision != job.revision) > 0)
+    state.job(key).is_some_and(|job| state.has_outdated_allocs(job))
 }
 
 fn schedule(draft: &mut Draft<'_>, job: &JobKey) -> Result<Planned, Refusal> {
@@ -94,15 +90,11 @@ fn schedule(draft: &mut Draft<'_>, job: &JobKey) -> Result<Planned, Refusal> {
     Ok(planned)
 }
 
-fn retry_blocked(state: &State, may_fit_now: impl Fn(&JobKey) -> bool) -> Planned {
-    let jobs = state.blocked_evals().map(|eval| &eval.job).filter(|job| may_fit_now(job));
-    Planned::follow_up(jobs.cloned().map(ReconcileKey::Job))
-}
-
 /// A system job no longer waits for capacity on this node, and an update may have lost its budget with the node.
 fn review_blocked_on_closed_node(state: &State, node: NodeId) -> Planned {
-    let per_node = state.blocked_evals().filter(|eval| eval.kind.is_per_node());
-    let on_node = state.assigned_to(node).filter_map(|alloc| state.blocked_eval(&alloc.job));
-    let jobs = per_node.map(|eval| &eval.job).chain(on_node.map(|eval| &eval.job));
+    let waiting = state.waiting_jobs();
+    let per_node = waiting.per_node().filter(|job| waits_on_node(state, job, node));
+    let on_node = state.assigned_to(node).map(|alloc| &alloc.job).filter(|job| waiting.contains(job));
+    let jobs = per_node.chain(on_node);
     Planned::follow_up(jobs.cloned().map(ReconcileKey::Job))
 }

@@ -64,7 +64,7 @@ impl Watcher for VolumeClaimWatcher {
 fn attachment_and_its_waiters(state: &State, at: &AttachmentKey) -> Vec<ReconcileKey> {
     let mut keys = vec![ReconcileKey::Attachment(at.clone())];
     if state.attachment(&at.volume, at.node).is_none_or(|attachment| attachment.claims.is_empty()) {
-        for node in state.volume_tally(&at.volume).attaching {
+        for node in state.volume_tally(&at.volume).attaching.iter().copied() {
             keys.push(ReconcileKey::Attachment(AttachmentKey { node, ..at.clone() }));
         }
     }

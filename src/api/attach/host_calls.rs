@@ -17,7 +17,7 @@ use tokio::{
 use unmoor_actors::{Host, panics::panic_text};
 use unmoor_state::{
     attached::{CallResult, Listing},
-    model::{HostAnswer, HostCallKind, Intent, IntentId, IntentKind},
+    model::{HostAnswer, HostCallKind, Intent, IntentId, IntentKind, Name},
 };
 
 use super::{Action, Orchestrator, orchestrator::reason_text};
@@ -103,7 +103,7 @@ fn failed(error: &str) -> CallResult {
 }
 
 /// Performs the action, or inspects the node if there is none.
-async fn call(orchestrator: Arc<impl Orchestrator>, action: Option<Action>, node: Arc<str>) -> CallResult {
+async fn call(orchestrator: Arc<impl Orchestrator>, action: Option<Action>, node: Name) -> CallResult {
     let result = match action {
         Some(action) => orchestrator.perform(action).await.map(|answer| CallResult::Answered(answer.0)),
         None => orchestrator.inspect(&node).await.map(|listed| {

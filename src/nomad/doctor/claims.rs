@@ -17,7 +17,7 @@ const RELEASE_TIME: Duration = Duration::from_secs(60);
 
 fn of_holder(survey: &Survey, volume: &VolumeKey, alloc: &seen::Alloc, now: Timestamp) -> Option<Finding> {
     let node = survey.node(&alloc.node);
-    let since = Timestamp(alloc.modify_time);
+    let since = Timestamp::from_nanos(alloc.modify_time);
     let held = format!("volume {volume} is held by {} ({})", alloc.name, clipped(&alloc.id, 8));
     let name = &alloc.node_name;
     let if_off = "fence it only if that machine is off";

@@ -66,7 +66,7 @@ fn of_empty_node(survey: &Survey, node: &Node, drain: &Drain, now: Timestamp) ->
 fn empty_since(survey: &Survey, node: &Node, drain: &Drain) -> Timestamp {
     let id = node.id.to_string();
     let ended = survey.allocs.iter().filter(|alloc| alloc.node == id && alloc.has_ended());
-    ended.map(|alloc| Timestamp(alloc.modify_time)).fold(drain.started_at, Timestamp::max)
+    ended.map(|alloc| Timestamp::from_nanos(alloc.modify_time)).fold(drain.started_at, Timestamp::max)
 }
 
 /// Setting a drain anew restarts its deadline, so it must be given what remains.

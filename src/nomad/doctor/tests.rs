@@ -4,8 +4,8 @@ use serde_json::{Value, from_value, json};
 
 use super::*;
 
-const NOW: Timestamp = Timestamp(1_000_000_000_000_000_000);
-const HOUR_AGO: i64 = NOW.0 - 3_600_000_000_000;
+const NOW: Timestamp = Timestamp::from_nanos(1_000_000_000_000_000_000);
+const HOUR_AGO: i64 = NOW.as_nanos() - 3_600_000_000_000;
 
 fn id(number: u8) -> String {
     format!("{number:08}-0000-4000-8000-000000000000")
@@ -88,7 +88,7 @@ fn an_open_drain_is_traced_to_its_cause() {
     let starting = |at: i64| json!({ "ClientStatus": "pending", "DeploymentStatus": null, "ModifyTime": at });
     let cases: [(&str, Vec<Value>, &[&str]); 6] = [
         ("ready", vec![alloc(0, 1, ended(HOUR_AGO))], &["Stuck drain-hung", "=> nomad node drain -enable"]),
-        ("ready", vec![alloc(0, 1, ended(NOW.0))], &["Busy drain-hung"]),
+        ("ready", vec![alloc(0, 1, ended(NOW.as_nanos()))], &["Busy drain-hung"]),
         (
             "disconnected",
             vec![alloc(0, 1, json!({ "ClientStatus": "unknown" }))],
@@ -99,7 +99,11 @@ fn an_open_drain_is_traced_to_its_cause() {
             vec![alloc(0, 1, json!({}))],
             &["Stuck drain-node-silent", "only if the machine is off", "-force"],
         ),
-        ("ready", vec![alloc(0, 1, json!({})), alloc(1, 2, starting(NOW.0))], &["Busy drain", "db.main[1]"]),
+        (
+            "ready",
+            vec![alloc(0, 1, json!({})), alloc(1, 2, starting(NOW.as_nanos()))],
+            &["Busy drain", "db.main[1]"],
+        ),
         (
             "ready",
             vec![alloc(0, 1, json!({})), alloc(1, 2, starting(HOUR_AGO))],

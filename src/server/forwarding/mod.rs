@@ -3,7 +3,11 @@
 #[cfg(feature = "etcd")]
 pub mod proxy;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    task::{Poll, ready},
+    time::Duration,
+};
 
 use axum::{
     body::{Body, HttpBody},
@@ -11,7 +15,7 @@ use axum::{
     http::HeaderValue,
     response::Response,
 };
-use futures_util::StreamExt;
+use futures_util::{StreamExt, stream};
 
 use super::{Api, request::QueryParams};
 use crate::{
@@ -159,7 +163,7 @@ impl Api {
         let end = async move {
             api.endpoint.closing.run_until_cancelled(api.leader_state.role_changed(&role_context)).await
         };
-        response.map(|body| Body::from_stream(body.into_data_stream().take_until(end)))
+        response.map(|body| cut_off_at(body, end))
     }
 
     /// Adds the headers that say how far behind this server's replica is.
@@ -176,5 +180,49 @@ impl Api {
             response.headers_mut().insert("x-nomad-knownleader", HeaderValue::from_static(known));
         }
         self.end_on_role_change(role_context, response)
+    }
+}
+
+/// A body that `end` cuts off within a line ends in an error, so that no client takes half a listing for a whole one.
+fn cut_off_at(body: Body, end: impl Future<Output = Option<()>> + Send + 'static) -> Body {
+    let mut chunks = body.into_data_stream().take_until(Box::pin(end));
+    let mut is_within_line = false;
+    Body::from_stream(stream::poll_fn(move |context| {
+        let chunk = ready!(chunks.poll_next_unpin(context));
+        if let Some(Ok(bytes)) = &chunk {
+            is_within_line = !bytes.ends_with(b"\n");
+        }
+        let was_cut_off = chunk.is_none() && chunks.take_result().is_some();
+        if was_cut_off && is_within_line {
+            return Poll::Ready(Some(Err(axum::Error::new(leader_changed()))));
+        }
+        Poll::Ready(chunk)
+    }))
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::body::{Bytes, to_bytes};
+    use tokio::sync::oneshot;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_body_that_is_cut_off_within_a_line_is_an_error() {
+        for (sent, is_cut_off, is_whole) in [("{}\n", true, true), ("[1,", true, false), ("[1]", false, true)]
+        {
+            let (cut, end) = oneshot::channel();
+            let mut cut = Some(cut);
+            let rest = stream::poll_fn(move |_| {
+                if !is_cut_off {
+                    return Poll::Ready(None);
+                }
+                cut.take().map(|cut| cut.send(()));
+                Poll::Pending
+            });
+            let body = Body::from_stream(stream::iter([Ok::<_, Error>(Bytes::from(sent))]).chain(rest));
+            let read = to_bytes(cut_off_at(body, async { end.await.ok() }), 99).await;
+            assert_eq!(read.is_ok(), is_whole, "{sent}");
+        }
     }
 }

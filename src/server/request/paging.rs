@@ -1,15 +1,18 @@
 //! The order and the pages of a listing.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, str::FromStr, sync::Arc};
 
 use serde_json::Value;
-use unmoor_state::model::{Index, Name};
+use unmoor_state::model::{Index, Name, State};
 use uuid::Uuid;
 
 use super::QueryParams;
 use crate::{
-    api::{Error, ErrorKind},
-    server::reply::{ApiResult, Reply, json},
+    api::Error,
+    server::{
+        listing::listing,
+        reply::{ApiResult, Reply},
+    },
 };
 
 /// Where a job or a volume stands in a listing. Its token is `NAMESPACE.ID`.
@@ -59,40 +62,42 @@ impl FromStr for ByAge {
 impl QueryParams {
     /// The page that `next_token`, `per_page` and `reverse` ask for. `items` is the whole listing, by
     /// ascending position. A token is the position at which a page begins, so it outlives that record.
-    pub fn page<T, Position: Ord + fmt::Display + FromStr>(
+    pub fn page<'s, T: Send + Sync + 'static, Position: Ord + fmt::Display + FromStr>(
         &self,
+        state: &Arc<State>,
         index: Index,
-        items: impl Iterator<Item = T>,
+        items: impl Iterator<Item = &'s Arc<T>>,
         position: impl Fn(&T) -> Position,
-        show: impl Fn(T) -> Value,
+        show: impl Fn(&State, &T) -> Value + Send + 'static,
     ) -> ApiResult {
         let start: Option<Position> = self.page_start()?;
         if self.flag("reverse")? {
-            let is_remaining = |item: &T| start.as_ref().is_none_or(|start| position(item) <= *start);
-            let remaining: Vec<T> = items.take_while(is_remaining).collect();
-            return self.first_page(index, remaining.into_iter().rev(), position, show);
+            let is_remaining = |item: &&Arc<T>| start.as_ref().is_none_or(|start| position(item) <= *start);
+            let remaining: Vec<&Arc<T>> = items.take_while(is_remaining).collect();
+            return self.first_page(state, index, remaining.into_iter().rev(), position, show);
         }
-        let was_shown = |item: &T| start.as_ref().is_some_and(|start| position(item) < *start);
-        self.first_page(index, items.skip_while(was_shown), &position, show)
+        let was_shown = |item: &&Arc<T>| start.as_ref().is_some_and(|start| position(item) < *start);
+        self.first_page(state, index, items.skip_while(was_shown), &position, show)
     }
 
     /// The same for `items` in the order of their IDs. As in Nomad, they keep that order if the request
     /// has a `prefix`, and otherwise the oldest comes first.
-    pub fn page_by_age<T>(
+    pub fn page_by_age<'s, T: Send + Sync + 'static>(
         &self,
+        state: &Arc<State>,
         index: Index,
-        items: impl Iterator<Item = T>,
+        items: impl Iterator<Item = &'s Arc<T>>,
         position: impl Fn(&T) -> ByAge,
-        show: impl Fn(T) -> Value,
+        show: impl Fn(&State, &T) -> Value + Send + 'static,
     ) -> ApiResult {
         if !self.prefix().is_empty() {
-            return self.page(index, items, |item| position(item).id, show);
+            return self.page(state, index, items, |item| position(item).id, show);
         }
         let is_reversed = self.flag("reverse")?;
         let order = |a: &ByAge, b: &ByAge| if is_reversed { b.cmp(a) } else { a.cmp(b) };
         let start: Option<ByAge> = self.page_start()?;
-        let mut remaining: Vec<(ByAge, T)> = items
-            .map(|item| (position(&item), item))
+        let mut remaining: Vec<(ByAge, &Arc<T>)> = items
+            .map(|item| (position(item), item))
             .filter(|(at, _)| start.is_none_or(|start| order(at, &start).is_ge()))
             .collect();
         // Only this page and the first entry of the next are sorted.
@@ -102,7 +107,7 @@ impl QueryParams {
             remaining.truncate(size + 1);
         }
         remaining.sort_unstable_by(|(a, _), (b, _)| order(a, b));
-        self.first_page(index, remaining.into_iter().map(|(_, item)| item), position, show)
+        self.first_page(state, index, remaining.into_iter().map(|(_, item)| item), position, show)
     }
 
     fn page_start<Position: FromStr>(&self) -> Result<Option<Position>, Error> {
@@ -113,22 +118,16 @@ impl QueryParams {
         Ok(self.parsed("per_page", "a whole number")?.filter(|size| *size > 0).unwrap_or(usize::MAX))
     }
 
-    fn first_page<T, Position: fmt::Display>(
+    fn first_page<'s, T: Send + Sync + 'static, Position: fmt::Display>(
         &self,
+        state: &Arc<State>,
         index: Index,
-        items: impl Iterator<Item = T>,
+        items: impl Iterator<Item = &'s Arc<T>>,
         position: impl Fn(&T) -> Position,
-        show: impl Fn(T) -> Value,
+        show: impl Fn(&State, &T) -> Value + Send + 'static,
     ) -> ApiResult {
         let mut items = items.fuse();
-        // Each entry becomes text at once, since a tree of values takes many times the memory.
-        let shown: Vec<_> = items
-            .by_ref()
-            .take(self.page_size()?)
-            .map(|item| serde_json::value::to_raw_value(&show(item)))
-            .collect::<Result<_, _>>()
-            .map_err(|error| Error::new(ErrorKind::Internal, error.to_string()))?;
-        let next_token = items.next().map(|item| position(&item).to_string());
-        Ok(Reply { next_token, ..json(shown, index)? })
+        let reply = listing(state, index, items.by_ref().take(self.page_size()?), show)?;
+        Ok(Reply { next_token: items.next().map(|item| position(item).to_string()), ..reply })
     }
 }

@@ -39,10 +39,10 @@ pub async fn list(request: RequestContext) -> ApiResult {
         .filter(|alloc| request.lists_namespace(&alloc.job.namespace));
     let with_resources = request.query.flag("resources")?;
     let with_task_states = request.query.optional_flag("task_states")?.unwrap_or(true);
-    let show = |alloc: &Arc<Alloc>| {
-        let mut stub = nomad::alloc_stub(&state, alloc);
+    let show = move |state: &State, alloc: &Alloc| {
+        let mut stub = nomad::alloc_stub(state, alloc);
         if with_resources {
-            stub["AllocatedResources"] = nomad::allocated_resources(&state, alloc);
+            stub["AllocatedResources"] = nomad::allocated_resources(state, alloc);
         }
         if !with_task_states {
             stub["TaskStates"] = Value::Null;
@@ -50,6 +50,7 @@ pub async fn list(request: RequestContext) -> ApiResult {
         stub
     };
     request.query.page_by_age(
+        &state,
         index,
         allocs,
         |alloc| ByAge { create_index: alloc.create_index, id: alloc.id.0 },

@@ -14,6 +14,7 @@ use super::jobs;
 use crate::{
     api::{Error, lookup},
     server::{
+        listing::listing,
         reply::{ApiResult, json},
         request::{ByAge, RequestContext},
     },
@@ -34,10 +35,11 @@ pub async fn list(request: RequestContext) -> ApiResult {
     let (state, index) = request.blocking().read(Topic::Deployments).await?;
     let all = request.query.id_range::<DeploymentId>().into_iter().flat_map(|ids| state.deployments(ids));
     request.query.page_by_age(
+        &state,
         index,
         all.filter(|deployment| request.lists_namespace(&deployment.job.namespace)),
         |deployment| ByAge { create_index: deployment.create_index, id: deployment.id.0 },
-        |deployment| nomad::deployment(&state, deployment),
+        nomad::deployment,
     )
 }
 
@@ -51,7 +53,7 @@ pub async fn allocations(Path(id): Path<String>, request: RequestContext) -> Api
     let deployment = find(&request, &request.state(), &id)?.clone();
     let (state, index) = request.blocking().read(Topic::Job(deployment.job.clone())).await?;
     let allocs = state.allocs_of(&deployment.job).filter(|alloc| alloc.revision == deployment.revision);
-    json(allocs.map(|alloc| nomad::alloc_stub(&state, alloc)).collect::<Vec<Value>>(), index)
+    listing(&state, index, allocs, nomad::alloc_stub)
 }
 
 pub async fn fail(Path(id): Path<String>, request: RequestContext) -> ApiResult {

@@ -3,12 +3,12 @@
 use std::{ops::RangeInclusive, sync::Arc, time::Duration};
 
 use axum::extract::Path;
-use serde_json::Value;
 use unmoor_state::model::{Eval, EvalId, EvalStatus, State, Topic};
 
 use crate::{
     api::Error,
     server::{
+        listing::listing,
         reply::{ApiResult, json},
         request::{ByAge, RequestContext},
     },
@@ -38,10 +38,11 @@ pub async fn list(request: RequestContext) -> ApiResult {
     let evals =
         request.query.id_range::<EvalId>().into_iter().flat_map(|ids| state.evals(ids)).filter(matches);
     request.query.page_by_age(
+        &state,
         index,
         evals,
         |eval| ByAge { create_index: eval.create_index, id: eval.id.0 },
-        |eval| nomad::eval(&state, eval),
+        nomad::eval,
     )
 }
 
@@ -68,5 +69,5 @@ pub async fn allocations(Path(id): Path<String>, request: RequestContext) -> Api
     let eval = find(&request, &request.state(), &id)?.clone();
     let (state, index) = request.blocking().read(Topic::Job(eval.job.clone())).await?;
     let allocs = state.allocs_of(&eval.job).filter(|alloc| alloc.eval == eval.id);
-    json(allocs.map(|alloc| nomad::alloc_stub(&state, alloc)).collect::<Vec<Value>>(), index)
+    listing(&state, index, allocs, nomad::alloc_stub)
 }

@@ -1,13 +1,15 @@
 //! `/v1/event/stream`: one line of JSON for each commit.
 
-use std::{convert::Infallible, time::Duration};
+use std::{convert::Infallible, mem, sync::Arc, time::Duration};
 
 use axum::{
-    body::Body,
+    body::{Body, Bytes},
     response::{IntoResponse, Response},
 };
-use serde_json::{Value, json};
-use tokio::time::Instant;
+use tokio::{
+    sync::mpsc::Sender,
+    time::{Instant, timeout, timeout_at},
+};
 use unmoor_actors::Commit;
 use unmoor_state::model::{Area, Index, Level};
 
@@ -15,12 +17,13 @@ use crate::{
     api::Error,
     server::{
         access::{Caller, Permission, READ_JOB, READ_VOLUME},
+        event_lines::line_for,
         limits::Permit,
         request::RequestContext,
     },
     text::{clipped, nearest},
     wire::{
-        nomad::event::{EventHeader, TOPICS, event_header, payload},
+        nomad::event::{EventHeader, TOPICS},
         protocol::INDEX_HEADER,
     },
 };
@@ -28,6 +31,12 @@ use crate::{
 /// An empty object goes out this often, so that both sides notice a dead connection.
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(10);
 const MAX_TOPICS: usize = 64;
+/// After a write, a reader pauses this long for each other reader. What comes meanwhile goes out in one write, so
+/// the writes of all readers together have a limit. The first event after a quiet time goes out at once.
+const PAUSE_PER_READER: Duration = Duration::from_micros(250);
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+/// Lines are joined into one write up to this size. A larger one is shared between the readers, and not copied.
+const JOINED_BYTES: usize = 64 << 10;
 
 fn permission_for(topic: &str) -> Permission {
     match topic {
@@ -84,7 +93,7 @@ struct Subscription {
     /// True at first for a client that gave an `index`, since the commits from there may be gone.
     may_skip_commits: bool,
     keepalive_at: Instant,
-    _permit: Option<Permit>,
+    _permits: [Option<Permit>; 2],
 }
 
 impl Subscription {
@@ -99,53 +108,63 @@ impl Subscription {
         caller.check(permission_for(event.topic), &event.namespace).is_ok()
     }
 
-    fn frame(&self, caller: &Caller, commit: &Commit) -> Option<Value> {
-        let state = self.request.state();
-        let events = commit.changes.iter().filter_map(|(old, new)| {
-            let event = event_header(old.as_ref(), new.as_ref()).filter(|event| self.wants(caller, event))?;
-            Some(json!({
-                "Topic": event.topic,
-                "Type": event.kind,
-                "Key": event.key,
-                "Namespace": event.namespace,
-                "FilterKeys": (!event.filter_keys.is_empty()).then_some(&event.filter_keys),
-                "Index": commit.index,
-                "Payload": payload(&state, old.as_ref(), new.as_ref())?,
-            }))
-        });
-        let events: Vec<Value> = events.collect();
-        if events.is_empty() {
-            return None;
+    /// Sends lines until the server stops, the token is no longer valid, or commits were missed.
+    async fn feed(mut self, sender: &Sender<Bytes>) -> Option<Infallible> {
+        let api = self.request.api.clone();
+        let role_context = self.request.role_context.clone();
+        let store = &role_context.context.store;
+        loop {
+            let next = timeout_at(self.keepalive_at, store.commits_after(self.sent_index));
+            let commits = api.endpoint.closing.run_until_cancelled(next).await?;
+            let journal_fills = store.until_journal_fills();
+            let caller = api.authenticate(self.request.secret()).ok()?;
+            if self.keepalive_at <= Instant::now() {
+                self.keepalive_at = Instant::now() + KEEPALIVE_INTERVAL;
+                sender.send(Bytes::from_static(b"{}\n")).await.ok()?;
+            }
+            if let Ok(commits) = commits {
+                self.send_commits(&caller, &commits, sender).await?;
+                let _ = timeout(self.pause(), journal_fills).await;
+            }
         }
-        Some(json!({ "Index": commit.index, "Events": events }))
     }
 
-    /// `None` ends the stream: the server stops, the token is no longer valid, or commits were missed.
-    async fn next_frame(&mut self) -> Option<Value> {
-        loop {
-            let api = &self.request.api;
-            let next_commit = self.request.context().store.commit_after(self.sent_index);
-            let next = tokio::time::timeout_at(self.keepalive_at, next_commit);
-            let outcome = api.endpoint.closing.run_until_cancelled(next).await?;
-            let caller = api.authenticate(self.request.secret()).ok()?;
-            let commit = match outcome {
-                Ok(commit) if Instant::now() < self.keepalive_at => commit,
-                _ => {
-                    self.keepalive_at = Instant::now() + KEEPALIVE_INTERVAL;
-                    return Some(json!({}));
-                }
-            };
-            let has_missed_commits = commit.after > self.sent_index;
-            if has_missed_commits && !self.may_skip_commits {
-                return None;
+    fn pause(&self) -> Duration {
+        let others = self.request.api.endpoint.usage.event_streams.in_use().saturating_sub(1);
+        PAUSE_PER_READER.saturating_mul(others as u32).min(LONGEST_PAUSE)
+    }
+
+    /// `None` ends the stream.
+    async fn send_commits(
+        &mut self,
+        caller: &Caller,
+        commits: &[Arc<Commit>],
+        sender: &Sender<Bytes>,
+    ) -> Option<()> {
+        let state = self.request.state();
+        let mut joined = Vec::new();
+        let mut has_missed_commits = false;
+        for commit in commits {
+            has_missed_commits = commit.after > self.sent_index && !self.may_skip_commits;
+            if has_missed_commits {
+                break;
             }
             self.may_skip_commits = false;
             self.sent_index = commit.index;
-            match self.frame(&caller, &commit) {
-                Some(frame) => return Some(frame),
-                None => tokio::task::yield_now().await,
+            let Some(line) = line_for(&state, commit, |event| self.wants(caller, event)) else { continue };
+            if !joined.is_empty() && joined.len() + line.len() > JOINED_BYTES {
+                sender.send(mem::take(&mut joined).into()).await.ok()?;
+            }
+            if line.len() > JOINED_BYTES {
+                sender.send(line).await.ok()?;
+            } else {
+                joined.extend_from_slice(&line);
             }
         }
+        if !joined.is_empty() {
+            sender.send(joined.into()).await.ok()?;
+        }
+        (!has_missed_commits).then_some(())
     }
 }
 
@@ -155,24 +174,20 @@ pub async fn stream(request: RequestContext) -> Result<Response, Error> {
     let current = request.state().index();
     let filters = topic_filters(&request)?;
     let permit = request.blocking().acquire_permit()?;
+    let reader = request.api.endpoint.usage.event_streams.try_acquire(1, usize::MAX);
     let operator_runtime = request.api.operator_runtime.clone();
-    let mut subscription = Subscription {
+    let subscription = Subscription {
         request,
         filters,
         sent_index: from.map_or(current, |index| index - 1),
         may_skip_commits: from.is_some(),
         keepalive_at: Instant::now(),
-        _permit: permit,
+        _permits: [permit, reader],
     };
     // The lines are made on the operators' threads, and only copied on the connection's.
     let (sender, mut lines) = tokio::sync::mpsc::channel(1);
     operator_runtime.spawn(async move {
-        let feed = async {
-            while let Some(frame) = subscription.next_frame().await
-                && sender.send(format!("{frame}\n")).await.is_ok()
-            {}
-        };
-        tokio::select! { () = feed => {}, () = sender.closed() => {} }
+        tokio::select! { _ = subscription.feed(&sender) => {}, () = sender.closed() => {} }
     });
     let body = Body::from_stream(futures_util::stream::poll_fn(move |context| {
         lines.poll_recv(context).map(|line| line.map(Ok::<_, Infallible>))

@@ -184,7 +184,7 @@ pub async fn alloc(Path(typed): Path<String>, request: RequestContext) -> ApiRes
     let waits = waits(&request, &state, |causes| waits_of_allocs(causes, found.iter().copied()));
     let mut summary = vec![format!("{} on {}", nomad::client_status(alloc.observed.status), alloc.node_name)];
     summary.extend(nomad::stop_description(alloc).map(String::from));
-    summary.extend(alloc.next.map(|next| format!("replaced by {}", next.short())));
+    summary.extend(alloc.next().map(|next| format!("replaced by {}", next.short())));
     if found.len() > 1 {
         summary.push(format!("the newest of {} with this name", found.len()));
     }

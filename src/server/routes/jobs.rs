@@ -16,6 +16,7 @@ use crate::{
     api::{Error, ErrorKind},
     server::{
         access::{MOUNT_VOLUME, Permission},
+        listing::listing,
         reply::{ApiResult, json},
         request::{AnyRegion, ByName, RequestContext},
     },
@@ -67,14 +68,15 @@ pub async fn list(request: RequestContext) -> ApiResult {
     let jobs =
         state.jobs(first..).take_while(|job| query.is_for_all_namespaces() || matches(job)).filter(matches);
     let with_meta = request.query.optional_flag("meta")?.unwrap_or(true);
-    let show = |job: &Arc<Job>| {
-        let mut stub = nomad::job_stub(&state, job);
+    let show = move |state: &State, job: &Job| {
+        let mut stub = nomad::job_stub(state, job);
         if !with_meta {
             stub["Meta"] = Value::Null;
         }
         stub
     };
     request.query.page(
+        &state,
         index,
         jobs,
         |job| ByName { namespace: job.key.namespace.clone(), id: job.key.id.clone() },
@@ -193,13 +195,13 @@ pub async fn allocations(Path(id): Path<String>, request: RequestContext) -> Api
         if request.query.flag("all")? { 0 } else { state.job(&key).map_or(0, |job| job.create_index) };
     let mut allocs: Vec<_> = state.allocs_of(&key).filter(|alloc| alloc.revision >= since).collect();
     allocs.sort_by_key(|alloc| std::cmp::Reverse(alloc.create_index));
-    json(allocs.into_iter().map(|alloc| nomad::alloc_stub(&state, alloc)).collect::<Vec<Value>>(), index)
+    listing(&state, index, allocs, nomad::alloc_stub)
 }
 
 pub async fn evaluations(Path(id): Path<String>, request: RequestContext) -> ApiResult {
     let (state, index, key) = read(&request, &id).await?;
     check_ever_registered(&state, &key)?;
-    json(state.evals_of(&key).map(|eval| nomad::eval(&state, eval)).collect::<Vec<Value>>(), index)
+    listing(&state, index, state.evals_of(&key), nomad::eval)
 }
 
 pub async fn summary(Path(id): Path<String>, request: RequestContext) -> ApiResult {

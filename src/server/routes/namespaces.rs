@@ -35,10 +35,11 @@ pub async fn list(request: RequestContext) -> ApiResult {
             && request.access.caller.has_any_capability(&namespace.name)
     });
     request.query.page(
+        &state,
         index,
         namespaces,
         |namespace| namespace.name.to_string(),
-        |namespace| namespace_json(namespace),
+        |_, namespace| namespace_json(namespace),
     )
 }
 

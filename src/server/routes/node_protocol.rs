@@ -1,10 +1,8 @@
 //! `/v1/unmoor/node/{id}`: what agents call.
 
-use std::sync::Arc;
-
 use serde_json::json;
 use unmoor_actors::{Contact, SubmitError};
-use unmoor_state::model::{AgentSession, Profile, Refusal, Resources, SecretHash, Topic, limits};
+use unmoor_state::model::{AgentSession, Name, Profile, Refusal, Resources, SecretHash, Topic, limits};
 
 use crate::{
     api::Error,
@@ -41,7 +39,7 @@ pub async fn register(request: RequestContext) -> ApiResult {
     let secret = if body.secret.is_empty() { request.secret().unwrap_or_default() } else { &body.secret };
     check_secret(secret)?;
     let or_default =
-        |text: &str, default: String| Arc::from(if text.is_empty() { default } else { text.to_owned() });
+        |text: &str, default: String| Name::from(if text.is_empty() { default } else { text.to_owned() });
     let plugins = body.plugins.into_iter().map(PluginReport::instance).collect::<Option<_>>();
     let profile = Profile {
         plugins: plugins

@@ -1,20 +1,21 @@
 //! `/v1/nodes` and `/v1/node/{id}`.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use axum::extract::Path;
-use serde_json::{Value, json};
+use serde_json::json;
 use unmoor_state::{
     command::Command,
     drain::DrainCommand,
     liveness::NodeCommand,
-    model::{Deadline, DrainSpec, Node, NodeId, Refusal, Topic, limits},
+    model::{Deadline, DrainSpec, Node, NodeId, Refusal, State, Topic, limits},
 };
 
 use super::truncated_names;
 use crate::{
     api::{Error, lookup},
     server::{
+        listing::listing,
         reply::{ApiResult, json},
         request::RequestContext,
         unsupported,
@@ -53,8 +54,8 @@ pub async fn list(request: RequestContext) -> ApiResult {
     truncated_names::check_prefix(&request, &state)?;
     let with_resources = request.query.flag("resources")?;
     let with_os = request.query.flag("os")?;
-    let show = |node: &Arc<Node>| {
-        let mut stub = nomad::node_stub(&state, node);
+    let show = move |state: &State, node: &Node| {
+        let mut stub = nomad::node_stub(state, node);
         if with_resources {
             stub = nomad::merged(stub, nomad::node_resources(node));
         }
@@ -64,7 +65,7 @@ pub async fn list(request: RequestContext) -> ApiResult {
         stub
     };
     let nodes = request.query.id_range::<NodeId>().into_iter().flat_map(|ids| state.nodes(ids));
-    request.query.page(index, nodes, |node| node.id, show)
+    request.query.page(&state, index, nodes, |node| node.id, show)
 }
 
 pub async fn show(Path(id): Path<String>, request: RequestContext) -> ApiResult {
@@ -76,14 +77,8 @@ pub async fn show(Path(id): Path<String>, request: RequestContext) -> ApiResult 
 pub async fn allocations(Path(id): Path<String>, request: RequestContext) -> ApiResult {
     let id = find(&request, &id, lookup::SHORT_PREFIX)?;
     let (state, index) = request.blocking().read(Topic::NodeAllocs(id)).await?;
-    json(
-        state
-            .allocs_on(id)
-            .filter(|alloc| request.access.allows(&alloc.job.namespace))
-            .map(|alloc| nomad::alloc(&state, alloc))
-            .collect::<Vec<Value>>(),
-        index,
-    )
+    let allocs = state.allocs_on(id).filter(|alloc| request.access.allows(&alloc.job.namespace));
+    listing(&state, index, allocs, nomad::alloc)
 }
 
 pub async fn drain(Path(id): Path<String>, request: RequestContext) -> ApiResult {

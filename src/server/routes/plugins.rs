@@ -19,12 +19,7 @@ use crate::{
 pub async fn list(request: RequestContext) -> ApiResult {
     let (state, index) = request.blocking().read(Topic::Plugins).await?;
     let plugins = state.plugins().filter(|plugin| plugin.id.starts_with(request.query.prefix()));
-    request.query.page(
-        index,
-        plugins,
-        |plugin| plugin.id.to_string(),
-        |plugin| nomad::plugin_stub(&state, plugin),
-    )
+    request.query.page(&state, index, plugins, |plugin| plugin.id.to_string(), nomad::plugin_stub)
 }
 
 pub async fn show(Path(id): Path<String>, request: RequestContext) -> ApiResult {

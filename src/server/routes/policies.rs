@@ -34,7 +34,13 @@ pub async fn list(request: RequestContext) -> ApiResult {
     let policies = state
         .policies()
         .filter(|it| it.name.starts_with(request.query.prefix()) && may_see(&request, &it.name));
-    request.query.page(index, policies, |policy| policy.name.to_string(), |policy| nomad::policy_stub(policy))
+    request.query.page(
+        &state,
+        index,
+        policies,
+        |policy| policy.name.to_string(),
+        |_, policy| nomad::policy_stub(policy),
+    )
 }
 
 pub async fn show(Path(name): Path<String>, request: RequestContext) -> ApiResult {

@@ -139,10 +139,11 @@ pub async fn list(request: RequestContext) -> ApiResult {
     let only_global = request.query.flag("global")?;
     let tokens = request.query.id_range::<TokenId>().into_iter().flat_map(|ids| state.tokens(ids));
     request.query.page_by_age(
+        &state,
         index,
         tokens.filter(|token| token.global || !only_global),
         |token| ByAge { create_index: token.create_index, id: token.accessor.0 },
-        |token| nomad::token(&state, token, ""),
+        |state, token| nomad::token(state, token, ""),
     )
 }
 

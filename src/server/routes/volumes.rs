@@ -55,10 +55,11 @@ pub async fn list(request: RequestContext) -> ApiResult {
         .filter(|volume| matches(volume))
         .filter(|volume| query.text("plugin_id").is_none_or(|id| *id == *volume.spec.plugin));
     request.query.page(
+        &state,
         index,
         volumes,
         |volume| ByName { namespace: volume.key.namespace.clone(), id: volume.key.id.clone() },
-        |volume| nomad::volume_stub(&state, volume),
+        nomad::volume_stub,
     )
 }
 

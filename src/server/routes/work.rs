@@ -137,7 +137,8 @@ fn select<'s>(state: &'s State, subject: &WorkSubject) -> Result<Selection<'s>, 
             }
             let holders = state.attachments_of(key).flat_map(|attachment| attachment.claims.keys());
             // A replacement has no claim while it waits for the volume.
-            let with_replacement = |id: &AllocId| [Some(*id), state.alloc(*id).and_then(|alloc| alloc.next)];
+            let with_replacement =
+                |id: &AllocId| [Some(*id), state.alloc(*id).and_then(|alloc| alloc.next())];
             let ids: BTreeSet<AllocId> = holders.flat_map(with_replacement).flatten().collect();
             Ok(Selection::of(ids.into_iter().filter_map(|id| state.alloc(id))))
         }
@@ -199,7 +200,7 @@ fn departure<'s>(state: &'s State, alloc: &Alloc) -> Option<(Timestamp, Option<&
     if matches!(alloc.desired.stop, Some(StopReason::Updated | StopReason::Rescheduled)) {
         return None;
     }
-    match alloc.next {
+    match alloc.next() {
         Some(next) => state.alloc(next).map(|next| (next.created_at, Some(next))),
         None if alloc.desired.membership == Membership::Vacated => Some((alloc.modified_at, None)),
         None => None,

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, ops::RangeInclusive, time::Duration};
 
 use serde::Deserialize;
-use unmoor_state::model::{Index, Key, Record};
+use unmoor_state::model::{Index, Interner, Key, Record};
 
 use super::{
     client::EtcdError,
@@ -18,9 +18,10 @@ pub type Writes = Vec<(Key, Option<Record>)>;
 
 fn decode(mut bytes: &[u8]) -> Result<Writes, rmp_serde::decode::Error> {
     let mut writes = Writes::new();
+    let mut interner = Interner::default();
     while !bytes.is_empty() {
         writes.push(match Change::deserialize(&mut rmp_serde::Deserializer::new(&mut bytes))? {
-            Change::Put(record) => (record.key(), Some(record)),
+            Change::Put(record) => (record.key(), Some(interner.intern(record))),
             Change::Delete(key) => (key, None),
         });
     }

@@ -43,7 +43,7 @@ pub(super) fn id_or_empty(id: Option<impl ToString>) -> String {
 pub fn alloc_stub(state: &State, alloc: &Alloc) -> Value {
     let is_drained = alloc.desired.stop == Some(StopReason::Drained);
     let tasks = alloc.observed.tasks.as_ref().map(|tasks| {
-        tasks.iter().map(|(name, task)| (name.clone(), task_state(task))).collect::<Map<_, _>>()
+        tasks.iter().map(|(name, task)| (name.to_string(), task_state(task))).collect::<Map<_, _>>()
     });
     json!({
         "ID": alloc.id,
@@ -68,8 +68,8 @@ pub fn alloc_stub(state: &State, alloc: &Alloc) -> Value {
         "ClientDescription": "",
         "DeploymentStatus": alloc.observed.healthy.map(|healthy| json!({ "Healthy": healthy, "Canary": false })),
         "TaskStates": tasks,
-        "PreviousAllocation": id_or_empty(alloc.previous),
-        "NextAllocation": id_or_empty(alloc.next),
+        "PreviousAllocation": id_or_empty(alloc.previous()),
+        "NextAllocation": id_or_empty(alloc.next()),
         "FollowupEvalID": id_or_empty(alloc.followup.as_deref().copied()),
         "RescheduleTracker": (!alloc.attempts.is_empty()).then(|| json!({ "Events": alloc.attempts.iter().map(|it| attempt(state, it)).collect::<Value>() })),
         "CreateTime": state.time_of_day(alloc.created_at),

@@ -232,8 +232,8 @@ pub fn plugin(state: &State, plugin: &Plugin, shows: impl Fn(&str) -> bool) -> V
             }
             instances
         };
-    let controllers = instances_on(tally.controllers.into_iter().collect(), Profile::controller);
-    let nodes = instances_on(tally.nodes.into_iter().collect(), Profile::node_plugin);
+    let controllers = instances_on(tally.controllers.iter().copied().collect(), Profile::controller);
+    let nodes = instances_on(tally.nodes.iter().copied().collect(), Profile::node_plugin);
     let allocs =
         allocs.into_iter().filter_map(|id| state.alloc(id)).filter(|alloc| shows(&alloc.job.namespace));
     let more = json!({

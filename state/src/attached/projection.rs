@@ -17,8 +17,8 @@ use super::{
     observation::{AttachmentView, GroupView},
 };
 use crate::model::{
-    Access, Alloc, AllocId, AttachedNode, Attachment, AttachmentKey, AttachmentMode, Changes, Claim,
-    ClaimPhase, DEFAULT_NAMESPACE, Desired, EvalId, Group, HostAlloc, HostCallKind, HostClaim, Intent,
+    Access, Alloc, AllocId, AllocTemplate, AttachedNode, Attachment, AttachmentKey, AttachmentMode, Changes,
+    Claim, ClaimPhase, DEFAULT_NAMESPACE, Desired, EvalId, Group, HostAlloc, HostCallKind, HostClaim, Intent,
     IntentKey, Job, JobKey, JobKind, JobSpec, Key, Modes, MountOptions, Name, Node, NodeId, NodeLoss,
     NodeStatus, Observed, OperatorOverride, Progress, PublishState, Resources, Stage, Stamp, Standing, State,
     Target, Txn, VolumeKey,
@@ -215,26 +215,28 @@ impl<'a> Projector<'a> {
         };
         let mut alloc = Alloc {
             id: alloc_id,
-            job,
-            revision: REVISION,
-            kind: group.map_or(JobKind::Service, |group| group.kind),
-            group: view.group.clone(),
+            template: Arc::new(AllocTemplate {
+                job,
+                revision: REVISION,
+                kind: group.map_or(JobKind::Service, |group| group.kind),
+                group: view.group.clone(),
+                resources: Resources::default(),
+                rollout: false,
+                is_plugin: false,
+                tier: group.map_or(0, |group| group.drain_order),
+            }),
             index: 0,
             node: NodeId::named(node),
             node_name: node.clone(),
             eval: EvalId::MIN,
-            resources: Resources::default(),
             score: 0,
-            rollout: false,
-            is_plugin: false,
-            tier: group.map_or(0, |group| group.drain_order),
             desired: Desired::RUNNING,
             observed: Observed::PENDING,
             host: Some(Arc::new(host)),
             previous: None,
             next: None,
             followup: None,
-            attempts: Box::default(),
+            attempts: Default::default(),
             created_at: old.as_ref().map_or(self.txn.now, |old| old.created_at),
             modified_at: old.as_ref().map_or(self.txn.now, |old| old.modified_at),
             create_index: old.as_ref().map_or(self.txn.index, |old| old.create_index),
@@ -247,7 +249,7 @@ impl<'a> Projector<'a> {
     /// Follows a change to the group's own description, if the state has any of the group.
     fn project_group_record(&mut self, group: &Name) {
         let key = group_key(group);
-        if self.txn.allocs_of(&key).next().is_none() {
+        if self.txn.groups_of(&key).next().is_none() {
             return;
         }
         let shape = |state: &State| {

@@ -1,13 +1,15 @@
 //! Names and identifiers.
 
-use std::{fmt, ops::RangeInclusive, str::FromStr, sync::Arc};
+use std::{cmp::Ordering, fmt, ops::RangeInclusive, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
-/// A short text that many records share.
-pub type Name = Arc<str>;
+use super::collections::TableKey;
+
+/// A short text that many records share. It is one pointer wide.
+pub type Name = arcstr::ArcStr;
 
 /// A position in the order of changes. Each command that writes takes the next one.
 pub type Index = u64;
@@ -16,7 +18,7 @@ pub const DEFAULT_NAMESPACE: &str = "default";
 
 macro_rules! uuid_ids {
     ($($name:ident),*) => {$(
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
         #[serde(transparent)]
         pub struct $name(pub Uuid);
 
@@ -27,6 +29,31 @@ macro_rules! uuid_ids {
             /// The first eight digits, which is how the `nomad` CLI shows an ID.
             pub fn short(self) -> String {
                 format!("{:08x}", self.0.as_fields().0)
+            }
+        }
+
+        /// The same order as that of the bytes, without a call to `memcmp`.
+        impl Ord for $name {
+            #[inline]
+            fn cmp(&self, other: &Self) -> Ordering {
+                self.0.as_u128().cmp(&other.0.as_u128())
+            }
+        }
+
+        impl PartialOrd for $name {
+            #[inline]
+            fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+                Some(self.cmp(other))
+            }
+        }
+
+        impl TableKey for $name {
+            type Hash = ();
+
+            fn hash_for_table(&self) {}
+
+            fn path(&self, (): ()) -> u128 {
+                self.0.as_u128()
             }
         }
 

@@ -3,6 +3,7 @@
 
 use std::{
     fmt,
+    num::NonZeroU64,
     ops::{Add, Sub},
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
@@ -18,17 +19,56 @@ use serde::{Deserialize, Serialize};
 /// use unmoor_state::model::{TimeOfDay, Timestamp};
 /// let is_due = Timestamp::EPOCH <= TimeOfDay::UNIX_EPOCH;
 /// ```
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(transparent)]
-pub struct Timestamp(pub i64);
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(from = "i64", into = "i64")]
+pub struct Timestamp(
+    /// Counted from `i64::MIN`, which is left out so that an `Option` of it takes no more memory.
+    NonZeroU64,
+);
 
 impl Timestamp {
-    pub const EPOCH: Self = Self(0);
-    pub const MAX: Self = Self(i64::MAX);
+    pub const MIN: Self = Self(NonZeroU64::MIN);
+    pub const EPOCH: Self = Self::from_nanos(0);
+    pub const MAX: Self = Self(NonZeroU64::MAX);
+
+    pub const fn from_nanos(nanos: i64) -> Self {
+        match NonZeroU64::new(nanos.abs_diff(i64::MIN)) {
+            Some(count) => Self(count),
+            None => Self::MIN,
+        }
+    }
+
+    pub const fn as_nanos(self) -> i64 {
+        i64::MIN.wrapping_add_unsigned(self.0.get())
+    }
 
     /// How long after `earlier` this is; zero if it is not later.
     pub fn since(self, earlier: Self) -> Duration {
-        Duration::from_nanos(self.0.saturating_sub(earlier.0).try_into().unwrap_or(0))
+        Duration::from_nanos(self.as_nanos().saturating_sub(earlier.as_nanos()).try_into().unwrap_or(0))
+    }
+}
+
+impl Default for Timestamp {
+    fn default() -> Self {
+        Self::EPOCH
+    }
+}
+
+impl From<i64> for Timestamp {
+    fn from(nanos: i64) -> Self {
+        Self::from_nanos(nanos)
+    }
+}
+
+impl From<Timestamp> for i64 {
+    fn from(timestamp: Timestamp) -> Self {
+        timestamp.as_nanos()
+    }
+}
+
+impl fmt::Debug for Timestamp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Timestamp({})", self.as_nanos())
     }
 }
 
@@ -41,7 +81,7 @@ impl Add<Duration> for Timestamp {
     type Output = Self;
 
     fn add(self, span: Duration) -> Self {
-        Self(self.0.saturating_add(nanos(span)))
+        Self::from_nanos(self.as_nanos().saturating_add(nanos(span)))
     }
 }
 
@@ -49,7 +89,7 @@ impl Sub<Duration> for Timestamp {
     type Output = Self;
 
     fn sub(self, span: Duration) -> Self {
-        Self(self.0.saturating_sub(nanos(span)))
+        Self::from_nanos(self.as_nanos().saturating_sub(nanos(span)))
     }
 }
 
@@ -96,15 +136,15 @@ impl ClockOffset {
 
     /// The offset that makes these two the same moment.
     pub fn between(timestamp: Timestamp, time_of_day: TimeOfDay) -> Self {
-        Self(time_of_day.0.saturating_sub(timestamp.0))
+        Self(time_of_day.0.saturating_sub(timestamp.as_nanos()))
     }
 
     pub fn time_of_day(self, timestamp: Timestamp) -> TimeOfDay {
-        TimeOfDay(timestamp.0.saturating_add(self.0))
+        TimeOfDay(timestamp.as_nanos().saturating_add(self.0))
     }
 
     pub fn timestamp(self, time_of_day: TimeOfDay) -> Timestamp {
-        Timestamp(time_of_day.0.saturating_sub(self.0))
+        Timestamp::from_nanos(time_of_day.0.saturating_sub(self.0))
     }
 
     pub fn distance_from(self, other: Self) -> Duration {

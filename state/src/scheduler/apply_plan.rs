@@ -58,9 +58,7 @@ fn cancel_outdated_evals(txn: &mut Txn<'_>, job: &JobKey, verdict: &Verdict) {
         let delayed = txn.pending_evals_from(job, Some(Timestamp::EPOCH));
         outdated.extend(delayed.map(|eval| eval.id));
     }
-    if verdict.whole_job || !verdict.unplaced.is_empty() {
-        outdated.extend(txn.blocked_eval(job).map(|eval| eval.id));
-    }
+    outdated.extend(txn.blocked_eval(job).map(|eval| eval.id));
     outdated.retain(|id| !verdict.evals.contains(id));
     for id in outdated {
         txn.close_eval(id, |eval| Eval { status: EvalStatus::Canceled, ..eval });

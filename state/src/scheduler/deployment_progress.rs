@@ -12,7 +12,7 @@ pub fn review_deployment(state: &State, old: &Deployment, now: Timestamp) -> (De
     let mut is_done = true;
     let mut failure = None;
     let mut deadlines = Vec::new();
-    for (group, progress) in &mut new.groups {
+    for (group, progress) in new.groups.iter_mut() {
         if is_per_node {
             progress.desired = desired_per_node(state, old, group);
         }

@@ -1,6 +1,10 @@
 //! A private clone of the state, on which a planner tries its steps.
 
-use std::{collections::BTreeSet, mem, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+    time::Duration,
+};
 
 use super::{
     evaluate::plan_job,
@@ -9,7 +13,9 @@ use super::{
     guard::take_step,
     plan::{Cause, Placement, Plan, Step},
 };
-use crate::model::{Changes, EvalId, IdSource, JobKey, PlacementFailure, Refusal, State, Timestamp, Txn};
+use crate::model::{
+    Changes, Demand, EvalId, IdSource, JobKey, PlacementFailure, Refusal, State, Timestamp, Txn,
+};
 
 /// Each step passes the same guard as in `apply` and takes effect here, so later decisions, for
 /// this job or the next, see the budget and the capacity that it used.
@@ -18,6 +24,8 @@ pub struct Draft<'a> {
     pub now: Timestamp,
     /// The caller may carry these from one draft to the next.
     pub failed_placements: FailedPlacements,
+    /// How many jobs at the head of each queue have been offered capacity.
+    pub(super) offered: BTreeMap<Demand, usize>,
     ids: &'a mut IdSource,
     placer: &'a dyn Placer,
     steps_left: usize,
@@ -57,6 +65,7 @@ impl<'a> Draft<'a> {
             state,
             now,
             failed_placements: FailedPlacements::default(),
+            offered: BTreeMap::new(),
             ids,
             placer,
             steps_left: max_steps,

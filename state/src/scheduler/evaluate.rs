@@ -5,12 +5,12 @@ use std::{collections::BTreeSet, sync::Arc};
 use super::{
     command::JobCommand,
     draft::{Draft, Drafted, Halt},
-    group_allocs::open_allocs,
     plan::{Plan, Step, Verdict},
     service_jobs, system_jobs,
 };
 use crate::model::{
-    Alloc, Eval, EvalId, Job, JobKey, Name, NodeId, Refusal, State, StopReason, Timestamp, Trigger, Unplaced,
+    Alloc, Eval, EvalId, EvalStatus, Job, JobKey, Name, NodeId, Refusal, State, StopReason, Timestamp,
+    Trigger, Unplaced,
 };
 
 #[derive(Debug, Default)]
@@ -48,11 +48,7 @@ pub fn plan_job(draft: &mut Draft<'_>, key: &JobKey) -> Result<Scheduled, Refusa
             return Ok(Scheduled { command: None, revisit_at, cut_short });
         }
     }
-    let verdict = Verdict {
-        evals: evals.iter().map(|eval| eval.id).collect(),
-        unplaced,
-        whole_job: matches!(scope, Scope::WholeJob),
-    };
+    let verdict = Verdict { evals: evals.iter().map(|eval| eval.id).collect(), unplaced };
     let command =
         JobCommand::Schedule { plan: Plan { eval: main_eval, ..plan }, verdict: is_whole.then_some(verdict) };
     Ok(Scheduled { command: Some(command), revisit_at, cut_short })
@@ -89,13 +85,15 @@ fn scope_of(state: &State, job: Option<&Job>, evals: &[&Arc<Eval>]) -> Scope {
     if !job.spec.kind.is_per_node() {
         return Scope::WholeJob;
     }
-    // This may be the call to try the blocked evaluation again.
-    if state.blocked_eval(&job.key).is_some() {
-        return Scope::WholeJob;
-    }
     let mut ids = BTreeSet::new();
     let mut continues_rollout = false;
-    for eval in evals {
+    // This may be the call to try the blocked evaluation again.
+    if let Some(blocked) = state.blocked_eval(&job.key) {
+        let Some(nodes) = system_jobs::nodes_waited_for(job, blocked) else { return Scope::WholeJob };
+        ids.extend(nodes);
+        continues_rollout = state.has_outdated_allocs(job);
+    }
+    for eval in evals.iter().filter(|eval| eval.status != EvalStatus::Blocked) {
         if eval.trigger == Trigger::Rollout {
             continues_rollout = true;
             continue;
@@ -147,9 +145,10 @@ fn stop_unwanted(draft: &mut Draft<'_>, key: &JobKey, job: Option<&Job>) -> Resu
         .filter(|name| may_have_unwanted(&draft.state, job, name))
         .cloned()
         .collect();
+    let before = draft.state.clone();
     for group in groups {
-        for alloc in open_allocs(&draft.state, key, &group) {
-            if is_unwanted(job, &alloc) {
+        for alloc in before.tally(key, &group).open().filter_map(|id| before.alloc(id)) {
+            if is_unwanted(job, alloc) {
                 draft.take(key, Step::Stop { alloc: alloc.id, reason })?;
             }
         }

@@ -1,10 +1,9 @@
 //! Whether an allocation fits on a node, and the port that picks among the nodes where it does.
 
-use std::{fmt, iter};
+use std::fmt;
 
 use crate::model::{
-    Alloc, Constraint, Group, GroupTally, Job, JobKey, Node, NodeId, Operator, PlacementFailure, Profile,
-    Resources, State,
+    Alloc, Constraint, Group, Job, Node, NodeId, Operator, PlacementFailure, Profile, Resources, State,
 };
 
 const NEEDS_PROBES: &str = "unmoor.probe needs an agent of 0.3.0 or later";
@@ -90,9 +89,15 @@ impl<'a> PlacementRequest<'a> {
         self.check_some_rules(node, |_| true)
     }
 
-    /// Those of [`Self::check_rules`] that give one answer for all nodes of a class.
-    pub(super) fn check_class_rules(&self, node: &Node) -> Result<(), Infeasible> {
-        self.check_some_rules(node, |rule| !rule.reads_unique_value())
+    /// What gives the same answer for every node of this node's class.
+    pub(super) fn check_class(&self, state: &State, node: &Node) -> Result<(), Infeasible> {
+        let is_uniform = |rule: &Constraint| {
+            rule.operator != Operator::DistinctHosts
+                && rule.variables().all(|variable| state.is_uniform_in_classes(variable))
+        };
+        self.check_some_rules(node, is_uniform)?;
+        self.check_plugins(state, node)?;
+        self.check_some_distinct(state, node, is_uniform)
     }
 
     fn check_some_rules(&self, node: &Node, pick: impl Fn(&Constraint) -> bool) -> Result<(), Infeasible> {
@@ -135,41 +140,49 @@ impl<'a> PlacementRequest<'a> {
     }
 
     pub(super) fn check_distinct(&self, state: &State, node: &Node) -> Result<(), Infeasible> {
-        for rule in self.job.spec.constraints.iter().filter(|rule| rule.is_distinct()) {
-            let all_groups = state.groups_of(&self.job.key).map(|(_, tally)| tally);
-            if !self.is_distinct(state, node, rule, all_groups) {
-                return Err(Infeasible::Rule(rule.to_string()));
-            }
-        }
-        for rule in self.group.constraints.iter().filter(|rule| rule.is_distinct()) {
-            let own_group = iter::once(state.tally(&self.job.key, &self.group.name));
-            if !self.is_distinct(state, node, rule, own_group) {
+        self.check_some_distinct(state, node, |_| true)
+    }
+
+    fn check_some_distinct(
+        &self,
+        state: &State,
+        node: &Node,
+        pick: impl Fn(&Constraint) -> bool,
+    ) -> Result<(), Infeasible> {
+        let of_job = self.job.spec.constraints.iter().map(|rule| (rule, Among::AllGroups));
+        let of_group = self.group.constraints.iter().map(|rule| (rule, Among::OwnGroup));
+        for (rule, among) in of_job.chain(of_group).filter(|(rule, _)| rule.is_distinct() && pick(rule)) {
+            let is_distinct = match rule.operator {
+                Operator::DistinctHosts => self.is_distinct_host(state, node, among),
+                _ => self.is_distinct_property(state, node, rule, among),
+            };
+            if !is_distinct {
                 return Err(Infeasible::Rule(rule.to_string()));
             }
         }
         Ok(())
     }
 
-    fn is_distinct<'t>(
-        &self,
-        state: &State,
-        node: &Node,
-        rule: &Constraint,
-        groups: impl Iterator<Item = &'t GroupTally>,
-    ) -> bool {
-        if rule.operator == Operator::DistinctHosts {
-            let allocs: u32 = groups.map(|tally| tally.allocs_on(node.id)).sum();
-            return allocs <= u32::from(self.leaving_from() == Some(node.id));
-        }
-        let Some(value) = rule.property(node.id, &node.profile) else { return false };
-        let shares_value = |id: NodeId| {
-            let other_value = state.node(id).and_then(|other| rule.property(id, &other.profile));
-            other_value.is_some_and(|other_value| other_value == value)
+    fn is_distinct_host(&self, state: &State, node: &Node, among: Among) -> bool {
+        let allocs = match among {
+            Among::AllGroups => {
+                state.groups_of(&self.job.key).map(|(_, tally)| tally.allocs_on(node.id)).sum()
+            }
+            Among::OwnGroup => state.tally(&self.job.key, &self.group.name).allocs_on(node.id),
         };
-        let sharing = groups.flat_map(GroupTally::nodes).filter(|(id, _)| shares_value(*id));
-        let allocs: u32 = sharing.map(|(_, count)| count).sum();
-        let leaving = u32::from(self.leaving_from().is_some_and(shares_value));
-        allocs < rule.share_limit().saturating_add(leaving)
+        allocs <= u32::from(self.leaving_from() == Some(node.id))
+    }
+
+    fn is_distinct_property(&self, state: &State, node: &Node, rule: &Constraint, among: Among) -> bool {
+        let Some(value) = rule.property(node.id, &node.profile) else { return false };
+        let Some(by_group) = state.allocs_with_value(&self.job.key, &rule.left, &value) else { return true };
+        let allocs = match among {
+            Among::AllGroups => by_group.values().sum(),
+            Among::OwnGroup => by_group.get(&self.group.name).copied().unwrap_or(0),
+        };
+        let old_node = self.leaving_from().and_then(|id| state.node(id));
+        let frees_value = old_node.and_then(|old| rule.property(old.id, &old.profile)) == Some(value);
+        allocs < rule.share_limit().saturating_add(u32::from(frees_value))
     }
 
     /// Whether another allocation of the group might find a node where this one found none.
@@ -177,27 +190,16 @@ impl<'a> PlacementRequest<'a> {
         self.group.has_per_alloc_volume() || (self.leaving_from().is_some() && self.depends_on_other_nodes())
     }
 
-    fn depends_on_other_nodes(&self) -> bool {
+    pub(super) fn depends_on_other_nodes(&self) -> bool {
         self.constraints().any(|rule| rule.operator == Operator::DistinctProperty)
     }
 }
 
-/// Whether a change on this node could let a waiting job place something. It may say yes in vain.
-pub fn room_may_help(state: &State, key: &JobKey, node: NodeId) -> bool {
-    let Some(job) = state.job(key) else { return false };
-    job.spec.groups.iter().any(|group| {
-        let request = PlacementRequest { job, group, index: 0, replacing: None };
-        if request.depends_on_other_nodes() {
-            return true;
-        }
-        let Some(node) = state.node(node) else { return false };
-        if !node.takes_work() || request.check_rules(node).is_err() {
-            return false;
-        }
-        // An update could inherit the capacity of an allocation that is on the node already.
-        let has_alloc = state.tally(key, &group.name).allocs_on(node.id) > 0;
-        has_alloc || request.check_capacity(state, node).is_ok()
-    })
+/// Whose allocations a distinct rule counts.
+#[derive(Clone, Copy)]
+enum Among {
+    AllGroups,
+    OwnGroup,
 }
 
 pub(crate) fn replacement_request<'a>(

@@ -7,7 +7,7 @@ use crate::model::{Alloc, Group, Job, JobKey, State};
 
 /// The allocations of a group that are not released, in index order.
 pub(super) fn open_allocs(state: &State, job: &JobKey, group: &str) -> Vec<Arc<Alloc>> {
-    state.tally(job, group).open().filter_map(|id| state.alloc(id)).cloned().collect()
+    state.tally(job, group).open_from(0).filter_map(|id| state.alloc(id)).cloned().collect()
 }
 
 /// Those of [`open_allocs`] that may need something although the job has not changed.

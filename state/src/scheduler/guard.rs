@@ -2,6 +2,8 @@
 
 use std::{sync::Arc, time::Duration};
 
+use thin_vec::ThinVec;
+
 use super::{
     feasibility::PlacementRequest,
     plan::{Cause, Placement, Step},
@@ -15,8 +17,8 @@ use crate::{
     drain::{handover_wait, is_leaving, may_leave, serves_on},
     liveness::lost_nodes,
     model::{
-        Alloc, AllocId, Attempt, Desired, EvalId, Group, Job, JobKey, Membership, Node, Observed, Refusal,
-        State, StopReason, Timestamp, Trigger, Txn, holder_of,
+        Alloc, AllocId, AllocTemplate, Attempt, Desired, EvalId, Group, Job, JobKey, Membership, Node,
+        Observed, Refusal, State, StopReason, Timestamp, Trigger, Txn, holder_of,
     },
 };
 
@@ -96,10 +98,10 @@ pub(crate) fn take_step(txn: &mut Txn<'_>, key: &JobKey, eval: EvalId, step: &St
 
 fn update_in_place(txn: &mut Txn<'_>, job: &Job, group: &Group, alloc: &Alloc) -> Result<(), Refusal> {
     require(alloc.is_active(), "the allocation has ended")?;
-    txn.edit_alloc(alloc.id, |alloc| {
-        alloc.revision = job.revision;
-        alloc.tier = group.drain_order();
-    });
+    let template =
+        AllocTemplate { revision: job.revision, tier: group.drain_order(), ..AllocTemplate::clone(alloc) };
+    let template = txn.shared_template(template);
+    txn.edit_alloc(alloc.id, |alloc| alloc.template = template);
     Ok(())
 }
 
@@ -160,25 +162,28 @@ fn place(
     let request = PlacementRequest { job, group, index: placement.index, replacing };
     let node = check_node(txn, &request, placement)?;
 
-    let alloc = Alloc {
-        id: placement.id,
+    let template = AllocTemplate {
         job: job.key.clone(),
         revision: job.revision,
         kind: job.spec.kind,
         group: group.name.clone(),
+        resources: group.resources(),
+        rollout: replaced.as_ref().is_none_or(|replaced| replaced.cause == Cause::Update),
+        is_plugin: group.is_plugin(),
+        tier: group.drain_order(),
+    };
+    let alloc = Alloc {
+        id: placement.id,
+        template: txn.shared_template(template),
         index: placement.index,
         node: node.id,
         node_name: node.profile.name.clone(),
         eval,
-        resources: group.resources(),
         score: placement.score,
-        rollout: replaced.as_ref().is_none_or(|replaced| replaced.cause == Cause::Update),
-        is_plugin: group.is_plugin(),
-        tier: group.drain_order(),
         desired: Desired::RUNNING,
         observed: Observed::PENDING,
         host: None,
-        previous: replacing.map(|old| old.id),
+        previous: replacing.map(|old| Box::new(old.id)),
         next: None,
         followup: None,
         attempts: replaced.as_ref().map(|old| attempts_after(old, group, txn.now)).unwrap_or_default(),
@@ -240,10 +245,10 @@ fn check_node(
 }
 
 /// The reschedule history that a replacement inherits.
-fn attempts_after(replaced: &Replaced, group: &Group, now: Timestamp) -> Box<[Attempt]> {
+fn attempts_after(replaced: &Replaced, group: &Group, now: Timestamp) -> ThinVec<Attempt> {
     let old = &replaced.alloc;
     let mut attempts = match replaced.cause {
-        Cause::Drain | Cause::Update => return Box::default(),
+        Cause::Drain | Cause::Update => return ThinVec::new(),
         Cause::Vacancy | Cause::Reschedule(_) | Cause::Cover(_) => old.attempts.to_vec(),
     };
     if let Cause::Reschedule(delay) | Cause::Cover(delay) = replaced.cause {
@@ -257,9 +262,9 @@ fn attempts_after(replaced: &Replaced, group: &Group, now: Timestamp) -> Box<[At
 fn hand_over(txn: &mut Txn<'_>, group: &Group, replaced: &Replaced, new: &Alloc) {
     let keeps_serving = serves_on(txn, group, &replaced.alloc);
     txn.edit_alloc(replaced.alloc.id, |old| {
-        old.next = Some(new.id);
+        old.next = Some(Box::new(new.id));
         if old.node == new.node {
-            old.resources = old.resources.minus(new.resources);
+            Arc::make_mut(&mut old.template).resources = old.resources.minus(new.resources);
         }
         match replaced.cause {
             Cause::Cover(_) => old.desired.membership = Membership::ReplacedWhileUnknown,

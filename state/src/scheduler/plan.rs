@@ -73,11 +73,9 @@ pub enum Cause {
     Cover(Duration),
 }
 
-/// How the evaluations behind a plan end.
+/// How the evaluations behind a plan end. The plan has looked at all that an older blocked evaluation waits for.
 #[derive(Clone, Debug)]
 pub struct Verdict {
     pub evals: Vec<EvalId>,
     pub unplaced: Unplaced,
-    /// The whole job was looked at, so an older blocked evaluation is out of date.
-    pub whole_job: bool,
 }

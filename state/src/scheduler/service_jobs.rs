@@ -11,9 +11,7 @@ use super::{
 };
 use crate::{
     drain::handover_wait,
-    model::{
-        Alloc, EvalStatus, Group, Job, Membership, PlacementFailure, StopReason, Timestamp, Wait, holder_of,
-    },
+    model::{Alloc, EvalStatus, Group, Job, Membership, PlacementFailure, StopReason, Timestamp, Wait},
 };
 
 /// Returns how many allocations found no node, with the reason of the first.
@@ -149,14 +147,20 @@ impl ServiceReconciler<'_, '_> {
     fn scale_out(&mut self) -> Result<(), Halt> {
         let Self { job, group, .. } = *self;
         let mut wanted = group.count.saturating_sub(self.draft.state.tally(&job.key, &group.name).filled());
-        for index in 0..group.count {
-            if wanted == 0 {
+        let mut index = 0;
+        while wanted > 0 {
+            index = self.draft.state.tally(&job.key, &group.name).first_free_index_from(index);
+            if index >= group.count {
                 break;
             }
-            if holder_of(&self.draft.state, &job.key, &group.name, index).is_none() {
-                wanted -= 1;
-                self.place(&PlacementRequest { job, group, index, replacing: None }, None)?;
+            let request = PlacementRequest { job, group, index, replacing: None };
+            if self.is_out_of_capacity && self.is_interchangeable(&request) {
+                self.add_failure(PlacementFailure { allocs: wanted, ..PlacementFailure::default() });
+                break;
             }
+            self.place(&request, None)?;
+            wanted -= 1;
+            index += 1;
         }
         Ok(())
     }

@@ -1,20 +1,40 @@
 //! The built-in placer.
 
-use std::{cmp::Reverse, collections::BTreeSet, sync::Arc};
+use std::{
+    cmp::Reverse,
+    collections::BTreeSet,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+};
+
+use uuid::Uuid;
 
 use super::feasibility::{Choice, Infeasible, PlacementRequest, Placer};
 use crate::model::{
-    ClientStatus, Constraint, Node, NodeClassIndex, NodeId, PlacementFailure, State, Timestamp,
+    ClassHash, ClientStatus, Constraint, Node, NodeClassIndex, NodeId, Operator, PlacementFailure, State,
+    Timestamp,
 };
 
 /// How many nodes that fit are compared in a class before the best of them is taken.
 const CANDIDATES: usize = 32;
+/// A class up to this size is walked to its end if need be.
+const SMALL_CLASS: u32 = 64;
+/// The walk of a larger class is given up once this many of its emptiest nodes have failed a rule.
+const MOST_REJECTIONS: u32 = 4;
+/// Sampling stops at this many nodes that fit, if one of them has no allocation of the group.
+const SAMPLES: usize = 2;
+/// The nodes with one value of a variable are looked at one by one if they are no more than this.
+const FEW_NODES: usize = 256;
 
 /// Prefers a node where the allocation has not failed, then one that no fleet drain is going to drain, then
 /// the fewest allocations of the group, then the most free memory.
 ///
-/// It checks each class of like nodes once, and walks a class from its emptiest node only until one
-/// with no allocation fits, so the cost follows the number of classes and not of nodes.
+/// Its cost does not grow with the number of nodes, as long as the same share of them fits:
+///
+/// 1. If a constraint names a node, or a value that few nodes have, it looks only at those.
+/// 2. Otherwise it checks each class of like nodes once, and walks the class from its emptiest node until one
+///    with no allocation fits.
+/// 3. Under a rule that tells nodes of one class apart, such as `distinct_property` on a host name, the nodes that
+///    fail stay empty and gather at the start of the walk. It then samples the class from a random node on.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Spread;
 
@@ -43,23 +63,47 @@ fn last_failure_on(request: &PlacementRequest<'_>, node: NodeId) -> Option<Times
     old.attempts.iter().rfind(|attempt| attempt.node == node).map(|attempt| attempt.at)
 }
 
-/// The only nodes that a constraint on a node's ID or name allows.
+/// The only nodes that a constraint allows.
 struct Pinned<'a> {
     rule: &'a Constraint,
-    nodes: Vec<&'a Arc<Node>>,
+    nodes: Vec<NodeId>,
 }
 
-fn pinned_nodes<'a>(state: &'a State, request: &PlacementRequest<'a>) -> Option<Pinned<'a>> {
-    for rule in request.constraints() {
-        if let Some(id) = rule.pins("node.unique.id") {
-            let node = id.parse().ok().and_then(|id| state.node(id));
-            return Some(Pinned { rule, nodes: node.into_iter().collect() });
-        }
-        if let Some(name) = rule.pins("node.unique.name") {
-            return Some(Pinned { rule, nodes: state.nodes_named(name).collect() });
-        }
+/// The nodes with that value, if they are few and no class stands for them.
+fn few_nodes_with(state: &State, variable: &str, value: &str) -> Option<Vec<NodeId>> {
+    match variable {
+        "node.unique.id" => return Some(value.parse().into_iter().collect()),
+        "node.unique.name" => return Some(state.nodes_named(value).map(|node| node.id).collect()),
+        _ if state.is_uniform_in_classes(variable) => return None,
+        _ => {}
     }
-    None
+    let (count, nodes) = state.nodes_with_value(variable, value)?;
+    (count <= FEW_NODES).then(|| nodes.collect())
+}
+
+fn pinned_nodes<'a>(state: &State, request: &PlacementRequest<'a>) -> Option<Pinned<'a>> {
+    let pins = request.constraints().filter_map(|rule| {
+        let (variable, value) = rule.pin()?;
+        Some(Pinned { rule, nodes: few_nodes_with(state, variable, value)? })
+    });
+    pins.min_by_key(|pinned| pinned.nodes.len())
+}
+
+/// The nodes that share a `distinct_property` value with the allocation being replaced. They may be the only ones left.
+fn nodes_with_same_value(state: &State, request: &PlacementRequest<'_>) -> Vec<NodeId> {
+    let Some(old_node) = request.replacing.and_then(|old| state.node(old.node)) else { return Vec::new() };
+    let rules = request.constraints().filter(|rule| rule.operator == Operator::DistinctProperty);
+    let neighbours = rules.filter_map(|rule| {
+        few_nodes_with(state, rule.variables().next()?, &rule.property(old_node.id, &old_node.profile)?)
+    });
+    neighbours.flatten().collect()
+}
+
+/// The same for the same request, so that a simulation repeats exactly.
+fn random_node_id(state: &State, request: &PlacementRequest<'_>) -> NodeId {
+    let seed = (&request.job.key, &request.group.name, request.index, state.index());
+    let bits = BuildHasherDefault::<DefaultHasher>::new().hash_one(seed);
+    NodeId(Uuid::from_u64_pair(bits, 0))
 }
 
 struct Search<'a> {
@@ -68,74 +112,158 @@ struct Search<'a> {
     best: Option<(Rank, Choice)>,
     failure: PlacementFailure,
     seen: BTreeSet<NodeId>,
+    /// The classes whose walk was given up.
+    unfinished: BTreeSet<ClassHash>,
 }
 
 impl<'a> Search<'a> {
     fn run(state: &'a State, request: &'a PlacementRequest<'a>) -> Self {
-        let mut search =
-            Self { state, request, best: None, failure: PlacementFailure::default(), seen: BTreeSet::new() };
-        let pinned = pinned_nodes(state, request);
+        let mut search = Self {
+            state,
+            request,
+            best: None,
+            failure: PlacementFailure::default(),
+            seen: BTreeSet::new(),
+            unfinished: BTreeSet::new(),
+        };
         // The class indexes don't know of the capacity that the old allocation hands over.
         if let Some(old_node) = request.replacing.and_then(|old| state.node(old.node))
             && request.check(state, old_node).is_ok()
         {
             search.consider(old_node);
         }
-        if let Some(pinned) = &pinned {
-            for node in &pinned.nodes {
-                search.consider(node);
+        match pinned_nodes(state, request) {
+            Some(pinned) => search.look_at_pinned(&pinned),
+            None => {
+                search.walk_classes();
+                search.sample_unfinished_classes();
             }
-        }
-        for class in state.node_classes() {
-            let Some(sample) = class.by_free_memory().next().and_then(|(_, id)| state.node(id)) else {
-                continue;
-            };
-            let verdict =
-                request.check_class_rules(sample).and_then(|()| request.check_plugins(state, sample));
-            if verdict != Err(Infeasible::Datacenter) {
-                *search.failure.available.entry(sample.profile.datacenter.clone()).or_default() +=
-                    class.size();
-            }
-            if pinned.is_some() {
-                continue;
-            }
-            match verdict {
-                Ok(()) => search.walk(class, sample),
-                Err(infeasible) => search.failure.note(infeasible, class.size()),
-            }
-        }
-        if let Some(pinned) = pinned {
-            let named = pinned.nodes.iter().filter(|node| node.takes_work()).count() as u32;
-            let others = search.failure.available.values().sum::<u32>().saturating_sub(named);
-            search.failure.note(Infeasible::Rule(pinned.rule.to_string()), others);
         }
         search
     }
 
+    fn look_at_pinned(&mut self, pinned: &Pinned<'_>) {
+        let state = self.state;
+        let mut allowed = 0;
+        for node in pinned.nodes.iter().filter_map(|id| state.node(*id)) {
+            self.consider(node);
+            allowed +=
+                u32::from(node.takes_work() && self.request.job.spec.runs_in(&node.profile.datacenter));
+        }
+        if self.best.is_some() {
+            return;
+        }
+        for (_, class) in state.node_classes() {
+            if let Some(sample) = class.by_free_memory().next().and_then(|(_, id)| state.node(id)) {
+                self.count_available(class, sample);
+            }
+        }
+        let others = self.failure.available.values().sum::<u32>().saturating_sub(allowed);
+        self.failure.note(Infeasible::Rule(pinned.rule.to_string()), others);
+    }
+
+    fn count_available(&mut self, class: &NodeClassIndex, sample: &Node) {
+        let datacenter = &sample.profile.datacenter;
+        if self.request.job.spec.runs_in(datacenter) {
+            *self.failure.available.entry(datacenter.clone()).or_default() += class.size();
+        }
+    }
+
+    /// Whether no node with that much free memory or less can be better than the best so far.
+    fn is_unbeatable(&self, is_to_be_drained: bool, memory: u64) -> bool {
+        let best_left =
+            Rank { failed_at: None, is_to_be_drained, allocs: 0, most_free_memory: Reverse(memory) };
+        self.best.is_some_and(|(best, _)| best <= best_left)
+    }
+
+    fn walk_classes(&mut self) {
+        let Self { state, request, .. } = *self;
+        for (hash, class) in state.node_classes() {
+            let Some((memory, emptiest)) = class.by_free_memory().next() else { continue };
+            if self.is_unbeatable(false, memory) {
+                continue;
+            }
+            let Some(sample) = state.node(emptiest) else { continue };
+            self.count_available(class, sample);
+            match request.check_class(state, sample) {
+                Ok(()) => self.walk(hash, class, sample),
+                Err(infeasible) => self.failure.note(infeasible, class.size()),
+            }
+        }
+    }
+
     /// Walks both orders in step: once either runs out of capacity, every node that fits has been seen.
-    fn walk(&mut self, class: &NodeClassIndex, sample: &Node) {
-        let is_to_be_drained = sample.is_to_be_drained();
+    fn walk(&mut self, hash: ClassHash, class: &NodeClassIndex, sample: &Node) {
         let need = self.request.group.resources();
-        let mut visited = 0;
+        let mut rejected = 0;
         let mut fitting = 0;
         for ((memory, first), (cpu, second)) in class.by_free_memory().zip(class.by_free_cpu()) {
             if memory < need.memory_mb || cpu < need.cpu {
                 let resource = if memory < need.memory_mb { "memory" } else { "cpu" };
-                return self.failure.note(Infeasible::Exhausted(resource), class.size() - visited);
+                let unseen = class.size() - rejected - fitting as u32;
+                return self.failure.note(Infeasible::Exhausted(resource), unseen);
             }
-            let best_left =
-                Rank { failed_at: None, is_to_be_drained, allocs: 0, most_free_memory: Reverse(memory) };
-            let is_unbeatable = self.best.is_some_and(|(best, _)| best <= best_left);
-            if is_unbeatable || fitting >= CANDIDATES {
+            if self.is_unbeatable(sample.is_to_be_drained(), memory) || fitting >= CANDIDATES {
                 return;
             }
-            for node in [first, second].into_iter().filter_map(|id| self.state.node(id)) {
-                if let Some(fits) = self.consider(node) {
-                    visited += 1;
-                    fitting += usize::from(fits);
+            if rejected >= MOST_REJECTIONS && class.size() > SMALL_CLASS {
+                self.unfinished.insert(hash);
+                return;
+            }
+            for id in [first, second] {
+                match self.consider_id(id) {
+                    Some(true) => fitting += 1,
+                    Some(false) => rejected += 1,
+                    None => {}
                 }
             }
         }
+    }
+
+    /// Whether a node fits, other than one that is only a last resort.
+    fn has_good_node(&self) -> bool {
+        self.best.is_some_and(|(best, _)| best.failed_at.is_none() && !best.is_to_be_drained)
+    }
+
+    fn has_good_node_without_alloc(&self) -> bool {
+        self.has_good_node() && self.best.is_some_and(|(best, _)| best.allocs == 0)
+    }
+
+    /// It looks at every node of those classes before it gives up.
+    fn sample_unfinished_classes(&mut self) {
+        if self.unfinished.is_empty() || self.has_good_node_without_alloc() {
+            return;
+        }
+        let Self { state, request, .. } = *self;
+        for node in nodes_with_same_value(state, request).into_iter().filter_map(|id| state.node(id)) {
+            // One that fails is counted with its class.
+            if request.check(state, node).is_ok() {
+                self.consider(node);
+            }
+        }
+        if self.has_good_node_without_alloc() {
+            return;
+        }
+        let mut fitting = 0;
+        for (id, class) in state.classed_nodes_from(random_node_id(state, request)) {
+            if !self.unfinished.contains(&class) || self.consider_id(id) != Some(true) {
+                continue;
+            }
+            fitting += 1;
+            if fitting >= SAMPLES && self.has_good_node_without_alloc() {
+                return;
+            }
+            if fitting >= CANDIDATES && self.has_good_node() {
+                return;
+            }
+        }
+    }
+
+    fn consider_id(&mut self, id: NodeId) -> Option<bool> {
+        if self.seen.contains(&id) {
+            return None;
+        }
+        self.consider(self.state.node(id)?)
     }
 
     /// Whether the node fits, or `None` if it has been looked at before.

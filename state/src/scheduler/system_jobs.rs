@@ -10,7 +10,35 @@ use super::{
     plan::{Cause, Step},
     reconcile_action::{ReconcileAction, has_expired, reconcile_action},
 };
-use crate::model::{Alloc, AllocId, Group, Job, JobKey, Node, NodeId, PlacementFailure, State, StopReason};
+use crate::model::{
+    Alloc, AllocId, Eval, Group, Job, JobKey, JobKind, Node, NodeId, PlacementFailure, State, StopReason,
+};
+
+/// A blocked evaluation lists up to this many nodes of a group. Past that, each new try looks at every node.
+const MOST_LISTED_NODES: usize = 256;
+
+/// The only nodes that a new try of the blocked evaluation has to look at, if they are known.
+pub(super) fn nodes_waited_for(job: &Job, blocked: &Eval) -> Option<Vec<NodeId>> {
+    // Nothing evaluates a sysbatch job for a node that joins, and a volume can rule out a node for a while.
+    if job.spec.kind != JobKind::System || job.spec.uses_volumes() {
+        return None;
+    }
+    if blocked.revision != job.revision {
+        return None;
+    }
+    let is_listed = |failure: &PlacementFailure| failure.exhausted.is_empty() || !failure.nodes.is_empty();
+    if !blocked.unplaced.values().all(is_listed) {
+        return None;
+    }
+    Some(blocked.unplaced.values().flat_map(|failure| failure.nodes.iter().copied()).collect())
+}
+
+/// Whether the blocked evaluation of a system or sysbatch job may be waiting for capacity on this node.
+pub fn waits_on_node(state: &State, key: &JobKey, node: NodeId) -> bool {
+    let Some(job) = state.job(key) else { return false };
+    let Some(blocked) = state.blocked_eval(key) else { return false };
+    nodes_waited_for(job, blocked).is_none_or(|nodes| nodes.contains(&node))
+}
 
 /// The group's allocation on a node, running or not, unless it is released.
 pub(super) fn alloc_on<'s>(
@@ -36,6 +64,7 @@ pub(super) fn reconcile(
         group,
         failure: PlacementFailure::default(),
         nodes_lacking_storage: 0,
+        waiting_nodes: BTreeSet::new(),
     };
 
     let mut allocs = allocs_in_scope(&before, job, group, scope);
@@ -61,12 +90,21 @@ pub(super) fn reconcile(
         }
     }
 
-    let SystemReconciler { draft, mut failure, nodes_lacking_storage, .. } = reconciler;
+    let SystemReconciler { draft, mut failure, nodes_lacking_storage, waiting_nodes, .. } = reconciler;
     failure.allocs = failure.exhausted.values().sum::<u32>() + nodes_lacking_storage;
+    if waiting_nodes.len() <= MOST_LISTED_NODES {
+        failure.nodes = waiting_nodes.into_iter().collect();
+    }
+    let mut knows_every_node = nodes.len() == before.node_count();
+    let earlier_failure = before.blocked_eval(&job.key).and_then(|eval| eval.unplaced.get(&group.name));
+    if !knows_every_node && let Some(earlier) = earlier_failure {
+        failure.available = earlier.available.clone();
+        failure.filtered = earlier.filtered.clone();
+        knows_every_node = true;
+    }
     // Nodes that don't suit the job are no failure, unless none does.
-    let saw_every_node = nodes.len() == before.node_count();
     let runs_nowhere = draft.state.tally(&job.key, &group.name).filled() == 0;
-    if saw_every_node && runs_nowhere && !failure.filtered.is_empty() {
+    if knows_every_node && runs_nowhere && !failure.filtered.is_empty() {
         failure.allocs = failure.allocs.max(1);
     }
     Ok((failure.allocs > 0).then_some(failure))
@@ -93,6 +131,8 @@ struct SystemReconciler<'r, 'd> {
     failure: PlacementFailure,
     /// Nodes whose allocation waits for a volume.
     nodes_lacking_storage: u32,
+    /// Nodes whose allocation waits for capacity or for a volume.
+    waiting_nodes: BTreeSet<NodeId>,
 }
 
 impl SystemReconciler<'_, '_> {
@@ -130,6 +170,10 @@ impl SystemReconciler<'_, '_> {
     }
 
     fn place(&mut self, node: &Node, replacing: Option<&Alloc>, cause: Option<Cause>) -> Result<(), Halt> {
+        // A rollout's next step may be on a node that this plan has looked at.
+        if self.waiting_nodes.contains(&node.id) {
+            return Ok(());
+        }
         let request = PlacementRequest { job: self.job, group: self.group, index: 0, replacing };
         let verdict = request.check(&self.draft.state, node);
         if !matches!(verdict, Err(Infeasible::Unavailable | Infeasible::Datacenter)) {
@@ -140,6 +184,9 @@ impl SystemReconciler<'_, '_> {
         };
         if matches!(infeasible, Infeasible::Storage(_)) {
             self.nodes_lacking_storage += 1;
+        }
+        if matches!(infeasible, Infeasible::Storage(_) | Infeasible::Exhausted(_)) {
+            self.waiting_nodes.insert(node.id);
         }
         self.failure.note(infeasible, 1);
         Ok(())

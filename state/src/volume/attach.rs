@@ -34,7 +34,7 @@ pub fn pick_controller(state: &State, plugin: &str, after: Option<NodeId>) -> Op
     }
     let healthy = state.plugin_tally(plugin).healthy_controllers;
     let next = after.and_then(|failed| healthy.range((Bound::Excluded(failed), Bound::Unbounded)).next());
-    next.or(healthy.get_min()).copied().map(Some)
+    next.or(healthy.iter().next()).copied().map(Some)
 }
 
 /// A fault such as bad credentials may be one controller's own, so this many get a try before an error is final.

@@ -83,11 +83,13 @@ pub(super) fn delete(txn: &mut Txn<'_>, id: &Name) -> Applied {
     let plugin = txn.plugin(id).ok_or_else(|| Refusal::NoSuchPlugin(id.clone()))?;
     let tally = txn.plugin_tally(id);
     if plugin.hosted || !tally.is_empty() {
+        let only_controllers = tally.controllers.iter().filter(|node| !tally.nodes.contains(node));
+        let instances = tally.nodes.len() + only_controllers.count();
         return Err(Refusal::Conflict(format!(
             "plugin in use: {id} has {} volumes, {} jobs and {} instances; remove those first",
             tally.volumes.len(),
             tally.jobs.len(),
-            tally.nodes.union(tally.controllers).len() + usize::from(plugin.hosted)
+            instances + usize::from(plugin.hosted)
         )));
     }
     txn.set_plugin(id, None);

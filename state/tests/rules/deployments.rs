@@ -6,7 +6,7 @@ const DEADLINE: Duration = Duration::from_secs(600);
 
 fn latest(cluster: &Cluster, job: &str) -> (DeploymentStatus, [u32; 4]) {
     let deployment = cluster.state.deployments_of(&key(job)).next().unwrap();
-    let group = deployment.groups["main"];
+    let group = deployment.groups.get("main").unwrap();
     (deployment.status, [group.desired, group.placed, group.healthy, group.unhealthy])
 }
 

@@ -29,7 +29,7 @@ fn a_service_moves_and_the_node_stays_ineligible() {
     assert_eq!(cluster.events(old), [NodeEventKind::Registered, NodeEventKind::DrainSet, ON_TIME]);
     assert!(cluster.node(old).drain.is_none() && !cluster.node(old).eligible);
     for pair in cluster.allocs("web").chunks(2) {
-        assert_eq!((pair[0].next, pair[1].previous), (Some(pair[1].id), Some(pair[0].id)));
+        assert_eq!((pair[0].next(), pair[1].previous()), (Some(pair[1].id), Some(pair[0].id)));
         assert_eq!(pair[0].name(), pair[1].name());
         assert_eq!(cluster.state.eval(pair[1].eval).unwrap().trigger, Trigger::NodeDrain);
     }
@@ -40,7 +40,7 @@ fn a_move_stops_and_places_at_one_index() {
     let (mut cluster, old, _) = mixed();
     cluster.run(drain(old, Deadline::Never));
     let moved = cluster.allocs("web").into_iter().find(|alloc| alloc.desired.stop.is_some()).unwrap();
-    assert_eq!(cluster.state.alloc(moved.next.unwrap()).unwrap().create_index, moved.modify_index);
+    assert_eq!(cluster.state.alloc(moved.next().unwrap()).unwrap().create_index, moved.modify_index);
 }
 
 #[test]
@@ -82,7 +82,7 @@ fn with_no_capacity_the_deadline_stops_it_and_its_replacement_waits() {
     assert_eq!(cluster.events(old).last(), Some(&AT_DEADLINE));
     assert_eq!(cluster.state.blocked_eval(&key("web")).unwrap().unplaced["main"].allocs, 2);
     cluster.add_node(2);
-    assert!(cluster.active("web").iter().map(|alloc| alloc.previous.is_some()).eq([true, true]));
+    assert!(cluster.active("web").iter().map(|alloc| alloc.previous().is_some()).eq([true, true]));
 }
 
 #[test]

@@ -86,7 +86,7 @@ fn a_failure_is_rescheduled_elsewhere_after_its_delay_until_the_attempts_are_spe
     assert!(cluster.active("web").is_empty());
     cluster.pass(secs(2));
     let second = cluster.active("web")[0].clone();
-    assert_eq!((second.previous, second.attempts.len()), (Some(first.id), 1));
+    assert_eq!((second.previous(), second.attempts.len()), (Some(first.id), 1));
     assert_ne!(second.node, first.node);
 
     cluster.report(&second, Failed, None);
@@ -114,7 +114,7 @@ fn a_spent_and_a_waiting_failure_keep_their_indexes_while_a_stopped_alloc_is_rep
     cluster.report(&allocs[1], Failed, None);
     cluster.run(JobCommand::StopAlloc { alloc: allocs[2].id, skip_shutdown_delay: false });
     assert_eq!(cluster.allocs("web").len(), before + 1);
-    assert!(cluster.current(&allocs[2]).next.is_some());
+    assert!(cluster.current(&allocs[2]).next().is_some());
 }
 
 #[test]

@@ -19,7 +19,11 @@ impl Crash {
             if !task.failed && !is_between_tries && task.restarts < 2 {
                 return None;
             }
-            Some(Self { task: name.clone(), restarts: task.restarts, last_exit: task.last_exit()?.into() })
+            Some(Self {
+                task: name.to_string(),
+                restarts: task.restarts,
+                last_exit: task.last_exit()?.into(),
+            })
         })
     }
 }

@@ -1,53 +1,70 @@
 //! An allocation: one instance of a job's group on one node.
 
-use std::{collections::BTreeMap, num::NonZeroU64, sync::Arc, time::Duration};
+use std::{num::NonZeroU64, ops::Deref, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
+use thin_vec::ThinVec;
 
 use super::stored_alloc::StoredAlloc;
 use crate::model::{
-    AllocId, EvalId, HostAlloc, Index, JobKey, JobKind, Name, NodeId, Resources, Stage, TimeOfDay, Timestamp,
+    AllocId, EvalId, HostAlloc, Index, JobKey, JobKind, Name, NameMap, NodeId, Resources, Stage, TimeOfDay,
+    Timestamp,
 };
 
-/// Allocations are most of a state's memory, so the fields that few of them use are boxed.
+/// Allocations are most of a state's memory, so they share a template, and the fields that few of them use are boxed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(from = "StoredAlloc", into = "StoredAlloc")]
 pub struct Alloc {
     pub id: AllocId,
-    pub job: JobKey,
-    /// The [`Job::revision`](crate::model::Job::revision) that it runs.
-    pub revision: Index,
-    pub kind: JobKind,
-    pub group: Name,
+    /// Its fields can be read as the allocation's own: `alloc.job`.
+    pub template: Arc<AllocTemplate>,
     /// The number in its name, which its replacements inherit.
     pub index: u32,
     pub node: NodeId,
     pub node_name: Name,
     pub eval: EvalId,
-    /// The capacity that it holds on its node, less any that it has handed to a replacement there.
-    pub resources: Resources,
     /// The placer's opinion of the node; higher is better.
     pub score: i32,
+    pub desired: Desired,
+    pub observed: Observed,
+    /// Set in attached mode, where allocations are not stored.
+    pub host: Option<Arc<HostAlloc>>,
+    pub previous: Option<Box<AllocId>>,
+    pub next: Option<Box<AllocId>>,
+    /// The delayed evaluation that will replace it.
+    pub followup: Option<Box<EvalId>>,
+    /// The reschedules that led to it, oldest first.
+    pub attempts: ThinVec<Attempt>,
+    pub created_at: Timestamp,
+    pub modified_at: Timestamp,
+    pub create_index: Index,
+    pub modify_index: Index,
+}
+
+/// What most allocations of one version of a group have in common.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct AllocTemplate {
+    pub job: JobKey,
+    /// The [`Job::revision`](crate::model::Job::revision) that it runs.
+    pub revision: Index,
+    pub kind: JobKind,
+    pub group: Name,
+    /// The capacity that it holds on its node, less any that it has handed to a replacement there.
+    pub resources: Resources,
     /// It was placed for a new job version, so the `update` block says when it is healthy.
     pub rollout: bool,
     /// It runs a storage plugin.
     pub is_plugin: bool,
     /// Its group's [`Group::drain_order`](crate::model::Group::drain_order).
     pub tier: u8,
-    pub desired: Desired,
-    pub observed: Observed,
-    /// Set in attached mode, where allocations are not stored.
-    pub host: Option<Arc<HostAlloc>>,
-    pub previous: Option<AllocId>,
-    pub next: Option<AllocId>,
-    /// The delayed evaluation that will replace it.
-    pub followup: Option<Box<EvalId>>,
-    /// The reschedules that led to it, oldest first.
-    pub attempts: Box<[Attempt]>,
-    pub created_at: Timestamp,
-    pub modified_at: Timestamp,
-    pub create_index: Index,
-    pub modify_index: Index,
+}
+
+impl Deref for Alloc {
+    type Target = AllocTemplate;
+
+    fn deref(&self) -> &AllocTemplate {
+        &self.template
+    }
 }
 
 /// What the server wants of an allocation. Planners and operators write this.
@@ -111,6 +128,16 @@ impl Alloc {
             return host.id.to_string();
         }
         format!("{}.{}[{}]", self.job.id, self.group, self.index)
+    }
+
+    /// The allocation that it took over from.
+    pub fn previous(&self) -> Option<AllocId> {
+        self.previous.as_deref().copied()
+    }
+
+    /// The allocation that took over from it.
+    pub fn next(&self) -> Option<AllocId> {
+        self.next.as_deref().copied()
     }
 
     pub fn has_ended(&self) -> bool {
@@ -220,7 +247,7 @@ pub struct Attempt {
     pub node: NodeId,
 }
 
-pub type TaskStates = BTreeMap<String, TaskState>;
+pub type TaskStates = NameMap<TaskState>;
 
 /// A node's account of one task. Its times are by that node's clock.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -278,5 +305,14 @@ impl Alloc {
             self.desired.stop = Some(reason);
         }
         self.desired.membership = Membership::Retired;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    /// With the two counts of its `Arc`, it then takes a block of 224 bytes. The allocator's next size is 256.
+    #[test]
+    fn an_allocation_takes_at_most_208_bytes() {
+        assert!(size_of::<super::Alloc>() <= 208, "{}", size_of::<super::Alloc>());
     }
 }

@@ -87,14 +87,15 @@ impl Profile {
         };
         Some(text.into())
     }
+
+    /// What one side of a constraint stands for on this node.
+    pub(crate) fn resolve<'a>(&'a self, id: NodeId, side: &'a str) -> Option<Cow<'a, str>> {
+        variable_in(side).map_or(Some(side.into()), |name| self.variable(id, name))
+    }
 }
 
 fn variable_in(side: &str) -> Option<&str> {
     side.strip_prefix("${")?.strip_suffix('}')
-}
-
-fn resolve<'a>(side: &'a str, id: NodeId, node: &'a Profile) -> Option<Cow<'a, str>> {
-    variable_in(side).map_or(Some(side.into()), |name| node.variable(id, name))
 }
 
 fn compile(pattern: &str) -> Result<Regex, regex::Error> {
@@ -133,21 +134,22 @@ impl Constraint {
         }
     }
 
-    /// It reads a `unique.` value, so nodes that are otherwise alike may give different answers.
-    pub fn reads_unique_value(&self) -> bool {
-        let is_unique = |name: &str| name.split_once('.').is_some_and(|(_, key)| key.starts_with("unique."));
-        [&self.left, &self.right].into_iter().filter_map(|side| variable_in(side)).any(is_unique)
+    /// The names of the variables that it reads.
+    pub fn variables(&self) -> impl Iterator<Item = &str> {
+        [&self.left, &self.right].into_iter().filter_map(|side| variable_in(side))
     }
 
-    /// The text that this constraint demands of the variable `name`, if it is a plain equality.
-    pub fn pins(&self, name: &str) -> Option<&str> {
-        let plain = self.operator == Operator::Equal && variable_in(&self.right).is_none();
-        (plain && variable_in(&self.left) == Some(name)).then_some(&self.right)
+    /// The variable and the text that it must have, if this is a plain equality.
+    pub fn pin(&self) -> Option<(&str, &str)> {
+        if self.operator != Operator::Equal || variable_in(&self.right).is_some() {
+            return None;
+        }
+        Some((variable_in(&self.left)?, &self.right))
     }
 
     /// The left side's value on a node.
     pub fn property<'a>(&'a self, id: NodeId, node: &'a Profile) -> Option<Cow<'a, str>> {
-        resolve(&self.left, id, node)
+        node.resolve(id, &self.left)
     }
 
     /// How many allocations may share one value of a distinct property.
@@ -157,8 +159,8 @@ impl Constraint {
 
     /// Whether the node passes. Distinct rules always do here; placement checks those.
     pub fn allows(&self, id: NodeId, node: &Profile) -> bool {
-        let left = resolve(&self.left, id, node);
-        let right = resolve(&self.right, id, node);
+        let left = node.resolve(id, &self.left);
+        let right = node.resolve(id, &self.right);
         let both = |test: &dyn Fn(&str, &str) -> bool| {
             left.as_deref().zip(right.as_deref()).is_some_and(|(l, r)| test(l, r))
         };
@@ -198,9 +200,7 @@ impl Constraint {
                 || name.starts_with("meta.")
                 || Profile::default().variable(NodeId::MIN, name).is_some()
         };
-        if let Some(name) =
-            [&self.left, &self.right].into_iter().filter_map(|s| variable_in(s)).find(|n| !is_known(n))
-        {
+        if let Some(name) = self.variables().find(|name| !is_known(name)) {
             return Some(format!(
                 "${{{name}}} is not a variable; use ${{attr.*}}, ${{meta.*}} or ${{node.*}}"
             ));

@@ -1,10 +1,10 @@
 //! A deployment: the record of one version of a job being rolled out.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{DeploymentId, Index, JobKey, Name, Timestamp};
+use crate::model::{DeploymentId, Index, JobKey, NameMap, Timestamp};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Deployment {
@@ -13,7 +13,7 @@ pub struct Deployment {
     pub revision: Index,
     pub version: u64,
     pub status: DeploymentStatus,
-    pub groups: BTreeMap<Name, GroupProgress>,
+    pub groups: NameMap<GroupProgress>,
     pub created_at: Timestamp,
     pub modified_at: Timestamp,
     pub create_index: Index,

@@ -78,6 +78,9 @@ pub struct PlacementFailure {
     pub filtered: BTreeMap<String, u32>,
     /// Nodes that are too full, by the resource.
     pub exhausted: BTreeMap<String, u32>,
+    /// The nodes on which a system job's allocations found no capacity, unless those are many.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub nodes: Vec<NodeId>,
 }
 
 impl fmt::Display for PlacementFailure {

@@ -138,7 +138,7 @@ fn keeps_distinct_rules(new: &[Constraint], old: &[&Vec<Constraint>]) -> bool {
     new.iter().filter(|rule| rule.is_distinct()).all(is_implied)
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum JobKind {
     Service,
     Batch,

@@ -5,6 +5,7 @@ mod access;
 mod alloc;
 mod answer;
 mod attachment;
+mod bytes;
 mod cluster;
 mod constraint;
 mod deployment;
@@ -14,6 +15,7 @@ mod fleet_drain;
 mod history;
 mod host;
 mod intent;
+mod interner;
 mod job;
 mod maintenance;
 mod node;
@@ -33,8 +35,8 @@ use std::{collections::BTreeMap, sync::Arc};
 
 pub use access::{ANONYMOUS, Area, Grants, Level, Policy, Token, TokenKind};
 pub use alloc::{
-    Alloc, Attempt, ClientStatus, Desired, Membership, Observed, ReplacementHold, StopReason, TaskEvent,
-    TaskPhase, TaskState, TaskStates, Unknown,
+    Alloc, AllocTemplate, Attempt, ClientStatus, Desired, Membership, Observed, ReplacementHold, StopReason,
+    TaskEvent, TaskPhase, TaskState, TaskStates, Unknown,
 };
 pub use answer::{Answer, Code};
 pub use attachment::{
@@ -55,6 +57,7 @@ pub use intent::{
     Contradiction, HostAnswer, HostCall, HostCallKind, Intent, IntentKey, IntentKind, IntentStatus, Progress,
     Removal, RemovalCause, RemovalMethod, Target,
 };
+pub use interner::Interner;
 pub use job::{Group, Job, JobKind, JobSpec, Logs, Rollout, Source, Task};
 pub use maintenance::{FenceAttempt, HookOutcome, HookPurpose, HookRun, RuleMark};
 pub use node::{AgentSession, Node, NodeStatus, Profile, SecretHash};
@@ -89,7 +92,7 @@ pub struct Namespace {
 }
 
 /// CPU in MHz and memory in MiB.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Resources {
     pub cpu: u64,
     pub memory_mb: u64,

@@ -3,12 +3,13 @@
 use std::{num::NonZeroU64, sync::Arc};
 
 use serde::{Deserialize, Serialize};
+use thin_vec::ThinVec;
 
 use super::{
     Resources,
     alloc::{
-        Alloc, Attempt, ClientStatus, Desired, Membership, Observed, ReplacementHold, StopReason, TaskStates,
-        Unknown,
+        Alloc, AllocTemplate, Attempt, ClientStatus, Desired, Membership, Observed, ReplacementHold,
+        StopReason, TaskStates, Unknown,
     },
     job::JobKind,
 };
@@ -49,15 +50,15 @@ pub(super) struct StoredAlloc {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     hold: Option<Box<ReplacementHold>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    previous: Option<AllocId>,
+    previous: Option<Box<AllocId>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    next: Option<AllocId>,
+    next: Option<Box<AllocId>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     followup: Option<Box<EvalId>>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     force_reschedule: bool,
-    #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
-    attempts: Box<[Attempt]>,
+    #[serde(default, skip_serializing_if = "ThinVec::is_empty")]
+    attempts: ThinVec<Attempt>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     tasks: Option<Arc<TaskStates>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -78,19 +79,21 @@ impl From<StoredAlloc> for Alloc {
     fn from(stored: StoredAlloc) -> Self {
         Self {
             id: stored.id,
-            job: stored.job,
-            revision: stored.revision,
-            kind: stored.kind,
-            group: stored.group,
+            template: Arc::new(AllocTemplate {
+                job: stored.job,
+                revision: stored.revision,
+                kind: stored.kind,
+                group: stored.group,
+                resources: stored.resources,
+                rollout: stored.rollout,
+                is_plugin: stored.is_plugin,
+                tier: stored.tier,
+            }),
             index: stored.slot,
             node: stored.node,
             node_name: stored.node_name,
             eval: stored.eval,
-            resources: stored.resources,
             score: stored.score,
-            rollout: stored.rollout,
-            is_plugin: stored.is_plugin,
-            tier: stored.tier,
             previous: stored.previous,
             next: stored.next,
             followup: stored.followup,
@@ -125,19 +128,19 @@ impl From<Alloc> for StoredAlloc {
     fn from(alloc: Alloc) -> Self {
         Self {
             id: alloc.id,
-            job: alloc.job,
-            revision: alloc.revision,
-            kind: alloc.kind,
-            group: alloc.group,
+            job: alloc.template.job.clone(),
+            revision: alloc.template.revision,
+            kind: alloc.template.kind,
+            group: alloc.template.group.clone(),
             slot: alloc.index,
             node: alloc.node,
             node_name: alloc.node_name,
             eval: alloc.eval,
-            resources: alloc.resources,
+            resources: alloc.template.resources,
             score: alloc.score,
-            rollout: alloc.rollout,
-            is_plugin: alloc.is_plugin,
-            tier: alloc.tier,
+            rollout: alloc.template.rollout,
+            is_plugin: alloc.template.is_plugin,
+            tier: alloc.template.tier,
             standing: alloc.desired.membership,
             stop: alloc.desired.stop,
             skip_shutdown_delay: alloc.desired.skip_shutdown_delay,

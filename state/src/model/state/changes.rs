@@ -48,6 +48,8 @@ pub struct Changes {
     pub topics: BTreeSet<Topic>,
     /// Nodes where work might now fit that did not before.
     pub room: BTreeSet<NodeId>,
+    /// Jobs under `distinct_property` that might now fit on any node, since they use some value less.
+    pub freed_values: BTreeSet<JobKey>,
     /// Nodes that have stopped taking work, or being ready. That can end a wait for capacity.
     pub closed: BTreeSet<NodeId>,
     /// Plugins whose controllers have changed.
@@ -60,10 +62,12 @@ pub struct Changes {
 
 impl Changes {
     pub fn extend(&mut self, other: Self) {
-        let Self { records, topics, room, closed, controllers, frees_storage, fleet_drains } = other;
+        let Self { records, topics, room, freed_values, closed, controllers, frees_storage, fleet_drains } =
+            other;
         self.records.extend(records);
         self.topics.extend(topics);
         self.room.extend(room);
+        self.freed_values.extend(freed_values);
         self.closed.extend(closed);
         self.controllers.extend(controllers);
         self.frees_storage |= frees_storage;
@@ -81,7 +85,7 @@ impl State {
             Topic::Deployment(id) => (self.deployment(*id).map(|it| it.modify_index), &Topic::Deployments),
             other => (None, other),
         };
-        own.or_else(|| self.touched.get(table).copied()).unwrap_or(self.touched_floor).max(self.loaded_at)
+        own.unwrap_or_else(|| self.touched.get(table)).max(self.loaded_at)
     }
 
     /// Marks every topic as changed now, so that none is behind what another server has said of it.
@@ -121,7 +125,7 @@ impl State {
             }
             Some(Record::Node(node)) => self.node_changed(node.id, both!(Node), changes),
             Some(Record::Job(job)) => vec![Topic::Jobs, Topic::Job(job.key.clone())],
-            Some(Record::Alloc(alloc)) => alloc_changed(alloc, both!(Alloc), changes),
+            Some(Record::Alloc(alloc)) => self.alloc_changed(alloc, both!(Alloc), changes),
             Some(Record::Eval(eval)) => {
                 vec![Topic::Evals, Topic::Eval(eval.id), Topic::Jobs, Topic::Job(eval.job.clone())]
             }
@@ -178,6 +182,10 @@ impl State {
         if has_stopped_taking_work || (is_ready(old) && !is_ready(new)) {
             changes.closed.insert(id);
         }
+        if old.is_some_and(|old| new.is_none_or(|new| new.profile != old.profile)) {
+            let jobs = self.assigned_to(id).map(|alloc| &alloc.job);
+            changes.freed_values.extend(jobs.filter(|job| self.has_distinct_property(job)).cloned());
+        }
         changes.frees_storage |= new.is_none_or(|node| node.fenced);
         if new.is_none() {
             topics.extend([Topic::NodeAllocs(id), Topic::Assignments(id)]);
@@ -197,6 +205,31 @@ impl State {
         topics
     }
 
+    fn alloc_changed(
+        &self,
+        alloc: &Alloc,
+        [old, new]: [Option<&Alloc>; 2],
+        changes: &mut Changes,
+    ) -> Vec<Topic> {
+        if Footprint::of(new) < Footprint::of(old) {
+            changes.room.insert(alloc.node);
+            if self.has_distinct_property(&alloc.job) {
+                changes.freed_values.insert(alloc.job.clone());
+            }
+        }
+        let mut topics = vec![
+            Topic::Allocs,
+            Topic::Alloc(alloc.id),
+            Topic::NodeAllocs(alloc.node),
+            Topic::Jobs,
+            Topic::Job(alloc.job.clone()),
+        ];
+        if old.and_then(Assignment::of) != new.and_then(Assignment::of) {
+            topics.push(Topic::Assignments(alloc.node));
+        }
+        topics
+    }
+
     fn touch(&mut self, topic: &Topic) {
         let is_tracked = match topic {
             Topic::Node(_) | Topic::Alloc(_) | Topic::Eval(_) | Topic::Deployment(_) => return,
@@ -205,12 +238,10 @@ impl State {
             Topic::Volume(key) => self.volumes.contains_key(key),
             _ => true,
         };
-        if !is_tracked {
-            // Forgetting a topic must not take its index back.
-            self.touched.remove(topic);
-            self.touched_floor = self.index;
-        } else if self.touched.get(topic) != Some(&self.index) {
-            self.touched.insert(topic.clone(), self.index);
+        if is_tracked {
+            self.touched.set(topic, self.index);
+        } else {
+            self.touched.forget(topic, self.index);
         }
     }
 }
@@ -248,21 +279,4 @@ impl Footprint {
         let Some(alloc) = alloc else { return Self::default() };
         Self { counts_for_distinct_rules: !alloc.has_ended(), holds_capacity: !alloc.observed.end_confirmed }
     }
-}
-
-fn alloc_changed(alloc: &Alloc, [old, new]: [Option<&Alloc>; 2], changes: &mut Changes) -> Vec<Topic> {
-    if Footprint::of(new) < Footprint::of(old) {
-        changes.room.insert(alloc.node);
-    }
-    let mut topics = vec![
-        Topic::Allocs,
-        Topic::Alloc(alloc.id),
-        Topic::NodeAllocs(alloc.node),
-        Topic::Jobs,
-        Topic::Job(alloc.job.clone()),
-    ];
-    if old.and_then(Assignment::of) != new.and_then(Assignment::of) {
-        topics.push(Topic::Assignments(alloc.node));
-    }
-    topics
 }

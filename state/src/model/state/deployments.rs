@@ -3,7 +3,7 @@
 use std::{ops::RangeBounds, sync::Arc};
 
 use super::{
-    multi::{IndexOp, edit, set},
+    multi::{IndexOp, edit_shared, set},
     tally::{DeploymentKey, JobTally},
     write::replace,
 };
@@ -14,7 +14,7 @@ impl State {
         let old = replace(&mut self.deployments, &id, new.clone());
         let Some(deployment) = new.as_ref().or(old.as_ref()) else { return };
         let key = DeploymentKey { create_index: deployment.create_index, id };
-        edit(&mut self.derived.by_job, &deployment.job, JobTally::is_empty, |job| {
+        edit_shared(&mut self.derived.by_job, &deployment.job, JobTally::is_empty, |job| {
             set(&mut job.deployments, key, IndexOp::insert_if(new.is_some()))
         });
     }

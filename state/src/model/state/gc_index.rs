@@ -2,12 +2,10 @@
 
 use std::sync::Arc;
 
-use imbl::OrdSet;
-
 use super::multi::{IndexOp, set, swap};
 use crate::model::{
-    Alloc, Deployment, DeploymentStatus, Eval, Index, Job, JobKey, JobKind, Key, NodeStatus, Record, State,
-    Timestamp,
+    Alloc, Deployment, DeploymentStatus, Eval, Index, Job, JobKey, JobKind, Key, NodeStatus, Record,
+    SortedSet, State, Timestamp,
 };
 
 /// Superseded versions that are kept of a job, besides those that are still needed.
@@ -49,9 +47,9 @@ struct Candidate {
 /// Candidates only: the `gc` module decides.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct GcIndex {
-    candidates: OrdSet<Candidate>,
+    candidates: SortedSet<Candidate>,
     /// Jobs that are purged or have more versions than are kept.
-    jobs_with_spare_versions: OrdSet<JobKey>,
+    jobs_with_spare_versions: SortedSet<JobKey>,
 }
 
 impl GcIndex {
@@ -112,6 +110,12 @@ impl State {
         Some(Candidate { category, since, key: record.key() })
     }
 
+    /// For a record that is being loaded.
+    pub(super) fn index_for_gc(&mut self, record: &Record) {
+        let candidate = self.candidate(record);
+        swap(&mut self.derived.gc.candidates, None, candidate);
+    }
+
     /// Runs a change to the record at `key`, and updates the index for that record and for those that depend on it.
     pub(super) fn with_gc_index(&mut self, key: &Key, new: Option<&Record>, change: impl FnOnce(&mut Self)) {
         let old = self.record(key);
@@ -141,7 +145,7 @@ impl State {
 
     /// The candidates of a category that have waited since `cutoff` or longer, oldest first.
     pub(crate) fn older_than(&self, category: GcCategory, cutoff: Timestamp) -> impl Iterator<Item = &Key> {
-        let first = Candidate { category, since: Timestamp(i64::MIN), key: Key::Namespace("".into()) };
+        let first = Candidate { category, since: Timestamp::MIN, key: Key::Namespace("".into()) };
         let candidates = self.derived.gc.candidates.range(first..);
         candidates
             .take_while(move |candidate| candidate.category == category && candidate.since <= cutoff)

@@ -2,15 +2,13 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use imbl::{OrdMap, OrdSet};
-
 use super::{
     multi::{reindex, set},
     write::replace,
 };
 use crate::model::{
-    AuditInfo, FleetDrainId, HistoryEntry, HistoryEvent, Key, NamedNode, NodeId, Outbox, Record, State,
-    StuckKind, Timestamp, Txn,
+    AuditInfo, FleetDrainId, HistoryEntry, HistoryEvent, Key, NamedNode, NodeId, Outbox, Record, SortedMap,
+    SortedSet, State, StuckKind, Timestamp, Txn,
 };
 
 const MAX_ENTRIES: usize = 10_000;
@@ -22,11 +20,11 @@ const NODES_PER_ENTRY: usize = 100;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct History {
-    pub entries: OrdMap<u64, Arc<HistoryEntry>>,
+    pub entries: SortedMap<u64, Arc<HistoryEntry>>,
     pub outbox: Option<Arc<Outbox>>,
-    notable: OrdSet<u64>,
+    notable: SortedSet<u64>,
     /// With the entry's sequence number last.
-    stuck: OrdSet<(StuckKind, NodeId, Timestamp, u64)>,
+    stuck: SortedSet<(StuckKind, NodeId, Timestamp, u64)>,
 }
 
 impl History {

@@ -5,8 +5,6 @@
 
 use std::{iter, sync::Arc};
 
-use imbl::OrdSet;
-
 use super::{
     multi::{IndexOp, MultiMap, reindex, set},
     write::replace,
@@ -14,8 +12,8 @@ use super::{
 use crate::model::{
     Alloc, AllocId, Changes, ClientStatus, Desired, HostFeed, HostLiveness, HostPhase, IdSource, Intent,
     IntentKey, IntentKind, JobKey, JobKind, Key, Membership, Name, Node, NodeId, NodeStatus, Observed,
-    Progress, Record, Removal, RemovalCause, RemovalMethod, Standing, State, StopReason, Target, Timestamp,
-    Txn, Unknown, VolumeKey,
+    Progress, Record, Removal, RemovalCause, RemovalMethod, SortedSet, Standing, State, StopReason, Target,
+    Timestamp, Txn, Unknown, VolumeKey,
 };
 
 /// Bounds the search for allocations that name each other as replacements.
@@ -26,10 +24,10 @@ pub(super) struct HostIndexes {
     removals_by_job: MultiMap<JobKey, IntentKey>,
     /// By the host's ID of the allocation that each replaces.
     replacements: MultiMap<Name, AllocId>,
-    by_host_id: OrdSet<(Name, AllocId)>,
+    by_host_id: SortedSet<(Name, AllocId)>,
     /// By job, the allocations that name one to replace or are on their way out.
     in_transition: MultiMap<JobKey, AllocId>,
-    projected_nodes: OrdSet<Name>,
+    projected_nodes: SortedSet<Name>,
 }
 
 impl HostIndexes {

@@ -2,17 +2,17 @@
 
 use std::sync::Arc;
 
-use imbl::OrdMap;
-
-use crate::model::{FenceAttempt, HookPurpose, HookRun, Key, Name, NodeId, Record, RuleMark, State, Txn};
+use crate::model::{
+    FenceAttempt, HookPurpose, HookRun, Key, Name, NodeId, Record, RuleMark, SortedMap, State, Txn,
+};
 
 const MAX_HOOK_RUNS: usize = 256;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct MaintenanceTables {
-    pub hook_runs: OrdMap<(NodeId, HookPurpose), Arc<HookRun>>,
-    pub fence_attempts: OrdMap<NodeId, Arc<FenceAttempt>>,
-    pub rule_marks: OrdMap<(NodeId, Name), Arc<RuleMark>>,
+    pub hook_runs: SortedMap<(NodeId, HookPurpose), Arc<HookRun>>,
+    pub fence_attempts: SortedMap<NodeId, Arc<FenceAttempt>>,
+    pub rule_marks: SortedMap<(NodeId, Name), Arc<RuleMark>>,
 }
 
 impl State {

@@ -5,6 +5,7 @@ mod changes;
 mod cluster;
 mod deployments;
 mod evals;
+mod filled_indexes;
 mod fleet_drains;
 mod gc_index;
 mod history;
@@ -14,12 +15,16 @@ mod load;
 mod maintenance;
 mod multi;
 mod node_classes;
+mod node_variables;
 mod nodes;
+mod property_counts;
 mod restore;
 mod storage;
 mod tally;
+mod topic_indexes;
 mod txn;
 mod visits;
+mod waiting_jobs;
 mod write;
 
 use std::{
@@ -32,57 +37,58 @@ pub use gc_index::GcCategory;
 use gc_index::GcIndex;
 use history::History;
 pub(crate) use holders::holder_of;
-use imbl::{OrdMap, OrdSet};
 use intents::HostIndexes;
 use maintenance::MaintenanceTables;
 use multi::MultiMap;
+pub(crate) use node_classes::ClassHash;
 pub use node_classes::NodeClassIndex;
 use node_classes::NodeClasses;
+use property_counts::PropertyCounts;
 use storage::StorageIndexes;
 pub use storage::{PluginTally, VolumeTally};
 use tally::{AssignedKey, JobTally, NodeTally, PendingKey};
 pub use tally::{GroupTally, Readiness};
+use topic_indexes::TopicIndexes;
 pub(crate) use txn::Txn;
 use visits::visit;
 #[cfg(feature = "testing")]
 pub use visits::visits;
+pub(crate) use waiting_jobs::Demand;
+pub use waiting_jobs::WaitingJobs;
 
 use crate::model::{
-    Alloc, AllocId, Attachment, AttachmentKey, ClusterInfo, Deployment, DeploymentId, Eval, EvalId,
-    FailureDomain, FleetDrain, FleetDrainId, FleetPhase, Group, HostFeed, Index, Intent, IntentKey, Job,
-    JobKey, JobKind, Key, Name, Namespace, Node, NodeId, Plugin, Policy, Record, Resources, Stage, Timestamp,
-    Token, TokenId, Volume, VolumeKey,
+    Alloc, AllocId, AllocTemplate, Attachment, AttachmentKey, ClusterInfo, Deployment, DeploymentId, Eval,
+    EvalId, FailureDomain, FleetDrain, FleetDrainId, FleetPhase, Group, HostFeed, Index, Intent, IntentKey,
+    Job, JobKey, JobKind, Key, Name, Namespace, Node, NodeId, Plugin, Policy, Record, Resources, SortedMap,
+    SortedSet, Stage, Timestamp, Token, TokenId, Volume, VolumeKey, collections::Table,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct State {
     index: Index,
-    namespaces: OrdMap<Name, Arc<Namespace>>,
-    nodes: OrdMap<NodeId, Arc<Node>>,
-    jobs: OrdMap<JobKey, Arc<Job>>,
-    job_versions: OrdMap<(JobKey, Index), Arc<Job>>,
-    allocs: OrdMap<AllocId, Arc<Alloc>>,
-    evals: OrdMap<EvalId, Arc<Eval>>,
-    plugins: OrdMap<Name, Arc<Plugin>>,
-    volumes: OrdMap<VolumeKey, Arc<Volume>>,
-    attachments: OrdMap<AttachmentKey, Arc<Attachment>>,
-    deployments: OrdMap<DeploymentId, Arc<Deployment>>,
-    policies: OrdMap<Name, Arc<Policy>>,
-    tokens: OrdMap<TokenId, Arc<Token>>,
-    fleet_drains: OrdMap<FleetDrainId, Arc<FleetDrain>>,
+    namespaces: SortedMap<Name, Arc<Namespace>>,
+    nodes: Table<NodeId, Arc<Node>>,
+    jobs: Table<JobKey, Arc<Job>>,
+    job_versions: SortedMap<(JobKey, Index), Arc<Job>>,
+    allocs: Table<AllocId, Arc<Alloc>>,
+    evals: Table<EvalId, Arc<Eval>>,
+    plugins: SortedMap<Name, Arc<Plugin>>,
+    volumes: SortedMap<VolumeKey, Arc<Volume>>,
+    attachments: SortedMap<AttachmentKey, Arc<Attachment>>,
+    deployments: Table<DeploymentId, Arc<Deployment>>,
+    policies: SortedMap<Name, Arc<Policy>>,
+    tokens: SortedMap<TokenId, Arc<Token>>,
+    fleet_drains: SortedMap<FleetDrainId, Arc<FleetDrain>>,
     bootstrapped_at: Option<Index>,
     cluster: Option<ClusterInfo>,
     host_feed: Option<HostFeed>,
-    intents: OrdMap<IntentKey, Arc<Intent>>,
+    intents: SortedMap<IntentKey, Arc<Intent>>,
     history: History,
     maintenance: MaintenanceTables,
     /// The index and the time of the latest write that a record tells of.
     last_write: Option<(Index, Timestamp)>,
     derived: Derived,
-    /// The last change of each topic that has no single record to carry it.
-    touched: OrdMap<Topic, Index>,
-    /// Stands in for topics missing from `touched`: no earlier than their last change.
-    touched_floor: Index,
+    touched: TopicIndexes,
     /// A record may have gone back to an older one when the state was loaded, but its index must not.
     loaded_at: Index,
 }
@@ -90,21 +96,25 @@ pub struct State {
 /// What loading rebuilds from the records.
 #[derive(Clone, Debug, Default, PartialEq)]
 struct Derived {
-    by_node: OrdMap<NodeId, NodeTally>,
-    by_job: OrdMap<JobKey, JobTally>,
+    by_node: Table<NodeId, Arc<NodeTally>>,
+    by_job: Table<JobKey, Arc<JobTally>>,
+    job_keys: SortedSet<JobKey>,
+    property_counts: PropertyCounts,
     node_classes: NodeClasses,
-    nodes_by_name: OrdSet<(Name, NodeId)>,
-    /// Nodes that are not down, by datacenter.
-    members: MultiMap<Name, NodeId>,
-    draining: OrdSet<NodeId>,
-    disconnected: OrdSet<NodeId>,
+    nodes_by_name: SortedSet<(Name, NodeId)>,
+    /// How many nodes are not down, by datacenter.
+    members: SortedMap<Name, u32>,
+    draining: SortedSet<NodeId>,
+    disconnected: SortedSet<NodeId>,
     /// Nodes that are disconnected or down.
-    silent: OrdSet<NodeId>,
+    silent: SortedSet<NodeId>,
     /// In the order in which a fleet drain takes its nodes.
     fleet_members: MultiMap<(FleetDrainId, FleetPhase), (Option<FailureDomain>, Name, NodeId)>,
-    braked: OrdSet<(Timestamp, NodeId)>,
-    system_jobs: OrdSet<JobKey>,
-    blocked: OrdMap<JobKey, EvalId>,
+    braked: SortedSet<(Timestamp, NodeId)>,
+    system_jobs: SortedSet<JobKey>,
+    blocked: SortedMap<JobKey, EvalId>,
+    /// The jobs in `blocked` that are not purged.
+    waiting: WaitingJobs,
     storage: StorageIndexes,
     gc: GcIndex,
     host: HostIndexes,
@@ -155,7 +165,7 @@ impl State {
     pub fn records(&self) -> impl Iterator<Item = Record> {
         (self.namespaces.values().cloned().map(Record::Namespace))
             .chain(self.nodes.values().cloned().map(Record::Node))
-            .chain(self.jobs.values().cloned().map(Record::Job))
+            .chain(self.jobs(JobKey::new("", "")..).cloned().map(Record::Job))
             .chain(self.job_versions.values().cloned().map(Record::JobVersion))
             .chain(self.allocs.values().cloned().map(Record::Alloc))
             .chain(self.evals.values().cloned().map(Record::Eval))
@@ -228,12 +238,12 @@ impl State {
 
     /// How many nodes of a datacenter are not down.
     pub fn members_of(&self, datacenter: &str) -> usize {
-        self.derived.members.count(datacenter)
+        self.derived.members.get(datacenter).map_or(0, |count| *count as usize)
     }
 
     /// How many nodes are not down.
     pub fn member_count(&self) -> usize {
-        self.derived.members.total()
+        self.derived.members.values().sum::<u32>() as usize
     }
 
     pub fn draining_nodes(&self) -> impl Iterator<Item = NodeId> {
@@ -263,11 +273,6 @@ impl State {
         self.derived.braked.iter().filter_map(|(_, id)| self.node(*id))
     }
 
-    /// The nodes that take work, in classes of nodes that are alike.
-    pub fn node_classes(&self) -> impl Iterator<Item = &NodeClassIndex> {
-        self.derived.node_classes.iter()
-    }
-
     /// What a node's allocations hold. A stopping one counts until the node reports its end.
     pub fn used_on(&self, node: NodeId) -> Resources {
         self.derived.by_node.get(&node).map(|tally| tally.used).unwrap_or_default()
@@ -278,7 +283,7 @@ impl State {
     }
 
     pub fn jobs(&self, range: RangeFrom<JobKey>) -> impl Iterator<Item = &Arc<Job>> {
-        self.jobs.range(range).map(|(_, job)| visit(job))
+        self.derived.job_keys.range(range).filter_map(|key| self.job(key))
     }
 
     pub fn jobs_in(&self, namespace: &str) -> impl Iterator<Item = &Arc<Job>> {
@@ -304,7 +309,9 @@ impl State {
 
     /// Every job that has an allocation, an evaluation or a deployment, purged ones too.
     pub fn known_jobs(&self) -> impl Iterator<Item = &JobKey> {
-        self.derived.by_job.keys().map(visit)
+        let mut keys: Vec<&JobKey> = self.derived.by_job.keys().map(visit).collect();
+        keys.sort_unstable();
+        keys.into_iter()
     }
 
     pub fn job_status(&self, job: &Job) -> JobStatus {
@@ -329,7 +336,7 @@ impl State {
             .by_job
             .get(job)
             .into_iter()
-            .flat_map(|tally| &tally.groups)
+            .flat_map(|tally| tally.groups.iter())
             .map(|(name, tally)| (name, &**tally))
     }
 
@@ -344,6 +351,11 @@ impl State {
     /// The group's healthy allocations, with those that serve until their replacement does.
     pub fn serving(&self, job: &JobKey, group: &str) -> u32 {
         self.tally(job, group).serving()
+    }
+
+    /// Whether an allocation that holds an index runs an older version of the job.
+    pub fn has_outdated_allocs(&self, job: &Job) -> bool {
+        self.groups_of(&job.key).any(|(_, tally)| tally.holders(|revision, _| revision != job.revision) > 0)
     }
 
     /// Whether a drain is waiting to move one of this job's allocations.
@@ -366,32 +378,44 @@ impl State {
 
     /// The allocation that must end before this one starts, since this one has its capacity.
     pub fn must_start_after(&self, alloc: &Alloc) -> Option<AllocId> {
-        alloc.previous.filter(|id| {
+        alloc.previous().filter(|id| {
             self.alloc(*id).is_some_and(|old| old.node == alloc.node && !old.observed.end_confirmed)
         })
     }
 
+    /// In the order of their IDs.
+    fn sorted_allocs(&self, mut ids: Vec<AllocId>) -> impl Iterator<Item = &Arc<Alloc>> {
+        ids.sort_unstable();
+        ids.into_iter().filter_map(|id| self.alloc(id))
+    }
+
     pub fn allocs_of(&self, job: &JobKey) -> impl Iterator<Item = &Arc<Alloc>> + use<'_> {
-        self.derived
-            .by_job
-            .get(job)
-            .into_iter()
-            .flat_map(|tally| &tally.allocs)
-            .filter_map(|id| self.alloc(*id))
+        self.sorted_allocs(self.groups_of(job).flat_map(|(_, tally)| tally.all()).collect())
     }
 
     pub fn allocs_on(&self, node: NodeId) -> impl Iterator<Item = &Arc<Alloc>> {
-        self.derived
-            .by_node
-            .get(&node)
-            .into_iter()
-            .flat_map(|tally| &tally.allocs)
-            .filter_map(|id| self.alloc(*id))
+        let mut ids = Vec::new();
+        if let Some(tally) = self.derived.by_node.get(&node) {
+            ids.extend(tally.assigned.iter().map(|key| key.id));
+            ids.extend(tally.ended.iter());
+        }
+        self.sorted_allocs(ids)
+    }
+
+    /// The template behind a pointer: another allocation's, if one of the group that is easy to find has the same.
+    pub(crate) fn shared_template(&self, template: AllocTemplate) -> Arc<AllocTemplate> {
+        let tally = self.tally(&template.job, &template.group);
+        let classes = tally.holder_classes().filter(|class| class.revision == template.revision);
+        let mut samples = classes.filter_map(|class| self.alloc(tally.settled(class).next()?));
+        match samples.find(|other| *other.template == template) {
+            Some(other) => other.template.clone(),
+            None => Arc::new(template),
+        }
     }
 
     /// The allocations that a node has not itself reported ended, lost ones included.
     pub fn assigned_to(&self, node: NodeId) -> impl Iterator<Item = &Arc<Alloc>> {
-        let assigned = self.derived.by_node.get(&node).into_iter().flat_map(|tally| &tally.assigned);
+        let assigned = self.derived.by_node.get(&node).into_iter().flat_map(|tally| tally.assigned.iter());
         assigned.filter_map(|key| self.alloc(key.id))
     }
 
@@ -430,7 +454,7 @@ impl State {
             .by_job
             .get(job)
             .into_iter()
-            .flat_map(|tally| &tally.evals)
+            .flat_map(|tally| tally.evals.iter())
             .filter_map(|id| self.eval(*id))
     }
 
@@ -452,6 +476,11 @@ impl State {
 
     pub fn blocked_eval(&self, job: &JobKey) -> Option<&Arc<Eval>> {
         self.eval(*self.derived.blocked.get(job)?)
+    }
+
+    /// The jobs that have a blocked evaluation.
+    pub fn waiting_jobs(&self) -> &WaitingJobs {
+        &self.derived.waiting
     }
 
     pub fn blocked_evals(&self) -> impl Iterator<Item = &Arc<Eval>> {

@@ -1,8 +1,8 @@
 //! Small helpers over persistent maps, which leave no empty entry behind.
 
-use std::borrow::Borrow;
+use std::{borrow::Borrow, sync::Arc};
 
-use imbl::{OrdMap, OrdSet};
+use crate::model::{SortedMap, SortedSet, collections::Map};
 
 /// What to do to an entry of an index.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -31,11 +31,11 @@ pub(super) fn reindex<T>(old: Option<T>, new: Option<T>) -> impl Iterator<Item =
 
 /// A map from a key to a set of values.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct MultiMap<K: Ord + Clone, V: Ord + Clone>(OrdMap<K, OrdSet<V>>);
+pub(super) struct MultiMap<K: Ord + Clone, V: Ord + Clone>(SortedMap<K, SortedSet<V>>);
 
 impl<K: Ord + Clone, V: Ord + Clone> Default for MultiMap<K, V> {
     fn default() -> Self {
-        Self(OrdMap::new())
+        Self(SortedMap::default())
     }
 }
 
@@ -44,28 +44,40 @@ impl<K: Ord + Clone, V: Ord + Clone> MultiMap<K, V> {
     where
         K: Borrow<Q>,
     {
-        self.0.get(key).into_iter().flatten()
+        self.0.get(key).into_iter().flat_map(SortedSet::iter)
     }
 
     pub fn count<Q: Ord + ?Sized>(&self, key: &Q) -> usize
     where
         K: Borrow<Q>,
     {
-        self.0.get(key).map_or(0, OrdSet::len)
+        self.0.get(key).map_or(0, SortedSet::len)
     }
 
-    pub fn total(&self) -> usize {
-        self.0.values().map(OrdSet::len).sum()
+    /// How many keys have a value.
+    pub fn key_count(&self) -> usize {
+        self.0.len()
     }
 
     pub fn set(&mut self, key: &K, value: V, op: IndexOp) {
-        edit(&mut self.0, key, OrdSet::is_empty, |values| set(values, value, op));
+        edit(&mut self.0, key, SortedSet::is_empty, |values| set(values, value, op));
+    }
+}
+
+/// Each pair must come once.
+impl<K: Ord + Clone, V: Ord + Clone> FromIterator<(K, V)> for MultiMap<K, V> {
+    fn from_iter<I: IntoIterator<Item = (K, V)>>(pairs: I) -> Self {
+        let mut pairs = Vec::from_iter(pairs);
+        pairs.sort_unstable();
+        let by_key = pairs.chunk_by(|(one, _), (other, _)| one == other);
+        let set_of = |pairs: &[(K, V)]| pairs.iter().map(|(_, value)| value.clone()).collect();
+        Self(by_key.map(|pairs| (pairs[0].0.clone(), set_of(pairs))).collect())
     }
 }
 
 /// Changes the entry for `key`, starting from the default, and drops it if it ends up empty.
 pub(super) fn edit<K: Ord + Clone, V: Clone + Default>(
-    map: &mut OrdMap<K, V>,
+    map: &mut impl Map<K, V>,
     key: &K,
     is_empty: impl Fn(&V) -> bool,
     change: impl FnOnce(&mut V),
@@ -84,17 +96,25 @@ pub(super) fn edit<K: Ord + Clone, V: Clone + Default>(
     }
 }
 
-pub(super) fn set<V: Ord + Clone>(values: &mut OrdSet<V>, value: V, op: IndexOp) {
-    if op == IndexOp::Insert {
-        values.insert(value);
-    } else if values.remove(&value).is_some() && values.is_empty() {
-        // An emptied set keeps space for 16 values, and each job has several that are nearly always empty.
-        *values = OrdSet::new();
+/// The same for a value behind a pointer, which keeps the map's own entries small and quick to copy.
+pub(super) fn edit_shared<K: Ord + Clone, V: Clone + Default>(
+    map: &mut impl Map<K, Arc<V>>,
+    key: &K,
+    is_empty: impl Fn(&V) -> bool,
+    change: impl FnOnce(&mut V),
+) {
+    edit(map, key, |value| is_empty(value), |value| change(Arc::make_mut(value)));
+}
+
+pub(super) fn set<V: Ord + Clone>(values: &mut SortedSet<V>, value: V, op: IndexOp) {
+    match op {
+        IndexOp::Insert => values.insert(value),
+        IndexOp::Remove => values.remove(&value),
     }
 }
 
 /// Moves a set from holding `old` to holding `new`, and clones nothing if they are the same.
-pub(super) fn swap<V: Ord + Clone>(values: &mut OrdSet<V>, old: Option<V>, new: Option<V>) {
+pub(super) fn swap<V: Ord + Clone>(values: &mut SortedSet<V>, old: Option<V>, new: Option<V>) {
     if old == new {
         return;
     }
@@ -106,8 +126,15 @@ pub(super) fn swap<V: Ord + Clone>(values: &mut OrdSet<V>, old: Option<V>, new: 
     }
 }
 
-/// The same for a map of counts.
-pub(super) fn recount<K: Ord + Clone>(counts: &mut OrdMap<K, u32>, old: Option<K>, new: Option<K>) {
+/// How often each key comes.
+pub(super) fn counts_of<K: Ord + Clone>(keys: impl Iterator<Item = K>) -> SortedMap<K, u32> {
+    let mut keys = Vec::from_iter(keys);
+    keys.sort_unstable();
+    keys.chunk_by(K::eq).map(|same| (same[0].clone(), same.len() as u32)).collect()
+}
+
+/// The same as [`swap`], for a map of counts.
+pub(super) fn recount<K: Ord + Clone>(counts: &mut SortedMap<K, u32>, old: Option<K>, new: Option<K>) {
     if old == new {
         return;
     }

@@ -2,8 +2,6 @@
 
 use std::{ops::RangeFrom, sync::Arc};
 
-use imbl::{OrdMap, OrdSet};
-
 use super::{
     multi::{IndexOp, MultiMap, edit, recount, reindex, set},
     visit,
@@ -11,15 +9,16 @@ use super::{
 };
 use crate::model::{
     Alloc, AllocId, Attachment, AttachmentKey, Claim, Job, JobKey, Key, Modes, Name, Node, NodeId,
-    NodeStatus, Plugin, PublishState, Record, State, Txn, Volume, VolumeKey, VolumeRequest,
+    NodeStatus, Plugin, PublishState, Record, SortedMap, SortedSet, State, Txn, Volume, VolumeKey,
+    VolumeRequest,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct StorageIndexes {
-    by_plugin: OrdMap<Name, PluginTally>,
-    by_volume: OrdMap<VolumeKey, VolumeTally>,
+    by_plugin: SortedMap<Name, PluginTally>,
+    by_volume: SortedMap<VolumeKey, VolumeTally>,
     by_node: MultiMap<NodeId, VolumeKey>,
-    failing: OrdSet<AttachmentKey>,
+    failing: SortedSet<AttachmentKey>,
     /// Every node, down ones too.
     by_machine: MultiMap<MachineKey, NodeId>,
 }
@@ -41,15 +40,15 @@ struct SiteKey {
 /// Where a plugin runs and what depends on it. Only nodes that are not down count.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PluginTally {
-    pub controllers: OrdSet<NodeId>,
-    pub nodes: OrdSet<NodeId>,
+    pub controllers: SortedSet<NodeId>,
+    pub nodes: SortedSet<NodeId>,
     /// Healthy instances on ready nodes.
-    pub healthy_controllers: OrdSet<NodeId>,
-    pub healthy_nodes: OrdSet<NodeId>,
+    pub healthy_controllers: SortedSet<NodeId>,
+    pub healthy_nodes: SortedSet<NodeId>,
     /// By external ID.
-    pub volumes: OrdSet<(String, VolumeKey)>,
+    pub volumes: SortedSet<(String, VolumeKey)>,
     /// Jobs that run it and are not stopped.
-    pub jobs: OrdSet<JobKey>,
+    pub jobs: SortedSet<JobKey>,
 }
 
 impl PluginTally {
@@ -63,14 +62,14 @@ impl PluginTally {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct VolumeTally {
-    pub readers: OrdSet<(NodeId, AllocId)>,
-    pub writers: OrdSet<(NodeId, AllocId)>,
+    pub readers: SortedSet<(NodeId, AllocId)>,
+    pub writers: SortedSet<(NodeId, AllocId)>,
     /// Nodes with a claim that is not attached yet.
-    pub attaching: OrdSet<NodeId>,
+    pub attaching: SortedSet<NodeId>,
     /// Nodes with no claim, whose detach others must wait for.
-    pub pending_detaches: OrdSet<NodeId>,
-    modes: OrdMap<Modes, u32>,
-    sites: OrdSet<SiteKey>,
+    pub pending_detaches: SortedSet<NodeId>,
+    modes: SortedMap<Modes, u32>,
+    sites: SortedSet<SiteKey>,
 }
 
 impl VolumeTally {

@@ -2,12 +2,13 @@
 
 use std::sync::{Arc, LazyLock};
 
-use imbl::{OrdMap, OrdSet};
-
-use super::multi::{edit, recount, swap};
+use super::{
+    filled_indexes::FilledIndexes,
+    multi::{counts_of, edit_shared, recount, swap},
+};
 use crate::model::{
     Alloc, AllocId, ClientStatus, DeploymentId, Eval, EvalId, EvalStatus, Index, JobKind, Membership, Name,
-    Node, NodeId, NodeStatus, Resources, Stage, State, Timestamp,
+    Node, NodeId, NodeStatus, Resources, SortedMap, SortedSet, Stage, State, Timestamp,
 };
 
 /// An allocation together with what its totals need to know of its node.
@@ -70,15 +71,16 @@ pub(crate) struct HolderClass {
 struct IndexKey {
     index: u32,
     id: AllocId,
+    fills_index: bool,
 }
 
 impl IndexKey {
     fn first_at(index: u32) -> Self {
-        Self { index, id: AllocId::MIN }
+        Self { index, id: AllocId::MIN, fills_index: false }
     }
 
     fn last_at(index: u32) -> Self {
-        Self { index, id: AllocId::MAX }
+        Self { index, id: AllocId::MAX, fills_index: true }
     }
 }
 
@@ -126,26 +128,28 @@ impl AllocOnNode<'_> {
         self.alloc.is_active() || self.alloc.has_finished()
     }
 
-    fn open(self) -> Option<IndexKey> {
-        if self.alloc.is_retired() {
-            return None;
-        }
-        Some(IndexKey { index: self.alloc.index, id: self.alloc.id })
-    }
-
     fn settled(self) -> Option<SettledKey> {
         if !self.is_settled() {
             return None;
         }
-        let Alloc { revision, index, id, .. } = *self.alloc;
-        Some(SettledKey { revision, readiness: self.readiness(), index, id })
+        let Alloc { index, id, .. } = *self.alloc;
+        Some(SettledKey { revision: self.alloc.revision, readiness: self.readiness(), index, id })
     }
 
     fn unsettled(self) -> Option<IndexKey> {
-        if self.is_settled() {
+        if self.is_settled() || self.alloc.is_retired() {
             return None;
         }
-        self.open()
+        let Alloc { index, id, .. } = *self.alloc;
+        Some(IndexKey { index, id, fills_index: self.filled_index().is_some() })
+    }
+
+    fn retired(self) -> Option<AllocId> {
+        self.alloc.is_retired().then_some(self.alloc.id)
+    }
+
+    fn filled_index(self) -> Option<u32> {
+        self.alloc.desired.membership.fills_index().then_some(self.alloc.index)
     }
 
     fn holding(self) -> Option<HolderClass> {
@@ -187,20 +191,21 @@ impl AllocOnNode<'_> {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct GroupTally {
-    /// Allocations that are not released.
-    open: OrdSet<IndexKey>,
-    /// The same in two parts: those that need nothing unless the job changes, and the rest.
-    settled: OrdSet<SettledKey>,
-    unsettled: OrdSet<IndexKey>,
+    /// Each allocation is in one of these three: it needs nothing unless the job changes, it may need something,
+    /// or it has left the group. The first two are called open.
+    settled: SortedSet<SettledKey>,
+    unsettled: SortedSet<IndexKey>,
+    retired: SortedSet<AllocId>,
     filled: u32,
+    filled_indexes: FilledIndexes,
     /// Allocations that serve until their replacement does, and how many of those are healthy.
     outgoing: u32,
     healthy_outgoing: u32,
     /// How many allocations of each class hold an index.
-    holding: OrdMap<HolderClass, u32>,
-    leaving: OrdSet<LeavingKey>,
+    holding: SortedMap<HolderClass, u32>,
+    leaving: SortedSet<LeavingKey>,
     /// Allocations that have not ended, by node.
-    nodes: OrdMap<NodeId, u32>,
+    nodes: SortedMap<NodeId, u32>,
     /// By [`ClientStatus`].
     statuses: [u32; 6],
 }
@@ -211,8 +216,27 @@ impl GroupTally {
         &EMPTY
     }
 
+    /// The same as an [`Self::update`] for each of them.
+    fn of(allocs: &[AllocOnNode<'_>]) -> Self {
+        let all = || allocs.iter().copied();
+        let mut tally = Self {
+            settled: all().filter_map(AllocOnNode::settled).collect(),
+            unsettled: all().filter_map(AllocOnNode::unsettled).collect(),
+            retired: all().filter_map(AllocOnNode::retired).collect(),
+            leaving: all().filter_map(AllocOnNode::leaving).collect(),
+            holding: counts_of(all().filter_map(AllocOnNode::holding)),
+            nodes: counts_of(all().filter_map(AllocOnNode::occupied_node)),
+            filled_indexes: all().filter_map(AllocOnNode::filled_index).collect(),
+            ..Self::default()
+        };
+        for alloc in all() {
+            tally.for_each_counter_of(alloc, |counter| *counter += 1);
+        }
+        tally
+    }
+
     fn update(&mut self, old: Option<AllocOnNode<'_>>, new: Option<AllocOnNode<'_>>) {
-        swap(&mut self.open, old.and_then(AllocOnNode::open), new.and_then(AllocOnNode::open));
+        swap(&mut self.retired, old.and_then(AllocOnNode::retired), new.and_then(AllocOnNode::retired));
         swap(&mut self.settled, old.and_then(AllocOnNode::settled), new.and_then(AllocOnNode::settled));
         swap(&mut self.unsettled, old.and_then(AllocOnNode::unsettled), new.and_then(AllocOnNode::unsettled));
         swap(&mut self.leaving, old.and_then(AllocOnNode::leaving), new.and_then(AllocOnNode::leaving));
@@ -227,6 +251,23 @@ impl GroupTally {
         }
         if let Some(new) = new {
             self.for_each_counter_of(new, |counter| *counter += 1);
+        }
+        self.refill(old.and_then(AllocOnNode::filled_index), new.and_then(AllocOnNode::filled_index));
+    }
+
+    /// Call this once the sets of allocations are up to date.
+    fn refill(&mut self, old: Option<u32>, new: Option<u32>) {
+        if old == new {
+            return;
+        }
+        // A system job's allocations all have one index.
+        if let Some(index) = old
+            && !self.open_between(index, index).any(|key| key.fills_index)
+        {
+            self.filled_indexes.free(index);
+        }
+        if let Some(index) = new {
+            self.filled_indexes.fill(index);
         }
     }
 
@@ -245,22 +286,52 @@ impl GroupTally {
         }
     }
 
-    /// Allocations that are not released, in index order.
+    /// The open allocations from one index to another, class by class.
+    fn open_between(&self, first: u32, last: u32) -> impl Iterator<Item = IndexKey> {
+        let settled = self.holder_classes().flat_map(move |class| self.settled_between(class, first, last));
+        let settled = settled.map(|key| IndexKey { index: key.index, id: key.id, fills_index: true });
+        settled.chain(self.unsettled.range(IndexKey::first_at(first)..=IndexKey::last_at(last)).copied())
+    }
+
+    fn settled_between(
+        &self,
+        class: HolderClass,
+        first: u32,
+        last: u32,
+    ) -> impl Iterator<Item = &SettledKey> {
+        let HolderClass { revision, readiness } = class;
+        let first = SettledKey { revision, readiness, index: first, id: AllocId::MIN };
+        let last = SettledKey { revision, readiness, index: last, id: AllocId::MAX };
+        self.settled.range(first..=last)
+    }
+
+    /// Allocations that are not retired, in no useful order.
     pub fn open(&self) -> impl Iterator<Item = AllocId> {
-        self.open.iter().map(|key| key.id)
+        self.open_between(0, u32::MAX).map(|key| key.id)
+    }
+
+    pub(super) fn all(&self) -> impl Iterator<Item = AllocId> {
+        self.open().chain(self.retired.iter().copied())
     }
 
     pub fn open_count(&self) -> u32 {
-        self.open.len() as u32
+        (self.settled.len() + self.unsettled.len()) as u32
     }
 
-    /// The open allocations at that index and the higher ones.
+    /// The open allocations at that index and the higher ones, in index order.
     pub fn open_from(&self, index: u32) -> impl Iterator<Item = AllocId> {
-        self.open.range(IndexKey::first_at(index)..).map(|key| key.id)
+        let mut keys: Vec<IndexKey> = self.open_between(index, u32::MAX).collect();
+        keys.sort_unstable();
+        keys.into_iter().map(|key| key.id)
     }
 
     pub fn open_in(&self, index: u32) -> impl Iterator<Item = AllocId> {
-        self.open.range(IndexKey::first_at(index)..=IndexKey::last_at(index)).map(|key| key.id)
+        self.open_between(index, index).map(|key| key.id)
+    }
+
+    /// The lowest index from this one on that has no allocation and awaits no replacement.
+    pub fn first_free_index_from(&self, index: u32) -> u32 {
+        self.filled_indexes.first_free_from(index)
     }
 
     /// Open allocations that have ended too soon, were stopped, or are or were out of touch. In index order.
@@ -270,10 +341,7 @@ impl GroupTally {
 
     /// The other open allocations of one class, in index order.
     pub(crate) fn settled(&self, class: HolderClass) -> impl Iterator<Item = AllocId> {
-        let HolderClass { revision, readiness } = class;
-        let first = SettledKey { revision, readiness, index: 0, id: AllocId::MIN };
-        let last = SettledKey { revision, readiness, index: u32::MAX, id: AllocId::MAX };
-        self.settled.range(first..=last).map(|key| key.id)
+        self.settled_between(class, 0, u32::MAX).map(|key| key.id)
     }
 
     /// Each class that some holder of an index is in.
@@ -341,28 +409,43 @@ pub(super) struct DeploymentKey {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct JobTally {
-    pub allocs: OrdSet<AllocId>,
-    /// A map's smallest node has space for 16 values, so large ones are kept behind a pointer.
-    pub groups: OrdMap<Name, Arc<GroupTally>>,
-    pub evals: OrdSet<EvalId>,
-    pub pending: OrdSet<PendingKey>,
-    pub deployments: OrdSet<DeploymentKey>,
+    pub groups: SortedMap<Name, Arc<GroupTally>>,
+    pub evals: SortedSet<EvalId>,
+    pub pending: SortedSet<PendingKey>,
+    pub deployments: SortedSet<DeploymentKey>,
     /// How many allocations run each revision, and how many each evaluation made.
-    pub revisions: OrdMap<Index, u32>,
-    pub made_by: OrdMap<EvalId, u32>,
+    pub revisions: SortedMap<Index, u32>,
+    pub made_by: SortedMap<EvalId, u32>,
 }
 
 impl JobTally {
+    /// The same as an [`Self::update_alloc`] for each of a job's allocations.
+    pub fn of(allocs: &mut [AllocOnNode<'_>]) -> Self {
+        allocs.sort_unstable_by_key(|entry| &entry.alloc.group);
+        let groups = allocs.chunk_by(|one, other| one.alloc.group == other.alloc.group);
+        Self {
+            groups: groups
+                .map(|group| (group[0].alloc.group.clone(), GroupTally::of(group).into()))
+                .collect(),
+            revisions: counts_of(allocs.iter().map(|entry| entry.alloc.revision)),
+            made_by: counts_of(allocs.iter().map(|entry| entry.alloc.eval)),
+            ..Self::default()
+        }
+    }
+
     pub fn is_empty(&self) -> bool {
-        self.allocs.is_empty() && self.evals.is_empty() && self.deployments.is_empty()
+        self.groups.is_empty() && self.evals.is_empty() && self.deployments.is_empty()
     }
 
     pub fn update_alloc(&mut self, group: &Name, old: Option<AllocOnNode<'_>>, new: Option<AllocOnNode<'_>>) {
-        swap(&mut self.allocs, old.map(|old| old.alloc.id), new.map(|new| new.alloc.id));
         recount(&mut self.revisions, old.map(|old| old.alloc.revision), new.map(|new| new.alloc.revision));
         recount(&mut self.made_by, old.map(|old| old.alloc.eval), new.map(|new| new.alloc.eval));
-        let is_empty = |tally: &Arc<GroupTally>| tally.statuses == [0; 6];
-        edit(&mut self.groups, group, is_empty, |tally| Arc::make_mut(tally).update(old, new));
+        edit_shared(
+            &mut self.groups,
+            group,
+            |tally| tally.statuses == [0; 6],
+            |tally| tally.update(old, new),
+        );
     }
 
     pub fn update_eval(&mut self, old: Option<&Eval>, new: Option<&Eval>) {
@@ -385,24 +468,54 @@ pub(super) struct AssignedKey {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct NodeTally {
-    pub allocs: OrdSet<AllocId>,
     /// The allocations whose end the node has not confirmed, and the resources that those hold.
-    pub assigned: OrdSet<AssignedKey>,
+    pub assigned: SortedSet<AssignedKey>,
     pub used: Resources,
+    /// The others.
+    pub ended: SortedSet<AllocId>,
+}
+
+fn assigned(alloc: &Alloc) -> Option<AssignedKey> {
+    (!alloc.observed.end_confirmed).then(|| AssignedKey {
+        stage: alloc.stage(),
+        tier: alloc.tier,
+        id: alloc.id,
+    })
+}
+
+fn ended(alloc: &Alloc) -> Option<AllocId> {
+    alloc.observed.end_confirmed.then_some(alloc.id)
+}
+
+fn held(alloc: &Alloc) -> Resources {
+    if alloc.observed.end_confirmed { Resources::default() } else { alloc.resources }
 }
 
 impl NodeTally {
+    /// The same as an [`Self::update`] for each of a node's allocations.
+    pub fn of(allocs: &[&Alloc]) -> Self {
+        let all = || allocs.iter().copied();
+        Self {
+            assigned: all().filter_map(assigned).collect(),
+            used: all().map(held).fold(Resources::default(), Resources::plus),
+            ended: all().filter_map(ended).collect(),
+        }
+    }
+
     pub fn is_empty(&self) -> bool {
-        self.allocs.is_empty()
+        self.assigned.is_empty() && self.ended.is_empty()
+    }
+
+    /// Whether going from one version of an allocation to the other changes anything here.
+    pub fn is_changed_by(old: Option<&Alloc>, new: Option<&Alloc>) -> bool {
+        let entry = |alloc| (assigned(alloc), held(alloc));
+        old.map(entry) != new.map(entry)
     }
 
     pub fn update(&mut self, old: Option<&Alloc>, new: Option<&Alloc>) {
-        swap(&mut self.allocs, old.map(|alloc| alloc.id), new.map(|alloc| alloc.id));
-        let old = old.filter(|alloc| !alloc.observed.end_confirmed);
-        let new = new.filter(|alloc| !alloc.observed.end_confirmed);
-        let key = |alloc: &Alloc| AssignedKey { stage: alloc.stage(), tier: alloc.tier, id: alloc.id };
-        swap(&mut self.assigned, old.map(key), new.map(key));
-        let held = |alloc: Option<&Alloc>| alloc.map(|alloc| alloc.resources).unwrap_or_default();
-        self.used = self.used.minus(held(old)).plus(held(new));
+        swap(&mut self.assigned, old.and_then(assigned), new.and_then(assigned));
+        swap(&mut self.ended, old.and_then(ended), new.and_then(ended));
+        self.used =
+            self.used.minus(old.map(held).unwrap_or_default()).plus(new.map(held).unwrap_or_default());
     }
 }

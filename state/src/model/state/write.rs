@@ -2,25 +2,50 @@
 
 use std::sync::Arc;
 
-use imbl::OrdMap;
-
 use super::{
-    multi::{IndexOp, edit, reindex, set, swap},
+    Derived,
+    multi::{IndexOp, edit_shared, recount, reindex, set, swap},
     tally::{AllocOnNode, JobTally, NodeCondition, NodeTally},
 };
 use crate::model::{
     Alloc, AllocId, Eval, EvalId, EvalStatus, Job, JobKey, JobKind, Key, Node, NodeId, NodeStatus, Record,
-    State,
+    State, collections::Map,
 };
 
 pub(super) fn replace<K: Ord + Clone, V: Clone>(
-    table: &mut OrdMap<K, V>,
+    table: &mut impl Map<K, V>,
     key: &K,
     value: Option<V>,
 ) -> Option<V> {
     match value {
         Some(value) => table.insert(key.clone(), value),
         None => table.remove(key),
+    }
+}
+
+impl Derived {
+    /// The indexes that depend on nothing but the node's own record.
+    pub(super) fn index_node(&mut self, id: NodeId, old: Option<&Node>, new: Option<&Node>) {
+        for (node, op) in reindex(old, new) {
+            self.storage.index_node(node, op);
+            self.host.index_node(node, op);
+            if let Some(member) = node.fleet_member {
+                let place = (member.domain, node.profile.shown_name().clone(), id);
+                self.fleet_members.set(&(member.fleet_drain, member.phase), place, op);
+            }
+        }
+        let named = |node: &Node| (node.profile.name.clone(), id);
+        swap(&mut self.nodes_by_name, old.map(named), new.map(named));
+        let member = |node: &Node| (node.status != NodeStatus::Down).then(|| node.profile.datacenter.clone());
+        recount(&mut self.members, old.and_then(member), new.and_then(member));
+        let draining = |node: &Node| node.drain.map(|_| id);
+        swap(&mut self.draining, old.and_then(draining), new.and_then(draining));
+        let disconnected = |node: &Node| (node.status == NodeStatus::Disconnected).then_some(id);
+        swap(&mut self.disconnected, old.and_then(disconnected), new.and_then(disconnected));
+        let silent = |node: &Node| (!node.status.is_connected()).then_some(id);
+        swap(&mut self.silent, old.and_then(silent), new.and_then(silent));
+        let braked = |node: &Node| node.braked_at.map(|at| (at, id));
+        swap(&mut self.braked, old.and_then(braked), new.and_then(braked));
     }
 }
 
@@ -76,28 +101,9 @@ impl State {
         let old = replace(&mut self.nodes, &id, new.clone());
         let old = old.as_deref();
         let new = new.as_deref();
-        let used = self.used_on(id);
-        let derived = &mut self.derived;
-        for (node, op) in reindex(old, new) {
-            let name = &node.profile.name;
-            set(&mut derived.nodes_by_name, (name.clone(), id), op);
-            derived.storage.index_node(node, op);
-            derived.host.index_node(node, op);
-            if let Some(member) = node.fleet_member {
-                let place = (member.domain, node.profile.shown_name().clone(), id);
-                derived.fleet_members.set(&(member.fleet_drain, member.phase), place, op);
-            }
-            derived.members.set(&node.profile.datacenter, id, op.only_if(node.status != NodeStatus::Down));
-        }
-        let draining = |node: &Node| node.drain.map(|_| id);
-        swap(&mut derived.draining, old.and_then(draining), new.and_then(draining));
-        let disconnected = |node: &Node| (node.status == NodeStatus::Disconnected).then_some(id);
-        swap(&mut derived.disconnected, old.and_then(disconnected), new.and_then(disconnected));
-        let silent = |node: &Node| (!node.status.is_connected()).then_some(id);
-        swap(&mut derived.silent, old.and_then(silent), new.and_then(silent));
-        let braked = |node: &Node| node.braked_at.map(|at| (at, id));
-        swap(&mut derived.braked, old.and_then(braked), new.and_then(braked));
-        derived.node_classes.update_node(id, new, used);
+        self.derived.index_node(id, old, new);
+        self.classify_node(id, old, new);
+        self.recount_properties_of_node(old, new);
         let was = NodeCondition::of(old);
         let is = NodeCondition::of(new);
         if was != is {
@@ -113,7 +119,7 @@ impl State {
     }
 
     fn retally(&mut self, alloc: &Alloc, old: Option<AllocOnNode<'_>>, new: Option<AllocOnNode<'_>>) {
-        edit(&mut self.derived.by_job, &alloc.job, JobTally::is_empty, |job| {
+        edit_shared(&mut self.derived.by_job, &alloc.job, JobTally::is_empty, |job| {
             job.update_alloc(&alloc.group, old, new)
         });
     }
@@ -121,9 +127,23 @@ impl State {
     fn set_job(&mut self, key: &JobKey, new: Option<Arc<Job>>) {
         let is_system = new.as_ref().is_some_and(|job| job.spec.kind == JobKind::System && !job.stopped);
         set(&mut self.derived.system_jobs, key.clone(), IndexOp::insert_if(is_system));
+        set(&mut self.derived.job_keys, key.clone(), IndexOp::insert_if(new.is_some()));
         let old = replace(&mut self.jobs, key, new.clone());
+        let old = old.as_deref();
+        let new = new.as_deref();
         for (job, op) in reindex(old, new) {
-            self.derived.storage.index_job(&job, op);
+            self.derived.storage.index_job(job, op);
+        }
+        self.index_variables_of_job(old, new);
+        self.recount_properties_of_job(key);
+        self.relist_waiting(key);
+    }
+
+    fn relist_waiting(&mut self, key: &JobKey) {
+        let is_blocked = self.derived.blocked.contains_key(key);
+        match self.jobs.get(key) {
+            Some(job) if is_blocked => self.derived.waiting.insert(job),
+            _ => self.derived.waiting.remove(key),
         }
     }
 
@@ -139,10 +159,17 @@ impl State {
         let condition = NodeCondition::of(node.as_deref());
         let on_node = |alloc| AllocOnNode { alloc, node: condition };
         self.retally(alloc, old.map(on_node), new.map(on_node));
-        edit(&mut self.derived.by_node, &alloc.node, NodeTally::is_empty, |tally| tally.update(old, new));
-        if let Some(node) = node {
-            let used = self.used_on(node.id);
-            self.derived.node_classes.update_use(&node, used);
+        if let Some(node) = &node {
+            self.derived.property_counts.update_alloc(node, old, new);
+        }
+        if NodeTally::is_changed_by(old, new) {
+            edit_shared(&mut self.derived.by_node, &alloc.node, NodeTally::is_empty, |tally| {
+                tally.update(old, new)
+            });
+            if let Some(node) = &node {
+                let used = self.used_on(node.id);
+                self.derived.node_classes.update_use(node, used);
+            }
         }
     }
 
@@ -151,11 +178,13 @@ impl State {
         let old = old.as_deref();
         let new = new.as_deref();
         let Some(eval) = new.or(old) else { return };
-        edit(&mut self.derived.by_job, &eval.job, JobTally::is_empty, |job| job.update_eval(old, new));
+        edit_shared(&mut self.derived.by_job, &eval.job, JobTally::is_empty, |job| job.update_eval(old, new));
         if new.is_some_and(|eval| eval.status == EvalStatus::Blocked) {
             self.derived.blocked.insert(eval.job.clone(), id);
+            self.relist_waiting(&eval.job);
         } else if self.derived.blocked.get(&eval.job) == Some(&id) {
             self.derived.blocked.remove(&eval.job);
+            self.relist_waiting(&eval.job);
         }
     }
 }

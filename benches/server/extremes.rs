@@ -1,26 +1,32 @@
-//! Deadlines while the server is at its busiest, and a server with a million allocations.
+//! Deadlines while the server is at its busiest, and servers with a million allocations.
 
 use std::{
     process::Stdio,
+    rc::Rc,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, ensure};
+use futures_util::{StreamExt, TryStreamExt, future::try_join_all, stream};
 use serde_json::json;
 use tokio::{process::Command, time::sleep_until};
 
 use crate::{
     Options,
     api::{constrained, job},
-    fleet::{Fleet, register},
+    fleet::{Fleet, Ledger, register},
     growth::NO_HEARTBEATS,
+    link::Link,
     median, print_head, print_row,
     server::{Server, directory_on_disk},
     show_time,
 };
 
+/// Requests in flight while a cluster is being filled.
+const AT_ONCE: usize = 200;
 const LATENESS: &str = "Lateness of a deadline while a job of 50,000 is placed and listed";
 const START_UP: &str = "Start-up with 1,000,000 allocations on 100,000 nodes";
+const MOVE_COST: &str = "The server's CPU time for a move";
 const FLEET_SCENARIO: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../config/scenarios/fleet.toml");
 
 pub async fn print_table(options: &Options) -> Result<()> {
@@ -34,6 +40,9 @@ pub async fn print_table(options: &Options) -> Result<()> {
         let [middle, p99] = [50, 99].map(|percent| show_time(times[times.len() * percent / 100]));
         let result = format!("{middle} at the median and {p99} at p99, of {} deadlines", times.len());
         print_row(&[LATENESS, &result]);
+    }
+    if options.wants(MOVE_COST) {
+        print_move_cost(options).await?;
     }
     if options.wants(START_UP) {
         print_start_up(options).await?;
@@ -80,6 +89,71 @@ async fn lateness_under_load(options: &Options) -> Result<Vec<Duration>> {
             ledger.stopped_at[&node.id].checked_duration_since(deadline).context("a stop came early")
         })
         .collect()
+}
+
+/// A server whose nodes each run ten healthy allocations, in jobs of 20. The nodes are silent until they drain.
+struct FullCluster {
+    fleet: Fleet,
+    undrained: Vec<Rc<Link>>,
+    server: Server,
+}
+
+impl FullCluster {
+    async fn start(options: &Options, nodes: usize) -> Result<Self> {
+        let config =
+            format!("{NO_HEARTBEATS}\n[http]\nrequests_per_second = 1000000\nmax_connections = 200000");
+        let server = Server::unmoor(options, &config, &[]).await?;
+        let undrained = register(&server, 0..nodes, |_| (10, json!({}))).await?;
+        let place = async |number| {
+            let mut job = job(&format!("job-{number}"), "service", 20);
+            job["TaskGroups"][0]["Migrate"]["MaxParallel"] = 2.into();
+            server.api.submit(&job).await.map(drop)
+        };
+        stream::iter(0..nodes / 2).map(place).buffer_unordered(AT_ONCE).try_collect::<()>().await?;
+        server.cpu_time_at_rest().await?;
+        let reports = stream::iter(&undrained).map(|node| node.report_all_healthy());
+        reports.buffer_unordered(AT_ONCE).try_collect::<()>().await?;
+        Ok(Self { fleet: Fleet::default(), undrained, server })
+    }
+
+    /// Drains 100 more nodes onto as many new ones.
+    async fn cpu_time_for_a_move(&mut self) -> Result<Duration> {
+        const DRAINS: usize = 100;
+        const MOVES: usize = DRAINS * 10;
+        let first =
+            self.undrained.len().checked_sub(DRAINS).context("no nodes are left; use fewer --runs")?;
+        let draining = self.undrained.split_off(first);
+        let whole = self.fleet.ledger().borrow().healthy() + MOVES;
+        for node in &draining {
+            self.fleet.connect(node).await?;
+        }
+        self.fleet.add(&self.server, DRAINS, 10).await?;
+        self.fleet.until("the nodes' work", |ledger| ledger.healthy() == whole).await?;
+        let before = self.server.cpu_time_at_rest().await?;
+        try_join_all(draining.iter().map(|node| self.server.api.drain(&node.id, Duration::from_secs(3600))))
+            .await?;
+        let is_done =
+            |ledger: &Ledger| ledger.healthy() == whole && draining.iter().all(|node| ledger.is_empty(node));
+        self.fleet.until("the moves", is_done).await?;
+        Ok(self.server.cpu_time_at_rest().await?.saturating_sub(before) / MOVES as u32)
+    }
+}
+
+async fn print_move_cost(options: &Options) -> Result<()> {
+    let mut clusters =
+        [FullCluster::start(options, 1000).await?, FullCluster::start(options, 100_000).await?];
+    let mut times = [Vec::new(), Vec::new()];
+    for _ in 0..options.runs {
+        for (cluster, times) in clusters.iter_mut().zip(&mut times) {
+            times.push(cluster.cpu_time_for_a_move().await?);
+        }
+    }
+    let [small, large] = times.map(median);
+    let ratio = large.div_duration_f64(small);
+    let result =
+        format!("{} at 1,000 nodes and {} at 100,000: {ratio:.1}×", show_time(small), show_time(large));
+    print_row(&[MOVE_COST, &result]);
+    Ok(())
 }
 
 async fn print_start_up(options: &Options) -> Result<()> {

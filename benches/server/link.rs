@@ -75,9 +75,11 @@ fn value_length(bytes: &[u8]) -> Result<Option<usize>> {
 
 impl Link {
     pub fn new(server: &Server, name: String) -> Self {
-        let random = Uuid::new_v4().to_string();
+        let mut bytes = Uuid::new_v4().into_bytes();
+        // `nomad_rpc::secret` needs this part.
+        bytes[8..10].copy_from_slice(&[0x80, 0]);
         Self {
-            id: format!("{}-8000-{}", &random[..18], &random[24..]).replacen("-8000-8000-", "-4000-8000-", 1),
+            id: Uuid::from_bytes(bytes).to_string(),
             name,
             kind: server.kind,
             api: server.api.clone(),
@@ -172,6 +174,14 @@ impl Link {
         let whole: NomadAllocs<Vec<Assignment>> =
             self.rpc("Alloc.GetAllocs", json!({ "AllocIDs": changed })).await?;
         Ok((whole.allocs.unwrap_or_default(), listing.index))
+    }
+
+    /// In one request, which only unmoor takes.
+    pub async fn report_all_healthy(&self) -> Result<()> {
+        let (allocs, _) = self.assignments(0).await?;
+        let healthy =
+            |alloc: &Assignment| json!({ "ID": alloc.id, "ClientStatus": "running", "Healthy": true });
+        self.put::<IgnoredAny>("/allocations", allocs.iter().map(healthy).collect()).await.map(drop)
     }
 
     pub async fn report(&self, alloc: &str, status: &str, healthy: Option<bool>) -> Result<()> {

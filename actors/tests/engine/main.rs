@@ -11,4 +11,5 @@ mod stalls;
 mod store;
 mod supervision;
 mod test_engine;
+mod waiting_jobs;
 mod watchers;

@@ -9,7 +9,7 @@
 //! | `log/INDEX/…` | A commit since then |
 //! | `restored-from` | The snapshot that `--restore` has loaded here |
 //!
-//! A checkpoint or a commit is a run of MessagePack [`Change`]s, cut into parts that etcd can take. The
+//! A checkpoint or a commit is a run of MessagePack `RecordChange`s, cut into parts that etcd can take. The
 //! parts are numbered, but the last is named `end-N`, after the number before it, and is written in one
 //! transaction with the head or the base. Parts with no end are left over from a failure, and are ignored.
 
@@ -19,7 +19,7 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use unmoor_state::model::{Index, Key, Record};
+use unmoor_state::model::Index;
 
 use super::{
     client::{Client, EtcdError},
@@ -28,12 +28,6 @@ use super::{
 use crate::store::{Member, codec};
 
 pub const PART_BYTES: usize = 512 << 10;
-
-#[derive(Serialize, Deserialize)]
-pub enum Change {
-    Put(Record),
-    Delete(Key),
-}
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Head {

@@ -2,12 +2,11 @@
 
 use std::{collections::BTreeMap, ops::RangeInclusive, time::Duration};
 
-use serde::Deserialize;
-use unmoor_state::model::{Index, Interner, Key, Record};
+use unmoor_state::model::{Index, Interner, Key, Record, RecordChange};
 
 use super::{
     client::EtcdError,
-    layout::{Change, KeyRange, Keyspace, View},
+    layout::{KeyRange, Keyspace, View},
     messages::{Range, RangeResponse},
 };
 
@@ -20,9 +19,9 @@ fn decode(mut bytes: &[u8]) -> Result<Writes, rmp_serde::decode::Error> {
     let mut writes = Writes::new();
     let mut interner = Interner::default();
     while !bytes.is_empty() {
-        writes.push(match Change::deserialize(&mut rmp_serde::Deserializer::new(&mut bytes))? {
-            Change::Put(record) => (record.key(), Some(interner.intern(record))),
-            Change::Delete(key) => (key, None),
+        writes.push(match RecordChange::take_from(&mut bytes)? {
+            RecordChange::Put(record) => (record.key(), Some(interner.intern(record))),
+            RecordChange::Delete(key) => (key, None),
         });
     }
     Ok(writes)

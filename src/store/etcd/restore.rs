@@ -10,12 +10,12 @@ use std::{
 
 use tokio::time::sleep;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
-use unmoor_state::model::State;
+use unmoor_state::model::{RecordChange, State};
 
 use super::{
     START_TIMEOUT, STOP_TIMEOUT, TICK,
     client::{Client, EtcdError},
-    layout::{Change, Checkpoint, Head, KeyRange, Keyspace, json},
+    layout::{Checkpoint, Head, KeyRange, Keyspace, json},
     messages::{Compare, Grant, Granted, Ignored, LeaseId, Op, Range, RangeResponse, Txn, TxnResponse},
     new_runtime, own_member,
     write::FencedWriter,
@@ -138,7 +138,7 @@ impl Restore<'_> {
 
         let index = state.index();
         let (end, bytes) = fenced_writer
-            .stage(&is_empty, KeyRange::Checkpoint, index, state.records().map(Change::Put))
+            .stage(&is_empty, KeyRange::Checkpoint, index, state.records().map(RecordChange::Put))
             .await?;
         let head = Head { format: codec::format_of(state.records()), index, nonce: 0, logged: 0 };
         let writes = vec![

@@ -5,12 +5,12 @@ use std::{sync::Arc, time::Duration};
 use tokio::{runtime::Handle, time::sleep};
 use tokio_util::sync::CancellationToken;
 use unmoor_actors::{Backend, BackendError};
-use unmoor_state::model::{Index, Key, Record, State};
+use unmoor_state::model::{Index, Key, Record, RecordChange, State};
 use uuid::Uuid;
 
 use super::{
     client::EtcdError,
-    layout::{Change, Checkpoint, Head, KeyRange, Keyspace, PART_BYTES, View, json},
+    layout::{Checkpoint, Head, KeyRange, Keyspace, PART_BYTES, View, json},
     messages::{Compare, Op, Txn, TxnResponse},
 };
 use crate::store::codec;
@@ -77,13 +77,12 @@ impl FencedWriter {
         guard: &Compare,
         key_range: KeyRange,
         index: Index,
-        changes: impl Iterator<Item = Change>,
+        changes: impl Iterator<Item = RecordChange>,
     ) -> Result<(Op, u64), EtcdError> {
         let mut bytes = Vec::new();
         let mut count = 0;
         for change in changes {
-            rmp_serde::encode::write_named(&mut bytes, &change)
-                .map_err(|error| EtcdError::permanent(error.to_string()))?;
+            bytes.extend(change.to_bytes().map_err(|error| EtcdError::permanent(error.to_string()))?);
             while bytes.len() > PART_BYTES {
                 let key = self.keyspace.part(key_range, index, &format!("{count:08}"));
                 let rest = bytes.split_off(PART_BYTES);
@@ -105,7 +104,7 @@ impl FencedWriter {
         }
         let guard = Compare::modified_at(keyspace.key("now/base"), view.checkpoint_revision);
         let (end, bytes) =
-            self.stage(&guard, KeyRange::Checkpoint, index, state.records().map(Change::Put)).await?;
+            self.stage(&guard, KeyRange::Checkpoint, index, state.records().map(RecordChange::Put)).await?;
         let ops = vec![
             end,
             Op::put(
@@ -147,9 +146,9 @@ impl EtcdBackend {
         let mut head = Head { format, index, nonce: Uuid::new_v4().as_u64_pair().1, logged: old.logged };
         let mut ops = Vec::new();
         if index > old.index {
-            let changes = writes
-                .iter()
-                .map(|(key, record)| record.clone().map_or_else(|| Change::Delete(key.clone()), Change::Put));
+            let changes = writes.iter().map(|(key, record)| {
+                record.clone().map_or_else(|| RecordChange::Delete(key.clone()), RecordChange::Put)
+            });
             let (end, bytes) = fenced_writer.stage(&guard, KeyRange::Log, index, changes).await?;
             head.logged += bytes + COMMIT_WEIGHT;
             ops.push(end);

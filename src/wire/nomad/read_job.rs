@@ -55,7 +55,7 @@ pub fn read_job(
         let preserve_counts = request.flag("PreserveCounts").unwrap_or(false);
         if preserve_counts && let Some(old) = state.job(&key) {
             expect_revision = expect_revision.or(Some(old.revision));
-            for group in &mut spec.groups {
+            for group in spec.groups.iter_mut() {
                 group.count = old.spec.group(&group.name).map_or(group.count, |old| old.count);
             }
         }

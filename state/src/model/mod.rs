@@ -40,7 +40,7 @@ pub use record::{
     limits, scrub,
 };
 pub(crate) use record::{Checker, Share};
-pub use record::{Interner, Probe, ProbeTarget, ProbeUrl, ProbeUrlError};
+pub use record::{Groups, Interner, Probe, ProbeTarget, ProbeUrl, ProbeUrlError, RecordChange};
 pub use refusal::{IdentityRefusal, Refusal};
 #[cfg(feature = "testing")]
 pub use state::visits;

@@ -16,6 +16,7 @@ mod handover;
 mod lost;
 mod lost_claims;
 mod placement;
+mod placement_at_scale;
 mod probes;
 mod random_drains;
 mod scheduler;

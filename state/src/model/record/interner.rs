@@ -4,13 +4,15 @@ use std::{collections::HashSet, hash::Hash, sync::Arc};
 
 use foldhash::fast::RandomState;
 
-use crate::model::{AllocTemplate, JobKey, Name, Record};
+use crate::model::{AllocTemplate, Groups, JobKey, Name, Record};
 
 /// Pass each record through it as soon as it is decoded, so that the next one reuses the memory of the copies.
 #[derive(Default)]
 pub struct Interner {
     names: HashSet<Name, RandomState>,
     templates: HashSet<Arc<AllocTemplate>, RandomState>,
+    /// Jobs are stored by name, so those that are alike come one after the other.
+    last_groups: Option<Groups>,
 }
 
 fn intern<T: Clone + Eq + Hash>(known: &mut HashSet<T, RandomState>, value: &mut T) {
@@ -30,7 +32,11 @@ impl Interner {
             }
             Record::Eval(eval) => self.intern_job(&mut Arc::make_mut(eval).job),
             Record::Deployment(deployment) => self.intern_job(&mut Arc::make_mut(deployment).job),
-            Record::Job(job) | Record::JobVersion(job) => self.intern_job(&mut Arc::make_mut(job).key),
+            Record::Job(job) | Record::JobVersion(job) => {
+                let job = Arc::make_mut(job);
+                self.intern_job(&mut job.key);
+                self.intern_groups(&mut Arc::make_mut(&mut job.spec).groups);
+            }
             Record::Node(node) => {
                 let profile = Arc::make_mut(&mut Arc::make_mut(node).profile);
                 intern(&mut self.names, &mut profile.name);
@@ -44,6 +50,13 @@ impl Interner {
     fn intern_job(&mut self, job: &mut JobKey) {
         intern(&mut self.names, &mut job.namespace);
         intern(&mut self.names, &mut job.id);
+    }
+
+    fn intern_groups(&mut self, groups: &mut Groups) {
+        match &self.last_groups {
+            Some(last) if last == groups => *groups = last.clone(),
+            _ => self.last_groups = Some(groups.clone()),
+        }
     }
 
     fn intern_template(&mut self, template: &mut Arc<AllocTemplate>) {

@@ -1,6 +1,11 @@
 //! A job: what should run.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    ops::{Deref, DerefMut},
+    slice,
+    sync::Arc,
+    time::Duration,
+};
 
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
@@ -62,7 +67,41 @@ pub struct JobSpec {
     pub datacenters: Vec<String>,
     pub constraints: Vec<Constraint>,
     pub meta: Labels,
-    pub groups: Vec<Group>,
+    pub groups: Groups,
+}
+
+/// A job's groups. They are most of its memory, so jobs and versions with equal ones share them until one changes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Groups(Arc<Vec<Group>>);
+
+impl From<Vec<Group>> for Groups {
+    fn from(groups: Vec<Group>) -> Self {
+        Self(Arc::new(groups))
+    }
+}
+
+impl Deref for Groups {
+    type Target = Vec<Group>;
+
+    fn deref(&self) -> &Vec<Group> {
+        &self.0
+    }
+}
+
+impl DerefMut for Groups {
+    fn deref_mut(&mut self) -> &mut Vec<Group> {
+        Arc::make_mut(&mut self.0)
+    }
+}
+
+impl<'a> IntoIterator for &'a Groups {
+    type Item = &'a Group;
+    type IntoIter = slice::Iter<'a, Group>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.iter()
+    }
 }
 
 impl JobSpec {
@@ -77,7 +116,7 @@ impl JobSpec {
             datacenters: vec!["*".into()],
             constraints: Vec::new(),
             meta: Labels::new(),
-            groups,
+            groups: groups.into(),
         }
     }
 

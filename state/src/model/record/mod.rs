@@ -43,6 +43,7 @@ pub use attachment::{
     AttachedNode, Attachment, AttachmentKey, CallKind, Claim, ClaimPhase, Failure, NodeLoss,
     OperatorOverride, PendingCall, PublishState,
 };
+pub use bytes::RecordChange;
 pub use cluster::ClusterInfo;
 pub use constraint::{Constraint, Operator};
 pub use deployment::{Deployment, DeploymentStatus, FailureCause, GroupProgress};
@@ -58,7 +59,7 @@ pub use intent::{
     Removal, RemovalCause, RemovalMethod, Target,
 };
 pub use interner::Interner;
-pub use job::{Group, Job, JobKind, JobSpec, Logs, Rollout, Source, Task};
+pub use job::{Group, Groups, Job, JobKind, JobSpec, Logs, Rollout, Source, Task};
 pub use maintenance::{FenceAttempt, HookOutcome, HookPurpose, HookRun, RuleMark};
 pub use node::{AgentSession, Node, NodeStatus, Profile, SecretHash};
 pub use node_event::{NodeEvent, NodeEventKind};

@@ -3,7 +3,7 @@
 //! Allocations are most of them, so their indexes are built a job and a node at a time. [`State::indexes_are_sound`]
 //! checks that this gives the same as adding them one by one.
 
-use std::{collections::HashMap, hash::Hash, panic::resume_unwind, sync::Arc, thread};
+use std::{collections::HashMap, panic::resume_unwind, sync::Arc, thread};
 
 use foldhash::fast::RandomState;
 
@@ -13,31 +13,57 @@ use super::{
     tally::{AllocOnNode, JobTally, NodeCondition, NodeTally},
 };
 use crate::model::{
-    Alloc, DEFAULT_NAMESPACE, Index, JobKey, Labels, Namespace, Node, NodeId, Record, State,
+    Alloc, AllocId, DEFAULT_NAMESPACE, Index, JobKey, Labels, Namespace, Node, NodeId, Record, State,
     collections::Table,
 };
 
 /// With this many allocations, loading uses a second thread.
 const WORTH_A_THREAD: usize = 2000;
 
-fn grouped<'a, K: Eq + Hash>(
-    allocs: &'a [Arc<Alloc>],
-    key: impl Fn(&'a Alloc) -> K,
-) -> impl Iterator<Item = (K, Vec<&'a Alloc>)> {
-    let mut groups: HashMap<K, Vec<&Alloc>, RandomState> = HashMap::default();
-    for alloc in allocs {
-        groups.entry(key(alloc)).or_default().push(alloc);
-    }
-    groups.into_iter()
+type Allocs = [(AllocId, Arc<Alloc>)];
+
+/// Runs `own` on this thread, and `other` beside it if that is worth it and a thread can be had.
+fn both<T: Send>(allocs: &Allocs, own: impl FnOnce(), other: impl Fn() -> T + Sync) -> T {
+    thread::scope(|scope| {
+        let is_worth_a_thread = allocs.len() >= WORTH_A_THREAD;
+        let helper = is_worth_a_thread.then(|| thread::Builder::new().spawn_scoped(scope, &other));
+        own();
+        match helper {
+            Some(Ok(helper)) => helper.join().unwrap_or_else(|panic| resume_unwind(panic)),
+            Some(Err(_)) | None => other(),
+        }
+    })
 }
 
-fn total_by_job(allocs: &[Arc<Alloc>], nodes: &[Arc<Node>]) -> Table<JobKey, Arc<JobTally>> {
+fn total_by_job(allocs: &Allocs, nodes: &[Arc<Node>]) -> Table<JobKey, Arc<JobTally>> {
     let conditions: HashMap<NodeId, NodeCondition, RandomState> =
         nodes.iter().map(|node| (node.id, NodeCondition::of(Some(node)))).collect();
-    let on_node =
-        |alloc| AllocOnNode { alloc, node: conditions.get(&alloc.node).copied().unwrap_or_default() };
-    let total = |allocs: Vec<_>| JobTally::of(&mut allocs.into_iter().map(on_node).collect::<Vec<_>>());
-    grouped(allocs, |alloc| &alloc.job).map(|(job, allocs)| (job.clone(), total(allocs).into())).collect()
+    // Sorting by the template's address reads no template, and so misses no cache.
+    let mut by_template: Vec<_> =
+        allocs.iter().map(|(_, alloc)| (Arc::as_ptr(&alloc.template), &**alloc)).collect();
+    by_template.sort_unstable_by_key(|(address, _)| *address);
+    let mut by_job: HashMap<&JobKey, Vec<&[_]>, RandomState> = HashMap::default();
+    for alike in by_template.chunk_by(|one, other| one.0 == other.0) {
+        by_job.entry(&alike[0].1.job).or_default().push(alike);
+    }
+    let totals = by_job.into_iter().map(|(job, parts)| {
+        let allocs = parts.into_iter().flatten().map(|(_, alloc)| AllocOnNode {
+            alloc,
+            node: conditions.get(&alloc.node).copied().unwrap_or_default(),
+        });
+        (job.clone(), JobTally::of(&mut allocs.collect::<Vec<_>>()).into())
+    });
+    totals.collect()
+}
+
+fn total_by_node(allocs: &Allocs) -> Table<NodeId, Arc<NodeTally>> {
+    let mut by_node: Vec<(NodeId, &Alloc)> = allocs.iter().map(|(_, alloc)| (alloc.node, &**alloc)).collect();
+    by_node.sort_unstable_by_key(|(node, _)| *node);
+    let totals = by_node.chunk_by(|one, other| one.0 == other.0).map(|on_node| {
+        let allocs: Vec<&Alloc> = on_node.iter().map(|(_, alloc)| *alloc).collect();
+        (on_node[0].0, NodeTally::of(&allocs).into())
+    });
+    totals.collect()
 }
 
 impl State {
@@ -61,44 +87,27 @@ impl State {
             state.last_write = state.last_write.max(record.last_write());
             match record {
                 Record::Node(node) => nodes.push(node),
-                Record::Alloc(alloc) => allocs.push(alloc),
+                Record::Alloc(alloc) => {
+                    state.derived.gc.load_alloc(&alloc);
+                    state.derived.host.index_alloc(&alloc, IndexOp::Insert);
+                    allocs.push((alloc.id, alloc));
+                }
                 _ => others.push(record),
             }
         }
-        state.load_nodes_and_allocs(nodes, allocs);
-        // Each needs what is there by now: whether an evaluation may be collected, say, depends on its allocations.
+        state.derived.by_job =
+            both(&allocs, || state.load_nodes(&nodes, &allocs), || total_by_job(&allocs, &nodes));
+        state.allocs = allocs.into_iter().collect();
+        // These need the totals: whether an evaluation may be collected, say, depends on its allocations.
         for record in others {
             state.insert(record);
         }
         state
     }
 
-    fn load_nodes_and_allocs(&mut self, nodes: Vec<Arc<Node>>, allocs: Vec<Arc<Alloc>>) {
-        self.derived.by_job = thread::scope(|scope| {
-            let total_jobs = || total_by_job(&allocs, &nodes);
-            let helper = if allocs.len() >= WORTH_A_THREAD {
-                thread::Builder::new().spawn_scoped(scope, total_jobs).ok()
-            } else {
-                None
-            };
-            let by_node = grouped(&allocs, |alloc| alloc.node);
-            let by_node = by_node.map(|(node, allocs)| (node, NodeTally::of(&allocs).into())).collect();
-            self.load_nodes(&nodes, by_node);
-            for alloc in &allocs {
-                self.derived.gc.load_alloc(alloc);
-                self.derived.host.index_alloc(alloc, IndexOp::Insert);
-            }
-            match helper {
-                Some(helper) => helper.join().unwrap_or_else(|panic| resume_unwind(panic)),
-                None => total_jobs(),
-            }
-        });
-        self.allocs = allocs.into_iter().map(|alloc| (alloc.id, alloc)).collect();
-    }
-
-    fn load_nodes(&mut self, nodes: &[Arc<Node>], by_node: Table<NodeId, Arc<NodeTally>>) {
+    fn load_nodes(&mut self, nodes: &[Arc<Node>], allocs: &Allocs) {
         self.nodes = nodes.iter().map(|node| (node.id, node.clone())).collect();
-        self.derived.by_node = by_node;
+        self.derived.by_node = total_by_node(allocs);
         for node in nodes {
             self.derived.index_node(node.id, None, Some(node));
             self.index_for_gc(&Record::Node(node.clone()));

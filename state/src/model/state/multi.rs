@@ -1,6 +1,6 @@
 //! Small helpers over persistent maps, which leave no empty entry behind.
 
-use std::{borrow::Borrow, sync::Arc};
+use std::{borrow::Borrow, ops::RangeInclusive, sync::Arc};
 
 use crate::model::{SortedMap, SortedSet, collections::Map};
 
@@ -54,9 +54,27 @@ impl<K: Ord + Clone, V: Ord + Clone> MultiMap<K, V> {
         self.0.get(key).map_or(0, SortedSet::len)
     }
 
+    pub fn range(&self, key: &K, range: RangeInclusive<V>) -> impl Iterator<Item = &V> + use<'_, K, V> {
+        self.0.get(key).map(|values| values.range(range)).into_iter().flatten()
+    }
+
+    pub fn value_count(&self) -> usize {
+        self.0.values().map(SortedSet::len).sum()
+    }
+
     /// How many keys have a value.
     pub fn key_count(&self) -> usize {
         self.0.len()
+    }
+
+    /// Goes from holding `old` to holding `new`, and clones nothing if they are the same.
+    pub fn swap(&mut self, old: Option<(K, V)>, new: Option<(K, V)>) {
+        if old == new {
+            return;
+        }
+        for ((key, value), op) in reindex(old, new) {
+            self.set(&key, value, op);
+        }
     }
 
     pub fn set(&mut self, key: &K, value: V, op: IndexOp) {

@@ -4,7 +4,7 @@
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use super::multi::{MultiMap, reindex};
+use super::multi::MultiMap;
 use crate::model::{Job, Name, Node, NodeId, SortedMap, collections::Map};
 
 /// A variable with more values than this, such as a host name, does not part nodes into classes.
@@ -113,9 +113,7 @@ impl NodeVariables {
             }
             let Some(variable) = self.0.get_mut(&name) else { continue };
             let parted_classes = variable.parts_classes();
-            for ((value, node), op) in reindex(old, new) {
-                variable.nodes.set(&value, node, op);
-            }
+            variable.nodes.swap(old, new);
             if variable.parts_classes() != parted_classes {
                 flipped.push(name);
             }

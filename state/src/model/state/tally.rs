@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock};
 
 use super::{
     filled_indexes::FilledIndexes,
-    multi::{counts_of, edit_shared, recount, swap},
+    multi::{MultiMap, counts_of, edit_shared, recount, swap},
 };
 use crate::model::{
     Alloc, AllocId, ClientStatus, DeploymentId, Eval, EvalId, EvalStatus, Index, JobKind, Membership, Name,
@@ -84,11 +84,9 @@ impl IndexKey {
     }
 }
 
-/// Sorts allocations by class, then by index. It is flat because nested structs would add padding.
+/// The same for those that are settled, which all fill their index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct SettledKey {
-    revision: Index,
-    readiness: Readiness,
     index: u32,
     id: AllocId,
 }
@@ -128,12 +126,15 @@ impl AllocOnNode<'_> {
         self.alloc.is_active() || self.alloc.has_finished()
     }
 
-    fn settled(self) -> Option<SettledKey> {
+    fn settled(self) -> Option<(HolderClass, SettledKey)> {
         if !self.is_settled() {
             return None;
         }
         let Alloc { index, id, .. } = *self.alloc;
-        Some(SettledKey { revision: self.alloc.revision, readiness: self.readiness(), index, id })
+        Some((
+            HolderClass { revision: self.alloc.revision, readiness: self.readiness() },
+            SettledKey { index, id },
+        ))
     }
 
     fn unsettled(self) -> Option<IndexKey> {
@@ -193,7 +194,7 @@ impl AllocOnNode<'_> {
 pub struct GroupTally {
     /// Each allocation is in one of these three: it needs nothing unless the job changes, it may need something,
     /// or it has left the group. The first two are called open.
-    settled: SortedSet<SettledKey>,
+    settled: MultiMap<HolderClass, SettledKey>,
     unsettled: SortedSet<IndexKey>,
     retired: SortedSet<AllocId>,
     filled: u32,
@@ -237,7 +238,7 @@ impl GroupTally {
 
     fn update(&mut self, old: Option<AllocOnNode<'_>>, new: Option<AllocOnNode<'_>>) {
         swap(&mut self.retired, old.and_then(AllocOnNode::retired), new.and_then(AllocOnNode::retired));
-        swap(&mut self.settled, old.and_then(AllocOnNode::settled), new.and_then(AllocOnNode::settled));
+        self.settled.swap(old.and_then(AllocOnNode::settled), new.and_then(AllocOnNode::settled));
         swap(&mut self.unsettled, old.and_then(AllocOnNode::unsettled), new.and_then(AllocOnNode::unsettled));
         swap(&mut self.leaving, old.and_then(AllocOnNode::leaving), new.and_then(AllocOnNode::leaving));
         recount(&mut self.holding, old.and_then(AllocOnNode::holding), new.and_then(AllocOnNode::holding));
@@ -299,10 +300,9 @@ impl GroupTally {
         first: u32,
         last: u32,
     ) -> impl Iterator<Item = &SettledKey> {
-        let HolderClass { revision, readiness } = class;
-        let first = SettledKey { revision, readiness, index: first, id: AllocId::MIN };
-        let last = SettledKey { revision, readiness, index: last, id: AllocId::MAX };
-        self.settled.range(first..=last)
+        let first = SettledKey { index: first, id: AllocId::MIN };
+        let last = SettledKey { index: last, id: AllocId::MAX };
+        self.settled.range(&class, first..=last)
     }
 
     /// Allocations that are not retired, in no useful order.
@@ -315,7 +315,7 @@ impl GroupTally {
     }
 
     pub fn open_count(&self) -> u32 {
-        (self.settled.len() + self.unsettled.len()) as u32
+        (self.settled.value_count() + self.unsettled.len()) as u32
     }
 
     /// The open allocations at that index and the higher ones, in index order.

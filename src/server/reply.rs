@@ -25,6 +25,10 @@ pub struct Reply {
     pub index: Index,
 }
 
+/// Marks a response that ends by itself, even if its length is not known.
+#[derive(Clone)]
+pub struct Finite;
+
 pub fn json(body: impl Serialize, index: Index) -> ApiResult {
     let body =
         serde_json::to_vec(&body).map_err(|error| Error::new(ErrorKind::Internal, error.to_string()))?;
@@ -48,6 +52,7 @@ impl IntoResponse for Reply {
             ("x-nomad-knownleader", "true"),
         ];
         let mut response = (self.status, fixed, self.body).into_response();
+        response.extensions_mut().insert(Finite);
         response.headers_mut().insert(INDEX_HEADER, self.index.into());
         if let Some(token) = self.next_token.and_then(|token| HeaderValue::from_bytes(token.as_bytes()).ok())
         {

@@ -35,7 +35,8 @@ pub enum ReconcileKey {
 }
 
 impl ReconcileKey {
-    /// A hint only names other keys that new capacity may help.
+    /// A hint only names other keys that new capacity may help, and is planned first. `SpareCapacity` is none, since
+    /// it must be planned after the jobs.
     pub(crate) fn is_hint(&self) -> bool {
         matches!(self, Self::Capacity(_) | Self::Storage)
     }
@@ -43,7 +44,9 @@ impl ReconcileKey {
     /// The span of all that is logged while this is worked on, at any level.
     pub(crate) fn span(&self, actor: ActorName) -> tracing::Span {
         match self {
-            Self::Node(node) | Self::Capacity(node) => tracing::error_span!("plan", %actor, node_id = %node),
+            Self::Node(node) | Self::Capacity(node) | Self::SpareCapacity(node) => {
+                tracing::error_span!("plan", %actor, node_id = %node)
+            }
             Self::Job(job) => tracing::error_span!("plan", %actor, %job),
             Self::Attachment(at) => {
                 tracing::error_span!("plan", %actor, volume = %at.volume, node_id = %at.node)

@@ -61,12 +61,12 @@ impl Watcher for JobWatcher {
             return self.plan_job(draft, job, context);
         }
         self.forget_idle_jobs(&draft.state);
-        Ok(wake_waiting(draft, &self.waiting_for_capacity, key))
+        Ok(wake_waiting(draft, &self.waiting_for_capacity, State::has_allocs_to_move, key))
     }
 }
 
 impl JobWatcher {
-    /// Nothing wakes a job whose drain was cancelled. The check is rare enough to cost one job for each offer.
+    /// Nothing wakes a job whose drain was cancelled. With N jobs waiting, all are checked at every Nth offer.
     fn forget_idle_jobs(&mut self, state: &State) {
         self.offers_since_check += 1;
         if self.offers_since_check < self.waiting_for_capacity.count() {

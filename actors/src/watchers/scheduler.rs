@@ -63,7 +63,7 @@ impl Watcher for Scheduler {
         match key {
             ReconcileKey::Job(job) => schedule(draft, job),
             ReconcileKey::Node(node) => Ok(review_blocked_on_closed_node(&draft.state, *node)),
-            _ => Ok(wake_waiting(draft, &draft.state.waiting_jobs().clone(), key)),
+            _ => Ok(wake_waiting(draft, &draft.state.waiting_jobs().clone(), |_, _| true, key)),
         }
     }
 }

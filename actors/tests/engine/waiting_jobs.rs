@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use unmoor_state::drain::DrainCommand;
+
 use crate::test_engine::*;
 
 const SETTLE: Duration = Duration::from_millis(100);
@@ -48,10 +50,13 @@ fn the_rest_of_a_queue_is_woken_only_if_its_head_leaves_capacity() {
     cluster.just_apply(&registration(node, profile("new", 1)));
     let waiting = cluster.state.waiting_jobs().clone();
     let mut draft = cluster.draft();
-    assert_eq!(draft.offer_capacity(&waiting, node), Offer { jobs: vec![key("a")], has_more: true });
-    assert_eq!(all_that_may_fit(&draft.state, &waiting, node), ["a", "b", "c"].map(key));
+    assert_eq!(
+        draft.offer_capacity(&waiting, |_, _| true, node),
+        Offer { jobs: vec![key("a")], has_more: true }
+    );
+    assert_eq!(all_that_may_fit(&draft.state, &waiting, |_, _| true, node), ["a", "b", "c"].map(key));
     plan_job(&mut draft, &key("a")).unwrap();
-    assert_eq!(all_that_may_fit(&draft.state, &waiting, node), []);
+    assert_eq!(all_that_may_fit(&draft.state, &waiting, |_, _| true, node), []);
 }
 
 #[test]
@@ -96,5 +101,49 @@ fn a_blocked_system_job_follows_the_nodes_that_it_waits_for() {
         engine.run(NodeCommand::SetEligibility { node: small, eligible: false }).await;
         advance(SETTLE).await;
         assert_eq!(waits_for(&engine), None);
+    });
+}
+
+#[test]
+fn a_system_job_that_its_own_old_allocations_shut_out_starts_once_they_have_ended() {
+    paused(async {
+        let mut engine = TestEngine::new();
+        engine.add_node(9).await;
+        engine.add_node(9).await;
+        let mut job = spec(System, 1);
+        job.constraints.push(Constraint::new("", Operator::DistinctHosts, ""));
+        engine.start("logs", job.clone()).await;
+        let old = engine.active("logs");
+        engine.run(JobCommand::Stop { job: key("logs"), purge: false, skip_shutdown_delay: false }).await;
+        register(&mut engine, "logs", job).await;
+        assert_eq!(engine.active("logs").len(), 0);
+        engine.run(report(&old[0], ClientStatus::Complete, None)).await;
+        advance(SETTLE).await;
+        assert_eq!(engine.active("logs").len(), 1);
+    });
+}
+
+#[test]
+fn a_job_whose_drain_was_cancelled_takes_no_offer_from_those_behind_it() {
+    paused(async {
+        let mut engine = TestEngine::new();
+        let mut nodes = Vec::new();
+        for (job, priority) in [("a", 90), ("b", 70), ("c", 10)] {
+            nodes.push(engine.add_node(1).await);
+            let mut spec = JobSpec { priority, ..spec(Service, 1) };
+            if job == "c" {
+                spec.datacenters = vec!["dc1".into()];
+            }
+            engine.start(job, spec).await;
+        }
+        for node in &nodes {
+            engine.run(drain(*node, Deadline::Never)).await;
+        }
+        let cancel =
+            DrainCommand::Cancel { node: nodes[0], mark_eligible: false, meta: Labels::new(), by: None };
+        engine.run(cancel).await;
+        let new = engine.add_node(1).await;
+        advance(SETTLE).await;
+        assert_eq!(engine.active("b")[0].node, new);
     });
 }

@@ -17,7 +17,7 @@ use axum::{
 };
 use futures_util::{StreamExt, stream};
 
-use super::{Api, request::QueryParams};
+use super::{Api, reply::Finite, request::QueryParams};
 use crate::{
     api::Error,
     leader::state::{Role, RoleContext},
@@ -156,7 +156,7 @@ impl Api {
     /// Ends a streamed response when this server's role changes, so that the client asks the next leader.
     fn end_on_role_change(self: &Arc<Self>, role_context: Arc<RoleContext>, response: Response) -> Response {
         let is_streamed = response.body().size_hint().exact().is_none();
-        if !is_streamed {
+        if !is_streamed || response.extensions().get::<Finite>().is_some() {
             return response;
         }
         let api = self.clone();
@@ -186,7 +186,7 @@ impl Api {
 /// A body that `end` cuts off within a line ends in an error, so that no client takes half a listing for a whole one.
 fn cut_off_at(body: Body, end: impl Future<Output = Option<()>> + Send + 'static) -> Body {
     let mut chunks = body.into_data_stream().take_until(Box::pin(end));
-    let mut is_within_line = false;
+    let mut is_within_line = true;
     Body::from_stream(stream::poll_fn(move |context| {
         let chunk = ready!(chunks.poll_next_unpin(context));
         if let Some(Ok(bytes)) = &chunk {
@@ -209,7 +209,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_body_that_is_cut_off_within_a_line_is_an_error() {
-        for (sent, is_cut_off, is_whole) in [("{}\n", true, true), ("[1,", true, false), ("[1]", false, true)]
+        for (sent, is_cut_off, is_whole) in
+            [("{}\n", true, true), ("[1,", true, false), ("", true, false), ("[1]", false, true)]
         {
             let (cut, end) = oneshot::channel();
             let mut cut = Some(cut);
@@ -220,7 +221,9 @@ mod tests {
                 cut.take().map(|cut| cut.send(()));
                 Poll::Pending
             });
-            let body = Body::from_stream(stream::iter([Ok::<_, Error>(Bytes::from(sent))]).chain(rest));
+            let body = Body::from_stream(
+                stream::iter((!sent.is_empty()).then_some(Ok::<_, Error>(Bytes::from(sent)))).chain(rest),
+            );
             let read = to_bytes(cut_off_at(body, async { end.await.ok() }), 99).await;
             assert_eq!(read.is_ok(), is_whole, "{sent}");
         }

@@ -114,9 +114,10 @@ impl Subscription {
         let role_context = self.request.role_context.clone();
         let store = &role_context.context.store;
         loop {
+            // Before the commits are fetched, so that no reminder is missed.
+            let journal_fills = store.until_journal_fills();
             let next = timeout_at(self.keepalive_at, store.commits_after(self.sent_index));
             let commits = api.endpoint.closing.run_until_cancelled(next).await?;
-            let journal_fills = store.until_journal_fills();
             let caller = api.authenticate(self.request.secret()).ok()?;
             if self.keepalive_at <= Instant::now() {
                 self.keepalive_at = Instant::now() + KEEPALIVE_INTERVAL;
@@ -151,6 +152,7 @@ impl Subscription {
             }
             self.may_skip_commits = false;
             self.sent_index = commit.index;
+            tokio::task::coop::consume_budget().await;
             let Some(line) = line_for(&state, commit, |event| self.wants(caller, event)) else { continue };
             if !joined.is_empty() && joined.len() + line.len() > JOINED_BYTES {
                 sender.send(mem::take(&mut joined).into()).await.ok()?;

@@ -68,13 +68,14 @@ impl RemovalPlanner<'_> {
         self.start(cause)
     }
 
-    /// A forced move may have taken the place of a `StartReplacement` that is still on its way. It is kept for as long
-    /// as that replacement may come, so that the handover is finished.
+    /// A forced move, or the same action under a new ID, may have taken the place of a `StartReplacement` that is still
+    /// on its way. It is kept for as long as that replacement may come, so that the handover is finished.
     fn abandon(&self, intent: &Intent, removal: &Removal) -> IntentDecision {
         let IntentPlanner { state, rules, now, .. } = *self.planner;
         let starts_first = state.group_of(self.alloc).is_some_and(|group| group.starts_first());
+        let is_repeated_start = intent.is_renewed && removal.method == RemovalMethod::StartReplacement;
         if starts_first
-            && removal.cause.is_forced()
+            && (removal.cause.is_forced() || is_repeated_start)
             && let Some(until) = last_call_shows_by(state, intent, rules)
             && now < until
         {

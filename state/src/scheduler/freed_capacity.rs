@@ -15,9 +15,24 @@ pub struct Offer {
     pub has_more: bool,
 }
 
+/// Whether a job that is in a queue has any use for capacity now.
+pub type StillWaits = fn(&State, &JobKey) -> bool;
+
+/// The head of a queue answers for the rest, so it must not be a job that has changed since it was queued.
+fn current<'a>(
+    state: &State,
+    waiting: &WaitingJobs,
+    still_waits: StillWaits,
+    queue: impl Iterator<Item = &'a JobKey>,
+) -> impl Iterator<Item = &'a JobKey> {
+    queue.filter(move |key| {
+        still_waits(state, key) && state.job(key).is_some_and(|job| waiting.has_version(job))
+    })
+}
+
 impl Draft<'_> {
     /// From each queue that the node suits, as many jobs as could fit there. No job gets two offers from one draft.
-    pub fn offer_capacity(&mut self, waiting: &WaitingJobs, node: NodeId) -> Offer {
+    pub fn offer_capacity(&mut self, waiting: &WaitingJobs, still_waits: StillWaits, node: NodeId) -> Offer {
         let state = &self.state;
         let Some(node) = state.node(node).filter(|node| node.takes_work()) else { return Offer::default() };
         if waiting.count() == 0 {
@@ -31,7 +46,7 @@ impl Draft<'_> {
         let free = node.profile.capacity.minus(state.used_on(node.id));
         for (demand, queue) in waiting.queues_within(free.memory_mb) {
             let offered = self.offered.get(&demand).copied().unwrap_or(0);
-            let mut queue = queue.skip(offered).peekable();
+            let mut queue = current(state, waiting, still_waits, queue).skip(offered).peekable();
             if !queue.peek().is_some_and(|job| may_use_free_capacity(state, job, node)) {
                 continue;
             }
@@ -45,12 +60,17 @@ impl Draft<'_> {
 }
 
 /// Every waiting job that the node's free capacity suits.
-pub fn all_that_may_fit(state: &State, waiting: &WaitingJobs, node: NodeId) -> Vec<JobKey> {
+pub fn all_that_may_fit(
+    state: &State,
+    waiting: &WaitingJobs,
+    still_waits: StillWaits,
+    node: NodeId,
+) -> Vec<JobKey> {
     let Some(node) = state.node(node).filter(|node| node.takes_work()) else { return Vec::new() };
     let free = node.profile.capacity.minus(state.used_on(node.id));
     let mut jobs = Vec::new();
     for (_, queue) in waiting.queues_within(free.memory_mb) {
-        let mut queue = queue.peekable();
+        let mut queue = current(state, waiting, still_waits, queue).peekable();
         if queue.peek().is_some_and(|job| may_use_free_capacity(state, job, node)) {
             jobs.extend(queue.cloned());
         }
@@ -82,7 +102,7 @@ fn may_inherit_capacity(state: &State, key: &JobKey, node: &Node) -> bool {
 
 /// Whether the job could place something in the node's free capacity. It may say yes in vain.
 fn may_use_free_capacity(state: &State, key: &JobKey, node: &Node) -> bool {
-    let Some(job) = state.job(key) else { return true };
+    let Some(job) = state.job(key) else { return false };
     job.spec.groups.iter().any(|group| group_may_fit(state, job, group, node))
 }
 

@@ -31,7 +31,7 @@ pub use evaluate::{Scheduled, plan_job, waiting_system_jobs};
 pub use failed_placements::FailedPlacements;
 pub(crate) use feasibility::replacement_request;
 pub use feasibility::{Choice, Infeasible, PlacementRequest, Placer};
-pub use freed_capacity::{Offer, all_that_may_fit};
+pub use freed_capacity::{Offer, StillWaits, all_that_may_fit};
 pub use jobs::Submission;
 pub use mover::{Moves, plan_moves};
 pub use plan::{Cause, Placement, Plan, Step, Verdict};

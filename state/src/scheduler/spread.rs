@@ -16,9 +16,9 @@ use crate::model::{
 
 /// How many nodes that fit are compared in a class before the best of them is taken.
 const CANDIDATES: usize = 32;
-/// A class up to this size is walked to its end if need be.
-const SMALL_CLASS: u32 = 64;
-/// The walk of a larger class is given up once this many of its emptiest nodes have failed a rule.
+/// A class in which no more nodes than this have the capacity is walked to its end if need be.
+const SHORT_WALK: usize = 64;
+/// A longer walk is given up once this many of its emptiest nodes have failed a rule.
 const MOST_REJECTIONS: u32 = 4;
 /// Sampling stops at this many nodes that fit, if one of them has no allocation of the group.
 const SAMPLES: usize = 2;
@@ -195,6 +195,7 @@ impl<'a> Search<'a> {
     /// Walks both orders in step: once either runs out of capacity, every node that fits has been seen.
     fn walk(&mut self, hash: ClassHash, class: &NodeClassIndex, sample: &Node) {
         let need = self.request.group.resources();
+        let mut is_short = false;
         let mut rejected = 0;
         let mut fitting = 0;
         for ((memory, first), (cpu, second)) in class.by_free_memory().zip(class.by_free_cpu()) {
@@ -206,9 +207,12 @@ impl<'a> Search<'a> {
             if self.is_unbeatable(sample.is_to_be_drained(), memory) || fitting >= CANDIDATES {
                 return;
             }
-            if rejected >= MOST_REJECTIONS && class.size() > SMALL_CLASS {
-                self.unfinished.insert(hash);
-                return;
+            if rejected >= MOST_REJECTIONS && !is_short {
+                if class.has_many_with_room(SHORT_WALK, need) {
+                    self.unfinished.insert(hash);
+                    return;
+                }
+                is_short = true;
             }
             for id in [first, second] {
                 match self.consider_id(id) {
@@ -244,9 +248,28 @@ impl<'a> Search<'a> {
         if self.has_good_node_without_alloc() {
             return;
         }
+        self.sample_from(random_node_id(state, request));
+    }
+
+    fn sample_from(&mut self, first: NodeId) {
+        let need = self.request.group.resources();
+        let mut lacking_memory = 0;
+        let mut lacking_cpu = 0;
         let mut fitting = 0;
-        for (id, class) in state.classed_nodes_from(random_node_id(state, request)) {
-            if !self.unfinished.contains(&class) || self.consider_id(id) != Some(true) {
+        for (id, class, free) in self.state.classed_nodes_from(first) {
+            if !self.unfinished.contains(&class) {
+                continue;
+            }
+            // In a cluster that is nearly full, this spares reading most of the nodes.
+            if free.memory_mb < need.memory_mb && !self.seen.contains(&id) {
+                lacking_memory += 1;
+                continue;
+            }
+            if free.cpu < need.cpu && !self.seen.contains(&id) {
+                lacking_cpu += 1;
+                continue;
+            }
+            if self.consider_id(id) != Some(true) {
                 continue;
             }
             fitting += 1;
@@ -257,6 +280,8 @@ impl<'a> Search<'a> {
                 return;
             }
         }
+        self.failure.note(Infeasible::Exhausted("memory"), lacking_memory);
+        self.failure.note(Infeasible::Exhausted("cpu"), lacking_cpu);
     }
 
     fn consider_id(&mut self, id: NodeId) -> Option<bool> {

@@ -19,8 +19,13 @@ const MOST_LISTED_NODES: usize = 256;
 
 /// The only nodes that a new try of the blocked evaluation has to look at, if they are known.
 pub(super) fn nodes_waited_for(job: &Job, blocked: &Eval) -> Option<Vec<NodeId>> {
-    // Nothing evaluates a sysbatch job for a node that joins, and a volume can rule out a node for a while.
-    if job.spec.kind != JobKind::System || job.spec.uses_volumes() {
+    // Nothing evaluates a sysbatch job for a node that joins.
+    if job.spec.kind != JobKind::System {
+        return None;
+    }
+    // These rule out a node for a while, and can cease to with no change to that node.
+    let mut rules = job.spec.groups.iter().flat_map(|group| job.spec.constraints_on(group));
+    if job.spec.uses_volumes() || rules.any(|rule| rule.is_distinct()) {
         return None;
     }
     if blocked.revision != job.revision {
@@ -95,16 +100,17 @@ pub(super) fn reconcile(
     if waiting_nodes.len() <= MOST_LISTED_NODES {
         failure.nodes = waiting_nodes.into_iter().collect();
     }
-    let mut knows_every_node = nodes.len() == before.node_count();
+    let saw_every_node = nodes.len() == before.node_count();
     let earlier_failure = before.blocked_eval(&job.key).and_then(|eval| eval.unplaced.get(&group.name));
-    if !knows_every_node && let Some(earlier) = earlier_failure {
+    // The counts of the nodes that don't suit stay those of the last plan that saw them all.
+    if !saw_every_node && let Some(earlier) = earlier_failure {
         failure.available = earlier.available.clone();
         failure.filtered = earlier.filtered.clone();
-        knows_every_node = true;
     }
+    let has_counts = saw_every_node || earlier_failure.is_some();
     // Nodes that don't suit the job are no failure, unless none does.
     let runs_nowhere = draft.state.tally(&job.key, &group.name).filled() == 0;
-    if knows_every_node && runs_nowhere && !failure.filtered.is_empty() {
+    if has_counts && runs_nowhere && !failure.filtered.is_empty() {
         failure.allocs = failure.allocs.max(1);
     }
     Ok((failure.allocs > 0).then_some(failure))

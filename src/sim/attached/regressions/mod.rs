@@ -127,3 +127,8 @@ fn an_inspection_from_an_earlier_drain_allows_no_release() {
 fn a_later_tier_is_woken_although_the_drain_has_left_its_stage() {
     clean_run(include_str!("tier-of-an-earlier-stage.toml"), 13640);
 }
+
+#[test]
+fn a_handover_is_finished_although_its_replacement_comes_of_an_earlier_id() {
+    clean_run(include_str!("start-under-old-id.toml"), 901_154);
+}

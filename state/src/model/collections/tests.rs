@@ -11,7 +11,7 @@ use crate::model::{JobKey, NodeId};
 /// IDs that differ in their highest bits, or only in their lowest, as those that people make up do.
 fn id(number: u16) -> NodeId {
     let bits = u128::from(number);
-    NodeId(Uuid::from_u128(if number % 2 == 0 { bits.reverse_bits() } else { bits }))
+    NodeId(Uuid::from_u128(if number.is_multiple_of(2) { bits.reverse_bits() } else { bits }))
 }
 
 /// Inserts or changes each of `added`, then removes each of `removed`. Calls `check` along the way.

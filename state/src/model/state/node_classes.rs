@@ -50,6 +50,12 @@ impl NodeClassIndex {
         self.by_cpu.iter().rev().map(|key| (key.free, key.node))
     }
 
+    /// Whether more than `count` nodes have the memory free, and more than `count` the CPU.
+    pub fn has_many_with_room(&self, count: usize, need: Resources) -> bool {
+        let has_memory = self.by_free_memory().nth(count).is_some_and(|(free, _)| free >= need.memory_mb);
+        has_memory && self.by_free_cpu().nth(count).is_some_and(|(free, _)| free >= need.cpu)
+    }
+
     fn is_empty(&self) -> bool {
         self.by_memory.is_empty()
     }
@@ -69,7 +75,7 @@ struct Listing {
     free: Resources,
 }
 
-/// A collision only makes the placer suggest a node that the guard then refuses. The hash is never stored.
+/// A collision of its 64 bits would let one node answer for unlike ones. The hash is never stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct ClassHash(u64);
 
@@ -131,10 +137,16 @@ impl State {
         self.derived.node_classes.classes.iter().map(|(hash, class)| (*hash, class))
     }
 
-    /// Each node that takes work with its class: by ID from `first` on, and then those before.
-    pub(crate) fn classed_nodes_from(&self, first: NodeId) -> impl Iterator<Item = (NodeId, ClassHash)> {
+    /// Each node that takes work, with its class and its free capacity: by ID from `first` on, and then those before.
+    pub(crate) fn classed_nodes_from(
+        &self,
+        first: NodeId,
+    ) -> impl Iterator<Item = (NodeId, ClassHash, Resources)> {
         let listings = &self.derived.node_classes.listings;
-        listings.range(first..).chain(listings.range(..first)).map(|(id, listing)| (*id, listing.class))
+        listings
+            .range(first..)
+            .chain(listings.range(..first))
+            .map(|(id, listing)| (*id, listing.class, listing.free))
     }
 
     /// Whether the nodes of each class all have one value of the variable, or all have none.

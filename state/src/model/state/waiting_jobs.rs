@@ -8,14 +8,21 @@ use std::{
 };
 
 use super::multi::{IndexOp, edit, set};
-use crate::model::{Group, Job, JobKey, SortedMap, SortedSet, collections::Map};
+use crate::model::{Group, Index, Job, JobKey, SortedMap, SortedSet, collections::Map};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct WaitingJobs {
     queues: SortedMap<Demand, SortedSet<Turn>>,
-    places: SortedMap<JobKey, (Demand, Turn)>,
+    places: SortedMap<JobKey, Place>,
     with_volumes: SortedSet<JobKey>,
     per_node: SortedSet<JobKey>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Place {
+    revision: Index,
+    demand: Demand,
+    turn: Turn,
 }
 
 /// What a job asks of a node for one allocation. With several groups, it is the least of each resource.
@@ -75,13 +82,13 @@ impl WaitingJobs {
         let demand = Demand::of(job);
         let turn = Turn { priority: Reverse(job.spec.priority), job: job.key.clone() };
         edit(&mut self.queues, &demand, SortedSet::is_empty, |queue| queue.insert(turn.clone()));
-        self.places.insert(job.key.clone(), (demand, turn));
+        self.places.insert(job.key.clone(), Place { revision: job.revision, demand, turn });
         set(&mut self.with_volumes, job.key.clone(), IndexOp::insert_if(job.spec.uses_volumes()));
         set(&mut self.per_node, job.key.clone(), IndexOp::insert_if(job.spec.kind.is_per_node()));
     }
 
     pub fn remove(&mut self, job: &JobKey) {
-        let Some((demand, turn)) = self.places.remove(job) else { return };
+        let Some(Place { demand, turn, .. }) = self.places.remove(job) else { return };
         edit(&mut self.queues, &demand, SortedSet::is_empty, |queue| queue.remove(&turn));
         self.with_volumes.remove(job);
         self.per_node.remove(job);
@@ -89,6 +96,11 @@ impl WaitingJobs {
 
     pub fn contains(&self, job: &JobKey) -> bool {
         self.places.contains_key(job)
+    }
+
+    /// Whether the job waits in the queue of this very version.
+    pub fn has_version(&self, job: &Job) -> bool {
+        self.places.get(&job.key).is_some_and(|place| place.revision == job.revision)
     }
 
     pub fn count(&self) -> usize {

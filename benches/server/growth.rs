@@ -25,7 +25,7 @@ pub const NO_HEARTBEATS: &str = "[heartbeat]\nmin_ttl = '1h'";
 type Work = for<'a> fn(&'a Server, usize) -> LocalBoxFuture<'a, Result<Duration>>;
 
 /// Each with its smaller size.
-const CASES: [(&str, usize, Work); 11] = [
+const CASES: [(&str, usize, Work); 12] = [
     (
         "Place one allocation under `distinct_property`, with a value for each of N nodes",
         200,
@@ -42,6 +42,7 @@ const CASES: [(&str, usize, Work); 11] = [
         Box::pin(varied_fleet(server, size))
     }),
     ("Place one allocation of a job of N", 5000, |server, size| Box::pin(large_job(server, size))),
+    ("The same for a system job on N nodes", 1000, |server, size| Box::pin(system_job(server, size))),
     ("100 allocations end while a system job is blocked on one of N nodes", 300, |server, size| {
         Box::pin(ends_beside_system_job(server, size))
     }),
@@ -139,6 +140,11 @@ async fn varied_fleet(server: &Server, nodes: usize) -> Result<Duration> {
 async fn large_job(server: &Server, count: usize) -> Result<Duration> {
     register(server, 0..count / 10, |_| (20, json!({}))).await?;
     Ok(cpu_time_of(server, server.api.place(&job("web", "service", count))).await? / count as u32)
+}
+
+async fn system_job(server: &Server, nodes: usize) -> Result<Duration> {
+    register(server, 0..nodes, |_| (20, json!({}))).await?;
+    Ok(cpu_time_of(server, server.api.place(&job("logs", "system", 1))).await? / nodes as u32)
 }
 
 /// Returns the nodes.

@@ -1,10 +1,14 @@
 //! A listing as a JSON array. A large one is encoded as the client reads it, so its text is never in memory whole.
 
-use std::{io, sync::Arc};
+use std::{
+    io,
+    sync::{Arc, LazyLock},
+};
 
 use axum::body::{Body, Bytes};
 use futures_util::{StreamExt, stream};
 use serde_json::Value;
+use tokio::runtime::{Builder, Runtime};
 use tokio_util::task::AbortOnDropHandle;
 use unmoor_state::model::{Index, State};
 
@@ -14,6 +18,18 @@ use crate::api::{Error, ErrorKind};
 /// A reply up to this size states its length, and a server that forwards it can turn a break into a 503.
 const UNSTREAMED_BYTES: usize = 1 << 20;
 const CHUNK_BYTES: usize = 64 << 10;
+
+/// The rest of each large listing is encoded on one thread of low priority, so that deadlines and nodes come first.
+static ENCODING_RUNTIME: LazyLock<io::Result<Runtime>> = LazyLock::new(|| {
+    let mut builder = Builder::new_multi_thread();
+    builder.worker_threads(1).thread_name("unmoor-listing");
+    // Elsewhere it would lower the priority of the whole process. If it fails, the thread only competes as others do.
+    #[cfg(target_os = "linux")]
+    builder.on_thread_start(|| {
+        let _ = rustix::process::nice(10);
+    });
+    builder.build()
+});
 
 /// The entries that are still to be encoded.
 struct Encoder {
@@ -50,8 +66,7 @@ impl Encoder {
         if self.has_ended {
             return Ok(first.into());
         }
-        // The text is made on the handler's threads, and only copied on the connection's.
-        let runtime = tokio::runtime::Handle::current();
+        let runtime = ENCODING_RUNTIME.as_ref().map_err(|error| io::Error::other(error.to_string()))?;
         let rest = stream::try_unfold(self, move |mut encoder| {
             let task = AbortOnDropHandle::new(runtime.spawn(async move {
                 if encoder.has_ended {

@@ -19,6 +19,9 @@ use crate::{
     },
 };
 
+/// More than in a real pass, since a dry run has no commit for a deadline to wait for.
+const STEPS_PER_PLAN: usize = 2048;
+
 /// What a dry run takes from the engine that it stands for.
 pub struct DryRunRules<'a> {
     pub placer: &'a dyn Placer,
@@ -130,8 +133,8 @@ impl<'a> InlineEngine<'a> {
             leader_since: Timestamp::EPOCH,
             is_dry_run: true,
         };
-        let max_steps = self.settings.limiter.changes_per_pass.get() as usize;
-        let mut draft = Draft::new(self.state.clone(), self.now, &mut self.ids, self.rules.placer, max_steps);
+        let mut draft =
+            Draft::new(self.state.clone(), self.now, &mut self.ids, self.rules.placer, STEPS_PER_PLAN);
         (self.watchers[task.watcher].plan)(&mut draft, &task.key, &context)
     }
 }

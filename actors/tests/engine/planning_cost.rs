@@ -273,3 +273,24 @@ fn a_job_that_lacks_allocations_costs_no_pass_over_those_that_it_has() {
         (cluster, registration(node, profile("new", 4)))
     });
 }
+
+#[test]
+fn small_passes_do_not_make_each_allocation_of_a_system_job_cost_a_pass_over_the_nodes() {
+    let [small, large] = [40, 400].map(|nodes| {
+        let mut cluster = Cluster::fleet(nodes, usize::MAX);
+        cluster.max_steps = 2;
+        cluster.just_apply(&register("logs", spec(System, 1)));
+        let before = visits();
+        loop {
+            // Time passes as records are visited.
+            let began = visits();
+            let elapsed = || std::time::Duration::from_micros(visits() - began);
+            let mut draft = cluster.draft().with_time_limit(HOUR, &elapsed);
+            let Some(command) = plan_job(&mut draft, &key("logs")).unwrap().command else { break };
+            cluster.just_apply(&command.into());
+        }
+        assert_eq!(cluster.active("logs").len(), nodes);
+        (visits() - before) / nodes as u64
+    });
+    assert!(large <= small * 3 / 2, "{small} visits for each, and {large} in ten times the size");
+}

@@ -79,6 +79,7 @@ fn the_limiter_turns_a_storm_into_batches() {
     paused(async {
         let mut settings = TestEngine::without_heartbeats();
         settings.limiter.passes_per_second = 2.try_into().unwrap();
+        settings.limiter.changes_per_pass = 200.try_into().unwrap();
         settings.limiter.burst = 1.try_into().unwrap();
         let mut engine = TestEngine::with(settings, Arc::new(Spread));
         engine.add_node(200).await;

@@ -36,7 +36,7 @@ macro_rules! uuid_ids {
         impl Ord for $name {
             #[inline]
             fn cmp(&self, other: &Self) -> Ordering {
-                self.0.as_u128().cmp(&other.0.as_u128())
+                self.path(()).cmp(&other.path(()))
             }
         }
 
@@ -52,8 +52,10 @@ macro_rules! uuid_ids {
 
             fn hash_for_table(&self) {}
 
+            #[inline]
             fn path(&self, (): ()) -> u128 {
-                self.0.as_u128()
+                // `Uuid::as_u128` is not inlined across crates.
+                u128::from_be_bytes(*self.0.as_bytes())
             }
         }
 

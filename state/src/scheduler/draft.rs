@@ -41,6 +41,8 @@ struct TimeLimit<'a> {
     plan_began: Duration,
     /// Set once the current plan has done something that the next one need not repeat.
     plan_ends: Option<Duration>,
+    /// Until then the current plan may go past the limit on steps, since it has not yet worked as long as it searched.
+    search_repaid_at: Duration,
 }
 
 /// What a planner made of one job.
@@ -53,7 +55,7 @@ pub(super) struct Drafted {
 }
 
 impl<'a> Draft<'a> {
-    /// A draft that takes at most `max_steps` steps.
+    /// A draft that is full after `max_steps` steps.
     pub fn new(
         state: State,
         now: Timestamp,
@@ -77,7 +79,13 @@ impl<'a> Draft<'a> {
 
     /// Makes the draft count as full after about `limit`. `elapsed` gives the time since this call.
     pub fn with_time_limit(self, limit: Duration, elapsed: &'a dyn Fn() -> Duration) -> Self {
-        let time_limit = TimeLimit { elapsed, limit, plan_began: Duration::ZERO, plan_ends: None };
+        let time_limit = TimeLimit {
+            elapsed,
+            limit,
+            plan_began: Duration::ZERO,
+            plan_ends: None,
+            search_repaid_at: Duration::ZERO,
+        };
         Self { time_limit: Some(time_limit), ..self }
     }
 
@@ -144,10 +152,16 @@ impl<'a> Draft<'a> {
             None => {
                 // The next plan repeats the search for where to go on, so this one works for at least as long as that took.
                 let search_time = now.saturating_sub(time.plan_began);
-                time.plan_ends = Some(time.limit.max(now + search_time));
+                time.search_repaid_at = now + search_time;
+                time.plan_ends = Some(time.limit.max(time.search_repaid_at));
             }
         }
         Ok(())
+    }
+
+    /// Small plans that each begin with a pass over a large job would make its cost grow with the square of its size.
+    fn has_repaid_search(&self) -> bool {
+        self.time_limit.as_ref().is_none_or(|time| (time.elapsed)() >= time.search_repaid_at)
     }
 
     pub(super) fn take(&mut self, job: &JobKey, step: Step) -> Result<(), Halt> {
@@ -156,7 +170,10 @@ impl<'a> Draft<'a> {
     }
 
     fn add_step(&mut self, job: &JobKey, step: Step) -> Result<(), Halt> {
-        self.steps_left = self.steps_left.checked_sub(1).ok_or(Halt::PassIsFull)?;
+        if self.steps_left == 0 && self.has_repaid_search() {
+            return Err(Halt::PassIsFull);
+        }
+        self.steps_left = self.steps_left.saturating_sub(1);
         let mut changes = Changes::default();
         let mut txn = Txn::new(&mut self.state, &mut changes, self.ids, self.now);
         take_step(&mut txn, job, EvalId::MIN, &step).map_err(Halt::Refused)?;

@@ -160,7 +160,7 @@ async fn print_start_up(options: &Options) -> Result<()> {
     let dir = directory_on_disk()?;
     let snapshot = dir.path().join("fleet.snapshot").display().to_string();
     let mut simulate = Command::new(&options.unmoor);
-    simulate.args(["simulate", FLEET_SCENARIO, "--snapshot", &snapshot]).stdout(Stdio::null());
+    simulate.args(["simulate", FLEET_SCENARIO, "--cost", "--snapshot", &snapshot]).stdout(Stdio::null());
     ensure!(simulate.status().await?.success(), "the simulation has failed");
 
     let mut server = Server::unmoor(options, NO_HEARTBEATS, &["--restore", &snapshot]).await?;

@@ -175,7 +175,7 @@ impl Default for LimiterSettings {
             passes_per_second: count(1000),
             burst: count(100),
             keys_per_pass: count(512),
-            changes_per_pass: count(128),
+            changes_per_pass: count(32),
             pass_time: Duration::from_millis(20),
         }
     }
